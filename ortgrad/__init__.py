@@ -1,0 +1,1 @@
+"""Differentiate and train exported ONNX models."""
