@@ -1,0 +1,32 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+concurrency:
+  group: ${{ github.workflow }}-${{ github.ref }}
+  cancel-in-progress: true
+
+jobs:
+  check:
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+          cache: pip
+          cache-dependency-path: scripts/environments/*.txt
+      - uses: actions/cache@v4
+        with:
+          path: |
+            .cache/models
+            ~/.cache/huggingface
+          key: models-${{ hashFiles('models/*.py', 'scripts/environments/lock.txt') }}
+      - run: .ci/run
