@@ -1,0 +1,49 @@
+"""Devices, buffers and sessions: the only code that imports `onnxruntime`.
+
+    device = choose_device("auto", providers=None, tf32=True)    # or "cpu", "cuda", "cuda:1"
+    session = Session(model, device, threads=2)                  # see `Session` for the options
+
+Run once. Inputs are arrays, buffers or anything that speaks DLPack, of the graph's exact types:
+
+    session.run({"x": x})                        # {name: array}
+    session.run_on_device({"x": x})              # {name: Buffer}, new memory on every call
+
+Run in a loop. Buffers are bound once, and each run reads their present contents:
+
+    weight = Buffer.from_numpy(w, device)        # a copy; `as_buffer` shares where it can
+    flat, (grad, loss) = Buffer.joined([w.shape, ()], np.float32, device)    # views of `flat`
+    gradients = session.bind({"w": weight}, {"w_grad": grad, "loss": loss, "logits": None})
+    update = other.bind({"w": weight, "w_grad": grad}, {"w.next": weight})   # in place
+    gradients.bind_inputs({"x": x})              # or x_buffer.copy_from(x), with no new binding
+    logits = gradients.run()["logits"]           # outputs bound to None are new on every run
+    update.run()
+    loss.item()
+
+The runtime does not order an in-place write after other nodes' reads of that buffer. Bind an
+output to an input's buffer only when every reader of the input is an ancestor of the writing node,
+or is that node and works element by element. Leaving an output out does not skip its work.
+
+`diagnose()` describes the installed runtime. Every failure is an `OrtgradError`.
+"""
+
+from ortgrad.runtime.binding import Binding
+from ortgrad.runtime.buffer import Buffer, as_buffer
+from ortgrad.runtime.device import CPU, Device, Providers, choose_device
+from ortgrad.runtime.diagnosis import Diagnosis, Problem, diagnose
+from ortgrad.runtime.profile import Profile
+from ortgrad.runtime.session import Session
+
+__all__ = [
+    "CPU",
+    "Binding",
+    "Buffer",
+    "Device",
+    "Diagnosis",
+    "Problem",
+    "Profile",
+    "Providers",
+    "Session",
+    "as_buffer",
+    "choose_device",
+    "diagnose",
+]

@@ -1,0 +1,111 @@
+"""Running a session again and again on the same buffers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from gradient_builders.errors import OrtgradError, quoted
+from ortgrad.runtime.buffer import Buffer, as_buffer
+from ortgrad.runtime.failures import FAILURES, failure
+
+if TYPE_CHECKING:
+    from ortgrad.runtime.session import Session
+
+
+class Binding:
+    """A session's inputs and outputs, tied to buffers. `Session.bind` makes one."""
+
+    def __init__(self, session: Session, outputs: Mapping[str, Buffer | None]) -> None:
+        self._session = session
+        self._native = session.native.io_binding()._iobinding
+        self._execute = session.native._sess.run_with_iobinding
+        self._device = session.device.native
+        self._options = session.run_options()
+        self._inputs: dict[str, Buffer] = {}
+        self._outputs = dict(outputs)
+        self._copied_inputs: dict[str, Buffer] = {}
+        self._replays = False
+
+        # The runtime hands back an input that is also an output, and ignores the output's buffer.
+        self._echoed = [name for name in outputs if name in session.required_inputs]
+        computed = [name for name in outputs if name not in self._echoed]
+        self._fresh = {name: i for i, name in enumerate(computed) if outputs[name] is None}
+        self._computes = bool(computed)
+        for name in computed:
+            if (buffer := outputs[name]) is None:
+                self._native.bind_output(name, self._device)
+            else:
+                self._native.bind_ortvalue_output(name, buffer.native)
+
+    def bind_inputs(self, inputs: Mapping[str, Any]) -> None:
+        """Bind more inputs, or replace some. Their memory is shared, and read at each run."""
+        for name, tensor in inputs.items():
+            buffer = as_buffer(tensor)
+            self._session.check_input(name, buffer.dtype)
+            if buffer is self._inputs.get(name):
+                continue
+            if self._session.reads_in_place(name, buffer.device):
+                self._native.bind_ortvalue_input(name, buffer.native)
+                self._copied_inputs.pop(name, None)
+            else:  # the runtime copies it when bound, and that copy would go stale
+                self._copied_inputs[name] = buffer
+            self._inputs[name] = buffer
+            if self._replays:  # a replay keeps the addresses that it recorded
+                self._options, self._replays = self._session.run_options(), False
+
+    def run(self) -> dict[str, Buffer]:
+        """Fill the bound outputs, and return new buffers for those that were bound to None."""
+        try:
+            for name, buffer in self._copied_inputs.items():
+                self._native.bind_ortvalue_input(name, buffer.native)
+            results = self._echo() if self._echoed else {}
+            if self._session.on_cuda:
+                self._native.synchronize_inputs()  # another library may still be writing them
+                if self._session.cuda_graph and not self._replays:
+                    self._record()
+            if self._computes:
+                self._execute(self._native, self._options)
+        except FAILURES as error:
+            self._renew_outputs()
+            self._session.check_complete(self._inputs)
+            raise failure("run the model", error) from error
+        if self._fresh:
+            values, device = self._native.get_outputs(), self._session.device
+            results |= {n: Buffer.from_native(values[i], device) for n, i in self._fresh.items()}
+            self._renew_outputs()
+        return results
+
+    def _renew_outputs(self) -> None:
+        """Left alone, the next run would write into the results of this one."""
+        for name in self._fresh:
+            self._native.bind_output(name, self._device)
+
+    def _echo(self) -> dict[str, Buffer]:
+        self._session.check_complete(self._inputs)
+        results = {}
+        for name in self._echoed:
+            source, target = self._inputs[name], self._outputs[name]
+            if target is None:
+                target = Buffer.empty(source.shape, source.dtype, self._session.device)
+                results[name] = target
+            target.copy_from(source)
+        return results
+
+    def _record(self) -> None:
+        """Capture a CUDA graph. That runs the model several times, so undo what it wrote."""
+        if self._fresh:
+            return  # new memory on every run cannot be replayed
+        for name in self._copied_inputs:
+            raise OrtgradError(
+                f"A CUDA graph cannot replay the copy of input {quoted(name)} between devices. "
+                f"Give it in a buffer on {self._session.device}, or turn cuda_graph off."
+            )
+        options = self._session.run_options(replay=True)
+        saved = [(b, b.numpy()) for b in self._outputs.values() if b is not None]
+        try:
+            self._execute(self._native, options)
+        finally:
+            for buffer, contents in saved:
+                buffer.copy_from(contents)
+        self._options, self._replays = options, True

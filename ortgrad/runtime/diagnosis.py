@@ -1,0 +1,125 @@
+"""What runtime is installed, and why CUDA cannot be had when it cannot."""
+
+import contextlib
+import ctypes
+import functools
+import importlib.metadata
+import io
+import os
+import re
+import sys
+from dataclasses import dataclass
+
+import numpy as np
+import onnxruntime as ort
+
+from ortgrad.runtime.failures import FAILURES, reason
+
+CUDA_PROVIDER = "CUDAExecutionProvider"
+_WHEEL = re.compile(r"onnxruntime(-(gpu|training|training-cpu|directml|openvino|qnn|rocm))?")
+_DRIVER = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
+
+
+@dataclass(frozen=True)
+class Problem:
+    cause: str
+    fix: str
+
+    def __str__(self) -> str:
+        return f"{self.cause} {self.fix}"
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    version: str
+    wheels: dict[str, str]  # installed distributions that provide `onnxruntime`, with versions
+    providers: list[str]  # built into the wheel, whether or not they can start
+    cuda_devices: int  # usable ones
+    cuda_problem: Problem | None  # why there is none; harmless to those who want the CPU
+    problems: list[Problem]  # faults of the installation, whatever the device
+    notes: list[str]
+
+
+def diagnose() -> Diagnosis:
+    wheels, problem = installed_wheels(), cuda_problem()
+    telemetry = "ONNX Runtime's wheels can send telemetry. Set ORT_DISABLE_TELEMETRY=1 to stop it."
+    return Diagnosis(
+        version=ort.__version__,
+        wheels=wheels,
+        providers=ort.get_available_providers(),
+        cuda_devices=0 if problem else cuda_device_count(),
+        cuda_problem=problem,
+        problems=[_clash(wheels)] if len(wheels) > 1 else [],
+        notes=[] if os.environ.get("ORT_DISABLE_TELEMETRY") == "1" else [telemetry],
+    )
+
+
+def installed_wheels() -> dict[str, str]:
+    found = ((d.name or "", d) for d in importlib.metadata.distributions())
+    named = ((name.lower().replace("_", "-"), d) for name, d in found)
+    return {name: d.version for name, d in named if _WHEEL.fullmatch(name)}
+
+
+def has_cuda_provider() -> bool:
+    """Whether the wheel was built with it. It is listed even where it cannot start."""
+    return CUDA_PROVIDER in ort.get_available_providers()
+
+
+@functools.cache
+def cuda_problem() -> Problem | None:
+    """The first thing that stands between this process and a CUDA session."""
+    if not has_cuda_provider():
+        wheels = installed_wheels()
+        if len(wheels) > 1:
+            return _clash(wheels)
+        name = next(iter(wheels), "onnxruntime")
+        return Problem(
+            f"The installed wheel, {name}, has no CUDA provider.",
+            f"Run: pip uninstall -y {name} && pip install 'onnxruntime-gpu[cuda,cudnn]'",
+        )
+    try:
+        count = cuda_device_count()
+    except OSError:
+        return Problem(
+            f"The NVIDIA driver ({_DRIVER}) was not found.",
+            "Install it, or start the container with --gpus all.",
+        )
+    if count == 0:
+        return Problem(
+            "The NVIDIA driver reports no GPU.", "Check nvidia-smi and CUDA_VISIBLE_DEVICES."
+        )
+    return _provider_problem()
+
+
+def cuda_device_count() -> int:
+    driver, count = ctypes.CDLL(_DRIVER), ctypes.c_int(0)
+    if driver.cuInit(0) == 0:
+        driver.cuDeviceGetCount(ctypes.byref(count))
+    return count.value
+
+
+def _provider_problem() -> Problem | None:
+    if hasattr(ort, "preload_dlls"):  # finds NVIDIA's pip packages, and prints what it misses
+        with contextlib.redirect_stdout(io.StringIO()):
+            ort.preload_dlls()
+    try:  # unlike making a session, allocating raises instead of settling for the CPU
+        ort.OrtValue.ortvalue_from_shape_and_type([1], np.uint8, "cuda", 0)
+    except FAILURES as error:
+        if missing := re.search(r"(\S+): cannot open shared object", str(error)):
+            return Problem(
+                f"The CUDA provider needs {missing[1]}, which was not found.",
+                "Run: pip install 'onnxruntime-gpu[cuda,cudnn]', or put it on LD_LIBRARY_PATH.",
+            )
+        return Problem(
+            f"The CUDA provider did not start: {reason(error)}",
+            "Check that the driver is new enough for the CUDA version of this wheel.",
+        )
+    return None
+
+
+def _clash(wheels: dict[str, str]) -> Problem:
+    keep = "onnxruntime-gpu" if "onnxruntime-gpu" in wheels else max(wheels)
+    return Problem(
+        f"{' and '.join(sorted(wheels))} are installed together and overwrite each other's files.",
+        f"Run: pip uninstall -y {' '.join(sorted(wheels))} && pip install {keep}",
+    )

@@ -1,0 +1,38 @@
+"""The runtime's exceptions, put in words for users."""
+
+import re
+
+from onnxruntime.capi import _pybind_state as native
+
+from gradient_builders.errors import OrtgradError
+
+# The runtime has one class per status code, with no common base, and raises built-in ones too.
+FAILURES = (
+    RuntimeError,
+    ValueError,
+    *(c for c in vars(native).values() if isinstance(c, type) and issubclass(c, Exception)),
+)
+
+_STATUS = r"\[ONNXRuntimeError\] : \d+ : \w+ : |Error in execution: "
+_SOURCE_LINE = r"\S+\.(?:cc|cpp|cu|h):\d+ "
+_SIGNATURE = r"(?:[\w:<>*&,]+ )*?\S*onnxruntime::\S*?\(.*?\)(?: const)?(?: \[with .*?\])? |\w+ "
+_NOISE = re.compile(f"{_STATUS}|{_SOURCE_LINE}(?:{_SIGNATURE})?")
+
+_REMEDIES = {
+    "not a registered function/op": "If it is a custom operator, give its library as custom_ops.",
+    "Could not find an implementation": "The runtime has no kernel for it with these types.",
+    "Failed to allocate memory": "Try a smaller batch, or recomputation.",
+    "Unsupported model IR version": "Upgrade onnxruntime, or export with an older version.",
+}
+
+
+def reason(error: Exception) -> str:
+    """The runtime's message on one printable line, without its C++ files and signatures."""
+    text = " ".join(_NOISE.sub("", str(error)).split())
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def failure(action: str, error: Exception) -> OrtgradError:
+    text = reason(error).rstrip(".")
+    remedy = "".join(f" {advice}" for sign, advice in _REMEDIES.items() if sign in text)
+    return OrtgradError(f"ONNX Runtime could not {action}: {text}.{remedy}")

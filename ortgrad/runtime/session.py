@@ -1,0 +1,235 @@
+"""A model loaded into ONNX Runtime."""
+
+import itertools
+import os
+import tempfile
+from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import onnxruntime as ort
+
+from gradient_builders.errors import OrtgradError, quoted
+from ortgrad.runtime import weights
+from ortgrad.runtime.binding import Binding
+from ortgrad.runtime.buffer import TYPE_NAMES, Buffer, as_buffer, dense
+from ortgrad.runtime.device import CPU, CPU_PROVIDER, Device, choose_device
+from ortgrad.runtime.diagnosis import CUDA_PROVIDER
+from ortgrad.runtime.failures import FAILURES, failure
+from ortgrad.runtime.profile import Profile
+
+_FATAL_ONLY = 4  # whatever else the runtime would log about a failure is in the exception
+
+# Right for inference, wrong for training.
+_UNSAFE_OPTIMIZERS = (
+    "EliminateDropout",  # deletes a training-mode Dropout whose mask is unused
+)
+_UNSAFE_ON_CUDA = ("SkipLayerNormFusion",)  # loses LayerNormalization's Mean and InvStdDev
+
+
+class Session:
+    """A model, ready to run on a device. The model is not changed, and its weights must not be.
+
+    threads: for one operator; by default one per physical core.
+    optimize: whether the runtime folds constants and fuses nodes.
+    file_order: run nodes in the order written, which decides when activations die.
+    disabled_optimizers: by name. Recomputation needs "CommonSubexpressionElimination" here.
+    custom_ops: paths of compiled operator libraries.
+    profile: record every run until `end_profiling`.
+    cuda_graph: bindings whose outputs all have buffers are captured once and then replayed.
+    config: any other session configuration entries of the runtime.
+    """
+
+    def __init__(
+        self,
+        model: ir.Model | onnx.ModelProto,
+        device: Device | str = CPU,
+        *,
+        threads: int | None = None,
+        optimize: bool = True,
+        file_order: bool = False,
+        disabled_optimizers: Iterable[str] = (),
+        custom_ops: Iterable[str | os.PathLike[str]] = (),
+        profile: bool = False,
+        cuda_graph: bool = False,
+        config: Mapping[str, str] | None = None,
+    ) -> None:
+        self.device = choose_device(device)
+        self.on_cuda = self.device.kind == "cuda"
+        self.cuda_graph = cuda_graph
+        if cuda_graph and not self.on_cuda:
+            raise OrtgradError('cuda_graph needs a CUDA device. Use device="cuda", or turn it off.')
+        if threads is not None and threads < 1:
+            raise OrtgradError(f"threads must be at least 1, not {threads}.")
+
+        options = _options(config or {})
+        options.intra_op_num_threads = threads or 0
+        if not optimize:
+            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        if file_order:
+            options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
+        self._traces = tempfile.TemporaryDirectory(prefix="ortgrad-") if profile else None
+        if self._traces:
+            options.enable_profiling = True
+            options.profile_file_prefix = str(Path(self._traces.name, "trace"))
+        for library in custom_ops:
+            try:
+                options.register_custom_ops_library(str(Path(library).resolve()))
+            except FAILURES as error:
+                raise failure(f"load the operator library {quoted(library)}", error) from error
+
+        model = ir.from_proto(model) if isinstance(model, onnx.ModelProto) else model
+        data, self._weights = weights.serialize(model, options)
+        self.native = self._load(data, options, disabled_optimizers)
+
+        required = self.native.get_inputs()
+        inputs = [*required, *self.native.get_overridable_initializers()]
+        self.required_inputs = dict.fromkeys(value.name for value in required).keys()
+        # Names, in the graph's order, with their types: None for whatever is not a tensor.
+        self.inputs = {value.name: _dtype(value.type) for value in inputs}
+        self.outputs = {value.name: _dtype(value.type) for value in self.native.get_outputs()}
+        self._input_devices = self._find_input_devices()
+        self._graph_ids = itertools.count(1)
+        self._run_options = self.run_options()
+
+    def run(
+        self, inputs: Mapping[str, Any], outputs: Iterable[str] | None = None
+    ) -> dict[str, np.ndarray]:
+        """The outputs, by default all, as new arrays. Strings and sequences pass as in NumPy."""
+        names = self._output_names(outputs)
+        if any(_is_foreign(self.outputs[name]) for name in names):
+            return {n: b.numpy(copy=False) for n, b in self.run_on_device(inputs, names).items()}
+        self.check_complete(inputs)
+        held = {name: self._feed(name, tensor) for name, tensor in inputs.items()}
+        feeds = {n: ort.OrtValue(t.native) if isinstance(t, Buffer) else t for n, t in held.items()}
+        try:
+            if self.on_cuda:  # another library may still be writing the inputs
+                self.native.io_binding().synchronize_inputs()
+            results = self.native.run(names, feeds, self._run_options) if names else []
+        except FAILURES as error:
+            raise failure("run the model", error) from error
+        # In 1.19, an output that is also an input is a view of it.
+        return {n: r.copy() if n in inputs else r for n, r in zip(names, results, strict=True)}
+
+    def run_on_device(
+        self, inputs: Mapping[str, Any], outputs: Iterable[str] | None = None
+    ) -> dict[str, Buffer]:
+        """The outputs, by default all, as new buffers on the session's device."""
+        names = self._output_names(outputs)
+        results = self.bind(inputs, dict.fromkeys(names)).run()
+        return {name: results[name] for name in names}
+
+    def bind(self, inputs: Mapping[str, Any], outputs: Mapping[str, Buffer | None]) -> Binding:
+        """Tie inputs and outputs to memory. An output bound to None gets new memory on each run."""
+        for name in self._output_names(outputs):
+            if (buffer := outputs[name]) is not None and buffer.dtype != self.outputs[name]:
+                raise OrtgradError(f"Output {quoted(name)} is {self.outputs[name]}, not {buffer}.")
+        binding = Binding(self, outputs)
+        binding.bind_inputs(inputs)
+        return binding
+
+    def end_profiling(self, skip: int = 0) -> Profile:
+        """Stop recording, and sum up all runs but the first `skip`."""
+        if self._traces is None:
+            raise OrtgradError("This session is not being profiled. Make it with profile=True.")
+        with self._traces:
+            self._traces = None
+            trace = Path(self.native.end_profiling()).read_text(encoding="utf-8")
+        return Profile.from_trace(trace, skip)
+
+    def check_input(self, name: str, dtype: np.dtype[Any]) -> None:
+        if name not in self.inputs:
+            raise OrtgradError(f"The model has no input {quoted(name)}, only {_list(self.inputs)}.")
+        if dtype != self.inputs[name]:
+            raise OrtgradError(f"Input {quoted(name)} must be {self.inputs[name]}, not {dtype}.")
+
+    def check_complete(self, inputs: Collection[str]) -> None:
+        if missing := [name for name in self.required_inputs if name not in inputs]:
+            raise OrtgradError(f"The model needs a value for {_list(missing)}.")
+
+    def reads_in_place(self, name: str, device: Device) -> bool:
+        """Whether the nodes that read this input run where its buffer is."""
+        return self._input_devices.get(name) == device
+
+    def run_options(self, *, replay: bool = False) -> Any:
+        options = ort.RunOptions()
+        options.log_severity_level = _FATAL_ONLY
+        if self.cuda_graph:
+            graph_id = next(self._graph_ids) if replay else -1
+            options.add_run_config_entry("gpu_graph_id", str(graph_id))
+        return options
+
+    def _load(self, data: bytes, options: Any, disabled_optimizers: Iterable[str]) -> Any:
+        providers = {name: dict(given) for name, given in self.device.providers.items()}
+        disabled = {*_UNSAFE_OPTIMIZERS, *disabled_optimizers}
+        if self.on_cuda:
+            cuda = providers.setdefault(CUDA_PROVIDER, {"device_id": self.device.index})
+            cuda.setdefault("enable_cuda_graph", int(self.cuda_graph))
+            disabled.update(_UNSAFE_ON_CUDA)
+        providers.setdefault(CPU_PROVIDER, {})
+        try:
+            session = ort.InferenceSession(
+                data,
+                options,
+                list(providers.items()),
+                disabled_optimizers=disabled,
+                enable_fallback=0,
+            )
+        except FAILURES as error:
+            raise failure("load the model", error) from error
+        session.disable_fallback()
+        if dropped := [name for name in providers if name not in session.get_providers()]:
+            raise OrtgradError(f"{_list(dropped)} did not start. Run `ortgrad doctor` to see why.")
+        return session
+
+    def _find_input_devices(self) -> dict[str, Device]:
+        if self.native.get_providers() == [CPU_PROVIDER]:
+            return dict.fromkeys(self.inputs, CPU)
+        if not hasattr(self.native, "get_input_memory_infos"):
+            return {}
+        places = zip(self.required_inputs, self.native.get_input_memory_infos(), strict=True)
+        devices = {"Cpu": CPU, "Cuda": self.device}
+        return {name: devices[at.name] for name, at in places if at and at.name in devices}
+
+    def _feed(self, name: str, tensor: Any) -> Any:
+        if name in self.inputs and self.inputs[name] in (None, object):
+            return tensor  # a sequence or strings, which the runtime checks
+        if isinstance(tensor, np.ndarray) and not _is_foreign(tensor.dtype):
+            tensor = dense(tensor)
+        else:
+            tensor = as_buffer(tensor)
+        self.check_input(name, tensor.dtype)
+        return tensor
+
+    def _output_names(self, outputs: Iterable[str] | None) -> list[str]:
+        names = list(self.outputs if outputs is None else dict.fromkeys(outputs))
+        if unknown := [name for name in names if name not in self.outputs]:
+            raise OrtgradError(f"The model has no output {_list(unknown)}: {_list(self.outputs)}.")
+        return names
+
+
+def _options(config: Mapping[str, str]) -> Any:
+    options = ort.SessionOptions()
+    options.log_severity_level = _FATAL_ONLY
+    options.enable_mem_pattern = False
+    # Each session has its own threads. Those of an idle one must not spin on the cores.
+    for key, value in {"session.force_spinning_stop": "1", **config}.items():
+        options.add_session_config_entry(key, value)
+    return options
+
+
+def _dtype(type_name: str) -> np.dtype[Any] | None:
+    return TYPE_NAMES[type_name].numpy() if type_name in TYPE_NAMES else None
+
+
+def _is_foreign(dtype: np.dtype[Any] | None) -> bool:
+    """Whether it is an extension of NumPy, as bfloat16 is, which the runtime cannot convert."""
+    return dtype is not None and dtype.kind == "V"
+
+
+def _list(names: Collection[str], most: int = 8) -> str:
+    shown = ", ".join(map(quoted, itertools.islice(names, most)))
+    return shown if len(names) <= most else f"{shown} and {len(names) - most} more"
