@@ -1,0 +1,60 @@
+"""Turns files, arrays and loaders into checked batches. Knows nothing of graphs.
+
+The caller describes each key that it wants with a `Field`:
+
+    fields = [
+        Field("x", np.dtype("float32"), ("batch", 64)),
+        Field("target", np.dtype("int64"), ("batch",), valid=range(10), ignore_index=-100,
+              target=True),
+    ]
+
+Give a target `optional=True` when predicting, and `per_row=False` to any key whose first axis is
+not the batch (time-major sequences, a recurrent state, a graph's edges).
+
+One batch, from a mapping or from a tuple of the inputs and then the targets:
+
+    check = BatchChecker(fields)            # once
+    arrays = check(batch)                   # contiguous arrays of the right types and shapes
+
+A whole set, from a mapping of arrays, a path, an iterable of batches or a `Dataset`:
+
+    data = open_data(source, fields, DataOptions(target="species"))
+    data.rows, data.batch_count(32)         # None where an iterable does not say
+    data.options                            # with `classes` and `columns` as found: save
+                                            # `dataclasses.asdict` of it, and read later files
+                                            # (validation, prediction, resuming) with it
+    train, held_out = data.split(0.1, seed=0)
+    for batch in train.batches(32, seed=0, epoch=3, start=0, rank=0, ranks=1):
+        batch.arrays                        # this rank's share, already checked
+        batch.rows, batch.total_rows        # rows in the share (may be 0), and over all ranks
+        batch.position                      # the `start` that resumes after this batch
+
+`seed=None` keeps the order. The batch size counts all ranks, and the order depends on
+`(seed, epoch)` alone. `prefetch(batches)` prepares the next batch on a thread, which pays unless
+`data.in_memory`; close it (`contextlib.closing`) when leaving early.
+
+For a model with a fixed batch size, `fixed_batch_size(fields)` gives it and
+`pad_batch(batch.arrays, fields)` fills a short batch and says how many rows are real.
+`find_classes(source, options)` names the classes before there is a model, to size a new head.
+Set `DataOptions(causal_lm=True)` for a language model's loss: the target is then the token ids,
+not shifted, with `ignore_index` over the padding.
+"""
+
+from ortgrad.data.batch import BatchChecker, fixed_batch_size, pad_batch
+from ortgrad.data.dataset import Batch, Dataset, prefetch
+from ortgrad.data.fields import Field
+from ortgrad.data.options import DataOptions
+from ortgrad.data.sources import find_classes, open_data
+
+__all__ = [
+    "Batch",
+    "BatchChecker",
+    "DataOptions",
+    "Dataset",
+    "Field",
+    "find_classes",
+    "fixed_batch_size",
+    "open_data",
+    "pad_batch",
+    "prefetch",
+]

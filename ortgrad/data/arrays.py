@@ -1,0 +1,112 @@
+"""Data that is arrays already: in memory, in an `.npz` file or in a folder of `.npy` files."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gradient_builders.errors import OrtgradError, quoted
+from ortgrad.data.batch import by_name, common_length
+from ortgrad.data.dataset import Rows
+from ortgrad.data.fields import (
+    Array,
+    Field,
+    Locate,
+    as_array,
+    at_index,
+    check_finite,
+    converted,
+    shaped,
+)
+from ortgrad.data.labels import encode_labels
+from ortgrad.data.options import DataOptions
+
+_CHECKED_AT_ONCE = 1 << 22  # values, so that a mapped file is never in memory as a whole
+
+
+def from_arrays(
+    values: Mapping[str, Any],
+    fields: Sequence[Field],
+    options: DataOptions,
+    locate: Locate = at_index,
+    *,
+    finite: bool = True,
+) -> Rows:
+    """Check every row now, so that none fails in the middle of training."""
+    values = by_name(values, fields, *options.targets[:1])
+    columns: list[tuple[Field, Array]] = []
+    constants: dict[str, Array] = {}
+    for field in fields:
+        if field.name not in values:
+            continue
+        array = shaped(as_array(values[field.name], field), field, any_rows=True)
+        if field.target and array.dtype.kind in "OUT" and array.ndim and array.size == len(array):
+            labels = ["" if label is None else str(label) for label in array.flat]
+            numbers, classes = encode_labels(labels, field, options.classes, locate)
+            array, options = numbers.reshape(array.shape), replace(options, classes=classes)
+        must_be_finite = finite and (field.target or not options.allow_nan)
+        if field.per_row and array.ndim:
+            _check_rows(array, field, locate, must_be_finite)
+            columns.append((field, array))
+        else:
+            constants[field.name] = converted(array, field, locate)
+            if must_be_finite:
+                check_finite(constants[field.name], field, locate)
+    rows = common_length({field.name: len(array) for field, array in columns}, "The data")
+
+    def take(indices: Array) -> dict[str, Array]:
+        batch = {f.name: np.ascontiguousarray(array[indices], f.dtype) for f, array in columns}
+        return batch | constants
+
+    return Rows(take, np.arange(rows), options, in_memory=True)
+
+
+def read_npz(path: Path, fields: Sequence[Field], options: DataOptions) -> Rows:
+    with path.open("rb") as file, _loading(path):
+        arrays = dict(np.lib.npyio.NpzFile(file, allow_pickle=False))
+    return _from_files(arrays, path, fields, options)
+
+
+def read_npy_folder(folder: Path, fields: Sequence[Field], options: DataOptions) -> Rows:
+    arrays = {}
+    for path in sorted(folder.glob("[!.]*.npy")):
+        with _loading(path):
+            arrays[path.stem] = np.lib.format.open_memmap(path, mode="r")
+    return replace(_from_files(arrays, folder, fields, options), in_memory=False)
+
+
+def _from_files(
+    arrays: Mapping[str, Any], path: Path, fields: Sequence[Field], options: DataOptions
+) -> Rows:
+    return from_arrays(arrays, fields, options, lambda row: f"{at_index(row)} of {quoted(path)}")
+
+
+def _check_rows(array: Array, field: Field, locate: Locate, finite: bool) -> None:
+    step = max(_CHECKED_AT_ONCE // max(array[:1].size, 1), 1)
+    for first in range(0, len(array), step):
+
+        def locate_in_part(row: int, first: int = first) -> str:
+            return locate(first + row)
+
+        part = converted(array[first : first + step], field, locate_in_part)
+        if finite:
+            check_finite(part, field, locate_in_part)
+
+
+@contextmanager
+def _loading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # zipfile, zlib and NumPy's header parser each have their own
+        if "object" in str(error).lower() and isinstance(error, ValueError):
+            raise OrtgradError(
+                f"{quoted(path)} holds pickled Python objects, which are never loaded because "
+                "they can run code. Save plain arrays, with every row of the same shape."
+            ) from error
+        raise OrtgradError(
+            f"{quoted(path)} is damaged or is not a NumPy file: {quoted(error)}. "
+            "Save it again with NumPy."
+        ) from error

@@ -1,0 +1,149 @@
+"""Checking one batch, and filling it up for a model with a fixed batch size."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from gradient_builders.errors import OrtgradError, quoted
+from ortgrad.data.fields import Field, as_array, converted, listed, shaped, wrong_shape
+
+LABEL_KEYS = ("labels", "label")  # what Hugging Face data calls the target
+_DLPACK_HOST_DEVICES = (1, 3)  # ordinary and pinned memory
+
+
+class BatchChecker:
+    """Checks and converts batches. Arrays that are right, and device tensors, are not copied.
+
+    NaN passes: looking for it would cost more than all the rest, and it shows in the loss.
+    With `any_rows`, a batch need not have the model's fixed batch size.
+    """
+
+    def __init__(self, fields: Sequence[Field], *, any_rows: bool = False) -> None:
+        self._fields = {field.name: field for field in fields}
+        self._any_rows = any_rows
+        self._last_good_shape: dict[str, tuple[int, ...]] = {}
+
+    def __call__(self, batch: Any) -> dict[str, Any]:
+        if type(batch) is not dict or batch.keys() != self._fields.keys():
+            batch = by_name(batch, list(self._fields.values()))
+        checked = {}
+        lengths = {}
+        for name, value in batch.items():
+            field = self._fields[name]
+            if type(value) is np.ndarray and value.shape == self._last_good_shape.get(name):
+                value = converted(value, field)
+                shape = value.shape
+            else:
+                value, shape = self._check_fully(value, field)
+                self._last_good_shape[name] = shape
+            checked[name] = value
+            if shape and field.per_row:
+                lengths[name] = shape[0]
+        common_length(lengths, "The batch")
+        return checked
+
+    def _check_fully(self, value: Any, field: Field) -> tuple[Any, tuple[int, ...]]:
+        if not _on_device(value):
+            array = shaped(as_array(value, field), field, any_rows=self._any_rows)
+            return converted(array, field), array.shape
+        if not field.fits(shape := _shape(value), any_rows=self._any_rows):
+            raise wrong_shape(shape, field)
+        return value, shape
+
+
+def by_name(batch: Any, fields: Sequence[Field], label_key: str | None = None) -> dict[str, Any]:
+    """The batch's values under the fields' names, with none missing and none left over."""
+    names = [field.name for field in sorted(fields, key=lambda field: field.target)]
+    required = [f.name for f in sorted(fields, key=lambda field: field.target) if not f.optional]
+    if isinstance(batch, tuple) and hasattr(batch, "_asdict"):
+        batch = batch._asdict()
+    if isinstance(batch, tuple | list):
+        if len(batch) not in (len(names), len(required)):
+            raise OrtgradError(
+                f"The batch has {len(batch)} items, but the model needs {listed(required)}. "
+                "Give them in that order, or in a dict."
+            )
+        return dict(zip(names if len(batch) == len(names) else required, batch, strict=True))
+    if not isinstance(batch, Mapping):
+        if len(required) == 1:
+            return {required[0]: batch}
+        raise OrtgradError(
+            f"The batch is of type {type(batch).__name__}. Give a dict with {listed(required)}."
+        )
+
+    values = dict(batch)
+    targets = [field.name for field in fields if field.target]
+    for key in (label_key,) if label_key else LABEL_KEYS:
+        if len(targets) == 1 and targets[0] not in values and key in values and key not in names:
+            values[targets[0]] = values.pop(key)
+    if missing := [name for name in required if name not in values]:
+        raise OrtgradError(
+            f"The data lacks {listed(missing)}. It has {listed(batch)}, and the model needs "
+            f"{listed(required)}. Add or rename keys."
+        )
+    if extra := [key for key in values if key not in names]:
+        raise OrtgradError(
+            f"The data has {listed(extra)}, which the model does not take. Keep only "
+            f"{listed(names)}."
+        )
+    return values
+
+
+def common_length(lengths: Mapping[str, int], subject: str) -> int:
+    """The number of rows, which must be the same for every key, and not zero."""
+    distinct = set(lengths.values())
+    if len(distinct) > 1:
+        counts = ", ".join(f"{quoted(name)} has {count}" for name, count in lengths.items())
+        raise OrtgradError(
+            f"{subject} has unequal numbers of rows: {counts}. Give each key one row per example."
+        )
+    if 0 in distinct:
+        raise OrtgradError(f"{subject} is empty. Give at least one row.")
+    return distinct.pop() if distinct else 1
+
+
+def row_count(arrays: Mapping[str, Any], fields: Sequence[Field]) -> int:
+    """The rows of a checked batch. One that has no batch axis counts as a single row."""
+    shapes = (_shape(arrays[f.name]) for f in fields if f.per_row and f.name in arrays)
+    return next((shape[0] for shape in shapes if shape), 1)
+
+
+def fixed_batch_size(fields: Sequence[Field]) -> int | None:
+    """The only batch size that the model takes, if it was exported with one."""
+    return next((size for field in fields if field.per_row and (size := field.size(0))), None)
+
+
+def pad_batch(
+    arrays: Mapping[str, Any], fields: Sequence[Field], size: int | None = None
+) -> tuple[dict[str, Any], int]:
+    """The batch filled to `size` rows (by default the model's), and how many of them are real.
+
+    Real rows come first and are repeated, since zeros can make a model give NaN. A target with
+    an `ignore_index` is filled with that; for any other, the caller must leave the filling out.
+    """
+    rows = row_count(arrays, fields)
+    size = size or fixed_batch_size(fields) or rows
+    if rows > size:
+        raise OrtgradError(
+            f"The batch has {rows} rows, but the model was exported for {size}. "
+            f"Use a batch size of {size}, or export it with a dynamic batch axis."
+        )
+    padded = dict(arrays)
+    for field in fields:
+        if rows < size and field.per_row and field.name in arrays:
+            array = as_array(arrays[field.name], field)
+            filled = np.resize(array, (size, *array.shape[1:]))
+            if field.ignore_index is not None and field.dtype.kind == "i":
+                filled[rows:] = field.ignore_index
+            padded[field.name] = filled
+    return padded, rows
+
+
+def _on_device(value: Any) -> bool:
+    device = getattr(value, "__dlpack_device__", None)
+    return device is not None and device()[0] not in _DLPACK_HOST_DEVICES
+
+
+def _shape(value: Any) -> tuple[int, ...]:
+    return tuple(value.shape() if callable(value.shape) else value.shape)  # OrtValue has a method

@@ -1,0 +1,203 @@
+"""Cutting a data set into batches: order, position, validation split and shards."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence, Sized
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gradient_builders.errors import OrtgradError
+from ortgrad.data.batch import BatchChecker, by_name, row_count
+from ortgrad.data.fields import Array, Field
+from ortgrad.data.options import DataOptions
+
+_SHUFFLE, _SPLIT = range(2)  # separate random streams of one seed
+
+
+class Batch(NamedTuple):
+    """One rank's share of a batch."""
+
+    arrays: dict[str, Any]
+    rows: int
+    """In this share. Zero when the batch has fewer rows than there are ranks."""
+    total_rows: int
+    """Over all ranks."""
+    position: int
+    """The epoch's rows that are done after this batch: the `start` that resumes there."""
+
+
+class Dataset(ABC):
+    """Checked data that can be gone through in batches."""
+
+    options: DataOptions
+    """What it was read with, and the classes and columns that were found."""
+    in_memory: bool
+    """Whether a batch costs so little that a prefetching thread would only slow it."""
+
+    @property
+    @abstractmethod
+    def rows(self) -> int | None: ...
+
+    @abstractmethod
+    def batch_count(self, batch_size: int) -> int | None:
+        """The batches in an epoch, a short last one included."""
+
+    @abstractmethod
+    def split(self, fraction: float, seed: int = 0) -> tuple["Dataset", "Dataset"]:
+        """The rows to train on, and a random `fraction` that is held out."""
+
+    @abstractmethod
+    def batches(
+        self,
+        batch_size: int,
+        *,
+        seed: int | None = None,
+        epoch: int = 0,
+        start: int = 0,
+        rank: int = 0,
+        ranks: int = 1,
+    ) -> Iterator[Batch]:
+        """One epoch from row `start` on. `batch_size` counts all ranks; a `seed` shuffles."""
+
+
+@dataclass(frozen=True, eq=False)
+class Rows(Dataset):
+    """Data whose rows can be read in any order."""
+
+    take: Callable[[Array], dict[str, Array]]
+    indices: Array
+    options: DataOptions
+    in_memory: bool = False
+
+    @property
+    def rows(self) -> int:
+        return len(self.indices)
+
+    def batch_count(self, batch_size: int) -> int:
+        return len(self._starts(0, batch_size))
+
+    def split(self, fraction: float, seed: int = 0) -> tuple[Dataset, Dataset]:
+        if not 0 < fraction < 1 or self.rows < 2:
+            raise OrtgradError(
+                f"Cannot hold out {fraction} of {self.rows} rows for validation. "
+                "Give a fraction between 0 and 1, and at least two rows."
+            )
+        count = min(max(round(fraction * self.rows), 1), self.rows - 1)
+        order = _shuffled(self.indices, seed, _SPLIT)
+        kept, held_out = np.sort(order[count:]), np.sort(order[:count])
+        return replace(self, indices=kept), replace(self, indices=held_out)
+
+    def batches(
+        self,
+        batch_size: int,
+        *,
+        seed: int | None = None,
+        epoch: int = 0,
+        start: int = 0,
+        rank: int = 0,
+        ranks: int = 1,
+    ) -> Iterator[Batch]:
+        order = self.indices if seed is None else _shuffled(self.indices, seed, _SHUFFLE, epoch)
+        for first in self._starts(start, batch_size):
+            whole = order[first : first + batch_size]
+            share = whole[_shard(len(whole), rank, ranks)]
+            yield Batch(self.take(share), len(share), len(whole), first + len(whole))
+
+    def _starts(self, start: int, batch_size: int) -> range:
+        if batch_size < 1:
+            raise OrtgradError(f"The batch size is {batch_size}. Give a positive number.")
+        return range(start, self.rows, batch_size)
+
+
+class Stream(Dataset):
+    """An iterable of batches, which chooses their size and order itself."""
+
+    in_memory = False
+
+    def __init__(self, source: Iterable[Any], fields: Sequence[Field], options: DataOptions):
+        self.options = options
+        self._source = source
+        self._fields = fields
+        self._check = BatchChecker(fields, any_rows=True)
+
+    @property
+    def rows(self) -> None:
+        return None
+
+    def batch_count(self, batch_size: int) -> int | None:
+        try:
+            return len(self._source) if isinstance(self._source, Sized) else None
+        except TypeError:  # a DataLoader over data that has no length
+            return None
+
+    def split(self, fraction: float, seed: int = 0) -> tuple[Dataset, Dataset]:
+        raise OrtgradError(
+            "An iterable of batches cannot be split. Give the validation data separately."
+        )
+
+    def batches(
+        self,
+        batch_size: int,
+        *,
+        seed: int | None = None,
+        epoch: int = 0,
+        start: int = 0,
+        rank: int = 0,
+        ranks: int = 1,
+    ) -> Iterator[Batch]:
+        self._begin(epoch, ranks)
+        position = 0
+        for number, given in enumerate(self._source):
+            try:
+                arrays = self._check(by_name(given, self._fields, *self.options.targets[:1]))
+            except OrtgradError as error:
+                raise OrtgradError(f"In batch {number} (counting from 0): {error}") from error
+            total = row_count(arrays, self._fields)
+            position += total
+            if position > start:
+                share = _shard(total, rank, ranks)
+                for field in self._fields:
+                    if ranks > 1 and field.per_row and field.name in arrays:
+                        arrays[field.name] = arrays[field.name][share]
+                yield Batch(arrays, share.stop - share.start, total, position)
+        if not position:
+            raise OrtgradError(
+                "The data is empty: it gave no batch. A generator runs only once, so for "
+                "several passes give a list or a loader."
+            )
+
+    def _begin(self, epoch: int, ranks: int) -> None:
+        sampler = getattr(self._source, "sampler", None)
+        if ranks > 1 and getattr(sampler, "num_replicas", 1) > 1:
+            raise OrtgradError(
+                "The loader shards its data, and so does ortgrad, which would drop rows. "
+                "Remove its DistributedSampler, and give every rank the same batches."
+            )
+        for part in (self._source, sampler, getattr(self._source, "dataset", None)):
+            if set_epoch := getattr(part, "set_epoch", None):
+                set_epoch(epoch)
+
+
+def prefetch(batches: Iterable[Batch]) -> Generator[Batch, None, None]:
+    """The same batches, each prepared on a thread while the one before it is in use."""
+    iterator = iter(batches)
+    with ThreadPoolExecutor(1, thread_name_prefix="ortgrad-data") as pool:
+        coming = pool.submit(next, iterator, None)
+        while (batch := coming.result()) is not None:
+            coming = pool.submit(next, iterator, None)
+            yield batch
+
+
+def _shuffled(indices: Array, seed: int, *stream: int) -> Array:
+    # Unlike Generator, RandomState promises the same numbers in every NumPy version.
+    bits = np.random.PCG64(np.random.SeedSequence(int(seed) % 2**64, spawn_key=stream))
+    return np.random.RandomState(bits).permutation(indices)
+
+
+def _shard(rows: int, rank: int, ranks: int) -> slice:
+    """A rank's rows. The first ranks get the larger shares, so rank 0's is never empty."""
+    size, larger = divmod(rows, ranks)
+    first = rank * size + min(rank, larger)
+    return slice(first, first + size + (rank < larger))

@@ -1,0 +1,145 @@
+"""Finding the table in a CSV or TSV file: its delimiter, its header and its rows."""
+
+import csv
+import io
+import re
+from collections import Counter
+from collections.abc import Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from gradient_builders.errors import OrtgradError, quoted
+from ortgrad.data.fields import Array
+from ortgrad.data.reading import loose, read_text, tidy
+
+_DELIMITERS = "\t;|,"  # on a tie the comma loses, as it may be a decimal mark
+_ROWS_SAMPLED = 100
+_NUMBER = re.compile(r"[+-]?[\d.,]+(e[+-]?\d+)?", re.IGNORECASE)
+
+
+class Table(NamedTuple):
+    names: list[str]
+    columns: list[Any]
+    row_numbers: Array
+    """As a spreadsheet shows them, counting titles and empty rows."""
+    delimiter: str | None = None
+
+
+class _Layout(NamedTuple):
+    header_has_known_name: bool
+    regularity: float
+    """The part of the rows from the header on that have the usual number of cells."""
+    delimiter: str
+    header_index: int
+    header: list[str]
+    width: int
+
+
+def read_delimited(path: Path, known_names: Sequence[str], encoding: str | None) -> Table:
+    """Every cell as trimmed text. `known_names` help to tell the header from titles above it."""
+    text = read_text(path, encoding)
+    known = set(map(loose, known_names))
+    layouts = [layout for d in _DELIMITERS if (layout := _layout(text, d, known))]
+    if not layouts:
+        raise OrtgradError(f"{quoted(path)} is empty. Give a header and at least one row.")
+    layout = max(layouts, key=lambda layout: (layout.width > 1, *layout[:2]))
+    names = [tidy(name) for name in layout.header]
+    numbered = names == [str(index) for index in range(len(names))]  # pandas' default names
+    if not (layout.header_has_known_name or numbered) and _NUMBER.fullmatch(names[0]):
+        raise OrtgradError(
+            f"{quoted(path)} has no header: row {layout.header_index + 1} starts with a number. "
+            "Add a first row that names the columns."
+        )
+
+    columns, numbers = _parse(text, layout, path)
+    filled = [np.asarray(pc.not_equal(column, "")) for column in columns]
+    keep = np.any(filled, axis=0)
+    if len(names) == layout.width - 1 and filled[-1].any():  # R does not name its row names
+        names.insert(0, "")
+    names += [""] * (layout.width - len(names))
+    used = [index for index in range(layout.width) if names[index] or filled[index].any()]
+    return Table(
+        [names[index] for index in used],
+        [columns[index].filter(keep) for index in used],
+        numbers[keep],
+        layout.delimiter,
+    )
+
+
+def _layout(text: str, delimiter: str, known: set[str]) -> _Layout | None:
+    """How the file's first rows look if this is their delimiter."""
+    reader = csv.reader(io.StringIO(text[: 1 << 24]), delimiter=delimiter, skipinitialspace=True)
+    try:
+        sample = list(islice(reader, _ROWS_SAMPLED))
+    except csv.Error:  # a cell too long to be one
+        return None
+    filled = {index: sum(bool(cell.strip()) for cell in row) for index, row in enumerate(sample)}
+    rows = {index: sample[index] for index, count in filled.items() if count}
+    if not rows:
+        return None
+    usual = Counter(filled[index] for index in reversed(rows)).most_common(1)[0][0]
+    full = [index for index in rows if filled[index] >= max(usual - 1, min(usual, 2))]
+    named = [index for index in full if known.intersection(map(loose, rows[index]))]
+    header = (named or full)[0]
+    widths = Counter(len(rows[index]) for index in reversed(rows) if index >= header)
+    width, count = widths.most_common(1)[0]
+    # The header says how wide the table is, give or take an unnamed column at either end.
+    names = rows[header]
+    if not (width == len(names) + 1 or width == len(names) - 1 == filled[header]):
+        width = len(names)
+    return _Layout(bool(named), count / widths.total(), delimiter, header, names, width)
+
+
+def _parse(text: str, layout: _Layout, path: Path) -> tuple[list[Any], Array]:
+    """The columns under the header, and each row's number."""
+    lines = io.StringIO(text)
+    reader = csv.reader(lines, delimiter=layout.delimiter, skipinitialspace=True)
+    for _ in range(layout.header_index + 1):
+        next(reader)
+    body = (lines.read() + "\n").encode()
+    first = layout.header_index + 2
+    irregular: list[Any] = []
+
+    def set_aside(row: Any) -> str:
+        irregular.append(row)
+        return "skip"
+
+    names = [str(index) for index in range(layout.width)]
+    try:
+        table = pyarrow.csv.read_csv(
+            pa.BufferReader(body),
+            pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=1 << 24),
+            pyarrow.csv.ParseOptions(
+                delimiter=layout.delimiter,
+                newlines_in_values=True,
+                ignore_empty_lines=False,
+                invalid_row_handler=set_aside,
+            ),
+            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+        )
+    except pa.ArrowException as error:
+        raise OrtgradError(
+            f"Cannot read {quoted(path)} as a table: {quoted(error)}. Check its quotation marks."
+        ) from error
+    for row in irregular:
+        if row.text.replace(layout.delimiter, "").strip():
+            raise OrtgradError(
+                f"Row {first + row.number - 1} of {quoted(path)} has {row.actual_columns} cells "
+                f"where {layout.width} are expected: {quoted(row.text)}. Correct or remove it, and "
+                f"put cells that hold a {quoted(layout.delimiter)} in quotation marks."
+            )
+    numbers = first + np.arange(table.num_rows + len(irregular))
+    columns = [_trimmed(column.combine_chunks()) for column in table.columns]
+    return columns, np.delete(numbers, [row.number - 1 for row in irregular])
+
+
+def _trimmed(cells: Any) -> Any:
+    # Arrow keeps the quotation marks of a cell that has a space before them.
+    unquoted = pc.replace_substring_regex(cells, r'^ +"(.*)" *$', r"\1")
+    return pc.utf8_trim_whitespace(unquoted)

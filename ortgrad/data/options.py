@@ -1,0 +1,58 @@
+"""How to read a data file."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gradient_builders.errors import OrtgradError, quoted
+
+
+@dataclass(frozen=True)
+class DataOptions:
+    """Each reader uses the options that concern it. All are plain values, fit for JSON or TOML."""
+
+    target: str | Sequence[str] | None = None
+    """The column or key that holds the label. Several columns of a table make one vector."""
+    classes: Sequence[str] | None = None
+    """The label of each class, in the model's order. By default the sorted labels."""
+    columns: Sequence[str] | None = None
+    """A table's feature columns in order, or the one or two keys that hold a record's text."""
+    allow_nan: bool = False
+    """Let missing and infinite input values through, for a model that deals with them."""
+    decimal: str | None = None
+    """A table's decimal mark, where its numbers do not show it."""
+    encoding: str | None = None
+    """A text file's encoding, where it is not UTF-8 and has no byte-order mark."""
+
+    image_size: int | Sequence[int] | None = None
+    """A side, or height and width. By default the model's own, or else 224."""
+    image_crop: float | None = 1.0
+    """The part of the image that the centre crop keeps. None stretches the whole image."""
+    image_mean: Sequence[float] | None = None
+    image_std: Sequence[float] | None = None
+    """For pixels between 0 and 1: one value, or one per channel. By default ImageNet's."""
+
+    tokenizer: str | None = None
+    """A `tokenizer.json`, its folder, or a name on the Hugging Face hub."""
+    max_length: int | None = None
+    """Longer texts are cut. By default the model's fixed length, the tokenizer's own, or 512."""
+    causal_lm: bool = False
+    """The target is the text's own tokens."""
+
+    def __post_init__(self) -> None:
+        if self.decimal not in (None, ".", ","):
+            raise OrtgradError(f'decimal is {quoted(self.decimal)}. Give "." or ",".')
+        if self.image_crop is not None and not 0 < self.image_crop <= 1:
+            raise OrtgradError(f"image_crop is {self.image_crop}. Give a part above 0, up to 1.")
+        if self.max_length is not None and self.max_length < 1:
+            raise OrtgradError(f"max_length is {self.max_length}. Give a positive number.")
+        for option in ("classes", "columns"):
+            if (given := getattr(self, option)) is None:
+                continue
+            names = (given,) if isinstance(given, str) else tuple(map(str, given))
+            if not names or len(set(names)) < len(names):
+                raise OrtgradError(f"{option} is empty or repeats a name. Give each name once.")
+            object.__setattr__(self, option, names)
+
+    @property
+    def targets(self) -> list[str]:
+        return [self.target] if isinstance(self.target, str) else list(self.target or ())

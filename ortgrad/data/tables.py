@@ -1,0 +1,197 @@
+"""CSV, TSV and Parquet: giving a table's columns to the model's inputs and the target."""
+
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet
+
+from gradient_builders.errors import OrtgradError, quoted
+from ortgrad.data.arrays import from_arrays
+from ortgrad.data.dataset import Rows
+from ortgrad.data.delimited import Table, read_delimited
+from ortgrad.data.fields import Array, Field, listed
+from ortgrad.data.numerals import Numerals, is_text
+from ortgrad.data.options import DataOptions
+from ortgrad.data.reading import find, matches
+
+_INDEX_NAMES = ("", "Unnamed: 0", "__index_level_0__")  # row numbers as pandas and R save them
+
+
+def read_table(path: Path, fields: Sequence[Field], options: DataOptions) -> Rows:
+    if path.suffix.lower() == ".parquet":
+        table = _read_parquet(path)
+    else:
+        known = [*options.targets, *(options.columns or ()), *(field.name for field in fields)]
+        table = read_delimited(path, known, options.encoding)
+    if not len(table.row_numbers):
+        raise OrtgradError(f"{quoted(path)} is empty below its header. Give at least one row.")
+    columns = _Columns(table, path, options)
+
+    values: dict[str, Array] = {}
+    taken = {index for name in options.targets for index in matches(name, table.names)}
+    targets = [field for field in fields if field.target]
+    for field in targets:
+        names = (options.targets if len(targets) == 1 else None) or [field.name]
+        if not field.optional or matches(names[0], table.names):
+            indices = [columns.find(name, "target") for name in names]
+            values[field.name] = columns.target(indices, field)
+            taken.update(indices)
+
+    inputs = [field for field in fields if not field.target]
+    needed = [field for field in inputs if not field.optional]
+    if len(needed) == 1 and (options.columns or not columns.has_whole(needed[0])):
+        indices = columns.features(taken)
+        values[needed[0].name] = columns.matrix(indices, needed[0])
+        found = [table.names[index] for index in indices]
+        if all(found) and len(set(found)) == len(found):
+            options = replace(options, columns=found)
+    else:
+        for field in inputs:
+            if not field.optional or matches(field.name, table.names):
+                values[field.name] = columns.matrix([columns.find(field.name, "target")], field)
+    return from_arrays(values, fields, options, columns.locate)
+
+
+def _read_parquet(path: Path) -> Table:
+    try:
+        with pyarrow.parquet.ParquetFile(path) as file:
+            table = file.read(use_threads=False)
+        table.validate(full=True)
+        columns = [_plain(column.combine_chunks()) for column in table.columns]
+        return Table(table.column_names, columns, np.arange(1, table.num_rows + 1))
+    except (pa.ArrowException, OSError, ValueError) as error:
+        raise OrtgradError(
+            f"{quoted(path)} is damaged or is not Parquet: {quoted(error)}. Save it again."
+        ) from error
+
+
+def _plain(column: Any) -> Any:
+    """Categories and every kind of string as plain strings, and decimals as floats."""
+    if pa.types.is_dictionary(column.type):
+        column = column.dictionary_decode()
+    if column.type in (pa.string(), pa.large_string(), pa.string_view()):
+        return column.cast(pa.string()).fill_null("")
+    return column.cast(pa.float64()) if pa.types.is_decimal(column.type) else column
+
+
+class _Columns:
+    """A table's columns as arrays."""
+
+    def __init__(self, table: Table, path: Path, options: DataOptions) -> None:
+        self._table = table
+        self._file = quoted(path)
+        self._options = options
+        self._numerals = Numerals(table.columns, options.decimal, table.delimiter, self.locate)
+
+    def locate(self, row: int) -> str:
+        return f"row {self._table.row_numbers[row]} of {self._file}"
+
+    def find(self, name: str, option: str) -> int:
+        return find(name, self._table.names, "column", self._file, option)
+
+    def has_whole(self, field: Field) -> bool:
+        """Whether a column with the input's name holds all of it."""
+        return any(
+            _is_list(self._table.columns[index]) or _width(field) == 1
+            for index in matches(field.name, self._table.names)
+        )
+
+    def features(self, taken: set[int]) -> list[int]:
+        if self._options.columns:
+            return [self.find(name, "columns") for name in self._options.columns]
+        names = self._table.names
+        indices = [index for index in range(len(names)) if index not in taken]
+        for index in {0, len(names) - 1}.intersection(indices):
+            if names[index] in _INDEX_NAMES and (names[index] or index == 0):
+                logging.getLogger("ortgrad").info("Leaving out the index of %s.", self._file)
+                indices.remove(index)
+        return indices
+
+    def target(self, indices: list[int], field: Field) -> Array:
+        """Numbers, or labels as text where they stand for classes."""
+        column = self._table.columns[indices[0]]
+        if len(indices) > 1 or _is_list(column):
+            return self.matrix(indices, field)
+        if not is_text(column) or self._numerals.holds_numbers(column):
+            numbers = self._numbers(indices[0], field)
+            classes = self._options.classes
+            if classes is None:
+                return numbers
+            if not is_text(column) or not set(column.unique().to_pylist()) <= set(classes):
+                return np.array([f"{number:.15g}" for number in numbers.tolist()], dtype=object)
+        return np.array(column.to_pylist(), dtype=object)
+
+    def matrix(self, indices: list[int], field: Field) -> Array:
+        """The columns side by side, in the field's shape."""
+        rows = len(self._table.row_numbers)
+        expected = _width(field)
+        if not any(_is_list(self._table.columns[index]) for index in indices):
+            self._check_width(indices, len(indices), field)
+        read = self._strings if field.is_text else self._numbers
+        matrix = np.column_stack([read(index, field) for index in indices])
+        self._check_width(indices, matrix.shape[1], field)
+        if expected and field.shape:
+            return matrix.reshape(rows, *(field.size(a) or 1 for a in range(1, len(field.shape))))
+        return matrix
+
+    def _check_width(self, indices: list[int], width: int, field: Field) -> None:
+        expected = _width(field)
+        if not width or expected not in (None, width):
+            raise OrtgradError(
+                f"{quoted(field.name)} takes {expected or 'some'} values per row, but {self._file} "
+                f"gives it {width}: {listed(self._table.names[index] for index in indices)}. "
+                "Choose with the target and columns options."
+            )
+
+    def _strings(self, index: int, field: Field) -> Array:
+        cells = self._table.columns[index].to_pylist()
+        return np.array(["" if cell is None else str(cell) for cell in cells], dtype=object)
+
+    def _numbers(self, index: int, field: Field) -> Array:
+        column, name = self._table.columns[index], self._table.names[index]
+        rows = len(column)
+        if is_text(column):
+            numbers = self._numerals.read(column, name)
+        else:
+            while _is_list(column):
+                lengths = np.asarray(column.value_lengths().fill_null(0))
+                if (uneven := lengths != lengths[:1]).any():
+                    place = self.locate(int(uneven.argmax()) * rows // len(column))
+                    raise OrtgradError(
+                        f"The list in column {quoted(name)}, {place}, is not as long as the "
+                        "first. Pad the lists to one length."
+                    )
+                column = column.flatten()
+            if pa.types.is_boolean(column.type):
+                column = column.cast(pa.int8())
+            if not (pa.types.is_integer(column.type) or pa.types.is_floating(column.type)):
+                raise OrtgradError(
+                    f"Column {quoted(name)} of {self._file} holds {quoted(column.type)}, not "
+                    "numbers. Convert it, or choose the features with the columns option."
+                )
+            numbers = column.to_numpy(zero_copy_only=False)
+            numbers = numbers if len(numbers) == rows else numbers.reshape(rows, -1)
+        missing = np.isnan(numbers).reshape(rows, -1).any(axis=1)
+        if missing.any() and (field.target or not self._options.allow_nan):
+            raise OrtgradError(
+                f"The value in column {quoted(name)}, {self.locate(int(missing.argmax()))}, is "
+                "missing or NaN. Fill it in or remove that row."
+            )
+        return numbers
+
+
+def _is_list(column: Any) -> bool:
+    return isinstance(column.type, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+
+
+def _width(field: Field) -> int | None:
+    """How many values a row of the field has, if that is fixed."""
+    if field.shape is None:
+        return None
+    return math.prod(field.size(axis) or 0 for axis in range(1, len(field.shape))) or None
