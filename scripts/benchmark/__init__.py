@@ -1,0 +1,1 @@
+"""Times whole training steps (forward, cross entropy, backward, AdamW) in several engines."""

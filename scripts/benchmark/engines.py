@@ -1,0 +1,153 @@
+"""The engines that are compared. Each imports its libraries itself, so none pays for another's."""
+
+import tempfile
+from abc import ABC, abstractmethod
+from pathlib import Path
+
+from scripts.benchmark.workloads import Batch, Workload
+
+THREADS = 2
+LEARNING_RATE = 1e-4
+
+
+class Engine(ABC):
+    """Making one is not timed: it imports libraries and, for PyTorch, makes the network."""
+
+    reads_onnx = False
+    opset: int | None = None  # None is the exporter's default
+    environment: str | None = None  # None is the benchmark's own
+
+    @abstractmethod
+    def __init__(self, workload: Workload) -> None: ...
+
+    @abstractmethod
+    def start(self, model: Path) -> None:
+        """Get ready to train. This counts towards the time to the first step."""
+
+    @abstractmethod
+    def step(self, batch: Batch) -> float:
+        """Train on a batch, and return its loss."""
+
+    @abstractmethod
+    def count_weights(self) -> int: ...
+
+
+class Ortgrad(Engine):
+    reads_onnx = True
+
+    def __init__(self, workload: Workload) -> None:
+        from ortgrad import Trainer, optim
+
+        self.make_trainer, self.optimizer = Trainer, optim.AdamW(lr=LEARNING_RATE)
+
+    def start(self, model: Path) -> None:
+        self.trainer = self.make_trainer(
+            model, loss="cross_entropy", optimizer=self.optimizer, device="cpu", threads=THREADS
+        )
+
+    def step(self, batch: Batch) -> float:
+        return self.trainer.step(batch)
+
+    def count_weights(self) -> int:
+        return sum(weight.size for weight in self.trainer.parameters.values())
+
+
+class Eager(Engine):
+    """PyTorch with its fastest optimizer, the fused AdamW."""
+
+    def __init__(self, workload: Workload) -> None:
+        import torch
+
+        torch.set_num_threads(THREADS)
+        self.as_tensor = torch.from_numpy
+        self.module = module = workload.architecture.module()
+        self.optimizer = torch.optim.AdamW(module.parameters(), lr=LEARNING_RATE, fused=True)
+
+        def loss(*batch: torch.Tensor) -> torch.Tensor:
+            *inputs, target = batch
+            logits = module(*inputs)
+            return torch.nn.functional.cross_entropy(logits.flatten(0, -2), target.flatten())
+
+        self.loss = loss
+
+    def start(self, model: Path) -> None:
+        pass
+
+    def step(self, batch: Batch) -> float:
+        loss = self.loss(*map(self.as_tensor, batch.values()))
+        loss.backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return loss.item()
+
+    def count_weights(self) -> int:
+        return sum(weight.numel() for weight in self.module.parameters())
+
+
+class Compiled(Eager):
+    """The same, with the network and its loss under `torch.compile`. Its disk cache is left on."""
+
+    def start(self, model: Path) -> None:
+        import torch
+
+        self.loss = torch.compile(self.loss)
+
+
+class OrtTraining(Engine):
+    """The on-device API of onnxruntime-training 1.19.2."""
+
+    reads_onnx = True
+    opset = 16  # its rule for LayerNormalization, new in opset 17, fails
+    environment = "bench-peer"
+
+    def __init__(self, workload: Workload) -> None:
+        from onnxruntime.training import api, artifacts
+
+        self.api, self.artifacts = api, artifacts
+
+    def start(self, model: Path) -> None:
+        import onnxruntime
+
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = THREADS
+        with tempfile.TemporaryDirectory() as name:
+            folder = Path(name)
+            self._write_artifacts(model, folder)
+            state = self.api.CheckpointState.load_checkpoint(folder / "checkpoint")
+            self.module = self.api.Module(
+                folder / "training_model.onnx", state, session_options=options
+            )
+            self.optimizer = self.api.Optimizer(folder / "optimizer_model.onnx", self.module)
+        self.optimizer.set_learning_rate(LEARNING_RATE)
+
+    def _write_artifacts(self, model: Path, folder: Path) -> None:
+        import onnx
+
+        proto = onnx.load(model)
+        norms = [node for node in proto.graph.node if node.op_type == "BatchNormalization"]
+        statistics = [name for node in norms for name in node.input[3:]]
+        self.artifacts.generate_artifacts(
+            proto,
+            requires_grad=[i.name for i in proto.graph.initializer if i.name not in statistics],
+            frozen_params=statistics,
+            loss=self.artifacts.LossType.CrossEntropyLoss,
+            optimizer=self.artifacts.OptimType.AdamW,
+            artifact_directory=folder,
+        )
+
+    def step(self, batch: Batch) -> float:
+        outputs = self.module(*batch.values())
+        self.optimizer.step()
+        self.module.lazy_reset_grad()
+        return float(outputs[0] if isinstance(outputs, tuple) else outputs)
+
+    def count_weights(self) -> int:
+        return self.module.get_parameters_size(trainable_only=True)
+
+
+ENGINES: dict[str, type[Engine]] = {
+    "ortgrad": Ortgrad,
+    "eager": Eager,
+    "compile": Compiled,
+    "onnxruntime-training": OrtTraining,
+}

@@ -1,0 +1,86 @@
+"""The benchmark's results as Markdown tables and as a chart."""
+
+import statistics
+from pathlib import Path
+
+from scripts.benchmark.measure import Results
+from scripts.benchmark.workloads import WORKLOADS
+
+TITLES = {
+    "ortgrad": "ortgrad",
+    "eager": "eager PyTorch",
+    "compile": "torch.compile",
+    "onnxruntime-training": "onnxruntime-training",
+    "floor": "floor",
+}
+_COLOURS = {"ortgrad": "#0072b2", "compile": "#e69f00", "onnxruntime-training": "#999999"}
+_FIGURES = {
+    "median_ms": "Median step, ms",
+    "peak_mb": "Peak memory of the process, MB",
+    "first_step_s": "Time to the first step, s",
+}
+
+
+def speedups(run: dict[str, Results], engine: str) -> dict[str, float]:
+    """How many times as fast as eager PyTorch the engine is, on each workload that both ran."""
+    return {
+        workload: results["eager"]["median_ms"] / results[engine]["median_ms"]
+        for workload, results in run.items()
+        if all("median_ms" in results.get(name, {}) for name in (engine, "eager"))
+    }
+
+
+def markdown(run: dict[str, Results]) -> str:
+    ratios = speedups(run, "ortgrad")
+    sections = []
+    for figure, heading in _FIGURES.items():
+        engines = [e for e in next(iter(run.values())) if e != "floor" or figure == "median_ms"]
+        columns = {TITLES[e]: [_cell(run[w][e], figure) for w in run] for e in engines}
+        if ratios and figure == "median_ms":
+            columns["speed over eager"] = [f"{ratios[w]:.2f}×" if w in ratios else "" for w in run]
+        sections.append(_table({heading: [WORKLOADS[w].title for w in run], **columns}))
+    if ratios:
+        mean = statistics.geometric_mean(ratios.values())
+        sections.insert(
+            1, f"Geometric mean of {len(ratios)} speeds over eager PyTorch: {mean:.2f}×"
+        )
+    return "\n\n".join(sections) + "\n"
+
+
+def _cell(result: dict, figure: str) -> str:
+    if "error" in result:
+        return "fails"
+    return f"{result[figure]:.0f}" if result[figure] >= 100 else f"{result[figure]:.3g}"
+
+
+def _table(columns: dict[str, list[str]]) -> str:
+    rule = ["---"] + ["--:"] * (len(columns) - 1)
+    rows = [list(columns), rule, *zip(*columns.values(), strict=True)]
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def draw(run: dict[str, Results], path: Path) -> None:
+    """A bar for each engine's speed over eager PyTorch. Without such a ratio there is no chart."""
+    from matplotlib.figure import Figure
+
+    bars = {engine: ratios for engine in _COLOURS if (ratios := speedups(run, engine))}
+    if not bars:
+        path.unlink(missing_ok=True)
+        return
+    figure = Figure(figsize=(8, 1.3 + 0.22 * len(run) * (len(bars) + 0.5)), layout="constrained")
+    axes = figure.subplots()
+    height = 0.8 / len(bars)
+    for index, (engine, ratios) in enumerate(bars.items()):
+        rows = [list(run).index(workload) + (index + 0.5) * height - 0.4 for workload in ratios]
+        drawn = axes.barh(
+            rows, list(ratios.values()), height, color=_COLOURS[engine], label=TITLES[engine]
+        )
+        axes.bar_label(drawn, fmt="%.2f×", padding=3, fontsize=8)
+    axes.axvline(1, color="black", linewidth=0.8, linestyle="--", zorder=0)
+    axes.set_yticks(range(len(run)), [WORKLOADS[workload].title for workload in run])
+    axes.set_xlabel("Speed of a training step (eager PyTorch is 1; longer is faster)")
+    axes.invert_yaxis()
+    axes.margins(x=0.1)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside upper center", ncols=len(bars), frameon=False)
+    figure.savefig(path, dpi=130)

@@ -1,0 +1,106 @@
+"""One engine on one workload, in a process of its own: `serve` runs there, `Worker` drives it."""
+
+import itertools
+import json
+import os
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Self
+
+from scripts.benchmark.engines import ENGINES, THREADS
+from scripts.benchmark.workloads import WORKLOADS
+
+ROOT = Path(__file__).resolve().parents[2]
+WARM_UP_STEPS = 2
+
+
+class EngineFailed(Exception):
+    """The process ended early. The message is the last line that it wrote."""
+
+
+class Worker:
+    """A process that stays alive between rounds, and sleeps while another engine is timed."""
+
+    def __init__(self, engine: str, workload: str, model: Path | None) -> None:
+        environment = ENGINES[engine].environment
+        python = ["scripts/with-env", environment, "python"] if environment else [sys.executable]
+        self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
+        self._process = subprocess.Popen(
+            [*python, "-m", __name__, engine, workload, model or ""],
+            cwd=ROOT,
+            env={**os.environ, "OMP_NUM_THREADS": str(THREADS), "ORT_DISABLE_TELEMETRY": "1"},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            text=True,
+        )
+
+    def ask(self, request: str, **arguments: object) -> Any:
+        """Call a method of `Timed` in the process."""
+        with suppress(BrokenPipeError):  # its log says why
+            print(json.dumps([request, arguments]), file=self._process.stdin, flush=True)
+        if answer := self._process.stdout.readline():
+            return json.loads(answer)
+        self._log.seek(0)
+        lines = self._log.read().strip().splitlines()
+        raise EngineFailed(lines[-1] if lines else f"ended with status {self._process.wait()}")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._process.kill()
+        self._process.communicate()
+        self._log.close()
+
+
+class Timed:
+    """An engine under the clock."""
+
+    def __init__(self, engine: str, workload: str, model: str) -> None:
+        self._engine = ENGINES[engine](WORKLOADS[workload])
+        self._batches = itertools.cycle(WORKLOADS[workload].batches())
+        self._model = Path(model)
+
+    def start(self) -> dict[str, Any]:
+        began = time.perf_counter()
+        self._engine.start(self._model)
+        first_loss = self._engine.step(next(self._batches))
+        first_step = time.perf_counter() - began
+        later = [self._engine.step(next(self._batches)) for _ in range(WARM_UP_STEPS)]
+        return {"first_step_s": first_step, "losses": [first_loss, *later]}
+
+    def round(self, seconds: float) -> list[float]:
+        """The milliseconds of each step in that many seconds, and of one step at least."""
+        ticks = [time.perf_counter()]
+        while len(ticks) == 1 or ticks[-1] - ticks[0] < seconds:
+            self._engine.step(next(self._batches))
+            ticks.append(time.perf_counter())
+        return [1e3 * (end - start) for start, end in itertools.pairwise(ticks)]
+
+    def finish(self) -> dict[str, Any]:
+        unit = 1 if sys.platform == "darwin" else 1024
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+        return {
+            "peak_mb": peak / 1e6,
+            "weights": int(self._engine.count_weights()),  # after the peak, as it may copy them
+            "imported_torch": "torch" in sys.modules,
+        }
+
+
+def serve(engine: str, workload: str, model: str) -> None:
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # whatever a library prints goes to the log
+    timed = Timed(engine, workload, model)
+    for line in sys.stdin:
+        request, arguments = json.loads(line)
+        print(json.dumps(getattr(timed, request)(**arguments)), file=answers, flush=True)
+
+
+if __name__ == "__main__":
+    serve(*sys.argv[1:])

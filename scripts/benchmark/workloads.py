@@ -1,0 +1,91 @@
+"""What the benchmark trains: full-size networks in float32, with a dynamic batch and no dropout."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from models.architecture import Architecture, Input
+from models.zoo import MASK, images, token_ids, transformer
+
+Batch = dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Workload:
+    title: str
+    architecture: Architecture
+    classes: int
+    target_shape: tuple[int, ...]  # its first dimension is the batch
+    length: int = 0
+
+    def batches(self) -> list[Batch]:
+        """One input under many labels: a batch that can be learned ends in denormal gradients."""
+        inputs = self.architecture.inputs(self.target_shape[0], self.length)
+        targets = np.random.default_rng(1).integers(self.classes, size=(64, *self.target_shape))
+        return [{**inputs, "target": target} for target in targets]
+
+
+def _mlp(*widths: int, batch: int) -> Workload:
+    network = Architecture("networks.mlp", (Input("x", ("batch", widths[0])),), {"widths": widths})
+    return Workload(
+        f"MLP {'-'.join(map(str, widths))}, batch {batch}", network, widths[-1], (batch,)
+    )
+
+
+def _imagenet(title: str, factory: str, **config: object) -> Workload:
+    config["classes"] = 1000
+    network = Architecture(factory, (images(224),), config, training=True, optimize=False)
+    return Workload(f"{title}, 8×3×224×224", network, 1000, (8,))
+
+
+_MINILM = transformer(
+    "BertForSequenceClassification",
+    token_ids(30522),
+    MASK,
+    token_ids(2, "token_type_ids"),
+    hidden_size=384,
+    intermediate_size=1536,
+    num_hidden_layers=6,
+    num_attention_heads=12,
+    hidden_dropout_prob=0.0,
+    attention_probs_dropout_prob=0.0,
+)
+_DISTILGPT2 = transformer(
+    "GPT2LMHeadModel",
+    token_ids(50257),
+    MASK,
+    optimize=False,  # folding would store the tied matrix twice
+    n_layer=6,
+    resid_pdrop=0.0,
+    embd_pdrop=0.0,
+    attn_pdrop=0.0,
+)
+_LSTM = Architecture(
+    "networks.LstmClassifier",
+    (Input("x", ("batch", "length", 128)),),
+    {"width": 128, "hidden": 256, "classes": 10},
+)
+
+WORKLOADS = {
+    "mlp-small": _mlp(64, 128, 128, 10, batch=32),
+    "mlp-large": _mlp(784, 1024, 1024, 10, batch=256),
+    "resnet18": _imagenet("ResNet-18", "networks.resnet", widths=(64, 128, 256, 512), depth=2),
+    "mobilenetv2": _imagenet(
+        "MobileNetV2",
+        "networks.mobilenet_v2",
+        stem=32,
+        stages=(
+            (1, 16, 1, 1),
+            (6, 24, 2, 2),
+            (6, 32, 3, 2),
+            (6, 64, 4, 2),
+            (6, 96, 3, 1),
+            (6, 160, 3, 2),
+            (6, 320, 1, 1),
+        ),
+        features=1280,
+    ),
+    "minilm": Workload("MiniLM-L6, 16×64 tokens", _MINILM, 2, (16,), length=64),
+    "distilgpt2": Workload("DistilGPT-2, 4×64 tokens", _DISTILGPT2, 50257, (4, 64), length=64),
+    "lstm": Workload("LSTM 128→256, 2 layers, 32×50", _LSTM, 10, (32,), length=50),
+}
