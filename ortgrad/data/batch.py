@@ -54,11 +54,15 @@ class BatchChecker:
 
 def by_name(batch: Any, fields: Sequence[Field], label_key: str | None = None) -> dict[str, Any]:
     """The batch's values under the fields' names, with none missing and none left over."""
-    names = [field.name for field in sorted(fields, key=lambda field: field.target)]
-    required = [f.name for f in sorted(fields, key=lambda field: field.target) if not f.optional]
+    ordered = sorted(fields, key=lambda field: field.target)
+    names = [field.name for field in ordered]
+    required = [field.name for field in ordered if not field.optional]
+    targets = [field.name for field in ordered if field.target]
+    labels_only = names == targets  # the inputs are then passed over
     if isinstance(batch, tuple) and hasattr(batch, "_asdict"):
         batch = batch._asdict()
     if isinstance(batch, tuple | list):
+        batch = batch[-len(names) :] if labels_only else batch
         if len(batch) not in (len(names), len(required)):
             raise OrtgradError(
                 f"The batch has {len(batch)} items, but the model needs {listed(required)}. "
@@ -73,7 +77,6 @@ def by_name(batch: Any, fields: Sequence[Field], label_key: str | None = None) -
         )
 
     values = dict(batch)
-    targets = [field.name for field in fields if field.target]
     for key in (label_key,) if label_key else LABEL_KEYS:
         if len(targets) == 1 and targets[0] not in values and key in values and key not in names:
             values[targets[0]] = values.pop(key)
@@ -82,12 +85,12 @@ def by_name(batch: Any, fields: Sequence[Field], label_key: str | None = None) -
             f"The data lacks {listed(missing)}. It has {listed(batch)}, and the model needs "
             f"{listed(required)}. Add or rename keys."
         )
-    if extra := [key for key in values if key not in names]:
+    if not labels_only and (extra := [key for key in values if key not in names]):
         raise OrtgradError(
             f"The data has {listed(extra)}, which the model does not take. Keep only "
             f"{listed(names)}."
         )
-    return values
+    return {name: values[name] for name in names if name in values}
 
 
 def common_length(lengths: Mapping[str, int], subject: str) -> int:

@@ -1,5 +1,6 @@
 """Cutting a data set into batches: order, position, validation split and shards."""
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence, Sized
 from concurrent.futures import ThreadPoolExecutor
@@ -85,7 +86,7 @@ class Rows(Dataset):
                 "Give a fraction between 0 and 1, and at least two rows."
             )
         count = min(max(round(fraction * self.rows), 1), self.rows - 1)
-        order = _shuffled(self.indices, seed, _SPLIT)
+        order = _random(seed, _SPLIT).permutation(self.indices)
         kept, held_out = np.sort(order[count:]), np.sort(order[:count])
         return replace(self, indices=kept), replace(self, indices=held_out)
 
@@ -99,7 +100,9 @@ class Rows(Dataset):
         rank: int = 0,
         ranks: int = 1,
     ) -> Iterator[Batch]:
-        order = self.indices if seed is None else _shuffled(self.indices, seed, _SHUFFLE, epoch)
+        order = self.indices
+        if seed is not None:
+            order = _random(seed, _SHUFFLE, epoch).permutation(order)
         for first in self._starts(start, batch_size):
             whole = order[first : first + batch_size]
             share = whole[_shard(len(whole), rank, ranks)]
@@ -147,9 +150,8 @@ class Stream(Dataset):
         rank: int = 0,
         ranks: int = 1,
     ) -> Iterator[Batch]:
-        self._begin(epoch, ranks)
         position = 0
-        for number, given in enumerate(self._source):
+        for number, given in enumerate(self._epoch(seed, epoch, ranks)):
             try:
                 arrays = self._check(by_name(given, self._fields, *self.options.targets[:1]))
             except OrtgradError as error:
@@ -168,8 +170,9 @@ class Stream(Dataset):
                 "several passes give a list or a loader."
             )
 
-    def _begin(self, epoch: int, ranks: int) -> None:
-        sampler = getattr(self._source, "sampler", None)
+    def _epoch(self, seed: int | None, epoch: int, ranks: int) -> Iterator[Any]:
+        """The source's batches, in an order that the seed and the epoch fix where they can."""
+        sampler: Any = getattr(self._source, "sampler", None)
         if ranks > 1 and getattr(sampler, "num_replicas", 1) > 1:
             raise OrtgradError(
                 "The loader shards its data, and so does ortgrad, which would drop rows. "
@@ -178,6 +181,18 @@ class Stream(Dataset):
         for part in (self._source, sampler, getattr(self._source, "dataset", None)):
             if set_epoch := getattr(part, "set_epoch", None):
                 set_epoch(epoch)
+        torch = sys.modules.get("torch")
+        if seed is None or torch is None or getattr(sampler, "generator", True) is not None:
+            yield from self._source
+            return
+        # Left alone, this sampler would draw from PyTorch's global state, which no resumed run
+        # and no other rank shares.
+        sampler_seed = int(_random(seed, _SHUFFLE, epoch).randint(2**31 - 1))
+        sampler.generator = torch.Generator().manual_seed(sampler_seed)
+        try:
+            yield from self._source
+        finally:
+            sampler.generator = None
 
 
 def prefetch(batches: Iterable[Batch]) -> Generator[Batch, None, None]:
@@ -190,10 +205,10 @@ def prefetch(batches: Iterable[Batch]) -> Generator[Batch, None, None]:
             yield batch
 
 
-def _shuffled(indices: Array, seed: int, *stream: int) -> Array:
+def _random(seed: int, *stream: int) -> np.random.RandomState:
     # Unlike Generator, RandomState promises the same numbers in every NumPy version.
     bits = np.random.PCG64(np.random.SeedSequence(int(seed) % 2**64, spawn_key=stream))
-    return np.random.RandomState(bits).permutation(indices)
+    return np.random.RandomState(bits)
 
 
 def _shard(rows: int, rank: int, ranks: int) -> slice:

@@ -60,8 +60,15 @@ def read_delimited(path: Path, known_names: Sequence[str], encoding: str | None)
     columns, numbers = _parse(text, layout, path)
     filled = [np.asarray(pc.not_equal(column, "")) for column in columns]
     keep = np.any(filled, axis=0)
-    if len(names) == layout.width - 1 and filled[-1].any():  # R does not name its row names
-        names.insert(0, "")
+    if len(names) < layout.width and filled[-1].any():
+        counting = [str(number) for number in range(1, keep.sum() + 1)]
+        if columns[0].filter(keep).to_pylist() != counting:
+            raise OrtgradError(
+                f"Row {numbers[filled[-1].argmax()]} of {quoted(path)} has more cells than the "
+                "header has names. Name every column, and put cells that hold a "
+                f"{quoted(layout.delimiter)} in quotation marks."
+            )
+        names.insert(0, "")  # R gives its column of row numbers no name
     names += [""] * (layout.width - len(names))
     used = [index for index in range(layout.width) if names[index] or filled[index].any()]
     return Table(
@@ -102,7 +109,7 @@ def _parse(text: str, layout: _Layout, path: Path) -> tuple[list[Any], Array]:
     reader = csv.reader(lines, delimiter=layout.delimiter, skipinitialspace=True)
     for _ in range(layout.header_index + 1):
         next(reader)
-    body = (lines.read() + "\n").encode()
+    body = (lines.read() + "\n\n").encode()  # only an open quotation mark can swallow the empty row
     first = layout.header_index + 2
     irregular: list[Any] = []
 
@@ -136,6 +143,10 @@ def _parse(text: str, layout: _Layout, path: Path) -> tuple[list[Any], Array]:
             )
     numbers = first + np.arange(table.num_rows + len(irregular))
     columns = [_trimmed(column.combine_chunks()) for column in table.columns]
+    if not table.num_rows or any(column[-1].as_py() for column in table.columns):
+        raise OrtgradError(
+            f"A quotation mark in row {numbers[-1]} of {quoted(path)} is never closed. Close it."
+        )
     return columns, np.delete(numbers, [row.number - 1 for row in irregular])
 
 

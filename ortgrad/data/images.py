@@ -21,6 +21,7 @@ _MODES = {1: "L", 3: "RGB"}
 _IMAGENET_MEAN = {1: (0.449,), 3: (0.485, 0.456, 0.406)}
 _IMAGENET_STD = {1: (0.226,), 3: (0.229, 0.224, 0.225)}
 _DEFAULT_SIDE = 224
+_SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
 
 
 def read_image_folder(folder: Path, fields: Sequence[Field], options: DataOptions) -> Rows:
@@ -69,8 +70,13 @@ def _labels(folder: Path, paths: list[Path], target: Field | None, options: Data
     if unsorted:
         raise OrtgradError(f"{quoted(unsorted[0])} has no class. Move it into its class's folder.")
     names = [path.relative_to(folder).parts[0] for path in paths]
-    by_number = int if all(name.isdecimal() for name in names) else None
-    classes = options.classes or sorted(sorted(set(names)), key=by_number)
+    if set(names) <= _SPLITS and any(path.parent.parent != folder for path in paths):
+        raise OrtgradError(
+            f"{quoted(folder)} holds the splits {listed(sorted(set(names)))}, not classes. "
+            "Give one of those folders."
+        )
+    numbered = all(name.isdecimal() for name in names)
+    classes = options.classes or sorted(dict.fromkeys(names), key=int if numbered else str)
 
     def locate(row: int) -> str:
         return quoted(paths[row])

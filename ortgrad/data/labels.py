@@ -1,8 +1,8 @@
 """Turning labels into class numbers."""
 
-import logging
 import re
-from collections.abc import Sequence
+import unicodedata
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -35,10 +35,7 @@ def encode_labels(
                 "others are numbers. Correct that row, or name every class with the classes option."
             )
         classes = tuple(sorted(words))
-        if len({word.casefold() for word in words}) < len(words):
-            logging.getLogger("ortgrad").warning(
-                "Labels that differ only in letter case are separate classes: %s", listed(classes)
-            )
+        _refuse_look_alikes(words, lambda word: locate(labels.index(word)))
 
     numbers = {tidy(name): number for number, name in enumerate(classes)}
     for label in distinct:
@@ -56,6 +53,20 @@ def encode_labels(
             f"have room for {room}. {remedy}, or correct the labels."
         )
     return np.array([numbers[label] for label in labels], dtype=np.int64), classes
+
+
+def _refuse_look_alikes(words: Sequence[str], locate: Callable[[str], str]) -> None:
+    """A slip such as "Cat" or "cat." must not become a class. Single letters keep their case."""
+    seen: dict[str, str] = {}
+    for word in words:
+        plain = unicodedata.normalize("NFKC", word).rstrip(".")
+        other = seen.setdefault(plain.casefold() if len(plain) > 1 else plain, word)
+        if other != word:
+            raise OrtgradError(
+                f"The labels {quoted(other)} in {locate(other)} and {quoted(word)} in "
+                f"{locate(word)} look like one class. Spell them alike, or name every class with "
+                "the classes option."
+            )
 
 
 def single_target(fields: Sequence[Field], source: str) -> Field | None:

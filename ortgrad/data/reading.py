@@ -63,8 +63,8 @@ def tidy(text: str) -> str:
 
 
 def loose(name: str) -> str:
-    """A name without its letter case or its way of parting words."""
-    return "".join(c for c in tidy(name).casefold() if c not in " _-")
+    """A name's letters and digits, which is about what an exporter keeps of a column's name."""
+    return "".join(filter(str.isalnum, unicodedata.normalize("NFKC", name).casefold())) or name
 
 
 def matches(name: str, names: Sequence[str]) -> list[int]:
@@ -73,13 +73,13 @@ def matches(name: str, names: Sequence[str]) -> list[int]:
     return exact or [index for index, other in enumerate(names) if loose(other) == loose(name)]
 
 
-def find(name: str, names: Sequence[str], kind: str, place: str, option: str) -> int:
+def find(name: str, names: Sequence[str], kind: str, place: str, option: str | None) -> int:
     """Where the one column or key of this name is."""
     found = matches(name, names)
     if not found:
+        remedy = f"Rename one, or choose with the {option} option" if option else "Rename one"
         raise OrtgradError(
-            f"There is no {kind} {quoted(name)} in {place}, only {listed(names)}. "
-            f"Rename one, or choose with the {option} option."
+            f"There is no {kind} {quoted(name)} in {place}, only {listed(names)}. {remedy}."
         )
     if len(found) > 1:
         raise OrtgradError(f"There is more than one {kind} {quoted(name)} in {place}. Rename one.")

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from ortgrad.data.reading import require
 _TABLES = (".csv", ".tsv", ".txt", ".parquet")
 _JSON_LINES = (".jsonl", ".ndjson", ".json")
 _LFS_POINTER = b"version https://git-lfs"
+_MOST_CLASSES = 1 << 20
 
 
 def open_data(source: Any, fields: Sequence[Field], options: DataOptions | None = None) -> Dataset:
@@ -45,15 +47,16 @@ def open_data(source: Any, fields: Sequence[Field], options: DataOptions | None 
     )
 
 
-def find_classes(path: str | os.PathLike[str], options: DataOptions | None = None) -> Sequence[str]:
-    """The classes of a table, an image folder or JSON Lines. Numbered ones run up from 0."""
-    data = open_data(path, [Field("target", np.dtype(np.int64), (None,), target=True)], options)
+def find_classes(source: Any, options: DataOptions | None = None) -> Sequence[str]:
+    """The classes in the data, found without a model. Numbered ones run up from 0."""
+    target = Field("target", np.dtype(np.int64), target=True)
+    data = open_data(source, [target], replace(options or DataOptions(), causal_lm=False))
     if data.options.classes is not None:
         return data.options.classes
-    largest = max(batch.arrays["target"].max() for batch in data.batches(1 << 16))
-    if not 0 <= largest < 1 << 20:
+    largest = max(int(batch.arrays["target"].max()) for batch in data.batches(256))
+    if not 0 <= largest < _MOST_CLASSES:
         raise OrtgradError(
-            f"The largest label in {quoted(path)} is {largest}, which is no class number. "
+            f"The largest label is {largest}, which is no class number. "
             "Number the classes from 0, or name them with the classes option."
         )
     return tuple(map(str, range(largest + 1)))

@@ -54,7 +54,7 @@ def read_table(path: Path, fields: Sequence[Field], options: DataOptions) -> Row
     else:
         for field in inputs:
             if not field.optional or matches(field.name, table.names):
-                values[field.name] = columns.matrix([columns.find(field.name, "target")], field)
+                values[field.name] = columns.matrix([columns.find(field.name)], field)
     return from_arrays(values, fields, options, columns.locate)
 
 
@@ -92,7 +92,7 @@ class _Columns:
     def locate(self, row: int) -> str:
         return f"row {self._table.row_numbers[row]} of {self._file}"
 
-    def find(self, name: str, option: str) -> int:
+    def find(self, name: str, option: str | None = None) -> int:
         return find(name, self._table.names, "column", self._file, option)
 
     def has_whole(self, field: Field) -> bool:

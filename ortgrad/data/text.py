@@ -27,6 +27,7 @@ _TEXT_KEYS = (
     ("text",),
     ("sentence",),
 )
+_FORM = 'Put one object on each line, such as {"text": "...", "label": "..."}.'
 _DEFAULT_MAX_LENGTH = 512
 _ENCODED_AT_ONCE = 1024
 
@@ -73,22 +74,32 @@ def read_json_lines(path: Path, fields: Sequence[Field], options: DataOptions) -
 
 
 class _Records:
-    """The objects of a JSON Lines file, and the line of each."""
+    """The objects of a JSON Lines file, or of one JSON array, and the place of each."""
 
     def __init__(self, path: Path, encoding: str | None) -> None:
         self._path = path
-        self._lines: list[int] = []
-        self._records: list[dict[str, Any]] = []
-        for number, line in enumerate(read_text(path, encoding).split("\n"), start=1):
-            if line := line.lstrip("\ufeff").strip():
-                self._lines.append(number)
-                self._records.append(self._parse(line))
+        self._records: list[Any] = []
+        self._numbers: list[int] = []
+        text = read_text(path, encoding)
+        if text.lstrip().startswith("["):
+            self._unit = "item"
+            self._records = self._parse(text, 1)
+            self._numbers = list(range(1, len(self._records) + 1))
+        else:
+            self._unit = "line"
+            for number, line in enumerate(text.split("\n"), start=1):
+                if line := line.lstrip("\ufeff").strip():
+                    self._records.append(self._parse(line, number))
+                    self._numbers.append(number)
         if not self._records:
-            raise OrtgradError(f"{quoted(path)} is empty. Give at least one line of JSON.")
-        self.first = self._records[0]
+            raise OrtgradError(f"{quoted(path)} is empty. {_FORM}")
+        for row, record in enumerate(self._records):
+            if not isinstance(record, dict):
+                raise OrtgradError(f"There is no JSON object in {self.locate(row)}. {_FORM}")
+        self.first: dict[str, Any] = self._records[0]
 
     def locate(self, row: int) -> str:
-        return f"line {self._lines[row]} of {quoted(self._path)}"
+        return f"{self._unit} {self._numbers[row]} of {quoted(self._path)}"
 
     def values(self, key: str, option: str) -> list[Any]:
         values = []
@@ -114,19 +125,15 @@ class _Records:
                     )
         return columns[0] if len(keys) == 1 else list(zip(*columns, strict=True))
 
-    def _parse(self, line: str) -> dict[str, Any]:
+    def _parse(self, text: str, first_line: int) -> Any:
         try:
-            record = json.loads(line, strict=False)
+            return json.loads(text, strict=False)
         except (ValueError, RecursionError) as error:
+            line = first_line + getattr(error, "lineno", 1) - 1
             problem = getattr(error, "msg", "too deep or too long")
-        else:
-            if isinstance(record, dict):
-                return record
-            problem = "not an object"
-        raise OrtgradError(
-            f"Cannot read {self.locate(-1)} as JSON: {problem}. Put one object on each line, "
-            'such as {"text": "...", "label": "..."}.'
-        )
+            raise OrtgradError(
+                f"Cannot read line {line} of {quoted(self._path)} as JSON: {problem}. {_FORM}"
+            ) from error
 
 
 def _label_key(records: _Records, options: DataOptions) -> str:
