@@ -152,5 +152,6 @@ def _parse(text: str, layout: _Layout, path: Path) -> tuple[list[Any], Array]:
 
 def _trimmed(cells: Any) -> Any:
     # Arrow keeps the quotation marks of a cell that has a space before them.
-    unquoted = pc.replace_substring_regex(cells, r'^ +"(.*)" *$', r"\1")
-    return pc.utf8_trim_whitespace(unquoted)
+    if pc.any(pc.starts_with(cells, " ")).as_py():
+        cells = pc.replace_substring_regex(cells, r'^ +"(.*)" *$', r"\1")
+    return pc.utf8_trim_whitespace(cells)

@@ -50,11 +50,12 @@ class Numerals:
             plain.append(pa.float64())
         for kind in plain:
             try:
+                cells[:100].cast(kind)  # Arrow is slow to fail on a whole column
                 return np.asarray(cells.cast(kind))
             except pa.ArrowInvalid:
                 continue
         lower = pc.utf8_lower(cells)
-        if _matching(lower, "^(true|false)$").all():
+        if pc.all(pc.is_in(lower, pa.array(["true", "false"]))).as_py():
             return np.asarray(pc.equal(lower, "true"))
 
         readable = self._readable(cells)

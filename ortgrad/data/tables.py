@@ -49,6 +49,7 @@ def read_table(path: Path, fields: Sequence[Field], options: DataOptions) -> Row
         indices = columns.features(taken)
         values[needed[0].name] = columns.matrix(indices, needed[0])
         found = [table.names[index] for index in indices]
+        logging.getLogger("ortgrad").info("The features, in order, are %s.", listed(found))
         if all(found) and len(set(found)) == len(found):
             options = replace(options, columns=found)
     else:
