@@ -23,9 +23,11 @@ The runtime does not order an in-place write after other nodes' reads of that bu
 output to an input's buffer only when every reader of the input is an ancestor of the writing node,
 or is that node and works element by element. Leaving an output out does not skip its work.
 
+Sessions share their working memory on the CPU, and keep it until `release_memory()`.
 `diagnose()` describes the installed runtime. Every failure is an `OrtgradError`.
 """
 
+from ortgrad.runtime.arena import release_memory
 from ortgrad.runtime.binding import Binding
 from ortgrad.runtime.buffer import Buffer, as_buffer
 from ortgrad.runtime.device import CPU, Device, Providers, choose_device
@@ -46,4 +48,5 @@ __all__ = [
     "as_buffer",
     "choose_device",
     "diagnose",
+    "release_memory",
 ]

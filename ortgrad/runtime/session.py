@@ -13,7 +13,7 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from gradient_builders.errors import OrtgradError, quoted
-from ortgrad.runtime import weights
+from ortgrad.runtime import arena, weights
 from ortgrad.runtime.binding import Binding
 from ortgrad.runtime.buffer import TYPE_NAMES, Buffer, as_buffer, dense
 from ortgrad.runtime.device import CPU, CPU_PROVIDER, Device, choose_device
@@ -214,7 +214,7 @@ class Session:
 def _options(config: Mapping[str, str]) -> Any:
     options = ort.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
-    options.enable_mem_pattern = False
+    arena.share(options)
     # Each session has its own threads. Those of an idle one must not spin on the cores.
     for key, value in {"session.force_spinning_stop": "1", **config}.items():
         options.add_session_config_entry(key, value)

@@ -8,68 +8,87 @@ import onnxruntime as ort
 
 from gradient_builders.errors import OrtgradError
 from ortgrad.runtime import dlpack
-from ortgrad.runtime.buffer import as_buffer
+from ortgrad.runtime.buffer import Buffer, as_buffer
 
 _LARGE = 1 << 14  # bytes; shape inference reads shapes and axes from the protobuf itself
 
 
-def serialize(model: ir.Model, options: Any) -> tuple[bytes, list[object]]:
+def serialize(model: ir.Model, options: Any) -> tuple[bytes, list[Buffer]]:
     """The model's bytes without its large weights, which go into the session's `options`.
 
-    The second result holds their memory, and must outlive the session.
+    The session reads them where they lie, so the second result must outlive it.
     """
-    model = model.clone()  # shares the tensors
-    weights: dict[str, np.ndarray] = {}
-    for name, value in model.graph.initializers.items():
-        tensor = value.const_value
-        if tensor is not None and _is_large(tensor):
-            weights[name] = np.asarray(tensor.numpy(), order="C")
-            value.const_value = ir.ExternalTensor(
-                _file(len(weights) - 1),
-                0,
-                tensor.nbytes,
-                tensor.dtype,
-                shape=tensor.shape,
-                name=name,
-            )
-    _inline_files(model, but=weights)
-    proto = ir.to_proto(model)
     try:
-        data = proto.SerializeToString()
-    except Exception as error:  # protobuf's own class differs between its implementations
+        model = model.clone()  # shares the tensors
+        weights = _detach_weights(model)
+    except (OSError, ValueError, RuntimeError) as error:
+        raise OrtgradError(f"Cannot read the model: {error}") from error
+    try:
+        data = ir.to_proto(model).SerializeToString()
+    except Exception as error:  # the class depends on protobuf's implementation
         raise OrtgradError(
-            "The model holds over 2 GB in Constant nodes or subgraphs. "
-            "Store those tensors as initializers of the main graph."
+            f"Cannot serialize the model ({error}). If it holds over 2 GB in Constant nodes or "
+            "subgraphs, store those tensors as initializers of the main graph."
         ) from error
-    return data, _attach(weights, options) if weights else []
+    if weights:
+        _attach(weights, options)
+    return data, list(weights.values())
+
+
+def _detach_weights(model: ir.Model) -> dict[str, Buffer]:
+    """Leave references to made-up files in place of large weights, and none to real files."""
+    weights: dict[str, Buffer] = {}
+    for graph in model.graphs():
+        for name, value in list(graph.initializers.items()):
+            if (tensor := value.const_value) is None:
+                continue
+            if not (value.uses() or value.is_graph_input() or value.is_graph_output()):
+                del graph.initializers[name]  # 1.19 drops it, then fails to attach its data
+                continue
+            if graph is model.graph and _is_large(tensor) and not _may_be_overwritten(value):
+                shape, file = ir.Shape(tensor.shape.numpy()), _file(len(weights))
+                value.const_value = ir.ExternalTensor(
+                    file, 0, tensor.nbytes, tensor.dtype, shape=shape, name=name
+                )
+                weights[name] = as_buffer(tensor.numpy())
+            elif isinstance(tensor, ir.ExternalTensor):
+                value.const_value = _loaded(tensor)
+        for node in graph:
+            for name, attribute in list(node.attributes.items()):
+                if isinstance(attribute.value, ir.ExternalTensor):
+                    node.attributes[name] = ir.AttrTensor(name, _loaded(attribute.value))
+    return weights
+
+
+def _attach(weights: dict[str, Buffer], options: Any) -> None:
+    if hasattr(options, "add_external_initializers_from_files_in_memory"):
+        files = [w.numpy(copy=False).reshape(-1).view(np.uint8) for w in weights.values()]
+        options.add_external_initializers_from_files_in_memory(
+            [_file(index) for index in range(len(files))], files, [len(file) for file in files]
+        )
+        options.add_session_config_entry(
+            "session.use_external_initializer_file_buffers_directly", "1"
+        )
+        return
+    # Older releases copy these for their optimizers, then drop the copies for the shared ones.
+    values = {name: ort.OrtValue(weight.native) for name, weight in weights.items()}
+    options.add_external_initializers(list(values), list(values.values()))
+    for name, value in values.items():
+        options.add_initializer(name, value)
 
 
 def _is_large(tensor: ir.TensorProtocol) -> bool:
     return tensor.dtype.numpy() in dlpack.DTYPES and tensor.nbytes >= _LARGE
 
 
+def _may_be_overwritten(value: ir.Value) -> bool:
+    """In training mode, the CPU kernel writes its new statistics into these inputs."""
+    return any(node.op_type == "BatchNormalization" for node in value.consumers())
+
+
 def _file(index: int) -> str:
     return f"weight{index}"
 
 
-def _attach(weights: dict[str, np.ndarray], options: Any) -> list[object]:
-    buffers = [as_buffer(array) for array in weights.values()]
-    options.add_external_initializers(list(weights), [ort.OrtValue(b.native) for b in buffers])
-    return [*buffers]
-
-
-def _inline_files(model: ir.Model, but: dict[str, np.ndarray]) -> None:
-    """A model given as bytes has no folder in which the runtime could find external data."""
-
-    def loaded(tensor: ir.ExternalTensor) -> ir.Tensor:
-        return ir.Tensor(tensor.numpy(), tensor.dtype, name=tensor.name)
-
-    for graph in model.graphs():
-        for name, value in graph.initializers.items():
-            detached = graph is model.graph and name in but
-            if isinstance(value.const_value, ir.ExternalTensor) and not detached:
-                value.const_value = loaded(value.const_value)
-        for node in graph:
-            for name, attribute in list(node.attributes.items()):
-                if isinstance(attribute.value, ir.ExternalTensor):
-                    node.attributes[name] = ir.AttrTensor(name, loaded(attribute.value))
+def _loaded(tensor: ir.ExternalTensor) -> ir.Tensor:
+    return ir.Tensor(tensor.numpy(), tensor.dtype, name=tensor.name)

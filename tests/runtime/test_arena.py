@@ -1,0 +1,29 @@
+import mmap
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from ortgrad.runtime import Session, release_memory
+from tests.runtime.graphs import parse
+
+STATM = Path("/proc/self/statm")
+
+
+@pytest.mark.skipif(not STATM.exists(), reason="reads resident memory as Linux reports it")
+def test_sessions_share_one_peak_and_give_it_back():
+    size = 64 << 20
+    text = "(float x, int64[1] n) => (float y) { e = Expand(x, n) y = ReduceMax<keepdims=0>(e) }"
+    sessions = [Session(parse(text), threads=1) for _ in range(3)]
+
+    def resident():
+        return int(STATM.read_text().split()[1]) * mmap.PAGESIZE / size
+
+    release_memory()
+    start = resident()
+    for session in sessions * 3:
+        session.run({"x": np.float32(1), "n": np.array([size // 4])})
+    peak = resident()
+    release_memory()
+    assert peak - start < 1.5
+    assert peak - resident() > 0.5

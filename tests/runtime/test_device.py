@@ -1,0 +1,89 @@
+import logging
+
+import pytest
+
+from gradient_builders.errors import OrtgradError
+from ortgrad.runtime import CPU, Session, choose_device, diagnose, diagnosis
+from tests.runtime.graphs import ADD
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    """Pretend that these wheels and this many GPUs (None: no driver) are installed."""
+
+    def install(*wheels, gpus=None):
+        def count():
+            if gpus is None:
+                raise OSError
+            return gpus
+
+        monkeypatch.setattr(diagnosis, "installed_wheels", lambda: dict.fromkeys(wheels, "1"))
+        monkeypatch.setattr(diagnosis, "has_cuda_provider", lambda: "gpu" in wheels[-1])
+        monkeypatch.setattr(diagnosis, "cuda_device_count", count)
+        monkeypatch.setattr(diagnosis, "_provider_problem", lambda: None)
+        diagnosis.cuda_problem.cache_clear()
+
+    yield install
+    diagnosis.cuda_problem.cache_clear()
+
+
+@pytest.mark.parametrize(
+    ("wheels", "gpus", "cause"),
+    [
+        (["onnxruntime"], 1, "has no CUDA provider.*pip install 'onnxruntime-gpu"),
+        (["onnxruntime-gpu", "onnxruntime"], 1, "installed together.*pip install onnxruntime-gpu"),
+        (["onnxruntime-gpu"], None, "driver .* was not found"),
+        (["onnxruntime-gpu"], 0, "reports no GPU"),
+    ],
+)
+def test_missing_cuda_is_an_error_that_names_the_cause(wheels, gpus, cause, machine, caplog):
+    machine(*wheels, gpus=gpus)
+    for request in ({"device": "cuda"}, {"providers": ["CUDAExecutionProvider"]}):
+        with pytest.raises(OrtgradError, match=cause):
+            choose_device(**request)
+    with caplog.at_level(logging.INFO, "ortgrad"):
+        assert choose_device("auto") == CPU
+    assert "Running on the CPU" in caplog.text
+    assert diagnose().cuda_devices == 0
+    assert len(diagnose().problems) == len(wheels) - 1
+
+
+def test_cuda_devices_are_counted_and_configured(machine):
+    machine("onnxruntime-gpu", gpus=2)
+    assert str(choose_device("auto")) == "cuda:0"
+    options = choose_device("cuda:1", tf32=False).providers["CUDAExecutionProvider"]
+    assert options == {"device_id": 1, "use_tf32": 0}
+    second = [("CUDAExecutionProvider", {"device_id": "1"})]
+    assert str(choose_device(providers=second)) == "cuda:1"
+    with pytest.raises(OrtgradError, match="contradicts"):
+        choose_device("cuda:0", providers=second)
+    with pytest.raises(OrtgradError, match="no cuda:2"):
+        choose_device("cuda:2")
+
+
+@pytest.mark.parametrize(
+    ("request_", "message"),
+    [
+        ({"device": "gpu"}, "Unknown device"),
+        ({"device": "cuda:-1"}, "Unknown device"),
+        ({"providers": ["Abacus"]}, 'no provider "Abacus".*CPUExecutionProvider'),
+        ({"device": "cuda", "providers": ["CPUExecutionProvider"]}, "contradicts"),
+    ],
+)
+def test_bad_requests_are_refused(request_, message):
+    with pytest.raises(OrtgradError, match=message):
+        choose_device(**request_)
+
+
+def test_providers_pass_through():
+    device = choose_device(providers=[("CPUExecutionProvider", {})])
+    assert Session(ADD, device, threads=1).native.get_providers() == ["CPUExecutionProvider"]
+
+
+def test_the_diagnosis_finds_the_wheel_and_mentions_telemetry(monkeypatch):
+    monkeypatch.setenv("ORT_DISABLE_TELEMETRY", "1")
+    found = diagnose()
+    assert [version.split("+")[0] for version in found.wheels.values()] == [found.version]
+    assert found.problems == found.notes == []
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
+    assert "ORT_DISABLE_TELEMETRY=1" in diagnose().notes[0]
