@@ -62,3 +62,15 @@ def export(architecture: Architecture, path: Path, exporter: Exporter, opset: in
                 training=torch.onnx.TrainingMode.PRESERVE,
                 **common,
             )
+    if architecture.training:
+        _restore_statistics(path, architecture.module())
+
+
+def _restore_statistics(path: Path, untouched: nn.Module) -> None:
+    """Tracing runs the network, so the file has statistics that have already moved one step."""
+    model = onnx.load(path)
+    buffers = dict(untouched.named_buffers())
+    for tensor in model.graph.initializer:
+        if tensor.name in buffers:
+            tensor.CopyFrom(onnx.numpy_helper.from_array(buffers[tensor.name].numpy(), tensor.name))
+    onnx.save(model, path)

@@ -26,7 +26,7 @@ def count_flops(workload: Workload) -> int:
     rules = {torch.ops.aten.convolution_backward: _convolution_backward}
     # PyTorch's fused LSTM and attention kernels hide their products from the counter.
     with (
-        torch.backends.mkldnn.flags(enabled=not _is_recurrent(engine.module)),
+        torch.backends.mkldnn.flags(enabled=not _is_recurrent(engine.module), allow_tf32=None),
         sdpa_kernel(SDPBackend.MATH),
         FlopCounterMode(display=False, custom_mapping=rules) as counter,
     ):

@@ -44,3 +44,11 @@ def test_each_resnet_is_in_the_form_that_its_name_says(name, modes):
         nodes = onnx.load(architecture.export(exporter)).graph.node
         norms = [node for node in nodes if node.op_type == "BatchNormalization"]
         assert {onnx.helper.get_node_attr_value(node, "training_mode") for node in norms} == modes
+
+
+def test_the_training_resnet_starts_from_the_modules_statistics():
+    architecture = ARCHITECTURES["resnet_training"]
+    stored = {tensor.name: tensor for tensor in onnx.load(architecture.export()).graph.initializer}
+    for name, value in architecture.module().state_dict().items():
+        if not name.endswith("num_batches_tracked"):
+            assert (onnx.numpy_helper.to_array(stored[name]) == value.numpy()).all()

@@ -1,0 +1,63 @@
+"""The benchmark's checks and reports. Nothing here depends on how long anything takes."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from scripts.benchmark import measure, report
+from scripts.benchmark.worker import ROOT
+
+
+def result(**changes):
+    usual = {"losses": [2.3], "weights": 10, "median_ms": 1.0, "peak_mb": 50, "first_step_s": 0.5}
+    return usual | changes
+
+
+@pytest.mark.parametrize(
+    ("ours", "fault"),
+    [
+        (result(losses=[2.31]), "first losses differ"),
+        (result(losses=[float("nan")]), "first losses differ"),
+        (result(weights=9), "numbers of trained weights differ"),
+        (result(imported_torch=True), "imported PyTorch"),
+        ({"error": "no rule"}, "ortgrad failed: no rule"),
+    ],
+)
+def test_an_unfair_comparison_is_a_fault(ours, fault):
+    (found,) = measure.faults({"ortgrad": ours, "eager": result()})
+    assert fault in found
+
+
+def test_a_peer_that_fails_is_shown_but_is_no_fault():
+    results = {"ortgrad": result(), "onnxruntime-training": {"error": "no rule"}}
+    assert not list(measure.faults(results))
+    assert "| 1 | fails |" in report.markdown({"lstm": results})
+
+
+def test_speeds_are_eager_times_over_ours():
+    tables = report.markdown(
+        {
+            "lstm": {"ortgrad": result(), "eager": result(median_ms=8.0)},
+            "minilm": {"ortgrad": result(median_ms=2.0), "eager": result()},
+        }
+    )
+    assert "| 1 | 8 | 8.00× |" in tables
+    assert "| 2 | 1 | 0.50× |" in tables
+    assert "over eager PyTorch: 2.00×" in tables
+
+
+@pytest.mark.slow
+def test_the_smallest_workload_runs_from_end_to_end(tmp_path):
+    options = "--workloads mlp-small --engines ortgrad eager floor --rounds 2 --seconds 0"
+    command = [sys.executable, "-m", "scripts.benchmark", *options.split(), "--out", tmp_path]
+    subprocess.run(command, cwd=ROOT, check=True)
+
+    results = json.loads((tmp_path / "results.json").read_text())["results"]["mlp-small"]
+    assert results["ortgrad"]["losses"] == pytest.approx(results["eager"]["losses"], rel=1e-4)
+    assert results["ortgrad"]["weights"] == 65 * 128 + 129 * 128 + 129 * 10
+    # Each layer has three products, but the first has no input gradient.
+    products = 2 * 64 * 128 + 3 * 128 * 128 + 3 * 128 * 10
+    assert results["floor"]["gflop"] == pytest.approx(2 * 32 * products / 1e9)
+    assert (tmp_path / "chart.png").exists()
