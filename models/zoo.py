@@ -132,6 +132,7 @@ ARCHITECTURES = {
         encoder_ffn_dim=48,
         decoder_ffn_dim=48,
         decoder_start_token_id=1,
+        init_std=0.1,  # with the default, a query's gradient is too small to judge
         **_SPECIAL_TOKENS,
     ),
 }

@@ -124,6 +124,14 @@ class OrtTraining(Engine):
         import onnx
 
         proto = onnx.load(model)
+        (logits,) = proto.graph.output
+        if len(logits.type.tensor_type.shape.dim) > 2:  # its loss wants the classes on axis 1
+            proto.graph.node.append(
+                onnx.helper.make_node("Flatten", [logits.name], ["rows"], axis=2)
+            )
+            logits.CopyFrom(
+                onnx.helper.make_tensor_value_info("rows", onnx.TensorProto.FLOAT, ["n", "classes"])
+            )
         norms = [node for node in proto.graph.node if node.op_type == "BatchNormalization"]
         statistics = [name for node in norms for name in node.input[3:]]
         self.artifacts.generate_artifacts(
@@ -136,7 +144,8 @@ class OrtTraining(Engine):
         )
 
     def step(self, batch: Batch) -> float:
-        outputs = self.module(*batch.values())
+        *inputs, target = batch.values()
+        outputs = self.module(*inputs, target.ravel())
         self.optimizer.step()
         self.module.lazy_reset_grad()
         return float(outputs[0] if isinstance(outputs, tuple) else outputs)

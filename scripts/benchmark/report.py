@@ -14,6 +14,7 @@ TITLES = {
     "floor": "floor",
 }
 _COLOURS = {"ortgrad": "#0072b2", "compile": "#e69f00", "onnxruntime-training": "#999999"}
+_DISTURBED = 0.1  # on a busy machine, threads that wait for each other slow down many times over
 _FIGURES = {
     "median_ms": "Median step, ms",
     "peak_mb": "Peak memory of the process, MB",
@@ -44,6 +45,14 @@ def markdown(run: dict[str, Results]) -> str:
         sections.insert(
             1, f"Geometric mean of {len(ratios)} speeds over eager PyTorch: {mean:.2f}×"
         )
+    disturbed = [
+        f"{engine} on {workload} ({result['queued_share']:.0%})"
+        for workload, results in run.items()
+        for engine, result in results.items()
+        if result.get("queued_share", 0) > _DISTURBED
+    ]
+    if disturbed:
+        sections.append(f"Do not trust these, which waited for a core: {', '.join(disturbed)}.")
     return "\n\n".join(sections) + "\n"
 
 

@@ -66,6 +66,7 @@ class Timed:
         self._engine = ENGINES[engine](WORKLOADS[workload])
         self._batches = itertools.cycle(WORKLOADS[workload].batches())
         self._model = Path(model)
+        self._timed_s = self._queued_s = 0.0
 
     def start(self) -> dict[str, Any]:
         began = time.perf_counter()
@@ -77,10 +78,13 @@ class Timed:
 
     def round(self, seconds: float) -> list[float]:
         """The milliseconds of each step in that many seconds, and of one step at least."""
+        queued_before = seconds_queued()
         ticks = [time.perf_counter()]
         while len(ticks) == 1 or ticks[-1] - ticks[0] < seconds:
             self._engine.step(next(self._batches))
             ticks.append(time.perf_counter())
+        self._timed_s += ticks[-1] - ticks[0]
+        self._queued_s += seconds_queued() - queued_before
         return [1e3 * (end - start) for start, end in itertools.pairwise(ticks)]
 
     def finish(self) -> dict[str, Any]:
@@ -89,8 +93,18 @@ class Timed:
         return {
             "peak_mb": peak / 1e6,
             "weights": int(self._engine.count_weights()),  # after the peak, as it may copy them
+            "queued_share": self._queued_s / (THREADS * self._timed_s),
             "imported_torch": "torch" in sys.modules,
         }
+
+
+def seconds_queued() -> float:
+    """How long this process's threads have waited for a core. Only Linux tells; elsewhere 0."""
+    nanoseconds = 0
+    for thread in Path("/proc/self/task").glob("*/schedstat"):
+        with suppress(OSError):  # it has just ended
+            nanoseconds += int(thread.read_text().split()[1])
+    return nanoseconds / 1e9
 
 
 def serve(engine: str, workload: str, model: str) -> None:

@@ -36,6 +36,11 @@ def test_a_peer_that_fails_is_shown_but_is_no_fault():
     assert "| 1 | fails |" in report.markdown({"lstm": results})
 
 
+def test_times_taken_on_a_busy_machine_are_marked():
+    results = {"ortgrad": result(queued_share=0.01), "eager": result(queued_share=0.4)}
+    assert report.markdown({"lstm": results}).endswith("a core: eager on lstm (40%).\n")
+
+
 def test_speeds_are_eager_times_over_ours():
     tables = report.markdown(
         {
