@@ -42,7 +42,7 @@ class Binding:
         """Bind more inputs, or replace some. Their memory is shared, and read at each run."""
         for name, tensor in inputs.items():
             buffer = as_buffer(tensor)
-            self._session.check_input(name, buffer.dtype)
+            self._session.check_input(name, buffer)
             if buffer is self._inputs.get(name):
                 continue
             if self._session.reads_in_place(name, buffer.device):
@@ -96,9 +96,10 @@ class Binding:
         """Capture a CUDA graph. That runs the model several times, so undo what it wrote."""
         if self._fresh:
             return  # new memory on every run cannot be replayed
-        for name in self._copied_inputs:
+        on_host = [name for name, b in self._outputs.items() if b and b.device.kind == "cpu"]
+        if crossing := [*self._copied_inputs, *on_host]:
             raise OrtgradError(
-                f"A CUDA graph cannot replay the copy of input {quoted(name)} between devices. "
+                f"A CUDA graph cannot replay the copy of {quoted(crossing[0])} between devices. "
                 f"Give it in a buffer on {self._session.device}, or turn cuda_graph off."
             )
         options = self._session.run_options(replay=True)

@@ -71,7 +71,7 @@ def choose_device(
         raise OrtgradError(f"CUDA was asked for and cannot be used. {problem}")
     if not 0 <= index < (count := diagnosis.cuda_device_count()):
         raise OrtgradError(f"There is no cuda:{index}. The last GPU is cuda:{count - 1}.")
-    chosen[CUDA_PROVIDER] = {"use_tf32": int(tf32), **given, "device_id": index}
+    chosen[CUDA_PROVIDER] = {"use_tf32": int(tf32), **given}
     return Device("cuda", index, chosen)
 
 

@@ -7,8 +7,11 @@ import importlib.metadata
 import io
 import os
 import re
+import shutil
+import subprocess
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import onnxruntime as ort
@@ -102,19 +105,34 @@ def _provider_problem() -> Problem | None:
     if hasattr(ort, "preload_dlls"):  # finds NVIDIA's pip packages, and prints what it misses
         with contextlib.redirect_stdout(io.StringIO()):
             ort.preload_dlls()
+    if missing := _missing_libraries():
+        return Problem(
+            f"The CUDA provider needs {', '.join(missing)}, which could not be found.",
+            "Run: pip install 'onnxruntime-gpu[cuda,cudnn]', or set LD_LIBRARY_PATH.",
+        )
     try:  # unlike making a session, allocating raises instead of settling for the CPU
         ort.OrtValue.ortvalue_from_shape_and_type([1], np.uint8, "cuda", 0)
     except FAILURES as error:
-        if missing := re.search(r"(\S+): cannot open shared object", str(error)):
-            return Problem(
-                f"The CUDA provider needs {missing[1]}, which was not found.",
-                "Run: pip install 'onnxruntime-gpu[cuda,cudnn]', or put it on LD_LIBRARY_PATH.",
-            )
         return Problem(
-            f"The CUDA provider did not start: {reason(error)}",
-            "Check that the driver is new enough for the CUDA version of this wheel.",
+            f"The CUDA provider did not start ({reason(error)}).",
+            "Check that the driver, CUDA and cuDNN have the versions that this wheel needs.",
         )
     return None
+
+
+def _missing_libraries() -> list[str]:
+    """The runtime only logs these. Loading its provider ourselves to find out would crash."""
+    provider = Path(ort.__file__).parent / "capi" / "libonnxruntime_providers_cuda.so"
+    if not shutil.which("ldd"):
+        return []
+    listing = subprocess.run(["ldd", provider], capture_output=True, text=True).stdout
+    missing = []
+    for library in re.findall(r"(\S+) => not found", listing):
+        try:
+            ctypes.CDLL(library)  # succeeds if it was preloaded from elsewhere
+        except OSError:
+            missing.append(library)
+    return missing
 
 
 def _clash(wheels: dict[str, str]) -> Problem:

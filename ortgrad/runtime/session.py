@@ -125,8 +125,8 @@ class Session:
     def bind(self, inputs: Mapping[str, Any], outputs: Mapping[str, Buffer | None]) -> Binding:
         """Tie inputs and outputs to memory. An output bound to None gets new memory on each run."""
         for name in self._output_names(outputs):
-            if (buffer := outputs[name]) is not None and buffer.dtype != self.outputs[name]:
-                raise OrtgradError(f"Output {quoted(name)} is {self.outputs[name]}, not {buffer}.")
+            if (buffer := outputs[name]) is not None:
+                self._check(name, buffer, self.outputs[name])
         binding = Binding(self, outputs)
         binding.bind_inputs(inputs)
         return binding
@@ -140,11 +140,10 @@ class Session:
             trace = Path(self.native.end_profiling()).read_text(encoding="utf-8")
         return Profile.from_trace(trace, skip)
 
-    def check_input(self, name: str, dtype: np.dtype[Any]) -> None:
+    def check_input(self, name: str, tensor: Buffer | np.ndarray) -> None:
         if name not in self.inputs:
             raise OrtgradError(f"The model has no input {quoted(name)}, only {_list(self.inputs)}.")
-        if dtype != self.inputs[name]:
-            raise OrtgradError(f"Input {quoted(name)} must be {self.inputs[name]}, not {dtype}.")
+        self._check(name, tensor, self.inputs[name])
 
     def check_complete(self, inputs: Collection[str]) -> None:
         if missing := [name for name in self.required_inputs if name not in inputs]:
@@ -166,7 +165,9 @@ class Session:
         providers = {name: dict(given) for name, given in self.device.providers.items()}
         disabled = {*_UNSAFE_OPTIMIZERS, *disabled_optimizers}
         if self.on_cuda:
-            cuda = providers.setdefault(CUDA_PROVIDER, {"device_id": self.device.index})
+            cuda = providers.setdefault(CUDA_PROVIDER, {})
+            if self.device.index:  # given the default, the runtime logs a needless warning
+                cuda["device_id"] = self.device.index
             cuda.setdefault("enable_cuda_graph", int(self.cuda_graph))
             disabled.update(_UNSAFE_ON_CUDA)
         providers.setdefault(CPU_PROVIDER, {})
@@ -194,6 +195,16 @@ class Session:
         devices = {"Cpu": CPU, "Cuda": self.device}
         return {name: devices[at.name] for name, at in places if at and at.name in devices}
 
+    def _check(self, name: str, tensor: Buffer | np.ndarray, dtype: np.dtype[Any] | None) -> None:
+        if dtype is None:
+            raise OrtgradError(f"{quoted(name)} is not a tensor, so it cannot be in a buffer.")
+        if tensor.dtype != dtype:
+            raise OrtgradError(f"{quoted(name)} must be {dtype}, not {tensor.dtype}.")
+        if isinstance(tensor, Buffer) and tensor.device not in (CPU, self.device):
+            raise OrtgradError(
+                f"{quoted(name)} is on {tensor.device}, but the model is on {self.device}. Move it."
+            )
+
     def _feed(self, name: str, tensor: Any) -> Any:
         if name in self.inputs and self.inputs[name] in (None, object):
             return tensor  # a sequence or strings, which the runtime checks
@@ -201,13 +212,15 @@ class Session:
             tensor = dense(tensor)
         else:
             tensor = as_buffer(tensor)
-        self.check_input(name, tensor.dtype)
+        self.check_input(name, tensor)
         return tensor
 
     def _output_names(self, outputs: Iterable[str] | None) -> list[str]:
         names = list(self.outputs if outputs is None else dict.fromkeys(outputs))
         if unknown := [name for name in names if name not in self.outputs]:
-            raise OrtgradError(f"The model has no output {_list(unknown)}: {_list(self.outputs)}.")
+            raise OrtgradError(
+                f"The model has no output {_list(unknown)}, only {_list(self.outputs)}."
+            )
         return names
 
 

@@ -1,3 +1,4 @@
+import numpy as np
 import onnx
 from onnx import numpy_helper
 
@@ -10,3 +11,10 @@ def parse(text, **weights):
 
 
 ADD = parse("(float[N] a, float[N] b) => (float[N] y) { [add] y = Add(a, b) }")
+NORMALIZED_SUM = parse(
+    """(float[2,3,8] x, float[2,3,8] r) => (float[2,3,8] out) {
+        sum = Add(x, r) y, mean, inverse = LayerNormalization(sum, scale, bias)
+        shifted = Sub(y, mean) out = Mul(shifted, inverse) }""",
+    scale=np.ones(8, np.float32),
+    bias=np.zeros(8, np.float32),
+)

@@ -65,7 +65,7 @@ def test_outputs_that_no_node_computes_are_still_copies(place):
 
 
 def test_mistakes_are_named_and_the_binding_still_works(add, place):
-    with pytest.raises(OrtgradError, match='"y" is float32'):
+    with pytest.raises(OrtgradError, match='"y" must be float32'):
         add.bind({}, {"y": Buffer.zeros([1], np.int64, place)})
     y = Buffer.zeros([1], np.float32, place)
     binding = add.bind({"a": floats(1)}, {"y": y})

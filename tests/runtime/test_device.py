@@ -51,8 +51,8 @@ def test_missing_cuda_is_an_error_that_names_the_cause(wheels, gpus, cause, mach
 def test_cuda_devices_are_counted_and_configured(machine):
     machine("onnxruntime-gpu", gpus=2)
     assert str(choose_device("auto")) == "cuda:0"
-    options = choose_device("cuda:1", tf32=False).providers["CUDAExecutionProvider"]
-    assert options == {"device_id": 1, "use_tf32": 0}
+    device = choose_device("cuda:1", tf32=False)
+    assert (device.index, device.providers) == (1, {"CUDAExecutionProvider": {"use_tf32": 0}})
     second = [("CUDAExecutionProvider", {"device_id": "1"})]
     assert str(choose_device(providers=second)) == "cuda:1"
     with pytest.raises(OrtgradError, match="contradicts"):

@@ -5,7 +5,7 @@ import pytest
 
 from gradient_builders.errors import OrtgradError
 from ortgrad.runtime import Session
-from tests.runtime.graphs import ADD, parse
+from tests.runtime.graphs import ADD, NORMALIZED_SUM, parse
 
 ONE = np.ones(1, np.float32)
 
@@ -38,6 +38,13 @@ def test_dropout_with_an_unused_mask_still_drops(place):
         d = Dropout<seed=1>(x, p, on) y = Neg(d) }""")
     y = Session(model, place, threads=1).run({"x": np.ones(100, np.float32)})["y"]
     assert set(y) == {0, -2}
+
+
+def test_no_fusion_loses_the_statistics_of_layer_normalization(place):
+    x, r = np.random.default_rng(0).standard_normal((2, 2, 3, 8), np.float32)
+    mean, deviation = (x + r).mean(-1, keepdims=True), (x + r).std(-1, keepdims=True)
+    out = Session(NORMALIZED_SUM, place, threads=1).run({"x": x, "r": r})["out"]
+    np.testing.assert_allclose(out, ((x + r - mean) / deviation - mean) / deviation, atol=1e-3)
 
 
 def test_the_threads_of_an_idle_session_do_not_spin():

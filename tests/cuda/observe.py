@@ -1,0 +1,122 @@
+"""What the CUDA provider does with a model, seen under the stand-ins.
+
+python -m tests.cuda.observe placement MODEL...     exits with 1 if any has a Memcpy node
+python -m tests.cuda.observe kernels [OPERATOR...]  the CUDA kernels of opset 21, with types
+"""
+
+import os
+import sys
+import tempfile
+from collections import Counter, defaultdict
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from unittest import mock
+
+import onnx
+import onnx_ir as ir
+import onnxruntime as ort
+from onnxruntime.capi import _pybind_state
+
+from ortgrad.runtime import Session, choose_device
+
+CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
+
+
+@dataclass
+class Placement:
+    cuda: Counter  # nodes by operator, as assigned: the last fusions come later
+    cpu: Counter  # shape arithmetic here is normal, and free
+    copies: list[str]  # one line for each Memcpy node, with the nodes on its two sides
+
+    def __str__(self):
+        head = (
+            f"{self.cuda.total()} nodes on CUDA, {len(self.copies)} copies, CPU: {dict(self.cpu)}"
+        )
+        return "\n  ".join([head, *self.copies])
+
+
+def placement(model, **session_options):
+    """Where an ortgrad `Session` puts the nodes of an `ir.Model` or a `ModelProto`."""
+    with tempfile.TemporaryDirectory() as folder:
+        options = ort.SessionOptions()
+        options.optimized_model_filepath = str(Path(folder, "placed.onnx"))
+        config = {
+            "session.record_ep_graph_assignment_info": "1",
+            "session.optimized_model_external_initializers_file_name": "weights",
+        }
+        with mock.patch.object(ort, "SessionOptions", return_value=options):
+            session = Session(model, "cuda", threads=1, config=config, **session_options)
+        placed = ir.from_proto(
+            onnx.load(options.optimized_model_filepath, load_external_data=False)
+        )
+    nodes = defaultdict(Counter)
+    for part in session.native.get_provider_graph_assignment_info():
+        nodes[part.ep_name].update(node.op_type for node in part.get_nodes())
+    copies = [_describe(n) for n in placed.graph.all_nodes() if n.op_type.startswith("Memcpy")]
+    return Placement(nodes[CUDA], nodes[CPU], copies)
+
+
+def _describe(copy):
+    def names(nodes):
+        return ", ".join(f"{node.op_type} {node.name!r}" for node in nodes) or "the graph's edge"
+
+    return f"{names(copy.predecessors())} -> {copy.op_type} -> {names(copy.successors())}"
+
+
+@dataclass
+class Trace:
+    """Calls to CUDA in order, each as its size in bytes (0 for the last three)."""
+
+    upload: list[int]
+    download: list[int]
+    copy: list[int]  # within the device
+    other_copy: list[int]  # of a direction that was not given
+    allocate: list[int]
+    pin: list[int]
+    launch: list[int]  # of the runtime's own kernels, not of cuBLAS's or cuDNN's
+    capture: list[int]
+    replay: list[int]
+
+
+@contextmanager
+def trace():
+    """Yields a `Trace`, which is filled in when the block ends."""
+    events = Trace(*([] for _ in Trace.__dataclass_fields__))
+    with tempfile.NamedTemporaryFile("r") as file:
+        with mock.patch.dict(os.environ, CUDA_STAND_INS_TRACE=file.name):
+            yield events
+        for event, size in map(str.split, file):
+            getattr(events, event).append(int(size))
+
+
+def kernels(opset=21):
+    """{operator: {type parameter: types}}. Operators of other domains are "domain::Name"."""
+    choose_device("cuda")
+    found = defaultdict(lambda: defaultdict(set))
+    for kernel in _pybind_state.get_all_opkernel_def():
+        first, last = kernel.version_range
+        if kernel.provider == CUDA and (kernel.domain or first <= opset <= last):
+            types = found[f"{kernel.domain}::{kernel.op_name}".removeprefix("::")]
+            for parameter, names in kernel.type_constraints.items():
+                types[parameter].update(n[7:-1] for n in names if n.startswith("tensor("))
+    return {operator: dict(types) for operator, types in sorted(found.items())}
+
+
+def main(command=None, *arguments):
+    if command == "placement":
+        placements = {path: placement(ir.load(path)) for path in arguments}
+        for path, placed in placements.items():
+            print(f"{path}: {placed}")
+        return any(placed.copies for placed in placements.values())
+    if command == "kernels":
+        found = kernels()
+        for operator in arguments or found:
+            types = [f"{p}: {' '.join(sorted(t))}" for p, t in found.get(operator, {}).items()]
+            print(operator, "; ".join(types) if operator in found else "has no CUDA kernel")
+        return 0
+    return __doc__
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))
