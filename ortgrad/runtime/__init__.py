@@ -21,7 +21,8 @@ Run in a loop. Buffers are bound once, and each run reads their present contents
 
 The runtime does not order an in-place write after other nodes' reads of that buffer. Bind an
 output to an input's buffer only when every reader of the input is an ancestor of the writing node,
-or is that node and works element by element. Leaving an output out does not skip its work.
+or is that node and works element by element. Reshape, Identity and their like make no copy, so
+their readers count too. Leaving an output out does not skip its work.
 
 Sessions share their working memory on the CPU, and keep it until `release_memory()`.
 `diagnose()` describes the installed runtime. Every failure is an `OrtgradError`.

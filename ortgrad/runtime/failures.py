@@ -7,7 +7,7 @@ from onnxruntime.capi import _pybind_state as native
 from gradient_builders.errors import OrtgradError
 
 # The runtime has one class per status code, with no common base, and raises built-in ones too.
-FAILURES = (
+FAILURES: tuple[type[Exception], ...] = (
     RuntimeError,
     ValueError,
     *(c for c in vars(native).values() if isinstance(c, type) and issubclass(c, Exception)),

@@ -26,8 +26,8 @@ _FATAL_ONLY = 4  # whatever else the runtime would log about a failure is in the
 # Right for inference, wrong for training.
 _UNSAFE_OPTIMIZERS = (
     "EliminateDropout",  # deletes a training-mode Dropout whose mask is unused
+    "SkipLayerNormFusion",  # loses Mean and InvStdDev: on CUDA, and in 1.19 on the CPU too
 )
-_UNSAFE_ON_CUDA = ("SkipLayerNormFusion",)  # loses LayerNormalization's Mean and InvStdDev
 
 
 class Session:
@@ -169,7 +169,6 @@ class Session:
             if self.device.index:  # given the default, the runtime logs a needless warning
                 cuda["device_id"] = self.device.index
             cuda.setdefault("enable_cuda_graph", int(self.cuda_graph))
-            disabled.update(_UNSAFE_ON_CUDA)
         providers.setdefault(CPU_PROVIDER, {})
         try:
             session = ort.InferenceSession(

@@ -90,5 +90,5 @@ def _file(index: int) -> str:
     return f"weight{index}"
 
 
-def _loaded(tensor: ir.ExternalTensor) -> ir.Tensor:
+def _loaded(tensor: ir.ExternalTensor) -> ir.TensorProtocol:
     return ir.Tensor(tensor.numpy(), tensor.dtype, name=tensor.name)
