@@ -1,5 +1,8 @@
-"""All that ortgrad knows about single operators."""
+"""All that ortgrad knows about single operators.
 
-from gradient_builders.errors import OrtgradError, quoted
+`core` is what rules are written with, and `catalogue` holds them all.
+"""
 
-__all__ = ["OrtgradError", "quoted"]
+from gradient_builders.errors import OrtgradError
+
+__all__ = ["OrtgradError"]

@@ -1,0 +1,68 @@
+"""What rules are written with. docs/architecture.md tells how the pieces fit."""
+
+from gradient_builders.core.broadcast import unbroadcast
+from gradient_builders.core.context import Context, FusionContext, NodeContext
+from gradient_builders.core.control import COMPOSITE, composite, cond, loop, scan
+from gradient_builders.core.node import Body, Node, Target, emitting, nested, topological
+from gradient_builders.core.ops import (
+    constant,
+    full,
+    ones_like,
+    op,
+    placeholder,
+    scalar,
+    vector,
+    weight,
+    zeros_like,
+)
+from gradient_builders.core.partial import Partial, Piece, Rows, add_at, scatter_add
+from gradient_builders.core.registry import Rule, fusion, gradient, lowering, no_gradient, upgrade
+from gradient_builders.core.rewrite import Rewriter, replay
+from gradient_builders.core.spec import Array, DataType, Spec
+from gradient_builders.core.tensor import END, Size, Tensor
+
+__all__ = [
+    "COMPOSITE",
+    "END",
+    "Array",
+    "Body",
+    "Context",
+    "DataType",
+    "FusionContext",
+    "Node",
+    "NodeContext",
+    "Partial",
+    "Piece",
+    "Rewriter",
+    "Rows",
+    "Rule",
+    "Size",
+    "Spec",
+    "Target",
+    "Tensor",
+    "add_at",
+    "composite",
+    "cond",
+    "constant",
+    "emitting",
+    "full",
+    "fusion",
+    "gradient",
+    "loop",
+    "lowering",
+    "nested",
+    "no_gradient",
+    "ones_like",
+    "op",
+    "placeholder",
+    "replay",
+    "scalar",
+    "scan",
+    "scatter_add",
+    "topological",
+    "unbroadcast",
+    "upgrade",
+    "vector",
+    "weight",
+    "zeros_like",
+]

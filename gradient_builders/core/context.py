@@ -1,0 +1,89 @@
+"""What a rule or a lowering knows about the node that it handles."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, cast
+
+from gradient_builders.core import ops, schemas
+from gradient_builders.core.node import Node, Target, site
+from gradient_builders.core.tensor import Tensor
+
+Vjp = Callable[
+    [Callable[..., Sequence[Tensor]], Sequence[Tensor], Sequence[Tensor | None]],
+    tuple[list[Tensor], list[Tensor | None]],
+]
+
+
+@dataclass
+class NodeContext:
+    node: Node
+    op: ClassVar[ops.Operators] = ops.op
+
+    @property
+    def inputs(self) -> tuple[Tensor, ...]:
+        """The node's inputs, then the outer tensors that its subgraphs read.
+
+        An optional input that is left out is None, or missing at the end: see `optional`.
+        """
+        return cast("tuple[Tensor, ...]", self.node.operands)
+
+    def optional(self, position: int) -> Tensor | None:
+        return self.node.inputs[position] if position < len(self.node.inputs) else None
+
+    @property
+    def outputs(self) -> tuple[Tensor, ...]:
+        return self.node.outputs
+
+    @property
+    def attrs(self) -> dict[str, Any]:
+        """Every attribute, with its default or None where the node does not give it."""
+        node = self.node
+        return {**schemas.defaults(node.op_type, node.domain, node.version), **node.attrs}
+
+    @property
+    def target(self) -> Target:
+        """Where the graph is meant to run. It may choose between forms that are equivalent."""
+        return site().target
+
+
+@dataclass
+class Context(NodeContext):
+    """The first argument of a gradient rule."""
+
+    needs_input_grad: tuple[bool, ...]
+    """One entry for each input that the operator can have. Other results cost nothing to run."""
+
+    vjp: Vjp
+    """`outputs, gradients = vjp(function, primals, seeds)` differentiates `function(*primals)`."""
+
+    replacement: Sequence[Tensor] | None = field(default=None, init=False)
+
+    def replace_outputs(self, outputs: Sequence[Tensor]) -> None:
+        """Have the forward pass use `outputs`, which the rule has computed again from the inputs.
+
+        This is how a rule gets more from the forward pass than the node gave, such as the indices
+        of a MaxPool, without paying twice.
+        """
+        self.replacement = outputs
+
+
+@dataclass
+class FusionContext(NodeContext):
+    """The first argument of a fusion. It hides whatever the user has singled out."""
+
+    is_protected: Callable[[Tensor], bool]
+
+    def producer(self, tensor: Tensor | None, *op_types: str, domain: str = "") -> Node | None:
+        """The node that makes `tensor`, if it is one of `op_types` and may be bypassed."""
+        node = None if tensor is None or self.is_protected(tensor) else tensor.node
+        return node if node and node.op_type in op_types and node.domain == domain else None
+
+    def number(self, tensor: Tensor | None) -> float | None:
+        """The contents of a tensor of one element, if it is constant and not differentiated."""
+        if tensor is None or self.is_protected(tensor):
+            return None
+        if tensor.value is not None:
+            return float(tensor.value.item()) if tensor.value.size == 1 else None
+        if tensor.data is not None and tensor.data.size == 1:
+            return float(tensor.data.numpy().item())
+        return None

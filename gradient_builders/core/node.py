@@ -1,0 +1,149 @@
+"""Nodes and subgraphs.
+
+A graph is whatever can be reached from its outputs. Nodes never change and belong to no container,
+so dead code needs no removal, and a transformation cannot spoil the graph that it reads.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Literal
+
+from gradient_builders.core import schemas
+from gradient_builders.core.schemas import Attrs
+from gradient_builders.errors import quoted
+
+if TYPE_CHECKING:
+    from gradient_builders.core.tensor import Tensor
+
+Target = Literal["cpu", "cuda"]
+
+_serials = itertools.count()
+
+
+def now() -> int:
+    """A mark in time: nodes made from here on have a larger `serial`."""
+    return next(_serials)
+
+
+@dataclass(frozen=True, slots=True)
+class Site:
+    """On whose behalf nodes are being made."""
+
+    name: str = ""  # the prefix of their names
+    internal: bool = False  # whether they are ortgrad's own work, which users' rules leave alone
+    target: Target = "cpu"
+    opset: int = schemas.OPSET  # the one that `op` speaks
+    body: int | None = None  # tells apart the subgraph being traced, if any
+
+
+_site = ContextVar("site", default=Site())  # noqa: B039 (a Site is immutable)
+site = _site.get
+
+
+@contextmanager
+def emitting(**changes: Any) -> Iterator[None]:
+    """Change fields of the `Site` for the nodes made in this block, in this thread."""
+    token = _site.set(replace(_site.get(), **changes))
+    try:
+        yield
+    finally:
+        _site.reset(token)
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Node:
+    op_type: str
+    inputs: tuple[Tensor | None, ...]
+    attrs: Attrs  # only those that were given
+    name: str
+    domain: str = ""
+    version: int = schemas.OPSET  # the opset of `domain` that says what the node means
+    internal: bool = False
+    definition: Body | None = None  # what the node computes, if it is a call of a function
+    captures: tuple[Tensor, ...] = ()  # outer tensors that its subgraphs read
+    outputs: tuple[Tensor, ...] = ()
+    serial: int = field(default_factory=now)
+
+    @property
+    def operands(self) -> tuple[Tensor | None, ...]:
+        """Everything that the node reads."""
+        return self.inputs + self.captures
+
+    @property
+    def operator(self) -> str:
+        return f"{self.domain}::{self.op_type}" if self.domain else self.op_type
+
+    @property
+    def schema(self) -> schemas.Schema | None:
+        return schemas.find(self.op_type, self.domain, self.version)
+
+    @property
+    def bodies(self) -> list[Body]:
+        return [value for value in self.attrs.values() if isinstance(value, Body)]
+
+    def attr(self, name: str) -> Any:
+        """An attribute, its default, or None."""
+        if name in self.attrs:
+            return self.attrs[name]
+        return schemas.defaults(self.op_type, self.domain, self.version).get(name)
+
+    def __repr__(self) -> str:
+        return f"{quoted(self.operator)[1:-1]} (node {quoted(self.name)})"
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Body:
+    """A subgraph: a branch, the body of a loop or the definition of a function."""
+
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+    captures: tuple[Tensor, ...]
+    since: int  # its own nodes are those made after this mark
+
+    @staticmethod
+    def trace(function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor] = ()) -> Body:
+        """Record what `function` makes of the placeholders `inputs` and of outer tensors."""
+        since = now()
+        with emitting(body=since):
+            outputs = tuple(function(*inputs))
+        nodes = topological(outputs, since=since)
+        inner = {*inputs, *(tensor for node in nodes for tensor in node.outputs)}
+        read = dict.fromkeys([*(t for node in nodes for t in node.operands), *outputs])
+        captures = tuple(t for t in read if t is not None and t not in inner and not t.is_literal)
+        return Body(tuple(inputs), outputs, captures, since)
+
+    @property
+    def nodes(self) -> list[Node]:
+        return topological(self.outputs, since=self.since)
+
+
+def topological(
+    outputs: Iterable[Tensor | None], *, since: int = -1, stop: Container[Tensor] = ()
+) -> list[Node]:
+    """The nodes that `outputs` need, in the order in which they were made.
+
+    The search enters neither nodes older than `since` nor the producers of `stop`.
+    """
+    found: set[Node] = set()
+    pending = list(outputs)
+    while pending:
+        tensor = pending.pop()
+        if tensor is None or (node := tensor.node) is None:
+            continue
+        if node not in found and node.serial > since and tensor not in stop:
+            found.add(node)
+            pending += node.operands
+    return sorted(found, key=lambda node: node.serial)
+
+
+def nested(nodes: Iterable[Node]) -> Iterator[Node]:
+    """`nodes`, each followed by the nodes of its subgraphs and definition."""
+    for node in nodes:
+        yield node
+        for body in [node.definition] if node.definition else node.bodies:
+            yield from nested(body.nodes)

@@ -1,0 +1,208 @@
+"""Where gradient rules and lowerings are kept. Users' rules come in the same way as ours."""
+
+import inspect
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, Literal, TypeVar
+
+from gradient_builders.core.context import NodeContext
+from gradient_builders.core.node import Node
+from gradient_builders.core.schemas import OPSET
+from gradient_builders.errors import OrtgradError
+
+F = TypeVar("F", bound=Callable[..., Any])
+Key = tuple[str, str]  # domain and operator
+When = Literal["read", "always", "differentiated"]
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A gradient rule: `function(ctx, *output_gradients, **attributes)`.
+
+    It returns one result for each input, with None for zero. Its keyword-only parameters are
+    filled from the node's attributes.
+
+    Attributes:
+        wrt: The positions of the inputs that are differentiable, if not all. The function then
+            returns results for these alone.
+        nondifferentiable_outputs: The positions of outputs that carry no gradient.
+        materialize_grads: Whether a float output without a gradient gets zeros rather than None.
+        broadcasts: Whether results have the output's shape, and are summed to each input's.
+        opset: The opset that `ctx.op` speaks.
+    """
+
+    function: Callable[..., Any]
+    wrt: Sequence[int] | None = None
+    nondifferentiable_outputs: Collection[int] = ()
+    materialize_grads: bool = True
+    broadcasts: bool = False
+    opset: int = OPSET
+
+    @property
+    def name(self) -> str:
+        return getattr(self.function, "__name__", repr(self.function))
+
+
+@dataclass(frozen=True)
+class Lowering:
+    """Says a node with simpler ones: `function(ctx, *inputs, **attributes)`.
+
+    It returns the node's outputs, or None if this node needs no lowering.
+
+    Attributes:
+        when: "read" lowers each node as the model is read. "always" waits until the model has been
+            edited (put in training mode, say). "differentiated" lowers only the nodes that a
+            gradient passes, so that the rest keep their fast kernels.
+        opsets: The opsets of the operator's domain in which it applies.
+    """
+
+    function: Callable[..., Any]
+    when: When
+    opsets: range
+
+
+Rules = Mapping[Any, Rule | Callable[..., Any]]
+"""By node name, or by operator: "Relu", "my.ops::Warp" or ("my.ops", "Warp")."""
+
+RULES: dict[Key, Rule] = {}
+USER_RULES: dict[Key, Rule] = {}
+LOWERINGS: dict[Key, list[Lowering]] = {}
+FUSIONS: dict[Key, list[Callable[..., Any]]] = {}
+
+
+def gradient(*op_types: str, domain: str = "", **options: Any) -> Callable[[F], F]:
+    """Register a built-in rule. The options are those of `Rule`."""
+
+    def register(function: F) -> F:
+        for op_type in op_types:
+            assert (domain, op_type) not in RULES, f"{op_type} has two rules"
+            RULES[domain, op_type] = Rule(function, **options)
+        return function
+
+    return register
+
+
+def no_gradient(*op_types: str, domain: str = "") -> None:
+    """Declare operators whose results are constant, or piecewise so, in all their float inputs."""
+    gradient(*op_types, domain=domain, wrt=())(lambda ctx, *_: ())
+
+
+def register_gradient(
+    op_type: str,
+    *,
+    domain: str = "",
+    opset: int = OPSET,
+    override: bool = False,
+    wrt: Sequence[int] | None = None,
+    nondifferentiable_outputs: Collection[int] = (),
+    materialize_grads: bool = True,
+    broadcasts: bool = False,
+) -> Callable[[F], F]:
+    """Register a rule for an operator or a model-local function, for the whole process.
+
+    An operator that ortgrad can already differentiate needs `override=True`. See `Rule` for the
+    function and the other options.
+    """
+    key = (canonical_domain(domain), op_type)
+
+    def register(function: F) -> F:
+        if not override and any(key in table for table in (RULES, USER_RULES, LOWERINGS)):
+            raise OrtgradError(
+                f"{op_type} already has a gradient rule. Pass override=True to replace it, or "
+                "rules={...} to replace it for one call."
+            )
+        USER_RULES[key] = Rule(
+            function, wrt, nondifferentiable_outputs, materialize_grads, broadcasts, opset
+        )
+        return function
+
+    return register
+
+
+def lowering(*op_types: str, domain: str = "", when: When = "differentiated") -> Callable[[F], F]:
+    """Register a lowering. Operators that opset 21 lacks are always lowered when read."""
+    return _lowering(op_types, domain, when, range(1 if domain else OPSET, 10_000))
+
+
+def upgrade(*op_types: str, before: int, since: int = 1) -> Callable[[F], F]:
+    """Register how to say in opset 21 what an operator meant in opsets `since` to `before - 1`."""
+    return _lowering(op_types, "", "read", range(since, before))
+
+
+def _lowering(op_types: Sequence[str], domain: str, when: When, opsets: range) -> Callable[[F], F]:
+    def register(function: F) -> F:
+        for op_type in op_types:
+            LOWERINGS.setdefault((domain, op_type), []).append(Lowering(function, when, opsets))
+        return function
+
+    return register
+
+
+def fusion(*op_types: str, domain: str = "") -> Callable[[F], F]:
+    """Register a way to say several nodes at once, tried at the last of them before the walk.
+
+    It is called like a lowering, with a `FusionContext`, and returns None if nothing matches.
+    """
+
+    def register(function: F) -> F:
+        for op_type in op_types:
+            FUSIONS.setdefault((domain, op_type), []).append(function)
+        return function
+
+    return register
+
+
+def lowerings_of(node: Node) -> list[Lowering]:
+    found = LOWERINGS.get((node.domain, node.op_type), ())
+    return [entry for entry in found if node.version in entry.opsets]
+
+
+class RuleBook:
+    """The rules in force for one call: a node's own, its operator's, a registered one, ours."""
+
+    def __init__(self, rules: Rules | None = None, node_rules: Rules | None = None) -> None:
+        self._by_operator = USER_RULES | {_key(k): _as_rule(r) for k, r in (rules or {}).items()}
+        self._by_node = {name: _as_rule(rule) for name, rule in (node_rules or {}).items()}
+
+    def users_rule(self, node: Node) -> Rule | None:
+        return None if node.internal else self.users_rule_for(node.domain, node.op_type, node.name)
+
+    def users_rule_for(self, domain: str, op_type: str, name: str) -> Rule | None:
+        return self._by_node.get(name) or self._by_operator.get((domain, op_type))
+
+    def rule(self, node: Node) -> Rule | None:
+        return self.users_rule(node) or RULES.get((node.domain, node.op_type))
+
+
+def _key(operator: str | Key) -> Key:
+    domain, op_type = operator.rpartition("::")[::2] if isinstance(operator, str) else operator
+    return canonical_domain(domain), op_type
+
+
+def _as_rule(rule: Rule | Callable[..., Any]) -> Rule:
+    if not isinstance(rule, Rule) and not callable(rule):
+        raise OrtgradError(f"A gradient rule is a function or an ortgrad.Rule, not {rule!r}.")
+    return rule if isinstance(rule, Rule) else Rule(rule)
+
+
+def canonical_domain(domain: str) -> str:
+    return "" if domain == "ai.onnx" else domain
+
+
+def invoke(function: Callable[..., Any], ctx: NodeContext, arguments: Sequence[Any]) -> Any:
+    """Call a rule or a lowering, with the attributes that it asks for by keyword."""
+    keywords = {}
+    for name, has_default in _keyword_parameters(function).items():
+        if (value := ctx.node.attr(name)) is not None or not has_default:
+            keywords[name] = value
+    return function(ctx, *arguments, **keywords)
+
+
+@cache
+def _keyword_parameters(function: Callable[..., Any]) -> Mapping[str, bool]:
+    return {
+        name: parameter.default is not parameter.empty
+        for name, parameter in inspect.signature(function).parameters.items()
+        if parameter.kind is parameter.KEYWORD_ONLY
+    }

@@ -1,0 +1,68 @@
+"""The dialect that all graphs are brought to, and ONNX's description of its operators."""
+
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+OPSET = 21
+IR_VERSION = 10
+
+Schema = onnx.defs.OpSchema
+Attrs = Mapping[str, Any]
+
+
+@cache
+def find(op_type: str, domain: str = "", version: int = OPSET) -> Schema | None:
+    try:
+        return onnx.defs.get_schema(op_type, version, domain)
+    except onnx.defs.SchemaError:
+        return None
+
+
+@cache
+def defaults(op_type: str, domain: str, version: int) -> Attrs:
+    """Every attribute that the operator can have, with None where it has no default."""
+    schema = find(op_type, domain, version)
+    return {
+        name: attribute_value(ir.serde.deserialize_attribute(attribute.default_value))
+        if attribute.default_value.type
+        else None
+        for name, attribute in (schema.attributes if schema else {}).items()
+    }
+
+
+@cache
+def type_variables(op_type: str, domain: str, version: int) -> tuple[str, ...]:
+    """The type of each input. Inputs with equal entries must have equal types."""
+    schema = find(op_type, domain, version)
+    return tuple(formal.type_str for formal in schema.inputs) if schema else ()
+
+
+def attribute_value(attribute: ir.Attr) -> Any:
+    """An attribute as a plain, hashable Python value."""
+    if attribute.type in (ir.AttributeType.TYPE_PROTO, ir.AttributeType.TYPE_PROTOS):
+        return attribute
+    return hashable(attribute.value)
+
+
+def hashable(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        return ir.Tensor(value)
+    if isinstance(value, list | tuple | range):
+        return tuple(map(hashable, value))
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def to_attribute(name: str, value: Any, schema: Schema | None) -> ir.Attr:
+    if isinstance(value, ir.Attr):
+        return value
+    formal = schema.attributes.get(name) if schema else None
+    if formal:
+        return ir.convenience.convert_attribute(name, value, ir.AttributeType(formal.type.value))
+    return ir.convenience.convert_attribute(
+        name, value, ir.AttributeType.INTS if value == () else None
+    )

@@ -1,0 +1,252 @@
+"""The symbolic tensor that rules, losses and optimizers are written with."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import onnx_ir as ir
+
+import gradient_builders.core.ops as ops  # as a module, because the two need each other
+from gradient_builders.core.dims import Shape
+from gradient_builders.core.node import Node
+from gradient_builders.core.spec import FLOATS, Array, DataType, Spec
+from gradient_builders.errors import OrtgradError, quoted
+
+Axes = int | Sequence[int]
+END = 2**63 - 1
+"""The bound of a slice that runs to the end of its axis. `-END` runs backwards to the start."""
+
+
+class Tensor:
+    """A value in a graph. Arithmetic on it adds nodes, and numbers take its type.
+
+    It is the output of a `node`, a stored weight (`data` and a `name`), a literal (`data` alone) or
+    a placeholder for an input. `==` compares identity; `equal` compares elements.
+    """
+
+    __slots__ = ("data", "name", "node", "spec")
+    __array_ufunc__ = None  # so that `array * tensor` comes here
+
+    def __init__(
+        self,
+        spec: Spec,
+        name: str | None = None,
+        *,
+        node: Node | None = None,
+        data: ir.TensorProtocol | None = None,
+    ) -> None:
+        self.spec, self.name, self.node, self.data = spec, name, node, data
+
+    def __repr__(self) -> str:
+        return f"Tensor({self.label}, {self.spec})"
+
+    def __bool__(self) -> bool:
+        raise OrtgradError(
+            f"{self.label} has no truth value before the graph runs. Use `is None` or op.Where."
+        )
+
+    @property
+    def label(self) -> str:
+        """What to call this tensor in a message."""
+        if self.name:
+            return quoted(self.name)
+        return f"the result of {self.node}" if self.node else "an unnamed tensor"
+
+    @property
+    def dtype(self) -> DataType:
+        return self.spec.dtype
+
+    @property
+    def is_float(self) -> bool:
+        return self.spec.dtype in FLOATS
+
+    @property
+    def is_literal(self) -> bool:
+        return self.data is not None and self.name is None
+
+    @property
+    def has_rank(self) -> bool:
+        return self.spec.shape is not None
+
+    @property
+    def shape(self) -> Shape:
+        """An int for each fixed axis and a `Symbol` for each other."""
+        if self.spec.shape is None:
+            raise OrtgradError(
+                f"The number of axes of {self.label} is needed, but the model does not tell it. "
+                "Give the shapes of the model's inputs with input_shapes (--input-shape)."
+            )
+        return self.spec.shape
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def value(self) -> Array | None:
+        """The contents, if they are known now and cannot be a weight's."""
+        value = self.spec.value
+        return None if value is None or value.dtype == object else value
+
+    def size(self, axis: int) -> Size:
+        """The length of an axis: an int if it is fixed, and otherwise a tensor of shape [1]."""
+        if self.has_rank and isinstance(size := self.shape[axis], int):
+            return size
+        return ops.op.Shape(self, start=axis, end=axis + 1 or None)
+
+    @property
+    def sizes(self) -> list[Size]:
+        return [self.size(axis) for axis in range(self.rank)]
+
+    def assume(self, shape: Shape | None) -> Tensor:
+        """This tensor, with a shape that the caller can prove and inference could not."""
+        spec = self.spec.refined(Spec(self.dtype, shape))
+        if spec.shape == self.spec.shape:
+            return self
+        return ops.emit("Identity", [self], {}, [spec]).outputs[0]
+
+    def cast(self, dtype: DataType) -> Tensor:
+        return self if dtype == self.dtype else ops.op.Cast(self, to=int(dtype))
+
+    def reshape(self, sizes: Sequence[Size] | Tensor) -> Tensor:
+        """One of `sizes` may be -1. A size of 0 means 0."""
+        inferred = not isinstance(sizes, Tensor) and -1 in sizes
+        return ops.op.Reshape(self, sizes, allowzero=None if inferred else 1)
+
+    def reshape_like(self, other: Tensor) -> Tensor:
+        return self if self.same_shape(other) else self.reshape(ops.op.Shape(other))
+
+    def expand_like(self, other: Tensor) -> Tensor:
+        return self if self.same_shape(other) else ops.op.Expand(self, ops.op.Shape(other))
+
+    def same_shape(self, other: Tensor) -> bool:
+        """Whether the two shapes are proved to be equal."""
+        return self.has_rank and self.spec.shape == other.spec.shape
+
+    def transpose(self, *order: int) -> Tensor:
+        return ops.op.Transpose(self, perm=order)
+
+    def swapaxes(self, a: int, b: int) -> Tensor:
+        order = list(range(self.rank))
+        order[a], order[b] = order[b], order[a]
+        return self.transpose(*order)
+
+    def moveaxis(self, source: int, destination: int) -> Tensor:
+        order = list(range(self.rank))
+        order.insert(destination % self.rank, order.pop(source))
+        return self if order == sorted(order) else self.transpose(*order)
+
+    @property
+    def mT(self) -> Tensor:
+        """Each matrix transposed."""
+        return self.swapaxes(-1, -2)
+
+    def unsqueeze(self, axes: Axes) -> Tensor:
+        return ops.op.Unsqueeze(self, listed) if (listed := _listed(axes)) else self
+
+    def squeeze(self, axes: Axes) -> Tensor:
+        return ops.op.Squeeze(self, listed) if (listed := _listed(axes)) else self
+
+    def slice(self, axis: int, start: Size = 0, stop: Size = END, step: int = 1) -> Tensor:
+        return ops.op.Slice(self, [start], [stop], [axis], [step])
+
+    def sum(self, axes: Axes | None = None, *, keepdims: bool = False) -> Tensor:
+        """None is all axes, and an empty list is none."""
+        return self._reduce("ReduceSum", axes, keepdims)
+
+    def mean(self, axes: Axes | None = None, *, keepdims: bool = False) -> Tensor:
+        return self._reduce("ReduceMean", axes, keepdims)
+
+    def max(self, axes: Axes | None = None, *, keepdims: bool = False) -> Tensor:
+        return self._reduce("ReduceMax", axes, keepdims)
+
+    def _reduce(self, op_type: str, axes: Axes | None, keepdims: bool) -> Tensor:
+        listed = None if axes is None else _listed(axes)
+        if listed and self.has_rank:  # the runtime ignores negative axes of an empty tensor
+            listed = [axis + self.rank if axis < 0 else axis for axis in listed]
+        return self if listed == [] else ops.op[op_type](self, listed, keepdims=int(keepdims))
+
+    def equal(self, other: Operand) -> Tensor:
+        return ops.op.Equal(self, other)
+
+    def __add__(self, other: Operand) -> Tensor:
+        return ops.op.Add(self, other)
+
+    def __radd__(self, other: Operand) -> Tensor:
+        return ops.op.Add(other, self)
+
+    def __sub__(self, other: Operand) -> Tensor:
+        return ops.op.Sub(self, other)
+
+    def __rsub__(self, other: Operand) -> Tensor:
+        return ops.op.Sub(other, self)
+
+    def __mul__(self, other: Operand) -> Tensor:
+        return ops.op.Mul(self, other)
+
+    def __rmul__(self, other: Operand) -> Tensor:
+        return ops.op.Mul(other, self)
+
+    def __truediv__(self, other: Operand) -> Tensor:
+        return ops.op.Div(self, other)
+
+    def __rtruediv__(self, other: Operand) -> Tensor:
+        return ops.op.Div(other, self)
+
+    def __floordiv__(self, other: Operand) -> Tensor:
+        """For sizes: it truncates, as ONNX does."""
+        return ops.op.Div(self, other)
+
+    def __rfloordiv__(self, other: Operand) -> Tensor:
+        return ops.op.Div(other, self)
+
+    def __pow__(self, other: Operand) -> Tensor:
+        return ops.op.Pow(self, other)
+
+    def __rpow__(self, other: Operand) -> Tensor:
+        return ops.op.Pow(other, self)
+
+    def __matmul__(self, other: Operand) -> Tensor:
+        return ops.op.MatMul(self, other)
+
+    def __rmatmul__(self, other: Operand) -> Tensor:
+        return ops.op.MatMul(other, self)
+
+    def __mod__(self, other: Operand) -> Tensor:
+        return ops.op.Mod(self, other)
+
+    def __lt__(self, other: Operand) -> Tensor:
+        return ops.op.Less(self, other)
+
+    def __le__(self, other: Operand) -> Tensor:
+        return ops.op.LessOrEqual(self, other)
+
+    def __gt__(self, other: Operand) -> Tensor:
+        return ops.op.Greater(self, other)
+
+    def __ge__(self, other: Operand) -> Tensor:
+        return ops.op.GreaterOrEqual(self, other)
+
+    def __and__(self, other: Operand) -> Tensor:
+        return ops.op.And(self, other)
+
+    def __or__(self, other: Operand) -> Tensor:
+        return ops.op.Or(self, other)
+
+    def __neg__(self) -> Tensor:
+        return ops.op.Neg(self)
+
+    def __abs__(self) -> Tensor:
+        return ops.op.Abs(self)
+
+    def __invert__(self) -> Tensor:
+        return ops.op.Not(self)
+
+
+Size = int | Tensor
+Operand = Tensor | float | Sequence[Any] | Array
+
+
+def _listed(axes: Axes) -> list[int]:
+    return [axes] if isinstance(axes, int) else list(axes)

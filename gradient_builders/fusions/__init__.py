@@ -1,0 +1,1 @@
+"""Groups of nodes that are differentiated as one."""

@@ -1,0 +1,1 @@
+"""Operators said with simpler ones, or with those of opset 21."""

@@ -1,0 +1,47 @@
+"""Matrix products."""
+
+from gradient_builders.core import Context, Tensor, gradient, op, unbroadcast
+
+
+@gradient("Gemm")
+def gemm(
+    ctx: Context, dy: Tensor, *, alpha: float, beta: float, transA: int, transB: int
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    (a, b), c = ctx.inputs[:2], ctx.optional(2)
+    scale = None if alpha == 1 else alpha
+    if transA:
+        da = op.Gemm(b, dy, alpha=scale, transA=transB, transB=1)
+    else:
+        da = op.Gemm(dy, b, alpha=scale, transB=1 - transB)
+    if transB:
+        db = op.Gemm(dy, a, alpha=scale, transA=1, transB=transA)
+    else:
+        db = op.Gemm(a, dy, alpha=scale, transA=1 - transA)
+    return da, db, None if c is None else unbroadcast(dy, c) * beta
+
+
+@gradient("MatMul")
+def matmul(ctx: Context, dy: Tensor) -> tuple[Tensor, Tensor]:
+    a, b = ctx.inputs
+    if b.rank == 2:
+        # One large product in place of a batch of small ones and their sum.
+        rows, d_rows = as_rows(a), as_rows(dy)
+        return op.Gemm(d_rows, b, transB=1).reshape_like(a), op.Gemm(rows, d_rows, transA=1)
+    left, right = a, b
+    if b.rank == 1:
+        right, dy = b.unsqueeze(1), dy.unsqueeze(-1)
+    if a.rank == 1:
+        left, dy = a.unsqueeze(0), dy.unsqueeze(-2)
+    da, db = dy @ right.mT, left.mT @ dy
+    return _summed_over_batch(da, left).reshape_like(a), _summed_over_batch(db, right).reshape_like(
+        b
+    )
+
+
+def as_rows(x: Tensor) -> Tensor:
+    """`x` as a matrix, with all axes but the last merged."""
+    return x if x.has_rank and x.rank == 2 else op.Flatten(x, axis=-1)
+
+
+def _summed_over_batch(gradient: Tensor, like: Tensor) -> Tensor:
+    return unbroadcast(gradient.assume((*gradient.shape[:-2], *like.shape[-2:])), like)

@@ -1,0 +1,1 @@
+"""Differentiating graphs, without knowing the derivative of any operator."""

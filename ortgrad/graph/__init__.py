@@ -1,0 +1,1 @@
+"""Reading ONNX models into symbolic tensors, and writing them out again."""

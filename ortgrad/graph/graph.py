@@ -1,0 +1,41 @@
+"""A whole model in ortgrad's dialect."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+
+import onnx_ir as ir
+
+from gradient_builders.core import Node, Tensor, topological
+
+Origin = ir.Value | tuple[ir.Node, str]
+"""Where a model keeps a weight: in an initializer, or in an attribute of a node."""
+
+
+@dataclass(frozen=True)
+class Graph:
+    inputs: Mapping[str, Tensor]
+    outputs: Mapping[str, Tensor]
+    # By the names in the file: inputs, weights, and inner tensors outside of subgraphs.
+    tensors: Mapping[str, Tensor] = field(default_factory=dict)
+    metadata: Mapping[str, str] = field(default_factory=dict)
+    source: ir.Model | None = None  # a private copy of the user's model, as it was
+    origins: Mapping[str, Origin] = field(default_factory=dict)  # of the weights, in `source`
+
+    @property
+    def nodes(self) -> list[Node]:
+        return topological(self.outputs.values())
+
+    @property
+    def weights(self) -> dict[str, Tensor]:
+        return {name: tensor for name, tensor in self.tensors.items() if tensor.data is not None}
+
+    def rewritten(self, rewrite: Callable[[Iterable[Tensor]], list[Tensor]]) -> Graph:
+        """The graph after a `Rewriter`. A replaced input is still listed as it was."""
+        results = rewrite([*self.outputs.values(), *self.tensors.values()])
+        return replace(
+            self,
+            outputs=dict(zip(self.outputs, results, strict=False)),
+            tensors=dict(zip(self.tensors, results[len(self.outputs) :], strict=True)),
+        )

@@ -1,0 +1,1 @@
+"""Losses, optimizers and the training step, all as graphs."""

@@ -1,0 +1,96 @@
+"""Finite differences of a model in a plain ONNX Runtime session, with no code of ortgrad's."""
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+
+import ortgrad
+
+# The step of the five-point stencil, and the error allowed relative to the largest element.
+STEP = {np.float32: 2.0**-7, np.float64: 2.0**-10}
+TOLERANCE = {np.float32: 5e-4, np.float64: 1e-6}
+
+
+def session(model, optimize=True, device="cpu"):
+    """A function from a dict of inputs to a dict of outputs."""
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = 1
+    options.log_severity_level = 4
+    if not optimize:
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    provider = (
+        "CPUExecutionProvider" if device == "cpu" else ("CUDAExecutionProvider", {"use_tf32": 0})
+    )
+    loaded = ort.InferenceSession(model.SerializeToString(), options, providers=[provider])
+    assert device == "cpu" or "CUDAExecutionProvider" in loaded.get_providers()
+    names = [output.name for output in loaded.get_outputs()]
+    return lambda feed: dict(zip(names, loaded.run(None, feed), strict=True))
+
+
+def is_float(value):
+    return isinstance(value, np.ndarray) and value.dtype.kind == "f"
+
+
+def random_seeds(outputs, rng):
+    return {
+        n: rng.standard_normal(y.shape).astype(y.dtype) for n, y in outputs.items() if is_float(y)
+    }
+
+
+def finite_differences(forward, feed, seeds, name):
+    """The gradient of sum(seed * output) with respect to the input `name`, element by element."""
+    x = feed[name].copy()
+    step = STEP[x.dtype.type]
+
+    def at(index, steps):
+        x[index] = feed[name][index] + steps * step
+        outputs = forward({**feed, name: x})
+        x[index] = feed[name][index]
+        return sum(
+            np.vdot(seed.astype(float), outputs[n].astype(float)) for n, seed in seeds.items()
+        )
+
+    gradient = np.empty(x.shape)
+    for i in np.ndindex(x.shape):
+        gradient[i] = (8 * (at(i, 1) - at(i, -1)) - (at(i, 2) - at(i, -2))) / (12 * step)
+    return gradient
+
+
+def assert_close(actual, expected, tolerance, what=""):
+    assert actual.shape == expected.shape, what
+    scale = np.abs(expected[np.isfinite(expected)]).max(initial=1.0)
+    np.testing.assert_allclose(
+        actual, expected, rtol=0, atol=tolerance * scale, equal_nan=False, err_msg=what
+    )
+
+
+def assert_gradients(models, feed, wrt=None, *, order=1, forward=None, device="cpu", **options):
+    """Check the gradients of models that compute the same, with and without the optimizers.
+
+    Each further order differentiates the gradient graphs again, with respect to their seeds too.
+    `forward` stands in for the first model where the runtime cannot run it.
+    """
+    models = [models] if isinstance(models, onnx.ModelProto) else models
+    wrt = wrt or [name for name, x in feed.items() if is_float(x)]
+    rng = np.random.default_rng(0)
+    for _ in range(order):
+        forward = forward or session(models[0], optimize=False)
+        outputs = forward(feed)
+        seeds = random_seeds(outputs, rng)
+        expected = {name: finite_differences(forward, feed, seeds, name) for name in wrt}
+        graphs = [
+            ortgrad.gradient_graph(m, list(seeds), wrt, target=device, **options) for m in models
+        ]
+        feed = feed | {graphs[0].seeds[name]: seed for name, seed in seeds.items()}
+        for built in graphs:
+            onnx.checker.check_model(built.model, full_check=True)
+            for optimize in (False, True):
+                results = session(built.model, optimize, device)(feed)
+                for name in seeds:
+                    assert_close(results[name], outputs[name], TOLERANCE[np.float32], name)
+                for name in wrt:
+                    actual = results[built.grads[name]]
+                    assert actual.dtype == feed[name].dtype
+                    assert_close(actual, expected[name], TOLERANCE[actual.dtype.type], f"d/d{name}")
+        models, forward = [built.model for built in graphs], None
+        wrt = [*wrt, *graphs[0].seeds.values()]
