@@ -233,12 +233,12 @@ class _Reader:
         proto = _schema_function(node)
         if proto is None:
             return None
+        del proto.output[len(node.outputs) :]  # a body computes only the outputs that are asked for
         function = ir.serde.deserialize_function(proto)
         arguments = {**schemas.defaults(node.op_type, node.domain, node.version), **node.attrs}
         frame = _Frame(
             _opsets(function.opset_imports), f"{node.name}/", arguments, has_weights=False
         )
-        del function.graph.outputs[len(node.outputs) :]
         return dialect.stand_in(node, lambda: self.graph(function.graph, frame, *node.inputs))
 
 
