@@ -1,0 +1,5 @@
+"""`python -m ortgrad`."""
+
+from ortgrad.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,71 @@
+"""Gradients as parts of an expression, so that a loss can contain one."""
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import overload
+
+from gradient_builders.catalogue import RuleBook
+from gradient_builders.core import Rewriter, Tensor, nested, ones_like, topological, zeros_like
+from gradient_builders.core.node import now
+from gradient_builders.errors import OrtgradError
+from ortgrad.autodiff.simplify import RANDOM
+from ortgrad.autodiff.walk import differentiate
+
+_enclosing: ContextVar[tuple[RuleBook | None, Collection[Tensor]]] = ContextVar(
+    "enclosing", default=(None, ())
+)
+
+
+@contextmanager
+def enclosing(rules: RuleBook, stop: Collection[Tensor] = ()) -> Iterator[None]:
+    """Have `grad` use the rules and `stop` of the call that runs the user's code in this block."""
+    token = _enclosing.set((rules, stop))
+    try:
+        yield
+    finally:
+        _enclosing.reset(token)
+
+
+@overload
+def grad(y: Tensor, x: Tensor, seed: Tensor | None = None) -> Tensor: ...
+@overload
+def grad(y: Tensor, x: Sequence[Tensor], seed: Tensor | None = None) -> list[Tensor]: ...
+def grad(
+    y: Tensor, x: Tensor | Sequence[Tensor], seed: Tensor | None = None
+) -> Tensor | list[Tensor]:
+    """The gradient of the sum of `y`, or of `seed * y`, with respect to one or several tensors.
+
+    All are symbolic, and the result can be differentiated in turn. It is zeros where `y` does not
+    depend on `x`.
+    """
+    xs = list(x) if isinstance(x, Sequence) else [x]
+    for tensor in (y, *xs):
+        if not isinstance(tensor, Tensor) or not tensor.is_float:
+            raise OrtgradError(
+                f"ortgrad.grad takes symbolic float tensors, such as a loss gets, not {tensor!r}. "
+                "For arrays, use ortgrad.Function."
+            )
+    rules, stop = _enclosing.get()
+    originals = [t for node in topological([y]) for t in node.outputs]
+    start = now()
+    seed = ones_like(y) if seed is None else seed.cast(y.dtype).expand_like(y)
+    derivative = differentiate([y], [seed], xs, stop=stop, keep=originals, rules=rules)
+
+    # Fusing and lowering made copies of the forward pass. The outer differentiation knows only the
+    # caller's tensors, and would miss a `stop` or a `wrt` among the copies.
+    copies = ((derivative.forward[t], t) for t in reversed(originals))
+    restore = Rewriter(
+        {copy: t for copy, t in copies if copy.node and copy.node.serial > start},
+        exact=True,
+        since=start,
+    )
+    pairs = zip(xs, derivative.grads, strict=True)
+    grads = restore(zeros_like(tensor) if g is None else g for tensor, g in pairs)
+    for node in nested(topological(grads, since=start)):
+        if node.op_type in RANDOM:
+            raise OrtgradError(
+                f"ortgrad.grad would have to draw the random numbers of {node} a second time. "
+                "Make them an input of the model, or put it in inference mode."
+            )
+    return grads if isinstance(x, Sequence) else grads[0]

@@ -1,0 +1,96 @@
+"""The command line: a thin layer over the public interface, with one module for each command.
+
+A command's module holds a function of the same name, whose docstring ends with an example. It
+imports onnx, NumPy and the rest of ortgrad inside that function, so that help comes at once.
+"""
+
+import importlib
+import logging
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import typer
+
+from gradient_builders.errors import OrtgradError
+from ortgrad.cli.output import plain
+
+COMMANDS = [
+    "doctor",
+]
+
+app = typer.Typer(
+    name="ortgrad",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # importing rich would double the time that help takes
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+for _name in COMMANDS:
+    app.command()(getattr(importlib.import_module(f"{__name__}.{_name}"), _name))
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"ortgrad {version('ortgrad')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _ortgrad(
+    version: bool = typer.Option(
+        False, "--version", help="Show the version.", callback=_show_version, is_eager=True
+    ),
+) -> None:
+    """Differentiate and train exported ONNX models.
+
+    Exit status: 0 done, 1 a check failed or training diverged, 2 bad input or usage.
+    Add --debug to any command to see the traceback of an error.
+
+    \b
+    Example:
+      ortgrad inspect model.onnx
+    """
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status."""
+    given = list(sys.argv[1:] if arguments is None else arguments)
+    debug = "--debug" in given
+    try:
+        with _messages_on_stderr(logging.DEBUG if debug else logging.INFO):
+            app([argument for argument in given if argument != "--debug"], prog_name="ortgrad")
+    except SystemExit as done:
+        return int(done.code or 0)
+    except OrtgradError as error:
+        if debug:
+            sys.excepthook(type(error), error, error.__traceback__)
+        print("Error:", *map(plain, str(error).split("\n")), file=sys.stderr)
+        return 2
+    return 0
+
+
+class _Messages(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+        # Looked up each time, because a progress bar replaces the stream while it shows.
+        print(prefix + plain(record.getMessage()), file=sys.stderr)
+
+
+@contextmanager
+def _messages_on_stderr(level: int) -> Iterator[None]:
+    logger, handler = logging.getLogger("ortgrad"), _Messages()
+    previous = logger.level
+    logger.addHandler(handler)
+    logger.setLevel(level)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: logger.warning("%s", message)
+            yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(previous)

@@ -1,0 +1,50 @@
+"""`ortgrad doctor`."""
+
+import dataclasses
+import platform
+
+import typer
+
+from ortgrad.cli import options
+from ortgrad.cli.output import plain, print_json, print_table
+
+
+def doctor(device: options.Device = "auto", as_json: options.Json = False) -> None:
+    """Describe the runtime, its providers and what is wrong with them.
+
+    The status is 1 if the installation is faulty, or if --device cannot run a gradient.
+
+    \b
+    Example:
+      ortgrad doctor --device cuda
+    """
+    import onnx
+
+    from ortgrad.runtime import diagnose
+
+    found = diagnose()
+    needs_cuda = device != "auto" and options.target(device) == "cuda"
+    problems = list(found.problems)
+    if needs_cuda and found.cuda_problem and found.cuda_problem not in problems:
+        problems.append(found.cuda_problem)
+    found = dataclasses.replace(found, problems=problems)
+    versions = {"python": platform.python_version(), "onnx": onnx.__version__}
+
+    if as_json:
+        print_json(versions | dataclasses.asdict(found))
+    else:
+        wheels = ", ".join(f"{name} {version}" for name, version in found.wheels.items())
+        rows = {
+            **versions,
+            "runtime": wheels or found.version,
+            "providers": ", ".join(found.providers),
+            "cuda": found.cuda_problem or f"{found.cuda_devices} usable",
+        }
+        print_table("Installation", rows.items())
+        for note in found.notes:
+            print(f"Note: {note}")
+        for problem in problems:
+            print(f"Problem: {plain(problem.cause)}\n  {plain(problem.fix)}")
+        if not problems:
+            print("No problem found.")
+    raise typer.Exit(1 if problems else 0)
