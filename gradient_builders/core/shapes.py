@@ -217,9 +217,35 @@ def _einsum(attrs: Attrs, *operands: Spec) -> Shape | None:
 @_shape_rule("Conv")
 def _conv(attrs: Attrs, x: Spec, w: Spec, *_: Spec | None) -> Shape | None:
     kernel = attrs.get("kernel_shape") or dims.static(w.shape and w.shape[2:])
-    if not kernel or w.shape is None:
-        return None
-    return (_shape(x)[0], w.shape[0], *_window_counts(attrs, _shape(x)[2:], kernel))
+    sizes = _shape(x)[2:]
+    counts = _window_counts(attrs, sizes, kernel) if kernel else [dims.fresh() for _ in sizes]
+    return (_shape(x)[0], w.shape[0] if w.shape else dims.fresh(), *counts)
+
+
+@_shape_rule("ConvTranspose")
+def _conv_transpose(attrs: Attrs, x: Spec, w: Spec, *_: Spec | None) -> Shape:
+    sizes = _shape(x)[2:]
+    rank, auto_pad = len(sizes), attrs.get("auto_pad", "NOTSET")
+    channels = dims.product([w.shape[1], attrs.get("group", 1)]) if w.shape else dims.fresh()
+    if wanted := attrs.get("output_shape"):
+        return (_shape(x)[0], channels, *wanted[-rank:])
+    kernel = attrs.get("kernel_shape") or dims.static(w.shape and w.shape[2:])
+    if not kernel:
+        return (_shape(x)[0], channels, *(dims.fresh() for _ in sizes))
+    pads = (auto_pad == "NOTSET" and attrs.get("pads")) or (0,) * 2 * rank
+    result = [_shape(x)[0], channels]
+    for axis, size in enumerate(sizes):
+        stride = (attrs.get("strides") or (1,) * rank)[axis]
+        reach = (kernel[axis] - 1) * (attrs.get("dilations") or (1,) * rank)[axis] + 1
+        overhang = reach - stride + (attrs.get("output_padding") or (0,) * rank)[axis]
+        overhang -= max(overhang, 0) if auto_pad.startswith("SAME") else sum(pads[axis::rank])
+        result.append(dims.total([dims.product([size, stride]), overhang]))
+    return tuple(result)
+
+
+@_shape_rule("MaxUnpool")
+def _max_unpool(attrs: Attrs, x: Spec, _: Spec, shape: Spec | None = None) -> Shape | None:
+    return shape and (_sizes(shape) or tuple(dims.fresh() for _ in _shape(x)))
 
 
 @_shape_rule("MaxPool", "AveragePool", "LpPool")
@@ -239,7 +265,8 @@ def _window_counts(attrs: Attrs, sizes: Shape, kernel: tuple[int, ...]) -> list[
         if auto_pad != "NOTSET" and (ceil_mode or dilation > 1):
             counts.append(dims.fresh())  # the runtime and the specification disagree here
             continue
-        slack = -1 if auto_pad.startswith("SAME") else pads[axis] + pads[axis + rank] - reach
+        padding = pads[axis] + pads[axis + rank] if auto_pad == "NOTSET" else 0
+        slack = -1 if auto_pad.startswith("SAME") else padding - reach
         if ceil_mode:  # a last window that would start in the padding is dropped
             slack = min(slack + stride - 1, pads[axis] - 1)
         if (slack, stride) == (-1, 1):

@@ -1,0 +1,44 @@
+"""The gradients of any convolution, as convolutions."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from gradient_builders.core import Size, Tensor, op
+from gradient_builders.windows.window import Window, ints, pad
+
+
+def convolve(x: Tensor, w: Tensor, window: Window, group: int = 1) -> Tensor:
+    x, window = window.made_plain(x)
+    return op.Conv(x, w, group=group, **window.attrs)
+
+
+def input_gradient(
+    dy: Tensor, w: Tensor, sizes: Sequence[Size], window: Window, group: int = 1
+) -> Tensor:
+    """`sizes` are those of the input's spatial axes."""
+    window = window.fitted(sizes, dy.sizes[2:])
+    if ints(window.pads) is not None:
+        # CUDA takes only symmetric pads, and every provider only output_padding below the stride.
+        extra = [a - b for a, b in zip(window.before, window.after, strict=True)]
+        symmetric = replace(window, after=window.before)
+        pairs = zip(extra, window.strides, strict=True)
+        if symmetric.is_plain and all(e in range(stride) for e, stride in pairs):
+            return op.ConvTranspose(dy, w, group=group, output_padding=extra, **symmetric.attrs)
+    whole = op.ConvTranspose(dy, w, group=group, **window.unpadded.attrs)
+    return pad(whole, [-n for n in window.before], [-n for n in window.after])
+
+
+def weight_gradient(x: Tensor, dy: Tensor, window: Window, group: int = 1) -> Tensor:
+    """Slides `dy` over `x`, with the batch in the place of the channels."""
+    if group == 1:
+        by_channel = x.swapaxes(0, 1)
+    else:
+        batch, channels, *sizes = x.sizes
+        grouped = x.reshape([batch, group, channels // group, *sizes]).swapaxes(0, 2)
+        by_channel = grouped.reshape([channels // group, batch * group, *sizes])
+    swapped = replace(window, strides=window.dilations, dilations=window.strides)
+    dw = convolve(by_channel, dy.swapaxes(0, 1), swapped, group).swapaxes(0, 1)
+    if all(stride == 1 for stride in window.strides):
+        return dw
+    # Where the last window stops short of the edge, `dy` has had room to slide further.
+    return op.Slice(dw, [0] * window.rank, window.kernel, list(range(2, dw.rank)))

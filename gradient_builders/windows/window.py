@@ -1,0 +1,141 @@
+"""Where the windows of a convolution or a pool lie."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from gradient_builders.core import Node, Size, Tensor, op
+from gradient_builders.errors import OrtgradError
+
+
+@dataclass(frozen=True)
+class Window:
+    """One entry for each spatial axis. Pads may be run-time sizes, and negative ones crop."""
+
+    kernel: tuple[Size, ...]
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    before: tuple[Size, ...]
+    after: tuple[Size, ...]
+
+    @classmethod
+    def given(cls, node: Node, kernel: Sequence[Size]) -> Self:
+        """What the attributes of `node` say outright."""
+        rank, attrs = len(kernel), node.attrs
+        explicit = attrs.get("auto_pad", "NOTSET") == "NOTSET"
+        pads = (explicit and attrs.get("pads")) or (0,) * 2 * rank
+        strides, dilations = (attrs.get(name) or (1,) * rank for name in ("strides", "dilations"))
+        return cls(tuple(kernel), strides, dilations, pads[:rank], pads[rank:])
+
+    @classmethod
+    def over(cls, x: Tensor, node: Node, kernel: Sequence[Size]) -> Self:
+        """The windows of a Conv or a pool, with `auto_pad` worked out as the runtime does."""
+        window, auto_pad = cls.given(node, kernel), node.attr("auto_pad")
+        if auto_pad not in ("SAME_UPPER", "SAME_LOWER"):
+            return window
+        totals = []
+        for size, length, stride in zip(x.sizes[2:], kernel, window.strides, strict=True):
+            # Unlike the specification, the runtime leaves the dilation out.
+            total = length - 1 - ((size + (stride - 1)) % stride if stride > 1 else 0)
+            least = total if isinstance(total, int) else fixed(length, 1) - stride
+            if least < -1:
+                raise OrtgradError(
+                    f"With auto_pad={auto_pad} and a stride so much longer than the kernel, "
+                    "versions of ONNX Runtime disagree on where the windows lie. Give the pads."
+                )
+            totals.append(larger(total, 0))
+        return window._shared_out(totals, auto_pad)
+
+    @classmethod
+    def of_transposed(cls, node: Node, x: Tensor, kernel: Sequence[Size]) -> Self:
+        """The windows that a ConvTranspose writes, one for each position of its input `x`."""
+        window, auto_pad = cls.given(node, kernel), node.attr("auto_pad")
+        extra = node.attr("output_padding") or (0,) * window.rank
+        if wanted := node.attr("output_shape"):
+            natural, wanted = window.extents(x.sizes[2:]), wanted[-window.rank :]
+        elif auto_pad.startswith("SAME"):
+            natural, wanted = window.reach, window.strides
+        else:
+            return window
+        totals = [larger(n + e - w, 0) for n, e, w in zip(natural, extra, wanted, strict=True)]
+        return window._shared_out(totals, auto_pad)
+
+    def _shared_out(self, totals: Sequence[Size], auto_pad: str) -> Self:
+        less = tuple(total // 2 for total in totals)
+        more = tuple(total - half for total, half in zip(totals, less, strict=True))
+        before, after = (less, more) if auto_pad == "SAME_UPPER" else (more, less)
+        return replace(self, before=before, after=after)
+
+    @property
+    def rank(self) -> int:
+        return len(self.kernel)
+
+    @property
+    def reach(self) -> list[Size]:
+        """From a window's first element to its last."""
+        return [
+            k if d == 1 else (k - 1) * d + 1
+            for k, d in zip(self.kernel, self.dilations, strict=True)
+        ]
+
+    def extents(self, counts: Sequence[Size]) -> list[Size]:
+        """From the first element of the first window to the last of the last."""
+        return [(n - 1) * s + r for n, s, r in zip(counts, self.strides, self.reach, strict=True)]
+
+    def fitted(self, sizes: Sequence[Size], counts: Sequence[Size]) -> Self:
+        """With the trailing pads at which `counts` windows end exactly at the edge."""
+        ends = zip(self.extents(counts), sizes, self.before, strict=True)
+        return replace(self, after=tuple(extent - size - pad for extent, size, pad in ends))
+
+    @property
+    def pads(self) -> tuple[Size, ...]:
+        return self.before + self.after
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether attributes can say the pads."""
+        return all(isinstance(pad, int) and pad >= 0 for pad in self.pads)
+
+    @property
+    def unpadded(self) -> Self:
+        return replace(self, before=(0,) * self.rank, after=(0,) * self.rank)
+
+    @property
+    def attrs(self) -> dict[str, Any]:
+        return {"strides": self.strides, "dilations": self.dilations, "pads": self.pads}
+
+    def made_plain(self, x: Tensor) -> tuple[Tensor, Self]:
+        """The same windows over `x`, which is padded now if attributes cannot say how."""
+        return (x, self) if self.is_plain else (pad(x, self.before, self.after), self.unpadded)
+
+
+def pad(x: Tensor, before: Sequence[Size], after: Sequence[Size]) -> Tensor:
+    """Add zeros to the last axes of `x`, or crop them where a pad is negative."""
+    if all(n == 0 for n in (*before, *after)):
+        return x
+    leading = [0] * (x.rank - len(before))
+    padded = op.Pad(x, [*leading, *before, *leading, *after])
+    return padded.assume(x.shape[: len(leading)] + padded.shape[len(leading) :])
+
+
+def larger(size: Size, other: int) -> Size:
+    return max(size, other) if isinstance(size, int) else op.Max(size, other)
+
+
+def fixed(size: Size, otherwise: int) -> int:
+    return size if isinstance(size, int) else otherwise
+
+
+def ints(sizes: Sequence[object]) -> list[int] | None:
+    """`sizes`, if all are known now."""
+    known = [size for size in sizes if isinstance(size, int)]
+    return known if len(known) == len(sizes) else None
+
+
+def product(sizes: Sequence[Size]) -> Size:
+    total: Size = math.prod(size for size in sizes if isinstance(size, int))
+    for size in sizes:
+        if isinstance(size, Tensor):
+            total = size if total == 1 else total * size
+    return total
