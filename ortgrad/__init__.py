@@ -11,6 +11,7 @@ _HOMES = {
     "Tensor": "gradient_builders.core",
     "grad": "ortgrad.autodiff.grad",
     "gradient_graph": "ortgrad.autodiff.gradient_graph",
+    "losses": "ortgrad.losses",
     "op": "gradient_builders.core",
     "register_gradient": "gradient_builders.catalogue",
 }
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from gradient_builders.core import Tensor as Tensor
     from gradient_builders.core import op as op
     from gradient_builders.errors import OrtgradError as OrtgradError
+    from ortgrad import losses as losses
     from ortgrad.autodiff.grad import grad as grad
     from ortgrad.autodiff.gradient_graph import GradientGraph as GradientGraph
     from ortgrad.autodiff.gradient_graph import gradient_graph as gradient_graph

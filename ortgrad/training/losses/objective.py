@@ -1,0 +1,215 @@
+"""What a loss makes of a model."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import numpy.typing as npt
+
+from gradient_builders.core import DataType, Spec, Tensor, dims, op, placeholder
+from gradient_builders.errors import OrtgradError, quoted
+from ortgrad.graph.graph import Graph
+from ortgrad.graph.names import listing, select
+from ortgrad.training.counting import count, count_elements, widened
+
+
+@dataclass(frozen=True)
+class Target:
+    """What the data must give for one key that is not an input of the model.
+
+    Attributes:
+        dtype: By default the type of the model's output.
+        shape: With the batch axis; None is any size. By default the output's shape, less its last
+            axis if `dtype` is an integer type.
+        valid: The integers that are allowed.
+        ignore_index: One more allowed integer.
+    """
+
+    dtype: npt.DTypeLike | None = None
+    shape: Sequence[int | str | dims.Symbol | None] | None = None
+    valid: range | None = None
+    ignore_index: int | None = None
+
+
+@dataclass(frozen=True)
+class TargetInput:
+    """A `Target` in a graph."""
+
+    tensor: Tensor  # a placeholder
+    valid: range | None = None
+    ignore_index: int | None = None
+
+
+@dataclass(frozen=True)
+class Objective:
+    loss: Tensor  # a scalar of float32 or float64: the mean over the batch
+    weight: Tensor  # what that mean divided by. Where it is 0, so is the loss
+    metrics: Mapping[str, tuple[Tensor, Tensor]] = field(default_factory=dict)  # sum and count
+    targets: Mapping[str, TargetInput] = field(default_factory=dict)
+    counts_padding: bool = False  # whether `rows` was given but could not be honoured
+
+    @staticmethod
+    def mean_of(losses: Tensor) -> Objective:
+        weight = count_elements(losses)
+        return Objective(losses.sum() / nonzero(weight), weight)
+
+
+def nonzero(weight: Tensor) -> Tensor:
+    return op.Max(weight, float(np.finfo(np.float32).tiny))
+
+
+@dataclass
+class Binding:
+    """Hands a loss the tensors that it reads, and keeps the targets that it asks for."""
+
+    graph: Graph
+    output_name: str | None
+    target_name: str
+    rows: Tensor | None
+    targets: dict[str, TargetInput] = field(default_factory=dict)
+
+    def output(self) -> Tensor:
+        """The tensor that the loss judges."""
+        if self.output_name is not None:
+            return self.tensor(self.output_name)
+        floats = {
+            name: scores
+            for name, y in self.graph.outputs.items()
+            if (scores := _behind_map(y)).is_float and scores.spec.kind == "tensor"
+        }
+        if len(floats) == 1 or "logits" in floats:
+            return floats.get("logits", next(iter(floats.values())))
+        raise OrtgradError(
+            f"The loss needs one float tensor, and the model's float outputs are {listing(floats)}."
+            " Name an output or an inner tensor with output (--output-name)."
+        )
+
+    def tensor(self, pattern: str) -> Tensor:
+        tensors = {**self.graph.tensors, **self.graph.outputs}
+        names = select(pattern, tensors, "tensor of the model", globs_over=self.graph.outputs)
+        if len(names) > 1:
+            raise OrtgradError(f"{quoted(pattern)} matches {listing(names)}. Name one of them.")
+        y = _behind_map(tensors[names[0]])
+        if not y.is_float or y.spec.kind != "tensor":
+            raise OrtgradError(
+                f"{y.label} is {y.spec}, which has no gradient. Give the loss a float tensor."
+            )
+        return y
+
+    def target(self, wanted: Target, name: str | None = None) -> Tensor:
+        """A new input. A run fails if its sizes are not those of the output that `wanted` names."""
+        name = name or self.target_name
+        if name in self.graph.inputs:
+            raise OrtgradError(
+                f"The model already has an input {quoted(name)}. "
+                "Give the label's key another name with target (--target)."
+            )
+        if wanted.dtype is None:
+            dtype = widened(self.output()).dtype
+        else:
+            dtype = DataType.from_numpy(np.dtype(wanted.dtype))
+        shape = wanted.shape
+        if shape is None and (like := self.output().spec.shape) is not None:
+            shape = like[:-1] if dtype.is_integer() else like
+        sizes = None if shape is None else tuple(map(self._size, range(len(shape)), shape))
+        tensor = placeholder(Spec(dtype, sizes), name)
+        self.targets[name] = TargetInput(tensor, wanted.valid, wanted.ignore_index)
+        return self._fitted(tensor, shape)
+
+    def _size(self, axis: int, size: int | str | dims.Symbol | None) -> dims.Dim:
+        """Only the number of rows is taken on trust, since every batch is checked for it."""
+        if isinstance(size, int):
+            return size
+        batch = self._batch_input()
+        is_batch = axis == 0 and batch is not None and not isinstance(batch.shape[0], int)
+        if is_batch and batch is not None and size in (batch.shape[0], repr(batch.shape[0])):
+            return batch.shape[0]
+        return dims.fresh()
+
+    def _fitted(self, target: Tensor, shape: Sequence[object] | None) -> Tensor:
+        """A Reshape fails on a wrong number of elements, where arithmetic might broadcast."""
+        if shape is None:
+            return target.reshape_like(self.output()) if target.is_float else target
+        pairs = list(zip(shape, target.shape, strict=True))
+        if all(wanted == size or not isinstance(wanted, dims.Symbol) for wanted, size in pairs):
+            return target
+        output = self.output()
+        return target.reshape(
+            [
+                output.size(output.shape.index(n)) if isinstance(n, dims.Symbol) else size
+                for n, size in zip(shape, target.sizes, strict=True)
+            ]
+        )
+
+    def real_rows(self, x: Tensor) -> Tensor:
+        """`x` without the rows that only pad the batch."""
+        if self.rows is None:
+            return x
+        batch = self._batch_input()
+        whole, size = (1, 1) if batch is None else (batch.shape[0], x.shape[0] if x.rank else None)
+        if size == whole or (x.rank and not isinstance(size, int)):
+            return x.slice(0, 0, self.rows)
+        if isinstance(size, int) and isinstance(whole, int) and size % whole == 0:
+            return x.slice(0, 0, self.rows * (size // whole))
+        raise OrtgradError(
+            f"{x.label} is {x.spec}, whose first axis is not the batch of {whole}, so a shorter "
+            "batch cannot be padded. Give only whole batches."
+        )
+
+    def row_count(self, dtype: DataType) -> Tensor:
+        batch = self._batch_input()
+        return count([] if batch is None else [self.real_rows(batch).size(0)], dtype)
+
+    def _batch_input(self) -> Tensor | None:
+        return next((x for x in self.graph.inputs.values() if x.spec.shape), None)
+
+
+def _behind_map(y: Tensor) -> Tensor:
+    """scikit-learn's classifiers give their scores through a ZipMap."""
+    source = y.node.inputs[0] if y.node and y.node.op_type == "ZipMap" else None
+    return y if source is None else source
+
+
+class Loss(ABC):
+    """A mean over the batch. Inside a loss function, call one on an output and its target."""
+
+    def __call__(self, output: Tensor, target: Tensor) -> Tensor:
+        settled, scores = self.prepared(output)
+        wanted = settled.target(scores)
+        takes_integers = np.dtype(wanted.dtype).kind == "i"
+        shape = tuple(wanted.shape or ())
+        if target.is_float == takes_integers or (
+            wanted.shape is not None and dims.differ(target.spec.shape, shape)  # type: ignore[arg-type]
+        ):
+            kind = np.dtype(wanted.dtype).name
+            sizes = [n if isinstance(n, int) else None for n in shape]
+            raise OrtgradError(
+                f"{type(self).__name__} of {output.spec} cannot take {target.label}, which is "
+                f'{target.spec}. Give that parameter the default Target("{kind}", {sizes}).'
+            )
+        dtype = DataType.INT64 if takes_integers else scores.dtype
+        return settled.objective(scores, target.cast(dtype)).loss
+
+    def bind(self, binding: Binding) -> Objective:
+        settled, scores = self.prepared(binding.output())
+        target = binding.target(settled.target(scores))
+        objective = settled.objective(binding.real_rows(scores), binding.real_rows(target))
+        return replace(objective, targets=binding.targets)
+
+    def prepared(self, output: Tensor) -> tuple[Loss, Tensor]:
+        """This loss with what it infers from the output, and the tensor that it should judge."""
+        return self, widened(output)
+
+    def target(self, scores: Tensor) -> Target:
+        return Target(scores.dtype.numpy(), scores.spec.shape)
+
+    @abstractmethod
+    def objective(self, scores: Tensor, target: Tensor) -> Objective: ...
+
+
+def require(holds: bool, option: str, value: object, expected: str) -> None:
+    if not holds:
+        raise OrtgradError(f"{option} is {value!r}, but must be {expected}.")

@@ -1,0 +1,111 @@
+"""Putting BatchNormalization and Dropout in training or inference mode."""
+
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Literal, get_args
+
+from gradient_builders.core import Node, Rewriter, Tensor, constant, op
+from gradient_builders.core.node import site
+from gradient_builders.errors import OrtgradError, quoted
+from ortgrad.graph.dialect import Outputs, stand_in
+from ortgrad.graph.graph import Graph
+from ortgrad.training.counting import count, widened
+from ortgrad.training.dropout import is_dropout, with_masks
+
+BatchNormMode = Literal["auto", "update", "frozen"]
+
+
+def training_mode(
+    graph: Graph,
+    *,
+    batch_norm: BatchNormMode = "auto",
+    dropout: bool | None = None,
+    seed: Tensor,
+    step: Tensor,
+) -> tuple[Graph, dict[str, Tensor]]:
+    """The graph to train, and the next value of each running statistic by its weight's name.
+
+    Args:
+        batch_norm: "update" normalises by the batch and updates the running statistics, "frozen"
+            normalises by those, and "auto" leaves each node as it was exported.
+        dropout: Whether every Dropout node drops, or none. By default, as each was exported.
+        seed: An integer scalar. With `step`, another, it decides every mask.
+    """
+    if batch_norm not in get_args(BatchNormMode):
+        raise OrtgradError(f'batch_norm is "auto", "update" or "frozen", not {batch_norm!r}.')
+    if dropout is False:
+        graph = graph.rewritten(Rewriter(visit=_without_dropout, exact=True))
+    else:
+        graph = graph.rewritten(with_masks(seed, step, everywhere=bool(dropout)))
+    norms = _BatchNorms(batch_norm)
+    graph = graph.rewritten(Rewriter(visit=norms.visit, exact=True))
+    return graph, norms.updates
+
+
+def inference_mode(graph: Graph) -> Graph:
+    def visit(node: Node, original: Node) -> Outputs | None:
+        return _without_dropout(node, original) or _BatchNorms("frozen").visit(node, original)
+
+    return graph.rewritten(Rewriter(visit=visit, exact=True))
+
+
+def _without_dropout(node: Node, _original: Node) -> Outputs | None:
+    if not is_dropout(node):
+        return None
+    x = node.inputs[0]
+    return stand_in(node, lambda: [x, op.Expand(constant(True), op.Shape(x))])
+
+
+@dataclass
+class _BatchNorms:
+    mode: BatchNormMode
+    updates: dict[str, Tensor] = field(default_factory=dict)
+
+    def visit(self, node: Node, _original: Node) -> Outputs | None:
+        if node.op_type != "BatchNormalization" or node.domain:
+            return None
+        is_training = bool(node.attr("training_mode"))
+        if self.mode == "update" or (self.mode == "auto" and is_training):
+            return stand_in(node, partial(self._updating, node))
+        return stand_in(node, partial(_frozen, node)) if is_training else None
+
+    def _updating(self, node: Node) -> list[Tensor]:
+        x, scale, bias, *running = (tensor for tensor in node.inputs if tensor is not None)
+        # With no momentum, the node's further outputs are the statistics of the batch alone.
+        y, mean, variance = op.BatchNormalization(
+            *(x, scale, bias, *running),
+            epsilon=node.attr("epsilon"),
+            momentum=0.0,
+            training_mode=1,
+            outputs=3,
+        )
+        mean, variance = widened(mean), widened(variance)
+        n = count([size for axis, size in enumerate(x.sizes) if axis != 1], variance.dtype)
+        unbiased = variance * (n / op.Max(n - 1, 1.0))
+        momentum, moved = node.attr("momentum"), []
+        for statistic, of_batch in zip(running, (mean, unbiased), strict=True):
+            name = _stored_name(statistic, node)
+            before = self.updates.get(name, statistic)  # a layer may be called twice
+            after = widened(before) * momentum + of_batch * (1 - momentum)
+            moved.append(after.cast(statistic.dtype))
+            self.updates[name] = moved[-1]
+        return [y, *moved]
+
+
+def _frozen(node: Node) -> list[Tensor | None]:
+    return [op.BatchNormalization(*node.inputs, epsilon=node.attr("epsilon")), *node.inputs[3:]]
+
+
+def _stored_name(statistic: Tensor, node: Node) -> str:
+    x: Tensor | None = statistic
+    while x is not None and x.node and x.node.op_type in ("Identity", "Cast"):
+        x = x.node.inputs[0]
+    if site().body is not None:
+        problem = "lies in a subgraph"
+    elif x is None or x.node or not x.name or x.dtype != statistic.dtype:
+        problem = f"computes {quoted(statistic.name)} rather than storing it"
+    else:
+        return x.name
+    raise OrtgradError(
+        f'{node} {problem}, so its running statistics cannot be updated. Use batch_norm="frozen".'
+    )
