@@ -1,6 +1,9 @@
 """Elementwise operators of several inputs, and those that change only the type."""
 
+from functools import reduce
+
 from gradient_builders.core import Context, Tensor, gradient, no_gradient, op
+from gradient_builders.formulas import masked
 
 no_gradient("Ceil", "Floor", "Round", "Sign")
 
@@ -48,6 +51,42 @@ def power(ctx: Context, dy: Tensor) -> tuple[Tensor | None, Tensor | None]:
     (base, exponent), y = ctx.inputs, ctx.outputs[0]
     p = exponent.cast(base.dtype)
     # As in PyTorch: x**0 is flat in x even at 0, and 0**p is flat in p where p >= 0.
-    d_base = dy * (p * base ** op.Where(p.equal(0), 1, p - 1))
-    d_exponent = dy * y * op.Log(op.Where(base.equal(0) & (p >= 0), 1, base))
+    d_base = dy * (p * (base + (base.equal(0) & p.equal(0)).cast(base.dtype)) ** (p - 1))
+    d_exponent = dy * y * op.Log(base + (base.equal(0) & (p >= 0)).cast(base.dtype))
     return d_base, d_exponent.cast(exponent.dtype)
+
+
+@gradient("Mean", broadcasts=True)
+def mean(ctx: Context, dy: Tensor) -> list[Tensor]:
+    return [dy / len(ctx.inputs)] * len(ctx.inputs)
+
+
+@gradient("Mod", broadcasts=True)
+def mod(ctx: Context, dy: Tensor) -> tuple[Tensor, Tensor]:
+    a, b = ctx.inputs
+    return dy, -dy * op.Round((a - ctx.outputs[0]) / b)
+
+
+@gradient("Max", "Min", broadcasts=True)
+def extreme(ctx: Context, dy: Tensor) -> list[Tensor]:
+    """Inputs that tie share the gradient evenly."""
+    wins = [x.equal(ctx.outputs[0]) for x in ctx.inputs]
+    share = op.Reciprocal(reduce(Tensor.__add__, (won.cast(dy.dtype) for won in wins)))
+    return [masked(dy, won) * share for won in wins]
+
+
+@gradient("Clip", broadcasts=True)
+def clip(ctx: Context, dy: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """At a bound the gradient goes to the input. Where the bounds cross, the upper one wins."""
+    x, low, high = ctx.inputs[0], ctx.optional(1), ctx.optional(2)
+    if high is None:
+        return (
+            (dy, None, None) if low is None else (masked(dy, x >= low), masked(dy, x < low), None)
+        )
+    if low is None:
+        return masked(dy, x <= high), None, masked(dy, x > high)
+    return (
+        masked(dy, (x >= low) & (x <= high)),
+        masked(dy, (x < low) & (low <= high)),
+        masked(dy, (x > high) | (low > high)),
+    )

@@ -2,7 +2,7 @@
 
 import math
 
-from gradient_builders.core import Context, Tensor, gradient, op
+from gradient_builders.core import Context, DataType, Tensor, gradient, op
 
 
 @gradient("Neg")
@@ -44,7 +44,11 @@ def erf(ctx: Context, dy: Tensor) -> Tensor:
 
 @gradient("Sin")
 def sin(ctx: Context, dy: Tensor) -> Tensor:
-    return dy * op.Cos(ctx.inputs[0])
+    x = ctx.inputs[0]
+    if x.dtype != DataType.DOUBLE:
+        return dy * op.Cos(x)
+    half = op.Sin(x / 2)  # onnxruntime 1.19 has Sin for doubles, but no Cos
+    return dy * (1 - 2 * half * half)
 
 
 @gradient("Cos")
@@ -56,3 +60,54 @@ def cos(ctx: Context, dy: Tensor) -> Tensor:
 def tanh(ctx: Context, dy: Tensor) -> Tensor:
     y = ctx.outputs[0]
     return dy * (1 - y * y)
+
+
+@gradient("Tan")
+def tan(ctx: Context, dy: Tensor) -> Tensor:
+    y = ctx.outputs[0]
+    return dy * (1 + y * y)
+
+
+@gradient("Sinh")
+def sinh(ctx: Context, dy: Tensor) -> Tensor:
+    return dy * op.Cosh(ctx.inputs[0])
+
+
+@gradient("Cosh")
+def cosh(ctx: Context, dy: Tensor) -> Tensor:
+    return dy * op.Sinh(ctx.inputs[0])
+
+
+@gradient("Asin")
+def asin(ctx: Context, dy: Tensor) -> Tensor:
+    x = ctx.inputs[0]
+    return dy / op.Sqrt((1 - x) * (1 + x))
+
+
+@gradient("Acos")
+def acos(ctx: Context, dy: Tensor) -> Tensor:
+    x = ctx.inputs[0]
+    return -dy / op.Sqrt((1 - x) * (1 + x))
+
+
+@gradient("Atan")
+def atan(ctx: Context, dy: Tensor) -> Tensor:
+    x = ctx.inputs[0]
+    return dy / (1 + x * x)
+
+
+@gradient("Asinh")
+def asinh(ctx: Context, dy: Tensor) -> Tensor:
+    return dy / op.Cosh(ctx.outputs[0])
+
+
+@gradient("Acosh")
+def acosh(ctx: Context, dy: Tensor) -> Tensor:
+    x = ctx.inputs[0]
+    return dy / (op.Sqrt(x - 1) * op.Sqrt(x + 1))
+
+
+@gradient("Atanh")
+def atanh(ctx: Context, dy: Tensor) -> Tensor:
+    x = ctx.inputs[0]
+    return dy / ((1 - x) * (1 + x))

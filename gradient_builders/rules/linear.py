@@ -1,6 +1,6 @@
-"""Matrix products."""
+"""Matrix products and determinants."""
 
-from gradient_builders.core import Context, Tensor, gradient, op, unbroadcast
+from gradient_builders.core import Context, Size, Tensor, gradient, op, scalar, unbroadcast
 
 
 @gradient("Gemm")
@@ -32,10 +32,8 @@ def matmul(ctx: Context, dy: Tensor) -> tuple[Tensor, Tensor]:
         right, dy = b.unsqueeze(1), dy.unsqueeze(-1)
     if a.rank == 1:
         left, dy = a.unsqueeze(0), dy.unsqueeze(-2)
-    da, db = dy @ right.mT, left.mT @ dy
-    return _summed_over_batch(da, left).reshape_like(a), _summed_over_batch(db, right).reshape_like(
-        b
-    )
+    da, db = _summed_over_batch(dy @ right.mT, left), _summed_over_batch(left.mT @ dy, right)
+    return da.reshape_like(a), db.reshape_like(b)
 
 
 def as_rows(x: Tensor) -> Tensor:
@@ -45,3 +43,20 @@ def as_rows(x: Tensor) -> Tensor:
 
 def _summed_over_batch(gradient: Tensor, like: Tensor) -> Tensor:
     return unbroadcast(gradient.assume((*gradient.shape[:-2], *like.shape[-2:])), like)
+
+
+@gradient("Det")
+def det(ctx: Context, dy: Tensor) -> Tensor:
+    """Cofactor (i, j) is the determinant with unit vector j for row i, singular or not."""
+    x = ctx.inputs[0]
+    unit = eye(x.size(-1))
+    replaced = op.Where(
+        unit.unsqueeze([1, 3]), unit.cast(x.dtype).unsqueeze(1), x.unsqueeze([-4, -3])
+    )
+    return dy.unsqueeze([-2, -1]) * op.Det(replaced)
+
+
+def eye(size: Size) -> Tensor:
+    """The identity matrix, in booleans."""
+    positions = op.Range(0, scalar(size), 1)
+    return positions.unsqueeze(1).equal(positions)

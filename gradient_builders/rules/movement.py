@@ -2,9 +2,7 @@
 
 import numpy as np
 
-from gradient_builders.core import Context, Tensor, gradient, no_gradient, op
-
-no_gradient("ConstantOfShape", "EyeLike")
+from gradient_builders.core import Context, Tensor, gradient, op, scalar
 
 
 @gradient("Reshape", "Flatten", "Squeeze", "Unsqueeze", wrt=[0])
@@ -30,3 +28,30 @@ def concat(ctx: Context, dy: Tensor, *, axis: int) -> tuple[Tensor, ...]:
 @gradient("Split", wrt=[0])
 def split(ctx: Context, *dys: Tensor, axis: int) -> Tensor:
     return op.Concat(*dys, axis=axis)
+
+
+@gradient("Tile", wrt=[0])
+def tile(ctx: Context, dy: Tensor) -> Tensor:
+    x, repeats = ctx.inputs
+    pairs = op.Concat(repeats.unsqueeze(1), op.Shape(x).unsqueeze(1), axis=1)
+    copies = op.Range(0, scalar(op.Size(pairs)), 2)
+    return op.ReduceSum(dy.reshape(pairs.reshape([-1])), copies, keepdims=0)
+
+
+@gradient("Trilu", "ReverseSequence", wrt=[0])
+def self_adjoint(ctx: Context, dy: Tensor) -> Tensor:
+    return op[ctx.node.op_type](dy, *ctx.inputs[1:], **ctx.node.attrs)
+
+
+@gradient("SpaceToDepth")
+def space_to_depth(ctx: Context, dy: Tensor, *, blocksize: int) -> Tensor:
+    return op.DepthToSpace(dy, blocksize=blocksize)
+
+
+@gradient("DepthToSpace")
+def depth_to_space(ctx: Context, dy: Tensor, *, blocksize: int, mode: str) -> Tensor:
+    if mode == "DCR":
+        return op.SpaceToDepth(dy, blocksize=blocksize)
+    x = ctx.inputs[0]
+    blocks = dy.reshape([dy.size(0), dy.size(1), x.size(2), blocksize, x.size(3), blocksize])
+    return blocks.transpose(0, 1, 3, 5, 2, 4).reshape_like(x)

@@ -1,0 +1,36 @@
+"""The normalisations that are LayerNormalization in another shape, or plain arithmetic."""
+
+from gradient_builders.core import NodeContext, Size, Tensor, full, lowering, op
+from gradient_builders.formulas import widened
+from gradient_builders.rules.normalization import moments, per_channel
+
+
+@lowering("InstanceNormalization", "GroupNormalization")
+def group_norm(
+    ctx: NodeContext,
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    *,
+    epsilon: float,
+    num_groups: int | None,
+) -> Tensor:
+    rows = op.Flatten(x, axis=2)
+    if num_groups is not None:
+        width: Size = x.size(1) // num_groups * rows.size(1)
+        rows = x.reshape([x.size(0) * num_groups, width])
+    standard = op.LayerNormalization(rows, full([rows.size(1)], 1, x.dtype), epsilon=epsilon)
+    return standard.reshape_like(x) * per_channel(scale, x) + per_channel(bias, x)
+
+
+@lowering("MeanVarianceNormalization")
+def mean_variance_norm(ctx: NodeContext, x: Tensor, *, axes: tuple[int, ...]) -> Tensor:
+    wide = widened(x)
+    mean, variance = moments(wide, axes)
+    return ((wide - mean) / (op.Sqrt(variance) + 1e-9)).cast(x.dtype)
+
+
+@lowering("LpNormalization")
+def lp_norm(ctx: NodeContext, x: Tensor, *, axis: int, p: int) -> Tensor:
+    norm = op[f"ReduceL{p}"](x, [axis % x.rank if x.has_rank else axis])
+    return x / op.Where(norm.equal(0), float("inf"), norm)  # a zero vector stays zero

@@ -1,0 +1,64 @@
+"""Operators that write elements into a copy of a tensor."""
+
+from gradient_builders.core import (
+    Context,
+    NodeContext,
+    Tensor,
+    gradient,
+    lowering,
+    ones_like,
+    op,
+    zeros_like,
+)
+from gradient_builders.formulas import product_of_others, widened
+from gradient_builders.rules.indexing import as_table, numbered
+
+
+@gradient("ScatterElements", wrt=[0, 2])
+def scatter_elements(
+    ctx: Context, dy: Tensor, *, axis: int, reduction: str
+) -> tuple[Tensor, Tensor]:
+    data, indices, updates = ctx.inputs
+
+    def gathered(x: Tensor) -> Tensor:
+        return op.GatherElements(x, indices, axis=axis)
+
+    def scattered(into: Tensor, values: Tensor, how: str | None = None) -> Tensor:
+        return op.ScatterElements(into, indices, values, axis=axis, reduction=how)
+
+    if reduction == "add":
+        return dy, gathered(dy)
+    if reduction == "none":
+        # Of several updates to one place, only the one that was written counts.
+        order = numbered(op.Shape(indices))
+        written = gathered(scattered(op.Expand(0, op.Shape(data)), order)).equal(order)
+        return scattered(dy, zeros_like(updates)), op.Where(written, gathered(dy), 0)
+
+    dtype = dy.dtype
+    dy, data, updates, y = map(widened, (dy, data, updates, ctx.outputs[0]))
+    if reduction == "mul":
+        others = product_of_others(
+            updates,
+            lambda x: gathered(scattered(zeros_like(data), x, "add")),
+            lambda x: gathered(scattered(ones_like(data), x, "mul")),
+        )
+        d_data, d_updates = scattered(dy, updates, "mul"), gathered(dy * data) * others
+    else:  # the largest or smallest wins, and those that tie share evenly
+        data_wins, update_wins = data.equal(y), updates.equal(gathered(y))
+        share = dy / scattered(data_wins.cast(y.dtype), update_wins.cast(y.dtype), "add")
+        d_data, d_updates = op.Where(data_wins, share, 0), op.Where(update_wins, gathered(share), 0)
+    return d_data.cast(dtype), d_updates.cast(dtype)
+
+
+@lowering("ScatterND")
+def scatter_nd(
+    ctx: NodeContext, data: Tensor, indices: Tensor, updates: Tensor, *, reduction: str
+) -> Tensor:
+    """This also mends the forward pass: on two threads, ScatterND loses updates that collide."""
+    rows, height, width = as_table(data, indices)
+    table, values = data.reshape([height, width]), updates.reshape([rows.size(0), width])
+    if reduction != "none":
+        table, values = widened(table), widened(values)
+    at = rows.unsqueeze(1).expand_like(values)
+    result = op.ScatterElements(table, at, values, axis=0, reduction=reduction)
+    return result.cast(data.dtype).reshape_like(data)
