@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from gradient_builders.core import Node, Size, Tensor, op
+from gradient_builders.core import Node, Size, Tensor, op, scalar
 from gradient_builders.errors import OrtgradError
 
 
@@ -87,6 +87,16 @@ class Window:
         """With the trailing pads at which `counts` windows end exactly at the edge."""
         ends = zip(self.extents(counts), sizes, self.before, strict=True)
         return replace(self, after=tuple(extent - size - pad for extent, size, pad in ends))
+
+    def places(self, axis: int, counts: Sequence[Size]) -> Tensor:
+        """Where along a padded axis each element of each window lies: [kernel, windows]."""
+
+        def coordinates(sizes: Sequence[Size]) -> Tensor:
+            along = op.Range(0, scalar(sizes[axis]), 1).unsqueeze(range(1, self.rank - axis))
+            return op.Expand(along, sizes).reshape([product(sizes)])
+
+        within = coordinates(self.kernel) * self.dilations[axis]
+        return within.unsqueeze(1) + coordinates(counts) * self.strides[axis]
 
     @property
     def pads(self) -> tuple[Size, ...]:

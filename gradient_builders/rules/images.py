@@ -1,0 +1,57 @@
+"""Operators that move the pixels of an image about, and LRN."""
+
+from functools import reduce
+
+from gradient_builders.core import Context, Tensor, dims, gradient, op, scalar
+from gradient_builders.errors import OrtgradError
+from gradient_builders.windows.window import Window, pad
+
+
+@gradient("SpaceToDepth")
+def space_to_depth(ctx: Context, dy: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    return op.DepthToSpace(dy, blocksize=blocksize, mode=mode)
+
+
+@gradient("DepthToSpace")
+def depth_to_space(ctx: Context, dy: Tensor, *, blocksize: int, mode: str) -> Tensor:
+    (x,) = ctx.inputs
+    batch, _, height, width = x.sizes
+    blocks = dy.reshape([batch, dy.size(1), height, blocksize, width, blocksize])
+    order = (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4)
+    return blocks.transpose(*order).reshape_like(x)
+
+
+@gradient("CenterCropPad", wrt=[0])
+def center_crop_pad(ctx: Context, dy: Tensor, *, axes: tuple[int, ...] | None) -> Tensor:
+    x = ctx.inputs[0]
+    return op.CenterCropPad(dy, [x.size(axis) for axis in axes] if axes else op.Shape(x), axes=axes)
+
+
+@gradient("Col2Im", wrt=[0])
+def col2im(ctx: Context, dy: Tensor) -> Tensor:
+    x, image, block = ctx.inputs
+    rank = image.shape[0]
+    if not isinstance(rank, int):
+        raise OrtgradError("The model does not tell how many axes the image has.")
+    window = Window.given(ctx.node, [block.slice(0, i, i + 1) for i in range(rank)])
+    padded = pad(dy.assume(tuple(dims.fresh() for _ in range(2 + rank))), window.before, window.after)
+    sizes = padded.sizes[2:]
+    counts = [(n - r) // s + 1 for n, r, s in zip(sizes, window.reach, window.strides, strict=True)]
+    places = window.places(0, counts)
+    for axis in range(1, rank):
+        places = places * scalar(sizes[axis]) + window.places(axis, counts)
+    return op.Gather(op.Flatten(padded, axis=2), places, axis=1).reshape_like(x)
+
+
+@gradient("LRN")
+def lrn(ctx: Context, dy: Tensor, *, alpha: float, beta: float, bias: float, size: int) -> Tensor:
+    (x,), (y,) = ctx.inputs, ctx.outputs
+
+    def neighbours(values: Tensor, before: int) -> Tensor:
+        rest = [0] * (x.rank - 2)
+        padded = pad(values, [before, *rest], [size - 1 - before, *rest])
+        shifted = [padded.slice(1, i, x.size(1) + i).assume(x.shape) for i in range(size)]
+        return reduce(Tensor.__add__, shifted)
+
+    scale = bias + alpha / size * neighbours(x * x, (size - 1) // 2)
+    return dy * scale**-beta - 2 * alpha * beta / size * x * neighbours(dy * y / scale, size // 2)

@@ -1,0 +1,68 @@
+"""Fourier transforms. The last axis holds a real part, and perhaps an imaginary one.
+
+The window operators read only integers, so they need no rule.
+"""
+
+from gradient_builders.core import (
+    Context,
+    NodeContext,
+    Size,
+    Tensor,
+    gradient,
+    lowering,
+    no_gradient,
+    op,
+    scalar,
+)
+from gradient_builders.errors import OrtgradError
+from gradient_builders.windows.window import pad
+
+no_gradient("MelWeightMatrix")
+
+
+@gradient("DFT", wrt=[0])
+def dft(ctx: Context, dy: Tensor, *, inverse: int, onesided: int) -> Tensor:
+    x, given_length, given_axis = ctx.inputs[0], ctx.optional(1), ctx.optional(2)
+    axis = x.rank - 2
+    if given_axis is not None:
+        if given_axis.value is None:
+            raise OrtgradError("Its axis is only known at run time. Make it a constant.")
+        axis = given_axis.value.item() % x.rank
+    if inverse and onesided:
+        length = dy.size(axis)
+        # Each bin stands for its mirror image too, unless it is its own.
+        doubled = op.Range(0, scalar(length // 2 + 1), 1) * 2 % scalar(length) > 0
+        share = (doubled.cast(dy.dtype) + 1) / scalar(length, dy.dtype)
+        dx = op.DFT(dy, None, axis, onesided=1) * share.unsqueeze(range(1, x.rank - axis))
+    else:
+        length = x.size(axis) if given_length is None else given_length.reshape([1])
+        spectrum = _with_length(dy, axis, length) if onesided else dy
+        dx, count = op.DFT(spectrum, None, axis, inverse=1 - inverse), scalar(length, dy.dtype)
+        dx = dx / count if inverse else dx * count
+    return _with_length(dx, axis, x.size(axis)).slice(-1, 0, x.size(-1))
+
+
+def _with_length(x: Tensor, axis: int, length: Size) -> Tensor:
+    after = [length - x.size(axis), *[0] * (x.rank - 1 - axis)]
+    return pad(x, [0] * len(after), after)
+
+
+@lowering("STFT")
+def stft(
+    ctx: NodeContext,
+    signal: Tensor,
+    step: Tensor,
+    window: Tensor | None = None,
+    frame_length: Tensor | None = None,
+    *,
+    onesided: int,
+) -> Tensor:
+    if signal.rank == 2:  # the runtime takes a real signal without its last axis
+        signal = signal.unsqueeze(2)
+    size = signal.size(1)
+    length = scalar(window.size(0) if window is not None else size if frame_length is None else frame_length)
+    starts = op.Range(0, scalar(size) - length + 1, scalar(step))
+    frames = op.Gather(signal, starts.unsqueeze(1) + op.Range(0, length, 1), axis=1)
+    if window is not None:
+        frames = frames * window.unsqueeze(1)
+    return op.DFT(frames, None, 2, onesided=onesided)
