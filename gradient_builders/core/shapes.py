@@ -278,6 +278,14 @@ def _window_counts(attrs: Attrs, sizes: Shape, kernel: tuple[int, ...]) -> list[
     return counts
 
 
+@_shape_rule("CenterCropPad")
+def _center_crop_pad(attrs: Attrs, x: Spec, shape: Spec) -> Shape:
+    result, wanted = list(_shape(x)), _sizes(shape)
+    for i, axis in enumerate(attrs.get("axes") or range(len(result))):
+        result[axis] = wanted[i] if wanted else dims.fresh()
+    return tuple(result)
+
+
 @_shape_rule("Resize")
 def _resize(
     attrs: Attrs,

@@ -29,17 +29,27 @@ def dft(ctx: Context, dy: Tensor, *, inverse: int, onesided: int) -> Tensor:
             raise OrtgradError("Its axis is only known at run time. Make it a constant.")
         axis = given_axis.value.item() % x.rank
     if inverse and onesided:
-        length = dy.size(axis)
-        # Each bin stands for its mirror image too, unless it is its own.
-        doubled = op.Range(0, scalar(length // 2 + 1), 1) * 2 % scalar(length) > 0
-        share = (doubled.cast(dy.dtype) + 1) / scalar(length, dy.dtype)
-        dx = op.DFT(dy, None, axis, onesided=1) * share.unsqueeze(range(1, x.rank - axis))
-    else:
-        length = x.size(axis) if given_length is None else given_length.reshape([1])
-        spectrum = _with_length(dy, axis, length) if onesided else dy
-        dx, count = op.DFT(spectrum, None, axis, inverse=1 - inverse), scalar(length, dy.dtype)
-        dx = dx / count if inverse else dx * count
+        return _real_inverse_gradient(x, dy, axis)
+    length = x.size(axis) if given_length is None else given_length.reshape([1])
+    spectrum = _with_length(dy, axis, length) if onesided else dy
+    dx, count = op.DFT(spectrum, None, axis, inverse=1 - inverse), scalar(length, dy.dtype)
+    dx = dx / count if inverse else dx * count
     return _with_length(dx, axis, x.size(axis)).slice(-1, 0, x.size(-1))
+
+
+def _real_inverse_gradient(x: Tensor, dy: Tensor, axis: int) -> Tensor:
+    length, given = dy.size(axis), x.size(axis)
+    bins = length // 2 + 1
+    if isinstance(bins, int) and isinstance(given, int) and bins != given:
+        raise OrtgradError(
+            f"A real signal of length {length} has {bins} bins, not {given}, and the runtime does "
+            "not pad or crop them as the specification says. Do that before the DFT."
+        )
+    # Each bin stands for its mirror image too, unless it is its own.
+    doubled = op.Range(0, scalar(bins), 1) * 2 % scalar(length) > 0
+    share = (doubled.cast(dy.dtype) + 1) / scalar(length, dy.dtype)
+    dx = op.DFT(dy, None, axis, onesided=1) * share.unsqueeze(range(1, x.rank - axis))
+    return dx.reshape(x.sizes)  # fails if sizes that were not known above do not fit
 
 
 def _with_length(x: Tensor, axis: int, length: Size) -> Tensor:

@@ -100,7 +100,7 @@ SAMPLES = [
     Sample("DFT", floats(1, 3, 1), 7, onesided=1),
     Sample("DFT", floats(1, 6, 2), 4, -2, inverse=1),
     Sample("DFT", floats(2, 3, 2), inverse=1, onesided=1),
-    Sample("DFT", floats(1, 4, 2), 5, inverse=1, onesided=1),
+    Sample("DFT", floats(1, 3, 2), 5, inverse=1, onesided=1),
     Sample("STFT", floats(2, 9, 1), 2, Fixed(positive(4))),
     Sample("STFT", floats(2, 8, 2), 3, None, 5, onesided=0),
 ]
