@@ -34,7 +34,11 @@ def col2im(ctx: Context, dy: Tensor) -> Tensor:
     if not isinstance(rank, int):
         raise OrtgradError("The model does not tell how many axes the image has.")
     window = Window.given(ctx.node, [block.slice(0, i, i + 1) for i in range(rank)])
-    padded = pad(dy.assume(tuple(dims.fresh() for _ in range(2 + rank))), window.before, window.after)
+    if rank != 2 and max(window.dilations) > 1:
+        raise OrtgradError("The runtime gets dilations wrong unless the image has two axes.")
+    padded = pad(
+        dy.assume(tuple(dims.fresh() for _ in range(2 + rank))), window.before, window.after
+    )
     sizes = padded.sizes[2:]
     counts = [(n - r) // s + 1 for n, r, s in zip(sizes, window.reach, window.strides, strict=True)]
     places = window.places(0, counts)

@@ -70,7 +70,9 @@ def stft(
     if signal.rank == 2:  # the runtime takes a real signal without its last axis
         signal = signal.unsqueeze(2)
     size = signal.size(1)
-    length = scalar(window.size(0) if window is not None else size if frame_length is None else frame_length)
+    length = scalar(
+        window.size(0) if window is not None else size if frame_length is None else frame_length
+    )
     starts = op.Range(0, scalar(size) - length + 1, scalar(step))
     frames = op.Gather(signal, starts.unsqueeze(1) + op.Range(0, length, 1), axis=1)
     if window is not None:

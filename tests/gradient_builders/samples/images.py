@@ -52,10 +52,18 @@ SAMPLES = [
     resize((1, 1, 6, 5), sizes=[1, 1, 2, 3], mode="cubic", antialias=1),
     resize((1, 1, 5, 3), sizes=[4, 4], axes=[3, 2], keep_aspect_ratio_policy="not_larger"),
     resize(
-        (1, 1, 5, 3), sizes=[4, 4], axes=[2, 3], mode="linear", keep_aspect_ratio_policy="not_smaller"
+        (1, 1, 5, 3),
+        sizes=[4, 4],
+        axes=[2, 3],
+        mode="linear",
+        keep_aspect_ratio_policy="not_smaller",
     ),
     resize(
-        (1, 1, 4, 4), sizes=[1, 1, 3, 5], roi=[0, 0, 0.2, -0.3, 1, 1, 1.3, 0.8], mode="linear", **CROP
+        (1, 1, 4, 4),
+        sizes=[1, 1, 3, 5],
+        roi=[0, 0, 0.2, -0.3, 1, 1, 1.3, 0.8],
+        mode="linear",
+        **CROP,
     ),
     grid_sample((2, 2, 3, 4), (2, 3)),
     grid_sample((1, 2, 3, 4), (3, 3), padding_mode="border", align_corners=1),
@@ -66,8 +74,10 @@ SAMPLES = [
     Sample("AffineGrid", floats(2, 2, 3), [2, 1, 3, 4]),
     Sample("AffineGrid", floats(1, 3, 4), [1, 1, 2, 3, 2], align_corners=1),
     roi_align(),
-    roi_align(sampling_ratio=2, spatial_scale=0.5, coordinate_transformation_mode="output_half_pixel"),
-    roi_align(mode="max", order=1),
+    roi_align(
+        sampling_ratio=2, spatial_scale=0.5, coordinate_transformation_mode="output_half_pixel"
+    ),
+    roi_align(mode="max", sampling_ratio=1),
     Sample(
         "MaxRoiPool",
         floats(2, 2, 4, 5),
@@ -88,8 +98,18 @@ SAMPLES = [
         dilations=[2, 1],
         pads=[1, 0, 0, 1],
     ),
-    Sample("Col2Im", floats(2, 8, 4), [3, 4], [2, 2], strides=[1, 2]),
-    Sample("Col2Im", floats(1, 4, 8), [2, 3, 2], [2, 2, 1], dilations=[1, 2, 1], pads=[1, 0, 0, 0, 1, 0]),
+    Sample(
+        "Col2Im",
+        floats(2, 8, 4),
+        [3, 4],
+        [2, 2],
+        strides=[1, 2],
+        dilations=[2, 1],
+        pads=[1, 0, 0, 1],
+    ),
+    Sample(
+        "Col2Im", floats(1, 4, 8), [2, 3, 2], [2, 2, 1], strides=[1, 2, 1], pads=[1, 0, 0, 0, 1, 0]
+    ),
     Sample("LRN", floats(2, 4, 2, 2), size=3, alpha=0.8, beta=0.6, bias=1.5),
     Sample("DepthToSpace", floats(1, 8, 2, 1), blocksize=2),
     Sample("DepthToSpace", floats(1, 8, 1, 2), blocksize=2, mode="CRD"),
