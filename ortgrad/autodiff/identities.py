@@ -67,3 +67,60 @@ def _times_one(node: Node) -> Tensor | None:
         if one is not None and (one == 1).all() and other.same_shape(node.outputs[0]):
             return other
     return None
+
+
+def _matrix_transposed(x: Tensor) -> Tensor | None:
+    """The matrix of which `x` is the transpose."""
+    inner = _producer(x, "Transpose")
+    swaps = inner and x.has_rank and x.rank == 2 and inner.attr("perm") in (None, (1, 0))
+    return _input(inner) if inner and swaps else None
+
+
+@_identity("Gemm")
+def _transposes_as_flags(node: Node) -> Tensor | None:
+    for position, flag in enumerate(("transA", "transB")):
+        if (matrix := _matrix_transposed(_input(node, position))) is not None:
+            inputs = list(node.inputs)
+            inputs[position] = matrix
+            return op.Gemm(*inputs, **{**node.attrs, flag: 1 - node.attr(flag)})
+    return None
+
+
+@_identity("Transpose")
+def _transposed_product(node: Node) -> Tensor | None:
+    product = _matrix_transposed(node.outputs[0])
+    gemm = None if product is None else _producer(product, "Gemm")
+    # A product from the file may have other readers, and would then be computed twice.
+    if gemm is None or not gemm.internal or len(gemm.inputs) != 2 or gemm.outputs[0].name:
+        return None
+    a, b = gemm.inputs
+    flags = {"transA": 1 - gemm.attr("transB"), "transB": 1 - gemm.attr("transA")}
+    return op.Gemm(b, a, **{**gemm.attrs, **flags})
+
+
+@_identity("MatMul")
+def _product_with_transposed_matrix(node: Node) -> Tensor | None:
+    x, matrix = _input(node), _matrix_transposed(_input(node, 1))
+    if matrix is None or not x.has_rank or not x.is_float:
+        return None
+    product = op.Gemm(op.Flatten(x, axis=-1), matrix, transB=1)
+    return product.reshape([*x.sizes[:-1], matrix.size(0)])
+
+
+@_identity("Add", "Sub", "Mul", "Div")
+def _broadcast_without_expand(node: Node) -> Tensor | None:
+    for position in (0, 1):
+        expand = _producer(_input(node, position), "Expand")
+        if expand and _input(node, 1 - position).same_shape(node.outputs[0]):
+            inputs = list(node.inputs)
+            inputs[position] = _input(expand)
+            return op[node.op_type](*inputs)
+    return None
+
+
+@_identity("Add")
+def _plus_negated(node: Node) -> Tensor | None:
+    for position in (1, 0):
+        if negation := _producer(_input(node, position), "Neg"):
+            return _input(node, 1 - position) - _input(negation)
+    return None

@@ -1,0 +1,52 @@
+"""Activation functions that exporters spell out."""
+
+import math
+
+from gradient_builders.core import (
+    COMPOSITE,
+    Context,
+    DataType,
+    FusionContext,
+    Tensor,
+    composite,
+    fusion,
+    gradient,
+    op,
+)
+from gradient_builders.core.patterns import Named, Pattern, call
+
+_X = Named("x")
+
+
+def _half_x_times(factor: Pattern) -> Pattern:
+    return (_X * 0.5) * factor | (_X * factor) * 0.5 | _X * (factor * 0.5) | (_X * factor) / 2
+
+
+_CUBIC = _X + (_X**3 | _X * _X * _X) * 0.044715
+_GELUS = {
+    "none": _half_x_times(call("Erf", _X / math.sqrt(2) | _X * math.sqrt(0.5)) + 1),
+    "tanh": _half_x_times(call("Tanh", _CUBIC * math.sqrt(2 / math.pi)) + 1),
+}
+_SILU = _X * call("Sigmoid", _X)
+
+
+@fusion("Mul", "Div")
+def gelu(ctx: FusionContext, *_: Tensor) -> Tensor | None:
+    if ctx.outputs[0].dtype != DataType.FLOAT:  # Gelu has no kernel for float64
+        return None
+    for approximate, pattern in _GELUS.items():
+        if (found := pattern.match(ctx)) and found["x"].same_shape(ctx.outputs[0]):
+            return op.Gelu(found["x"], approximate=approximate)
+    return None
+
+
+@fusion("Mul")
+def silu(ctx: FusionContext, *_: Tensor) -> tuple[Tensor, ...] | None:
+    found = _SILU.match(ctx)
+    return composite("Silu", lambda x: [x * op.Sigmoid(x)], found["x"]) if found else None
+
+
+@gradient("Silu", domain=COMPOSITE)
+def silu_gradient(ctx: Context, dy: Tensor) -> Tensor:
+    sigmoid = op.Sigmoid(ctx.inputs[0])
+    return dy * (sigmoid + ctx.outputs[0] * (1 - sigmoid))

@@ -1,0 +1,54 @@
+"""Fusions happen where they should. The table of samples checks their values."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+
+import ortgrad
+from tests.gradient_builders.sample import floats
+from tests.gradient_builders.samples import spelled_out as layers
+from tests.oracle import assert_close, assert_gradients, session
+
+
+def operators(body, wrt="x", **options):
+    model = layers.layer("layer", body).model(dynamic=True)
+    built = ortgrad.gradient_graph(model, wrt=wrt, **options)
+    return Counter(node.op_type for node in built.model.graph.node)
+
+
+@pytest.mark.parametrize(
+    ("body", "fused"),
+    [(layers.GELU, "Gelu"), (layers.TANH_GELU, "Gelu"), (layers.LAYER_NORM, "LayerNormalization")],
+)
+def test_a_spelled_out_layer_becomes_its_operator(body, fused):
+    assert operators(body)[fused] >= 1
+
+
+@pytest.mark.parametrize("body", [layers.SILU, layers.RMS_NORM])
+def test_the_short_derivative_has_fewer_nodes(body):
+    inner = "s" if body == layers.SILU else "d"
+    assert operators(body).total() < operators(body, wrt=["x", inner]).total()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"stop": "b"}, {"wrt": "b"}, {"wrt": "half"}, {"rules": {"Erf": lambda ctx, dy: dy}}],
+)
+def test_what_the_user_singles_out_is_not_fused_away(options):
+    assert "Gelu" not in operators(layers.GELU, **options)
+
+
+def test_an_inner_tensor_with_another_reader_gets_both_gradients():
+    body = layers.GELU.replace("y = Mul(d, half)", "g = Mul(d, half) y = Mul(g, b)")
+    sample = layers.layer("layer", body)
+    assert_gradients(sample.model(), sample.feed())
+
+
+def test_a_row_of_minus_infinity_has_a_zero_gradient():
+    x = np.array([[-np.inf, -np.inf], [0, np.log(3)]], np.float32)
+    model = layers.layer("layer", layers.SAFE_SOFTMAX, x=x).model()
+    seed = floats(2, 2)
+    results = session(ortgrad.gradient_graph(model, wrt="x").model)({"x": x, "y_grad": seed})
+    slope = 0.25 * 0.75 * (seed[1, 0] - seed[1, 1])
+    assert_close(results["x_grad"], np.array([[0, 0], [slope, -slope]]), 1e-6)
