@@ -12,20 +12,19 @@ from tests.oracle import assert_close, assert_gradients, session
 
 
 def operators(body, wrt="x", **options):
-    model = layers.layer("layer", body).model(dynamic=True)
+    model = layers.layer("layer", body).model()
     built = ortgrad.gradient_graph(model, wrt=wrt, **options)
     return Counter(node.op_type for node in built.model.graph.node)
 
 
 @pytest.mark.parametrize(
-    ("body", "fused"),
-    [(layers.GELU, "Gelu"), (layers.TANH_GELU, "Gelu"), (layers.LAYER_NORM, "LayerNormalization")],
+    ("body", "fused"), [(layers.TANH_GELU, "Gelu"), (layers.LAYER_NORM, "LayerNormalization")]
 )
 def test_a_spelled_out_layer_becomes_its_operator(body, fused):
-    assert operators(body)[fused] >= 1
+    assert operators(body)[fused] == 1
 
 
-@pytest.mark.parametrize("body", [layers.SILU, layers.RMS_NORM])
+@pytest.mark.parametrize("body", [layers.GELU, layers.SILU, layers.RMS_NORM])
 def test_the_short_derivative_has_fewer_nodes(body):
     inner = "s" if body == layers.SILU else "d"
     assert operators(body).total() < operators(body, wrt=["x", inner]).total()
@@ -33,10 +32,10 @@ def test_the_short_derivative_has_fewer_nodes(body):
 
 @pytest.mark.parametrize(
     "options",
-    [{"stop": "b"}, {"wrt": "b"}, {"wrt": "half"}, {"rules": {"Erf": lambda ctx, dy: dy}}],
+    [{"stop": "b"}, {"wrt": "b"}, {"wrt": "half"}, {"rules": {"Tanh": lambda ctx, dy: dy}}],
 )
 def test_what_the_user_singles_out_is_not_fused_away(options):
-    assert "Gelu" not in operators(layers.GELU, **options)
+    assert "Gelu" not in operators(layers.TANH_GELU, **options)
 
 
 def test_an_inner_tensor_with_another_reader_gets_both_gradients():
