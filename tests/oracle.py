@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+import onnx.reference
 import onnxruntime as ort
 
 import ortgrad
@@ -25,6 +26,12 @@ def session(model, optimize=True, device="cpu"):
     assert device == "cpu" or "CUDAExecutionProvider" in loaded.get_providers()
     names = [output.name for output in loaded.get_outputs()]
     return lambda feed: dict(zip(names, loaded.run(None, feed), strict=True))
+
+
+def reference_forward(model):
+    evaluator = onnx.reference.ReferenceEvaluator(model)
+    names = evaluator.output_names
+    return lambda feed: dict(zip(names, map(np.asarray, evaluator.run(None, feed)), strict=True))
 
 
 def is_float(value):

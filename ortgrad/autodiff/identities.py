@@ -30,8 +30,9 @@ def _producer(x: Tensor, *op_types: str) -> Node | None:
 
 
 @_identity("Identity")
-def _copy(node: Node) -> Tensor:
-    return _input(node)
+def _copy(node: Node) -> Tensor | None:
+    # One that alone knows the rank stays, since a graph's outputs must declare theirs.
+    return _input(node) if _input(node).has_rank or not node.outputs[0].has_rank else None
 
 
 @_identity("Cast")

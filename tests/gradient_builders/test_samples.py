@@ -1,19 +1,13 @@
 """Every row of the table, against finite differences of its forward model."""
 
 import numpy as np
-import onnx.reference
+import onnx
 import pytest
 
 from tests.gradient_builders.samples import all_samples
-from tests.oracle import assert_gradients, session
+from tests.oracle import assert_gradients, reference_forward, session
 
 SAMPLES = all_samples()
-
-
-def reference_forward(model):
-    evaluator = onnx.reference.ReferenceEvaluator(model)
-    names = evaluator.output_names
-    return lambda feed: dict(zip(names, map(np.asarray, evaluator.run(None, feed)), strict=True))
 
 
 def declare_output_ranks(models, results):
