@@ -41,17 +41,3 @@ def tile(ctx: Context, dy: Tensor) -> Tensor:
 @gradient("Trilu", "ReverseSequence", wrt=[0])
 def self_adjoint(ctx: Context, dy: Tensor) -> Tensor:
     return op[ctx.node.op_type](dy, *ctx.inputs[1:], **ctx.node.attrs)
-
-
-@gradient("SpaceToDepth")
-def space_to_depth(ctx: Context, dy: Tensor, *, blocksize: int) -> Tensor:
-    return op.DepthToSpace(dy, blocksize=blocksize)
-
-
-@gradient("DepthToSpace")
-def depth_to_space(ctx: Context, dy: Tensor, *, blocksize: int, mode: str) -> Tensor:
-    if mode == "DCR":
-        return op.SpaceToDepth(dy, blocksize=blocksize)
-    x = ctx.inputs[0]
-    blocks = dy.reshape([dy.size(0), dy.size(1), x.size(2), blocksize, x.size(3), blocksize])
-    return blocks.transpose(0, 1, 3, 5, 2, 4).reshape_like(x)
