@@ -9,6 +9,8 @@ _HOMES = {
     "OrtgradError": "gradient_builders.errors",
     "Rule": "gradient_builders.catalogue",
     "Tensor": "gradient_builders.core",
+    "Trainer": "ortgrad.trainer.trainer",
+    "optim": "ortgrad.optim",
     "grad": "ortgrad.autodiff.grad",
     "gradient_graph": "ortgrad.autodiff.gradient_graph",
     "losses": "ortgrad.losses",
@@ -23,9 +25,11 @@ if TYPE_CHECKING:
     from gradient_builders.core import op as op
     from gradient_builders.errors import OrtgradError as OrtgradError
     from ortgrad import losses as losses
+    from ortgrad import optim as optim
     from ortgrad.autodiff.grad import grad as grad
     from ortgrad.autodiff.gradient_graph import GradientGraph as GradientGraph
     from ortgrad.autodiff.gradient_graph import gradient_graph as gradient_graph
+    from ortgrad.trainer.trainer import Trainer as Trainer
 else:
     __all__ = sorted(_HOMES)
 

@@ -1,0 +1,128 @@
+"""From graphs to sessions, and running them on the trainer's buffers."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from gradient_builders.core import Target
+from ortgrad.files import StrPath
+from ortgrad.graph.graph import Graph
+from ortgrad.runtime import Binding, Buffer, Device, Session
+from ortgrad.training.finish import finished
+
+# On the CPU, the chunks of a weight, its gradient and its moments stay in the cache through all
+# passes of an update. On a GPU, chunks only bound the memory for intermediate results.
+_CHUNK = {"cpu": 1 << 16, "cuda": 1 << 24}
+_CHUNKS_PER_THREAD = 2  # fewer do not repay waking it
+
+
+@dataclass
+class Backend:
+    """Where and how a trainer's graphs run."""
+
+    device: Device
+    threads: int | None = None
+    custom_ops: Sequence[StrPath] = field(default_factory=list)
+
+    @property
+    def target(self) -> Target:
+        return self.device.kind
+
+    def session(self, graph: Graph, **options: Any) -> Session:
+        """Every graph that a trainer runs comes through here. Unread inputs are dropped."""
+        options = {"threads": self.threads, "custom_ops": self.custom_ops, **options}
+        return Session(finished(graph, self.target), self.device, file_order=True, **options)
+
+    def in_place(self, graph: Graph) -> Session:
+        """For a part of the update, in which the runtime finds nothing to fuse or to share out."""
+        return self.session(graph, threads=1, optimize=False)
+
+    @cached_property
+    def workers(self) -> int:
+        if self.device.kind != "cpu":
+            return 1
+        available = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None
+        return self.threads or min(available or os.cpu_count() or 1, 8)  # then memory is the limit
+
+    @cached_property
+    def pool(self) -> ThreadPoolExecutor:
+        return ThreadPoolExecutor(self.workers, thread_name_prefix="ortgrad-update")
+
+    def close(self) -> None:
+        self.pool.shutdown()
+
+
+class Program:
+    """A session that is tied to buffers, and takes its other inputs from each batch."""
+
+    def __init__(
+        self, session: Session, buffers: Mapping[str, Buffer], outputs: Mapping[str, Buffer | None]
+    ) -> None:
+        self.session = session
+        self._binding = session.bind(
+            {n: buffers[n] for n in session.inputs if n in buffers}, outputs
+        )
+        self._fed = [name for name in session.inputs if name not in buffers]
+        self._staged: dict[str, Buffer] = {}
+
+    def run(self, batch: Mapping[str, Any]) -> dict[str, Buffer]:
+        """Returns the outputs that have no buffer. Copying a batch costs less than binding it."""
+        for name in self._fed:
+            value, staged = batch[name], self._staged.get(name)
+            if staged is None or staged.shape != value.shape:
+                staged = Buffer.empty(value.shape, self.session.inputs[name], self.session.device)
+                self._binding.bind_inputs({name: staged})
+                self._staged[name] = staged
+            staged.copy_from(value)
+        return self._binding.run()
+
+
+class Sweep:
+    """A graph that works element by element, run over flat buffers one chunk at a time.
+
+    Each thread takes whole chunks. Left to the runtime, threads would meet after every node.
+    """
+
+    def __init__(
+        self,
+        backend: Backend,
+        graph: Graph,
+        inputs: Mapping[str, Buffer],
+        outputs: Mapping[str, Buffer],
+    ) -> None:
+        session, size = backend.in_place(graph), next(iter(outputs.values())).size
+        length, bindings = _CHUNK[backend.target], []
+        for start in range(0, size, length):
+            shape = [min(length, size - start)]
+            views = {
+                b: b.view(shape, start) for b in {*inputs.values(), *outputs.values()} if b.shape
+            }
+            bindings.append(
+                session.bind(
+                    {name: views.get(inputs[name], inputs[name]) for name in session.inputs},
+                    {name: views[buffer] for name, buffer in outputs.items()},
+                )
+            )
+        self._backend, self._bindings = backend, bindings
+        self._helpers = min(backend.workers, len(bindings) // _CHUNKS_PER_THREAD) - 1
+
+    def run(self) -> None:
+        if self._helpers < 1:
+            return _drain(self._bindings)
+        queue = iter(self._bindings)
+        helpers = [self._backend.pool.submit(_drain, queue) for _ in range(self._helpers)]
+        try:
+            _drain(queue)
+        finally:
+            wait(helpers)
+        for helper in helpers:
+            helper.result()
+        return None
+
+
+def _drain(bindings: Iterable[Binding]) -> None:
+    for binding in bindings:
+        binding.run()

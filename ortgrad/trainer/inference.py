@@ -1,0 +1,77 @@
+"""Running the model in inference mode, on the weights that are being trained."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from gradient_builders.errors import OrtgradError, quoted
+from ortgrad.runtime import Buffer, Session
+from ortgrad.trainer.backend import Backend
+from ortgrad.training.task import Task
+
+
+class Inference:
+    """Its sessions are made on first use. Batches come from `Feeder.filled`."""
+
+    def __init__(self, task: Task, backend: Backend, state: Mapping[str, Buffer]) -> None:
+        self._task, self._backend, self._state = task, backend, state
+        self._evaluators: dict[bool, tuple[Session, dict[str, tuple[str, str]]]] = {}
+
+    def evaluate(self, batches: Iterable[Mapping[str, Any]]) -> dict[str, float]:
+        """Each measure over all of the data, whatever the sizes of the batches."""
+        sums: defaultdict[str, float] = defaultdict(float)
+        weights: defaultdict[str, float] = defaultdict(float)
+        for batch in batches:
+            if (padded := self._task.rows_name in batch) not in self._evaluators:
+                graph, names = self._task.evaluation(padded=padded)
+                self._evaluators[padded] = self._backend.session(graph), names
+            session, names = self._evaluators[padded]
+            results = self._run(session, batch)
+            for name, (mean, weight) in names.items():
+                sums[name] += float(results[mean]) * float(results[weight])
+                weights[name] += float(results[weight])
+        return {name: sums[name] / weights[name] if weights[name] else math.nan for name in sums}
+
+    def predict(self, batches: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+        parts: defaultdict[str, list[Any]] = defaultdict(list)
+        for batch in batches:
+            rows = batch.get(self._task.rows_name)
+            for name, y in self._run(self._predictor, batch).items():
+                parts[name].append(y if rows is None else self._real_rows(y, int(rows)))
+        return {name: _joined(name, values) for name, values in parts.items()}
+
+    @cached_property
+    def _predictor(self) -> Session:
+        return self._backend.session(self._task.prediction())
+
+    def _run(self, session: Session, batch: Mapping[str, Any]) -> dict[str, Any]:
+        given = {**self._state, **batch}
+        return session.run({name: given[name] for name in session.inputs})
+
+    def _real_rows(self, y: Any, rows: int) -> Any:
+        size = next(x.shape[0] for x in self._task.model.inputs.values() if x.spec.shape)
+        assert isinstance(size, int)
+        if not np.ndim(y) or len(y) % size:
+            raise OrtgradError(
+                f"An output has no row for each of the model's {size}, so a shorter batch cannot "
+                "be padded. Give only whole batches."
+            )
+        return y[: rows * (len(y) // size)]
+
+
+def _joined(name: str, values: list[Any]) -> Any:
+    if len(values) == 1:
+        return values[0]
+    if isinstance(values[0], list):
+        return [item for value in values for item in value]
+    try:
+        return np.concatenate(values)
+    except ValueError as error:
+        raise OrtgradError(
+            f"The batches of {quoted(name)} differ in shape, or have no rows, so they cannot be "
+            "joined. Predict one batch at a time."
+        ) from error

@@ -1,0 +1,170 @@
+"""The second half of a step: from gradients in flat buffers to new weights, in place."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from gradient_builders.core import (
+    DataType,
+    Rewriter,
+    Rows,
+    Spec,
+    Tensor,
+    dims,
+    placeholder,
+    topological,
+)
+from ortgrad.graph.graph import Graph
+from ortgrad.runtime import Binding, Buffer
+from ortgrad.trainer.backend import Backend, Sweep
+from ortgrad.trainer.state import Staged, State
+from ortgrad.training.step import Step
+from ortgrad.training.update import Formula, UpdatePlan, with_rows
+
+_SUMMED_AT_ONCE = 1 << 20  # a longer sum of float32 squares loses digits
+
+RowBuffers = Mapping[str, tuple[Buffer, Buffer]]
+"""For each parameter whose gradient is rows, their indices and values."""
+
+
+class Updater:
+    """Gives the parameters and the optimizer's slots their place in `state`, and moves them.
+
+    `check` is one small run. It reads the gradients once, for their norm, and works out the step's
+    scalars. `update` then sweeps each group's formula over that group's part of the buffers.
+
+    Attributes:
+        flat: All dense gradients, and after them `loss`, `weight` and what `check` finds.
+        gradients: Views of `flat`, by parameter.
+    """
+
+    def __init__(self, step: Step, state: State, backend: Backend) -> None:
+        self._step, self._state, self._backend = step, state, backend
+        task, self._scalar = step.task, Spec(step.task.dtype, ())
+        shapes = [task.shapes[name] for name in step.dense]
+        self.flat, views = Buffer.joined([*shapes, *[()] * 4], state.dtype, state.device)
+        self.gradients = dict(zip(step.dense, views, strict=False))
+        self.loss, self.weight, squared_norm, rate = views[-4:]
+        self.dense = self.flat.view([self.flat.size - 4])
+        self._report = self.flat.view([4], self.dense.size)
+        self._count = Buffer.zeros((), np.int64, state.device)
+        self._buffers: dict[Tensor, Buffer] = {}
+
+        starts = range(0, self.dense.size, _SUMMED_AT_ONCE)
+        parts = [self.dense.view([min(_SUMMED_AT_ONCE, self.dense.size - i)], i) for i in starts]
+        self._rows = {name: self._rows_placeholder(name) for name in step.sparse}
+        gradients = [*map(self._input, parts), *(rows.values for rows in self._rows.values())]
+        plan = UpdatePlan(step.optimizer, step.groups, gradients, self._input(self._count))
+        self._scalars = self._add_scalars(plan)
+
+        results = {plan.squared_norm: squared_norm, plan.rate: rate}
+        results |= {y: self._scalars.next[task.unique(n)] for n, y in plan.scalars.next.items()}
+        self._cut: dict[Tensor, Tensor] = {}
+        for x in _scalars_read(plan):
+            self._cut[x] = self._input(results.setdefault(x, state.scratch({"": ()})[1][""]))
+        self._check = self._bind(results)
+        self._counts = step.optimizer.schedule is not None
+
+        self._sweeps: list[Sweep] = []
+        self._row_updates: dict[str, Binding] = {}
+        start = 0
+        for formula in plan.formulas:
+            start += self._add_sweep(formula, start)
+            for name in formula.parameters:
+                if name in self._rows:
+                    self._add_row_update(formula, name)
+
+    def check(self, steps: int, rows: RowBuffers) -> list[float]:
+        """The loss, its weight, the squared norm of the gradients, and the learning rate."""
+        if self._counts:
+            self._count.copy_from(np.array(steps, np.int64))
+        for name, (_, values) in rows.items():
+            self._check.bind_inputs({f"values of {name}": values})
+        self._check.run()
+        report: list[float] = self._report.numpy(copy=False).tolist()
+        return report
+
+    def update(self, rows: RowBuffers) -> None:
+        """Take the step that was last checked."""
+        for sweep in self._sweeps:
+            sweep.run()
+        for name, (indices, values) in rows.items():
+            binding = self._row_updates[name]
+            binding.bind_inputs({"indices": indices, f"values of {name}": values})
+            binding.run()
+        self._scalars.commit()
+
+    def _input(self, buffer: Buffer) -> Tensor:
+        x = placeholder(Spec(DataType.from_numpy(buffer.dtype), buffer.shape))
+        self._buffers[x] = buffer
+        return x
+
+    def _rows_placeholder(self, name: str) -> Rows:
+        count, shape = dims.fresh(), self._step.task.shapes[name]
+        return Rows(
+            placeholder(Spec(DataType.INT64, (count,)), "indices"),
+            placeholder(Spec(self._scalar.dtype, (count, *shape[1:])), f"values of {name}"),
+        )
+
+    def _add_scalars(self, plan: UpdatePlan) -> Staged:
+        unique, scalars = self._step.task.unique, plan.scalars
+        self._state.add({unique(name): () for name in scalars.now if name not in scalars.next})
+        staged = Staged(self._state, {unique(name): () for name in scalars.next})
+        for name, x in scalars.now.items():
+            self._buffers[x] = self._state.buffers[unique(name)]
+            self._buffers[x].copy_from(np.array(scalars.initial[name], self._state.dtype))
+        return staged
+
+    def _add_slots(self, formula: Formula, names: list[str]) -> dict[str, Buffer]:
+        step = self._step
+        return {
+            slot: self._state.add({step.state_name(n, slot): step.task.shapes[n] for n in names}, x)
+            for slot, x in formula.slots.initial.items()
+        }
+
+    def _add_sweep(self, formula: Formula, start: int) -> int:
+        names = [name for name in formula.parameters if name in self.gradients]
+        slots = self._add_slots(formula, names)
+        size = sum(math.prod(self._step.task.shapes[name]) for name in names)
+        if size:
+            self._buffers[formula.gradient] = self.dense.view([size], start)
+            self._buffers |= {formula.slots.now[slot]: flat for slot, flat in slots.items()}
+            results = Rewriter(self._cut)(formula.slots.next.values())
+            written = {y: slots[slot] for slot, y in zip(formula.slots.next, results, strict=True)}
+            self._sweeps.append(Sweep(self._backend, *self._graph(written)))
+        return size
+
+    def _add_row_update(self, formula: Formula, name: str) -> None:
+        rows, shape = self._rows[name], self._step.task.shapes[name]
+        slots = {slot: flat.view(shape) for slot, flat in self._add_slots(formula, [name]).items()}
+        tables = {slot: self._input(buffer) for slot, buffer in slots.items()}
+        changed = formula.on(rows, tables)
+        results = Rewriter(self._cut)(with_rows(tables[s], rows.indices, changed[s]) for s in slots)
+        self._row_updates[name] = self._bind(dict(zip(results, slots.values(), strict=True)))
+
+    def _graph(
+        self, written: Mapping[Tensor, Buffer]
+    ) -> tuple[Graph, dict[str, Buffer], dict[str, Buffer]]:
+        """The graph that fills these buffers, and the buffers of its inputs and its outputs."""
+        read = [*written, *(x for node in topological(written) for x in node.inputs)]
+        sources = dict.fromkeys(x for x in read if x is not None and not x.node and x.data is None)
+        inputs = {f"in{i}" if x in self._buffers else str(x.name): x for i, x in enumerate(sources)}
+        outputs = {f"out{i}": y for i, y in enumerate(written)}
+        return (
+            Graph(inputs, outputs),
+            {name: self._buffers[x] for name, x in inputs.items() if x in self._buffers},
+            {name: written[y] for name, y in outputs.items()},
+        )
+
+    def _bind(self, written: Mapping[Tensor, Buffer]) -> Binding:
+        graph, inputs, outputs = self._graph(written)
+        session = self._backend.in_place(graph)
+        return session.bind({n: inputs[n] for n in session.inputs if n in inputs}, outputs)
+
+
+def _scalars_read(plan: UpdatePlan) -> list[Tensor]:
+    """The computed scalars that the formulas' work on elements reads."""
+    nodes = topological(y for formula in plan.formulas for y in formula.slots.next.values())
+    read = (x for node in nodes if node.outputs[0].rank for x in node.inputs)
+    return list(dict.fromkeys(x for x in read if x is not None and x.node and not x.rank))

@@ -1,0 +1,149 @@
+"""The pieces that optimizers are chained from.
+
+Each turns an `Update` into another, element by element. An update's time goes into passes over
+memory, so whatever is a scalar stays one: it joins `scale` or `keep`, which are applied once.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+from gradient_builders.core import Spec, Tensor, op, placeholder
+
+
+@dataclass(frozen=True)
+class Update:
+    """The weight becomes `keep * weight - scale * direction`."""
+
+    direction: Tensor  # at first, the gradient
+    scale: Tensor  # at first, the learning rate
+    keep: Tensor | None = None
+
+
+@dataclass
+class Slots:
+    """Named state of one shape, which is carried from each step to the next."""
+
+    spec: Spec
+    initial: dict[str, float] = field(default_factory=dict)
+    now: dict[str, Tensor] = field(default_factory=dict)
+    next: dict[str, Tensor] = field(default_factory=dict)
+
+    def read(self, name: str, initial: float = 0.0) -> Tensor:
+        if name not in self.now:
+            self.initial[name], self.now[name] = initial, placeholder(self.spec, name)
+        return self.now[name]
+
+    def write(self, name: str, value: Tensor) -> Tensor:
+        """Slots are overwritten in place, so `value` must come of every use of the old one."""
+        self.next[name] = value
+        return value
+
+    def decayed_sum(self, name: str, decay: float, term: Tensor | float) -> Tensor:
+        """A moving average times 1 / (1 - decay), which saves a multiplication."""
+        return self.write(name, self.read(name) * decay + term)
+
+
+@dataclass(frozen=True)
+class State:
+    weight: Tensor
+    slots: Slots  # shaped like the weight
+    scalars: Slots  # shared by the weight's group
+
+
+Piece = Callable[[Update, State], Update]
+
+
+def ascend(update: Update, _: State) -> Update:
+    return replace(update, direction=-update.direction)
+
+
+def l2_penalty(strength: float) -> Piece:
+    def piece(update: Update, state: State) -> Update:
+        return replace(update, direction=update.direction + state.weight * strength)
+
+    return piece
+
+
+def decoupled_decay(strength: float) -> Piece:
+    def piece(update: Update, _: State) -> Update:
+        return replace(update, keep=1 - update.scale * strength)
+
+    return piece
+
+
+def momentum(decay: float, dampening: float = 0.0, *, nesterov: bool = False) -> Piece:
+    def piece(update: Update, state: State) -> Update:
+        term = gradient = update.direction
+        if dampening:  # PyTorch does not dampen the first gradient
+            share = state.scalars.read("share", 1.0)
+            term = gradient * share
+            state.scalars.write("share", op.Min(share, 1 - dampening))
+        velocity = state.slots.decayed_sum("velocity", decay, term)
+        return replace(update, direction=gradient + velocity * decay if nesterov else velocity)
+
+    return piece
+
+
+def adam(
+    betas: tuple[float, float], eps: float, *, amsgrad: bool = False, raw_eps: bool = False
+) -> Piece:
+    """With `raw_eps`, epsilon is added before the second moment's bias is corrected."""
+
+    def piece(update: Update, state: State) -> Update:
+        gradient, slots = update.direction, state.slots
+        # A decayed sum divided by the same sum of ones is an average that has no bias.
+        first_count = state.scalars.decayed_sum("first_count", betas[0], 1.0)
+        root_count = op.Sqrt(state.scalars.decayed_sum("second_count", betas[1], 1.0))
+        second = slots.decayed_sum("second_moment", betas[1], gradient * gradient)
+        if amsgrad:
+            second = slots.write("largest_moment", op.Max(slots.read("largest_moment"), second))
+        floor = eps / math.sqrt(1 - betas[1]) if raw_eps else root_count * eps
+        first = slots.decayed_sum("first_moment", betas[0], gradient)
+        scale = update.scale * root_count / first_count
+        return replace(update, direction=first / (op.Sqrt(second) + floor), scale=scale)
+
+    return piece
+
+
+def root_mean_square(decay: float, eps: float, *, centered: bool = False) -> Piece:
+    def piece(update: Update, state: State) -> Update:
+        gradient = update.direction
+        variance = state.slots.decayed_sum("second_moment", decay, gradient * gradient)
+        variance = variance * (1 - decay)
+        if centered:
+            mean = state.slots.decayed_sum("first_moment", decay, gradient) * (1 - decay)
+            variance = op.Max(variance - mean * mean, 0.0)  # rounding can take it below zero
+        return replace(update, direction=gradient / (op.Sqrt(variance) + eps))
+
+    return piece
+
+
+def root_sum_square(initial: float, eps: float) -> Piece:
+    def piece(update: Update, state: State) -> Update:
+        gradient = update.direction
+        total = state.slots.read("square_sum", initial) + gradient * gradient
+        state.slots.write("square_sum", total)
+        return replace(update, direction=gradient / (op.Sqrt(total) + eps))
+
+    return piece
+
+
+def inverse_time_decay(rate: float) -> Piece:
+    def piece(update: Update, state: State) -> Update:
+        count = state.scalars.read("count")
+        state.scalars.write("count", count + 1)
+        return replace(update, scale=update.scale / (1 + count * rate))
+
+    return piece
+
+
+def sign_momentum(betas: tuple[float, float]) -> Piece:
+    def piece(update: Update, state: State) -> Update:
+        # The slot is Lion's moving average times first / (1 - first), which keeps every sign.
+        gradient, (first, second) = update.direction, betas
+        mixed = state.slots.read("momentum") + gradient
+        state.slots.write("momentum", mixed * second + gradient * ((first - second) / (1 - first)))
+        return replace(update, direction=op.Sign(mixed))
+
+    return piece

@@ -1,0 +1,204 @@
+"""What is to be trained: a model, which of its weights, and on what loss."""
+
+import functools
+import logging
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+
+from gradient_builders.catalogue import RuleBook
+from gradient_builders.core import (
+    Array,
+    DataType,
+    Rewriter,
+    Rows,
+    Spec,
+    Target,
+    Tensor,
+    constant,
+    emitting,
+    placeholder,
+)
+from gradient_builders.errors import OrtgradError
+from ortgrad.autodiff.grad import enclosing
+from ortgrad.autodiff.gradient_graph import float_tensors
+from ortgrad.autodiff.walk import differentiate
+from ortgrad.graph.graph import Graph
+from ortgrad.graph.names import Namer, Patterns, listing, select
+from ortgrad.graph.parameters import find_parameters
+from ortgrad.training.losses import LossLike, Objective, attach
+from ortgrad.training.modes import BatchNormMode, inference_mode, training_mode
+
+logger = logging.getLogger("ortgrad")
+
+_LARGEST_LITERAL = 64  # elements; the frozen weights that are worth folding are scales and the like
+
+
+@dataclass(frozen=True)
+class Backward:
+    """A batch's loss and gradients, in the type of the state."""
+
+    inputs: dict[str, Tensor]
+    loss: Tensor
+    weight: Tensor  # what the loss's mean divided by
+    grads: dict[str, Tensor]  # of the parameters that the loss reaches
+    rows: dict[str, Rows]  # some of the same gradients, in another form
+    statistics: dict[str, Tensor]  # the next running statistics
+
+
+class Task:
+    """Makes the graphs for training, evaluating and predicting. All read the state as inputs.
+
+    Attributes:
+        model: The user's model, with any edits.
+        dtype: Of all state: float32, or float64 if a weight is. Half-precision weights are trained
+            as float32 copies, in which small updates are not rounded away.
+        state: An input for each parameter and each running statistic.
+        unique: Turns a name into one that the model does not use, the same one each time.
+    """
+
+    def __init__(
+        self,
+        model: Graph,
+        loss: LossLike,
+        *,
+        rules: RuleBook,
+        output: str | None = None,
+        label: str = "target",
+        train: Patterns | None = None,
+        freeze: Patterns | None = None,
+        stop: Patterns = (),
+        batch_norm: BatchNormMode = "auto",
+        dropout: bool | None = None,
+        target: Target = "cpu",
+    ) -> None:
+        self.model, self.target, self.loss = model, target, loss
+        self._rules, self._stop = rules, list(float_tensors(model, stop))
+        self._attach = functools.partial(attach, output=output, target=label, rules=rules)
+        self.parameters = _chosen(model, train, freeze)
+
+        self.seed, self.draw, self.rows = (placeholder(Spec(DataType.INT64, ())) for _ in range(3))
+        with emitting(target=target):
+            self._training, self._moved = training_mode(
+                model, batch_norm=batch_norm, dropout=dropout, seed=self.seed, step=self.draw
+            )
+        self.statistics = list(self._moved)
+        if both := [name for name in self.parameters if name in self._moved]:
+            raise OrtgradError(
+                f"BatchNorm updates {listing(both)} itself. Leave that out of train, or use "
+                'batch_norm="frozen".'
+            )
+        self._objective = self._attached(self._training, padded=False)
+        self.targets = self._objective.targets
+        self.unique = functools.cache(Namer([*model.tensors, *self.targets]))
+        self.seed_name, self.draw_name = self.unique("random_seed"), self.unique("step")
+        self.rows_name = self.unique("rows")
+
+        weights = {name: model.tensors[name] for name in (*self.parameters, *self.statistics)}
+        is_wide = any(x.dtype == DataType.DOUBLE for x in weights.values())
+        self.dtype = DataType.DOUBLE if is_wide else DataType.FLOAT
+        self.shapes = {name: tuple(map(int, x.shape)) for name, x in weights.items()}  # type: ignore[arg-type]
+        self.state = {n: placeholder(Spec(self.dtype, x.shape), n) for n, x in weights.items()}
+
+    def stored(self, name: str) -> Array:
+        """A weight as the model holds it."""
+        data = self.model.tensors[name].data
+        assert data is not None
+        return data.numpy()
+
+    def differentiate(self, *, padded: bool = False) -> Backward:
+        objective = self._attached(self._training, padded=True) if padded else self._objective
+        with emitting(target=self.target):
+            lift = self._lifter()
+            stop = [self._training.tensors[name] for name in self._stop]
+            loss, weight, *moved = lift([objective.loss, objective.weight, *self._moved.values()])
+            derivative = differentiate(
+                [loss],
+                [constant(1, loss.dtype)],
+                [self.state[name] for name in self.parameters],
+                stop=lift(stop),
+                keep=[weight, *moved],
+                rules=self._rules,
+            )
+            loss, weight, *moved = (
+                derivative.forward[y].cast(self.dtype) for y in (loss, weight, *moved)
+            )
+        grads = zip(self.parameters, derivative.grads, strict=True)
+        rows = zip(self.parameters, derivative.rows, strict=True)
+        return Backward(
+            {**self._inputs(objective), self.seed_name: self.seed, self.draw_name: self.draw},
+            loss,
+            weight,
+            {name: gradient for name, gradient in grads if gradient is not None},
+            {name: gradient for name, gradient in rows if gradient is not None},
+            dict(zip(self.statistics, moved, strict=True)),
+        )
+
+    def evaluation(self, *, padded: bool = False) -> tuple[Graph, dict[str, tuple[str, str]]]:
+        """A graph in inference mode, and its outputs for each measure: a mean, and its weight."""
+        objective = self._attached(self._inference, padded=padded)
+        measures = {"loss": (objective.loss, objective.weight)}
+        for name, (total, count) in objective.metrics.items():
+            measures[name] = total / (count + count.equal(0).cast(count.dtype)), count
+        names = {name: (self.unique(name), self.unique(f"{name}_weight")) for name in measures}
+        outputs = {n: y for key in names for n, y in zip(names[key], measures[key], strict=True)}
+        return self._lifted(Graph(self._inputs(objective), outputs)), names
+
+    def prediction(self) -> Graph:
+        return self._lifted(Graph({**self.model.inputs, **self.state}, self._inference.outputs))
+
+    @functools.cached_property
+    def _inference(self) -> Graph:
+        with emitting(target=self.target):
+            return inference_mode(self.model)
+
+    def _attached(self, graph: Graph, *, padded: bool) -> Objective:
+        stop = [graph.tensors[name] for name in self._stop]
+        with emitting(target=self.target), enclosing(self._rules, stop):
+            objective = self._attach(graph, self.loss, rows=self.rows if padded else None)
+        if objective.counts_padding:
+            raise OrtgradError(
+                "The batch is shorter than the model's fixed batch size, and this loss cannot "
+                "leave out the rows that would fill it. Give only whole batches."
+            )
+        return objective
+
+    def _inputs(self, objective: Objective) -> dict[str, Tensor]:
+        targets = {name: target.tensor for name, target in objective.targets.items()}
+        return {**self.model.inputs, **targets, self.rows_name: self.rows, **self.state}
+
+    def _lifted(self, graph: Graph) -> Graph:
+        with emitting(target=self.target):
+            return replace(graph.rewritten(self._lifter()), source=self.model.source)
+
+    def _lifter(self) -> Rewriter:
+        """Trained weights become inputs, and small frozen ones literals, so that they fold."""
+        replacements = {}
+        for name, x in self.model.weights.items():
+            assert x.data is not None
+            if name in self.state:
+                replacements[x] = self.state[name].cast(x.dtype)
+            elif x.is_float and x.data.size <= _LARGEST_LITERAL:
+                replacements[x] = constant(x.data.numpy())
+        return Rewriter(replacements, exact=True)
+
+
+def _chosen(model: Graph, train: Patterns | None, freeze: Patterns | None) -> list[str]:
+    floats = [name for name, x in model.weights.items() if x.is_float]
+    found = find_parameters(model)
+    picked = set(found if train is None else _matches(train, found, floats))
+    picked -= set(_matches(freeze or (), found, floats))
+    if not picked:
+        reason = "train and freeze leave none" if found else "the model has no parameters"
+        raise OrtgradError(
+            f"There is nothing to train: {reason}. `ortgrad inspect` lists the model's weights, "
+            "and train (--train) can name any of them."
+        )
+    return [name for name in floats if name in picked]
+
+
+def _matches(patterns: Patterns, parameters: list[str], floats: list[str]) -> Iterable[str]:
+    """A glob reaches other weights only if it matches no parameter."""
+    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        among = parameters if any(fnmatchcase(name, pattern) for name in parameters) else floats
+        yield from select(pattern, floats, "float weight of the model", globs_over=among)
