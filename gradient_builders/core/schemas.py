@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import onnx
@@ -62,7 +62,7 @@ def to_attribute(name: str, value: Any, schema: Schema | None) -> ir.Attr:
         return value
     formal = schema.attributes.get(name) if schema else None
     if formal:
-        return ir.convenience.convert_attribute(name, value, ir.AttributeType(formal.type.value))
+        return ir.convenience.convert_attribute(name, value, ir.AttributeType(int(cast("int", formal.type))))
     return ir.convenience.convert_attribute(
         name, value, ir.AttributeType.INTS if value == () else None
     )

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from gradient_builders.core import Node, Tensor, op
+from gradient_builders.core.ops import emit
 
 Identity = Callable[[Node], Tensor | None]
 IDENTITIES: dict[str, list[Identity]] = {}
@@ -83,7 +84,7 @@ def _transposes_as_flags(node: Node) -> Tensor | None:
         if (matrix := _matrix_transposed(_input(node, position))) is not None:
             inputs = list(node.inputs)
             inputs[position] = matrix
-            return op.Gemm(*inputs, **{**node.attrs, flag: 1 - node.attr(flag)})
+            return emit("Gemm", inputs, {**node.attrs, flag: 1 - node.attr(flag)}).outputs[0]
     return None
 
 
@@ -96,7 +97,7 @@ def _transposed_product(node: Node) -> Tensor | None:
         return None
     a, b = gemm.inputs
     flags = {"transA": 1 - gemm.attr("transB"), "transB": 1 - gemm.attr("transA")}
-    return op.Gemm(b, a, **{**gemm.attrs, **flags})
+    return emit("Gemm", [b, a], {**gemm.attrs, **flags}).outputs[0]
 
 
 @_identity("MatMul")
