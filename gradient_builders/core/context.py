@@ -73,6 +73,16 @@ class FusionContext(NodeContext):
 
     is_protected: Callable[[Tensor], bool]
 
+    def source(self, tensor: Tensor) -> Tensor:
+        """`tensor`, seen through the copies and idle casts that exporters leave behind."""
+        while (node := self.producer(tensor, "Identity", "Cast")) and (
+            x := node.inputs[0]
+        ) is not None:
+            if x.dtype != tensor.dtype:
+                break
+            tensor = x
+        return tensor
+
     def producer(self, tensor: Tensor | None, *op_types: str, domain: str = "") -> Node | None:
         """The node that makes `tensor`, if it is one of `op_types` and may be bypassed."""
         node = None if tensor is None or self.is_protected(tensor) else tensor.node

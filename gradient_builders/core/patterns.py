@@ -92,7 +92,7 @@ class Call(Pattern):
 
     def matches(self, ctx: FusionContext, tensor: Tensor, bound: Bindings) -> Iterator[Bindings]:
         node = self._producer(ctx, tensor)
-        inputs = [x for x in node.inputs if x is not None] if node else []
+        inputs = [ctx.source(x) for x in node.inputs if x is not None] if node else []
         if len(inputs) != len(self.inputs):
             return
         for order in (inputs, inputs[::-1]) if self.op_type in ("Add", "Mul") else (inputs,):

@@ -62,7 +62,9 @@ def to_attribute(name: str, value: Any, schema: Schema | None) -> ir.Attr:
         return value
     formal = schema.attributes.get(name) if schema else None
     if formal:
-        return ir.convenience.convert_attribute(name, value, ir.AttributeType(int(cast("int", formal.type))))
+        return ir.convenience.convert_attribute(
+            name, value, ir.AttributeType(int(cast("int", formal.type)))
+        )
     return ir.convenience.convert_attribute(
         name, value, ir.AttributeType.INTS if value == () else None
     )
