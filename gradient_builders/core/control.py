@@ -74,7 +74,9 @@ def with_bodies(
         raise OrtgradError(
             f"ortgrad cannot read the subgraphs of {op_type} nodes. Export the model without them."
         )
-    bodies, specs = _TRACERS[op_type](inputs, attrs, **functions)
+    batched = op_type == "Scan" and identity.get("version") == 8
+    tracer: Callable[..., _Traced] = _trace_batched_scan if batched else _TRACERS[op_type]
+    bodies, specs = tracer(inputs, attrs, **functions)
     return emit(op_type, inputs, {**attrs, **bodies}, specs, **identity)
 
 
@@ -88,28 +90,32 @@ def _trace_if(_inputs: object, _attrs: object, **branches: Function) -> _Traced:
 
 
 def _trace_loop(inputs: Sequence[Tensor], _attrs: object, body: Function) -> _Traced:
-    header = [Spec(DataType.INT64, ()), Spec(DataType.BOOL, ())]
-    traced, state = _trace_until_stable(body, header, [x.spec for x in inputs[2:]], [], skip=1)
+    traced, state = _trace_until_stable(body, [x.spec for x in inputs[2:]])
+    # After no iteration, the runtime gives 0 for each size of a stack that is not fixed.
+    slices = (_renamed(y.spec, _is_symbol) for y in traced.outputs[1 + len(state) :])
     trips = dims.fresh()
-    stacked = [_stacked(y.spec, 0, trips) for y in traced.outputs[1 + len(state) :]]
-    return {"body": traced}, state + stacked
+    return {"body": traced}, state + [_stacked(spec, 0, trips) for spec in slices]
 
 
 def _trace_scan(inputs: Sequence[Tensor], attrs: schemas.Attrs, body: Function) -> _Traced:
     count = attrs["num_scan_inputs"]
-    length: dims.Dim = dims.fresh()
-    slices = []
-    for x, axis in zip(inputs[-count:], attrs.get("scan_input_axes", [0] * count), strict=True):
-        shape = list(x.shape) if x.has_rank else None
-        if shape:
-            size = shape.pop(axis)
-            length = size if dims.is_vague(length) else length
-        slices.append(Spec(x.dtype, None if shape is None else tuple(shape)))
-    traced, state = _trace_until_stable(body, [], [x.spec for x in inputs[:-count]], slices, skip=0)
+    pairs = list(zip(inputs[-count:], attrs.get("scan_input_axes", [0] * count), strict=True))
+    lengths = [x.shape[axis] for x, axis in pairs if x.spec.shape]
+    length = min(lengths, key=dims.is_vague, default=dims.fresh())
+    state = [replace(x.spec, value=None) for x in inputs[:-count]]  # Scan's keeps its shape
+    slices = [_sliced(x.spec, axis) for x, axis in pairs]
+    traced = Body.trace(body, [placeholder(spec) for spec in state + slices])
     outputs = traced.outputs[len(state) :]
     axes = attrs.get("scan_output_axes", [0] * len(outputs))
     stacked = [_stacked(y.spec, axis, length) for y, axis in zip(outputs, axes, strict=True)]
     return {"body": traced}, state + stacked
+
+
+def _trace_batched_scan(inputs: Sequence[Tensor], attrs: schemas.Attrs, body: Function) -> _Traced:
+    """Opset 8's Scan takes lengths first, and every tensor has a batch axis."""
+    bodies, specs = _trace_scan([placeholder(_sliced(x.spec, 0)) for x in inputs[1:]], attrs, body)
+    batch = inputs[-1].shape[0] if inputs[-1].spec.shape else dims.fresh()
+    return bodies, [_stacked(spec, 0, batch) for spec in specs]
 
 
 def _trace_sequence_map(inputs: Sequence[Tensor], _attrs: object, body: Function) -> _Traced:
@@ -126,18 +132,16 @@ _TRACERS: dict[str, Callable[..., _Traced]] = {
 }
 
 
-def _trace_until_stable(
-    body: Function, before: list[Spec], state: list[Spec], after: list[Spec], skip: int
-) -> tuple[Body, list[Spec]]:
+def _trace_until_stable(body: Function, state: list[Spec]) -> tuple[Body, list[Spec]]:
     """Trace with what holds for the state in every iteration, found by weakening the first's."""
-    state = [Spec(s.dtype, kind=s.kind) if s.kind != "tensor" else s for s in state]
+    header = [Spec(DataType.INT64, ()), Spec(DataType.BOOL, ())]
     loosened: set[dims.Dim] = set()
     while True:
-        traced = Body.trace(body, [placeholder(spec) for spec in before + state + after])
-        results = traced.outputs[skip : skip + len(state)]
+        traced = Body.trace(body, [placeholder(spec) for spec in header + state])
+        results = traced.outputs[1 : 1 + len(state)]
         weaker = [_weakened(s, y.spec, loosened) for s, y in zip(state, results, strict=True)]
         if weaker == state:
-            return traced, [_renamed(spec, loosened) for spec in state]
+            return traced, [_renamed(spec, loosened.__contains__) for spec in state]
         state = weaker
 
 
@@ -151,11 +155,22 @@ def _weakened(assumed: Spec, result: Spec, loosened: set[dims.Dim]) -> Spec:
     return replace(joined, shape=shape)
 
 
-def _renamed(spec: Spec, these: set[dims.Dim] | None = None) -> Spec:
+def _renamed(spec: Spec, changes: Callable[[dims.Dim], bool] = dims.is_vague) -> Spec:
     """`spec` with new names for sizes that change from one iteration or element to the next."""
-    changes = dims.is_vague if these is None else these.__contains__
     shape = spec.shape and tuple(dims.fresh() if changes(n) else n for n in spec.shape)
-    return Spec(spec.dtype, shape, kind=spec.kind)
+    return replace(spec, shape=shape, value=None)
+
+
+def _is_symbol(size: dims.Dim) -> bool:
+    return not isinstance(size, int)
+
+
+def _sliced(spec: Spec, axis: int) -> Spec:
+    if not spec.shape:
+        return Spec(spec.dtype)
+    shape = list(spec.shape)
+    del shape[axis]
+    return Spec(spec.dtype, tuple(shape))
 
 
 def _stacked(spec: Spec, axis: int, length: dims.Dim) -> Spec:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import hashlib
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
 _MADE_UP = "?"
@@ -135,6 +135,16 @@ def static(shape: Shape | None) -> tuple[int, ...] | None:
         return None
     sizes = tuple(dim for dim in shape if isinstance(dim, int))
     return sizes if len(sizes) == len(shape) else None
+
+
+def follows_from(dim: Dim, known: Collection[Dim]) -> bool:
+    """Whether `dim` is settled by the sizes `known` and those of the model's inputs."""
+    if not isinstance(dim, Symbol) or not is_vague(dim):
+        return True
+    atoms = {atom for size in known for atom in _split(size)[0]}
+    if all(atom in atoms or not atom.startswith(_MADE_UP) for atom in dim.atoms):
+        return True
+    return bool(dim.covers) and all(follows_from(size, known) for size in dim.covers)
 
 
 def differ(a: Shape | None, b: Shape | None) -> bool:

@@ -25,6 +25,8 @@ _Inferred = tuple[DataType, tuple[Dim | None, ...] | None, Kind]
 def infer(
     op_type: str, domain: str, version: int, attrs: Attrs, inputs: Sequence[Spec | None], count: int
 ) -> list[Spec]:
+    if not domain and (container := _container(op_type, attrs, inputs)):
+        return [container]
     specs = _by_shape_rule(op_type, attrs, inputs, count) if not domain else None
     if specs is None:
         known = tuple(spec and (replace(spec, value=None), _small_value(spec)) for spec in inputs)
@@ -38,6 +40,20 @@ def infer(
         if value is not None:
             return [replace(specs[0], value=value)]
     return specs
+
+
+def _container(op_type: str, attrs: Attrs, inputs: Sequence[Spec | None]) -> Spec | None:
+    """A sequence or an optional value. ONNX loses the elements' rank if it was once empty."""
+    first = inputs[0] if inputs else None
+    if op_type == "SequenceEmpty":
+        return Spec(DataType(attrs.get("dtype", DataType.FLOAT)), kind="sequence", empty=True)
+    if op_type == "SequenceInsert" and first and (element := inputs[1]):
+        return first.either(Spec(element.dtype, element.shape, kind="sequence"))
+    if op_type == "Optional" and first is None and "type" in attrs:
+        return Spec(attrs["type"].value.type.dtype, kind="other", empty=True)
+    if op_type == "Optional" and first and first.kind == "tensor":
+        return Spec(first.dtype, first.shape, kind="other")
+    return first if op_type == "Identity" and first and first.kind != "tensor" else None
 
 
 def _by_shape_rule(

@@ -22,6 +22,11 @@ if TYPE_CHECKING:
 
 Target = Literal["cpu", "cuda"]
 
+RANDOM = frozenset(
+    {"Bernoulli", "Dropout", "Multinomial"}
+    | {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
+)
+
 _serials = itertools.count()
 
 
@@ -147,3 +152,10 @@ def nested(nodes: Iterable[Node]) -> Iterator[Node]:
         yield node
         for body in [node.definition] if node.definition else node.bodies:
             yield from nested(body.nodes)
+
+
+def source(x: Tensor) -> Tensor:
+    """The tensor of which `x` is a copy, or `x`."""
+    while x.node and x.node.operator == "Identity" and (copied := x.node.inputs[0]) is not None:
+        x = copied
+    return x

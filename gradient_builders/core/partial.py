@@ -8,6 +8,7 @@ from functools import reduce
 from typing import Self
 
 from gradient_builders.core.ops import full, op, zeros_like
+from gradient_builders.core.sequences import plus
 from gradient_builders.core.spec import DataType
 from gradient_builders.core.tensor import Tensor
 
@@ -110,7 +111,7 @@ def add_all(like: Tensor, contributions: Sequence[Tensor | Partial]) -> Tensor:
     groups: defaultdict[type[Partial], list[Partial]] = defaultdict(list)
     for contribution in contributions:
         if isinstance(contribution, Tensor):
-            total = contribution if total is None else total + contribution
+            total = contribution if total is None else plus(total, contribution)
         else:
             groups[type(contribution)].append(contribution)
     for kind, parts in groups.items():

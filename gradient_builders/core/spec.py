@@ -27,10 +27,11 @@ class Spec:
     # here, so no rule can freeze a weight by accident.
     value: Array | None = field(default=None, compare=False)
     kind: Kind = "tensor"  # a sequence's dtype and shape are those of its elements
+    empty: bool = False  # a sequence or an optional value that is known to hold nothing
 
     def refined(self, other: Spec) -> Spec:
         """This spec with what `other` proves about the shape of the same tensor."""
-        if other.shape is None or other.shape == self.shape:
+        if other.shape is None or other.shape == self.shape or self.empty:
             return self
         if self.shape is None:
             return replace(self, shape=other.shape)
@@ -44,6 +45,8 @@ class Spec:
 
     def either(self, other: Spec) -> Spec:
         """What holds for a tensor that is described by this spec or by `other`."""
+        if self.empty or other.empty:
+            return replace(other if self.empty else self, value=None)
         if self.shape is None or other.shape is None or len(self.shape) != len(other.shape):
             return Spec(self.dtype, None, kind=self.kind)
         pairs = zip(self.shape, other.shape, strict=True)

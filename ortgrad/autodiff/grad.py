@@ -7,9 +7,8 @@ from typing import overload
 
 from gradient_builders.catalogue import RuleBook
 from gradient_builders.core import Rewriter, Tensor, nested, ones_like, topological, zeros_like
-from gradient_builders.core.node import now
+from gradient_builders.core.node import RANDOM, now
 from gradient_builders.errors import OrtgradError
-from ortgrad.autodiff.simplify import RANDOM
 from ortgrad.autodiff.walk import differentiate
 
 _enclosing: ContextVar[tuple[RuleBook | None, Collection[Tensor]]] = ContextVar(

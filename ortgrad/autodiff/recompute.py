@@ -9,8 +9,8 @@ from collections.abc import Collection, Iterable, Sequence
 from itertools import accumulate, pairwise
 
 from gradient_builders.core import Node, Rewriter, Tensor, nested, topological
+from gradient_builders.core.node import RANDOM
 from ortgrad.autodiff.schedule import estimated_bytes, schedule
-from ortgrad.autodiff.simplify import RANDOM
 
 _READS_NO_DATA = ("Shape", "Size")
 

@@ -36,8 +36,6 @@ def call_rule(
     try:
         with emitting(opset=rule.opset):
             returned = invoke(rule.function, ctx, arguments)
-    except MissingRules:
-        raise
     except OrtgradError as error:
         raise _blame(rule, node, f"failed. {error}") from error
     except Exception as error:

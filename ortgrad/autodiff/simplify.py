@@ -3,22 +3,10 @@
 from collections.abc import Sequence
 
 from gradient_builders.core import COMPOSITE, Node, Rewriter, Tensor, constant, emitting
-from gradient_builders.core.node import now, site
+from gradient_builders.core.node import RANDOM, now, site
 from gradient_builders.core.rewrite import inlined
 from ortgrad.autodiff.identities import IDENTITIES
 from ortgrad.graph.write import literal_key
-
-RANDOM = frozenset(
-    [
-        "Bernoulli",
-        "Dropout",
-        "Multinomial",
-        "RandomNormal",
-        "RandomNormalLike",
-        "RandomUniform",
-        "RandomUniformLike",
-    ]
-)
 
 
 def simplifier(*, keep_named: bool = False) -> Rewriter:
@@ -36,7 +24,7 @@ class _Simplifier:
         with emitting(name=node.name.rpartition("/")[0] or node.name, internal=True):
             if node.domain == COMPOSITE:
                 return self._again(inlined(node), start)
-            if node.domain or node.op_type in RANDOM or node.bodies:
+            if node.domain or node.op_type in RANDOM or node.bodies or node.outputs[0].spec.empty:
                 return None
             key = (site().body, _key(node))
             if self._keep_named and any(y.name for y in node.outputs):

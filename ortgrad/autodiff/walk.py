@@ -43,8 +43,12 @@ def differentiate(
     keep: Iterable[Tensor] = (),
     rules: RuleBook | None = None,
     since: int = -1,
+    missing: list[Node] | None = None,
 ) -> Derivative:
-    """Pull `seeds` back from `of` to `wrt`. Nodes older than `since` count as constants."""
+    """Pull `seeds` back from `of` to `wrt`. Nodes older than `since` count as constants.
+
+    Nodes without a rule are an error, unless the caller collects them in `missing`.
+    """
     rules = rules or RuleBook()
     seeded = [(y, seed) for y, seed in zip(of, seeds, strict=True) if seed is not None]
     current = {t: t for t in (*of, *wrt, *stop, *keep, *(seed for _, seed in seeded))}
@@ -65,8 +69,11 @@ def differentiate(
 
     walk = _Walk(activity(), {current[x] for x in stop}, rules)
     walk.run([(current[y], current[seed]) for y, seed in seeded])
-    if walk.missing:
-        raise MissingRules(walk.missing[::-1], _between(walk.missing, wrt, seeded, current))
+    found = [node for nodes in walk.missing.values() for node in nodes]
+    if missing is not None:
+        missing += found
+    elif found:
+        raise MissingRules(found[::-1], _between([*walk.missing][-1], found, wrt, seeded, current))
     grads = [walk.total(current[x]) for x in wrt]
     rows = [walk.rows(current[x]) for x in wrt]
     if not walk.replacements:
@@ -91,12 +98,13 @@ def vjp(
     primals: Sequence[Tensor],
     seeds: Sequence[Tensor | None],
     rules: RuleBook | None = None,
+    missing: list[Node] | None = None,
 ) -> tuple[list[Tensor], list[Tensor | None]]:
     """The outputs of `function(*primals)`, and the gradient of each primal."""
     copies = [op.Identity(x) for x in primals]  # one primal may be computed from another
     since = now()
     outputs = function(*copies)
-    derivative = differentiate(outputs, seeds, copies, rules=rules, since=since)
+    derivative = differentiate(outputs, seeds, copies, rules=rules, since=since, missing=missing)
     return [derivative.forward[y] for y in outputs], derivative.grads
 
 
@@ -105,7 +113,7 @@ class _Walk:
         self._activity, self._stop, self._rules = activity, stop, rules
         self._contributions: defaultdict[Tensor, list[Tensor | Partial]] = defaultdict(list)
         self._totals: dict[Tensor, Tensor] = {}
-        self.missing: list[Node] = []
+        self.missing: dict[Node, list[Node]] = {}  # by the node that is, or holds, them
         self.replacements: dict[Node, Sequence[Tensor]] = {}
 
     def run(self, seeded: Iterable[tuple[Tensor, Tensor]]) -> None:
@@ -136,15 +144,17 @@ class _Walk:
         if all(seed is None for seed in seeds):
             return None
         if rule is None:
-            return self._go_on_without(node, [node])
+            return self._go_on_without(node)
         if rule.materialize_grads:
             pairs = zip(node.outputs, seeds, strict=True)
             seeds = [zeros_like(y) if seed is None and y in outputs else seed for y, seed in pairs]
-        ctx = Context(node, self._needs(node, rule), partial(vjp, rules=self._rules))
-        try:
-            contributions = call_rule(rule, ctx, seeds)
-        except MissingRules as in_subgraph:
-            return self._go_on_without(node, in_subgraph.nodes)
+        inside: list[Node] = []
+        ctx = Context(
+            node, self._needs(node, rule), partial(vjp, rules=self._rules, missing=inside)
+        )
+        contributions = call_rule(rule, ctx, seeds)
+        if inside:  # a body may have been traced several times
+            self.missing[node] = list({inner.name: inner for inner in inside}.values())
         for x, contribution in zip(node.operands, contributions, strict=True):
             if x is not None and contribution is not None:
                 self._contributions[x].append(contribution)
@@ -152,9 +162,9 @@ class _Walk:
             self.replacements[node] = ctx.replacement
         return None
 
-    def _go_on_without(self, node: Node, missing: list[Node]) -> None:
+    def _go_on_without(self, node: Node) -> None:
         """The walk has failed. It goes on only so that the error can name every such node."""
-        self.missing += missing
+        self.missing[node] = [node]
         for x in differentiable_inputs(node, None):
             self._contributions[x].append(x)
 
@@ -168,14 +178,15 @@ class _Walk:
 
 
 def _between(
+    first: Node,
     missing: Sequence[Node],
     wrt: Sequence[Tensor],
     seeded: Sequence[tuple[Tensor, Tensor]],
     current: Mapping[Tensor, Tensor],
 ) -> str:
     """Names one end of a path through the missing nodes on each side."""
-    upstream = {x for node in topological(missing[-1].outputs) for x in node.operands}
+    upstream = {x for node in topological(first.outputs) for x in node.operands}
     source = next((x for x in wrt if current[x] in upstream), wrt[0])
-    sinks = (y for y, _ in seeded if missing[-1] in topological([current[y]]))
+    sinks = (y for y, _ in seeded if first in topological([current[y]]))
     verb = "lies" if len(missing) == 1 else "lie"
     return f", which {verb} between {source.label} and {next(sinks, seeded[0][0]).label}"

@@ -102,6 +102,10 @@ class _Reader:
     def graph(self, graph: ir.Graph, frame: _Frame, *inputs: Tensor | None) -> list[Tensor]:
         formals = [x for x in graph.inputs if not x.is_initializer()]
         frame.values.update(dict.fromkeys(formals) | dict(zip(formals, inputs, strict=False)))
+        for x, given in zip(formals, inputs, strict=False):
+            # A Loop hands its body the index and the condition as vectors, if it asks for those.
+            if given is not None and given.spec.shape == () and x.shape == [1]:
+                frame.values[x] = given.unsqueeze(0)
         for x in graph.initializers.values():
             assert x.const_value is not None
             frame.values[x] = self._stored_tensor(x, x, x.const_value, frame)
@@ -310,7 +314,7 @@ def _spec(value: ir.Value, shape: Sequence[Any] | None = None) -> Spec:
         return Spec(value.dtype or DataType.UNDEFINED, sizes)
     if isinstance(value.type, ir.SequenceType):
         return Spec(value.dtype or DataType.UNDEFINED, sizes, kind="sequence")
-    return Spec(value.dtype or DataType.UNDEFINED, kind="other")
+    return Spec(value.dtype or DataType.UNDEFINED, sizes, kind="other")
 
 
 def _dim(size: int | str | None) -> dims.Dim:

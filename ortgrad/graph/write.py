@@ -137,10 +137,13 @@ class _Writer:
             else schemas.to_attribute(key, value, node.schema)
             for key, value in node.attrs.items()
         ]
+        inputs = [None if x is None else self._value(x) for x in node.inputs]
+        if node.op_type == "Loop":  # its first two inputs are optional, but must be listed
+            inputs += [None] * (2 - len(inputs))
         return ir.Node(
             node.domain,
             node.op_type,
-            [None if x is None else self._value(x) for x in node.inputs],
+            inputs,
             attributes,
             outputs=[self._values[y] for y in tensors],
             overload=self._function(node) if node.definition else "",

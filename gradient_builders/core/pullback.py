@@ -1,0 +1,160 @@
+"""A subgraph's derivative, cut into a forward and a backward half.
+
+The forward half replaces the subgraph, and hands over the tensors that the backward half reads.
+What cannot be handed over is computed again from what can.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+
+from gradient_builders.core import dims
+from gradient_builders.core.context import Context
+from gradient_builders.core.node import RANDOM, Body, Node, nested, now, topological
+from gradient_builders.core.ops import constant, placeholder
+from gradient_builders.core.rewrite import Rewriter, Visit, replay
+from gradient_builders.core.spec import Kind, Spec
+from gradient_builders.core.tensor import Tensor
+from gradient_builders.errors import OrtgradError
+
+# Doing these again costs less than keeping their results.
+_VIEWS = frozenset({"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze"})
+_MEASURES = frozenset({"Shape", "Size", "SequenceLength"})
+
+
+class Pullback:
+    """`body`, differentiated with respect to those of its inputs and captures that are `varied`.
+
+    Attributes:
+        outputs: The body's outputs.
+        seeds: A placeholder for the gradient of each output whose position is `seeded`.
+        grads: The gradient of each input and capture that one reaches.
+    """
+
+    def __init__(
+        self, ctx: Context, body: Body, varied: Collection[Tensor], seeded: Iterable[int]
+    ) -> None:
+        self._inputs, self._since = body.inputs, now()
+        self._outer_sizes = {
+            size
+            for x in ctx.node.operands
+            if x is not None and x.spec.kind == "tensor"
+            for size in x.spec.shape or ()
+        }
+        self.seeds = {i: _seed_for(body.outputs[i]) for i in sorted(seeded)}
+        wrt = [x for x in (*body.inputs, *body.captures) if x in varied]
+
+        def function(*primals: Tensor) -> list[Tensor]:
+            given = dict(zip(wrt, primals, strict=True))
+            return replay(body, [given.get(x, x) for x in body.inputs], given, exact=True)
+
+        seeds = [self.seeds.get(i) for i in range(len(body.outputs))]
+        self.outputs, grads = ctx.vjp(function, wrt, seeds)
+        self.grads = {x: grad for x, grad in zip(wrt, grads, strict=True) if grad is not None}
+
+    @classmethod
+    def repeated(
+        cls, ctx: Context, body: Body, seeded: Iterable[int], state: Mapping[Tensor, int]
+    ) -> "Pullback":
+        """For a loop, whose `state` maps inputs to the positions of the outputs that feed them."""
+        formals = (*body.inputs[: len(ctx.node.inputs)], *ctx.node.captures)
+        varied = {x for x, needed in zip(formals, ctx.needs_input_grad, strict=False) if needed}
+        while True:
+            reached = _downstream(body.nodes, varied, holds_floats)
+            if not (more := {x for x, i in state.items() if body.outputs[i] in reached} - varied):
+                break
+            varied |= more
+        positions = set(seeded)
+        while True:
+            pullback = cls(ctx, body, varied, positions)
+            carried = {i for x, i in state.items() if x in pullback.grads}
+            if carried <= positions:
+                return pullback
+            positions |= carried
+
+    def nodes(self, tensors: Iterable[Tensor], stop: Collection[Tensor] = ()) -> list[Node]:
+        return topological(tensors, since=self._since, stop=stop)
+
+    def is_steady(self, x: Tensor) -> bool:
+        """Whether `x` is proved to have one shape in all iterations, so that it can be stacked."""
+        if x.spec.kind != "tensor" or not x.has_rank:
+            return False
+        return all(dims.follows_from(size, self._outer_sizes) for size in x.shape)
+
+    def changing(self, wanted: Iterable[Tensor], sources: Iterable[Tensor] = ()) -> set[Tensor]:
+        """Of the tensors that lead to `wanted`, those that may differ between iterations."""
+        nodes = self.nodes(wanted)
+        drawn = [y for node in nodes if random_nodes([node]) for y in node.outputs]
+        given = {*self._inputs, *self.seeds.values(), *drawn, *sources}
+        return _downstream(nodes, given, lambda _: True)
+
+    def residuals(
+        self, wanted: Sequence[Tensor], can_keep: Callable[[Tensor], bool]
+    ) -> list[Tensor]:
+        """What computing `wanted` reads of the body's inputs and of the forward half."""
+        forward = self.nodes(self.outputs)
+        known = {*self._inputs, *(y for node in forward for y in node.outputs)}
+        measures = [
+            n for n in self.nodes(wanted) if n.op_type in _MEASURES and n.inputs[0] in known
+        ]
+        kept = {
+            y
+            for node in (*forward, *measures)
+            for y in node.outputs
+            if node.op_type not in _VIEWS and can_keep(y)
+        }
+        constants = self._constants(wanted)
+        backward = self.nodes(wanted, stop={*kept, *constants})
+        if drawn := random_nodes(backward):
+            raise OrtgradError(
+                f"What {drawn[0]} draws cannot be kept for the backward pass, because its shape "
+                "may change, and drawing again would give a wrong gradient. Give the shapes of the "
+                "model's inputs with input_shapes (--input-shape), or draw outside of the subgraph."
+            )
+        read = dict.fromkeys([*(x for node in backward for x in node.operands), *wanted])
+        return [
+            x
+            for x in read
+            if x is not None and x not in constants and (x in kept or x in self._inputs)
+        ]
+
+    def compute(
+        self, wanted: Sequence[Tensor], given: Mapping[Tensor, Tensor], visit: Visit | None = None
+    ) -> list[Tensor]:
+        """Make `wanted` again, here, from stand-ins for inputs, seeds and residuals."""
+        shaped = {old: new.assume(old.spec.shape) for old, new in given.items()}
+        replace = self._constants(wanted) | shaped
+        return Rewriter(replace, visit, exact=True, copy=True, since=self._since)(wanted)
+
+    def _constants(self, wanted: Sequence[Tensor]) -> dict[Tensor, Tensor]:
+        made = (y for node in self.nodes(wanted) for y in node.outputs)
+        return {y: constant(y.value) for y in made if y.value is not None}
+
+
+def holds_floats(x: Tensor) -> bool:
+    return x.is_float or x.spec.kind == "other"
+
+
+def random_nodes(nodes: Iterable[Node]) -> list[Node]:
+    """Those of `nodes`, and of their subgraphs, that may give another result on each run."""
+
+    def is_idle(node: Node) -> bool:
+        training = node.inputs[2] if len(node.inputs) > 2 else None
+        is_off = training is None or (training.value is not None and not training.value.any())
+        return node.op_type == "Dropout" and is_off
+
+    return [node for node in nested(nodes) if node.op_type in RANDOM and not is_idle(node)]
+
+
+def _seed_for(y: Tensor) -> Tensor:
+    """The gradient of an optional value is that of the tensor in it."""
+    kind: Kind = "sequence" if y.spec.kind == "sequence" else "tensor"
+    return placeholder(Spec(y.dtype, y.spec.shape, kind=kind))
+
+
+def _downstream(
+    nodes: Iterable[Node], sources: Iterable[Tensor], passes: Callable[[Tensor], bool]
+) -> set[Tensor]:
+    reached = set(sources)
+    for node in nodes:
+        if not reached.isdisjoint(node.operands):
+            reached.update(filter(passes, node.outputs))
+    return reached
