@@ -1,12 +1,14 @@
 """Opening a model, in whichever form it was given."""
 
 import os
+from pathlib import Path
 from typing import Protocol, runtime_checkable
 
 import onnx
 import onnx_ir as ir
 
 from gradient_builders.errors import OrtgradError, quoted
+from ortgrad.graph.serde import from_proto
 
 
 @runtime_checkable
@@ -32,10 +34,12 @@ def _open(model: ModelLike) -> ir.Model:
     if isinstance(model, Built):
         return model.to_ir()
     if isinstance(model, onnx.ModelProto):
-        return ir.serde.deserialize_model(model)
+        return from_proto(model)
     if isinstance(model, bytes):
-        return ir.serde.deserialize_model(onnx.load_from_string(model))
+        return from_proto(onnx.load_from_string(model))
     try:
-        return ir.load(model, format="protobuf")
+        loaded = from_proto(onnx.load(os.fspath(model), "protobuf", load_external_data=False))
     except OSError as error:
         raise OrtgradError(f"Cannot read {quoted(model)}: {error.strerror}.") from error
+    ir.external_data.set_base_dir(loaded.graph, Path(model).absolute().parent)
+    return loaded

@@ -1,0 +1,77 @@
+"""Protobufs to onnx-ir and back, for models that hold what onnx-ir cannot: maps and sparse tensors.
+
+A map type, such as that of a scikit-learn classifier's output, travels as an opaque type that
+holds its bytes. A sparse tensor becomes a dense one for good.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from onnx import numpy_helper
+
+_MAP = "ortgrad.map"
+
+
+def from_proto(proto: onnx.ModelProto) -> ir.Model:
+    if any(_is_map(t) for t in _types(proto)) or any(map(_has_sparse, _graphs(proto.graph))):
+        original, proto = proto, onnx.ModelProto()
+        proto.CopyFrom(original)
+        for graph in _graphs(proto.graph):
+            _densify(graph)
+        for type_ in filter(_is_map, _types(proto)):
+            name = type_.SerializeToString().hex()
+            type_.CopyFrom(onnx.TypeProto(opaque_type={"domain": _MAP, "name": name}))
+    return ir.serde.deserialize_model(proto)
+
+
+def to_proto(model: ir.Model) -> onnx.ModelProto:
+    proto = ir.serde.serialize_model(model)
+    for type_ in _types(proto):
+        if type_.opaque_type.domain == _MAP:
+            type_.ParseFromString(bytes.fromhex(type_.opaque_type.name))
+    return proto
+
+
+def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+    yield graph
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from _graphs(attribute.g)
+
+
+def _types(proto: onnx.ModelProto) -> list[onnx.TypeProto]:
+    graph = proto.graph
+    return [value.type for value in (*graph.input, *graph.output, *graph.value_info)]
+
+
+def _is_map(type_: onnx.TypeProto) -> bool:
+    return any(t.HasField("map_type") for t in (type_, type_.sequence_type.elem_type))
+
+
+def _sparse_attributes(graph: onnx.GraphProto) -> list[onnx.AttributeProto]:
+    constants = (node for node in graph.node if node.op_type == "Constant")
+    return [a for node in constants for a in node.attribute if a.name == "sparse_value"]
+
+
+def _has_sparse(graph: onnx.GraphProto) -> bool:
+    return bool(graph.sparse_initializer or _sparse_attributes(graph))
+
+
+def _densify(graph: onnx.GraphProto) -> None:
+    graph.initializer.extend(map(_dense, graph.sparse_initializer))
+    del graph.sparse_initializer[:]
+    for attribute in _sparse_attributes(graph):
+        attribute.CopyFrom(onnx.helper.make_attribute("value", _dense(attribute.sparse_tensor)))
+
+
+def _dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
+    values, indices = numpy_helper.to_array(sparse.values), numpy_helper.to_array(sparse.indices)
+    dense = np.zeros(tuple(sparse.dims), values.dtype)
+    if indices.ndim == 2:
+        dense[tuple(indices.T)] = values
+    else:
+        dense.flat[indices] = values
+    return numpy_helper.from_array(dense, sparse.values.name)
