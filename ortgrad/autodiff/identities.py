@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from gradient_builders.core import Node, Tensor, op
+from gradient_builders.core import Node, Tensor, op, vector
 from gradient_builders.core.ops import emit
 
 Identity = Callable[[Node], Tensor | None]
@@ -69,6 +69,17 @@ def _times_one(node: Node) -> Tensor | None:
         if one is not None and (one == 1).all() and other.same_shape(node.outputs[0]):
             return other
     return None
+
+
+@_identity("Pad")
+def _pads_for_every_axis(node: Node) -> Tensor | None:
+    """The runtime moves a Transpose through a Pad as if that had no `axes`, and then fails."""
+    x, pads = _input(node), _input(node, 1)
+    if len(node.inputs) < 4 or not x.has_rank or (axes := _input(node, 3).value) is None:
+        return None
+    places = [int(axis) % x.rank + side for side in (0, x.rank) for axis in axes]
+    sources = [places.index(i) if i in places else -1 for i in range(2 * x.rank)]
+    return op.Pad(x, op.Gather(vector([pads, 0]), sources), node.inputs[2], **node.attrs)
 
 
 def _matrix_transposed(x: Tensor) -> Tensor | None:
