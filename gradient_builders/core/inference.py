@@ -27,7 +27,7 @@ def infer(
 ) -> list[Spec]:
     if not domain and (container := _container(op_type, attrs, inputs)):
         return [container]
-    specs = _by_shape_rule(op_type, attrs, inputs, count) if not domain else None
+    specs = _by_shape_rule(f"{domain}::{op_type}" if domain else op_type, attrs, inputs, count)
     if specs is None:
         known = tuple(spec and (replace(spec, value=None), _small_value(spec)) for spec in inputs)
         inferred = _by_onnx(op_type, domain, version, tuple(attrs.items()), known, count)

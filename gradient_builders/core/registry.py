@@ -125,7 +125,7 @@ def lowering(*op_types: str, domain: str = "", when: When = "differentiated") ->
     return _lowering(op_types, domain, when, range(1 if domain else OPSET, 10_000))
 
 
-def upgrade(*op_types: str, before: int, since: int = 1) -> Callable[[F], F]:
+def upgrade(*op_types: str, since: int = 1, before: int = 10_000) -> Callable[[F], F]:
     """Register how to say in opset 21 what an operator meant in opsets `since` to `before - 1`."""
     return _lowering(op_types, "", "read", range(since, before))
 
@@ -197,6 +197,15 @@ def invoke(function: Callable[..., Any], ctx: NodeContext, arguments: Sequence[A
         if (value := ctx.node.attr(name)) is not None or not has_default:
             keywords[name] = value
     return function(ctx, *arguments, **keywords)
+
+
+def names_all_of(function: Callable[..., Any], node: Node) -> bool:
+    """Whether a lowering has a parameter for each input and attribute that `node` has."""
+    try:
+        inspect.signature(function).bind_partial(None, *node.inputs, **node.attrs)
+    except TypeError:
+        return False
+    return True
 
 
 @cache

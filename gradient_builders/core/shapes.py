@@ -195,6 +195,11 @@ def _matmul(_: Attrs, a: Spec, b: Spec) -> Shape | None:
     return dims.broadcast_shapes([_shape(a)[:-2], b.shape[:-2]]) + _shape(a)[-2:-1] + columns
 
 
+@_shape_rule("com.microsoft::MatMulNBits")
+def _packed_matmul(attrs: Attrs, x: Spec, *_: Spec | None) -> Shape:
+    return (*_shape(x)[:-1], attrs["N"])
+
+
 @_shape_rule("Einsum")
 def _einsum(attrs: Attrs, *operands: Spec) -> Shape | None:
     terms, arrow, result = attrs["equation"].replace(" ", "").partition("->")

@@ -16,6 +16,10 @@ DataType = ir.DataType
 Kind = Literal["tensor", "sequence", "other"]
 
 FLOATS = frozenset({DataType.FLOAT16, DataType.BFLOAT16, DataType.FLOAT, DataType.DOUBLE})
+QUANTIZED = frozenset(
+    {t for t in DataType if (t.is_integer() or t.is_floating_point()) and t.bitwidth <= 16} - FLOATS
+)
+"""The narrow types in which quantized numbers are held."""
 
 
 @dataclass(frozen=True, slots=True)

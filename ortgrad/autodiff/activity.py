@@ -3,7 +3,11 @@
 from collections.abc import Collection, Iterable, Sequence
 
 from gradient_builders.catalogue import Rule, RuleBook
-from gradient_builders.core import Node, Tensor
+from gradient_builders.core import DataType, Node, Tensor
+from gradient_builders.core.spec import QUANTIZED
+from gradient_builders.errors import OrtgradError
+
+_SIZES_AND_PLACES = ("Shape", "Size", "ArgMax", "ArgMin", "NonZero")
 
 
 def carries_gradient(tensor: Tensor | None) -> bool:
@@ -51,3 +55,41 @@ class Activity:
                 useful.update(inputs)
                 self.path.append(node)
         self.path.reverse()
+
+
+def refuse_lost_gradients(
+    nodes: Sequence[Node],
+    of: Iterable[Tensor],
+    varied: Collection[Tensor],
+    stop: Collection[Tensor],
+    rules: RuleBook,
+) -> None:
+    """Raise if `of` depends on quantized `varied` tensors by a way that no fusion has bridged.
+
+    The walk would see only integers there, and call the gradient zero.
+    """
+    quantizer: dict[Tensor, Node] = {}
+    for node in nodes:
+        rule = rules.rule(node)
+        positions = range(len(node.operands)) if rule is None or rule.wrt is None else rule.wrt
+        inputs = [x for i, x in enumerate(node.operands) if x is not None and i in positions]
+        cause = next((quantizer[x] for x in inputs if x in quantizer), None)
+        for i, y in enumerate(node.outputs):
+            if y in stop or (rule and i in rule.nondifferentiable_outputs):
+                continue
+            if cause and y.dtype != DataType.BOOL and node.op_type not in _SIZES_AND_PLACES:
+                quantizer[y] = cause
+            elif _quantizes(node, y) and any(x in varied and x not in stop for x in inputs):
+                quantizer[y] = node
+    for y in of:
+        if y in quantizer:
+            raise OrtgradError(
+                f"{y.label} depends on what {quantizer[y]} quantizes, through operators on "
+                "integers that ortgrad cannot pass a gradient through. Quantize the model in the "
+                "QDQ format, or name that node's input in stop to treat it as a constant."
+            )
+
+
+def _quantizes(node: Node, y: Tensor) -> bool:
+    """A plain cast to integers does not: it is a step function, whose gradient is truly zero."""
+    return y.dtype in QUANTIZED and not (node.op_type.startswith("Cast") and y.dtype.is_integer())

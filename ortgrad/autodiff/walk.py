@@ -20,7 +20,12 @@ from gradient_builders.core import (
 )
 from gradient_builders.core.node import now
 from gradient_builders.core.partial import add_all
-from ortgrad.autodiff.activity import Activity, differentiable_inputs, differentiable_outputs
+from ortgrad.autodiff.activity import (
+    Activity,
+    differentiable_inputs,
+    differentiable_outputs,
+    refuse_lost_gradients,
+)
 from ortgrad.autodiff.prepare import Lowerer, fuser
 from ortgrad.autodiff.rule_call import MissingRules, call_rule
 
@@ -67,7 +72,10 @@ def differentiate(
         if not lowerer.changed:
             break
 
-    walk = _Walk(activity(), {current[x] for x in stop}, rules)
+    active, stops = activity(), {current[x] for x in stop}
+    ends = [current[y] for y, _ in seeded]
+    refuse_lost_gradients(topological(ends, since=since), ends, active.varied, stops, rules)
+    walk = _Walk(active, stops, rules)
     walk.run([(current[y], current[seed]) for y, seed in seeded])
     found = [node for nodes in walk.missing.values() for node in nodes]
     if missing is not None:

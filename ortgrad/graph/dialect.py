@@ -3,10 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from gradient_builders.catalogue import RuleBook
 from gradient_builders.core import (
     DataType,
     Node,
     NodeContext,
+    Rewriter,
     Tensor,
     emitting,
     op,
@@ -14,15 +16,20 @@ from gradient_builders.core import (
     topological,
 )
 from gradient_builders.core.node import now
-from gradient_builders.core.registry import Lowering, invoke
+from gradient_builders.core.registry import LOWERINGS, Lowering, invoke, lowerings_of, names_all_of
 from gradient_builders.errors import OrtgradError
 
 Outputs = Sequence[Tensor | None]
+
+NEWEST_OPSET = 29
+"""Up to here, a test holds each change of an operator against its upgrade."""
 
 
 def apply_lowerings(node: Node, lowerings: Sequence[Lowering]) -> Outputs | None:
     """The outputs of `node` by the first of `lowerings` that applies."""
     for lowering in lowerings:
+        if node.domain == "com.microsoft" and not names_all_of(lowering.function, node):
+            continue  # the runtime's operators gain options with every release
         outputs = stand_in(node, lambda: invoke(lowering.function, NodeContext(node), node.inputs))  # noqa: B023
         if outputs is not None:
             return outputs
@@ -50,15 +57,83 @@ def stand_in(node: Node, make: Callable[[], Any]) -> Outputs | None:
         return [None if y is None else op.Identity(y) for y in outputs]
 
 
-def hand_over_identity(node: Node, outputs: Outputs) -> None:
-    """Let the node that does the work of an upgraded `node` take its name, and so its rule."""
-    made = topological(outputs, since=node.serial)
-    heirs = [new for new in made if new.op_type == node.op_type] or made
-    heirs[-1].name, heirs[-1].internal = node.name, node.internal
+def settled(
+    node: Node, rules: RuleBook, expand: Callable[[Node], Outputs | None]
+) -> Outputs | None:
+    """Bring a new node into the dialect. None means that it stays, perhaps relabelled.
+
+    `expand` says a node by the definition in its schema.
+    """
+    outputs = _upgraded(node, rules)
+    if outputs is None:
+        _relabel(node, rules)
+        if rules.users_rule(node):
+            return None
+        is_foreign = bool(node.domain) or node.version != schemas.OPSET
+        due = [entry for entry in lowerings_of(node) if is_foreign or entry.when == "read"]
+        outputs = apply_lowerings(node, due)
+        if outputs is None:
+            return expand(node) if is_foreign else None
+    rewrite = Rewriter(
+        visit=lambda new, _: settled(new, rules, expand), exact=True, since=node.serial
+    )
+    rewrite(y for y in outputs if y is not None)
+    return [None if y is None else rewrite[y] for y in outputs]
 
 
-def fits_dialect(node: Node) -> bool:
-    """Whether a standard node of another opset, with no upgrade, means the same in opset 21."""
+def _upgraded(node: Node, rules: RuleBook) -> Outputs | None:
+    if node.domain or (node.version > schemas.OPSET and rules.users_rule(node)):
+        return None
+    upgrades = [entry for entry in lowerings_of(node) if schemas.OPSET not in entry.opsets]
+    outputs = apply_lowerings(node, upgrades)
+    if outputs is not None and node.version < schemas.OPSET:
+        # The node that now does the work takes the name, and so a user's rule.
+        made = topological(outputs, since=node.serial)
+        kin = (node.op_type, "ScatterElements", "Resize")  # the last two have been renamed
+        heir = ([new for new in made if new.op_type in kin] or made)[-1]
+        heir.name, heir.internal = node.name, node.internal
+    return outputs
+
+
+def _relabel(node: Node, rules: RuleBook) -> None:
+    """Move a standard node that has no upgrade to opset 21, if it means the same there."""
+    if node.domain or node.version == schemas.OPSET:
+        return
+    theirs = node.schema
+    if theirs is None:
+        is_known = ("", node.op_type) in LOWERINGS or rules.users_rule(node)
+        if schemas.find(node.op_type) or not is_known:
+            raise OrtgradError(
+                f"{node} is not an operator of opset {node.version}. "
+                "Export the model again with standard operators."
+            )
+        node.version = schemas.OPSET  # one that the runtime keeps in the default domain
+    elif _has_changed_unseen(theirs):
+        raise OrtgradError(
+            f"{node} changed in opset {theirs.since_version}, and this ortgrad knows opsets up to "
+            f"{NEWEST_OPSET}. Upgrade ortgrad, or export the model with an older opset."
+        )
+    elif _fits_dialect(node):
+        known = schemas.defaults(node.op_type, "", schemas.OPSET)
+        node.attrs = {name: value for name, value in node.attrs.items() if name in known}
+        node.version = schemas.OPSET
+    elif node.version < schemas.OPSET:
+        raise OrtgradError(
+            f"ortgrad cannot bring {node} from opset {node.version} to opset {schemas.OPSET}. "
+            "Export the model with a newer opset."
+        )
+
+
+def _has_changed_unseen(schema: schemas.Schema) -> bool:
+    """Whether an installed onnx that is newer than ortgrad describes an operator anew."""
+    seen = schemas.find(schema.name, "", NEWEST_OPSET)
+    if schema.since_version <= NEWEST_OPSET or seen is None:
+        return False
+    return schema.doc != seen.doc or schema.attributes.keys() != seen.attributes.keys()
+
+
+def _fits_dialect(node: Node) -> bool:
+    """Whether opset 21 has the node's operator, with its attributes and types."""
     ours, theirs = schemas.find(node.op_type), node.schema
     if ours is None or theirs is None or ours.deprecated:
         return False
@@ -69,22 +144,20 @@ def fits_dialect(node: Node) -> bool:
         name not in ours.attributes and v != defaults.get(name) for name, v in node.attrs.items()
     ):
         return False
-    if node.version < schemas.OPSET:
-        return True
-    allowed = {
-        kind for constraint in ours.type_constraints for kind in constraint.allowed_type_strs
-    }
-    allowed |= {formal.type_str for formal in (*ours.inputs, *ours.outputs)}
-    tensors = [t for t in (*node.inputs, *node.outputs) if t is not None]
-    return len(node.inputs) <= ours.max_input and all(_type(t.dtype) in allowed for t in tensors)
+    return node.version < schemas.OPSET or _types_fit(node, ours)
 
 
-def _type(dtype: DataType) -> str:
-    return f"tensor({dtype.name.lower()})"
-
-
-def relabel(node: Node) -> None:
-    """Move a node that nothing reads yet, and that `fits_dialect`, to opset 21."""
-    known = schemas.defaults(node.op_type, "", schemas.OPSET)
-    node.attrs = {name: value for name, value in node.attrs.items() if name in known}
-    node.version = schemas.OPSET
+def _types_fit(node: Node, schema: schemas.Schema) -> bool:
+    allowed = {c.type_param_str: c.allowed_type_strs for c in schema.type_constraints}
+    bound: dict[str, DataType] = {}
+    for tensors, formals in ((node.inputs, schema.inputs), (node.outputs, schema.outputs)):
+        for position, x in enumerate(tensors):
+            formal = formals[min(position, len(formals) - 1)]
+            if x is None or x.spec.kind != "tensor":
+                continue
+            kinds = allowed.get(formal.type_str, [formal.type_str])
+            if not any(f"tensor({x.dtype.name.lower()})" in kind for kind in kinds):
+                return False
+            if formal.is_homogeneous and bound.setdefault(formal.type_str, x.dtype) != x.dtype:
+                return False
+    return len(node.inputs) <= schema.max_input

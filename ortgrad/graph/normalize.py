@@ -5,17 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 
 from gradient_builders.catalogue import RuleBook
 from gradient_builders.core import (
     DataType,
     Node,
-    Rewriter,
     Spec,
     Tensor,
     constant,
@@ -30,10 +28,11 @@ from gradient_builders.core import (
 )
 from gradient_builders.core.node import now
 from gradient_builders.core.ops import emit
-from gradient_builders.core.registry import canonical_domain, lowerings_of
+from gradient_builders.core.registry import canonical_domain
 from gradient_builders.core.spec import FLOATS
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.graph import dialect
+from ortgrad.graph.definitions import schema_function
 from ortgrad.graph.dialect import Outputs
 from ortgrad.graph.graph import Graph, Origin
 from ortgrad.graph.names import Namer, select
@@ -163,7 +162,10 @@ class _Reader:
             _adopt(source, outputs, start, frame)
             if domain:
                 self.origins |= {f"{name}.{key}": (source, key) for key in attrs}
-            outputs = self._settle(node) or outputs
+            for value, result in zip(source.outputs, node.outputs, strict=False):
+                if value.name and not value.uses() and not value.is_graph_output():
+                    result.name = None  # so that a lowering need not compute it
+            outputs = dialect.settled(node, self.rules, self.expand) or outputs
         _adopt(source, outputs, start, frame)
         return outputs
 
@@ -203,83 +205,15 @@ class _Reader:
 
         return control.call(function.name, inputs, inner.arguments, definition, **identity).outputs
 
-    def _settle(self, node: Node, _original: Node | None = None) -> Outputs | None:
-        """Bring a new node into the dialect. None means that it stays, perhaps relabelled."""
-        lowerings = lowerings_of(node)
-        upgrades = [
-            entry for entry in lowerings if schemas.OPSET not in entry.opsets and not node.domain
-        ]
-        if outputs := dialect.apply_lowerings(node, upgrades):
-            dialect.hand_over_identity(node, outputs)
-            return self._settle_all(outputs, node)
-        if not node.domain and node.version != schemas.OPSET:
-            if dialect.fits_dialect(node):
-                dialect.relabel(node)
-            elif node.version < schemas.OPSET or node.schema is None:
-                raise OrtgradError(
-                    f"{node} is not an operator of opset {node.version} that ortgrad can bring to "
-                    f"opset {schemas.OPSET}. Export the model with a newer opset."
-                )
-        if self.rules.users_rule(node):
-            return None
-        foreign = bool(node.domain) or node.version != schemas.OPSET
-        due = [entry for entry in lowerings_of(node) if foreign or entry.when == "read"]
-        if outputs := dialect.apply_lowerings(node, due):
-            return self._settle_all(outputs, node)
-        return self.expand(node) if foreign else None
-
-    def _settle_all(self, outputs: Outputs, replaced: Node) -> Outputs:
-        rewrite = Rewriter(visit=self._settle, exact=True, since=replaced.serial)
-        rewrite(y for y in outputs if y is not None)
-        return [None if y is None else rewrite[y] for y in outputs]
-
     def expand(self, node: Node) -> Outputs | None:
-        proto = _schema_function(node)
-        if proto is None:
+        function = schema_function(node)
+        if function is None:
             return None
-        del proto.output[len(node.outputs) :]  # a body computes only the outputs that are asked for
-        function = ir.serde.deserialize_function(proto)
         arguments = {**schemas.defaults(node.op_type, node.domain, node.version), **node.attrs}
         frame = _Frame(
             _opsets(function.opset_imports), f"{node.name}/", arguments, has_weights=False
         )
         return dialect.stand_in(node, lambda: self.graph(function.graph, frame, *node.inputs))
-
-
-def _schema_function(node: Node) -> onnx.FunctionProto | None:
-    schema: Any = node.schema
-    if schema is None:
-        return None
-    if schema.has_function:
-        version = _nearest(schema.function_opset_versions)
-        body = schema.get_function_with_opset_version(version)
-        return cast("onnx.FunctionProto", onnx.FunctionProto.FromString(body))
-    if not schema.has_context_dependent_function:
-        return None
-    inputs = ["" if x is None else f"in{i}" for i, x in enumerate(node.inputs)]
-    outputs = ["" if y.name == "" else f"out{i}" for i, y in enumerate(node.outputs)]
-    call = onnx.helper.make_node(node.op_type, inputs, outputs)
-    for name, value in node.attrs.items():
-        call.attribute.append(
-            ir.serde.serialize_attribute(schemas.to_attribute(name, value, schema))
-        )
-    types = [onnx.TypeProto() if x is None else _type_proto(x) for x in node.inputs]
-    body = schema.get_context_dependent_function_with_opset_version(
-        _nearest(schema.context_dependent_function_opset_versions),
-        call.SerializeToString(),
-        [proto.SerializeToString() for proto in types],
-    )
-    proto: onnx.FunctionProto = onnx.FunctionProto.FromString(body)
-    return proto if proto.node else None
-
-
-def _nearest(versions: Sequence[int]) -> int:
-    return min(versions, key=lambda version: abs(version - schemas.OPSET))
-
-
-def _type_proto(x: Tensor) -> onnx.TypeProto:
-    shape = [n if isinstance(n, int) else None for n in x.shape] if x.has_rank else None
-    return onnx.helper.make_tensor_type_proto(x.dtype, shape)
 
 
 def _attributes(node: ir.Node, frame: _Frame) -> dict[str, Any]:

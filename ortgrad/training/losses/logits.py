@@ -18,6 +18,9 @@ def class_logits(y: Tensor, axis: int) -> Tensor:
     last = _source(y, _COPIES)
     if last and last.op_type == "Softmax" and last.attr("axis") % y.rank == axis:
         logits: Tensor | None = _operand(last)
+    elif last and last.op_type == "Sigmoid" and _is_mirrored(scores := _operand(last)):
+        # The same probabilities, with gradients that keep the rows opposite and so their sum at 1.
+        logits = (scores - op.Gather(scores, [1, 0], axis=1)) / 4
     else:
         logits = _logarithm(_before_normalising(y))
     return widened(y) if logits is None else _announced(y, logits)
@@ -75,6 +78,16 @@ def _logarithm(y: Tensor) -> Tensor | None:
         moved = node.op_type not in _COPIES
         return op[node.op_type](inner, *node.inputs[1:], **node.attrs) if moved else inner
     return None
+
+
+def _is_mirrored(scores: Tensor) -> bool:
+    """Whether these are `-z` and `z`, as scikit-learn's binary classifiers are exported."""
+    linear = _source(scores, _COPIES)
+    if linear is None or linear.op_type != "Gemm" or not linear.attr("transB"):
+        return False
+    stored = [_operand(linear, i).data for i in range(1, len(linear.inputs))]
+    pairs = [x.numpy() for x in stored if x is not None and tuple(x.shape.numpy())[:1] == (2,)]
+    return len(pairs) == len(stored) and all((first == -second).all() for first, second in pairs)
 
 
 def _before_normalising(y: Tensor) -> Tensor:
