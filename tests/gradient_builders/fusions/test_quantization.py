@@ -91,15 +91,6 @@ def test_integers_that_are_moved_on_the_way():
     assert_close(dx, seed.T, 1e-6)
 
 
-def test_integers_that_a_branch_reads():
-    body = """q = QuantizeLinear(x, s, z)
-    top = ReduceMax<keepdims = 0>(x) flag = Greater(top, s) y = If(flag) <
-        then_branch = a () => (float[2, 4] u) { u = DequantizeLinear(q, s, z) },
-        else_branch = b () => (float[2, 4] v) { v = Neg(x) }>"""
-    seed, dx = gradients(model_of(body, X, s=f32(0.1), z=u8(128)), {"x": X})
-    assert_close(dx, seed, 1e-6)
-
-
 W = RNG(0).integers(-60, 60, (4, 3)).astype(np.int8)
 W_SCALE, W_ZERO = f32([0.01, 0.02, 0.03]), np.array([1, -2, 0], np.int8)
 DYNAMIC = "q, s, z = DynamicQuantizeLinear(x) "
@@ -187,6 +178,10 @@ UNKNOWN = """q = QuantizeLinear(x, s, z)
         "q = QuantizeLinear(x, s, z) t = Max(q, z) y = DequantizeLinear(t, s, z)",
         "q = QuantizeLinear(x, s, z) t = Cast<to = 7>(q) y = Cast<to = 1>(t)",
         DYNAMIC.replace("s, z", "a, b") + "y = CastLike(q, x)",
+        """q = QuantizeLinear(x, s, z) top = ReduceMax<keepdims = 0>(x) flag = Greater(top, s)
+        y = If(flag) <
+            then_branch = a () => (float[2, 4] u) { u = DequantizeLinear(q, s, z) },
+            else_branch = b () => (float[2, 4] v) { v = Neg(x) }>""",
         """top = ReduceMax<keepdims = 0>(x) flag = Greater(top, s) q = If(flag) <
             then_branch = a () => (uint8[2, 4] u) { u = QuantizeLinear(x, s, z) },
             else_branch = b () => (uint8[2, 4] v) { v = QuantizeLinear(x, s) }>
