@@ -5,16 +5,24 @@ from typing import TYPE_CHECKING, Any
 
 # Names load on first use, so that `ortgrad --help` does not wait for onnx and its runtime.
 _HOMES = {
+    "Function": "ortgrad.function.function",
+    "GradientCheck": "ortgrad.check.report",
+    "GradientCheckError": "ortgrad.check.report",
     "GradientGraph": "ortgrad.autodiff.gradient_graph",
     "OrtgradError": "gradient_builders.errors",
     "Rule": "gradient_builders.catalogue",
     "Tensor": "gradient_builders.core",
     "Trainer": "ortgrad.trainer.trainer",
-    "optim": "ortgrad.optim",
+    "check_gradients": "ortgrad.check.gradients",
     "grad": "ortgrad.autodiff.grad",
     "gradient_graph": "ortgrad.autodiff.gradient_graph",
+    "hvp": "ortgrad.autodiff.transforms",
+    "jacobian": "ortgrad.autodiff.transforms",
+    "jvp": "ortgrad.autodiff.transforms",
+    "load_rules": "ortgrad.rule_files",
     "losses": "ortgrad.losses",
     "op": "gradient_builders.core",
+    "optim": "ortgrad.optim",
     "register_gradient": "gradient_builders.catalogue",
 }
 
@@ -29,6 +37,14 @@ if TYPE_CHECKING:
     from ortgrad.autodiff.grad import grad as grad
     from ortgrad.autodiff.gradient_graph import GradientGraph as GradientGraph
     from ortgrad.autodiff.gradient_graph import gradient_graph as gradient_graph
+    from ortgrad.autodiff.transforms import hvp as hvp
+    from ortgrad.autodiff.transforms import jacobian as jacobian
+    from ortgrad.autodiff.transforms import jvp as jvp
+    from ortgrad.check.gradients import check_gradients as check_gradients
+    from ortgrad.check.report import GradientCheck as GradientCheck
+    from ortgrad.check.report import GradientCheckError as GradientCheckError
+    from ortgrad.function.function import Function as Function
+    from ortgrad.rule_files import load_rules as load_rules
     from ortgrad.trainer.trainer import Trainer as Trainer
 else:
     __all__ = sorted(_HOMES)

@@ -1,4 +1,5 @@
 import os
+from unittest import mock
 
 import pytest
 
@@ -16,3 +17,12 @@ def pytest_addoption(parser):
 def device(request):
     """The name of the device under test, as users give it."""
     return request.config.getoption("--device")
+
+
+@pytest.fixture
+def own_registry():
+    """What a test gives to `register_gradient` is forgotten after it."""
+    from gradient_builders.core.registry import USER_RULES
+
+    with mock.patch.dict(USER_RULES):
+        yield

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, cast
+from typing import Any, cast
 
 from gradient_builders.core import ops, schemas
 from gradient_builders.core.node import Node, Target, site
@@ -17,7 +17,10 @@ Vjp = Callable[
 @dataclass
 class NodeContext:
     node: Node
-    op: ClassVar[ops.Operators] = ops.op
+
+    @property
+    def op(self) -> ops.Operators:
+        return ops.op
 
     @property
     def inputs(self) -> tuple[Tensor, ...]:
@@ -56,7 +59,14 @@ class Context(NodeContext):
     vjp: Vjp
     """`outputs, gradients = vjp(function, primals, seeds)` differentiates `function(*primals)`."""
 
+    opset: int = schemas.OPSET
+    """The one that `ctx.op` speaks."""
+
     replacement: Sequence[Tensor] | None = field(default=None, init=False)
+
+    @property
+    def op(self) -> ops.Operators:
+        return ops.Operators(self.opset)
 
     def replace_outputs(self, outputs: Sequence[Tensor]) -> None:
         """Have the forward pass use `outputs`, which the rule has computed again from the inputs.

@@ -42,7 +42,6 @@ class Site:
     name: str = ""  # the prefix of their names
     internal: bool = False  # whether they are ortgrad's own work, which users' rules leave alone
     target: Target = "cpu"
-    opset: int = schemas.OPSET  # the one that `op` speaks
     body: int | None = None  # tells apart the subgraph being traced, if any
 
 

@@ -128,8 +128,8 @@ class Operator:
     With `outputs=n` the result is a tuple. `domain=` and `version=` name a custom operator.
     """
 
-    def __init__(self, op_type: str) -> None:
-        self._op_type = op_type
+    def __init__(self, op_type: str, opset: int = OPSET) -> None:
+        self._op_type, self._opset = op_type, opset
 
     @overload
     def __call__(self, *inputs: Operand | None, outputs: None = None, **attrs: Any) -> Tensor: ...
@@ -139,7 +139,7 @@ class Operator:
     ) -> tuple[Tensor, ...]: ...
     def __call__(self, *inputs: Operand | None, outputs: int | None = None, **attrs: Any) -> Any:
         domain = attrs.pop("domain", "")
-        version = attrs.pop("version", 1 if domain else site().opset)
+        version = attrs.pop("version", 1 if domain else self._opset)
         given = {name: schemas.hashable(v) for name, v in attrs.items() if v is not None}
         key = (self._op_type, domain, version)
         if not domain:
@@ -195,13 +195,16 @@ def _as_tensors(inputs: Sequence[Any], variables: Sequence[str]) -> list[Tensor 
 class Operators:
     """Every ONNX operator, by name: `op.Relu(x)` or `op["Relu"](x)`."""
 
+    def __init__(self, opset: int = OPSET) -> None:
+        self._opset = opset
+
     def __getitem__(self, op_type: str) -> Operator:
-        return Operator(op_type)
+        return Operator(op_type, self._opset)
 
     def __getattr__(self, op_type: str) -> Operator:
         if op_type.startswith("_"):
             raise AttributeError(op_type)
-        return Operator(op_type)
+        return Operator(op_type, self._opset)
 
 
 op = Operators()

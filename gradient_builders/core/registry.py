@@ -162,8 +162,20 @@ class RuleBook:
     """The rules in force for one call: a node's own, its operator's, a registered one, ours."""
 
     def __init__(self, rules: Rules | None = None, node_rules: Rules | None = None) -> None:
-        self._by_operator = USER_RULES | {_key(k): _as_rule(r) for k, r in (rules or {}).items()}
+        given = {_key(operator): _as_rule(rule) for operator, rule in (rules or {}).items()}
+        self._by_operator = USER_RULES | given
+        self.operators = [f"{domain}::{name}" if domain else name for domain, name in given]
         self._by_node = {name: _as_rule(rule) for name, rule in (node_rules or {}).items()}
+        # The names refer to the first model that is read with these rules.
+        self.has_unresolved_names = bool(given or self._by_node)
+
+    @property
+    def node_names(self) -> Collection[str]:
+        return self._by_node.keys()
+
+    def expand_glob(self, pattern: str, names: Collection[str]) -> None:
+        """Give the rule of `pattern` to those of `names` that have none of their own."""
+        self._by_node = dict.fromkeys(names, self._by_node.pop(pattern)) | self._by_node
 
     def users_rule(self, node: Node) -> Rule | None:
         return None if node.internal else self.users_rule_for(node.domain, node.op_type, node.name)
@@ -172,7 +184,9 @@ class RuleBook:
         return self._by_node.get(name) or self._by_operator.get((domain, op_type))
 
     def rule(self, node: Node) -> Rule | None:
-        return self.users_rule(node) or RULES.get((node.domain, node.op_type))
+        # The last is for a custom operator that a rule emits.
+        key = (node.domain, node.op_type)
+        return self.users_rule(node) or RULES.get(key) or self._by_operator.get(key)
 
 
 def _key(operator: str | Key) -> Key:

@@ -45,11 +45,17 @@ def grad(
                 f"ortgrad.grad takes symbolic float tensors, such as a loss gets, not {tensor!r}. "
                 "For arrays, use ortgrad.Function."
             )
-    rules, stop = _enclosing.get()
-    originals = [t for node in topological([y]) for t in node.outputs]
-    start = now()
     seed = ones_like(y) if seed is None else seed.cast(y.dtype).expand_like(y)
-    derivative = differentiate([y], [seed], xs, stop=stop, keep=originals, rules=rules)
+    grads = pull_back([y], [seed], xs)
+    return grads if isinstance(x, Sequence) else grads[0]
+
+
+def pull_back(ys: Sequence[Tensor], seeds: Sequence[Tensor], xs: Sequence[Tensor]) -> list[Tensor]:
+    """The gradient of each of `xs`, in terms of the forward pass just as the caller has it."""
+    rules, stop = _enclosing.get()
+    originals = [t for node in topological([*ys, *seeds]) for t in node.outputs]
+    start = now()
+    derivative = differentiate(ys, seeds, xs, stop=stop, keep=originals, rules=rules)
 
     # Fusing and lowering made copies of the forward pass. The outer differentiation knows only the
     # caller's tensors, and would miss a `stop` or a `wrt` among the copies.
@@ -64,7 +70,7 @@ def grad(
     for node in nested(topological(grads, since=start)):
         if node.op_type in RANDOM:
             raise OrtgradError(
-                f"ortgrad.grad would have to draw the random numbers of {node} a second time. "
+                f"This derivative would have to draw the random numbers of {node} a second time. "
                 "Make them an input of the model, or put it in inference mode."
             )
-    return grads if isinstance(x, Sequence) else grads[0]
+    return grads

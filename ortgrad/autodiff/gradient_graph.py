@@ -8,27 +8,26 @@ from functools import cached_property
 import onnx
 import onnx_ir as ir
 
-from gradient_builders.catalogue import RuleBook, Rules
-from gradient_builders.core import (
-    Rewriter,
-    Target,
-    Tensor,
-    emitting,
-    ones_like,
-    placeholder,
-    zeros_like,
-)
+from gradient_builders.catalogue import Rules
+from gradient_builders.core import Target, Tensor, emitting, ones_like, placeholder, zeros_like
 from gradient_builders.errors import OrtgradError
+from ortgrad.autodiff.activity import Activity
+from ortgrad.autodiff.request import Request, lifted
+from ortgrad.autodiff.schedule import schedule
 from ortgrad.autodiff.simplify import simplifier
 from ortgrad.autodiff.walk import differentiate
 from ortgrad.files import StrPath
 from ortgrad.graph.graph import Graph
-from ortgrad.graph.names import Namer, Patterns, select
-from ortgrad.graph.normalize import InputShapes, load
-from ortgrad.graph.parameters import PARAMETERS_KEY, find_parameters
+from ortgrad.graph.names import Namer, Patterns
+from ortgrad.graph.normalize import InputShapes
+from ortgrad.graph.parameters import PARAMETERS_KEY
 from ortgrad.graph.read import ModelLike
 from ortgrad.graph.save import save
 from ortgrad.graph.write import to_ir
+
+# Each order makes a graph some times larger.
+MAX_ORDER = 8
+MAX_NODES_TO_REPEAT = 100_000
 
 
 @dataclass(frozen=True)
@@ -49,7 +48,7 @@ class GradientGraph:
         return ir.serde.serialize_model(self.to_ir())
 
     def to_ir(self) -> ir.Model:
-        return to_ir(self._graph)
+        return to_ir(self._graph, schedule(self._graph.outputs.values()))
 
     def save(self, path: StrPath) -> None:
         """Write the model, with its weights in a second file if they are too large for one."""
@@ -66,6 +65,7 @@ def gradient_graph(
     stop: Patterns = (),
     rules: Rules | None = None,
     node_rules: Rules | None = None,
+    order: int = 1,
     weights_as_inputs: bool = False,
     input_shapes: InputShapes | None = None,
     target: Target = "cpu",
@@ -81,79 +81,98 @@ def gradient_graph(
         stop: Tensors that no gradient passes.
         rules: Gradient rules for this call, by operator.
         node_rules: Gradient rules for this call, by node name.
+        order: How often to differentiate. Each time, `of` is the gradients of the time before.
         weights_as_inputs: Make the parameters, and any other weight in `wrt`, inputs of the graph.
         input_shapes: Shapes for inputs whose shape the model leaves out. A string names a size.
         target: Where the graph will run. This only chooses between equivalent forms.
     """
-    book = RuleBook(rules, node_rules)
+    check_order(order)
+    if target not in ("cpu", "cuda"):
+        raise OrtgradError(f'Unknown target {target!r}. Use "cpu" or "cuda".')
     with emitting(target=target):
-        graph = load(model, book, input_shapes)
-        parameters = find_parameters(graph)
-        ys = float_outputs(graph) if of is None else float_tensors(graph, of)
-        xs = float_tensors(graph, parameters if wrt is None else wrt)
-        if not xs:
-            raise OrtgradError("The model has no parameters. Name what to differentiate with wrt.")
-        new_name = Namer(graph.tensors)
-        seed_names = {} if seed_with_ones else {name: new_name(f"{name}_grad") for name in ys}
-        seeds = [
-            ones_like(y) if seed_with_ones else placeholder(y.spec, seed_names[name])
-            for name, y in ys.items()
-        ]
-        derivative = differentiate(
-            list(ys.values()),
-            seeds,
-            list(xs.values()),
-            stop=float_tensors(graph, stop).values(),
-            keep=graph.outputs.values(),
-            rules=book,
+        request = Request.resolve(model, of, wrt, stop, rules, node_rules, input_shapes)
+        return build(request, order, materialize_grads, seed_with_ones, weights_as_inputs)
+
+
+def build(
+    request: Request,
+    order: int = 1,
+    materialize_grads: bool = True,
+    seed_with_ones: bool = False,
+    weights_as_inputs: bool = False,
+) -> GradientGraph:
+    seeds: dict[str, str] = {}
+    for remaining in reversed(range(order)):
+        request, new_seeds, grads = extend(
+            request, materialize_grads and not remaining, seed_with_ones
         )
-
-        outputs = {name: derivative.forward[y] for name, y in graph.outputs.items()}
-        grads: dict[str, str | None] = dict.fromkeys(xs)
-        for (name, x), gradient in zip(xs.items(), derivative.grads, strict=True):
-            if gradient is not None or materialize_grads:
-                grads[name] = output = new_name(f"{name}_grad")
-                outputs[output] = (
-                    zeros_like(derivative.forward[x]) if gradient is None else gradient
-                )
-        metadata = {PARAMETERS_KEY: parameters, "ortgrad.seeds": seed_names, "ortgrad.grads": grads}
-        built = replace(
-            graph,
-            inputs={**graph.inputs, **dict(zip(seed_names.values(), seeds, strict=False))},
-            outputs=outputs,
-            tensors={},
-            metadata={**graph.metadata, **{key: json.dumps(v) for key, v in metadata.items()}},
-        )
-        if weights_as_inputs:
-            chosen = {*parameters, *xs}
-            built = lifted(built, {n: x for n, x in graph.weights.items() if n in chosen})
-        return GradientGraph(seed_names, grads, built.rewritten(simplifier(keep_named=True)))
-
-
-def lifted(graph: Graph, weights: Mapping[str, Tensor]) -> Graph:
-    """`graph` with `weights` as further inputs."""
-    inputs = {name: placeholder(x.spec, name) for name, x in weights.items()}
-    rewrite = Rewriter({weights[name]: x for name, x in inputs.items()}, exact=True)
-    return replace(graph.rewritten(rewrite), inputs={**graph.inputs, **inputs})
-
-
-def float_outputs(graph: Graph) -> dict[str, Tensor]:
-    outputs = {name: y for name, y in graph.outputs.items() if _is_float_tensor(y)}
-    if not outputs:
-        raise OrtgradError("The model has no float output. Name an inner float tensor with of.")
-    return outputs
-
-
-def float_tensors(graph: Graph, patterns: Patterns) -> dict[str, Tensor]:
-    floats = [name for name, x in graph.tensors.items() if _is_float_tensor(x)]
-    names = select(patterns, graph.tensors, "float tensor of the model", globs_over=floats)
-    for x in (graph.tensors[name] for name in names):
-        if not _is_float_tensor(x):
+        seeds |= new_seeds
+        if remaining and (size := len(request.graph.nodes)) > MAX_NODES_TO_REPEAT:
             raise OrtgradError(
-                f"{x.label} is {x.spec}, which has no gradient. Name a float tensor."
+                f"The derivative of order {order - remaining} already has {size:,} nodes, and the "
+                f"limit for going on is {MAX_NODES_TO_REPEAT:,}. Ask for a lower order."
             )
-    return {name: graph.tensors[name] for name in names}
+    graph = request.graph
+    if weights_as_inputs:
+        graph = lifted(graph, [*request.parameters, *request.wrt])
+    return labelled(graph, request.parameters, seeds, grads)
 
 
-def _is_float_tensor(x: Tensor) -> bool:
-    return x.is_float and x.spec.kind == "tensor"
+def extend(
+    request: Request, materialize_grads: bool = True, seed_with_ones: bool = False
+) -> tuple[Request, dict[str, str], dict[str, str | None]]:
+    """The request for the next order, whose graph has the gradients; its new seeds and outputs."""
+    graph, ys, xs = request.graph, request.tensors(request.of), request.tensors(request.wrt)
+    new_name = Namer(graph.tensors)
+    seed_names = {} if seed_with_ones else {name: new_name(f"{name}_grad") for name in request.of}
+    seeds = [
+        ones_like(y) if seed_with_ones else placeholder(y.spec, seed_names[name])
+        for name, y in zip(request.of, ys, strict=True)
+    ]
+    stop = request.tensors(request.stop)
+    derivative = differentiate(
+        ys, seeds, xs, stop=stop, keep=graph.outputs.values(), rules=request.rules
+    )
+
+    def forward(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {name: derivative.forward[x] for name, x in tensors.items()}
+
+    outputs: dict[str, Tensor] = {}
+    grads: dict[str, str | None] = dict.fromkeys(request.wrt)
+    for name, x, gradient in zip(request.wrt, xs, derivative.grads, strict=True):
+        if gradient is not None or materialize_grads:
+            grads[name] = output = new_name(f"{name}_grad")
+            outputs[output] = zeros_like(derivative.forward[x]) if gradient is None else gradient
+    inputs = {**graph.inputs, **dict(zip(seed_names.values(), seeds, strict=False))}
+    named = forward(dict(zip([*request.wrt, *request.stop], [*xs, *stop], strict=True)))
+    graph = replace(
+        graph,
+        inputs=inputs,
+        outputs=forward(graph.outputs) | outputs,
+        tensors=graph.weights | inputs | forward(graph.outputs) | named | outputs,
+    )
+    simpler = graph.rewritten(simplifier(keep_named=True))
+    return replace(request, graph=simpler, of=list(outputs)), seed_names, grads
+
+
+def labelled(
+    graph: Graph, parameters: list[str], seeds: dict[str, str], grads: dict[str, str | None]
+) -> GradientGraph:
+    """A finished graph, whose metadata tells which of its inputs and outputs are which."""
+    maps = {PARAMETERS_KEY: parameters, "ortgrad.seeds": seeds, "ortgrad.grads": grads}
+    metadata = {**graph.metadata, **{key: json.dumps(value) for key, value in maps.items()}}
+    return GradientGraph(seeds, grads, replace(graph, metadata=metadata))
+
+
+def check_order(order: int) -> None:
+    if not isinstance(order, int) or not 1 <= order <= MAX_ORDER:
+        raise OrtgradError(f"The order must be a whole number from 1 to {MAX_ORDER}, not {order}.")
+
+
+def skipped_nodes(request: Request) -> int:
+    """How many nodes depend on `wrt`, but have a zero gradient and so no backward pass."""
+    nodes, stop = request.graph.nodes, set(request.tensors(request.stop))
+    ys, xs = request.tensors(request.of), request.tensors(request.wrt)
+    needed = Activity(nodes, ys, xs, stop, request.rules).path
+    possible = Activity(nodes, request.graph.outputs.values(), xs, (), request.rules).path
+    return len(set(possible) - set(needed))

@@ -7,6 +7,7 @@ from gradient_builders.catalogue import RuleBook
 from gradient_builders.core import FusionContext, Node, Rewriter, Tensor
 from gradient_builders.core.registry import FUSIONS, invoke, lowerings_of
 from ortgrad.graph.dialect import Outputs, apply_lowerings, stand_in
+from ortgrad.graph.graph import Graph
 from ortgrad.graph.normalize import expand_schema_function
 
 
@@ -55,3 +56,11 @@ class Lowerer(Rewriter):
             outputs = expand_schema_function(node)
         self.changed |= outputs is not None
         return outputs
+
+
+def runnable(graph: Graph, rules: RuleBook) -> Graph:
+    """`graph` without the nodes that are always lowered, for running it with no gradient."""
+    while True:
+        graph = graph.rewritten(lowerer := Lowerer(rules))
+        if not lowerer.changed:
+            return graph

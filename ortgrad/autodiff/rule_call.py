@@ -4,10 +4,13 @@ import inspect
 from collections.abc import Sequence
 
 from gradient_builders.catalogue import Rule
-from gradient_builders.core import Context, Node, Partial, Tensor, dims, emitting, unbroadcast
+from gradient_builders.core import Context, Node, Partial, Tensor, dims, unbroadcast
+from gradient_builders.core.node import now
 from gradient_builders.core.registry import invoke
+from gradient_builders.core.schemas import OPSET
 from gradient_builders.core.spec import type_name
 from gradient_builders.errors import OrtgradError, quoted
+from ortgrad.graph.normalize import settler
 
 
 class MissingRules(OrtgradError):
@@ -33,15 +36,18 @@ def call_rule(
     """The contribution to the gradient of each operand, or None where none is needed."""
     node = ctx.node
     arguments = [*seeds, *[None] * (_required_seeds(rule) - len(seeds))]
+    start = now()
     try:
-        with emitting(opset=rule.opset):
-            returned = invoke(rule.function, ctx, arguments)
+        returned = invoke(rule.function, ctx, arguments)
+        results = list(returned) if isinstance(returned, tuple | list) else [returned]
+        if rule.opset != OPSET:
+            settle = settler(start)
+            results = [settle([r])[0] if isinstance(r, Tensor) else r for r in results]
     except OrtgradError as error:
         raise _blame(rule, node, f"failed. {error}") from error
     except Exception as error:
         raise _blame(rule, node, f"raised {type(error).__name__}: {error}") from error
 
-    results = list(returned) if isinstance(returned, tuple | list) else [returned]
     operands = node.operands
     positions = range(len(ctx.needs_input_grad)) if rule.wrt is None else rule.wrt
     expected = sum(position < len(operands) for position in positions)

@@ -49,6 +49,7 @@ def differentiate(
     rules: RuleBook | None = None,
     since: int = -1,
     missing: list[Node] | None = None,
+    walk_type: "type[Walk] | None" = None,
 ) -> Derivative:
     """Pull `seeds` back from `of` to `wrt`. Nodes older than `since` count as constants.
 
@@ -75,14 +76,14 @@ def differentiate(
     active, stops = activity(), {current[x] for x in stop}
     ends = [current[y] for y, _ in seeded]
     refuse_lost_gradients(topological(ends, since=since), ends, active.varied, stops, rules)
-    walk = _Walk(active, stops, rules)
+    walk = (walk_type or Walk)(active, stops, rules)
     walk.run([(current[y], current[seed]) for y, seed in seeded])
     found = [node for nodes in walk.missing.values() for node in nodes]
     if missing is not None:
         missing += found
     elif found:
         raise MissingRules(found[::-1], _between([*walk.missing][-1], found, wrt, seeded, current))
-    grads = [walk.total(current[x]) for x in wrt]
+    grads = [walk.result(current[x]) for x in wrt]
     rows = [walk.rows(current[x]) for x in wrt]
     if not walk.replacements:
         return Derivative(current, grads, rows)
@@ -116,7 +117,7 @@ def vjp(
     return [derivative.forward[y] for y in outputs], derivative.grads
 
 
-class _Walk:
+class Walk:
     def __init__(self, activity: Activity, stop: Collection[Tensor], rules: RuleBook) -> None:
         self._activity, self._stop, self._rules = activity, stop, rules
         self._contributions: defaultdict[Tensor, list[Tensor | Partial]] = defaultdict(list)
@@ -139,6 +140,15 @@ class _Walk:
                 self._totals[x] = add_all(x, self._contributions[x]).assume(x.spec.shape)
         return self._totals.get(x)
 
+    def result(self, x: Tensor) -> Tensor | None:
+        """The gradient of one of `wrt`, after the walk."""
+        return self.total(x)
+
+    def call(
+        self, rule: Rule, ctx: Context, seeds: Sequence[Tensor | None]
+    ) -> list[Tensor | Partial | None]:
+        return call_rule(rule, ctx, seeds)
+
     def rows(self, x: Tensor) -> Rows | None:
         parts = self._contributions.get(x, [])
         rows = [part for part in parts if isinstance(part, Rows)]
@@ -158,9 +168,12 @@ class _Walk:
             seeds = [zeros_like(y) if seed is None and y in outputs else seed for y, seed in pairs]
         inside: list[Node] = []
         ctx = Context(
-            node, self._needs(node, rule), partial(vjp, rules=self._rules, missing=inside)
+            node,
+            self._needs(node, rule),
+            partial(vjp, rules=self._rules, missing=inside),
+            rule.opset,
         )
-        contributions = call_rule(rule, ctx, seeds)
+        contributions = self.call(rule, ctx, seeds)
         if inside:  # a body may have been traced several times
             self.missing[node] = list({inner.name: inner for inner in inside}.values())
         for x, contribution in zip(node.operands, contributions, strict=True):

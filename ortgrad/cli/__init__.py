@@ -17,6 +17,9 @@ from gradient_builders.errors import OrtgradError
 from ortgrad.cli.output import plain
 
 COMMANDS = [
+    "inspect",
+    "grad",
+    "check",
     "doctor",
 ]
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -52,9 +52,14 @@ def load(
     select(given, declared, "input of the model", globs_over=())
     inputs = {name: placeholder(_spec(x, given.get(name)), name) for name, x in declared.items()}
 
-    reader = _Reader(rules or RuleBook(), source.functions, Namer(_value_names(source.graph)))
+    rules = rules or RuleBook()
+    reader = _Reader(rules, source.functions, Namer(_value_names(source.graph)))
     frame = _Frame(_opsets(source.opset_imports))
     results = reader.graph(source.graph, frame, *inputs.values())
+    if rules.has_unresolved_names:
+        operators = {node.operator for node in nested(topological(frame.values.values()))}
+        if _resolve_names(rules, sorted(operators), dict.fromkeys(reader.node_names.values())):
+            return load(model, rules, input_shapes)  # those nodes may have been lowered or inlined
 
     tensors = inputs | reader.weights
     for node in nested(topological(results)):  # lowerings make weights of attributes
@@ -68,6 +73,21 @@ def load(
         y.name or "": tensor for y, tensor in zip(source.graph.outputs, results, strict=True)
     }
     return Graph(inputs, outputs, tensors, dict(source.metadata_props), source, reader.origins)
+
+
+def _resolve_names(rules: RuleBook, operators: Collection[str], nodes: Collection[str]) -> bool:
+    """Refuse rules that match nothing. Return whether globs gave rules to further nodes."""
+    select(rules.operators, operators, "operator of the model", globs_over=())
+    globs = [pattern for pattern in rules.node_names if pattern not in nodes]
+    for pattern in globs:
+        rules.expand_glob(pattern, select(pattern, nodes, "node of the model"))
+    rules.has_unresolved_names = False
+    return bool(globs)
+
+
+def settler(since: int) -> Rewriter:
+    """Brings the nodes made after `since`, in whichever opset, into the dialect."""
+    return Rewriter(visit=_Reader(RuleBook(), {}, Namer())._settle, exact=True, since=since)
 
 
 def expand_schema_function(node: Node) -> Outputs | None:
@@ -96,7 +116,7 @@ class _Reader:
     origins: dict[str, Origin] = field(default_factory=dict)
     # A loop's body is traced more than once, and must find the same weights and names each time.
     _stored: dict[Origin, Tensor] = field(default_factory=dict)
-    _names: dict[tuple[str, ir.Node], str] = field(default_factory=dict)
+    node_names: dict[tuple[str, ir.Node], str] = field(default_factory=dict)
 
     def graph(self, graph: ir.Graph, frame: _Frame, *inputs: Tensor | None) -> list[Tensor]:
         formals = [x for x in graph.inputs if not x.is_initializer()]
@@ -138,11 +158,11 @@ class _Reader:
         attrs = _attributes(source, frame)
         if (domain, op_type) == ("", "Constant"):
             return [self._constant(source, attrs, frame)]
-        if (frame.prefix, source) not in self._names:
-            self._names[frame.prefix, source] = self.node_name(
+        if (frame.prefix, source) not in self.node_names:
+            self.node_names[frame.prefix, source] = self.node_name(
                 frame.prefix + (source.name or op_type)
             )
-        name = self._names[frame.prefix, source]
+        name = self.node_names[frame.prefix, source]
         inputs = [None if x is None else self._lookup(x, frame) for x in source.inputs]
         identity: dict[str, Any] = {
             "domain": domain,

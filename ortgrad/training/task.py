@@ -21,7 +21,7 @@ from gradient_builders.core import (
 )
 from gradient_builders.errors import OrtgradError
 from ortgrad.autodiff.grad import enclosing
-from ortgrad.autodiff.gradient_graph import float_tensors
+from ortgrad.autodiff.request import float_tensors
 from ortgrad.autodiff.walk import differentiate
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import Namer, Patterns, listing, select

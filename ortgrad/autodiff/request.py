@@ -1,0 +1,82 @@
+"""What a caller asks to have differentiated, with every name resolved."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+
+from gradient_builders.catalogue import RuleBook, Rules
+from gradient_builders.core import Rewriter, Tensor, placeholder
+from gradient_builders.errors import OrtgradError
+from ortgrad.graph.graph import Graph
+from ortgrad.graph.names import Patterns, select
+from ortgrad.graph.normalize import InputShapes, load
+from ortgrad.graph.parameters import find_parameters
+from ortgrad.graph.read import ModelLike
+
+
+@dataclass(frozen=True)
+class Request:
+    """`of`, `wrt` and `stop` are exact names in `graph.tensors`, so they survive its rewriting."""
+
+    graph: Graph
+    rules: RuleBook
+    parameters: list[str]
+    of: list[str]
+    wrt: list[str]
+    stop: list[str]
+
+    @staticmethod
+    def resolve(
+        model: ModelLike,
+        of: Patterns | None = None,
+        wrt: Patterns | None = None,
+        stop: Patterns = (),
+        rules: Rules | None = None,
+        node_rules: Rules | None = None,
+        input_shapes: InputShapes | None = None,
+        *,
+        with_inputs: bool = False,
+    ) -> Request:
+        """`wrt` is by default the parameters, and `with_inputs` the float inputs too."""
+        book = RuleBook(rules, node_rules)
+        graph = load(model, book, input_shapes)
+        parameters = find_parameters(graph)
+        if wrt is None:
+            wrt = [*floats_among(graph.inputs if with_inputs else {}), *parameters]
+        ys = floats_among(graph.outputs) if of is None else list(float_tensors(graph, of))
+        if not ys:
+            raise OrtgradError("There is no float output. Name an inner float tensor with of.")
+        if not (xs := list(float_tensors(graph, wrt))):
+            raise OrtgradError(
+                "There is no parameter to differentiate by. Name an input or a weight with wrt."
+            )
+        return Request(graph, book, parameters, ys, xs, list(float_tensors(graph, stop)))
+
+    def tensors(self, names: Collection[str]) -> list[Tensor]:
+        return [self.graph.tensors[name] for name in names]
+
+    def lifted(self, names: Collection[str]) -> Request:
+        """The same request, of a graph in which the weights among `names` are inputs."""
+        return replace(self, graph=lifted(self.graph, names))
+
+
+def lifted(graph: Graph, names: Collection[str]) -> Graph:
+    """`graph` with the weights among `names` as further inputs."""
+    chosen = set(names)
+    weights = {name: x for name, x in graph.weights.items() if name in chosen}
+    inputs = {name: placeholder(x.spec, name) for name, x in weights.items()}
+    rewrite = Rewriter({weights[name]: x for name, x in inputs.items()}, exact=True)
+    return replace(graph.rewritten(rewrite), inputs={**graph.inputs, **inputs})
+
+
+def floats_among(tensors: Mapping[str, Tensor]) -> list[str]:
+    return [name for name, x in tensors.items() if x.is_float and x.spec.kind == "tensor"]
+
+
+def float_tensors(graph: Graph, patterns: Patterns) -> dict[str, Tensor]:
+    floats = dict.fromkeys(floats_among(graph.tensors))
+    names = select(patterns, graph.tensors, "float tensor of the model", globs_over=floats)
+    for x in (graph.tensors[name] for name in names if name not in floats):
+        raise OrtgradError(f"{x.label} is {x.spec}, which has no gradient. Name a float tensor.")
+    return {name: graph.tensors[name] for name in names}

@@ -1,0 +1,101 @@
+"""A gradient as two graphs: a forward pass that saves some tensors, and a backward pass."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import replace
+
+from gradient_builders.core import (
+    Node,
+    Rewriter,
+    Tensor,
+    nested,
+    placeholder,
+    topological,
+    zeros_like,
+)
+from ortgrad.autodiff.branches import GatedWalk, pruned
+from ortgrad.autodiff.request import Request
+from ortgrad.autodiff.simplify import RANDOM, simplifier
+from ortgrad.autodiff.walk import differentiate
+from ortgrad.graph.graph import Graph
+from ortgrad.graph.names import Namer
+
+
+class Split:
+    """The two passes. No node of the forward pass that reads an input or draws numbers runs twice.
+
+    Attributes:
+        forward: The model, with further outputs for the backward pass.
+        saved: The names of the inputs and outputs of `forward` that the backward pass reads.
+        seeds: For each of `of`, the input of the backward pass that takes its gradient.
+        grads: For each of `wrt` that has a gradient, its output of the backward pass.
+    """
+
+    def __init__(self, request: Request, materialize_grads: bool) -> None:
+        graph, ys, xs = request.graph, request.tensors(request.of), request.tensors(request.wrt)
+        new_name = Namer(graph.tensors)
+        self.seeds = {name: new_name(f"{name}_grad") for name in request.of}
+        seeds = [placeholder(y.spec, name) for y, name in zip(ys, self.seeds.values(), strict=True)]
+        derivative = differentiate(
+            ys,
+            seeds,
+            xs,
+            stop=request.tensors(request.stop),
+            keep=graph.outputs.values(),
+            rules=request.rules,
+            walk_type=GatedWalk,
+        )
+        grads = {
+            name: zeros_like(derivative.forward[x]) if gradient is None else gradient
+            for name, x, gradient in zip(request.wrt, xs, derivative.grads, strict=True)
+            if gradient is not None or materialize_grads
+        }
+        self.grads = {name: new_name(f"{name}_grad") for name in grads}
+
+        outputs = {name: derivative.forward[y] for name, y in graph.outputs.items()}
+        crossing = _crossing(graph.inputs.values(), outputs.values(), grads.values())
+        simplify = simplifier()
+        outputs = dict(zip(outputs, simplify(outputs.values()), strict=True))
+        names = {x: name for name, x in (outputs | dict(graph.inputs)).items()}
+        inputs: dict[str, Tensor] = {}
+        replacements = {}
+        for x, simpler in zip(crossing, simplify(crossing), strict=True):
+            if simpler.data is not None:  # a fixed shape, say
+                replacements[x] = simpler
+                continue
+            if simpler not in names:
+                names[simpler] = new_name("saved")
+                outputs[names[simpler]] = simpler
+            name = names[simpler]
+            replacements[x] = inputs.setdefault(name, Tensor(x.spec, name))
+        self.saved = list(inputs)
+        self.forward = replace(graph, outputs=outputs, tensors={})
+        self._inputs = inputs | dict(zip(self.seeds.values(), seeds, strict=True))
+        self._grads = Rewriter(replacements, exact=True)(grads.values())
+
+    def backward(self, seeded: Collection[str]) -> Graph:
+        """The backward pass for seeds of these outputs alone. It leaves out what is then zero."""
+        positions = {position for position, name in enumerate(self.seeds) if name in seeded}
+        pairs = zip(self.grads.values(), pruned(self._grads, positions), strict=True)
+        graph = Graph({}, {name: g for name, g in pairs if g is not None}).rewritten(simplifier())
+        read = {*graph.outputs.values(), *(x for node in graph.nodes for x in node.operands)}
+        return replace(graph, inputs={name: x for name, x in self._inputs.items() if x in read})
+
+
+def _crossing(
+    inputs: Iterable[Tensor], outputs: Iterable[Tensor], grads: Collection[Tensor]
+) -> list[Tensor]:
+    """The tensors to save. What weights alone decide is not among them: the runtime folds it."""
+    varying = set(inputs)
+    for node in topological(outputs):
+        if not varying.isdisjoint(node.operands) or not _is_repeatable(node):
+            varying.update(node.outputs)
+    # Of a tensor that is read for its shape, the shape is enough.
+    for node in topological(grads, stop=varying):
+        if node.operator in ("Shape", "Size") and node.inputs[0] in varying:
+            varying.update(node.outputs)
+    read = [x for node in topological(grads, stop=varying) for x in node.operands]
+    return [x for x in dict.fromkeys([*read, *grads]) if x in varying]
+
+
+def _is_repeatable(node: Node) -> bool:
+    return all(n.op_type not in RANDOM and (n.schema or n.definition) for n in nested([node]))

@@ -1,0 +1,1 @@
+"""Comparing gradients with finite differences."""

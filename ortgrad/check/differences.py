@@ -1,0 +1,99 @@
+"""Measuring how far a gradient is from finite differences, and how far those can be trusted.
+
+No one step suits every function: long steps cross kinks and bends, and short ones drown in
+rounding. So a probe tries a ladder of steps, and takes the disagreement between neighbouring rungs
+as the uncertainty.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from gradient_builders.core import Array
+
+_RATIO = 3  # between one step and the next
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Of a derivative along one direction, where a step of 1 is as large as the tensor."""
+
+    error: float  # finite differences less the gradient's claim
+    uncertainty: float
+    kink: float  # how much the slopes on the two sides of the point may differ
+
+
+@dataclass(frozen=True)
+class _Rung:
+    slopes: Array  # of each term
+    bends: Array  # half the slope on the right less that on the left
+    claimed: float  # the sum of `slopes`, by the gradient
+
+
+class Probe:
+    """Differences of `terms`, whose sum has `gradient` at `x`, along one direction."""
+
+    def __init__(
+        self,
+        terms: Callable[[Array], Array],
+        centre: Array,
+        x: Array,
+        gradient: Array,
+        direction: Array,
+        epsilon: float,
+    ) -> None:
+        self._terms, self._centre, self._x = terms, centre, x
+        self._gradient, self._direction = gradient, direction
+        self._rounding = epsilon * norm(centre)
+        self._rungs: dict[int, _Rung] = {}
+        # The shortest step still moves `x` by some units in its last place.
+        self.levels = range(max(1, int(math.log(max(epsilon, 1e-12) * 8, 1 / _RATIO)) - 2))
+
+    def estimate(self, level: int) -> Estimate:
+        """From four rungs. The higher the level, the shorter the steps."""
+        rungs = [self._rung(level + i) for i in range(4)]
+        pairs = list(pairwise(rungs))
+        slopes = [_extrapolated(long.slopes, short.slopes, 2) for long, short in pairs]
+        errors = [
+            float(s.sum() - _extrapolated(long.claimed, short.claimed, 2))
+            for s, (long, short) in zip(slopes, pairs, strict=True)
+        ]
+        # Sums can agree by chance. The terms, which have random signs, hardly can.
+        spreads = [*(abs(errors[i] - errors[1]) for i in (0, 2)), norm(slopes[2] - slopes[1])]
+        uncertainty = float(np.max([*spreads, self._rounding * _RATIO ** (level + 2)]))
+        kink = float(np.abs(_extrapolated(rungs[1].bends, rungs[2].bends, 1)).sum())
+        if not math.isfinite(uncertainty + kink):
+            return Estimate(0.0, math.inf, math.inf)
+        return Estimate(errors[1], uncertainty, kink)
+
+    def is_flat(self) -> bool:
+        """Whether neither a long step nor a short one changes anything."""
+        rungs = self._rung(0), self._rung(3)
+        return not any(rung.slopes.any() or rung.bends.any() for rung in rungs)
+
+    def _rung(self, index: int) -> _Rung:
+        if index not in self._rungs:
+            step = float(_RATIO) ** -index
+            shift = self._direction * step
+            right, left = (np.asarray(self._x + s, self._x.dtype) for s in (shift, -shift))
+            above, below = self._terms(right), self._terms(left)
+            # The step that was really taken, after rounding.
+            claimed = np.sum(self._gradient * (right - left), dtype=np.float64)
+            self._rungs[index] = _Rung(
+                (above - below) / (2 * step),
+                (above + below - 2 * self._centre) / (2 * step),
+                float(claimed) / (2 * step),
+            )
+        return self._rungs[index]
+
+
+def _extrapolated(long: Array | float, short: Array | float, power: int) -> Array:
+    """Richardson's limit for a step of zero, of something whose error goes with this power."""
+    return np.asarray(short + (short - long) / (_RATIO**power - 1))
+
+
+def norm(x: Array) -> float:
+    return math.sqrt(np.square(x, dtype=np.float64).sum())

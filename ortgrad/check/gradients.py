@@ -1,0 +1,217 @@
+"""`check_gradients`."""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from gradient_builders.catalogue import Rules
+from gradient_builders.core import Array, DataType, Node, Rewriter, Tensor, emitting, placeholder
+from gradient_builders.core.spec import type_name
+from gradient_builders.errors import OrtgradError, quoted
+from ortgrad.autodiff.gradient_graph import check_order, extend
+from ortgrad.autodiff.prepare import runnable
+from ortgrad.autodiff.request import Request
+from ortgrad.autodiff.simplify import simplifier
+from ortgrad.check.inputs import completed
+from ortgrad.check.judge import Judge, sensitivity
+from ortgrad.check.precision import promote
+from ortgrad.check.report import Finding, GradientCheck, GradientCheckError
+from ortgrad.files import StrPath
+from ortgrad.function.feeds import conformed
+from ortgrad.graph.graph import Graph
+from ortgrad.graph.names import Namer, Patterns
+from ortgrad.graph.normalize import InputShapes
+from ortgrad.graph.read import ModelLike
+from ortgrad.graph.write import to_ir
+from ortgrad.runtime import Buffer, Session, choose_device
+
+logger = logging.getLogger("ortgrad")
+
+# By the type in which the check runs. Even in float64, a rule's constants are only float32.
+_TOLERANCES = {DataType.DOUBLE: 1e-5, DataType.FLOAT: 5e-4}
+_HALF_TOLERANCE = 1e-2
+_EPSILONS = {DataType.DOUBLE: 2**-52, DataType.FLOAT: 2**-23, DataType.FLOAT16: 2**-10}
+
+
+def check_gradients(
+    model: ModelLike,
+    inputs: Mapping[str, Any] | None = None,
+    order: int = 1,
+    *,
+    of: Patterns | None = None,
+    wrt: Patterns | None = None,
+    tolerance: float | None = None,
+    raise_on_failure: bool = True,
+    rules: Rules | None = None,
+    node_rules: Rules | None = None,
+    input_shapes: InputShapes | None = None,
+    custom_ops: Iterable[StrPath] = (),
+    device: str = "auto",
+    threads: int | None = None,
+    random_seed: int = 0,
+) -> GradientCheck:
+    """Compare the model's derivatives, up to `order`, with finite differences.
+
+    Args:
+        inputs: Where to check. Inputs that are left out are made up.
+        wrt: By default, the float inputs and the parameters.
+        tolerance: The relative error allowed. By default 1e-5 where the runtime can run the model
+            in float64, 5e-4 in float32, and 1e-2 for a model of half precision.
+        raise_on_failure: Whether a check that fails or is inconclusive raises `GradientCheckError`.
+
+    The other arguments are those of `gradient_graph` and `Function`.
+    """
+    check_order(order)
+    if tolerance is not None and not 0 < tolerance < 1:
+        raise OrtgradError(f"The tolerance must lie between 0 and 1, not {tolerance}.")
+    chosen = choose_device(device, tf32=False)
+    session = partial(Session, device=chosen, threads=threads, custom_ops=list(custom_ops))
+    checker = _Checker(session, tolerance, np.random.default_rng(random_seed))
+    with emitting(target=chosen.kind):
+        request = Request.resolve(
+            model, of, wrt, (), rules, node_rules, input_shapes, with_inputs=True
+        )
+        report = GradientCheck(checker.run(request, inputs or {}, order))
+    if raise_on_failure and not report:
+        raise GradientCheckError(report)
+    return report
+
+
+@dataclass
+class _Checker:
+    session: Callable[..., Session]
+    tolerance: float | None
+    rng: np.random.Generator
+
+    def run(self, request: Request, given: Mapping[str, Any], order: int) -> list[Finding]:
+        graph = request.graph
+        feeds, values = self._starting_point(request, given)
+        request, names = _with_wrt_as_inputs(request)
+        for name, asked in names.items():
+            if name != asked:
+                feeds[name] = np.zeros_like(values[asked])
+            elif (stored := graph.tensors[name].data) is not None:
+                feeds[name] = stored.numpy()
+
+        findings: list[Finding] = []
+        for level in range(1, order + 1):
+            following, seeds, grads = extend(request)
+            for name, verdict in self._compare(request, following, feeds, seeds, grads):
+                findings.append(Finding(level, names.get(name, name), *verdict))
+                logger.debug("%s", findings[-1])
+            if any(finding.status == "failed" for finding in findings):
+                break
+            request = replace(following, wrt=[*request.wrt, *seeds.values()])
+        return findings
+
+    def _starting_point(
+        self, request: Request, given: Mapping[str, Any]
+    ) -> tuple[dict[str, Any], dict[str, Array]]:
+        """All the inputs, and the values of `of` and of the inner tensors among `wrt`."""
+        graph = request.graph
+        inner = [name for name in request.wrt if graph.tensors[name].node]
+        session = self.session(to_ir(_computing(request, [*request.of, *inner])), optimize=False)
+        for positive in (False, True):
+            inputs = conformed(completed(graph, given, self.rng, positive=positive), graph.inputs)
+            feeds = {n: x.numpy() if isinstance(x, Buffer) else x for n, x in inputs.items()}
+            values = session.run(feeds)
+            if not (bad := [name for name in request.of if not np.isfinite(values[name]).all()]):
+                break
+        else:
+            raise OrtgradError(f"{quoted(bad[0])} is not finite. Give inputs for which it is.")
+        again = session.run(feeds)
+        for name in request.of:
+            if not np.allclose(again[name], values[name], rtol=1e-3, atol=1e-5):
+                raise OrtgradError(
+                    f"{quoted(name)} differs from run to run, so it has no finite differences. "
+                    "Export the model without its random operators, such as Dropout."
+                )
+        return feeds, values
+
+    def _compare(
+        self,
+        request: Request,
+        following: Request,
+        feeds: dict[str, Any],
+        seed_names: Mapping[str, str],
+        grad_names: Mapping[str, str | None],
+    ) -> Iterator[tuple[str, tuple[Any, ...]]]:
+        """The verdict on each of `wrt`. This adds random seeds to `feeds`."""
+        graph = following.graph
+        types = {x.dtype for x in graph.inputs.values() if x.is_float}
+        narrowest = min(types, key=lambda dtype: (dtype.bitwidth, dtype != DataType.BFLOAT16))
+        forward, backward, wide = self._sessions(_computing(request, request.of), following)
+
+        def typed(name: str, value: Any) -> Any:
+            x = graph.inputs[name]
+            return np.asarray(value, (wide or x.dtype).numpy()) if x.is_float else value
+
+        point = {name: typed(name, value) for name, value in feeds.items()}
+        outputs = forward.run(point)
+        seeds = {n: typed(seed_names[n], self.rng.normal(size=y.shape)) for n, y in outputs.items()}
+        feeds |= {seed_names[name]: seed for name, seed in seeds.items()}
+        results = backward.run(point | {seed_names[name]: seed for name, seed in seeds.items()})
+        grads = {name: results[grad_names[name] or ""] for name in request.wrt}
+
+        def terms(name: str, x: Array) -> Array:
+            moved = forward.run(point | {name: x})
+            if any(moved[n].shape != seed.shape for n, seed in seeds.items()):
+                return np.array(np.nan)
+            return np.concatenate([(moved[n].astype(float) * s).ravel() for n, s in seeds.items()])
+
+        dtype = wide or narrowest
+        tolerance = _HALF_TOLERANCE if narrowest.bitwidth == 16 else _TOLERANCES[dtype]
+        sizes = (sensitivity(point[name], gradient) for name, gradient in grads.items())
+        largest = max(filter(np.isfinite, sizes), default=0.0)
+        judge = Judge(self.tolerance or tolerance, _EPSILONS.get(dtype, 2**-7), largest, self.rng)
+        centre = terms(request.wrt[0], point[request.wrt[0]])
+        for name, gradient in grads.items():
+            with np.errstate(all="ignore"):  # long steps may leave the function's domain
+                verdict = judge(partial(terms, name), centre, point[name], gradient)
+            yield name, (type_name(dtype), *verdict)
+
+    def _sessions(
+        self, model: Graph, gradient: Request
+    ) -> tuple[Session, Session, DataType | None]:
+        """For the model and for its gradient, in the widest type for which there are kernels."""
+        graphs = model, _computing(gradient, gradient.of)
+        for wide in (DataType.DOUBLE, DataType.FLOAT):
+            try:
+                forward, backward = (
+                    self.session(promote(to_ir(graph), wide), optimize=False) for graph in graphs
+                )
+            except OrtgradError as error:
+                logger.debug("The check cannot run in %s. %s", type_name(wide), error)
+            else:
+                return forward, backward, wide
+        forward, backward = (self.session(to_ir(graph), optimize=False) for graph in graphs)
+        return forward, backward, None
+
+
+def _computing(request: Request, names: list[str]) -> Graph:
+    """The graph with these tensors as its outputs."""
+    outputs = dict(zip(names, request.tensors(names), strict=True))
+    graph = replace(request.graph, outputs=outputs, tensors={})
+    return runnable(graph, request.rules).rewritten(simplifier(keep_named=True))
+
+
+def _with_wrt_as_inputs(request: Request) -> tuple[Request, dict[str, str]]:
+    """An inner tensor is moved by adding an input to it. Also, which input stands for what."""
+    graph = request.lifted(request.wrt).graph
+    new_name = Namer(graph.tensors)
+    names = {new_name(f"{n}_shift") if graph.tensors[n].node else n: n for n in request.wrt}
+    shifts = {n: placeholder(graph.tensors[of].spec, n) for n, of in names.items() if n != of}
+    shift_of = {graph.tensors[names[name]]: shift for name, shift in shifts.items()}
+
+    def visit(node: Node, original: Node) -> list[Tensor]:
+        pairs = zip(node.outputs, original.outputs, strict=True)
+        with emitting(internal=True):
+            return [y + shift_of[old] if old in shift_of else y for y, old in pairs]
+
+    graph = graph.rewritten(Rewriter(visit=visit, exact=True))
+    graph = replace(graph, inputs={**graph.inputs, **shifts}, tensors={**graph.tensors, **shifts})
+    return replace(request, graph=graph, wrt=list(names)), names

@@ -1,0 +1,81 @@
+"""`ortgrad grad`."""
+
+import math
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ortgrad.cli import options
+from ortgrad.cli.output import bytes_text, plain, print_json, print_table
+
+
+def grad(
+    model: options.Model,
+    output: Annotated[Path, typer.Option("-o", "--output", help="The ONNX file to write.")],
+    of: options.Of = None,
+    wrt: options.Wrt = None,
+    ones: Annotated[
+        bool, typer.Option("--ones", help="Differentiate the sum of --of, and take no seeds.")
+    ] = False,
+    order: Annotated[int, typer.Option(metavar="K", help="How often to differentiate.")] = 1,
+    materialize_grads: Annotated[
+        bool, typer.Option(help="Whether a gradient that is always zero gets an output.")
+    ] = True,
+    weights_as_inputs: Annotated[
+        bool, typer.Option("--weights-as-inputs", help="Make the parameters inputs of the graph.")
+    ] = False,
+    stop: options.Stop = None,
+    rules: options.Rules = None,
+    custom_ops: options.CustomOps = None,
+    input_shape: options.InputShape = None,
+    device: options.Target = "cpu",
+    as_json: options.Json = False,
+) -> None:
+    """Write a model's gradient as an ONNX model.
+
+    Names may be globs. With --custom-ops, the result is loaded once to see that it can run.
+
+    \b
+    Example:
+      ortgrad grad model.onnx -o gradient.onnx --of logits --wrt "fc2.*"
+    """
+    from gradient_builders.core import dims, emitting
+    from ortgrad.autodiff.gradient_graph import build, check_order, skipped_nodes
+    from ortgrad.autodiff.request import Request
+
+    check_order(order)
+    options.check_output(output, model, *rules or (), *custom_ops or ())
+    with emitting(target=options.target(device)):
+        shapes = options.input_shapes(input_shape)
+        request = Request.resolve(model, of, wrt, stop or (), input_shapes=shapes)
+        built = build(request, order, materialize_grads, ones, weights_as_inputs)
+    written = built.to_ir()
+    if custom_ops:
+        from ortgrad.runtime import Session
+
+        Session(written, custom_ops=custom_ops, optimize=False)
+    built.save(output)
+
+    left_out = [name for name, gradient in built.grads.items() if gradient is None]
+    sizes = ((x, dims.static(x.spec.shape)) for x in request.tensors(left_out))
+    size = sum(math.prod(shape) * x.dtype.bitwidth // 8 for x, shape in sizes if shape is not None)
+    nodes = skipped_nodes(request)
+    if as_json:
+        print_json(
+            {
+                "output": output,
+                "nodes": len(written.graph),
+                "seeds": built.seeds,
+                "grads": built.grads,
+                "skipped": {"nodes": nodes, "gradients": left_out, "bytes": size},
+            }
+        )
+        return
+    print_table("Seeds", built.seeds.items())
+    print_table("Gradients", ((x, name or "(zero)") for x, name in built.grads.items()))
+    print(
+        f"Skipped the backward pass of {nodes:,} nodes, and {len(left_out):,} zero gradients "
+        f"({bytes_text(size)} on each run)."
+    )
+    print(f"Wrote {plain(output)}, of {len(written.graph):,} nodes.")

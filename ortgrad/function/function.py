@@ -1,0 +1,132 @@
+"""A model as a differentiable function of arrays."""
+
+from collections.abc import Iterable, Mapping
+from copy import deepcopy
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from gradient_builders.catalogue import Rules
+from gradient_builders.errors import OrtgradError, quoted
+from ortgrad.autodiff.request import Request
+from ortgrad.files import StrPath
+from ortgrad.function.feeds import conformed, converted
+from ortgrad.function.passes import Passes, Program, Values
+from ortgrad.graph.names import Patterns, select
+from ortgrad.graph.normalize import InputShapes
+from ortgrad.graph.read import ModelLike
+from ortgrad.runtime import Buffer, Providers, choose_device
+
+
+class Function:
+    """Runs a model, and its backward pass on request.
+
+    Inputs and seeds are arrays, or contiguous tensors that speak DLPack. Results are new arrays.
+
+    Args:
+        wrt: Names or globs of inputs, weights or inner tensors. By default, the parameters.
+        materialize_grads: With True, an absent seed is zeros, and so is a gradient that nothing
+            reaches. With False, an absent seed costs no work, and such a gradient is None.
+        device: "auto", "cpu", "cuda" or "cuda:N". `providers` is ONNX Runtime's list.
+        custom_ops: Paths of compiled operator libraries.
+
+    The other arguments are those of `gradient_graph`.
+    """
+
+    def __init__(
+        self,
+        model: ModelLike,
+        wrt: Patterns | None = None,
+        *,
+        materialize_grads: bool = True,
+        device: str = "auto",
+        stop: Patterns = (),
+        rules: Rules | None = None,
+        node_rules: Rules | None = None,
+        input_shapes: InputShapes | None = None,
+        providers: Providers | None = None,
+        tf32: bool = True,
+        threads: int | None = None,
+        custom_ops: Iterable[StrPath] = (),
+    ) -> None:
+        self.device = choose_device(device, providers=providers, tf32=tf32)
+        self.materialize_grads = materialize_grads
+        self._request = Request.resolve(model, None, wrt, stop, rules, node_rules, input_shapes)
+        self._options = {"threads": threads, "custom_ops": list(custom_ops)}
+        self._passes = Passes(self._request, self.device, materialize_grads, self._options)
+
+    @property
+    def wrt(self) -> list[str]:
+        return list(self._request.wrt)
+
+    def __call__(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """The outputs alone. Nothing is saved."""
+        outputs = self._plain(conformed(inputs, self._request.graph.inputs))
+        return {name: _array(y) for name, y in outputs.items()}
+
+    def vjp(self, inputs: Mapping[str, Any]) -> tuple[dict[str, Any], "Backward"]:
+        """The outputs, and a function from their gradients to those of `wrt`."""
+        feeds = conformed(inputs, self._request.graph.inputs)
+        outputs, saved = self._passes.forward(feeds)
+        # The caller is free to overwrite its inputs and outputs before the backward pass.
+        saved |= {name: self._private(feeds[name]) for name in saved if name in feeds}
+        arrays = {
+            name: _array(y, copy=name in saved or name in feeds) for name, y in outputs.items()
+        }
+        return arrays, Backward(self, saved, {name: outputs[name] for name in self._request.of})
+
+    @cached_property
+    def _plain(self) -> Program:
+        return Program.plain(self._request, self.device, self._options)
+
+    def _private(self, value: Any) -> Any:
+        if not isinstance(value, Buffer):
+            return deepcopy(value)
+        copy = Buffer.empty(value.shape, value.dtype, self.device)
+        copy.copy_from(value)
+        return copy
+
+
+class Backward:
+    """The backward pass of one call of `Function.vjp`. It can be called any number of times."""
+
+    def __init__(self, function: Function, saved: Values, outputs: Mapping[str, Buffer]) -> None:
+        self._function, self._saved = function, saved
+        self._outputs = {name: (y.shape, y.dtype) for name, y in outputs.items()}
+
+    @property
+    def saved_bytes(self) -> int:
+        """The memory of the tensors that this holds on to."""
+        return sum(x.nbytes for x in self._saved.values() if isinstance(x, Buffer))
+
+    def __call__(self, seeds: Mapping[str, Any]) -> dict[str, np.ndarray | None]:
+        """The gradient of each of `wrt`. An output that is None or absent in `seeds` has none."""
+        function = self._function
+        if not isinstance(seeds, Mapping):
+            raise OrtgradError(
+                "Give the gradients of the outputs as a dict, by the outputs' names."
+            )
+        select(seeds, function._request.graph.outputs, "output of the model", globs_over=())
+        given = {name: self._seed(name, g) for name, g in seeds.items() if g is not None}
+        if function.materialize_grads:
+            absent = (name for name in self._outputs if name not in given)
+            given |= {name: Buffer.zeros(*self._outputs[name], function.device) for name in absent}
+        grads = function._passes.backward(self._saved, given)
+        return {name: _array(grads.get(name)) for name in function.wrt}
+
+    def _seed(self, name: str, value: Any) -> Buffer:
+        if name not in self._outputs:
+            raise OrtgradError(f"{quoted(name)} is not a float tensor, so give it no gradient.")
+        shape, dtype = self._outputs[name]
+        seed = converted(name, value, dtype)
+        if seed.shape != shape:
+            raise OrtgradError(
+                f"The gradient of {quoted(name)} must have that output's shape, {list(shape)}, "
+                f"not {list(seed.shape)}."
+            )
+        return seed
+
+
+def _array(value: Any, copy: bool = False) -> Any:
+    return value.numpy(copy=copy) if isinstance(value, Buffer) else value

@@ -1,0 +1,85 @@
+"""The sessions behind `Function` and `OnnxModule`. Tensors pass as buffers, and are not copied."""
+
+from collections.abc import Callable, Mapping
+from functools import cached_property, lru_cache, partial
+from typing import Any
+
+from gradient_builders.core import emitting
+from ortgrad.autodiff.prepare import runnable
+from ortgrad.autodiff.request import Request
+from ortgrad.autodiff.schedule import schedule
+from ortgrad.autodiff.simplify import simplifier
+from ortgrad.autodiff.split import Split
+from ortgrad.function.feeds import converted, is_numeric
+from ortgrad.graph.graph import Graph
+from ortgrad.graph.write import to_ir
+from ortgrad.runtime import Buffer, Device, Session
+
+MAX_PATTERNS = 8
+"""How many backward passes are kept, each for one set of outputs with a gradient."""
+
+Values = dict[str, Any]
+
+
+class Program:
+    """A graph that is loaded when it is first run, and that picks its inputs from those given."""
+
+    def __init__(self, graph: Graph, device: Device, options: Mapping[str, Any]) -> None:
+        self.graph, self._device, self._options = graph, device, options
+
+    @staticmethod
+    def plain(request: Request, device: Device, options: Mapping[str, Any]) -> "Program":
+        """The model alone."""
+        with emitting(target=device.kind):
+            graph = runnable(request.graph, request.rules).rewritten(simplifier())
+        return Program(graph, device, options)
+
+    @cached_property
+    def _session(self) -> Session:
+        model = to_ir(self.graph, schedule(self.graph.outputs.values()))
+        return Session(model, self._device, file_order=True, **self._options)
+
+    def __call__(self, values: Mapping[str, Any]) -> Values:
+        inputs, outputs = self.graph.inputs, self.graph.outputs
+        if not outputs:
+            return {}
+        feeds = {name: values[name] for name in inputs}
+        if all(map(is_numeric, (*inputs.values(), *outputs.values()))):
+            return self._session.run_on_device(feeds)
+        # Sequences, maps and strings exist only on the host.
+        return {
+            name: converted(name, y, y.dtype) if is_numeric(outputs[name]) else y
+            for name, y in self._session.run(feeds).items()
+        }
+
+
+class Passes:
+    def __init__(
+        self, request: Request, device: Device, materialize_grads: bool, options: Mapping[str, Any]
+    ) -> None:
+        with emitting(target=device.kind):
+            self._split = Split(request, materialize_grads)
+        self._outputs = list(request.graph.outputs)
+        self._forward = Program(self._split.forward, device, options)
+        self.backward_for: Callable[[frozenset[str]], Program] = lru_cache(MAX_PATTERNS)(
+            partial(_backward, self._split, device, options)
+        )
+
+    def forward(self, feeds: Values) -> tuple[Values, Values]:
+        """The outputs, and what `backward` needs. That may include inputs and outputs."""
+        values = self._forward(feeds) | feeds
+        outputs = {name: values[name] for name in self._outputs}
+        return outputs, {name: values[name] for name in self._split.saved}
+
+    def backward(self, saved: Values, seeds: Mapping[str, Buffer]) -> dict[str, Buffer]:
+        """The gradients that `seeds` reach."""
+        values = saved | {self._split.seeds[name]: seed for name, seed in seeds.items()}
+        results = self.backward_for(frozenset(seeds))(values)
+        return {x: results[name] for x, name in self._split.grads.items() if name in results}
+
+
+def _backward(
+    split: Split, device: Device, options: Mapping[str, Any], seeded: frozenset[str]
+) -> Program:
+    with emitting(target=device.kind):
+        return Program(split.backward(seeded), device, options)

@@ -1,0 +1,171 @@
+"""An ONNX model as a PyTorch module."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import lru_cache, partial
+from typing import Any
+
+from gradient_builders.catalogue import Rules
+from gradient_builders.errors import OrtgradError
+from ortgrad.autodiff.request import Request
+from ortgrad.files import StrPath
+from ortgrad.function.feeds import conformed, converted, is_numeric
+from ortgrad.function.passes import MAX_PATTERNS, Passes, Program
+from ortgrad.graph.export import with_weights
+from ortgrad.graph.names import Patterns, listing
+from ortgrad.graph.normalize import InputShapes
+from ortgrad.graph.read import ModelLike
+from ortgrad.graph.save import save
+from ortgrad.runtime import Buffer, Device, Providers, choose_device
+
+try:
+    import torch
+except ImportError as error:
+    raise ImportError("ortgrad.torch needs PyTorch: pip install 'ortgrad[torch]'") from error
+
+
+class OnnxModule(torch.nn.Module):
+    """A module whose parameters are a file's weights, and whose passes run in ONNX Runtime.
+
+    It takes the model's inputs by position or by name, and returns its output, or a tuple of them.
+    The file runs as it was exported, whatever `train()` and `eval()` say.
+
+    Args:
+        train: Names or globs of the weights that become parameters. By default, all that are found.
+
+    The other arguments are those of `Function`.
+    """
+
+    def __init__(
+        self,
+        model: ModelLike,
+        train: Patterns | None = None,
+        *,
+        device: str | torch.device = "auto",
+        stop: Patterns = (),
+        rules: Rules | None = None,
+        node_rules: Rules | None = None,
+        input_shapes: InputShapes | None = None,
+        providers: Providers | None = None,
+        tf32: bool = True,
+        threads: int | None = None,
+        custom_ops: Iterable[StrPath] = (),
+    ) -> None:
+        super().__init__()
+        chosen = choose_device(str(device), providers=providers, tf32=tf32)
+        request = Request.resolve(
+            model, None, train, stop, rules, node_rules, input_shapes, with_inputs=True
+        )
+        self._graph = graph = request.graph
+        ends = {**graph.inputs, **graph.outputs}
+        if others := [name for name, x in ends.items() if not is_numeric(x)]:
+            raise OrtgradError(f"PyTorch has no tensor for {listing(others)}. Use a Function.")
+        weights = graph.weights
+        stored = {name: weights[name].data for name in request.wrt if name in weights}
+        self._request = request.lifted(stored)
+        options = {"threads": threads, "custom_ops": list(custom_ops)}
+        self._plain = Program.plain(self._request, chosen, options)
+        self._passes: Callable[[tuple[str, ...]], Passes] = lru_cache(MAX_PATTERNS)(
+            partial(_passes, self._request, chosen, options)
+        )
+        self._paths: dict[str, str] = {}
+        for name, data in stored.items():
+            assert data is not None
+            values = _tensor(Buffer.from_numpy(data.numpy())).to(str(chosen))
+            self._paths[name] = _register(self, name, torch.nn.Parameter(values))
+
+    def forward(self, *args: torch.Tensor, **kwargs: torch.Tensor) -> Any:
+        names = list(self._graph.inputs)
+        if len(args) > len(names) or not kwargs.keys().isdisjoint(names[: len(args)]):
+            raise OrtgradError(f"Give each input once. They are {listing(names)}.")
+        given = dict(zip(names, args, strict=False)) | kwargs | self.onnx_weights()
+        tensors = {name: torch.as_tensor(x) for name, x in given.items()}
+        wrt = tuple(name for name, x in tensors.items() if x.requires_grad)
+        inputs = self._request.graph.inputs
+        feeds = conformed({name: _shareable(x) for name, x in tensors.items()}, inputs)
+        if wrt and torch.is_grad_enabled():
+            outputs = _Bridge.apply(self._passes(wrt), feeds, list(tensors), *tensors.values())  # type: ignore[no-untyped-call]
+        else:
+            outputs = tuple(map(_tensor, self._plain(feeds).values()))
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    def onnx_weights(self) -> dict[str, torch.Tensor]:
+        """The parameters, by their names in the file."""
+        found = {}
+        for name, path in self._paths.items():
+            owner, _, leaf = path.rpartition(".")
+            found[name] = getattr(self.get_submodule(owner), leaf)
+        return found
+
+    def export(self, path: StrPath) -> None:
+        """Write the original model with the present weights."""
+        weights = {n: Buffer.from_dlpack(_shareable(w)) for n, w in self.onnx_weights().items()}
+        save(with_weights(self._graph, {name: w.numpy() for name, w in weights.items()}), path)
+
+
+class _Bridge(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, passes: Passes, feeds: dict[str, Buffer], names: list[str], *tensors: torch.Tensor
+    ) -> tuple[torch.Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        outputs, saved = passes.forward(feeds)
+        given = dict(zip(names, tensors, strict=True))
+        results = {n: _tensor(y).clone() if n in given else _tensor(y) for n, y in outputs.items()}
+        ctx.mark_non_differentiable(*(y for y in results.values() if not y.is_floating_point()))
+        # PyTorch frees these after the backward pass, and notices if they are changed before it.
+        known = results | given
+        ctx.save_for_backward(*(known[n] if n in known else _tensor(x) for n, x in saved.items()))
+        ctx.passes, ctx.outputs = passes, list(outputs)
+        ctx.saved_types = {name: x.dtype for name, x in saved.items()}
+        ctx.devices = {name: x.device for name, x in given.items()}
+        return tuple(results.values())
+
+    @staticmethod
+    def backward(ctx: Any, *seeds: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise OrtgradError(
+                "create_graph=True does not work through an OnnxModule. Wrap the model's "
+                "gradient_graph in one, or use ortgrad.grad in a Trainer's loss."
+            )
+        pairs = zip(ctx.saved_types.items(), ctx.saved_tensors, strict=True)
+        saved = {name: converted(name, _shareable(x), dtype) for (name, dtype), x in pairs}
+        given = zip(ctx.outputs, seeds, strict=True)
+        grads = ctx.passes.backward(
+            saved, {name: Buffer.from_dlpack(_shareable(g)) for name, g in given if g is not None}
+        )
+        results = (
+            _tensor(grads[n]).to(at) if n in grads else None for n, at in ctx.devices.items()
+        )
+        return None, None, None, *results
+
+
+def _passes(
+    request: Request, device: Device, options: dict[str, Any], wrt: tuple[str, ...]
+) -> Passes:
+    return Passes(replace(request, wrt=list(wrt)), device, False, options)
+
+
+def _register(root: torch.nn.Module, name: str, parameter: torch.nn.Parameter) -> str:
+    """Put "a.b" at `root.a.b`. A part of the name that is taken gets an underscore."""
+    *owners, leaf = (part or "_" for part in name.split("."))
+    module, path = root, []
+    for part in owners:
+        while hasattr(module, part) and not isinstance(getattr(module, part), torch.nn.Module):
+            part += "_"
+        if not hasattr(module, part):
+            module.add_module(part, torch.nn.Module())
+        module = module.get_submodule(part)
+        path.append(part)
+    while hasattr(module, leaf):
+        leaf += "_"
+    module.register_parameter(leaf, parameter)
+    return ".".join([*path, leaf])
+
+
+def _shareable(x: torch.Tensor) -> torch.Tensor:
+    return x.detach().resolve_neg().contiguous()
+
+
+def _tensor(buffer: Buffer) -> torch.Tensor:
+    return torch.utils.dlpack.from_dlpack(buffer)
