@@ -42,6 +42,8 @@ class Site:
     name: str = ""  # the prefix of their names
     internal: bool = False  # whether they are ortgrad's own work, which users' rules leave alone
     target: Target = "cpu"
+    # The width of the CPU's blocked kernels, in a step that ortgrad runs itself. 0 forbids them.
+    block: int = 0
     body: int | None = None  # tells apart the subgraph being traced, if any
 
 

@@ -2,7 +2,7 @@
 
 from functools import reduce
 
-from gradient_builders.core import Context, Tensor, dims, gradient, op, scalar
+from gradient_builders.core import Context, Tensor, dims, gradient, op
 from gradient_builders.errors import OrtgradError
 from gradient_builders.windows.window import Window, pad
 
@@ -36,14 +36,9 @@ def col2im(ctx: Context, dy: Tensor) -> Tensor:
     window = Window.given(ctx.node, [block.slice(0, i, i + 1) for i in range(rank)])
     if rank != 2 and max(window.dilations) > 1:
         raise OrtgradError("The runtime gets dilations wrong unless the image has two axes.")
-    padded = pad(
-        dy.assume(tuple(dims.fresh() for _ in range(2 + rank))), window.before, window.after
-    )
-    sizes = padded.sizes[2:]
-    counts = [(n - r) // s + 1 for n, r, s in zip(sizes, window.reach, window.strides, strict=True)]
-    places = window.places(0, counts)
-    for axis in range(1, rank):
-        places = places * scalar(sizes[axis]) + window.places(axis, counts)
+    dy = dy.assume(tuple(dims.fresh() for _ in range(2 + rank)))
+    padded = pad(dy, window.before, window.after)
+    places = window.positions(padded.sizes[2:], window.counts(dy.sizes[2:]))
     return op.Gather(op.Flatten(padded, axis=2), places, axis=1).reshape_like(x)
 
 

@@ -175,11 +175,11 @@ def _interpolation(place: Tensor, mode: str) -> Taps:
     below = op.Floor(place)
     t = place - below
     if mode == "linear":
-        return below.cast(INT64) + [0, 1], op.Concat(1 - t, t, axis=-1)
+        return below.cast(INT64) + np.arange(2), op.Concat(1 - t, t, axis=-1)
     a = -0.75
     inner = [((a + 2) * d - (a + 3)) * d * d + 1 for d in (t, 1 - t)]
     outer = [((a * d - 5 * a) * d + 8 * a) * d - 4 * a for d in (1 + t, 2 - t)]
-    return below.cast(INT64) + [-1, 0, 1, 2], op.Concat(outer[0], *inner, outer[1], axis=-1)
+    return below.cast(INT64) + np.arange(-1, 3), op.Concat(outer[0], *inner, outer[1], axis=-1)
 
 
 def _padded(taps: Taps, size: Size, padding: str, align_corners: int = 0) -> Taps:

@@ -83,6 +83,18 @@ class Window:
         """From the first element of the first window to the last of the last."""
         return [(n - 1) * s + r for n, s, r in zip(counts, self.strides, self.reach, strict=True)]
 
+    def counts(self, sizes: Sequence[Size]) -> list[Size]:
+        """How many windows fit."""
+        axes = zip(sizes, self.before, self.after, self.reach, self.strides, strict=True)
+        return [(size + before + after - reach) // s + 1 for size, before, after, reach, s in axes]
+
+    def reversed(self, sizes: Sequence[Size]) -> Self:
+        """The windows that read each input's gradient from an output spaced out by the strides."""
+        axes = zip(sizes, self.counts(sizes), self.strides, self.before, strict=True)
+        after = tuple(size + before - count * stride for size, count, stride, before in axes)
+        before = tuple(r - 1 - pad for r, pad in zip(self.reach, self.before, strict=True))
+        return replace(self, strides=(1,) * self.rank, before=before, after=after)
+
     def fitted(self, sizes: Sequence[Size], counts: Sequence[Size]) -> Self:
         """With the trailing pads at which `counts` windows end exactly at the edge."""
         ends = zip(self.extents(counts), sizes, self.before, strict=True)
@@ -97,6 +109,17 @@ class Window:
 
         within = coordinates(self.kernel) * self.dilations[axis]
         return within.unsqueeze(1) + coordinates(counts) * self.strides[axis]
+
+    def positions(self, sizes: Sequence[Size], counts: Sequence[Size]) -> Tensor:
+        """The same in a padded image of `sizes`, flattened."""
+        positions = self.places(0, counts)
+        for axis in range(1, self.rank):
+            positions = positions * scalar(sizes[axis]) + self.places(axis, counts)
+        return positions
+
+    @property
+    def is_pointwise(self) -> bool:
+        return all(n == 1 for n in (*self.kernel, *self.strides)) and all(n == 0 for n in self.pads)
 
     @property
     def pads(self) -> tuple[Size, ...]:

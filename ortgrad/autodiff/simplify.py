@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from gradient_builders.core import COMPOSITE, Node, Rewriter, Tensor, constant, emitting
 from gradient_builders.core.node import RANDOM, now, site
 from gradient_builders.core.rewrite import inlined
+from gradient_builders.windows import blocked
 from ortgrad.autodiff.identities import IDENTITIES
 from ortgrad.graph.write import literal_key
 
@@ -24,6 +25,8 @@ class _Simplifier:
         with emitting(name=node.name.rpartition("/")[0] or node.name, internal=True):
             if node.domain == COMPOSITE:
                 return self._again(inlined(node), start)
+            if node.domain == blocked.DOMAIN:
+                return self._seen.setdefault((site().body, node.domain, _key(node)), node.outputs)
             if node.domain or node.op_type in RANDOM or node.bodies or node.outputs[0].spec.empty:
                 return None
             key = (site().body, _key(node))

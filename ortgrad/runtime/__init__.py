@@ -30,6 +30,7 @@ Sessions share their working memory on the CPU, and keep it until `release_memor
 
 from ortgrad.runtime.arena import release_memory
 from ortgrad.runtime.binding import Binding
+from ortgrad.runtime.blocks import channel_block
 from ortgrad.runtime.buffer import Buffer, as_buffer
 from ortgrad.runtime.device import CPU, Device, Providers, choose_device
 from ortgrad.runtime.diagnosis import Diagnosis, Problem, diagnose
@@ -47,6 +48,7 @@ __all__ = [
     "Providers",
     "Session",
     "as_buffer",
+    "channel_block",
     "choose_device",
     "diagnose",
     "release_memory",

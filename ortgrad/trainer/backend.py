@@ -10,7 +10,8 @@ from typing import Any
 from gradient_builders.core import Target
 from ortgrad.files import StrPath
 from ortgrad.graph.graph import Graph
-from ortgrad.runtime import Binding, Buffer, Device, Session
+from ortgrad.runtime import Binding, Buffer, Device, Session, channel_block
+from ortgrad.runtime.device import CPU_PROVIDER
 from ortgrad.training.finish import finished
 
 # On the CPU, the chunks of a weight, its gradient and its moments stay in the cache through all
@@ -30,6 +31,12 @@ class Backend:
     @property
     def target(self) -> Target:
         return self.device.kind
+
+    @property
+    def block(self) -> int:
+        """The width of the blocked convolution kernels, if the CPU provider runs every node."""
+        alone = self.device.kind == "cpu" and self.device.providers.keys() <= {CPU_PROVIDER}
+        return channel_block() if alone else 0
 
     def session(self, graph: Graph, **options: Any) -> Session:
         """Every graph that a trainer runs comes through here. Unread inputs are dropped."""

@@ -68,6 +68,7 @@ class Trainer:
             batch_norm=batch_norm,
             dropout=dropout,
             target=self._backend.target,
+            block=self._backend.block,
         )
         step = Step(
             self._task, self.optimizer, materialize_grads=materialize_grads, accumulate=accumulate

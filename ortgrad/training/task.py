@@ -71,8 +71,10 @@ class Task:
         batch_norm: BatchNormMode = "auto",
         dropout: bool | None = None,
         target: Target = "cpu",
+        block: int = 0,
     ) -> None:
         self.model, self.target, self.loss = model, target, loss
+        self._block = block  # see `Site`
         self._rules, self._stop = rules, list(float_tensors(model, stop))
         self._attach = functools.partial(attach, output=output, target=label, rules=rules)
         self.parameters = _chosen(model, train, freeze)
@@ -108,7 +110,7 @@ class Task:
 
     def differentiate(self, *, padded: bool = False) -> Backward:
         objective = self._attached(self._training, padded=True) if padded else self._objective
-        with emitting(target=self.target):
+        with emitting(target=self.target, block=self._block):
             lift = self._lifter()
             stop = [self._training.tensors[name] for name in self._stop]
             loss, weight, *moved = lift([objective.loss, objective.weight, *self._moved.values()])

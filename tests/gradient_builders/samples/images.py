@@ -34,7 +34,13 @@ def roi_align(**attrs):
     rois = stored([0.3, 0.6, 3.4, 2.2], [-2.6, 1.1, 6.3, 5.4], [1.2, 1.3, 1.6, 1.5])
     images = np.array([1, 0, 1])
     return Sample(
-        "RoiAlign", floats(2, 2, 4, 4), rois, images, output_height=2, output_width=3, **attrs
+        "RoiAlign",
+        floats(2, 2, 4, 4, salt=1),
+        rois,
+        images,
+        output_height=2,
+        output_width=3,
+        **attrs,
     )
 
 
