@@ -18,22 +18,24 @@ from gradient_builders.core import (
     scalar,
     vector,
 )
+from gradient_builders.rules.sampling import cubic
 from gradient_builders.windows.window import fixed
 
 FLOAT, INT64 = DataType.FLOAT, DataType.INT64
 LONGEST_DENSE_AXIS = 2048
 
 
-@gradient("Resize", wrt=[0])
-def resize(ctx: Context, dy: Tensor, *, antialias: int) -> Tensor:
+@gradient("Resize", wrt=[0, 1, 2])
+def resize(ctx: Context, dy: Tensor, *, antialias: int) -> list[Tensor | None]:
     x, y = ctx.inputs[0], ctx.outputs[0]
+    settings = _settings_gradients(ctx, dy)
     for position, axis in enumerate(_axes(ctx)):
         if x.shape[axis] != y.shape[axis]:
             # A signal, unlike an image, may well be too long for a matrix of its length squared.
             length = fixed(x.size(axis), LONGEST_DENSE_AXIS + (x.rank == 3))
             pull_back = _banded if length > LONGEST_DENSE_AXIS and not antialias else _dense
             dy = pull_back(ctx, dy, axis, position)
-    return dy
+    return [dy, *settings]
 
 
 def _axes(ctx: Context) -> list[int]:
@@ -75,10 +77,9 @@ def _resized(ctx: Context, rows: Tensor, position: int, **changes: Any) -> Tenso
     def own(entries: Tensor, offset: int = 0) -> Tensor:
         return entries.slice(0, position + offset, position + offset + 1)
 
-    # The rows get a second axis. The runtime copies a tensor that keeps its shape, whatever the
-    # scales, so that axis grows whenever the node changes the shape of its own input.
+    # The rows get a second axis, which grows if and only if the node changes its input's shape.
     height: Size = 1
-    new_height = (~op.Shape(x).equal(op.Shape(y))).cast(INT64).max(keepdims=True) + 1
+    new_height = _changes_shape(ctx) + 1
     if sizes is None:
         assert scales is not None
         targets = [vector([1, 1, new_height, own(scales)], FLOAT), None]
@@ -97,6 +98,70 @@ def _resized(ctx: Context, rows: Tensor, position: int, **changes: Any) -> Tenso
     images = op.Expand(rows.cast(FLOAT).unsqueeze([1, 2]), [count, 1, height, length])
     resized = op.Resize(images, region, *targets, **attrs).slice(2, 0, 1)
     return resized.reshape([count, y.size(_axes(ctx)[position])])
+
+
+def _settings_gradients(ctx: Context, dy: Tensor) -> list[Tensor | None]:
+    """Those of `roi` and `scales`, which move the places that are read. These need formulas."""
+    (x, *_), (y,) = ctx.inputs, ctx.outputs
+    settings = {i: t for i in (1, 2) if (t := _present(ctx.optional(i))) is not None}
+    if ctx.attrs["mode"] == "nearest" or not any(ctx.needs_input_grad[i] for i in settings):
+        return [None, None]
+
+    def resized(*values: Tensor) -> list[Tensor]:
+        given = {i: value.cast(FLOAT) for i, value in zip(settings, values, strict=True)}
+        result, fill = x, ctx.attrs["extrapolation_value"]
+        scales = given[2] if 2 in given else _scales_for_sizes(ctx)
+        for position, axis in enumerate(_axes(ctx)):
+            matrix = _interpolation(ctx, position, op.Gather(scales, position), given.get(1))
+            result = (result.moveaxis(axis, -1) - fill) @ matrix.cast(x.dtype) + fill
+            result = result.moveaxis(-1, axis)
+        return [result * _changes_shape(ctx).cast(y.dtype)]
+
+    found = dict(zip(settings, ctx.vjp(resized, [*settings.values()], [dy])[1], strict=True))
+    return [found.get(1), found.get(2)]
+
+
+def _interpolation(ctx: Context, position: int, scale: Tensor, roi: Tensor | None) -> Tensor:
+    """The weight of each input in each output of one axis."""
+    attrs, axis = ctx.attrs, _axes(ctx)[position]
+    n, m = (scalar(t.size(axis), FLOAT) for t in (ctx.inputs[0], ctx.outputs[0]))
+    j, mode = op.Range(0.0, m, 1.0), attrs["coordinate_transformation_mode"]
+    place = j / scale if mode == "asymmetric" else (j + 0.5) / scale - 0.5
+    if mode == "half_pixel_symmetric":
+        place += (n - m / scale) / 2
+    elif mode == "pytorch_half_pixel":
+        place *= (m > 1).cast(FLOAT)
+    elif mode == "align_corners":
+        place = j * (n - 1) / op.Max(m - 1, 1)
+    elif mode == "tf_crop_and_resize" and roi is not None:
+        start, end = (op.Gather(roi, position + i * len(_axes(ctx))) for i in range(2))
+        place = (start + (end - start) * op.Where(m > 1, j / op.Max(m - 1, 1), 0.5)) * (n - 1)
+    place = op.Where(scale.equal(1), j, place)  # the runtime leaves such an axis alone
+
+    narrowing = op.Min(scale, 1) if attrs["antialias"] else scalar(1, FLOAT)
+    margin = scalar(0, FLOAT) if attrs["exclude_outside"] else op.Ceil(2 / narrowing) + 1
+    pixels = op.Range(-margin, n + margin, 1.0)
+    distance = abs(pixels.unsqueeze(1) - place) * narrowing
+    is_cubic = attrs["mode"] == "cubic"
+    weights = cubic(distance, attrs["cubic_coeff_a"]) if is_cubic else op.Relu(1 - distance)
+    total = weights.sum(0)
+    if mode == "tf_crop_and_resize":
+        total = op.Where((place >= 0) & (place <= n - 1), total, float("inf"))
+    edges = op.Range(0.0, n, 1.0).unsqueeze(1).equal(op.Clip(pixels, 0, n - 1))
+    return edges.cast(FLOAT) @ weights / total
+
+
+def _scales_for_sizes(ctx: Context) -> Tensor:
+    ratios = ctx.inputs[3].cast(FLOAT) / op.Gather(op.Shape(ctx.inputs[0]), _axes(ctx)).cast(FLOAT)
+    if (policy := ctx.attrs["keep_aspect_ratio_policy"]) == "stretch":
+        return ratios
+    return op["ReduceMin" if policy == "not_larger" else "ReduceMax"](ratios).expand_like(ratios)
+
+
+def _changes_shape(ctx: Context) -> Tensor:
+    """1 or 0. The runtime only copies a tensor that keeps its shape, whatever the scales."""
+    differs = ~op.Shape(ctx.inputs[0]).equal(op.Shape(ctx.outputs[0]))
+    return differs.cast(INT64).max(keepdims=True)
 
 
 def _present(x: Tensor | None) -> Tensor | None:

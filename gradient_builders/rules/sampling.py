@@ -92,22 +92,21 @@ def deform_conv(
     return y if bias is None else y + bias.unsqueeze(range(1, window.rank + 1))
 
 
-@gradient("RoiAlign", wrt=[0])
+@gradient("RoiAlign", wrt=[0, 1])
 def roi_align(ctx: Context, dy: Tensor, *, mode: str) -> Sequence[Tensor | None]:
-    x, _, images = ctx.inputs
-    taps = [_roi_align_taps(ctx, axis) for axis in range(2)]
+    images = ctx.inputs[2]
 
-    def sample(x: Tensor) -> list[Tensor]:
+    def sample(x: Tensor, rois: Tensor) -> list[Tensor]:
+        taps = [_roi_align_taps(ctx, rois, axis) for axis in range(2)]
         # The runtime takes the largest weighted pixel, not the largest interpolated value.
         pixels = _weighted_pixels(x, images.unsqueeze([1, 2, 3]), taps)
         return [(pixels.sum(-2) if mode == "avg" else _first_largest(pixels)).moveaxis(-1, 1)]
 
-    return ctx.vjp(sample, [x], [dy])[1]
+    return ctx.vjp(sample, ctx.inputs[:2], [dy])[1]
 
 
-def _roi_align_taps(ctx: Context, axis: int) -> Taps:
-    x, rois, _ = ctx.inputs
-    attrs, size = ctx.attrs, x.size(2 + axis)
+def _roi_align_taps(ctx: Context, rois: Tensor, axis: int) -> Taps:
+    attrs, size = ctx.attrs, ctx.inputs[0].size(2 + axis)
     bins, length = attrs[("output_height", "output_width")[axis]], scalar(size, rois.dtype)
     half_pixel = attrs["coordinate_transformation_mode"] == "half_pixel"
     start, end = _edges(rois * attrs["spatial_scale"] - 0.5 * half_pixel, axis)
@@ -176,10 +175,13 @@ def _interpolation(place: Tensor, mode: str) -> Taps:
     t = place - below
     if mode == "linear":
         return below.cast(INT64) + np.arange(2), op.Concat(1 - t, t, axis=-1)
-    a = -0.75
-    inner = [((a + 2) * d - (a + 3)) * d * d + 1 for d in (t, 1 - t)]
-    outer = [((a * d - 5 * a) * d + 8 * a) * d - 4 * a for d in (1 + t, 2 - t)]
-    return below.cast(INT64) + np.arange(-1, 3), op.Concat(outer[0], *inner, outer[1], axis=-1)
+    return below.cast(INT64) + np.arange(-1, 3), cubic(abs(t - np.arange(-1, 3)), -0.75)
+
+
+def cubic(distance: Tensor, a: float) -> Tensor:
+    """The weight that cubic convolution gives a pixel."""
+    d = op.Min(distance, 2)
+    return op.Where(d <= 1, ((a + 2) * d - (a + 3)) * d * d + 1, a * (d - 1) * (d - 2) * (d - 2))
 
 
 def _padded(taps: Taps, size: Size, padding: str, align_corners: int = 0) -> Taps:

@@ -20,14 +20,25 @@ from gradient_builders.windows.window import pad
 no_gradient("MelWeightMatrix")
 
 
+@lowering("DFT")
+def dft_of_any_axis(
+    ctx: NodeContext, x: Tensor, length: Tensor | None = None, axis: Tensor | None = None
+) -> Tensor | None:
+    """Where the axis is only known at run time, merge the axes on either side of it."""
+    if axis is None or axis.value is not None:
+        return None
+    shape, position = op.Shape(x), axis.reshape([1]) % x.rank
+    before, after = shape.slice(0, 0, position), shape.slice(0, position + 1, -1)
+    sizes = [op.ReduceProd(before), op.Gather(shape, position), op.ReduceProd(after), x.size(-1)]
+    y = op.DFT(x.reshape(sizes), length, 1, **ctx.node.attrs)
+    return y.reshape(op.Concat(before, [y.size(1)], after, [y.size(3)], axis=0).assume((x.rank,)))
+
+
 @gradient("DFT", wrt=[0])
 def dft(ctx: Context, dy: Tensor, *, inverse: int, onesided: int) -> Tensor:
     x, given_length, given_axis = ctx.inputs[0], ctx.optional(1), ctx.optional(2)
-    axis = x.rank - 2
-    if given_axis is not None:
-        if given_axis.value is None:
-            raise OrtgradError("Its axis is only known at run time. Make it a constant.")
-        axis = given_axis.value.item() % x.rank
+    known = None if given_axis is None else given_axis.value  # `dft_of_any_axis` sees to that
+    axis = (-2 if known is None else known.item()) % x.rank
     if inverse and onesided:
         return _real_inverse_gradient(x, dy, axis)
     length = x.size(axis) if given_length is None else given_length.reshape([1])

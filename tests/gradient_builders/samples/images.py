@@ -16,6 +16,13 @@ def resize(shape, scales=None, sizes=None, roi=None, coordinates="half_pixel", *
     )
 
 
+def moving(shape, scales, roi=None, coordinates="half_pixel", **attrs):
+    """A Resize whose scales and region are differentiated too."""
+    settings = [x and Fixed(np.array(x, np.float32)) for x in (roi, scales)]
+    attrs |= {"axes": [2, 3], "coordinate_transformation_mode": coordinates}
+    return Sample("Resize", floats(1, 1, *shape), *settings, order=1, **attrs)
+
+
 def between_pixels(*shape, reach=2):
     """Places that lie at least 0.2 from any whole or half number, where interpolation has kinks."""
     rng = np.random.default_rng(0)
@@ -71,6 +78,18 @@ SAMPLES = [
         mode="linear",
         **CROP,
     ),
+    moving((3, 4), [1.78, 0.62], mode="linear"),
+    moving((4, 3), [1.37, 1.45], mode="cubic", coordinates="half_pixel_symmetric"),
+    moving((4, 2), [0.64, 1.71], mode="cubic", coordinates="asymmetric", exclude_outside=1),
+    moving((4, 2), [0.87, 1.72], mode="cubic", coordinates="pytorch_half_pixel", antialias=1),
+    moving((4, 4), [0.87, 1.37], roi=[0.2, -0.3, 1.3, 0.8], mode="linear", **CROP),
+    Sample.text(
+        "Pad",
+        """turn (x) => (float[?, ?] y) <int64[4] pads = {1, 0, 2, 0}, int64[2] axes = {1, 0}> {
+            turned = Transpose(x)  padded = Pad(turned, pads, "", axes)  y = Transpose(padded)
+        }""",
+        x=floats(2, 3),
+    ),
     grid_sample((2, 2, 3, 4), (2, 3)),
     grid_sample((1, 2, 3, 4), (3, 3), padding_mode="border", align_corners=1),
     grid_sample((1, 1, 4, 3), (3, 3), mode="cubic", padding_mode="reflection"),
@@ -80,6 +99,13 @@ SAMPLES = [
     Sample("AffineGrid", floats(2, 2, 3), [2, 1, 3, 4]),
     Sample("AffineGrid", floats(1, 3, 4), [1, 1, 2, 3, 2], align_corners=1),
     roi_align(),
+    Sample(
+        "RoiAlign",
+        floats(1, 2, 4, 4),
+        np.array([[0.3, 0.6, 3.4, 2.2], [1.2, 1.0, 2.6, 4.8]], np.float32),
+        np.array([0, 0]),
+        output_height=2,
+    ),
     roi_align(
         sampling_ratio=2, spatial_scale=0.5, coordinate_transformation_mode="output_half_pixel"
     ),
@@ -123,6 +149,7 @@ SAMPLES = [
     Sample("CenterCropPad", floats(5, 2, 2), [2, 5], axes=[0, -1]),
     Sample("DFT", floats(2, 5, 2)),
     Sample("DFT", floats(1, 4, 2, 1), None, 1, onesided=1),
+    Sample("DFT", floats(2, 3, 2, 1), None, np.array(-3), onesided=1),
     Sample("DFT", floats(1, 3, 1), 7, onesided=1),
     Sample("DFT", floats(1, 6, 2), 4, -2, inverse=1),
     Sample("DFT", floats(2, 3, 2), inverse=1, onesided=1),
