@@ -14,6 +14,7 @@ from gradient_builders.catalogue import RuleBook
 from gradient_builders.core import (
     DataType,
     Node,
+    Rewriter,
     Spec,
     Tensor,
     constant,
@@ -87,7 +88,8 @@ def _resolve_names(rules: RuleBook, operators: Collection[str], nodes: Collectio
 
 def settler(since: int) -> Rewriter:
     """Brings the nodes made after `since`, in whichever opset, into the dialect."""
-    return Rewriter(visit=_Reader(RuleBook(), {}, Namer())._settle, exact=True, since=since)
+    settle = partial(dialect.settled, rules=RuleBook(), expand=expand_schema_function)
+    return Rewriter(visit=lambda node, _: settle(node), exact=True, since=since)
 
 
 def expand_schema_function(node: Node) -> Outputs | None:
