@@ -9,6 +9,8 @@ _HOMES = {
     "GradientCheck": "ortgrad.check.report",
     "GradientCheckError": "ortgrad.check.report",
     "GradientGraph": "ortgrad.autodiff.gradient_graph",
+    "Head": "ortgrad.training.edits",
+    "LoRA": "ortgrad.training.edits",
     "OrtgradError": "gradient_builders.errors",
     "Rule": "gradient_builders.catalogue",
     "Tensor": "gradient_builders.core",
@@ -46,6 +48,8 @@ if TYPE_CHECKING:
     from ortgrad.function.function import Function as Function
     from ortgrad.rule_files import load_rules as load_rules
     from ortgrad.trainer.trainer import Trainer as Trainer
+    from ortgrad.training.edits import Head as Head
+    from ortgrad.training.edits import LoRA as LoRA
 else:
     __all__ = sorted(_HOMES)
 

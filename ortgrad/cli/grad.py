@@ -43,9 +43,10 @@ def grad(
     from gradient_builders.core import dims, emitting
     from ortgrad.autodiff.gradient_graph import build, check_order, skipped_nodes
     from ortgrad.autodiff.request import Request
+    from ortgrad.graph.save import check_destination
 
     check_order(order)
-    options.check_output(output, model, *rules or (), *custom_ops or ())
+    check_destination(output, model, *rules or (), *custom_ops or ())
     with emitting(target=options.target(device)):
         shapes = options.input_shapes(input_shape)
         request = Request.resolve(model, of, wrt, stop or (), input_shapes=shapes)

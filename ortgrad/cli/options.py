@@ -1,6 +1,5 @@
 """Arguments and options that several commands share. Repeatable ones default to None."""
 
-import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -83,16 +82,3 @@ def target(device: str) -> Literal["cpu", "cuda"]:
     if device == "cpu":
         return "cpu"
     raise OrtgradError(f'Unknown device {quoted(device)}. Use "cpu" or "cuda".')
-
-
-def check_output(path: Path, *inputs: Path) -> None:
-    """Refuse, before any work is done, a file that cannot be written or that is one of `inputs`."""
-    try:
-        if path.exists() and any(given.exists() and path.samefile(given) for given in inputs):
-            raise OrtgradError(f"The output {quoted(path)} is also an input. Choose another path.")
-        folder = next(parent for parent in path.absolute().parents if parent.exists())
-        writable = not path.is_dir() and folder.is_dir() and os.access(folder, os.W_OK | os.X_OK)
-    except (OSError, StopIteration):
-        writable = False
-    if not writable:
-        raise OrtgradError(f"Cannot write a file at {quoted(path)}. Choose another path.")

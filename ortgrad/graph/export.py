@@ -14,6 +14,18 @@ from ortgrad.graph.surgery import all_graphs, all_nodes, is_standard, remove_if_
 
 def with_weights(graph: Graph, weights: Mapping[str, Array]) -> ir.Model:
     """A copy of the model that `graph` was read from, with these weights, in inference mode."""
+    model = written_back(graph, weights)
+    for node in all_nodes(model):
+        if is_standard(node, "BatchNormalization"):
+            _use_running_statistics(node)
+        elif is_standard(node, "Dropout") and len(node.inputs) > 2:
+            training_mode = node.inputs[2]
+            node.resize_inputs(2 if node.inputs[1] is not None else 1)
+            remove_if_unused([training_mode])
+    return model
+
+
+def written_back(graph: Graph, weights: Mapping[str, Array]) -> ir.Model:
     assert graph.source is not None
     model = graph.source.clone()
     nodes = dict(zip(all_nodes(graph.source), all_nodes(model), strict=True))
@@ -27,13 +39,6 @@ def with_weights(graph: Graph, weights: Mapping[str, Array]) -> ir.Model:
         else:
             node, key = nodes[origin[0]], origin[1]
             node.attributes[key] = _attribute_like(node.attributes[key], array, name)
-    for node in nodes.values():
-        if is_standard(node, "BatchNormalization"):
-            _use_running_statistics(node)
-        elif is_standard(node, "Dropout") and len(node.inputs) > 2:
-            training_mode = node.inputs[2]
-            node.resize_inputs(2 if node.inputs[1] is not None else 1)
-            remove_if_unused([training_mode])
     return model
 
 

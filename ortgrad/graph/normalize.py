@@ -36,6 +36,7 @@ from ortgrad.graph import dialect
 from ortgrad.graph.definitions import schema_function
 from ortgrad.graph.dialect import Outputs
 from ortgrad.graph.graph import Graph, Origin
+from ortgrad.graph.limits import check_constants
 from ortgrad.graph.names import Namer, select
 from ortgrad.graph.read import ModelLike, read
 from ortgrad.graph.write import LITERAL_PREFIX
@@ -47,7 +48,13 @@ def load(
     model: ModelLike, rules: RuleBook | None = None, input_shapes: InputShapes | None = None
 ) -> Graph:
     """Read and normalise `model`. A node for which `rules` has a user's rule stays one node."""
-    source = read(model)
+    return normalize(read(model), rules, input_shapes)
+
+
+def normalize(
+    source: ir.Model, rules: RuleBook | None = None, input_shapes: InputShapes | None = None
+) -> Graph:
+    """`load` for a model that has been read. The graph keeps `source` itself."""
     given = input_shapes or {}
     declared = {x.name or "": x for x in source.graph.inputs if not x.is_initializer()}
     select(given, declared, "input of the model", globs_over=())
@@ -60,10 +67,12 @@ def load(
     if rules.has_unresolved_names:
         operators = {node.operator for node in nested(topological(frame.values.values()))}
         if _resolve_names(rules, sorted(operators), dict.fromkeys(reader.node_names.values())):
-            return load(model, rules, input_shapes)  # those nodes may have been lowered or inlined
+            return normalize(source, rules, input_shapes)  # they may have been lowered or inlined
 
+    nodes = list(nested(topological(results)))
+    check_constants(nodes)
     tensors = inputs | reader.weights
-    for node in nested(topological(results)):  # lowerings make weights of attributes
+    for node in nodes:  # lowerings make weights of attributes
         tensors |= {
             x.name: x for x in node.inputs if x is not None and x.data is not None and x.name
         }

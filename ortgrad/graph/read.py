@@ -1,6 +1,8 @@
 """Opening a model, in whichever form it was given."""
 
+import logging
 import os
+import stat
 from pathlib import Path
 from typing import Protocol, runtime_checkable
 
@@ -8,7 +10,28 @@ import onnx
 import onnx_ir as ir
 
 from gradient_builders.errors import OrtgradError, quoted
-from ortgrad.graph.serde import from_proto
+from ortgrad.graph.external import located, map_tensors
+from ortgrad.graph.limits import check_node_count
+from ortgrad.graph.serde import from_proto, to_proto
+from ortgrad.graph.validate import damaged, validate
+
+# It would print a damaged file's names as they are, ahead of our own error.
+logging.getLogger("onnx_ir").addHandler(logging.NullHandler())
+
+_MOST_BYTES = 2**31 - 1  # of a protobuf message
+_EXPORT = "Export the model to ONNX first"
+_OTHER_FORMATS = [  # where a mark lies, the mark, and what to say
+    (0, b"version https://git-lfs", "a Git LFS pointer, not the model. Run: git lfs pull"),
+    (0, b"PK\x03\x04", f"a zip archive, such as a PyTorch or Keras checkpoint. {_EXPORT}"),
+    (0, b"\x80", f"a pickle, such as a PyTorch checkpoint. {_EXPORT}"),
+    (4, b"ORTM", "in the runtime's .ort format. Give the .onnx file that it was made from"),
+    (4, b"TFL3", f"a TensorFlow Lite model. {_EXPORT}"),
+    (0, b"\x89HDF", f"an HDF5 file, such as a Keras checkpoint. {_EXPORT}"),
+    (0, b"GGUF", f"a GGUF file. {_EXPORT}"),
+    (8, b'{"', f"a safetensors file, which holds weights and no graph. {_EXPORT}"),
+    (0, b"\x1f\x8b", "compressed with gzip. Unpack it first"),
+    (0, b"<", "a web page. Download the file itself"),
+]
 
 
 @runtime_checkable
@@ -22,24 +45,88 @@ ModelLike = str | os.PathLike[str] | bytes | onnx.ModelProto | ir.Model | Built
 
 
 def read(model: ModelLike) -> ir.Model:
-    """A private copy of the model's structure, with its nodes in order. Weights are not copied."""
-    copy = _open(model)
-    copy.graph.sort()
+    """A private, checked copy of the model's structure, in order. Weights are not copied."""
+    if isinstance(model, Built):
+        return model.to_ir()
+    path = Path(model) if isinstance(model, str | os.PathLike) else None
+    try:
+        copy = _open(model if path is None else path)
+        validate(copy)
+        map_tensors(copy, lambda tensor: located(tensor, path))
+    except (OrtgradError, MemoryError):
+        raise
+    except Exception as error:  # onnx-ir has no one class for what it finds wrong
+        raise damaged(f"The model is not valid ONNX: {quoted(_root_cause(error))}") from error
     return copy
 
 
-def _open(model: ModelLike) -> ir.Model:
+def _open(model: object) -> ir.Model:
     if isinstance(model, ir.Model):
-        return model.clone()
-    if isinstance(model, Built):
-        return model.to_ir()
-    if isinstance(model, onnx.ModelProto):
-        return from_proto(model)
+        return _clone(model)
+    if isinstance(model, Path):
+        return _deserialize(_parse(_contents(model), quoted(model)))
     if isinstance(model, bytes):
-        return from_proto(onnx.load_from_string(model))
+        return _deserialize(_parse(model, "The model"))
+    if isinstance(model, onnx.ModelProto):
+        return _deserialize(model)
+    raise OrtgradError(
+        "A model is a path, bytes, an onnx.ModelProto or an onnx_ir.Model, "
+        f"not a {type(model).__name__}. {_EXPORT}."
+    )
+
+
+def _clone(model: ir.Model) -> ir.Model:
+    check_node_count(len(model.graph))
     try:
-        loaded = from_proto(onnx.load(os.fspath(model), "protobuf", load_external_data=False))
-    except OSError as error:
-        raise OrtgradError(f"Cannot read {quoted(model)}: {error.strerror}.") from error
-    ir.external_data.set_base_dir(loaded.graph, Path(model).absolute().parent)
-    return loaded
+        return model.clone()
+    except (RuntimeError, ValueError):  # cloning needs the nodes in order
+        return _deserialize(to_proto(model))
+
+
+def _contents(path: Path) -> bytes:
+    try:
+        status = path.stat()
+        if stat.S_ISDIR(status.st_mode):
+            raise OrtgradError(f"{quoted(path)} is a folder. Name the .onnx file.")
+        with path.open("rb") as file:
+            _refuse_other_format(file.peek(32), quoted(path))
+            if status.st_size > _MOST_BYTES:
+                raise OrtgradError(
+                    f"{quoted(path)} is over 2 GB, which no ONNX file can be. If it holds a "
+                    "model's external data, name the .onnx file beside it."
+                )
+            return file.read(status.st_size or _MOST_BYTES)
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise OrtgradError(f"Cannot read {quoted(path)}: {reason}. Check the path.") from error
+
+
+def _refuse_other_format(start: bytes, label: str) -> None:
+    if not start:
+        raise OrtgradError(f"{label} is empty. Get or export it again.")
+    for position, mark, explanation in _OTHER_FORMATS:
+        if start.startswith(mark, position):
+            raise OrtgradError(f"{label} is {explanation}.")
+
+
+def _parse(data: bytes, label: str) -> onnx.ModelProto:
+    _refuse_other_format(data[:32], label)
+    proto = onnx.ModelProto()
+    try:
+        proto.ParseFromString(data)
+    except Exception as error:  # the class depends on protobuf's implementation
+        raise OrtgradError(
+            f"{label} is cut short, damaged or not an ONNX model. Get or export it again."
+        ) from error
+    if not proto.HasField("graph"):
+        raise OrtgradError(f"{label} holds no graph: it is cut short or not an ONNX model.")
+    return proto
+
+
+def _deserialize(proto: onnx.ModelProto) -> ir.Model:
+    check_node_count(len(proto.graph.node))
+    return from_proto(proto)
+
+
+def _root_cause(error: BaseException) -> BaseException:
+    return _root_cause(error.__cause__) if error.__cause__ else error

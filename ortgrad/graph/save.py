@@ -1,12 +1,101 @@
-"""Putting a model on disk."""
+"""Putting a model on disk, so that a failure at any moment leaves the old one whole."""
+
+import itertools
+import os
+import re
+from pathlib import Path
+from typing import BinaryIO
 
 import onnx
 import onnx_ir as ir
 
+from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.files import StrPath, replacing
+from ortgrad.graph.external import all_tensors, map_tensors
 from ortgrad.graph.serde import to_proto
+from ortgrad.graph.write import shared
+
+MOST_INLINE_BYTES = 2**31 - 2**27  # protobuf's limit, less room for the graph itself
+_LEAST_EXTERNAL_BYTES = 1024  # shape inference reads only what is in the model's own file
+_ALIGNMENT = 2**16  # so that any system can map a large tensor
 
 
 def save(model: ir.Model, path: StrPath) -> None:
+    """Weights that are too large for one file go into a second, `<name>.data`."""
+    path, model = Path(path), model.clone()
+    tensors = [_unwrapped(tensor) for tensor in all_tensors(model)]
+    sources = {Path(t.path).resolve() for t in tensors if isinstance(t, ir.ExternalTensor)}
+    outdated = [file for file in _data_files(path) if file.resolve() not in sources]
+
+    if sum(map(_size, tensors)) <= MOST_INLINE_BYTES:
+        map_tensors(model, _inline)
+        _write(model, path)
+    else:
+        # The old model's data stays until the new model has taken its place.
+        names = (f"{path.name}{f'.{n}' if n else ''}.data" for n in itertools.count())
+        data = next(file for name in names if not os.path.lexists(file := path.parent / name))
+        with replacing(data) as temporary, temporary.open("wb") as stream:
+            map_tensors(model, lambda tensor: _appended(tensor, stream, data.name))
+        try:
+            _write(model, path)
+        except OrtgradError:
+            data.unlink()
+            raise
+    for file in outdated:
+        file.unlink(missing_ok=True)
+
+
+def check_destination(path: StrPath, *inputs: StrPath) -> None:
+    """Refuse, before any work is done, a file that cannot be written or that is one of `inputs`."""
+    path = Path(path)
+    try:
+        if path.exists() and any(Path(x).exists() and path.samefile(x) for x in inputs):
+            raise OrtgradError(f"The output {quoted(path)} is also an input. Choose another path.")
+        folder = next(parent for parent in path.absolute().parents if parent.exists())
+        writable = not path.is_dir() and folder.is_dir() and os.access(folder, os.W_OK | os.X_OK)
+    except (OSError, ValueError, StopIteration):
+        writable = False
+    if not writable:
+        raise OrtgradError(f"Cannot write a file at {quoted(path)}. Choose another path.")
+
+
+def _write(model: ir.Model, path: Path) -> None:
     with replacing(path) as temporary:
-        onnx.save(to_proto(model), temporary, format="protobuf")
+        temporary.write_bytes(to_proto(model).SerializeToString())
+
+
+def _size(tensor: ir.TensorProtocol) -> int:
+    return 0 if tensor.dtype == ir.DataType.STRING else tensor.nbytes
+
+
+def _unwrapped(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    return _unwrapped(tensor.raw()) if isinstance(tensor, ir.LazyTensor) else tensor
+
+
+def _inline(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    return shared(tensor, tensor.name or "") if isinstance(tensor, ir.ExternalTensor) else tensor
+
+
+def _appended(tensor: ir.TensorProtocol, stream: BinaryIO, location: str) -> ir.TensorProtocol:
+    if _size(tensor) < _LEAST_EXTERNAL_BYTES:
+        return _inline(tensor)
+    alignment = _ALIGNMENT if tensor.nbytes > 16 * _ALIGNMENT else 64
+    stream.write(bytes(-stream.tell() % alignment))
+    offset = stream.tell()
+    shared(tensor, "").tofile(stream)  # type: ignore[attr-defined]
+    shape = ir.Shape(tensor.shape.numpy())
+    return ir.ExternalTensor(
+        location, offset, tensor.nbytes, tensor.dtype, shape=shape, name=tensor.name or ""
+    )
+
+
+def _data_files(path: Path) -> list[Path]:
+    """The files that an earlier `save` wrote for the model that is now at `path`."""
+    ours = re.compile(re.escape(path.name) + r"(\.\d+)?\.data")
+    try:
+        files = [file for file in path.parent.iterdir() if ours.fullmatch(file.name)]
+        old = onnx.load_model_from_string(path.read_bytes() if files else b"")
+    except Exception:  # no model there, so nothing to tidy
+        return []
+    named = {e.value for x in old.graph.initializer for e in x.external_data if e.key == "location"}
+    return [file for file in files if file.name in named]

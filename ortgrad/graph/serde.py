@@ -11,6 +11,8 @@ import onnx
 import onnx_ir as ir
 from onnx import numpy_helper
 
+from ortgrad.graph.limits import check_constant
+
 _MAP = "ortgrad.map"
 
 
@@ -68,6 +70,7 @@ def _densify(graph: onnx.GraphProto) -> None:
 
 
 def _dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
+    check_constant(sparse.dims, "A sparse initializer")
     values, indices = numpy_helper.to_array(sparse.values), numpy_helper.to_array(sparse.indices)
     dense = np.zeros(tuple(sparse.dims), values.dtype)
     if indices.ndim == 2:

@@ -20,8 +20,3 @@ def count(sizes: Sequence[Size], dtype: DataType) -> Tensor:
 
 def count_elements(x: Tensor) -> Tensor:
     return count(x.sizes, x.dtype) if x.has_rank else full(op.Shape(x), 1, x.dtype).sum()
-
-
-def widened(x: Tensor) -> Tensor:
-    """Half precision is too coarse for sums over a batch."""
-    return x if x.dtype == DataType.DOUBLE or not x.is_float else x.cast(DataType.FLOAT)

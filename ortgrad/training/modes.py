@@ -7,9 +7,10 @@ from typing import Literal, get_args
 from gradient_builders.core import Node, Rewriter, Tensor, constant, op
 from gradient_builders.core.node import site
 from gradient_builders.errors import OrtgradError, quoted
+from gradient_builders.formulas import widened
 from ortgrad.graph.dialect import Outputs, stand_in
 from ortgrad.graph.graph import Graph
-from ortgrad.training.counting import count, widened
+from ortgrad.training.counting import count
 from ortgrad.training.dropout import is_dropout, with_masks
 
 BatchNormMode = Literal["auto", "update", "frozen"]

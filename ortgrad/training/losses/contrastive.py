@@ -7,7 +7,7 @@ import numpy as np
 
 from gradient_builders.core import Tensor, op, scalar
 from gradient_builders.errors import OrtgradError
-from ortgrad.training.counting import widened
+from gradient_builders.formulas import widened
 from ortgrad.training.losses.classification import CrossEntropy
 from ortgrad.training.losses.objective import Binding, Loss, Objective, Target, nonzero, require
 

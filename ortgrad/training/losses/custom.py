@@ -10,10 +10,10 @@ from gradient_builders.catalogue import RuleBook
 from gradient_builders.core import Node, Rewriter, Tensor, constant, topological
 from gradient_builders.core.node import now
 from gradient_builders.errors import OrtgradError, quoted
+from gradient_builders.formulas import widened
 from ortgrad.graph.normalize import load
 from ortgrad.graph.parameters import find_parameters
 from ortgrad.graph.read import ModelLike
-from ortgrad.training.counting import widened
 from ortgrad.training.losses.objective import Binding, Objective, Target
 
 Arguments = dict[str, Any]

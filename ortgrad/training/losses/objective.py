@@ -11,9 +11,10 @@ import numpy.typing as npt
 
 from gradient_builders.core import DataType, Spec, Tensor, dims, op, placeholder
 from gradient_builders.errors import OrtgradError, quoted
+from gradient_builders.formulas import widened
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import listing, select
-from ortgrad.training.counting import count, count_elements, widened
+from ortgrad.training.counting import count, count_elements
 
 
 @dataclass(frozen=True)
@@ -76,9 +77,9 @@ class Binding:
         if self.output_name is not None:
             return self.tensor(self.output_name)
         floats = {
-            name: scores
+            name: y
             for name, y in self.graph.outputs.items()
-            if (scores := _behind_map(y)).is_float and scores.spec.kind == "tensor"
+            if y.is_float and y.spec.kind == "tensor"
         }
         if len(floats) == 1 or "logits" in floats:
             return floats.get("logits", next(iter(floats.values())))
@@ -92,7 +93,7 @@ class Binding:
         names = select(pattern, tensors, "tensor of the model", globs_over=self.graph.outputs)
         if len(names) > 1:
             raise OrtgradError(f"{quoted(pattern)} matches {listing(names)}. Name one of them.")
-        y = _behind_map(tensors[names[0]])
+        y = tensors[names[0]]
         if not y.is_float or y.spec.kind != "tensor":
             raise OrtgradError(
                 f"{y.label} is {y.spec}, which has no gradient. Give the loss a float tensor."
@@ -165,12 +166,6 @@ class Binding:
 
     def _batch_input(self) -> Tensor | None:
         return next((x for x in self.graph.inputs.values() if x.spec.shape), None)
-
-
-def _behind_map(y: Tensor) -> Tensor:
-    """scikit-learn's classifiers give their scores through a ZipMap."""
-    source = y.node.inputs[0] if y.node and y.node.op_type == "ZipMap" else None
-    return y if source is None else source
 
 
 class Loss(ABC):

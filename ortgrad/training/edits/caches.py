@@ -1,0 +1,57 @@
+"""Filling in the cache inputs of a decoder that was exported for generation."""
+
+import logging
+import re
+from dataclasses import replace
+
+from gradient_builders.core import Node, Rewriter, Size, Tensor, emitting, full, op, replay
+from ortgrad.graph.dialect import Outputs
+from ortgrad.graph.graph import Graph
+
+_CACHE = re.compile(r"past(_key_values?|_key|_value)?[._]\w*\d")
+_SWITCH = "use_cache_branch"  # of a file that holds the decoder both with and without its cache
+
+
+def with_empty_caches(graph: Graph) -> Graph:
+    """Training sees whole sequences, so nothing has come before them."""
+    caches = {name: x for name, x in graph.inputs.items() if _CACHE.match(name) and x.has_rank}
+    rest = {n: x for n, x in graph.inputs.items() if n not in caches and n != _SWITCH}
+    tokens = next((x for x in rest.values() if x.spec.shape), None)
+    # Attention to an encoder reads nothing but its cache, unless the file can also compute it.
+    needs_contents = _SWITCH not in graph.inputs and any("encoder" in name for name in caches)
+    if not caches or tokens is None or needs_contents:
+        return graph
+    filled = {}
+    with emitting(name="empty_cache"):
+        for x in caches.values():
+            if (sizes := _empty_sizes(x, tokens)) is None:
+                return graph
+            filled[x] = full(sizes, 0, x.dtype)
+        if (switch := graph.inputs.get(_SWITCH)) is not None:
+            filled[switch] = full([1] * len(switch.spec.shape or ()), False, switch.dtype)
+    logging.getLogger("ortgrad").info("The model's %d cache inputs are left empty.", len(caches))
+    return replace(graph.rewritten(Rewriter(filled, _shorten)), inputs=rest)
+
+
+def _empty_sizes(cache: Tensor, tokens: Tensor) -> list[Size] | None:
+    """The last axis that is not fixed is time. One before it can only be the batch."""
+    free = [axis for axis, size in enumerate(cache.shape) if not isinstance(size, int)]
+    if len(free) not in (1, 2) or cache.shape[free[-1]] == tokens.shape[0]:
+        return None
+    return [
+        size if isinstance(size, int) else 0 if axis == free[-1] else tokens.size(0)
+        for axis, size in enumerate(cache.shape)
+    ]
+
+
+def _shorten(node: Node, _original: Node) -> Outputs | None:
+    """Leave out the branch that is not taken, and the copies that join nothing to the keys."""
+    inputs = [x for x in node.inputs if x is not None]
+    if node.operator == "If" and (condition := inputs[0].value) is not None:
+        return replay(node.attrs["then_branch" if condition.item() else "else_branch"], ())
+    if node.operator == "Concat":
+        axis = node.attr("axis")
+        parts = [x for x in inputs if not x.spec.shape or x.shape[axis] != 0]
+        if len(parts) == 1 < len(inputs):
+            return [op.Identity(parts[0])]
+    return None
