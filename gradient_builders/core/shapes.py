@@ -260,18 +260,17 @@ def _pool(attrs: Attrs, x: Spec) -> Shape:
 
 def _window_counts(attrs: Attrs, sizes: Shape, kernel: tuple[int, ...]) -> list[Dim]:
     rank = len(sizes)
-    pads = attrs.get("pads") or (0,) * 2 * rank
     auto_pad, ceil_mode = attrs.get("auto_pad", "NOTSET"), attrs.get("ceil_mode", 0)
+    pads = (auto_pad == "NOTSET" and attrs.get("pads")) or (0,) * 2 * rank
     counts: list[Dim] = []
     for axis, size in enumerate(sizes):
         stride = (attrs.get("strides") or (1,) * rank)[axis]
         dilation = (attrs.get("dilations") or (1,) * rank)[axis]
         reach = (kernel[axis] - 1) * dilation + 1
-        if auto_pad != "NOTSET" and (ceil_mode or dilation > 1):
+        if auto_pad.startswith("SAME") and (ceil_mode or reach > kernel[axis]):
             counts.append(dims.fresh())  # the runtime and the specification disagree here
             continue
-        padding = pads[axis] + pads[axis + rank] if auto_pad == "NOTSET" else 0
-        slack = -1 if auto_pad.startswith("SAME") else padding - reach
+        slack = -1 if auto_pad.startswith("SAME") else pads[axis] + pads[axis + rank] - reach
         if ceil_mode:  # a last window that would start in the padding is dropped
             slack = min(slack + stride - 1, pads[axis] - 1)
         if (slack, stride) == (-1, 1):

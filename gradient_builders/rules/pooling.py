@@ -21,6 +21,7 @@ from gradient_builders.windows.window import Window, pad, product
 @gradient("MaxPool")
 def max_pool(ctx: Context, dy: Tensor, _: None) -> Tensor:
     (x,) = ctx.inputs
+    _window(ctx)  # refuses windows whose number is in doubt
     y, indices = op.MaxPool(x, outputs=2, **{**ctx.node.attrs, "storage_order": 0})
     if len(ctx.outputs) == 1 or not ctx.attrs["storage_order"]:
         ctx.replace_outputs([y, indices][: len(ctx.outputs)])

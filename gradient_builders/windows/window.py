@@ -35,14 +35,17 @@ class Window:
         if auto_pad not in ("SAME_UPPER", "SAME_LOWER"):
             return window
         totals = []
-        for size, length, stride in zip(x.sizes[2:], kernel, window.strides, strict=True):
-            # Unlike the specification, the runtime leaves the dilation out.
+        for size, length, stride, dilation in zip(
+            x.sizes[2:], kernel, window.strides, window.dilations, strict=True
+        ):
             total = length - 1 - ((size + (stride - 1)) % stride if stride > 1 else 0)
-            least = total if isinstance(total, int) else fixed(length, 1) - stride
-            if least < -1:
+            # The runtime's kernels leave the dilation out, which its shape inference does not,
+            # and its versions share out a negative total in different ways.
+            if (dilation > 1 and length != 1) or fixed(total, fixed(length, 1) - stride) < -1:
                 raise OrtgradError(
-                    f"With auto_pad={auto_pad} and a stride so much longer than the kernel, "
-                    "versions of ONNX Runtime disagree on where the windows lie. Give the pads."
+                    f"With auto_pad={auto_pad} and a dilation, or a stride much longer than the "
+                    "kernel, ONNX Runtime and the specification disagree on where the windows "
+                    "lie. Give the node explicit pads."
                 )
             totals.append(larger(total, 0))
         return window._shared_out(totals, auto_pad)
