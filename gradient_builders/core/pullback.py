@@ -11,6 +11,7 @@ from gradient_builders.core.context import Context
 from gradient_builders.core.node import RANDOM, Body, Node, nested, now, topological
 from gradient_builders.core.ops import constant, placeholder
 from gradient_builders.core.rewrite import Rewriter, Visit, replay
+from gradient_builders.core.sequences import zero
 from gradient_builders.core.spec import Kind, Spec
 from gradient_builders.core.tensor import Tensor
 from gradient_builders.errors import OrtgradError
@@ -70,6 +71,15 @@ class Pullback:
                 return pullback
             positions |= carried
 
+    def gradient(self, x: Tensor) -> Tensor:
+        return self.grads[x] if x in self.grads else zero(x)
+
+    def regroup(self, visit: Visit) -> None:
+        """Rewrite the backward half."""
+        forward = {y: y for node in self.nodes(self.outputs) for y in node.outputs}
+        rewrite = Rewriter(forward, visit, exact=True, since=self._since)
+        self.grads = dict(zip(self.grads, rewrite(self.grads.values()), strict=True))
+
     def nodes(self, tensors: Iterable[Tensor], stop: Collection[Tensor] = ()) -> list[Node]:
         return topological(tensors, since=self._since, stop=stop)
 
@@ -86,35 +96,34 @@ class Pullback:
         given = {*self._inputs, *self.seeds.values(), *drawn, *sources}
         return _downstream(nodes, given, lambda _: True)
 
+    def available(self, can_keep: Callable[[Tensor], bool]) -> set[Tensor]:
+        """What the forward half can hand over: the body's inputs, and results worth keeping."""
+        nodes = (node for node in self.nodes(self.outputs) if node.op_type not in _VIEWS)
+        results = (y for node in nodes for y in node.outputs)
+        return {*self._inputs, *(y for y in results if y.value is None and can_keep(y))}
+
     def residuals(
         self, wanted: Sequence[Tensor], can_keep: Callable[[Tensor], bool]
     ) -> list[Tensor]:
-        """What computing `wanted` reads of the body's inputs and of the forward half."""
-        forward = self.nodes(self.outputs)
-        known = {*self._inputs, *(y for node in forward for y in node.outputs)}
-        measures = [
-            n for n in self.nodes(wanted) if n.op_type in _MEASURES and n.inputs[0] in known
-        ]
-        kept = {
-            y
-            for node in (*forward, *measures)
-            for y in node.outputs
-            if node.op_type not in _VIEWS and can_keep(y)
-        }
-        constants = self._constants(wanted)
-        backward = self.nodes(wanted, stop={*kept, *constants})
-        if drawn := random_nodes(backward):
+        """What computing `wanted` reads of the forward half. A size stands in for its tensor."""
+        known = {*self._inputs, *(y for node in self.nodes(self.outputs) for y in node.outputs)}
+        measures = (node for node in self.nodes(wanted) if node.op_type in _MEASURES)
+        sizes = (node.outputs[0] for node in measures if node.inputs[0] in known)
+        kept = {*self.available(can_keep), *filter(can_keep, sizes)}
+        if drawn := random_nodes(self.nodes(wanted, stop={*kept, *self._constants(wanted)})):
             raise OrtgradError(
                 f"What {drawn[0]} draws cannot be kept for the backward pass, because its shape "
                 "may change, and drawing again would give a wrong gradient. Give the shapes of the "
                 "model's inputs with input_shapes (--input-shape), or draw outside of the subgraph."
             )
-        read = dict.fromkeys([*(x for node in backward for x in node.operands), *wanted])
-        return [
-            x
-            for x in read
-            if x is not None and x not in constants and (x in kept or x in self._inputs)
-        ]
+        return self.reads(wanted, kept)
+
+    def reads(self, wanted: Sequence[Tensor], available: Collection[Tensor]) -> list[Tensor]:
+        """Those of `available` at which computing `wanted` would start."""
+        constants = self._constants(wanted)
+        nodes = self.nodes(wanted, stop={*available, *constants})
+        read = dict.fromkeys([*(x for node in nodes for x in node.operands), *wanted])
+        return [x for x in read if x is not None and x in available and x not in constants]
 
     def compute(
         self, wanted: Sequence[Tensor], given: Mapping[Tensor, Tensor], visit: Visit | None = None

@@ -5,7 +5,7 @@ from functools import partial
 
 from gradient_builders.core import Body, Context, Tensor, cond, gradient
 from gradient_builders.core.pullback import Pullback
-from gradient_builders.core.sequences import filler, zero
+from gradient_builders.core.sequences import filler
 
 
 @gradient("If", materialize_grads=False)
@@ -19,7 +19,7 @@ def if_(
     reached = [x for x in captures if any(x in branch.grads for branch in branches)]
     if not reached:
         return [None] * len(ctx.inputs)
-    wanted = {b: [b.grads[x] if x in b.grads else zero(x) for x in reached] for b in branches}
+    wanted = {b: [b.gradient(x) for x in reached] for b in branches}
     residuals = {b: b.residuals(wanted[b], lambda x: x.spec.kind != "other") for b in branches}
     handed_over = [x for branch in branches for x in residuals[branch]]
 

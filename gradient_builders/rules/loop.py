@@ -18,9 +18,9 @@ def loop_(ctx: Context, *dys: Tensor | None, body: Body) -> list[Tensor | None]:
     step = Pullback.repeated(ctx, body, seeds, feeds)
     carried = [x for x in state if feeds[x] in step.seeds]
     summed = [x for x in body.captures if x in step.grads]
-    if not step.grads and not carried:
+    if not step.grads:
         return [None] * len(ctx.inputs)
-    wanted = [step.grads[x] if x in step.grads else zero(x) for x in (*carried, *summed)]
+    wanted = [step.gradient(x) for x in (*carried, *summed)]
 
     changing = step.changing(wanted)
     drawn = {y for node in step.nodes(step.outputs) if random_nodes([node]) for y in node.outputs}

@@ -81,6 +81,11 @@ SUMMING_SCAN = """g () => (y) {
     y = Scan(h, xs) <num_scan_inputs = 1,
         body = b (s, x) => (next) { t = Add(s, x) next = Add(t, w) }>
 }"""
+RESHAPING_SCAN = """g () => (y) <int64[1] flat = {4}> {
+    y = Scan(xs) <num_scan_inputs = 1, body = b (x) => (out) {
+        s = Sin(x) v = Reshape(s, flat) t = Tanh(v) m = Mul(t, v) out = Mul(m, v)
+    }>
+}"""
 NESTED_SCANS = """g () => (last, all) {
     last, all = Scan(h, xs) <num_scan_inputs = 1, body = outer (s, x) => (next, out) {
         next, out = Scan(s, x) <num_scan_inputs = 1, scan_input_directions = [1],
@@ -135,6 +140,7 @@ SAMPLES = [
     ),
     Sample.text("Scan", TWO_WAY_SCAN, xs=XS, w=W),
     Sample.text("Scan", SUMMING_SCAN, h=ROW, xs=floats(3, 2), w=OTHER),
+    Sample.text("Scan", RESHAPING_SCAN, xs=XS),
     Sample.text("Scan", NESTED_SCANS, h=ROW, xs=floats(2, 2, 2, low=-1, high=1), w=OTHER),
     Sample.text("Scan", LOOP_IN_SCAN, h=ROW, counts=np.array([2, 0, 1]), w=OTHER),
     Sample.text("Scan", BATCHED_SCAN % ('""', 0), h=H, xs=floats(2, 3, 2), w=ROW),
