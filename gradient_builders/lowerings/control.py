@@ -6,6 +6,7 @@ from gradient_builders.core import (
     Body,
     NodeContext,
     Tensor,
+    cond,
     constant,
     full,
     lowering,
@@ -16,6 +17,8 @@ from gradient_builders.core import (
     upgrade,
 )
 from gradient_builders.core.node import source
+from gradient_builders.core.pullback import random_nodes
+from gradient_builders.core.sequences import filler
 
 
 @lowering("If", when="read")
@@ -29,28 +32,46 @@ def known_branch(
 
 
 @lowering("Loop")
-def counted_loop(ctx: NodeContext, *_: Tensor | None, body: Body) -> tuple[Tensor, ...] | None:
-    """A Scan where that does the same, since on CUDA a Loop waits for the device every time round.
-
-    A Scan cannot do no iterations, stop early or change its state's shape, and has no sequences.
-    """
-    trips, condition, state = ctx.optional(0), ctx.optional(1), ctx.inputs[2 : len(body.inputs)]
-    goes_on = source(body.outputs[0]) is body.inputs[1] or _is_true(body.outputs[0])
-    if trips is None or trips.value is None or trips.value.item() < 1:
+def counted_loop(ctx: NodeContext, *_: Tensor | None, body: Body) -> Sequence[Tensor] | None:
+    """A Scan where that does the same. On CUDA, a Loop waits for the device every time round."""
+    limit, condition, state = ctx.optional(0), ctx.optional(1), ctx.node.inputs[2:]
+    initial = [x for x in state if x is not None]
+    if limit is None or not _can_scan(body, initial):
         return None
-    if not goes_on or not (condition is None or _is_true(condition)):
-        return None
-    if not all(x.same_shape(inside) for x, inside in zip(state, body.inputs[2:], strict=False)):
-        return None
-    if any(x.spec.kind != "tensor" for x in (*body.inputs, *body.captures)):
-        return None
-    if not all(y.has_rank for y in body.outputs):  # the runtime's Scan insists on these
-        return None
+    trips = scalar(limit)
+    # What the body gathers by its index is scanned, and so gets its gradient as one stack.
+    picks = {
+        node.outputs[0]: (x, node.attr("axis"))
+        for node in body.nodes
+        if node.operator == "Gather" and (x := node.inputs[0]) in body.captures and x is not None
+        if (index := node.inputs[1]) is not None and source(index) is body.inputs[0]
+    }
 
     def step(*inputs: Tensor) -> list[Tensor]:
-        return replay(body, [inputs[-1], constant(True), *inputs[:-1]], exact=True)[1:]
+        index, *slices = inputs[len(initial) :]
+        formals = [index, constant(True), *inputs[: len(initial)]]
+        return replay(body, formals, dict(zip(picks, slices, strict=True)), exact=True)[1:]
 
-    return scan(step, state[: len(body.inputs) - 2], [op.Range(0, scalar(trips), 1)])
+    def some() -> Sequence[Tensor]:
+        scanned = (x.slice(axis, 0, trips).moveaxis(axis, 0) for x, axis in picks.values())
+        return scan(step, initial, [op.Range(0, trips, 1), *scanned])
+
+    def none() -> Sequence[Tensor]:  # which a Scan cannot do
+        return [*initial, *map(filler, ctx.outputs[len(initial) :])]
+
+    starts = trips > 0 if condition is None else (trips > 0) & condition.reshape([])
+    return some() if _is_true(starts) else cond(starts, some, none)
+
+
+def _can_scan(body: Body, initial: Sequence[Tensor]) -> bool:
+    """A Scan does not stop early, change shapes or carry sequences, and may refuse random draws."""
+    tensors = (*body.inputs, *body.outputs, *body.captures)
+    return (
+        (source(body.outputs[0]) is body.inputs[1] or _is_true(body.outputs[0]))
+        and all(x.spec.kind == "tensor" and x.has_rank for x in tensors)
+        and all(map(Tensor.same_shape, initial, body.inputs[2:]))
+        and not random_nodes(body.nodes)
+    )
 
 
 def _is_true(x: Tensor) -> bool:

@@ -59,9 +59,16 @@ def _unbound(sequence: Tensor) -> tuple[Tensor, int, int] | None:
 
 
 @lowering("SplitToSequence", when="read")
-def split(_: NodeContext, x: Tensor, sizes: Tensor | None = None, *, axis: int) -> Tensor | None:
-    if sizes is None or not sizes.has_rank:
+def split(
+    _: NodeContext, x: Tensor, sizes: Tensor | None = None, *, axis: int, keepdims: int
+) -> Tensor | None:
+    if sizes is None:
         return None  # its readers gather from `x`
+    # PyTorch's unbind. Against the specification, the runtime drops the axis of these slices.
+    if not keepdims and sizes.rank == 0:
+        return op.SplitToSequence(x, axis=axis, keepdims=0)
+    if not sizes.has_rank:
+        return None
     if sizes.rank == 0:
         length = x.size(axis)
         if sizes.value is None or not isinstance(length, int) or (each := sizes.value.item()) < 1:
@@ -77,8 +84,8 @@ def split(_: NodeContext, x: Tensor, sizes: Tensor | None = None, *, axis: int) 
 def at(_: NodeContext, sequence: Tensor, position: Tensor) -> Tensor | None:
     if unbound := _unbound(sequence):
         x, axis, keepdims = unbound
-        index = scalar(position)
-        return op.Gather(x, index.unsqueeze(0) if keepdims else index, axis=axis)
+        element = op.Gather(x, scalar(position), axis=axis)
+        return element.unsqueeze(axis) if keepdims else element
     if cut := _maker(sequence, "SplitToSequence"):
         return _chunk(cut, position)
     elements = _elements(sequence) or []

@@ -7,6 +7,7 @@ from gradient_builders.core import (
     Body,
     Context,
     Rewriter,
+    Spec,
     Tensor,
     gradient,
     placeholder,
@@ -58,7 +59,7 @@ def scan_(
         for x, dx in summed.items()
         if (gemm := hoisting.plain_gemm(dx, can_stack))
     }
-    sums = {x: placeholder(x.spec) for x in summed if x not in products}
+    sums = {x: placeholder(Spec(x.dtype, x.shape)) for x in summed if x not in products}
     updates = [*carried.values(), *(total + summed[x] for x, total in sums.items())]
     needed = dict.fromkeys([*spread.values(), *(s for p in products.values() for s in p.slices)])
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from gradient_builders.core import Node, Tensor, op, vector
+from gradient_builders.core.node import site
 from gradient_builders.core.ops import emit
 
 Identity = Callable[[Node], Tensor | None]
@@ -92,7 +93,10 @@ def _matrix_transposed(x: Tensor) -> Tensor | None:
 @_identity("Gemm")
 def _transposes_as_flags(node: Node) -> Tensor | None:
     for position, flag in enumerate(("transA", "transB")):
-        if (matrix := _matrix_transposed(_input(node, position))) is not None:
+        x = _input(node, position)
+        if x.node and x.node.serial < (site().body or 0):
+            continue  # outside of a loop it is done once, and as a flag it would be every time
+        if (matrix := _matrix_transposed(x)) is not None:
             inputs = list(node.inputs)
             inputs[position] = matrix
             return emit("Gemm", inputs, {**node.attrs, flag: 1 - node.attr(flag)}).outputs[0]

@@ -7,7 +7,7 @@ import pytest
 import ortgrad
 from tests.gradient_builders.sample import Sample, floats
 from tests.gradient_builders.samples import control, sequences
-from tests.oracle import assert_close, assert_gradients, session
+from tests.oracle import assert_close, assert_gradients, is_float, session
 
 ROW = floats(8)
 HEADER = '<ir_version: 10, opset_import: ["" : 21, "my" : 1]>'
@@ -94,7 +94,8 @@ def test_a_capture_that_no_gradient_reaches_is_none(holder):
 
 
 TWO_STATES = f"""{HEADER} g () => (y, z) {{
-    y, z = Loop(n, "", a, b) <body = l (int64 i, bool go, s, t) => (bool on, float[?] p, float[?] q) {{
+    y, z = Loop(n, "", a, b)
+        <body = l (int64 i, bool go, s, t) => (bool on, float[?] p, float[?] q) {{
         on = Identity(go) p = Mul(s, v) m = Mul(t, w) q = my.Unknown(m)
     }}>
 }}"""
@@ -111,7 +112,8 @@ def test_missing_rules_in_bodies_are_listed_with_the_rest():
         first = my.Before(x)
         second = If(c) <then_branch = t () => (float[?] p) {{ p = my.Then(first) }},
                         else_branch = e () => (float[?] q) {{ q = my.Else(first) }}>
-        y, z = Loop(n, "", second, x) <body = b (int64 i, bool go, s, u) => (bool on, float[?] v, float[?] w) {{
+        y, z = Loop(n, "", second, x)
+            <body = b (int64 i, bool go, s, u) => (bool on, float[?] v, float[?] w) {{
             on = Identity(go) a = my.Direct(s) v = Add(a, u) w = my.Carried(u)
         }}>
     }}"""
@@ -160,7 +162,10 @@ def test_third_order():
     ("sample", "gone"),
     [
         (Sample.text("If", control.GUARDED_SQUEEZE, x=floats(2, 1, 3)), "If"),
-        (Sample.text("Loop", control.LOOP, n=3, c=True, h=control.H, w=control.W), "Loop"),
+        (
+            Sample.text("Loop", control.LOOP, n=np.array(3), c=True, h=control.H, w=control.W),
+            "Loop",
+        ),
         (
             Sample.text("unbind", sequences.PICK % "<keepdims = 0>(x)", x=floats(3, 2), at=1),
             "Sequence",
@@ -176,7 +181,9 @@ def test_third_order():
     ids=lambda value: getattr(value, "name", ""),
 )
 def test_what_can_be_proved_needless_is_gone(sample, gone):
-    built = ortgrad.gradient_graph(sample.model(), wrt=list(sample.feed()))
+    built = ortgrad.gradient_graph(
+        sample.model(), wrt=[n for n, x in sample.feed().items() if is_float(x)]
+    )
     assert not [name for name in operators(built.model) if gone in name]
 
 

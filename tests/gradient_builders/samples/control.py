@@ -63,7 +63,7 @@ NESTED_LOOPS = """g () => (y) <int64 one = {1}> {
 }"""
 NO_STATE = """g () => (y) {
     y = Loop(n, "") <body = b (int64 i, bool go) => (bool on, out) {
-        on = Identity(go) row = Gather(x, i) out = Sin(row)
+        on = Identity(go) row = Gather<axis = -1>(x, i) out = Sin(row)
     }>
 }"""
 SCAN = """g () => (last, all) {
@@ -124,7 +124,7 @@ SAMPLES = [
     Sample.text("Loop", GROWING, n=np.array(2), h=floats(1, 2), w=ROW),
     Sample.text("Loop", SWAPPING, n=np.array(3), h=ROW, w=OTHER),
     Sample.text("Loop", NESTED_LOOPS, n=np.array(3), h=ROW, w=OTHER),
-    Sample.text("Loop", NO_STATE, n=np.array(2), x=floats(3, 2)),
+    Sample.text("Loop", NO_STATE, n=np.array(2), x=floats(2, 3)),
     Sample.text("Scan", SCAN % "", h=H, xs=XS, w=W, v=ROW),
     Sample.text(
         "Scan", SCAN % (AXES % (1, -1) + BACKWARDS % (1, 0)), h=H, xs=floats(2, 3, 2), w=W, v=ROW

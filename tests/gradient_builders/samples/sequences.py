@@ -59,6 +59,10 @@ MAYBE = """g () => (y) {
 
 SAMPLES = [
     Sample.text("SequenceAt", PICK % "<axis = 1, keepdims = 0>(x)", x=X, at=np.array(-1)),
+    Sample.text("SequenceAt", PICK % "<keepdims = 0>(x, each)", x=X, each=1, at=2, order=1),
+    Sample.text(
+        "SequenceAt", PICK % "<keepdims = 0>(x, sizes)", x=X, sizes=[1, 1, 1], at=2, order=1
+    ),
     Sample.text("SequenceAt", PICK % "(x)", x=X, at=1, order=1),
     Sample.text("SequenceAt", PICK % "(x, each)", x=X, each=2, at=1),
     Sample.text("SequenceAt", PICK % "(x, sizes)", x=X, sizes=[1, 2], at=np.array(-2)),
