@@ -29,9 +29,7 @@ from gradient_builders.core.rewrite import Visit
 from gradient_builders.errors import OrtgradError
 from ortgrad.graph.dialect import Outputs, stand_in
 
-# The constants of SplitMix64, as signed numbers. Products wrap around.
-_GOLDEN = -0x61C8864680B583EB
-_MULTIPLIERS = (-0x40A7B892E31B1A47, -0x6B2FB644ECCEEE15)
+_GOLDEN = -0x61C8864680B583EB  # 2^64 over the golden ratio, as a signed number
 _LEAST_COLUMNS = 64  # the runtime broadcasts slowly over short rows
 
 
@@ -106,12 +104,14 @@ def _odd_numbers(key: Tensor, shape: Tensor, start: int) -> Tensor:
     return (_mixed(positions + (key + start)) // 2**33 * 2 + 1).cast(DataType.INT32)
 
 
-def _mixed(x: Tensor) -> Tensor:
-    """SplitMix64 with Div and Add for its shift and xor, which have no CUDA kernels for int64."""
-    x = x * _GOLDEN + _GOLDEN
-    for multiplier, shift in zip(_MULTIPLIERS, (30, 27), strict=True):
-        x = (x + x // 2**shift) * multiplier
-    return x
+def _mixed(counter: Tensor) -> Tensor:
+    """Widynski's Squares generator. It needs no operation on bits, for which CUDA lacks kernels."""
+    x = y = counter * _GOLDEN
+    z = y + _GOLDEN
+    for addend in (y, z, y):
+        x = x * x + addend  # products wrap around
+        x = x * 2**32 + x // 2**32  # swaps the two halves
+    return x * x + z
 
 
 def _with_masks_inside(node: Node, key: Tensor, everywhere: bool) -> Outputs:

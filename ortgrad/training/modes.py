@@ -7,10 +7,8 @@ from typing import Literal, get_args
 from gradient_builders.core import Node, Rewriter, Tensor, constant, op
 from gradient_builders.core.node import site
 from gradient_builders.errors import OrtgradError, quoted
-from gradient_builders.formulas import widened
 from ortgrad.graph.dialect import Outputs, stand_in
 from ortgrad.graph.graph import Graph
-from ortgrad.training.counting import count
 from ortgrad.training.dropout import is_dropout, with_masks
 
 BatchNormMode = Literal["auto", "update", "frozen"]
@@ -70,27 +68,13 @@ class _BatchNorms:
             return stand_in(node, partial(self._updating, node))
         return stand_in(node, partial(_frozen, node)) if is_training else None
 
-    def _updating(self, node: Node) -> list[Tensor]:
-        x, scale, bias, *running = (tensor for tensor in node.inputs if tensor is not None)
-        # With no momentum, the node's further outputs are the statistics of the batch alone.
-        y, mean, variance = op.BatchNormalization(
-            *(x, scale, bias, *running),
-            epsilon=node.attr("epsilon"),
-            momentum=0.0,
-            training_mode=1,
-            outputs=3,
-        )
-        mean, variance = widened(mean), widened(variance)
-        n = count([size for axis, size in enumerate(x.sizes) if axis != 1], variance.dtype)
-        unbiased = variance * (n / op.Max(n - 1, 1.0))
-        momentum, moved = node.attr("momentum"), []
-        for statistic, of_batch in zip(running, (mean, unbiased), strict=True):
-            name = _stored_name(statistic, node)
-            before = self.updates.get(name, statistic)  # a layer may be called twice
-            after = widened(before) * momentum + of_batch * (1 - momentum)
-            moved.append(after.cast(statistic.dtype))
-            self.updates[name] = moved[-1]
-        return [y, *moved]
+    def _updating(self, node: Node) -> tuple[Tensor, ...]:
+        running = [(_stored_name(x, node), x) for x in node.inputs[3:] if x is not None]
+        before = [self.updates.get(name, x) for name, x in running]  # a layer may be called twice
+        attrs = {**node.attrs, "training_mode": 1}
+        outputs = op.BatchNormalization(*node.inputs[:3], *before, outputs=3, **attrs)
+        self.updates |= {name: y for (name, _), y in zip(running, outputs[1:], strict=True)}
+        return outputs
 
 
 def _frozen(node: Node) -> list[Tensor | None]:

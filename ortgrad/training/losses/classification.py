@@ -10,9 +10,15 @@ import numpy as np
 from gradient_builders.core import DataType, Tensor, constant, full, op
 from gradient_builders.errors import OrtgradError
 from gradient_builders.rules.cross_entropy import cross_entropy
-from ortgrad.training.counting import count_elements
 from ortgrad.training.losses.logits import binary_logits, class_logits, softmax_axis, softplus
-from ortgrad.training.losses.objective import Loss, Objective, Target, nonzero, require
+from ortgrad.training.losses.objective import (
+    Loss,
+    Objective,
+    Target,
+    count_elements,
+    nonzero,
+    require,
+)
 
 logger = logging.getLogger("ortgrad")
 

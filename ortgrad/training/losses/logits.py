@@ -2,7 +2,7 @@
 
 import logging
 
-from gradient_builders.core import DataType, Node, Rewriter, Tensor, op
+from gradient_builders.core import DataType, Node, Rewriter, Tensor, op, topological
 from gradient_builders.errors import OrtgradError
 from gradient_builders.formulas import widened
 
@@ -21,7 +21,7 @@ def class_logits(y: Tensor, axis: int) -> Tensor:
         # The same probabilities, with gradients that keep the rows opposite and so their sum at 1.
         logits = (scores - op.Gather(scores, [1, 0], axis=1)) / 4
     else:
-        logits = _logarithm(y)
+        logits = _logarithm(_before_normalising(y))
     return widened(y) if logits is None else _announced(y, logits)
 
 
@@ -35,7 +35,7 @@ def binary_logits(y: Tensor) -> Tensor:
     last = _source(y, _MOVES)
     if last and last.op_type == "Sigmoid":
         return _announced(y, Rewriter({last.outputs[0]: _operand(last)})([y])[0])
-    if _logarithm(y) is not None:
+    if _logarithm(_before_normalising(y)) is not None:
         raise OrtgradError(
             f"{y.label} holds one probability for each class, not independent scores. "
             "Use cross_entropy, or name the tensor of scores with output."
@@ -87,6 +87,15 @@ def _is_mirrored(scores: Tensor) -> bool:
     stored = [_operand(linear, i).data for i in range(1, len(linear.inputs))]
     pairs = [x.numpy() for x in stored if x is not None and tuple(x.shape.numpy())[:1] == (2,)]
     return len(pairs) == len(stored) and all((first == -second).all() for first, second in pairs)
+
+
+def _before_normalising(y: Tensor) -> Tensor:
+    """`p` if `y` is `p` divided by its sum, which makes no difference to a softmax of `log(p)`."""
+    last = _source(y, _COPIES)
+    if last is None or last.op_type != "Div" or (maker := _operand(last).node) is None:
+        return y
+    steps = {node.op_type for node in topological([_operand(last, 1)], since=maker.serial)}
+    return _operand(last) if steps - {"Abs", "Equal", "Where"} == {"ReduceSum"} else y
 
 
 def _source(y: Tensor, through: tuple[str, ...]) -> Node | None:

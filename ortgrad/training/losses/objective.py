@@ -9,12 +9,20 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import numpy.typing as npt
 
-from gradient_builders.core import DataType, Spec, Tensor, dims, op, placeholder
+from gradient_builders.core import (
+    DataType,
+    Spec,
+    Tensor,
+    constant,
+    dims,
+    ones_like,
+    op,
+    placeholder,
+)
 from gradient_builders.errors import OrtgradError, quoted
-from gradient_builders.formulas import widened
+from gradient_builders.formulas import count, widened
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import listing, select
-from ortgrad.training.counting import count, count_elements
 
 
 @dataclass(frozen=True)
@@ -56,6 +64,10 @@ class Objective:
     def mean_of(losses: Tensor) -> Objective:
         weight = count_elements(losses)
         return Objective(losses.sum() / nonzero(weight), weight)
+
+
+def count_elements(x: Tensor) -> Tensor:
+    return count(x, range(x.rank), x.dtype) if x.has_rank else ones_like(x).sum()
 
 
 def nonzero(weight: Tensor) -> Tensor:
@@ -162,7 +174,7 @@ class Binding:
 
     def row_count(self, dtype: DataType) -> Tensor:
         batch = self._batch_input()
-        return count([] if batch is None else [self.real_rows(batch).size(0)], dtype)
+        return constant(1, dtype) if batch is None else count(self.real_rows(batch), [0], dtype)
 
     def _batch_input(self) -> Tensor | None:
         return next((x for x in self.graph.inputs.values() if x.spec.shape), None)
