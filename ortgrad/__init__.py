@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 # Names load on first use, so that `ortgrad --help` does not wait for onnx and its runtime.
 _HOMES = {
+    "DivergedError": "ortgrad.trainer.fit",
     "Function": "ortgrad.function.function",
     "GradientCheck": "ortgrad.check.report",
     "GradientCheckError": "ortgrad.check.report",
@@ -15,7 +16,10 @@ _HOMES = {
     "Rule": "gradient_builders.catalogue",
     "Tensor": "gradient_builders.core",
     "Trainer": "ortgrad.trainer.trainer",
+    "callbacks": "ortgrad.callbacks",
     "check_gradients": "ortgrad.check.gradients",
+    "convert": "ortgrad.trainer.convert",
+    "export_state": "ortgrad.trainer.convert",
     "grad": "ortgrad.autodiff.grad",
     "gradient_graph": "ortgrad.autodiff.gradient_graph",
     "hvp": "ortgrad.autodiff.transforms",
@@ -34,6 +38,7 @@ if TYPE_CHECKING:
     from gradient_builders.core import Tensor as Tensor
     from gradient_builders.core import op as op
     from gradient_builders.errors import OrtgradError as OrtgradError
+    from ortgrad import callbacks as callbacks
     from ortgrad import losses as losses
     from ortgrad import optim as optim
     from ortgrad.autodiff.grad import grad as grad
@@ -47,6 +52,9 @@ if TYPE_CHECKING:
     from ortgrad.check.report import GradientCheckError as GradientCheckError
     from ortgrad.function.function import Function as Function
     from ortgrad.rule_files import load_rules as load_rules
+    from ortgrad.trainer.convert import convert as convert
+    from ortgrad.trainer.convert import export_state as export_state
+    from ortgrad.trainer.fit import DivergedError as DivergedError
     from ortgrad.trainer.trainer import Trainer as Trainer
     from ortgrad.training.edits import Head as Head
     from ortgrad.training.edits import LoRA as LoRA

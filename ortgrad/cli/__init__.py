@@ -20,6 +20,9 @@ COMMANDS = [
     "inspect",
     "grad",
     "check",
+    "train",
+    "convert",
+    "export",
     "doctor",
 ]
 

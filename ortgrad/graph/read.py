@@ -3,6 +3,7 @@
 import logging
 import os
 import stat
+from copy import deepcopy
 from pathlib import Path
 from typing import Protocol, runtime_checkable
 
@@ -53,6 +54,8 @@ def read(model: ModelLike) -> ir.Model:
         copy = _open(model if path is None else path)
         validate(copy)
         map_tensors(copy, lambda tensor: located(tensor, path))
+        if path or isinstance(model, bytes):
+            map_tensors(copy, _detached)
     except (OrtgradError, MemoryError):
         raise
     except Exception as error:  # onnx-ir has no one class for what it finds wrong
@@ -126,6 +129,16 @@ def _parse(data: bytes, label: str) -> onnx.ModelProto:
 def _deserialize(proto: onnx.ModelProto) -> ir.Model:
     check_node_count(len(proto.graph.node))
     return from_proto(proto)
+
+
+def _detached(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    """Any part of a protobuf keeps all of it in memory. Apart, each weight can be dropped alone."""
+    if not isinstance(tensor, ir.serde.TensorProtoTensor):
+        return tensor
+    if tensor.dtype in (ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.FLOAT16):
+        labels = {"name": tensor.name, "doc_string": tensor.doc_string or None}
+        return ir.Tensor(tensor.numpy(), metadata_props=tensor.metadata_props, **labels)  # type: ignore[arg-type]
+    return ir.serde.TensorProtoTensor(deepcopy(tensor.raw))
 
 
 def _root_cause(error: BaseException) -> BaseException:

@@ -12,7 +12,8 @@ from ortgrad.files import StrPath
 from ortgrad.graph.graph import Graph
 from ortgrad.runtime import Binding, Buffer, Device, Session, channel_block
 from ortgrad.runtime.device import CPU_PROVIDER
-from ortgrad.training.finish import finished
+from ortgrad.training.finish import Recomputation, finished
+from ortgrad.training.optimizer import check_count
 
 # On the CPU, the chunks of a weight, its gradient and its moments stay in the cache through all
 # passes of an update. On a GPU, chunks only bound the memory for intermediate results.
@@ -28,6 +29,12 @@ class Backend:
     threads: int | None = None
     custom_ops: Sequence[StrPath] = field(default_factory=list)
 
+    def __post_init__(self) -> None:
+        if self.threads is not None:
+            check_count("threads", self.threads)
+        if isinstance(self.custom_ops, str | os.PathLike):
+            self.custom_ops = [self.custom_ops]
+
     @property
     def target(self) -> Target:
         return self.device.kind
@@ -38,10 +45,15 @@ class Backend:
         alone = self.device.kind == "cpu" and self.device.providers.keys() <= {CPU_PROVIDER}
         return channel_block() if alone else 0
 
-    def session(self, graph: Graph, **options: Any) -> Session:
+    def session(
+        self, graph: Graph, recomputation: Recomputation | None = None, **options: Any
+    ) -> Session:
         """Every graph that a trainer runs comes through here. Unread inputs are dropped."""
         options = {"threads": self.threads, "custom_ops": self.custom_ops, **options}
-        return Session(finished(graph, self.target), self.device, file_order=True, **options)
+        if recomputation:  # the runtime would merge the copies with their originals
+            options["disabled_optimizers"] = ["CommonSubexpressionElimination"]
+        model = finished(graph, self.target, recomputation)
+        return Session(model, self.device, file_order=True, **options)
 
     def in_place(self, graph: Graph) -> Session:
         """For a part of the update, in which the runtime finds nothing to fuse or to share out."""

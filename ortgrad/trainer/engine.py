@@ -2,97 +2,98 @@
 
 import math
 import time
+from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from gradient_builders.core import Array, Spec, dims, placeholder
-from ortgrad.graph.graph import Graph
-from ortgrad.runtime import Buffer
-from ortgrad.trainer.backend import Backend, Program, Sweep
+from gradient_builders.core import Array
+from ortgrad.runtime import Buffer, Profile
+from ortgrad.trainer.accumulator import Accumulator
+from ortgrad.trainer.backend import Backend, Program
 from ortgrad.trainer.state import Staged, State
 from ortgrad.trainer.updater import RowBuffers, Updater
-from ortgrad.training.step import Step
+from ortgrad.training.finish import owner
+
+UPDATE = "(update)"
+"""In a profile, the check and the update together."""
 
 
 class Engine:
-    """Owns a trainer's buffers. `compute` fills the gradients, and `apply` spends them.
+    """Fills an empty `State`, and moves it. `compute` makes gradients, and `apply` spends them.
 
     Between the two, `updater.flat` holds all dense gradients, the loss and the loss's weight.
 
     Attributes:
-        steps: The updates made so far.
-        pending: The batches whose gradients have been added up for the next one.
         loss, weight, rate: Of the batch that was last applied.
     """
 
-    def __init__(self, step: Step, backend: Backend, seed: int, *, profile: bool = False) -> None:
-        task = step.task
-        self._step, self._backend, self.seed = step, backend, seed
-        self.steps = self.pending = 0
-        self.loss = self.weight = self.rate = self.update_seconds = 0.0
+    def __init__(self, state: State, backend: Backend, *, profile: bool = False) -> None:
+        self.state, self.backend = state, backend
+        self._step, self._task = step, task = state.step, state.step.task
+        self.loss = self.weight = self.rate = self._update_seconds = 0.0
 
-        self.state = state = State(task.dtype.numpy(), backend.device)
-        self.updater = updater = Updater(step, state, backend)
+        self.updater = Updater(state, backend)
         state.add({name: task.shapes[name] for name in step.unreached})
         self._statistics = Staged(state, {name: task.shapes[name] for name in task.statistics})
-        self._sum = _Sum(step, state, updater.dense, backend) if step.accumulate > 1 else None
-        for name in task.shapes:
-            state.buffers[name].copy_from(task.stored(name))
+        self._sum = Accumulator(state, self.updater.dense, backend) if step.accumulate > 1 else None
+        for name in task.state:
+            task.hand_over(name, state.buffers[name].copy_from, state.buffers[name].numpy)
 
-        self.program = self._program(step, profile=profile)
-        self._padded_program: Program | None = None
-        self._is_random = task.seed_name in self.program.session.inputs
+        self._program = self._bound(padded=False, profile=profile)
+        self._is_random = task.seed_name in self._program.session.inputs
+        self._has_open_schedule = step.optimizer.has_open_schedule
         self._rows: RowBuffers = {}
         self._computed = False
 
     def compute(self, batch: Mapping[str, Any]) -> None:
         """The forward and the backward pass, on a batch from `Feeder.filled`. No state changes."""
-        task, program, self._computed = self._step.task, self.program, False
+        task, state, self._computed = self._task, self.state, False
         if self._is_random:
-            draw = self.steps * self._step.accumulate + self.pending
-            batch = {**batch, task.seed_name: np.array(self.seed), task.draw_name: np.array(draw)}
-        if task.rows_name in batch:
-            self._padded_program = program = self._padded_program or self._program(
-                self._step.padded()
-            )
-        results = program.run(batch)
+            draw = state.steps * self._step.accumulate + state.pending
+            batch = {**batch, task.seed_name: np.array(state.seed), task.draw_name: np.array(draw)}
+        results = (self._padded_program if task.rows_name in batch else self._program).run(batch)
         if self._row_outputs:
             self._rows = {n: (results[i], results[v]) for n, (i, v) in self._row_outputs.items()}
         self._computed = True
 
     def apply(self) -> bool:
         """Update, or add up for a later update. False means not finite, and nothing has changed."""
-        start, computed, self._computed = time.perf_counter(), self._computed, False
-        self.loss, self.weight, squared_norm, self.rate = self.updater.check(self.steps, self._rows)
+        start, state = time.perf_counter(), self.state
+        computed, self._computed = self._computed, False
+        if self._has_open_schedule:
+            state.end_schedule_at(None)
+            self._has_open_schedule = False
+        self.loss, self.weight, squared_norm, self.rate = self.updater.check(self._rows)
         if not (math.isfinite(self.loss) and math.isfinite(squared_norm)):
             return False
         if computed:
             self._statistics.commit()
         if self._sum is None:
             self.updater.update(self._rows)
-            self.steps += 1
         else:
             self._sum.add(self.weight)
-            self.pending += 1
-            if self.pending >= self._step.accumulate:
+            state.pending += 1
+            if state.pending >= self._step.accumulate:
                 self.flush()
-        self.update_seconds += time.perf_counter() - start
+        self._update_seconds += time.perf_counter() - start
         return True
 
     def flush(self) -> None:
         """Update with the gradients that have been added up, however few."""
-        if self._sum and self.pending:
+        if self._sum and self.state.pending:
             self._sum.take_mean()
-            self.updater.check(self.steps, {})
+            self.updater.check({})
             self.updater.update({})
-            self.steps, self.pending, self._computed = self.steps + 1, 0, False
+            self.state.pending = 0
 
     def read_gradients(self) -> dict[str, Array]:
         gradients = {name: view.numpy() for name, view in self.updater.gradients.items()}
         for name, (indices, values) in self._rows.items():
-            gradients[name] = np.zeros(self._step.task.shapes[name], self.state.dtype)
+            gradients[name] = np.zeros(self._task.shapes[name], self.state.dtype)
             gradients[name][indices.numpy()] = values.numpy()
         return gradients
 
@@ -105,53 +106,42 @@ class Engine:
             self.updater.loss.copy_from(np.array(0.0))
             self.updater.weight.copy_from(np.array(1.0))
 
-    def forget_gradients(self) -> None:
-        self._computed = False
+    def forget_batch(self) -> None:
+        """The state has been replaced, so what `compute` last found no longer belongs to it."""
+        self._computed, self._has_open_schedule = False, self._step.optimizer.has_open_schedule
 
-    def _program(self, step: Step, *, profile: bool = False) -> Program:
-        graph, names = step.gradient_graph()
+    def end_profiling(self) -> Profile:
+        """Each of the model's nodes is charged for its gradient too."""
+        profile = self._program.session.end_profiling(skip=1)
+        update = {UPDATE: self._update_seconds * profile.runs / (profile.runs + 1)}
+        names = {node.name for node in self._task.model.nodes} | {"loss"}
+        by_owner: defaultdict[str, float] = defaultdict(float)
+        for name, seconds in profile.by_node.items():
+            by_owner[owner(name, names) or "(other)"] += seconds
+        by_operator, by_node = (
+            dict(sorted((times | update).items(), key=lambda item: -item[1]))
+            for times in (profile.by_operator, by_owner)
+        )
+        return replace(profile, by_operator=by_operator, by_node=by_node)
+
+    @cached_property
+    def _padded_program(self) -> Program:
+        return self._bound(padded=True)
+
+    def _bound(self, *, padded: bool, profile: bool = False) -> Program:
+        graph, names = (self._step.padded() if padded else self._step).gradient_graph()
         outputs: dict[str, Buffer | None] = dict.fromkeys(graph.outputs)
         outputs |= {names.loss: self.updater.loss, names.weight: self.updater.weight}
         outputs |= {names.dense[name]: view for name, view in self.updater.gradients.items()}
         outputs |= {names.statistics[name]: view for name, view in self._statistics.next.items()}
         self._row_outputs = names.rows
-        return Program(self._backend.session(graph, profile=profile), self.state.buffers, outputs)
+        session = self.backend.session(graph, self._step.recomputation(names), profile=profile)
+        return Program(session, self.state.buffers, outputs)
 
     def _as_rows(self, name: str, gradient: Array) -> tuple[Buffer, Buffer]:
-        used = (gradient != 0).any(axis=tuple(range(1, gradient.ndim)))
+        used = np.any(gradient != 0, axis=tuple(range(1, gradient.ndim)))
         if self._computed:  # a row that was read counts even if its gradient is zero
             used[self._rows[name][0].numpy()] = True
         indices, device = np.flatnonzero(used).astype(np.int64), self.state.device
-        return Buffer.from_numpy(indices, device), Buffer.from_numpy(gradient[indices], device)
-
-
-class _Sum:
-    """Adds up gradients, each times its loss's weight, so that their mean is exact."""
-
-    def __init__(self, step: Step, state: State, gradients: Buffer, backend: Backend) -> None:
-        task = step.task
-        total = state.add({step.state_name(n, "accumulated"): task.shapes[n] for n in step.dense})
-        state.add({task.unique("accumulated_weight"): ()})
-        self._weight = state.buffers[task.unique("accumulated_weight")]
-        self._factor = Buffer.zeros((), state.dtype, state.device)
-        buffers = {"gradients": gradients, "total": total, "factor": self._factor}
-
-        vector = Spec(task.dtype, (dims.fresh(),))
-        g, t, factor = placeholder(vector), placeholder(vector), placeholder(Spec(task.dtype, ()))
-        inputs = {"gradients": g, "total": t, "factor": factor}
-        mean = t * factor
-        add, take = {"sum": t + g * factor}, {"mean": mean, "zeros": mean * 0.0}
-        self._add = Sweep(backend, Graph(inputs, add), buffers, {"sum": total})
-        self._take = Sweep(
-            backend, Graph(inputs, take), buffers, {"mean": gradients, "zeros": total}
-        )
-
-    def add(self, weight: float) -> None:
-        self._factor.copy_from(np.array(weight))
-        self._add.run()
-        self._weight.copy_from(np.array(self._weight.item() + weight))
-
-    def take_mean(self) -> None:
-        self._factor.copy_from(np.array(1 / (self._weight.item() or 1.0)))
-        self._take.run()
-        self._weight.copy_from(np.array(0.0))
+        values = gradient[indices].astype(self.state.dtype)
+        return Buffer.from_numpy(indices, device), Buffer.from_numpy(values, device)

@@ -1,15 +1,34 @@
 """What a task asks of its data."""
 
+import json
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from os import PathLike
 from typing import Any
 
 import numpy as np
 
 from gradient_builders.core import Tensor, dims
-from ortgrad.data import BatchChecker, Field, fixed_batch_size, pad_batch
+from ortgrad.data import (
+    BatchChecker,
+    DataOptions,
+    Dataset,
+    Field,
+    fixed_batch_size,
+    open_data,
+    pad_batch,
+)
+from ortgrad.data.batch import row_count
 from ortgrad.graph.graph import Graph
+from ortgrad.graph.names import select
+from ortgrad.training.losses.classification import CausalLM
+from ortgrad.training.optimizer import check_count
 from ortgrad.training.task import Task
 
+CLASSES_KEY = "ortgrad.classes"
+"""Metadata of a trained model: the label of each class, as a JSON list."""
+
+_DEFAULT_BATCH_SIZE = 32
 _KEEP_VALUES = ("Cast", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
 
 
@@ -19,10 +38,15 @@ class Feeder:
     Attributes:
         fields: For a set of rows, whose keys all have the same length.
         batch_fields: For ready-made batches, where an axis with a name of its own has any length.
+        options: How files are read, with the classes and columns that earlier ones had.
     """
 
     def __init__(self, task: Task) -> None:
         self._rows_name = task.rows_name
+        self.options = DataOptions(
+            classes=None if task.has_new_head else _stored_classes(task.model),
+            causal_lm=task.loss == "causal_lm" or isinstance(task.loss, CausalLM),
+        )
         inputs, ranges = task.model.inputs, _index_ranges(task.model)
         tensors = [*inputs.values(), *(target.tensor for target in task.targets.values())]
         batch = next((x.shape[0] for x in inputs.values() if x.spec.shape), None)
@@ -44,6 +68,50 @@ class Feeder:
             return arrays
         padded, rows = pad_batch(arrays, self.fields)
         return arrays if rows == self.fixed_size else {**padded, self._rows_name: np.array(rows)}
+
+    def batch_size(self, wanted: int | None) -> int:
+        if wanted is None:
+            return self.fixed_size or _DEFAULT_BATCH_SIZE
+        check_count("batch_size", wanted)
+        return wanted
+
+    def open(
+        self, data: Any, changes: Mapping[str, Any] | None = None, *, labelled: bool = True
+    ) -> Dataset:
+        changes = changes or {}
+        select(changes, vars(self.options), "option", globs_over=())
+        fields = (
+            self.fields if isinstance(data, str | PathLike | Mapping | tuple) else self.batch_fields
+        )
+        return open_data(
+            data, fields if labelled else _unlabelled(fields), replace(self.options, **changes)
+        )
+
+    def batches(self, data: Dataset, batch_size: int | None) -> Iterator[dict[str, Any]]:
+        return (self.filled(batch.arrays) for batch in data.batches(self.batch_size(batch_size)))
+
+    def input_batches(
+        self, inputs: Any, batch_size: int | None, changes: Mapping[str, Any]
+    ) -> Iterable[dict[str, Any]]:
+        """Arrays stay one batch if they can, since they need not be rows at all."""
+        are_arrays = isinstance(inputs, Mapping | tuple) or hasattr(inputs, "shape")
+        if are_arrays and not (batch_size or changes):
+            batch = BatchChecker(_unlabelled(self.batch_fields), any_rows=True)(inputs)
+            if not self.fixed_size or row_count(batch, self.fields) <= self.fixed_size:
+                return [self.filled(batch)]
+        return self.batches(self.open(inputs, changes, labelled=False), batch_size)
+
+
+def _unlabelled(fields: list[Field]) -> list[Field]:
+    return [replace(field, optional=field.target) for field in fields]
+
+
+def _stored_classes(model: Graph) -> list[str] | None:
+    try:
+        classes = json.loads(model.metadata.get(CLASSES_KEY, "null"))
+    except ValueError:
+        return None
+    return classes if isinstance(classes, list) else None
 
 
 def _field(name: str, x: Tensor, batch: dims.Dim | None, **details: Any) -> Field:

@@ -1,25 +1,38 @@
-"""The tensors that last from one step to the next."""
+"""All that lasts from one step to the next, which is what a checkpoint holds."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
 from gradient_builders.core import Array
+from gradient_builders.errors import OrtgradError
 from ortgrad.runtime import Buffer, Device
+from ortgrad.trainer.progress import Progress
+from ortgrad.training.optimizer import check_number
+from ortgrad.training.step import Step
+from ortgrad.training.update import TOTAL_STEPS, rate_name
 
 Shapes = Mapping[str, Sequence[int]]
 
 
 class State:
-    """Named buffers of one type, which is all that a checkpoint needs to hold.
+    """Named buffers of one type on the device, and a few counts on the host.
 
-    They are views of a few flat buffers, so that an update takes no notice of where one ends.
+    Attributes:
+        buffers: Views of a few flat buffers, so that an update need not know where one ends.
+        steps: The updates made so far.
+        pending: The batches whose gradients have been added up for the next one.
+        best: The weights of the best epoch, if `fit` is to end with them.
     """
 
-    def __init__(self, dtype: np.dtype[Any], device: Device) -> None:
-        self.dtype, self.device = dtype, device
+    def __init__(self, step: Step, device: Device) -> None:
+        self.step, self.device, self.dtype = step, device, step.task.dtype.numpy()
         self.buffers: dict[str, Buffer] = {}
+        self.seed = step.task.random_seed
+        self.steps = self.pending = 0
+        self.progress = Progress()
+        self.best: dict[str, Array] = {}
+        self._learning_rate = float(step.optimizer.lr)
 
     def add(self, shapes: Shapes, initial: float = 0.0) -> Buffer:
         """Make room for more tensors, and return the flat buffer that holds them."""
@@ -34,6 +47,42 @@ class State:
         flat, views = Buffer.joined(shapes.values(), self.dtype, self.device)
         return flat, dict(zip(shapes, views, strict=True))
 
+    def read(self, names: Iterable[str], *, copy: bool = True) -> dict[str, Array]:
+        return {name: self.buffers[name].numpy(copy=copy) for name in names}
+
+    def write(self, arrays: Mapping[str, Array]) -> None:
+        for name, array in arrays.items():
+            self.buffers[name].copy_from(array)
+
+    def scalar(self, name: str) -> Buffer:
+        """One of the optimizer's."""
+        return self.buffers[self.step.task.unique(name)]
+
+    @property
+    def learning_rate(self) -> float:
+        return self._learning_rate
+
+    @learning_rate.setter
+    def learning_rate(self, rate: float) -> None:
+        check_number("learning_rate", rate)
+        self._learning_rate, base = float(rate), self.step.optimizer.lr
+        for group, (own, _) in enumerate(self.step.groups):
+            if base or not own.lr:  # otherwise there is no proportion to keep
+                share = own.lr / base if base else 1.0
+                self.scalar(rate_name(group)).copy_from(np.array(rate * share))
+
+    def end_schedule_at(self, last_step: int | None) -> None:
+        """Tell a schedule that was given no length where it ends, or see that it knows."""
+        if not self.step.optimizer.has_open_schedule:
+            return
+        if last_step:
+            self.scalar(TOTAL_STEPS).copy_from(np.array(last_step))
+        elif not self.scalar(TOTAL_STEPS).item():
+            raise OrtgradError(
+                "The schedule cannot know when training ends. Give it total_steps, or use fit "
+                "with max_steps or with data that has a length."
+            )
+
 
 class Staged:
     """Small state whose next values wait in a twin buffer until the step is known to be sound."""
@@ -45,34 +94,3 @@ class Staged:
     def commit(self) -> None:
         if self.next:
             self._now.copy_from(self._next)
-
-
-class Arrays(dict[str, Any]):
-    """Copies of parameters or gradients, by name. A gradient that is always zero may be None."""
-
-    def __init__(
-        self,
-        arrays: Mapping[str, Array | None],
-        sizes: Mapping[str, int],
-        on_assignment: Callable[[Mapping[str, Any]], None] | None = None,
-    ) -> None:
-        super().__init__(arrays)
-        self._sizes, self._on_assignment = sizes, on_assignment
-
-    def __setitem__(self, name: str, value: Any) -> None:
-        if self._on_assignment:
-            self._on_assignment({name: value})
-        super().__setitem__(name, value)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return dict, (dict(self),)  # a copy is tied to no trainer
-
-    @property
-    def vector(self) -> Array:
-        """All of them in one vector, in the order of `Trainer.parameters`."""
-        return np.concatenate(
-            [
-                np.zeros(size, np.float32) if self[name] is None else np.ravel(self[name])
-                for name, size in self._sizes.items()
-            ]
-        )

@@ -2,30 +2,70 @@
 
 from __future__ import annotations
 
+import json
+import logging
 import warnings
-from collections.abc import Sequence
-from typing import Any, Self
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, Self
 
-from gradient_builders.catalogue import RuleBook, Rules
-from gradient_builders.core import Array
+from gradient_builders.catalogue import Rules
+from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.files import StrPath
-from ortgrad.graph.export import with_weights
 from ortgrad.graph.names import Patterns
-from ortgrad.graph.normalize import InputShapes, load
+from ortgrad.graph.normalize import InputShapes
 from ortgrad.graph.read import ModelLike
 from ortgrad.graph.save import save
 from ortgrad.optim import Optimizer, as_optimizer
-from ortgrad.runtime import Providers, choose_device, release_memory
+from ortgrad.runtime import Profile, Providers, choose_device, release_memory
+from ortgrad.trainer import checkpoint as checkpoints
+from ortgrad.trainer.arrays import Arrays, by_name
 from ortgrad.trainer.backend import Backend
 from ortgrad.trainer.engine import Engine
-from ortgrad.trainer.feeding import Feeder
+from ortgrad.trainer.feeding import CLASSES_KEY, Feeder
+from ortgrad.trainer.fit import FitOptions, Loop
+from ortgrad.trainer.inference import Inference
+from ortgrad.trainer.progress import Callback, Report
+from ortgrad.trainer.state import State
+from ortgrad.training.edits import Head, LoRA, exported, save_adapter
 from ortgrad.training.losses import LossLike
 from ortgrad.training.modes import BatchNormMode
 from ortgrad.training.step import Step
 from ortgrad.training.task import Task
 
+logger = logging.getLogger("ortgrad")
+
 
 class Trainer:
+    """Trains an ONNX model in ONNX Runtime. It belongs to one thread at a time.
+
+    Args:
+        model: A path, bytes, `onnx.ModelProto` or `onnx_ir.Model`. It is never changed.
+        loss: A name, one of `ortgrad.losses`, a function, an ONNX model or an output's name.
+        optimizer: A name, or one of `ortgrad.optim`.
+        output: The tensor that the loss judges, where the model has several outputs.
+        target: The label's key in a batch.
+        train: Names or globs of the weights to train. By default, all parameters.
+        freeze: Names or globs to take away from those.
+        stop, rules, node_rules, input_shapes: As for `gradient_graph`.
+        materialize_grads: Give a parameter that the loss does not reach a gradient of zeros, and
+            so weight decay. Otherwise it is left alone.
+        head: A new output layer.
+        lora: Adapters to train in place of the weights, or a file from `export_adapter`.
+        tie, untie: Join weights that the file stores twice, or part those that it merged.
+        batch_norm: "update", "frozen", or "auto" for the mode that each node was exported in.
+        dropout: Whether Dropout nodes drop. By default, as each was exported.
+        accumulate: How many batches make one update.
+        recompute: "auto", or globs of nodes, whose results are made again rather than kept.
+        device: "cpu", "cuda", "cuda:N" or "auto".
+        providers: ONNX Runtime's list of execution providers, to pass on.
+        tf32: Whether CUDA may round the factors of float32 products.
+        threads: By default, one for each core.
+        custom_ops: Compiled operator libraries that the model needs.
+        random_seed: Decides the order of the data, dropout and new weights.
+        profile: Time each node until `end_profiling`.
+    """
+
     def __init__(
         self,
         model: ModelLike,
@@ -39,62 +79,255 @@ class Trainer:
         stop: Patterns = (),
         rules: Rules | None = None,
         node_rules: Rules | None = None,
+        input_shapes: InputShapes | None = None,
         materialize_grads: bool = False,
+        head: Head | None = None,
+        lora: LoRA | StrPath | None = None,
+        tie: bool = False,
+        untie: bool = False,
         batch_norm: BatchNormMode = "auto",
         dropout: bool | None = None,
-        input_shapes: InputShapes | None = None,
         accumulate: int = 1,
+        recompute: Literal["auto"] | Patterns | None = None,
         device: str = "auto",
         providers: Providers | None = None,
         tf32: bool = True,
         threads: int | None = None,
         custom_ops: Sequence[StrPath] = (),
         random_seed: int = 0,
+        profile: bool = False,
     ) -> None:
-        self.optimizer = as_optimizer(optimizer)
-        self._backend = Backend(
+        optimizer = as_optimizer(optimizer)
+        backend = Backend(
             choose_device(device, providers=providers, tf32=tf32), threads, custom_ops
         )
-        book = RuleBook(rules, node_rules)
-        self._task = Task(
-            load(model, book, input_shapes),
+        task = Task(
+            model,
             loss,
-            rules=book,
+            backend.target,
+            backend.block,
             output=output,
-            label=target,
+            target=target,
             train=train,
             freeze=freeze,
             stop=stop,
+            rules=rules,
+            node_rules=node_rules,
+            input_shapes=input_shapes,
+            head=head,
+            lora=lora,
+            tie=tie,
+            untie=untie,
             batch_norm=batch_norm,
             dropout=dropout,
-            target=self._backend.target,
-            block=self._backend.block,
+            random_seed=random_seed,
         )
-        step = Step(
-            self._task, self.optimizer, materialize_grads=materialize_grads, accumulate=accumulate
-        )
-        self._feeder = Feeder(self._task)
-        self._engine = Engine(step, self._backend, random_seed)
+        step = Step(task, optimizer, materialize_grads, accumulate, recompute)
+        self._feeder = Feeder(task)
+        self._state = State(step, backend.device)
+        self._engine = Engine(self._state, backend, profile=profile)
+        self._inference = Inference(task, backend, self._state.buffers)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("_engine", "_feeder", "_inference", "_state"):
+            raise OrtgradError("This trainer is closed. Make a new one.")
+        raise AttributeError(f"'Trainer' object has no attribute {name!r}")
 
     def step(self, batch: Any) -> float:
+        """Train on one batch, and return its loss. One that is not finite changes nothing."""
         self._engine.compute(self._feeder.filled(self._feeder.check(batch)))
+        return self._apply()
+
+    def gradients(self, batch: Any) -> Arrays:
+        """The first half of a step, which changes nothing. They are not clipped yet."""
+        engine = self._engine
+        engine.compute(self._feeder.filled(self._feeder.check(batch)))
+        found = engine.read_gradients()
+        return Arrays({name: found.get(name) for name in self._shapes}, self._shapes)
+
+    def apply_gradients(self, gradients: Any) -> float:
+        """The second half of a step, with gradients by name or as one vector. Returns the loss."""
+        step = self._state.step
+        needed = [*step.dense, *step.sparse]
+        self._engine.write_gradients(by_name(gradients, self._shapes, needed))
+        return self._apply()
+
+    def _apply(self) -> float:
         if not self._engine.apply():
-            warnings.warn(
-                "The loss or a gradient is not finite: step skipped.", RuntimeWarning, stacklevel=2
-            )
+            message = "Skipped a step, because its loss or a gradient is not finite."
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
         return self._engine.loss
 
     @property
-    def parameters(self) -> dict[str, Array]:
-        return {name: self._engine.state.buffers[name].numpy() for name in self._task.parameters}
+    def parameters(self) -> Arrays:
+        """Copies, by name. Assign one of them, a dict of some, or a vector of all."""
+        return Arrays(self._state.read(self._shapes), self._shapes, self._assign)
+
+    @parameters.setter
+    def parameters(self, values: Any) -> None:
+        self._assign(values)
+
+    def _assign(self, values: Any) -> None:
+        self._state.write(by_name(values, self._shapes))
+
+    @property
+    def _shapes(self) -> Mapping[str, tuple[int, ...]]:
+        task = self._state.step.task
+        return {name: task.shapes[name] for name in task.parameters}
+
+    @property
+    def learning_rate(self) -> float:
+        """Before the schedule. When it is assigned, all groups keep their proportions."""
+        return self._state.learning_rate
+
+    @learning_rate.setter
+    def learning_rate(self, rate: float) -> None:
+        self._state.learning_rate = rate
+
+    @property
+    def steps(self) -> int:
+        """The number of updates so far."""
+        return self._state.steps
+
+    @property
+    def unreached(self) -> list[str]:
+        """The parameters that are left alone, because the loss does not depend on them."""
+        return list(self._state.step.unreached)
+
+    @property
+    def history(self) -> list[Report]:
+        """A report for each epoch of the latest run of `fit`."""
+        return list(self._state.progress.history)
+
+    @property
+    def best_epoch(self) -> Report | None:
+        """The one of `history` that did best on the validation data."""
+        progress = self._state.progress
+        return next((r for r in progress.history if r.epoch == progress.best_epoch), None)
+
+    @property
+    def classes(self) -> list[str] | None:
+        """The label of each class, if the data named them."""
+        classes = self._feeder.options.classes
+        return None if classes is None else list(classes)
+
+    def fit(
+        self,
+        data: Any,
+        epochs: int = 1,
+        batch_size: int | None = None,
+        *,
+        validation: Any = None,
+        shuffle: bool = True,
+        max_steps: int | None = None,
+        monitor: str = "loss",
+        patience: int | None = None,
+        keep_best: bool = False,
+        callbacks: Sequence[Callback] = (),
+        checkpoint: StrPath | None = None,
+        checkpoint_every: int | None = None,
+        resume: bool = False,
+        **data_options: Any,
+    ) -> list[Report]:
+        """Train for some epochs, or finish a run that was cut short. Returns `history`.
+
+        Args:
+            data: Arrays, an iterable of batches, or a path.
+            batch_size: By default the model's fixed size, or else 32.
+            validation: More data, or the fraction of `data` to hold out.
+            max_steps: Stop when `steps` has reached this.
+            monitor: The validation measure that says which epoch is best.
+            patience: Stop after this many epochs without a better one.
+            keep_best: End with the best epoch's weights.
+            checkpoint: Saved after each epoch, at the end, and on Ctrl-C and SIGTERM.
+            checkpoint_every: Save after this many steps instead. With 0, only on a signal.
+            resume: Go on from `checkpoint` if it exists, until its run has had `epochs` in all.
+            data_options: How to read files, as docs/data.md lists. Later calls remember them.
+        """
+        state, feeder = self._state, self._feeder
+        options = FitOptions(
+            epochs=epochs,
+            batch_size=feeder.batch_size(batch_size),
+            shuffle=shuffle,
+            max_steps=max_steps,
+            monitor=monitor,
+            patience=patience,
+            keep_best=keep_best,
+            callbacks=callbacks,
+            checkpoint=checkpoint,
+            checkpoint_every=checkpoint_every,
+        )
+        resumed = resume and self._resume(checkpoint)
+        rows = feeder.open(data, data_options)
+        feeder.options = rows.options
+        if isinstance(validation, float):
+            rows, validation = rows.split(validation, state.seed)
+        elif validation is not None:
+            validation = feeder.open(validation)
+        if resumed and state.progress.position and state.progress.rows != rows.rows:
+            raise OrtgradError(
+                f"The checkpoint stopped within {state.progress.rows} rows, but there are now "
+                f"{rows.rows}. Resume with the same data and validation split."
+            )
+        if not resumed and (state.progress.finished or state.progress.rows != rows.rows):
+            state.progress, state.best = state.progress.next_run(state.steps, rows.rows), {}
+        state.progress.rows = rows.rows
+        Loop(self, self._engine, feeder, rows, validation, options).run()
+        return self.history
+
+    def _resume(self, checkpoint: StrPath | None) -> bool:
+        if checkpoint is None:
+            raise OrtgradError("resume needs a file to go on from. Give checkpoint.")
+        if not Path(checkpoint).exists():
+            logger.warning("There is no %s yet, so the run starts afresh.", quoted(checkpoint))
+            return False
+        self.load_checkpoint(checkpoint)
+        logger.info("Resuming at step %d.", self.steps)
+        return True
+
+    def evaluate(
+        self, data: Any, batch_size: int | None = None, **data_options: Any
+    ) -> dict[str, float]:
+        """The loss and its metrics, such as "accuracy", over all of `data`, in inference mode."""
+        rows = self._feeder.open(data, data_options)
+        return self._inference.evaluate(self._feeder.batches(rows, batch_size))
+
+    def predict(
+        self, inputs: Any, batch_size: int | None = None, **data_options: Any
+    ) -> dict[str, Any]:
+        """The model's outputs, in inference mode. Arrays are one batch, without `batch_size`."""
+        return self._inference.predict(self._feeder.input_batches(inputs, batch_size, data_options))
+
+    def save_checkpoint(self, path: StrPath) -> None:
+        checkpoints.save(path, self._state, self._feeder.options)
+
+    def load_checkpoint(self, path: StrPath) -> None:
+        self._feeder.options = checkpoints.load(path, self._state)
+        self._engine.forget_batch()
 
     def export(self, path: StrPath) -> None:
-        weights = {name: self._engine.state.buffers[name].numpy() for name in self._task.state}
-        save(with_weights(self._task.model, weights), path)
+        """Write the user's own model with the new weights, adapters merged, in inference mode."""
+        task = self._state.step.task
+        model = exported(task.model, self._state.read(task.state, copy=False))
+        if self.classes:
+            model.metadata_props[CLASSES_KEY] = json.dumps(self.classes)
+        save(model, path)
+
+    def export_adapter(self, path: StrPath) -> None:
+        """Write only the LoRA adapters and the new head. `lora=path` applies them again."""
+        task = self._state.step.task
+        save_adapter(task.model, self._state.read(task.state, copy=False), path)
+
+    def end_profiling(self) -> Profile:
+        """Where the time of the steps went. The first, which allocates memory, is left out."""
+        return self._engine.end_profiling()
 
     def close(self) -> None:
-        self._backend.close()
-        release_memory()
+        """Give back the memory and the threads."""
+        if "_engine" in vars(self):
+            self._engine.backend.close()
+            vars(self).clear()
+            release_memory()
 
     def __enter__(self) -> Self:
         return self

@@ -19,7 +19,6 @@ from ortgrad.graph.graph import Graph
 from ortgrad.runtime import Binding, Buffer
 from ortgrad.trainer.backend import Backend, Sweep
 from ortgrad.trainer.state import Staged, State
-from ortgrad.training.step import Step
 from ortgrad.training.update import Formula, UpdatePlan, with_rows
 
 _SUMMED_AT_ONCE = 1 << 20  # a longer sum of float32 squares loses digits
@@ -39,9 +38,10 @@ class Updater:
         gradients: Views of `flat`, by parameter.
     """
 
-    def __init__(self, step: Step, state: State, backend: Backend) -> None:
+    def __init__(self, state: State, backend: Backend) -> None:
+        step = state.step
         self._step, self._state, self._backend = step, state, backend
-        task, self._scalar = step.task, Spec(step.task.dtype, ())
+        task = step.task
         shapes = [task.shapes[name] for name in step.dense]
         self.flat, views = Buffer.joined([*shapes, *[()] * 4], state.dtype, state.device)
         self.gradients = dict(zip(step.dense, views, strict=False))
@@ -62,7 +62,9 @@ class Updater:
         results |= {y: self._scalars.next[task.unique(n)] for n, y in plan.scalars.next.items()}
         self._cut: dict[Tensor, Tensor] = {}
         for x in _scalars_read(plan):
-            self._cut[x] = self._input(results.setdefault(x, state.scratch({"": ()})[1][""]))
+            self._cut[x] = self._input(
+                results.setdefault(x, Buffer.zeros((), state.dtype, state.device))
+            )
         self._check = self._bind(results)
         self._counts = step.optimizer.schedule is not None
 
@@ -75,10 +77,10 @@ class Updater:
                 if name in self._rows:
                     self._add_row_update(formula, name)
 
-    def check(self, steps: int, rows: RowBuffers) -> list[float]:
+    def check(self, rows: RowBuffers) -> list[float]:
         """The loss, its weight, the squared norm of the gradients, and the learning rate."""
         if self._counts:
-            self._count.copy_from(np.array(steps, np.int64))
+            self._count.copy_from(np.array(self._state.steps))
         for name, (_, values) in rows.items():
             self._check.bind_inputs({f"values of {name}": values})
         self._check.run()
@@ -94,6 +96,7 @@ class Updater:
             binding.bind_inputs({"indices": indices, f"values of {name}": values})
             binding.run()
         self._scalars.commit()
+        self._state.steps += 1
 
     def _input(self, buffer: Buffer) -> Tensor:
         x = placeholder(Spec(DataType.from_numpy(buffer.dtype), buffer.shape))
@@ -104,7 +107,7 @@ class Updater:
         count, shape = dims.fresh(), self._step.task.shapes[name]
         return Rows(
             placeholder(Spec(DataType.INT64, (count,)), "indices"),
-            placeholder(Spec(self._scalar.dtype, (count, *shape[1:])), f"values of {name}"),
+            placeholder(Spec(self._step.task.dtype, (count, *shape[1:])), f"values of {name}"),
         )
 
     def _add_scalars(self, plan: UpdatePlan) -> Staged:
@@ -112,7 +115,7 @@ class Updater:
         self._state.add({unique(name): () for name in scalars.now if name not in scalars.next})
         staged = Staged(self._state, {unique(name): () for name in scalars.next})
         for name, x in scalars.now.items():
-            self._buffers[x] = self._state.buffers[unique(name)]
+            self._buffers[x] = self._state.scalar(name)
             self._buffers[x].copy_from(np.array(scalars.initial[name], self._state.dtype))
         return staged
 

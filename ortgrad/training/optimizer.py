@@ -6,7 +6,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
 from dataclasses import KW_ONLY, dataclass, field, fields, replace
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any, Literal
 
 from gradient_builders.core import Tensor, op
@@ -24,8 +24,8 @@ def check_number(name: str, value: object, least: float = 0, below: float = math
 
 
 def check_count(name: str, value: object, least: int = 1) -> None:
-    if not (hasattr(value, "__index__") and value.__index__() >= least):
-        raise OrtgradError(f"{name} is {value!r}. Give a whole number of at least {least}.")
+    if not (isinstance(value, Integral) and least <= int(value) < 2**63):
+        raise OrtgradError(f"{name} is {value!r}. Give a whole number from {least} to 2**63 - 1.")
 
 
 @dataclass(frozen=True)
@@ -111,6 +111,12 @@ class Optimizer(ABC):
     def leaves_other_rows(self) -> bool:
         """Whether it changes only the rows of an embedding that the batch has read."""
         return False
+
+    @property
+    def has_open_schedule(self) -> bool:
+        """Whether its schedule has yet to be told when training ends."""
+        schedule = self.schedule
+        return schedule is not None and schedule.decay != "constant" and not schedule.total_steps
 
     def changed(self, settings: Mapping[str, Any]) -> Optimizer:
         known = [setting.name for setting in fields(self)]

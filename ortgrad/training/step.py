@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from gradient_builders.core import Rows, Tensor, emitting, zeros_like
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.graph.graph import Graph
-from ortgrad.graph.names import listing
+from ortgrad.graph.names import Patterns, listing, select
+from ortgrad.training.finish import Recomputation
 from ortgrad.training.optimizer import Optimizer, check_count
 from ortgrad.training.task import Task
 from ortgrad.training.update import WEIGHT, distinct
@@ -39,13 +40,18 @@ class Step:
         self,
         task: Task,
         optimizer: Optimizer,
-        *,
         materialize_grads: bool = False,
         accumulate: int = 1,
+        recompute: Patterns | None = None,
+        *,
         padded: bool = False,
     ) -> None:
         check_count("accumulate", accumulate)
         self.task, self.optimizer, self.accumulate = task, optimizer, accumulate
+        self._recompute = recompute or None
+        if self._recompute not in (None, "auto"):
+            nodes = dict.fromkeys(node.name for node in task.model.nodes)
+            self._recompute = select(self._recompute, nodes, "node of the model")
         groups = optimizer.divide(task.parameters)
         self.backward = backward = task.differentiate(padded=padded)
         if not backward.grads:
@@ -68,8 +74,13 @@ class Step:
 
     def padded(self) -> "Step":
         """The same step, for a batch of which only the first rows count."""
-        options = {"materialize_grads": not self.unreached, "padded": True}
-        return Step(self.task, self.optimizer, accumulate=self.accumulate, **options)
+        return Step(self.task, self.optimizer, not self.unreached, self.accumulate, padded=True)
+
+    def recomputation(self, outputs: GradientOutputs) -> Recomputation | None:
+        if self._recompute is None:
+            return None
+        forward = [outputs.loss, outputs.weight, *outputs.statistics.values()]
+        return Recomputation(forward, None if self._recompute == "auto" else set(self._recompute))
 
     def state_name(self, parameter: str, slot: str) -> str:
         return parameter if slot == WEIGHT else self.task.unique(f"{parameter}.{slot}")

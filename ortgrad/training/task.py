@@ -1,12 +1,14 @@
 """What is to be trained: a model, which of its weights, and on what loss."""
 
 import functools
-import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from typing import Any
 
-from gradient_builders.catalogue import RuleBook
+import onnx_ir as ir
+
+from gradient_builders.catalogue import RuleBook, Rules
 from gradient_builders.core import (
     Array,
     DataType,
@@ -26,10 +28,11 @@ from ortgrad.autodiff.walk import differentiate
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import Namer, Patterns, listing, select
 from ortgrad.graph.parameters import find_parameters
+from ortgrad.graph.read import ModelLike
+from ortgrad.training.edits import load_edited
 from ortgrad.training.losses import LossLike, Objective, attach
 from ortgrad.training.modes import BatchNormMode, inference_mode, training_mode
-
-logger = logging.getLogger("ortgrad")
+from ortgrad.training.optimizer import check_count
 
 _LARGEST_LITERAL = 64  # elements; the frozen weights that are worth folding are scales and the like
 
@@ -59,28 +62,37 @@ class Task:
 
     def __init__(
         self,
-        model: Graph,
+        given: ModelLike,
         loss: LossLike,
+        built_for: Target = "cpu",
+        block: int = 0,
         *,
-        rules: RuleBook,
         output: str | None = None,
-        label: str = "target",
+        target: str = "target",
         train: Patterns | None = None,
         freeze: Patterns | None = None,
         stop: Patterns = (),
+        rules: Rules | None = None,
+        node_rules: Rules | None = None,
         batch_norm: BatchNormMode = "auto",
         dropout: bool | None = None,
-        target: Target = "cpu",
-        block: int = 0,
+        random_seed: int = 0,
+        **edits: Any,
     ) -> None:
-        self.model, self.target, self.loss = model, target, loss
+        """`Trainer` describes the options. `edits` are those of `load_edited`."""
+        check_count("random_seed", random_seed, least=0)
+        self.target, self.loss, self.random_seed = built_for, loss, int(random_seed)
         self._block = block  # see `Site`
-        self._rules, self._stop = rules, list(float_tensors(model, stop))
-        self._attach = functools.partial(attach, output=output, target=label, rules=rules)
+        self._rules = book = RuleBook(rules, node_rules)
+        with emitting(target=built_for):
+            self.model = model = load_edited(given, rules=book, random_seed=random_seed, **edits)
+        self.has_new_head = edits.get("head") is not None
+        self._stop = list(float_tensors(model, stop))
+        self._attach = functools.partial(attach, output=output, target=target, rules=book)
         self.parameters = _chosen(model, train, freeze)
 
         self.seed, self.draw, self.rows = (placeholder(Spec(DataType.INT64, ())) for _ in range(3))
-        with emitting(target=target):
+        with emitting(target=built_for):
             self._training, self._moved = training_mode(
                 model, batch_norm=batch_norm, dropout=dropout, seed=self.seed, step=self.draw
             )
@@ -92,7 +104,13 @@ class Task:
             )
         self._objective = self._attached(self._training, padded=False)
         self.targets = self._objective.targets
-        self.unique = functools.cache(Namer([*model.tensors, *self.targets]))
+        self.measures = ["loss", *self._objective.metrics]
+        if taken := [name for name in self.targets if name in model.weights]:
+            raise OrtgradError(
+                f"The model has a weight {listing(taken)}. Give the label another name with target."
+            )
+        self.batch_inputs = {**model.inputs, **{n: t.tensor for n, t in self.targets.items()}}
+        self.unique = functools.cache(Namer([*self.batch_inputs, *model.weights]))
         self.seed_name, self.draw_name = self.unique("random_seed"), self.unique("step")
         self.rows_name = self.unique("rows")
 
@@ -107,6 +125,23 @@ class Task:
         data = self.model.tensors[name].data
         assert data is not None
         return data.numpy()
+
+    def hand_over(self, name: str, put: Callable[[Array], None], get: Callable[[], Array]) -> None:
+        """Give a weight a new home, and drop the model's copy of it."""
+        x, origin, stored = (
+            self.model.tensors[name],
+            self.model.origins.get(name),
+            self.stored(name),
+        )
+        put(stored)
+        dtype, shape = stored.dtype, ir.Shape(stored.shape)
+        x.data = ir.LazyTensor(lambda: ir.Tensor(get().astype(dtype)), x.dtype, shape, name=name)
+        if (
+            isinstance(origin, ir.Value)
+            and origin.const_value
+            and origin.const_value.shape == shape
+        ):
+            x.data.name, origin.const_value = origin.name, x.data
 
     def differentiate(self, *, padded: bool = False) -> Backward:
         objective = self._attached(self._training, padded=True) if padded else self._objective

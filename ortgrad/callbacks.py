@@ -1,0 +1,206 @@
+"""Watching `Trainer.fit`: a progress bar, logs, a picture, and the base class for your own."""
+
+from __future__ import annotations
+
+import json
+import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from gradient_builders.errors import OrtgradError, quoted
+from ortgrad.data.reading import require
+from ortgrad.files import StrPath, replacing
+from ortgrad.graph.save import check_destination
+from ortgrad.trainer.progress import Callback, Report
+from ortgrad.trainer.trainer import Trainer
+
+__all__ = ["Callback", "JsonLog", "LossCurve", "Profiler", "ProgressBar", "Report", "TensorBoard"]
+
+
+class ProgressBar(Callback):
+    """The epoch, the loss, the batches per second and the time left, on a terminal's stderr."""
+
+    def on_start(self, trainer: Trainer, report: Report) -> None:
+        from rich import progress
+        from rich.console import Console
+
+        console = Console(stderr=True)
+        self._bar = progress.Progress(
+            progress.TextColumn("{task.description}"),
+            progress.BarColumn(),
+            progress.MofNCompleteColumn(),
+            progress.TimeRemainingColumn(),
+            console=console,
+            transient=True,
+            auto_refresh=False,  # its thread would take turns with the steps
+            redirect_stdout=False,
+            disable=not console.is_terminal,
+        )
+        self._task = self._bar.add_task("", total=report.total_batches, completed=report.batches)
+        self._shown = time.monotonic(), report.batches
+        self._bar.start()
+
+    def on_step(self, trainer: Trainer, report: Report) -> None:
+        now, (then, batches) = time.monotonic(), self._shown
+        if now - then > 0.2:
+            rate = (report.batches - batches) / (now - then)
+            text = f"epoch {report.epoch}  loss {report.loss:.4g}  {rate:,.1f} batches/s"
+            self._bar.update(self._task, completed=report.batches, description=text, refresh=True)
+            self._shown = now, report.batches
+
+    def on_end(self, trainer: Trainer, report: Report) -> None:
+        self._bar.stop()
+
+
+class JsonLog(Callback):
+    """A line of JSON for each epoch, and for every so many batches. A resumed run continues it."""
+
+    def __init__(self, path: StrPath, every: int = 1) -> None:
+        check_destination(path)
+        self._path, self._every = Path(path), max(every, 1)
+
+    def on_start(self, trainer: Trainer, report: Report) -> None:
+        with replacing(self._path) as temporary:
+            temporary.write_text("".join(self._lines_until(report)), encoding="utf-8")
+        with _writing(self._path):
+            self._file = self._path.open("ab", buffering=0)
+
+    def on_step(self, trainer: Trainer, report: Report) -> None:
+        if report.batches % self._every == 0:
+            self._write("step", report)
+
+    def on_epoch(self, trainer: Trainer, report: Report) -> None:
+        self._write("epoch", report)
+
+    def on_end(self, trainer: Trainer, report: Report) -> None:
+        self._file.close()
+
+    def _lines_until(self, start: Report) -> Iterator[str]:
+        """What came after the checkpoint will be done again, and a kill may have cut a line."""
+        if self._path.is_file():
+            for line in self._path.read_text(encoding="utf-8", errors="replace").splitlines():
+                try:
+                    past = json.loads(line)
+                    place = past["epoch"], past["event"] == "epoch", past["batch"]
+                    is_past = place <= (start.epoch, False, start.batches)
+                except (ValueError, KeyError, TypeError):
+                    is_past = False
+                if is_past:
+                    yield line + "\n"
+
+    def _write(self, event: str, report: Report) -> None:
+        numbers = {n: x if math.isfinite(x) else None for n, x in report.numbers().items()}
+        record = {
+            "event": event,
+            "step": report.step,
+            "epoch": report.epoch,
+            "batch": report.batches,
+        }
+        with _writing(self._path):
+            self._file.write(json.dumps(record | numbers).encode() + b"\n")
+
+
+class TensorBoard(Callback):
+    """Scalars for TensorBoard, in a folder. Needs `ortgrad[tensorboard]`."""
+
+    def __init__(self, folder: StrPath) -> None:
+        require("tensorboard", "tensorboard")
+        check_destination(Path(folder, "events"))
+        self._folder = folder
+
+    def on_start(self, trainer: Trainer, report: Report) -> None:
+        from tensorboard.summary import Writer
+
+        with _writing(self._folder):
+            self._writer = Writer(str(self._folder))
+
+    def on_step(self, trainer: Trainer, report: Report) -> None:
+        self._write("step", report)
+
+    def on_epoch(self, trainer: Trainer, report: Report) -> None:
+        self._write("epoch", report)
+
+    def on_end(self, trainer: Trainer, report: Report) -> None:
+        with _writing(self._folder):
+            self._writer.close()
+
+    def _write(self, section: str, report: Report) -> None:
+        with _writing(self._folder):
+            for name, value in report.numbers().items():
+                self._writer.add_scalar(f"{section}/{name}", value, report.step)
+
+
+class LossCurve(Callback):
+    """A picture of the losses (.png, .svg or .pdf), drawn at the end. Needs `ortgrad[plot]`."""
+
+    def __init__(self, path: StrPath) -> None:
+        require("matplotlib", "plot")
+        check_destination(path)
+        self._path, self._format = path, Path(path).suffix.lower().lstrip(".")
+        if self._format not in ("png", "svg", "pdf"):
+            raise OrtgradError(f"Cannot draw {quoted(path)}. End its name in .png, .svg or .pdf.")
+        self._steps: list[tuple[int, float]] = []
+
+    def on_step(self, trainer: Trainer, report: Report) -> None:
+        self._steps.append((report.step, report.loss))
+
+    def on_end(self, trainer: Trainer, report: Report) -> None:
+        from matplotlib.figure import Figure
+
+        figure = Figure(figsize=(7, 4), layout="constrained")
+        axes = figure.subplots(subplot_kw={"xlabel": "step", "ylabel": "loss"})
+        epochs = [(r.step, r.loss) for r in trainer.history]
+        held_out = [(r.step, r.validation["loss"]) for r in trainer.history if r.validation]
+        for label, points, style in [
+            ("each batch", self._steps, {"alpha": 0.35, "linewidth": 0.8}),
+            ("mean of the epoch", epochs, {"marker": "."}),
+            ("validation", held_out, {"marker": "."}),
+        ]:
+            if points:
+                axes.plot(*zip(*points, strict=True), label=label, **style)  # type: ignore[arg-type]
+                axes.legend()
+        with replacing(self._path) as temporary:
+            figure.savefig(temporary, format=self._format, dpi=120)
+
+
+class Profiler(Callback):
+    """Ends the profiling of `Trainer(profile=True)` after some batches, and writes the trace.
+
+    Attributes:
+        milliseconds: Per step, "by_operator" and "by_node" of the model, longest first.
+    """
+
+    def __init__(self, trace: StrPath, batches: int = 21) -> None:
+        check_destination(trace)
+        self._trace, self._left = trace, batches
+        self.milliseconds: dict[str, dict[str, float]] = {}
+
+    def on_step(self, trainer: Trainer, report: Report) -> None:
+        self._left -= 1
+        if not self._left:
+            self.on_end(trainer, report)
+
+    def on_end(self, trainer: Trainer, report: Report) -> None:
+        if not self.milliseconds:
+            profile = trainer.end_profiling()
+            profile.save_trace(self._trace)
+            self.milliseconds = {
+                kind: {name: 1000 * total / max(profile.runs, 1) for name, total in times.items()}
+                for kind, times in [
+                    ("by_operator", profile.by_operator),
+                    ("by_node", profile.by_node),
+                ]
+            }
+
+
+@contextmanager
+def _writing(path: StrPath) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise OrtgradError(
+            f"Cannot write {quoted(path)}: {error.strerror or error}. "
+            "Choose another path, or free some space."
+        ) from error

@@ -1,0 +1,222 @@
+"""`ortgrad train`."""
+
+import contextlib
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from gradient_builders.errors import OrtgradError, quoted
+from ortgrad.cli import options
+from ortgrad.cli.groups import Config, option, with_groups
+from ortgrad.cli.options import repeatable
+from ortgrad.cli.output import plain, print_json, print_table
+from ortgrad.cli.training_options import Edits, Goal, Optimizing, given
+
+_PROFILE_ROWS = 15
+
+
+@dataclass
+class Data:
+    data: Annotated[
+        Path,
+        option("--data", "FILE", "An .npz, a table, JSON Lines, or a folder of .npy or images."),
+    ]
+    target: Annotated[
+        list[str] | None, repeatable("--target", "COLUMN", "The label's column or key.")
+    ] = None
+    classes: Annotated[
+        list[str] | None, repeatable("--class", "LABEL", "The classes, in the model's order.")
+    ] = None
+    columns: Annotated[
+        list[str] | None, repeatable("--column", "NAME", "A feature's column, or a text's key.")
+    ] = None
+    allow_nan: Annotated[bool, option("--allow-nan", None, "Let missing inputs through.")] = False
+    decimal: Annotated[str | None, option("--decimal", ".|,", "A table's decimal mark.")] = None
+    encoding: Annotated[str | None, option("--encoding", "NAME", "Of a text file.")] = None
+    image_size: Annotated[
+        list[int] | None, repeatable("--image-size", "N", "A side, or height and then width.")
+    ] = None
+    image_crop: Annotated[
+        float | None, option("--image-crop", "X", "The part that the crop keeps. 0 stretches.")
+    ] = None
+    image_mean: Annotated[
+        list[float] | None, repeatable("--image-mean", "X", "For all channels, or for each.")
+    ] = None
+    image_std: Annotated[list[float] | None, repeatable("--image-std", "X", "Likewise.")] = None
+    tokenizer: Annotated[
+        str | None, option("--tokenizer", "FILE|NAME", "A tokenizer.json, or a Hugging Face name.")
+    ] = None
+    max_length: Annotated[int | None, option("--max-length", "N", "In tokens.")] = None
+
+    def arguments(self) -> dict[str, Any]:
+        chosen = {n: v for n, v in given(**vars(self)).items() if v != [] and n != "data"}
+        for name in ("target", "image_size"):
+            if len(chosen.get(name, ())) == 1:
+                [chosen[name]] = chosen[name]
+        return chosen | ({"image_crop": None} if self.image_crop == 0 else {})
+
+    def count_classes(self) -> int:
+        from ortgrad.data import DataOptions, find_classes
+
+        return len(find_classes(self.data, DataOptions(**self.arguments())))
+
+
+@dataclass
+class Run:
+    epochs: Annotated[int, option("--epochs", "N", "By default 1.")] = 1
+    batch_size: Annotated[
+        int | None, option("--batch-size", "N", "By default the model's own, or 32.")
+    ] = None
+    max_steps: Annotated[int | None, option("--max-steps", "N", "Stop after so many.")] = None
+    shuffle: Annotated[bool, option("--shuffle/--no-shuffle", None, "On by default.")] = True
+    validation: Annotated[
+        str | None, option("--validation", "FILE|X", "More data, or the fraction to hold out.")
+    ] = None
+    monitor: Annotated[
+        str, option("--monitor", "NAME", "What the best epoch is best at: loss or accuracy.")
+    ] = "loss"
+    patience: Annotated[
+        int | None, option("--patience", "N", "Stop after N epochs without a better one.")
+    ] = None
+    keep_best: Annotated[bool, option("--keep-best", None, "Write the best epoch.")] = False
+    checkpoint: Annotated[
+        Path | None,
+        option("--checkpoint", "FILE", "Saved after each epoch. Otherwise only Ctrl-C saves one."),
+    ] = None
+    checkpoint_every: Annotated[
+        int | None, option("--checkpoint-every", "N", "Save after every N steps instead.")
+    ] = None
+    resume: Annotated[bool, option("--resume", None, "Go on from the checkpoint.")] = False
+
+    def arguments(self, out: Path) -> dict[str, Any]:
+        chosen = dict(vars(self))
+        if self.validation is not None and not Path(self.validation).exists():
+            with contextlib.suppress(ValueError):
+                chosen["validation"] = float(self.validation)
+        if self.checkpoint is None:
+            chosen["checkpoint"] = out.parent / f"{out.stem}.checkpoint.safetensors"
+            chosen["checkpoint_every"] = self.checkpoint_every or 0
+        return chosen
+
+
+@dataclass
+class Records:
+    log: Annotated[Path | None, option("--log", "FILE", "A log in JSON Lines.")] = None
+    tensorboard: Annotated[Path | None, option("--tensorboard", "DIR", "A log for it.")] = None
+    plot: Annotated[Path | None, option("--plot", "FILE", "A picture of the loss.")] = None
+
+    def callbacks(self) -> list[Any]:
+        from ortgrad.callbacks import JsonLog, LossCurve, ProgressBar, TensorBoard
+
+        wanted = [(JsonLog, self.log), (TensorBoard, self.tensorboard), (LossCurve, self.plot)]
+        return [ProgressBar(), *(make(path) for make, path in wanted if path)]
+
+
+@with_groups
+def train(
+    model: options.Model,
+    out: Annotated[Path, typer.Option("--out", "-o", metavar="OUT", help="The model to write.")],
+    reading: Data,
+    goal: Goal,
+    optimizing: Optimizing,
+    edits: Edits,
+    run: Run,
+    records: Records,
+    save_adapter: Annotated[
+        Path | None, option("--save-adapter", "FILE", "Also write the LoRA adapters alone.")
+    ] = None,
+    accumulate: Annotated[int, option("--accumulate", "N", "Batches for one update.")] = 1,
+    recompute: Annotated[
+        list[str] | None,
+        repeatable("--recompute", "auto|GLOB", "Nodes to run again, which saves memory."),
+    ] = None,
+    device: options.Device = "auto",
+    threads: Annotated[int | None, option("--threads", "N", "By default, one per core.")] = None,
+    custom_ops: options.CustomOps = None,
+    profile: Annotated[
+        bool, option("--profile", None, "Time the first steps, and write a trace beside OUT.")
+    ] = False,
+    config: Config = None,
+    as_json: options.Json = False,
+) -> None:
+    """Train a model on data, and write the trained model.
+
+    The status is 1 if training diverges.
+
+    \b
+    Example:
+      ortgrad train model.onnx --data data.npz --loss cross_entropy --epochs 5 -o trained.onnx
+    """
+    from ortgrad import DivergedError, Trainer
+    from ortgrad.callbacks import Profiler
+
+    fitting, data_options = run.arguments(out), reading.arguments()
+    trace = out.parent / f"{out.stem}.trace.json" if profile else None
+    _check_files(
+        [out, fitting["checkpoint"], save_adapter, records.log, records.plot, trace],
+        [model, reading.data, run.validation, edits.adapter, config, reading.tokenizer, goal.loss],
+    )
+    if save_adapter and edits.lora is None and not edits.adapter:
+        raise OrtgradError("--save-adapter has no adapters to save. Add --lora RANK.")
+    profiler = Profiler(trace) if trace else None
+    callbacks = [*records.callbacks(), *filter(None, [profiler])]
+    label = data_options.get("target")
+    with Trainer(
+        model,
+        optimizer=optimizing.made(),
+        target=label if isinstance(label, str) else "target",
+        accumulate=accumulate,
+        recompute="auto" if recompute == ["auto"] else recompute,
+        device=device,
+        threads=threads,
+        custom_ops=custom_ops or (),
+        profile=profile,
+        **goal.arguments(),
+        **edits.arguments(reading.count_classes),
+    ) as trainer:
+        try:
+            history = trainer.fit(reading.data, callbacks=callbacks, **fitting, **data_options)
+        except DivergedError as error:
+            print(f"Error: {plain(error)}", file=sys.stderr)
+            raise typer.Exit(1) from error
+        trainer.export(out)
+        if save_adapter:
+            trainer.export_adapter(save_adapter)
+        kept = trainer.best_epoch if run.keep_best else None
+        result = {
+            "output": out,
+            "steps": trainer.steps,
+            **(reported.numbers() if (reported := kept or next(reversed(history), None)) else {}),
+            **given(best_epoch=kept and kept.epoch, classes=trainer.classes, trace=trace),
+        }
+    times = profiler.milliseconds if profiler else {}
+    if as_json:
+        epochs = [
+            {"epoch": report.epoch, "step": report.step, **report.numbers()} for report in history
+        ]
+        print_json({**result, "history": epochs, **({"profile": times} if times else {})})
+        return
+    print_table("Trained", [(name.replace("_", " "), _text(x)) for name, x in result.items()])
+    for kind, table in times.items():
+        rows = [(f"{ms:9.3f}", name) for name, ms in table.items()][:_PROFILE_ROWS]
+        print_table(f"Milliseconds per step, {kind.replace('_', ' ')}", rows)
+
+
+def _check_files(outputs: list[Path | None], inputs: list[Path | str | None]) -> None:
+    from ortgrad.graph.save import check_destination
+
+    seen = set()
+    for path in filter(None, outputs):
+        check_destination(path, *filter(None, inputs))
+        if path.resolve() in seen:
+            raise OrtgradError(f"{quoted(path)} is named for two outputs. Give each its own path.")
+        seen.add(path.resolve())
+
+
+def _text(value: object) -> str:
+    if isinstance(value, list):
+        return ", ".join(value)
+    return f"{value:.4g}" if isinstance(value, float) else str(value)

@@ -1,0 +1,142 @@
+"""Training without ortgrad, and bringing the result back. See docs/file-formats.md."""
+
+import json
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gradient_builders.core import Array, Target
+from gradient_builders.errors import OrtgradError, quoted
+from ortgrad.files import StrPath
+from ortgrad.graph.graph import Graph
+from ortgrad.graph.names import listing
+from ortgrad.graph.read import ModelLike
+from ortgrad.graph.save import check_destination, save
+from ortgrad.optim import Optimizer, as_optimizer
+from ortgrad.trainer import checkpoint
+from ortgrad.trainer.tensor_files import open_tensors, write_tensors
+from ortgrad.training.edits import exported, load_edited
+from ortgrad.training.finish import finished
+from ortgrad.training.losses import LossLike
+from ortgrad.training.standalone import Standalone
+from ortgrad.training.step import Step
+from ortgrad.training.task import Task
+
+VERSION = 1
+STEP_KEY = "ortgrad.step"
+_MODEL_KEY = "ortgrad.model"
+_REMEDY = "Give the model, and the head, LoRA and tying options, that it was trained with."
+
+
+@dataclass(frozen=True)
+class Converted:
+    """The files that `convert` wrote, and the names in the step's metadata."""
+
+    step: Path
+    evaluation: Path
+    state: Path
+    names: dict[str, Any]
+
+
+def convert(
+    model: ModelLike,
+    folder: StrPath,
+    loss: LossLike = "cross_entropy",
+    optimizer: str | Optimizer = "adamw",
+    *,
+    device: Target = "cpu",
+    materialize_grads: bool = False,
+    **options: Any,
+) -> Converted:
+    """Write `step.onnx`, `eval.onnx` and `state.safetensors`, which train in any ONNX runtime.
+
+    `device` only chooses between equivalent forms. `options` are those of `Trainer` that say what
+    to train: from `output` to `dropout`, and `random_seed`.
+    """
+    if device not in ("cpu", "cuda"):
+        raise OrtgradError(f'Unknown device {quoted(device)}. Use "cpu" or "cuda".')
+    paths = [Path(folder, name) for name in ("step.onnx", "eval.onnx", "state.safetensors")]
+    for path in paths:
+        check_destination(path, *[model] if isinstance(model, str | Path) else [])
+    task = Task(model, loss, device, **options)
+    built = Standalone(Step(task, as_optimizer(optimizer), materialize_grads))
+
+    evaluation, measures = task.evaluation()
+    names = {
+        "version": VERSION,
+        "inputs": list(task.model.inputs),
+        "targets": list(task.targets),
+        "loss": built.loss,
+        "state": built.next,
+        "weights": list(task.state),
+        "measures": measures,
+    }
+    metadata = {STEP_KEY: json.dumps(names)}
+    predictions = {
+        name: y
+        for name, y in task.prediction().outputs.items()
+        if y.spec.kind == "tensor" and name not in {*evaluation.inputs, *evaluation.outputs}
+    }
+    evaluation = replace(evaluation, outputs={**evaluation.outputs, **predictions})
+    models = [
+        finished(replace(built.graph, metadata=metadata), device, keep_inputs=built.graph.inputs),
+        finished(
+            replace(evaluation, metadata=metadata),
+            device,
+            keep_inputs={*task.batch_inputs, *task.state},
+        ),
+    ]
+    for path, written in zip(paths, models, strict=False):
+        save(written, path)
+    metadata[_MODEL_KEY] = checkpoint.fingerprint(task.model, task.state)
+    write_tensors(paths[2], {name: x.initial for name, x in built.state.items()}, metadata)
+    return Converted(paths[0], paths[1], paths[2], names)
+
+
+def export_state(model: ModelLike, state: StrPath, path: StrPath, **edits: Any) -> list[str]:
+    """Write the weights of a converted step's state, or of a checkpoint, into the original model.
+
+    `edits` are the `head`, `lora`, `tie`, `untie` and `input_shapes` that it was trained with.
+    Returns the names of the weights.
+    """
+    check_destination(path, state, *[model] if isinstance(model, str | Path) else [])
+    graph = load_edited(model, **edits)
+    with open_tensors(state) as file:
+        trained_on = (file.metadata() or {}).get(_MODEL_KEY)
+        if checkpoint.is_checkpoint(file):
+            trained_on = checkpoint.verified_record(file, state)["model"]
+        weights = _weights_in(file, graph, quoted(state))
+    if trained_on not in (None, checkpoint.fingerprint(graph, weights)):
+        raise OrtgradError(
+            f"{quoted(state)} is from another model: nodes or frozen weights differ. {_REMEDY}"
+        )
+    save(exported(graph, weights), path)
+    return list(weights)
+
+
+def _weights_in(file: Any, graph: Graph, label: str) -> dict[str, Array]:
+    """Other tools may drop the metadata, so the names must be enough to tell."""
+    known, stored = graph.weights, file.keys()
+    weights = {name: file.get_tensor(name) for name in stored if name in known}
+    strange = [
+        name
+        for name in stored
+        if file.get_slice(name).get_shape()
+        and not (name in known or name.rpartition(".")[0] in known)
+    ]
+    if strange or not weights:
+        raise OrtgradError(
+            f"{label} is from another model: this one has no {listing(strange or stored, 'or')}. "
+            + _REMEDY
+        )
+    for name, array in weights.items():
+        if array.shape != known[name].shape or array.dtype.kind != "f":
+            raise OrtgradError(
+                f"{label} holds {quoted(name)} as {array.dtype}{list(array.shape)}, but in the "
+                f"model it is {known[name].spec}. {_REMEDY}"
+            )
+        if np.isnan(array).any():
+            raise OrtgradError(f"{label} holds NaN in {quoted(name)}. Use an earlier state.")
+    return weights

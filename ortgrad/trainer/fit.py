@@ -1,0 +1,234 @@
+"""The loop over epochs."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Generator, Iterable, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from gradient_builders.errors import OrtgradError
+from ortgrad.data import Batch, Dataset, prefetch
+from ortgrad.files import StrPath
+from ortgrad.graph.names import select
+from ortgrad.graph.save import check_destination
+from ortgrad.trainer.engine import Engine
+from ortgrad.trainer.feeding import Feeder
+from ortgrad.trainer.progress import Callback, Report
+from ortgrad.trainer.signals import deferred_signals
+from ortgrad.training.optimizer import check_count
+
+if TYPE_CHECKING:
+    from ortgrad.trainer.trainer import Trainer
+
+logger = logging.getLogger("ortgrad")
+
+_MOST_SKIPPED_IN_A_ROW = 10
+
+
+class DivergedError(OrtgradError):
+    """Too many batches had a loss or a gradient that is not finite."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class FitOptions:
+    """`Trainer.fit` describes them."""
+
+    epochs: int
+    batch_size: int
+    shuffle: bool
+    max_steps: int | None
+    monitor: str
+    patience: int | None
+    keep_best: bool
+    callbacks: Sequence[Callback]
+    checkpoint: StrPath | None
+    checkpoint_every: int | None
+
+    def __post_init__(self) -> None:
+        for name in ("epochs", "batch_size", "max_steps", "patience", "checkpoint_every"):
+            if (value := getattr(self, name)) is not None:
+                check_count(name, value, least=0 if name == "checkpoint_every" else 1)
+        if self.checkpoint is not None:
+            check_destination(self.checkpoint)
+        elif self.checkpoint_every:
+            raise OrtgradError("checkpoint_every needs a file to write. Give checkpoint.")
+        if not isinstance(self.callbacks, Sequence) or not all(
+            isinstance(callback, Callback) for callback in self.callbacks
+        ):
+            raise OrtgradError("callbacks must be a list of ortgrad.callbacks.Callback objects.")
+
+
+class Loop:
+    """One call of `fit`. Whatever must survive it is in the `State`."""
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        engine: Engine,
+        feeder: Feeder,
+        data: Dataset,
+        validation: Dataset | None,
+        options: FitOptions,
+    ) -> None:
+        self._trainer, self._engine, self._feeder = trainer, engine, feeder
+        self._data, self._validation, self._options = data, validation, options
+        self._state = engine.state
+        self._progress = progress = engine.state.progress
+        self._stopped = False  # by a callback
+        self._total_batches: int | None = None
+        last_step = options.max_steps
+        if (count := data.batch_count(options.batch_size)) is not None:
+            self._total_batches = count * options.epochs
+            by_epochs = (
+                progress.first_step
+                + math.ceil(count / self._state.step.accumulate) * options.epochs
+            )
+            if last_step is None or by_epochs <= last_step:
+                last_step = by_epochs
+            else:
+                self._total_batches = (
+                    max(last_step - progress.first_step, 0) * self._state.step.accumulate
+                )
+        engine.state.end_schedule_at(last_step)
+        if validation is None and (options.patience or options.keep_best):
+            raise OrtgradError("patience and keep_best need validation data. Give validation.")
+        select(
+            options.monitor, self._state.step.task.measures, "measure of this loss", globs_over=()
+        )
+
+    def run(self) -> None:
+        options, progress = self._options, self._progress
+        with deferred_signals() as self._signals, ExitStack() as ending:
+            for callback in options.callbacks:
+                callback.on_start(self._trainer, self._report(math.nan))
+                ending.callback(self._end, callback)
+            going = True
+            while going and not self._is_over():
+                progress.finished = False
+                going = self._train_epoch() and self._end_epoch()
+            progress.finished = self._is_over()
+            if self._signals or options.checkpoint_every != 0:
+                self._save()
+            if self._signals and options.checkpoint is not None:
+                logger.warning("Stopped at step %d, and saved the checkpoint.", self._state.steps)
+        if options.keep_best and self._state.best:
+            self._state.write(self._state.best)
+            logger.info("Kept the weights of epoch %d.", progress.best_epoch)
+
+    def _is_over(self) -> bool:
+        progress, patience = self._progress, self._options.patience
+        if patience and progress.history and progress.epoch - progress.best_epoch >= patience:
+            return True
+        return progress.epoch - progress.first_epoch >= self._options.epochs
+
+    def _train_epoch(self) -> bool:
+        """Whether it came to the end of the data."""
+        engine, options, progress = self._engine, self._options, self._progress
+        with closing(self._batches()) as batches:
+            for batch in batches:
+                if (
+                    self._stopped
+                    or self._signals
+                    or self._state.steps >= (options.max_steps or math.inf)
+                ):
+                    return False
+                before = self._state.steps
+                self._train_batch(batch)
+                if options.callbacks:
+                    report = self._report(engine.loss)
+                    answers = [c.on_step(self._trainer, report) for c in options.callbacks]
+                    self._stopped = any(answers)
+                self._save_if_due(before)
+        if progress.skipped > progress.taken:
+            self._diverge(f"{progress.skipped} of this epoch's {progress.skipped + progress.taken}")
+        return True
+
+    def _batches(self) -> Generator[Batch, None, None]:
+        batches: Iterable[Batch] = self._data.batches(
+            self._options.batch_size,
+            seed=self._state.seed if self._options.shuffle else None,
+            epoch=self._progress.epoch,
+            start=self._progress.position,
+        )
+        yield from batches if self._data.in_memory else prefetch(batches)
+
+    def _train_batch(self, batch: Batch) -> None:
+        engine, progress = self._engine, self._progress
+        engine.compute(self._feeder.filled(batch.arrays))
+        is_finite = engine.apply()
+        progress.position, progress.rate = batch.position, engine.rate
+        progress.batches += 1
+        if is_finite:
+            progress.loss_sum += engine.loss * engine.weight
+            progress.weight_sum += engine.weight
+            progress.taken += 1
+            progress.skipped_in_a_row = 0
+            return
+        progress.skipped += 1
+        progress.skipped_in_a_row += 1
+        logger.warning("Skipped batch %d: its loss or gradient is not finite.", progress.batches)
+        if progress.skipped_in_a_row >= _MOST_SKIPPED_IN_A_ROW:
+            self._diverge(f"the last {progress.skipped_in_a_row}")
+
+    def _diverge(self, which: str) -> None:
+        raise DivergedError(
+            f"Training diverged at step {self._state.steps}: in {which} batches, the loss or a "
+            "gradient was not finite. Lower the learning rate, clip the gradients, or look for "
+            "NaN and huge values in the data."
+        )
+
+    def _end_epoch(self) -> bool:
+        """Whether to go on."""
+        engine, options, progress = self._engine, self._options, self._progress
+        before = self._state.steps
+        engine.flush()
+        measures: dict[str, float] = {}
+        if self._validation is not None:
+            measures = self._trainer.evaluate(self._validation, options.batch_size)
+        report = self._report(progress.loss_sum / (progress.weight_sum or math.nan), measures)
+        progress.history.append(report)
+        progress.next_epoch()
+        if measures:
+            self._judge(measures[options.monitor])
+        progress.finished = self._is_over()
+        shown = {n: x for n, x in report.numbers().items() if n != "learning_rate"}
+        summary = ", ".join(f"{name.replace('_', ' ')} {x:.4g}" for name, x in shown.items())
+        logger.info("Epoch %d: %s", report.epoch, summary)
+        answers = [callback.on_epoch(self._trainer, report) for callback in options.callbacks]
+        if options.checkpoint_every is None and not progress.finished:
+            self._save()
+        self._save_if_due(before)
+        return not (self._stopped or any(answers))
+
+    def _judge(self, value: float) -> None:
+        progress = self._progress
+        score = value if self._options.monitor == "loss" else -value
+        if score < (math.inf if progress.best_score is None else progress.best_score):
+            progress.best_score, progress.best_epoch = score, progress.epoch
+            if self._options.keep_best:
+                self._state.best = self._state.read(self._state.step.task.state)
+
+    def _report(self, loss: float, validation: dict[str, Any] | None = None) -> Report:
+        progress = self._progress
+        counts = progress.batches, self._total_batches
+        return Report(
+            self._state.steps, progress.epoch + 1, loss, progress.rate, *counts, validation or {}
+        )
+
+    def _end(self, callback: Callback) -> None:
+        history = self._progress.history
+        is_between_epochs = history and not self._progress.position
+        report = history[-1] if is_between_epochs else self._report(self._engine.loss)
+        callback.on_end(self._trainer, report)
+
+    def _save_if_due(self, steps_before: int) -> None:
+        every, steps = self._options.checkpoint_every, self._state.steps
+        if every and steps != steps_before and steps % every == 0:
+            self._save()
+
+    def _save(self) -> None:
+        if self._options.checkpoint is not None:
+            self._trainer.save_checkpoint(self._options.checkpoint)

@@ -1,0 +1,87 @@
+"""How far a run has come, and what it tells those who watch it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from ortgrad.trainer.trainer import Trainer
+
+
+@dataclass(frozen=True, slots=True)
+class Report:
+    """The state of a run after a batch or an epoch.
+
+    Attributes:
+        step: The updates that the trainer has made.
+        epoch: The one in progress or just finished, counting from 1.
+        loss: The batch's, or the mean over the epoch.
+        learning_rate: Of the last update, after the schedule.
+        batches: Those that this run has done, out of `total_batches` if that is known.
+        validation: After an epoch, the loss and the metrics on the validation data.
+    """
+
+    step: int
+    epoch: int
+    loss: float
+    learning_rate: float
+    batches: int
+    total_batches: int | None
+    validation: dict[str, float] = field(default_factory=dict)
+
+    def numbers(self) -> dict[str, float]:
+        held_out = {f"validation_{name}": value for name, value in self.validation.items()}
+        return {"loss": self.loss, "learning_rate": self.learning_rate, **held_out}
+
+
+class Callback:
+    """Override any of these. Returning True from `on_step` or `on_epoch` stops the run."""
+
+    def on_start(self, trainer: Trainer, report: Report) -> None:
+        return None
+
+    def on_step(self, trainer: Trainer, report: Report) -> bool | None:
+        """After each batch."""
+        return None
+
+    def on_epoch(self, trainer: Trainer, report: Report) -> bool | None:
+        return None
+
+    def on_end(self, trainer: Trainer, report: Report) -> None:
+        """However the run ends."""
+        return
+
+
+@dataclass
+class Progress:
+    """One run of `fit`, which may be spread over several processes. It is saved as JSON."""
+
+    first_epoch: int = 0
+    first_step: int = 0
+    epoch: int = 0  # those that the trainer has finished, which decides the order of the data
+    position: int = 0  # rows of this epoch that are done
+    rows: int | None = None  # in the data
+    batches: int = 0
+    finished: bool = True
+    rate: float = 0.0  # the learning rate of the last batch
+
+    # Of this epoch so far.
+    loss_sum: float = 0.0
+    weight_sum: float = 0.0
+    taken: int = 0
+    skipped: int = 0
+    skipped_in_a_row: int = 0
+
+    best_score: float | None = None
+    best_epoch: int = 0
+    history: list[Report] = field(default_factory=list)
+
+    def next_epoch(self) -> None:
+        self.epoch += 1
+        self.position = self.taken = self.skipped = 0
+        self.loss_sum = self.weight_sum = 0.0
+
+    def next_run(self, step: int, rows: int | None) -> Progress:
+        epoch = self.epoch + bool(self.position)
+        return Progress(epoch, step, epoch, rows=rows, best_epoch=epoch)

@@ -1,0 +1,42 @@
+"""Safetensors files, which hold no code."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.numpy
+
+from gradient_builders.core import Array
+from gradient_builders.errors import OrtgradError, quoted
+from ortgrad.files import StrPath, replacing
+
+
+def write_tensors(path: StrPath, tensors: Mapping[str, Array], metadata: dict[str, str]) -> None:
+    with replacing(path) as temporary:
+        temporary.touch()
+        mode = temporary.stat().st_mode  # the library would make the file private to its owner
+        try:
+            safetensors.numpy.save_file(dict(tensors), temporary, metadata)
+        except safetensors.SafetensorError as error:
+            raise OSError(str(error)) from error
+        temporary.chmod(mode)
+
+
+@contextmanager
+def open_tensors(path: StrPath) -> Iterator[Any]:
+    """The open file, from which tensors are read one at a time."""
+    try:
+        Path(path).open("rb").close()  # the library's own errors do not say what is wrong
+        with safetensors.safe_open(path, framework="numpy") as file:
+            yield file
+    except OSError as error:
+        raise OrtgradError(
+            f"Cannot read {quoted(path)}: {error.strerror or error}. Check the path."
+        ) from error
+    except (safetensors.SafetensorError, ValueError, TypeError, AttributeError) as error:
+        raise OrtgradError(
+            f"{quoted(path)} is damaged, or is no safetensors file of ortgrad's: {quoted(error)}. "
+            "Use another copy."
+        ) from error
