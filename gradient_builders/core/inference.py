@@ -82,7 +82,8 @@ def _result_type(op_type: str, attrs: Attrs, inputs: Sequence[Spec | None]) -> D
         return DataType(attrs["to"])
     if op_type == "ConstantOfShape":
         return DataType(attrs["value"].dtype) if "value" in attrs else DataType.FLOAT
-    types = [spec.dtype for spec in inputs[op_type == "Where" :] if spec]
+    first = {"Where": 1, "com.microsoft::GatherBlockQuantized": 2}.get(op_type, 0)
+    types = [spec.dtype for spec in inputs[first:] if spec]
     return types[0] if types else DataType.FLOAT
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from gradient_builders.core import dims
 from gradient_builders.core.dims import Dim, Shape, Symbol
 from gradient_builders.core.schemas import Attrs
-from gradient_builders.core.spec import Spec
+from gradient_builders.core.spec import DataType, Spec
 from gradient_builders.core.values import Element, slice_of
 
 ShapeRule = Callable[..., Shape | None]
@@ -198,6 +198,15 @@ def _matmul(_: Attrs, a: Spec, b: Spec) -> Shape | None:
 @_shape_rule("com.microsoft::MatMulNBits")
 def _packed_matmul(attrs: Attrs, x: Spec, *_: Spec | None) -> Shape:
     return (*_shape(x)[:-1], attrs["N"])
+
+
+@_shape_rule("com.microsoft::GatherBlockQuantized")
+def _packed_gather(attrs: Attrs, table: Spec, indices: Spec, *_: Spec | None) -> Shape:
+    *leading, last = _shape(table)
+    per_element = 8 // attrs.get("bits", 4) if table.dtype == DataType.UINT8 else 1
+    sizes = (*leading, dims.product([last, per_element]))
+    axis = attrs.get("gather_axis", 0) % len(sizes)
+    return (*sizes[:axis], *_shape(indices), *sizes[axis + 1 :])
 
 
 @_shape_rule("Einsum")

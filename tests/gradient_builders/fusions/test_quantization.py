@@ -165,6 +165,31 @@ def test_packed_weights(bits, zeros, width):
     assert_close(dx, (seed / (1 + abs(x @ weights)) ** 2) @ weights.T, 1e-4)
 
 
+def test_a_packed_embedding_has_a_shape_and_no_parameters():
+    body = """e = com.microsoft.GatherBlockQuantized<block_size = 16>(table, ids, s)
+        t = com.microsoft.MatMulNBits<K = 16, N = 3, block_size = 16>(e, packed, s2)
+        y = MatMul(t, w)"""
+    table = RNG(0).integers(0, 256, (3, 8), np.uint8)
+    scales = {name: floats(3, 1, salt=i) for i, name in enumerate(("s", "s2"))}
+    model = model_of(
+        body, X, table=table, packed=table[:, None], ids=[2, 0], w=floats(3, 4), **scales
+    )
+    built = ortgrad.gradient_graph(model, seed_with_ones=True)
+    assert list(built.grads) == ["w"]
+    results = session(built.model)({"x": X})
+    assert np.vdot(results["w_grad"], floats(3, 4)) == pytest.approx(results["y"].sum(), rel=1e-4)
+    assert [d.dim_value for d in built.model.graph.output[0].type.tensor_type.shape.dim] == [2, 4]
+
+
+def test_the_surrogate_is_not_computed():
+    body = "y = com.microsoft.DynamicQuantizeMatMul(x, w, ws)"
+    sample = Sample.text(
+        "", f"g () => (float y) {{ {body} }}", x=floats(2, 2, 4), w=Stored(W), ws=Stored(W_SCALE)
+    )
+    nodes = ortgrad.gradient_graph(sample.model(dynamic=True), wrt="x").model.graph.node
+    assert sum(node.op_type in ("MatMul", "Gemm") for node in nodes) == 1
+
+
 UNKNOWN = """q = QuantizeLinear(x, s, z)
     doubled = com.microsoft.QLinearAdd(q, s, z, q, s, z, s, z)
     back = DequantizeLinear(doubled, s, z)

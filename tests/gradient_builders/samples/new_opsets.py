@@ -1,6 +1,6 @@
 import numpy as np
 
-from tests.gradient_builders.sample import Sample, Stored, floats, positive
+from tests.gradient_builders.sample import Fixed, Sample, Stored, floats, positive
 
 
 def new(opset, op_type, *inputs, order=1, **options):
@@ -46,6 +46,29 @@ SAMPLES = [
     new(24, "TensorScatter", floats(2, 3), floats(2, 2), [2, 4], axis=1, mode="circular"),
     new(26, "CumProd", ZEROS, -1, order=2),
     new(26, "CumProd", floats(3, 2), np.array(0), exclusive=1, reverse=1),
+    new(
+        27,
+        "CausalConvWithState",
+        floats(1, 2, 3),
+        Fixed(floats(2, 1, 2)),
+        floats(2),
+        floats(1, 2, 1),
+        activation="silu",
+        outputs=2,
+        reference=True,
+    ),
+    new(
+        27,
+        "LinearAttention",
+        *(floats(1, 2, 2, salt=i) / 2 for i in range(3)),
+        None,
+        -positive(1, 2, 1),
+        positive(1, 2, 1) / 3,
+        q_num_heads=1,
+        kv_num_heads=1,
+        outputs=2,
+        reference=True,
+    ),
     new(28, "SwiGLU", floats(2, 3), floats(2, 3, salt=1), reference=True),
     new(28, "Mod", floats(4), np.array([0.7, -0.7, 1.1, -1.1], np.float32)),
     new(28, "SpaceToDepth", floats(1, 2, 2, 4), blocksize=2, mode="CRD"),
