@@ -89,6 +89,8 @@ def _result_type(op_type: str, attrs: Attrs, inputs: Sequence[Spec | None]) -> D
 
 def _small_value(spec: Spec) -> bytes | None:
     value = spec.value
+    if spec.shape == (0,) and spec.dtype == DataType.INT64:
+        return b""  # an empty list of axes needs no run to be known
     if value is None or value.dtype == object or value.size > values.MAX_ELEMENTS:
         return None
     return value.tobytes()

@@ -24,13 +24,17 @@ def group_norm(
 
 
 @lowering("MeanVarianceNormalization")
-def mean_variance_norm(ctx: NodeContext, x: Tensor, *, axes: tuple[int, ...]) -> Tensor:
+def mean_variance_norm(
+    ctx: NodeContext, x: Tensor, *, axes: tuple[int, ...], epsilon: float = 1e-9
+) -> Tensor:
     wide = widened(x)
     mean, variance = moments(wide, axes)
-    return ((wide - mean) / (op.Sqrt(variance) + 1e-9)).cast(x.dtype)
+    return ((wide - mean) / (op.Sqrt(variance) + epsilon)).cast(x.dtype)
 
 
 @lowering("LpNormalization")
 def lp_norm(ctx: NodeContext, x: Tensor, *, axis: int, p: int) -> Tensor:
-    norm = op[f"ReduceL{p}"](x, [axis % x.rank if x.has_rank else axis])
-    return x / op.Where(norm.equal(0), float("inf"), norm)  # a zero vector stays zero
+    wide = widened(x)
+    total = (abs(wide) if p == 1 else wide * wide).sum(axis, keepdims=True)
+    total = op.Where(total.equal(0), float("inf"), total)  # a zero vector stays zero
+    return (wide / (total if p == 1 else op.Sqrt(total))).cast(x.dtype)

@@ -26,8 +26,7 @@ def max_pool(ctx: Context, dy: Tensor, _: None) -> Tensor:
     if len(ctx.outputs) == 1 or not ctx.attrs["storage_order"]:
         ctx.replace_outputs([y, indices][: len(ctx.outputs)])
     # Where a window holds no number, the runtime's index points outside it.
-    lowest = np.finfo(np.float64 if x.dtype == DataType.DOUBLE else np.float32).min
-    found = y > (-np.inf if x.dtype.itemsize == 2 else float(lowest))
+    found = y > float(x.dtype.min)
     values = _flat(dy * found.cast(dy.dtype))
     return scatter_add(full([op.Size(x)], 0, x.dtype), _flat(indices), values, 0).reshape_like(x)
 

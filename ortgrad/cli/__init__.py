@@ -23,6 +23,7 @@ COMMANDS = [
     "train",
     "convert",
     "export",
+    "ops",
     "doctor",
 ]
 

@@ -23,6 +23,7 @@ from tests.oracle import reference_forward, session
 COUNTED = ("passed", "wrong", "refused", "broken")
 FLOATS = (np.float16, np.float32, np.float64)
 STEPS = (2.0**-7, 2.0**-3, 2.0**-11)  # the first that gives a clean slope is used
+HALF_STEPS = (2.0**-3,)  # a smaller one may leave a float16 output unchanged
 ELEMENTS = 24  # of each input
 TOLERANCE = 2e-3  # relative to the slope, or to 1 if that is larger
 MOST_NOISE = 0.05  # beyond this, rounding hides the slope
@@ -55,6 +56,8 @@ def judge(case):
             forward(_copied(feed))
         except Exception:
             return Verdict("beyond the runtime")
+        if any(a.name == "seed" for node in case.model.graph.node for a in node.attribute):
+            return Verdict("random")  # onnx.reference repeats its draws, but they are its own
         verdict = compare(case.model, forward, feed, elements=4)
         return verdict if verdict.kind == "wrong" else Verdict("beyond the runtime", verdict.kind)
     return compare(case.model, forward, feed)
@@ -62,10 +65,10 @@ def judge(case):
 
 def compare(model, forward, feed, elements=ELEMENTS, **options):
     rng = np.random.default_rng(0)
-    outputs, again = (
-        {name: y for name, y in forward(_copied(feed)).items() if _is_float(y)} for _ in range(2)
+    outputs, *repeats = (
+        {name: y for name, y in forward(_copied(feed)).items() if _is_float(y)} for _ in range(4)
     )
-    if not all(np.array_equal(y, again[name], equal_nan=True) for name, y in outputs.items()):
+    if not all(np.array_equal(outputs[n], y, True) for again in repeats for n, y in again.items()):
         return Verdict("random")
     seeds = {
         name: np.where(np.isfinite(y), rng.standard_normal(y.shape), 0).astype(y.dtype)
@@ -85,7 +88,8 @@ def compare(model, forward, feed, elements=ELEMENTS, **options):
         close = 1e-2 if y.dtype == np.float16 else 1e-3
         if results[name].shape != y.shape or not np.allclose(results[name], y, close, close, True):
             return Verdict("wrong", f"the output {name} has changed")
-    judged = 0
+    has_halves = any(_is_float(x) and x.dtype == np.float16 for x in (feed | outputs).values())
+    judged, steps = 0, HALF_STEPS if has_halves else STEPS
     for name in wrt:
         x, gradient = feed[name], results[built.grads[name]]
         if (gradient.shape, gradient.dtype) != (x.shape, x.dtype):
@@ -93,7 +97,7 @@ def compare(model, forward, feed, elements=ELEMENTS, **options):
         # Random elements, and the largest of ours, which a sparse gradient would otherwise hide.
         tried = {*rng.permutation(x.size)[:elements], *np.argsort(-abs(gradient), None)[:2]}
         for index in sorted(tried):
-            slopes = (_slope(forward, feed, outputs, seeds, name, index, step) for step in STEPS)
+            slopes = (_slope(forward, feed, outputs, seeds, name, index, step) for step in steps)
             if found := next(filter(None, slopes), None):
                 judged += 1
                 if not abs((ours := gradient.flat[index]) - found[0]) <= found[1]:

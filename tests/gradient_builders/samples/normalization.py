@@ -35,7 +35,14 @@ SAMPLES = [
         for x in (floats(2, 3, 2, 2), floats(5, 3))
     ),
     Sample("InstanceNormalization", X, SCALE, BIAS, epsilon=0.1),
-    Sample("GroupNormalization", floats(2, 4, 2), floats(4), floats(4, salt=1), num_groups=2),
+    Sample(
+        "GroupNormalization",
+        floats(2, 4, 2),
+        floats(4),
+        floats(4, salt=1),
+        num_groups=2,
+        stash_type=11,
+    ),
     Sample("MeanVarianceNormalization", floats(2, 2, 2, 2)),
     Sample("MeanVarianceNormalization", X, axes=[-1]),
     Sample("LpNormalization", X, axis=1, p=1),

@@ -1,0 +1,82 @@
+"""What ortgrad does about each operator, worked out from the registry and ONNX's schemas."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+import onnx
+
+import gradient_builders.catalogue  # noqa: F401 (it fills the registry)
+from gradient_builders.core import COMPOSITE
+from gradient_builders.core.registry import LOWERINGS, RULES, USER_RULES, Key
+from gradient_builders.core.schemas import OPSET, Schema
+
+
+class Status(StrEnum):
+    RULE = "rule"
+    LOWERED = "lowered"
+    FUNCTION = "schema function"
+    ZERO = "zero gradient"
+    NOT_DIFFERENTIABLE = "not differentiable"
+    UNSUPPORTED = "unsupported"
+    CUSTOM = "custom rule"
+
+
+_ML, _TRAINING = "ai.onnx.ml", "ai.onnx.preview.training"
+
+_REASONS: dict[Key, str] = {
+    **{
+        (_ML, name): "piecewise constant in its input; the values in its leaves are not trained"
+        for name in ("TreeEnsemble", "TreeEnsembleClassifier", "TreeEnsembleRegressor")
+    },
+    **{(_ML, name): "no rule has been written" for name in ("SVMClassifier", "SVMRegressor")},
+    **{(_ML, name): "its input is a map" for name in ("CastMap", "DictVectorizer")},
+    **{
+        (_TRAINING, name): "a part of a training step, not of a model"
+        for name in ("Adagrad", "Adam", "Gradient", "Momentum")
+    },
+}
+
+
+@dataclass(frozen=True)
+class Entry:
+    domain: str
+    operator: str
+    status: Status
+    reason: str = ""  # why it is unsupported; empty for an operator that nobody has looked at
+
+
+def statuses() -> list[Entry]:
+    """Every operator of the installed onnx, and every other that has a rule or a lowering."""
+    schemas: dict[Key, Schema] = {}
+    for schema in sorted(onnx.defs.get_all_schemas_with_history(), key=lambda s: s.since_version):
+        schemas[schema.domain, schema.name] = schema
+    entries = []
+    for key in sorted({*schemas, *RULES, *LOWERINGS, *USER_RULES}):
+        if key[0] != COMPOSITE:
+            status = _status(key, schemas.get(key))
+            reason = _REASONS.get(key, "") if status is Status.UNSUPPORTED else ""
+            entries.append(Entry(*key, status, reason))
+    return entries
+
+
+def _status(key: Key, schema: Schema | None) -> Status:
+    if key in USER_RULES:
+        return Status.CUSTOM
+    if key in RULES:
+        return Status.ZERO if RULES[key].wrt == () else Status.RULE
+    if schema is not None and not _maps_floats_to_floats(schema):
+        return Status.NOT_DIFFERENTIABLE
+    # An upgrade from an old opset says nothing about an operator that newer ones still have.
+    is_current = schema is not None and not schema.deprecated
+    if any(not is_current or entry.opsets.stop > OPSET for entry in LOWERINGS.get(key, ())):
+        return Status.LOWERED
+    if schema is not None and (schema.has_function or schema.has_context_dependent_function):
+        return Status.FUNCTION
+    return Status.UNSUPPORTED
+
+
+def _maps_floats_to_floats(schema: Schema) -> bool:
+    return all(
+        any("float" in kind or "double" in kind for formal in formals for kind in formal.types)
+        for formals in (schema.inputs, schema.outputs)
+    )
