@@ -1,5 +1,6 @@
 """What ortgrad does about each operator, worked out from the registry and ONNX's schemas."""
 
+import re
 from dataclasses import dataclass
 from enum import StrEnum
 
@@ -21,9 +22,11 @@ class Status(StrEnum):
     CUSTOM = "custom rule"
 
 
+_FLOAT = re.compile(r"(float|float16|double)\b")  # in a tensor, a sequence or a map
 _ML, _TRAINING = "ai.onnx.ml", "ai.onnx.preview.training"
 
 _REASONS: dict[Key, str] = {
+    ("", "BitCast"): "the bits of a number have no derivative",
     **{
         (_ML, name): "piecewise constant in its input; the values in its leaves are not trained"
         for name in ("TreeEnsemble", "TreeEnsembleClassifier", "TreeEnsembleRegressor")
@@ -70,13 +73,13 @@ def _status(key: Key, schema: Schema | None) -> Status:
     is_current = schema is not None and not schema.deprecated
     if any(not is_current or entry.opsets.stop > OPSET for entry in LOWERINGS.get(key, ())):
         return Status.LOWERED
-    if schema is not None and (schema.has_function or schema.has_context_dependent_function):
+    if any(getattr(schema, f"has_{kind}function", False) for kind in ("", "context_dependent_")):
         return Status.FUNCTION
     return Status.UNSUPPORTED
 
 
 def _maps_floats_to_floats(schema: Schema) -> bool:
     return all(
-        any("float" in kind or "double" in kind for formal in formals for kind in formal.types)
+        any(_FLOAT.search(kind) for formal in formals for kind in formal.types)
         for formals in (schema.inputs, schema.outputs)
     )

@@ -63,10 +63,10 @@ def operators(graph):
 def test_the_forms_chosen_for_cuda_give_the_same_gradients(name):
     """They are ordinary graphs, so the CPU can run them."""
     sample = SAMPLES[name]
-    model, feed = sample.model(dynamic=True), sample.feed()
+    model, feed = sample.model(), sample.feed()
     cpu, cuda = for_each_target(name)
     if cpu.model != cuda.model:
-        forward = reference_forward(sample.model()) if sample.reference else session(model)
+        forward = reference_forward(model) if sample.reference else session(model)
         seeds = random_seeds(forward(feed), np.random.default_rng(0))
         feed |= {cpu.seeds[name]: seed for name, seed in seeds.items()}
         expected, actual = (session(built.model)(feed) for built in (cpu, cuda))
