@@ -8,7 +8,7 @@ import onnx
 
 import gradient_builders.catalogue  # noqa: F401 (it fills the registry)
 from gradient_builders.core import COMPOSITE
-from gradient_builders.core.registry import LOWERINGS, RULES, USER_RULES, Key
+from gradient_builders.core.registry import FUSIONS, LOWERINGS, RULES, USER_RULES, Key
 from gradient_builders.core.schemas import OPSET, Schema
 
 
@@ -54,7 +54,7 @@ def statuses() -> list[Entry]:
     for schema in sorted(onnx.defs.get_all_schemas_with_history(), key=lambda s: s.since_version):
         schemas[schema.domain, schema.name] = schema
     entries = []
-    for key in sorted({*schemas, *RULES, *LOWERINGS, *USER_RULES}):
+    for key in sorted({*schemas, *RULES, *FUSIONS, *LOWERINGS, *USER_RULES}):
         if key[0] != COMPOSITE:
             status = _status(key, schemas.get(key))
             reason = _REASONS.get(key, "") if status is Status.UNSUPPORTED else ""
@@ -72,6 +72,8 @@ def _status(key: Key, schema: Schema | None) -> Status:
     # An upgrade from an old opset says nothing about an operator that newer ones still have.
     is_current = schema is not None and not schema.deprecated
     if any(not is_current or entry.opsets.stop > OPSET for entry in LOWERINGS.get(key, ())):
+        return Status.LOWERED
+    if key in FUSIONS:  # those of quantized operators stand in for a lowering
         return Status.LOWERED
     if any(getattr(schema, f"has_{kind}function", False) for kind in ("", "context_dependent_")):
         return Status.FUNCTION

@@ -109,6 +109,7 @@ def _slope(forward, feed, outputs, seeds, name, index, step):
     """The slope along one element and its margin of error, or None at a kink.
 
     A kink is where the slopes from the left, from the right, and across one and two steps differ.
+    Nor has an element a slope if it may feed only outputs that are infinite or NaN.
     """
     rises, noise = [], 0.0
     for steps in (-2, -1, 1, 2):
@@ -133,6 +134,8 @@ def _slope(forward, feed, outputs, seeds, name, index, step):
                 noise, 2 * float(np.finfo(y.dtype).eps) * np.linalg.norm(weights * old) / step
             )
         rises.append(rise / step)
+    if not any(rises) and not all(np.isfinite(y).all() for y in outputs.values()):
+        return None
     far_left, left, right, far_right = rises
     near, far = (right - left) / 2, (far_right - far_left) / 4
     slope = (4 * near - far) / 3

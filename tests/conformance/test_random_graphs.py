@@ -13,7 +13,7 @@ MOST_ELEMENTS = 100
 
 
 class RandomGraph:
-    """Each operator's method adds nodes that read the tensor `x`, and returns the last one's name."""
+    """An operator's method adds a node that reads the tensor `x`, and returns its output's name."""
 
     def __init__(self, draw):
         self.draw, self.rng = draw, np.random.default_rng(0)
