@@ -141,9 +141,12 @@ def _interpolation(ctx: Context, position: int, scale: Tensor, roi: Tensor | Non
     narrowing = op.Min(scale, 1) if attrs["antialias"] else scalar(1, FLOAT)
     margin = scalar(0, FLOAT) if attrs["exclude_outside"] else op.Ceil(2 / narrowing) + 1
     pixels = op.Range(-margin, n + margin, 1.0)
-    distance = abs(pixels.unsqueeze(1) - place) * narrowing
-    is_cubic = attrs["mode"] == "cubic"
-    weights = cubic(distance, attrs["cubic_coeff_a"]) if is_cubic else op.Relu(1 - distance)
+    offset = (pixels.unsqueeze(1) - place) * narrowing
+    if attrs["mode"] == "cubic":
+        weights = cubic(abs(offset), attrs["cubic_coeff_a"])
+    else:  # a place that falls on a pixel takes the slope to its right, where Abs would give none
+        tent = op.Where(offset > 0, 1 - offset, 1 + offset)
+        weights = op.Where((offset > -1) & (offset <= 1), tent, 0)
     total = weights.sum(0)
     if mode == "tf_crop_and_resize":
         total = op.Where((place >= 0) & (place <= n - 1), total, float("inf"))

@@ -44,6 +44,7 @@ def scatter_elements(
         )
         d_data, d_updates = scattered(dy, updates, "mul"), gathered(dy * data) * others
     else:  # the largest or smallest wins, and those that tie share evenly
+        assert reduction in ("max", "min")
         data_wins, update_wins = data.equal(y), updates.equal(gathered(y))
         share = dy / scattered(data_wins.cast(y.dtype), update_wins.cast(y.dtype), "add")
         d_data, d_updates = op.Where(data_wins, share, 0), op.Where(update_wins, gathered(share), 0)

@@ -20,7 +20,7 @@ from onnx.backend.test.case.node import collect_testcases
 import ortgrad
 from tests.oracle import reference_forward, session
 
-COUNTED = ("passed", "wrong", "refused", "broken")
+COUNTED = ("passed", "wrong", "changed", "refused", "broken")
 FLOATS = (np.float16, np.float32, np.float64)
 STEPS = (2.0**-7, 2.0**-3, 2.0**-11)  # the first that gives a clean slope is used
 HALF_STEPS = (2.0**-3,)  # a smaller one may leave a float16 output unchanged
@@ -59,7 +59,7 @@ def judge(case):
         if any(a.name == "seed" for node in case.model.graph.node for a in node.attribute):
             return Verdict("random")  # onnx.reference repeats its draws, but they are its own
         verdict = compare(case.model, forward, feed, elements=4)
-        return verdict if verdict.kind == "wrong" else Verdict("beyond the runtime", verdict.kind)
+        return verdict if verdict.kind in ("wrong", "changed") else Verdict("beyond the runtime")
     return compare(case.model, forward, feed)
 
 
@@ -78,16 +78,17 @@ def compare(model, forward, feed, elements=ELEMENTS, **options):
     try:
         built = ortgrad.gradient_graph(model, list(seeds), wrt, **options)
         onnx.checker.check_model(built.model)
-        results = session(built.model)(_copied(feed) | {built.seeds[n]: seeds[n] for n in seeds})
+        run = session(built.model)
+        results = run(_copied(feed) | {built.seeds[name]: seeds[name] for name in seeds})
     except ortgrad.OrtgradError as error:
         return Verdict("refused", str(error))
     except Exception as error:
         return Verdict("broken", str(error))
 
-    for name, y in outputs.items():
-        close = 1e-2 if y.dtype == np.float16 else 1e-3
-        if results[name].shape != y.shape or not np.allclose(results[name], y, close, close, True):
-            return Verdict("wrong", f"the output {name} has changed")
+    # An output that has changed fails the case. The gradients of the others are still judged.
+    if changed := [name for name, y in outputs.items() if not _is_close(results[name], y)]:
+        seeds |= {name: np.zeros_like(seeds[name]) for name in changed}
+        results = run(_copied(feed) | {built.seeds[name]: seeds[name] for name in seeds})
     has_halves = any(_is_float(x) and x.dtype == np.float16 for x in (feed | outputs).values())
     judged, steps = 0, HALF_STEPS if has_halves else STEPS
     for name in wrt:
@@ -102,7 +103,14 @@ def compare(model, forward, feed, elements=ELEMENTS, **options):
                 judged += 1
                 if not abs((ours := gradient.flat[index]) - found[0]) <= found[1]:
                     return Verdict("wrong", f"d/d{name}[{index}] is {ours}, not {found[0]}")
+    if changed:
+        return Verdict("changed", f"The forward pass gives another {' and '.join(changed)}.")
     return Verdict("passed" if judged else "nowhere smooth")
+
+
+def _is_close(a, b):
+    tolerance = 1e-2 if b.dtype == np.float16 else 1e-3
+    return a.shape == b.shape and np.allclose(a, b, tolerance, tolerance, equal_nan=True)
 
 
 def _slope(forward, feed, outputs, seeds, name, index, step):

@@ -7,7 +7,7 @@ from tests.oracle import session
 
 _TREES = "refused", "tree ensembles are unsupported"
 _UNBIASED = "changed", "the running variance is unbiased, as PyTorch's is and ONNX's is not"
-_SCORES = "changed", "the runtime's scores differ from the case's own expected output; ours do not"
+_SCORES = "changed", "masked scores are -inf, as the case expects; the runtime's are finite"
 
 FAILURES = {
     "ai_onnx_ml_tree_ensemble_set_membership": _TREES,
