@@ -6,6 +6,7 @@ from tests.gradient_builders.sample import Sample, floats
 from tests.oracle import session
 
 _TREES = "refused", "tree ensembles are unsupported"
+_DILATED = "refused", "with auto_pad and a dilation, runtimes disagree on where the windows lie"
 _UNBIASED = "changed", "the running variance is unbiased, as PyTorch's is and ONNX's is not"
 _SCORES = "changed", "masked scores are -inf, as the case expects; the runtime's are finite"
 
@@ -14,6 +15,8 @@ FAILURES = {
     "ai_onnx_ml_tree_ensemble_single_tree": _TREES,
     "attention_4d_with_past_and_present_qk_matmul_bias_3d_mask_causal": _SCORES,
     "attention_4d_with_past_and_present_qk_matmul_bias_4d_mask_causal": _SCORES,
+    "averagepool_1d_dilations_same_lower": _DILATED,
+    "averagepool_1d_dilations_same_upper": _DILATED,
     "batchnorm_epsilon_training_mode": _UNBIASED,
     "batchnorm_example_training_mode": _UNBIASED,
 }
