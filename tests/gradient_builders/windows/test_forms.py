@@ -98,3 +98,14 @@ def test_a_depthwise_layer_blocks_each_tensor_once():
     kinds = [node.op_type for node in built.model.graph.node]
     assert kinds.count("ReorderInput") == len(["x", "w", "dy"])
     assert not operators(built) & {"Conv", "ConvTranspose"}
+
+
+@pytest.mark.parametrize("case", ["pointwise", "small", "huge", "depthwise"])
+def test_an_empty_batch_gives_the_weights_zeros(case):
+    sample, _ = layer(*CASES[case][0])
+    built, feed = build(sample, block=0), sample.feed()
+    dy = session(sample.model())(feed)["out0"][:0]
+    results = session(built.model)(feed | {"in0": feed["in0"][:0], built.seeds["out0"]: dy})
+    np.testing.assert_array_equal(
+        results[built.grads["in1"]], np.zeros_like(feed["in1"]), strict=True
+    )
