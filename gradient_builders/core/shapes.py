@@ -259,7 +259,7 @@ def _conv_transpose(attrs: Attrs, x: Spec, w: Spec, *_: Spec | None) -> Shape:
 
 @_shape_rule("MaxUnpool")
 def _max_unpool(attrs: Attrs, x: Spec, _: Spec, shape: Spec | None = None) -> Shape | None:
-    return shape and (_sizes(shape) or tuple(dims.fresh() for _ in _shape(x)))
+    return None if shape is None else _sizes(shape) or tuple(dims.fresh() for _ in _shape(x))
 
 
 @_shape_rule("MaxPool", "AveragePool", "LpPool")

@@ -14,7 +14,7 @@ def without_dropped_window(
 ) -> tuple[Tensor, ...] | None:
     if not ceil_mode or not x.has_rank:
         return None
-    pool, attrs, count = op[ctx.node.op_type], ctx.node.attrs, len(ctx.outputs)
+    pool, attrs, count = op[ctx.node.op_type], dict(ctx.node.attrs), len(ctx.outputs)
     window = Window.given(ctx.node, kernel_shape)
     if auto_pad.startswith("SAME"):  # these pads leave nothing to round
         return pool(x, outputs=count, **attrs | {"ceil_mode": 0})

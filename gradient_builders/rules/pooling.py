@@ -88,7 +88,7 @@ def _tiles(window: Window) -> bool:
 
 
 def _box(window: Window, like: Tensor) -> Tensor:
-    return constant(np.ones([1, 1, *window.kernel]), like.dtype)  # type: ignore[list-item]
+    return constant(np.ones([1, 1, *window.kernel]), like.dtype)
 
 
 def _spread(dy: Tensor, x: Tensor, window: Window) -> Tensor:

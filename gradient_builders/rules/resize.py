@@ -71,7 +71,7 @@ def _resized(ctx: Context, rows: Tensor, position: int, **changes: Any) -> Tenso
     """Each of `rows`, resized as the node resizes the axis at `position` of its `axes`."""
     x, y = ctx.inputs[0], ctx.outputs[0]
     roi, scales, sizes = (_present(ctx.optional(i)) for i in (1, 2, 3))
-    attrs = ctx.node.attrs | {"axes": None, "extrapolation_value": None} | changes
+    attrs = {**ctx.node.attrs, "axes": None, "extrapolation_value": None, **changes}
     count, length = rows.sizes
 
     def own(entries: Tensor, offset: int = 0) -> Tensor:

@@ -3,10 +3,16 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Self, TypedDict
 
 from gradient_builders.core import Node, Size, Tensor, op, scalar
 from gradient_builders.errors import OrtgradError
+
+
+class Attributes(TypedDict):
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    pads: tuple[Size, ...]
 
 
 @dataclass(frozen=True)
@@ -138,7 +144,7 @@ class Window:
         return replace(self, before=(0,) * self.rank, after=(0,) * self.rank)
 
     @property
-    def attrs(self) -> dict[str, Any]:
+    def attrs(self) -> Attributes:
         return {"strides": self.strides, "dilations": self.dilations, "pads": self.pads}
 
     def made_plain(self, x: Tensor) -> tuple[Tensor, Self]:

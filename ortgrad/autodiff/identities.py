@@ -141,20 +141,3 @@ def _plus_negated(node: Node) -> Tensor | None:
         if negation := _producer(_input(node, position), "Neg"):
             return _input(node, 1 - position) - _input(negation)
     return None
-
-
-@_identity("Pad")
-def _pads_for_every_axis(node: Node) -> Tensor | None:
-    """When the runtime moves a Transpose past a Pad, it forgets that the Pad may name its axes."""
-    x, pads = _input(node), _input(node, 1)
-    axes = node.inputs[3].value if len(node.inputs) > 3 and node.inputs[3] is not None else None
-    if axes is None or not x.has_rank:
-        return None
-    named = (axes % x.rank).tolist()
-    places = [
-        side + named.index(axis) if axis in named else -1
-        for side in (0, len(named))
-        for axis in range(x.rank)
-    ]
-    every = op.Gather(op.Concat(pads, [0], axis=0), places)
-    return op.Pad(x, every, node.inputs[2], mode=node.attrs.get("mode"))
