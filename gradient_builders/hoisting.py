@@ -76,10 +76,14 @@ class Product:
     def __init__(self, gemm: Node, way: int, stacked: Iterable[Slice]) -> None:
         self._alpha = gemm.attrs.get("alpha")
         free = {(source(x), False): x for x, direction in stacked if direction == way}
-        for x, _ in list(free):
-            if (node := x.node) and node.operator == "Transpose" and node.attr("perm") == (1, 0):
+        for (origin, _), y in list(free.items()):
+            if (
+                (node := origin.node)
+                and node.operator == "Transpose"
+                and node.attr("perm") == (1, 0)
+            ):
                 assert node.inputs[0] is not None
-                free[source(node.inputs[0]), True] = free[x, False]
+                free[source(node.inputs[0]), True] = y
         self.slices: list[Slice] = []
         self._turns: list[
             bool

@@ -37,7 +37,7 @@ SAMPLES = [
     recurrent("RNN", clip=0.63, direction="reverse", order=1),
     recurrent("RNN", bias=False, activations=["Softsign"], order=1),
     recurrent("RNN", activations=["ScaledTanh", "Relu"], order=1, **ACTIVATIONS, **BOTH),
-    recurrent("RNN", activations=["LeakyRelu"], order=1),
+    recurrent("GRU", bias=False, activations=["Sigmoid", "LeakyRelu"], order=1),
     recurrent("RNN", layout=1, initial=True, reference=True, order=1),
     recurrent("GRU", initial=True),
     recurrent("GRU", linear_before_reset=1, direction="reverse", lengths=[2, 3]),
