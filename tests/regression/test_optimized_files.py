@@ -132,12 +132,16 @@ def test_statically_quantized_resnet_points_the_way_of_the_float_one(tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "operator"),
-    [("mlp", "FusedGemm"), ("mobilenet_v2", "FusedConv"), ("llama", "QuickGelu")],
+    [
+        ("mlp", "FusedGemm"),
+        ("mobilenet_v2", "FusedConv"),
+        ("llama", "SimplifiedLayerNormalization"),
+    ],
 )
 def test_architectures_fused_by_a_session(name, operator, tmp_path):
     """Fusion changes some weights and renames them. The others must keep their gradients."""
     architecture = ARCHITECTURES[name]
-    path, inputs = architecture.export("dynamo"), architecture.inputs(2, 5)
+    path, inputs = architecture.export("torchscript"), architecture.inputs(2, 5)
     model = fused_by_a_session(path, tmp_path / "fused.onnx")
     assert operator in operators(model)
     module = architecture.module()
