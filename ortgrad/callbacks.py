@@ -174,7 +174,7 @@ class Profiler(Callback):
 
     def __init__(self, trace: StrPath, batches: int = 21) -> None:
         check_destination(trace)
-        self._trace, self._left = trace, batches
+        self._trace, self._left = Path(trace), batches
         self.milliseconds: dict[str, dict[str, float]] = {}
 
     def on_step(self, trainer: Trainer, report: Report) -> None:

@@ -20,7 +20,7 @@ def with_groups(command: Callable[..., None]) -> Callable[..., None]:
     """Let a command take dataclasses, whose fields are its options."""
     own = inspect.signature(command).parameters
     groups = {
-        name: inspect.signature(parameter.annotation).parameters
+        name: inspect.signature(own[name].annotation).parameters
         for name, parameter in own.items()
         if dataclasses.is_dataclass(parameter.annotation)
     }

@@ -92,7 +92,9 @@ class Program:
         for name in self._fed:
             value, staged = batch[name], self._staged.get(name)
             if staged is None or staged.shape != value.shape:
-                staged = Buffer.empty(value.shape, self.session.inputs[name], self.session.device)
+                dtype = self.session.inputs[name]
+                assert dtype is not None
+                staged = Buffer.empty(value.shape, dtype, self.session.device)
                 self._binding.bind_inputs({name: staged})
                 self._staged[name] = staged
             staged.copy_from(value)

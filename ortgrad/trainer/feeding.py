@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from gradient_builders.core import Tensor, dims
+from gradient_builders.errors import OrtgradError
 from ortgrad.data import (
     BatchChecker,
     DataOptions,
@@ -115,6 +116,11 @@ def _stored_classes(model: Graph) -> list[str] | None:
 
 
 def _field(name: str, x: Tensor, batch: dims.Dim | None, **details: Any) -> Field:
+    if x.spec.kind != "tensor":
+        raise OrtgradError(
+            f"The input {x.label} is a {x.spec}, and a batch holds only tensors. "
+            "Export the model with plain tensors as inputs."
+        )
     shape = x.spec.shape
     per_row = True
     if shape and shape[0] != batch:  # a recurrent state, say, or a table that every batch shares

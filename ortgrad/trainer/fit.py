@@ -105,6 +105,8 @@ class Loop:
             for callback in options.callbacks:
                 callback.on_start(self._trainer, self._report(math.nan))
                 ending.callback(self._end, callback)
+            if self._is_over() or self._state.steps >= (options.max_steps or math.inf):
+                logger.warning("The run had already ended, at step %d.", self._state.steps)
             going = True
             while going and not self._is_over():
                 progress.finished = False

@@ -81,7 +81,3 @@ class Progress:
         self.epoch += 1
         self.position = self.taken = self.skipped = 0
         self.loss_sum = self.weight_sum = 0.0
-
-    def next_run(self, step: int, rows: int | None) -> Progress:
-        epoch = self.epoch + bool(self.position)
-        return Progress(epoch, step, epoch, rows=rows, best_epoch=epoch)

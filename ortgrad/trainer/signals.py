@@ -17,9 +17,9 @@ def deferred_signals() -> Iterator[list[int]]:
     handlers = {n: h for n, h in handlers.items() if h not in (None, signal.SIG_IGN)}
 
     def act(number: int) -> None:
-        if callable(handler := handlers[signal.Signals(number)]):
-            return handler(number, None)
-        raise SystemExit(128 + number)
+        if not callable(handler := handlers[signal.Signals(number)]):
+            raise SystemExit(128 + number)
+        handler(number, None)
 
     def note(number: int, _frame: object) -> None:
         if received:

@@ -71,6 +71,20 @@ class State:
                 share = own.lr / base if base else 1.0
                 self.scalar(rate_name(group)).copy_from(np.array(rate * share))
 
+    def begin_run(self, rows: int | None, epochs: int, *, resumed: bool) -> None:
+        """Keep the progress of a run that was cut short on the same data, or start a new one."""
+        past = self.progress
+        if resumed and past.position and past.rows != rows:
+            raise OrtgradError(
+                f"The checkpoint stopped within {past.rows} rows, but there are now {rows}. "
+                "Resume with the same data and validation split."
+            )
+        is_done = past.finished or past.epoch - past.first_epoch >= epochs
+        if not resumed and (is_done or past.rows != rows):
+            epoch = past.epoch + bool(past.position)
+            self.progress, self.best = Progress(epoch, self.steps, epoch, best_epoch=epoch), {}
+        self.progress.rows = rows
+
     def end_schedule_at(self, last_step: int | None) -> None:
         """Tell a schedule that was given no length where it ends, or see that it knows."""
         if not self.step.optimizer.has_open_schedule:

@@ -264,14 +264,7 @@ class Trainer:
             rows, validation = rows.split(validation, state.seed)
         elif validation is not None:
             validation = feeder.open(validation)
-        if resumed and state.progress.position and state.progress.rows != rows.rows:
-            raise OrtgradError(
-                f"The checkpoint stopped within {state.progress.rows} rows, but there are now "
-                f"{rows.rows}. Resume with the same data and validation split."
-            )
-        if not resumed and (state.progress.finished or state.progress.rows != rows.rows):
-            state.progress, state.best = state.progress.next_run(state.steps, rows.rows), {}
-        state.progress.rows = rows.rows
+        state.begin_run(rows.rows, epochs, resumed=resumed)
         Loop(self, self._engine, feeder, rows, validation, options).run()
         return self.history
 
