@@ -140,7 +140,14 @@ class _Reader:
             assert x.const_value is not None
             frame.values[x] = self._stored_tensor(x, x, x.const_value, frame)
         for node in graph:
-            frame.values.update(zip(node.outputs, self._node(node, frame), strict=False))
+            try:
+                frame.values.update(zip(node.outputs, self._node(node, frame), strict=False))
+            except (ArithmeticError, AssertionError, LookupError, TypeError, ValueError) as error:
+                raise OrtgradError(
+                    f"ortgrad cannot make sense of the {quoted(node.op_type)} node "
+                    f"{quoted(node.name)}: {quoted(repr(error))}. If ONNX Runtime runs this model, "
+                    "please report it. Otherwise get or export the file again."
+                ) from error
         return [self._lookup(y, frame) for y in graph.outputs]  # type: ignore[misc]
 
     def _lookup(self, value: ir.Value, frame: _Frame) -> Tensor | None:

@@ -22,6 +22,9 @@ PARAMETERS_KEY = "ortgrad.parameters"
 
 TORCH_KIND_KEY = "pkg.torch.export.graph_signature.InputSpec.kind"
 
+_TORCH_SIGNATURE_KEY = "pkg.torch.export.ExportedProgram.graph_signature"
+_FOLDED_FROM_KEY = "pkg.onnxscript.optimizer.folded_from"
+_TORCH_KINDS = {"PARAMETER": "a parameter in PyTorch", "BUFFER": "a buffer in PyTorch"}
 _MOST_READ = 2**23  # elements; what is larger is an embedding or a layer, and stays on the disk
 _MADE_UP = re.compile(
     r"^(onnx::\w+_|val_|_?v_?|const_?(fold_opt|axes|starts)?_*|ortshared_.*)?\d+(_\d+)?$"
@@ -64,7 +67,9 @@ def decide(graph: Graph) -> dict[str, Decision]:
     origins = {name: graph.origins.get(name) for name in floats}
     used = {name: _roles(origin, model) for name, origin in origins.items()}
     has_layers = any(role.kind == "layer" for found in used.values() for role in found)
-    judge = _Judge(model.producer_name == "pytorch", _is_from_torch_export(model), has_layers)
+    signature = model.graph.metadata_props.get(_TORCH_SIGNATURE_KEY, "")
+    declared = frozenset(re.findall(r"PARAMETER target='([^']*)'", signature))
+    judge = _Judge(model.producer_name == "pytorch", declared, has_layers)
     return {name: judge(origins[name], data, used[name]) for name, data in floats.items()}
 
 
@@ -80,10 +85,6 @@ def listed_parameters(text: str | None) -> list[str] | None:
 def is_made_up(name: str) -> bool:
     """Whether an exporter chose this name, rather than the model's author."""
     return bool(_MADE_UP.search(name))
-
-
-def _is_from_torch_export(model: ir.Model) -> bool:
-    return any(TORCH_KIND_KEY in x.metadata_props for x in model.graph.initializers.values())
 
 
 def _value(origin: Origin | None) -> ir.Value | None:
@@ -105,8 +106,14 @@ def _roles(origin: Origin | None, model: ir.Model) -> set[Role]:
 @dataclass(frozen=True)
 class _Judge:
     from_pytorch: bool
-    from_torch_export: bool  # which marks each parameter that it did not transform
+    declared: frozenset[str]  # the module's parameters, which PyTorch's newer exporter lists
     has_layers: bool
+
+    def _torch_kind(self, value: ir.Value) -> str | None:
+        if self.declared and (sources := value.metadata_props.get(_FOLDED_FROM_KEY)):
+            is_learned = not self.declared.isdisjoint(re.findall(r"'([^']*)'", sources))
+            return "PARAMETER" if is_learned else "CONSTANT"
+        return value.metadata_props.get(TORCH_KIND_KEY)
 
     def __call__(self, origin: Origin | None, data: ir.TensorProtocol, used: set[Role]) -> Decision:
         if not used or not data.size:
@@ -117,8 +124,8 @@ class _Judge:
             merged = "" if role.kind == "setting" else f", stored together with {role.text}"
             return Decision(False, fixed.text + merged)
         value = _value(origin)
-        kind = value and value.metadata_props.get(TORCH_KIND_KEY)
-        if value is None or (role.kind == "setting" and not kind):
+        kind = value and self._torch_kind(value)
+        if value is None or (role.kind == "setting" and kind != "PARAMETER"):
             return Decision(role.kind != "setting", role.text)
 
         name = value.name or ""
@@ -128,7 +135,7 @@ class _Judge:
         if array is not None and (formula := _formula(array, used, role)):
             return Decision(False, formula)
         if kind:
-            return Decision(kind == "PARAMETER", f"PyTorch marked it as a {kind.lower()}")
+            return Decision(kind == "PARAMETER", _TORCH_KINDS.get(kind, "a constant in PyTorch"))
         if is_named and role.kind not in ("layer", "norm") and _BUFFER.search(name):
             return Decision(False, "named like a statistic, a mask or a table")
         if _LEARNED.search(name) and (is_named or not self.from_pytorch):
@@ -148,7 +155,7 @@ class _Judge:
         if value.is_initializer():
             if role.kind == "layer" and array.ndim:
                 return Decision(True, role.text)
-            if not is_made_up(name) and not self.from_torch_export:
+            if not is_made_up(name) and not self.declared:
                 # PyTorch's older exporter stores a plain number in a Constant node.
                 if self.from_pytorch or _LEARNED_SCALAR.search(name):
                     return Decision(True, "a scalar that the model's author named")
@@ -159,10 +166,10 @@ class _Judge:
         return Decision(False, "a scalar constant")
 
     def _of_many(self, value: ir.Value, array: Array, role: Role) -> Decision:
-        is_named = not is_made_up(value.name or "") and not self.from_torch_export
+        is_named = not is_made_up(value.name or "") and not self.declared
         if patterns.is_uniform(array):
             # That exporter makes initializers only of parameters, and of what it folds them into.
-            is_folded = self.from_pytorch and not self.from_torch_export and value.is_initializer()
+            is_folded = self.from_pytorch and not self.declared and value.is_initializer()
             if role.kind == "state" and not (is_named and self.from_pytorch):
                 return Decision(False, "a constant initial state")
             if not (is_named or (is_folded and "Constant" not in (value.name or ""))):

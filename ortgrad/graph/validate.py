@@ -12,6 +12,7 @@ from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.graph.limits import check_structure
 from ortgrad.graph.surgery import all_graphs, is_standard
 
+_MOST_AXES = 64
 _CHECKED_ELEMENTS = 2**16  # checking a tensor's length copies it
 
 
@@ -23,6 +24,9 @@ def validate(model: ir.Model) -> None:
     """Check the model's structure, and put its nodes in order."""
     if not model.graph.outputs:
         raise damaged("The model has no outputs")
+    texts = [*model.metadata_props, *model.metadata_props.values(), model.graph.name or ""]
+    if not all(isinstance(text, str) for text in texts):
+        raise damaged("The model's name or metadata is not UTF-8")
     check_structure(model)
     for owner in (model, *model.functions.values()):
         imports = {**model.opset_imports, **owner.opset_imports}
@@ -71,6 +75,11 @@ def _check_node(node: ir.Node, opsets: dict[str, int]) -> None:
     for attribute in node.attributes.values():
         if attribute.type == ir.AttributeType.TENSOR and not attribute.is_ref():
             _check_tensor(attribute.as_tensor(), node.name or node.op_type)
+        is_count = attribute.name in ("axis", "num_scan_inputs") and isinstance(
+            attribute.value, int
+        )
+        if is_count and abs(attribute.value) > _MOST_AXES + len(node.inputs):
+            raise damaged(f"{label} has {attribute.name} {attribute.value}")
     if is_standard(node, "Constant") and len(node.attributes) != 1:
         raise damaged(f"{label} does not hold exactly one value")
     # Other domains' schemas change between releases of the runtime, so only ONNX's are believed.

@@ -30,7 +30,8 @@ MODELS = {
         """m (int64[n,t] ids) => (float[n,4] y) {
             e = Gather<axis = 0>(table, ids) l = LayerNormalization<axis = -1>(e, scale)
             a, b = Split<axis = 2, num_outputs = 2>(l) c = Concat<axis = 2>(b, a)
-            r = Reshape(c, shape) s = Transpose<perm = [1, 0, 2]>(r) first = ReduceMean<keepdims = 0>(r, axes)
+            r = Reshape(c, shape) s = Transpose<perm = [1, 0, 2]>(r)
+            first = ReduceMean<keepdims = 0>(r, axes)
             y = Scan<num_scan_inputs = 1, body = g (float[n,4] h, float[n,4] i) => (float[n,4] o) {
                 p = Mul(h, i) o = Tanh(p) }>(first, s) }""",
         table=normal(5, 4),

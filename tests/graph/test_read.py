@@ -159,7 +159,8 @@ def nested_ifs(levels):
         (small("y = my.F(x)", functions=function("F", "b = my.F(a)")), "calls itself"),
         (
             small(
-                "s = Constant<value_ints = [100000, 100000, 2]>() c = ConstantOfShape(s) y = Mul(c, w)"
+                "s = Constant<value_ints = [100000, 100000, 2]>() "
+                "c = ConstantOfShape(s) y = Mul(c, w)"
             ),
             "20,000,000,000 elements",
         ),

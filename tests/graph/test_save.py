@@ -26,7 +26,8 @@ EVERYWHERE = """<ir_version: 8, opset_import: ["" : 16, "my" : 1, "ai.onnx.ml" :
         top = Constant<value = float[2,2] {0.1, @, -0.3, 0.2}>()
         shift = Constant<value_floats = [@, 0.25]>()
         f = my.Layer(x, top) g = Add(f, shift) h = Mul(g, listed)
-        z = If<then_branch = a () => (float[n,2] p) <float[2] inner = {@, -0.4}> { p = Mul(h, inner) },
+        z = If<then_branch = a () => (float[n,2] p) <float[2] inner = {@, -0.4}> {
+                p = Mul(h, inner) },
             else_branch = b () => (float[n,2] q) { q = Neg(h) }>(which)
         y = ai.onnx.ml.LinearRegressor<coefficients = [@, 2.5], intercepts = [@]>(z) }
     <domain: "my", opset_import: ["" : 16]> Layer (a, b) => (c) {

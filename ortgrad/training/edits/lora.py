@@ -55,27 +55,20 @@ def add_lora(
     model: ir.Model, lora: LoRA, rng: np.random.Generator, *, spare: Collection[str] = ()
 ) -> list[Branch]:
     """Add a branch that starts at zero to each target. Layers with `spare` weights get none."""
-    surgeon, layer_name, branches = Surgeon(model), Namer(), []
-    made: dict[object, tuple[str, ir.Value, ir.Value]] = {}
-    for layer in _chosen([x for x in find_layers(model) if x.weight.name not in spare], lora):
-        key = (
-            layer.name,
-            layer.weight,
-            layer.shape,
-        )  # a layer that is called twice has one adapter
-        if key not in made:
-            name = layer_name(layer.name)
-            down, up = _initial(layer, lora.rank, rng)
-            made[key] = (
-                name,
-                surgeon.weight(f"{name}.lora_A", down),
-                surgeon.weight(f"{name}.lora_B", up),
-            )
-        name, a, b = made[key]
+    surgeon, unique = Surgeon(model), Namer()
+    layers = _chosen([x for x in find_layers(model) if x.weight.name not in spare], lora)
+    adapters: dict[object, list[ir.Value]] = {}  # a layer that is called twice has one
+    for layer in layers:
+        if (key := (layer.name, layer.weight, layer.shape)) not in adapters:
+            name, arrays = unique(layer.name), _initial(layer, lora.rank, rng)
+            adapters[key] = list(map(surgeon.weight, [f"{name}.lora_A", f"{name}.lora_B"], arrays))
+    branches = []
+    for layer in reversed(layers):  # so that a branch's input is rerouted with its layer's
+        a, b = adapters[layer.name, layer.weight, layer.shape]
         total = _add_branch(surgeon, layer, a, b, lora.scale)
         branches.append(Branch(layer.name, total.name or "", a.name or "", b.name or ""))
     model.graph.sort()
-    return branches
+    return branches[::-1]
 
 
 def _chosen(layers: list[Layer], lora: LoRA) -> list[Layer]:

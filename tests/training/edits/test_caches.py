@@ -1,0 +1,31 @@
+"""A decoder that was exported for generation trains with nothing in its cache."""
+
+import numpy as np
+import pytest
+
+from ortgrad.training.edits import exported, load_edited
+from tests.graphs import normal, operators, parse
+from tests.training.evaluation import built, predict
+
+CACHE = '"past_key_values.0.key"'
+JOINED = f"k = Concat<axis = 1>({CACHE}, x) y = MatMul(k, w)"
+BRANCHED = f"""y = If<then_branch = a () => (float[n,?,4] p) {{ p = Neg({CACHE}) }},
+    else_branch = b () => (float[n,?,4] q) {{ q = MatMul(x, w) }}>(use_cache_branch)"""
+
+
+@pytest.mark.parametrize(
+    ("body", "switch"), [(JOINED, ""), (BRANCHED, ", bool[1] use_cache_branch")]
+)
+def test_the_cache_is_filled_in_and_the_export_keeps_it(body, switch):
+    signature = f"m (float[n,t,4] x, float[n,past,4] {CACHE}{switch}) => (float[n,?,4] y)"
+    source, x = parse(f"{signature} {{ {body} }}", w=normal(4, 4)), normal(2, 3, 4)
+    graph = load_edited(source)
+    model = built(graph, graph.outputs)
+    assert list(graph.inputs) == ["x"] and not {"If", "Concat"} & set(operators(model))
+    np.testing.assert_allclose(predict(model, {"x": x}), x @ normal(4, 4), rtol=1e-5)
+    assert len(exported(graph, {}).graph.inputs) == len(source.graph.input)
+
+
+def test_a_cache_of_fixed_length_stays_an_input():
+    text = f"m (float[n,t,4] x, float[n,8,4] {CACHE}) => (float[n,?,4] y) {{ {JOINED} }}"
+    assert len(load_edited(parse(text, w=normal(4, 4))).inputs) == 2
