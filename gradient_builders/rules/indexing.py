@@ -77,8 +77,11 @@ def as_table(x: Tensor, indices: Tensor, batch_dims: int = 0) -> tuple[Tensor, T
 
     Returns the row of each tuple, and the matrix's height and width.
     """
-    shape, depth = op.Shape(x), indices.size(-1) + batch_dims
-    outer, inner = shape.slice(0, 0, depth), shape.slice(0, depth)
+    depth = indices.size(-1) + batch_dims
+    if isinstance(depth, int):
+        outer, inner = op.Shape(x, end=depth), op.Shape(x, start=depth)
+    else:
+        outer, inner = op.Shape(x).slice(0, 0, depth), op.Shape(x).slice(0, depth)
     rows = op.GatherND(numbered(outer), indices, batch_dims=batch_dims).reshape([-1])
     height, width = (op.ReduceProd(op.Concat([1], sizes, axis=0)) for sizes in (outer, inner))
     return rows, height, width

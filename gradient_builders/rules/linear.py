@@ -2,7 +2,6 @@
 
 from gradient_builders.core import (
     Context,
-    DataType,
     Size,
     Tensor,
     gradient,
@@ -41,14 +40,8 @@ def matmul(ctx: Context, dy: Tensor) -> tuple[Tensor, Tensor]:
         right, dy = b.unsqueeze(1), dy.unsqueeze(-1)
     if a.rank == 1:
         left, dy = a.unsqueeze(0), dy.unsqueeze(-2)
-    if dy.dtype == DataType.DOUBLE:
-        # onnxruntime 1.19 fuses Transpose and MatMul into a kernel that it lacks for doubles.
-        wide_left, wide_right = (x.unsqueeze(range(dy.rank - x.rank)) for x in (left, right))
-        da = op.Einsum(dy, wide_right, equation="...ik,...jk->...ij")
-        db = op.Einsum(wide_left, dy, equation="...ij,...ik->...jk")
-    else:
-        da, db = dy @ right.mT, left.mT @ dy
-    da, db = _summed_over_batch(da, left), _summed_over_batch(db, right)
+    # Not Einsum, whose kernel kills the process on an empty batch.
+    da, db = _summed_over_batch(dy @ right.mT, left), _summed_over_batch(left.mT @ dy, right)
     return da.reshape_like(a), db.reshape_like(b)
 
 

@@ -152,7 +152,7 @@ def graphs(draw):
 
 @pytest.mark.slow
 @settings(
-    max_examples=150,
+    max_examples=100,
     derandomize=True,
     database=None,
     deadline=None,

@@ -97,3 +97,9 @@ def test_sizes_with_different_names_may_broadcast(node, sizes):
     model = onnx.parser.parse_model(f"""<ir_version: 10, opset_import: ["" : 21]>
         g (float[N, 2, 2] a, float[K, 2, 2] b) => (float[?, 2, 2] y) {{ y = {node} }}""")
     assert_gradients(model, {"a": floats(sizes[0], 2, 2), "b": floats(sizes[1], 2, 2, salt=1)})
+
+
+@pytest.mark.parametrize(("a", "b"), [((0, 2, 3), (0, 3, 2)), ((2, 3), (0, 3, 2)), ((0, 3), (3,))])
+def test_empty_products_in_float64(a, b):
+    sample = Sample("MatMul", floats(*a), floats(*b))
+    assert_gradients(sample.model(True, np.float64), sample.feed(np.float64))
