@@ -49,8 +49,8 @@ class Probe:
         self._gradient, self._direction = gradient, direction
         self._rounding = epsilon * norm(centre)
         self._rungs: dict[int, _Rung] = {}
-        # The shortest step still moves `x` by some units in its last place.
-        self.levels = range(max(1, int(math.log(max(epsilon, 1e-12) * 8, 1 / _RATIO)) - 2))
+        # From steps that lift a tiny bias out of the rounding, to some units in x's last place.
+        self.levels = range(-6, int(math.log(max(epsilon, 1e-12) * 8, 1 / _RATIO)) - 2)
 
     def estimate(self, level: int) -> Estimate:
         """From four rungs. The higher the level, the shorter the steps."""
@@ -61,8 +61,11 @@ class Probe:
             float(s.sum() - _extrapolated(long.claimed, short.claimed, 2))
             for s, (long, short) in zip(slopes, pairs, strict=True)
         ]
-        # Sums can agree by chance. The terms, which have random signs, hardly can.
-        spreads = [*(abs(errors[i] - errors[1]) for i in (0, 2)), norm(slopes[2] - slopes[1])]
+        spreads = [
+            abs(errors[0] - errors[1]) / _RATIO**2,  # the longer steps are that much worse, or more
+            abs(errors[2] - errors[1]),
+            norm(slopes[2] - slopes[1]),  # sums can agree by chance, but hardly all their terms
+        ]
         uncertainty = float(np.max([*spreads, self._rounding * _RATIO ** (level + 2)]))
         kink = float(np.abs(_extrapolated(rungs[1].bends, rungs[2].bends, 1)).sum())
         if not math.isfinite(uncertainty + kink):

@@ -13,16 +13,13 @@ from gradient_builders.core import Array, DataType, Node, Rewriter, Tensor, emit
 from gradient_builders.core.spec import type_name
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.autodiff.gradient_graph import check_order, extend
-from ortgrad.autodiff.prepare import runnable
 from ortgrad.autodiff.request import Request
-from ortgrad.autodiff.simplify import simplifier
 from ortgrad.check.inputs import completed
 from ortgrad.check.judge import Judge, sensitivity
-from ortgrad.check.precision import promote
 from ortgrad.check.report import Finding, GradientCheck, GradientCheckError
+from ortgrad.check.subject import Subject, computing
 from ortgrad.files import StrPath
 from ortgrad.function.feeds import conformed
-from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import Namer, Patterns
 from ortgrad.graph.normalize import InputShapes
 from ortgrad.graph.read import ModelLike
@@ -34,7 +31,12 @@ logger = logging.getLogger("ortgrad")
 # By the type in which the check runs. Even in float64, a rule's constants are only float32.
 _TOLERANCES = {DataType.DOUBLE: 1e-5, DataType.FLOAT: 5e-4}
 _HALF_TOLERANCE = 1e-2
-_EPSILONS = {DataType.DOUBLE: 2**-52, DataType.FLOAT: 2**-23, DataType.FLOAT16: 2**-10}
+_EPSILONS = {
+    DataType.DOUBLE: 2**-52,
+    DataType.FLOAT: 2**-23,
+    DataType.FLOAT16: 2**-10,
+    DataType.BFLOAT16: 2**-7,
+}
 
 
 def check_gradients(
@@ -114,7 +116,7 @@ class _Checker:
         """All the inputs, and the values of `of` and of the inner tensors among `wrt`."""
         graph = request.graph
         inner = [name for name in request.wrt if graph.tensors[name].node]
-        session = self.session(to_ir(_computing(request, [*request.of, *inner])), optimize=False)
+        session = self.session(to_ir(computing(request, [*request.of, *inner])), optimize=False)
         for positive in (False, True):
             inputs = conformed(completed(graph, given, self.rng, positive=positive), graph.inputs)
             feeds = {n: x.numpy() if isinstance(x, Buffer) else x for n, x in inputs.items()}
@@ -141,62 +143,35 @@ class _Checker:
         grad_names: Mapping[str, str | None],
     ) -> Iterator[tuple[str, tuple[Any, ...]]]:
         """The verdict on each of `wrt`. This adds random seeds to `feeds`."""
-        graph = following.graph
-        types = {x.dtype for x in graph.inputs.values() if x.is_float}
-        narrowest = min(types, key=lambda dtype: (dtype.bitwidth, dtype != DataType.BFLOAT16))
-        forward, backward, wide = self._sessions(_computing(request, request.of), following)
-
-        def typed(name: str, value: Any) -> Any:
-            x = graph.inputs[name]
-            return np.asarray(value, (wide or x.dtype).numpy()) if x.is_float else value
-
-        point = {name: typed(name, value) for name, value in feeds.items()}
-        outputs = forward.run(point)
-        seeds = {n: typed(seed_names[n], self.rng.normal(size=y.shape)) for n, y in outputs.items()}
-        feeds |= {seed_names[name]: seed for name, seed in seeds.items()}
-        results = backward.run(point | {seed_names[name]: seed for name, seed in seeds.items()})
+        subject = Subject(request, following, self.session)
+        point = {name: subject.typed(name, value) for name, value in feeds.items()}
+        seeds = {
+            name: subject.typed(seed_names[name], self.rng.normal(size=y.shape))
+            for name, y in subject.forward(point).items()
+        }
+        seeded = {seed_names[name]: seed for name, seed in seeds.items()}
+        feeds |= seeded
+        results, forward = subject.backward(point | seeded), subject.near(point)
         grads = {name: results[grad_names[name] or ""] for name in request.wrt}
 
         def terms(name: str, x: Array) -> Array:
-            moved = forward.run(point | {name: x})
+            moved = forward({name: x})
             if any(moved[n].shape != seed.shape for n, seed in seeds.items()):
                 return np.array(np.nan)
             return np.concatenate([(moved[n].astype(float) * s).ravel() for n, s in seeds.items()])
 
-        dtype = wide or narrowest
+        types = {x.dtype for x in following.graph.inputs.values() if x.is_float}
+        narrowest = max(types, key=_EPSILONS.__getitem__)
+        dtype = subject.widened or narrowest
         tolerance = _HALF_TOLERANCE if narrowest.bitwidth == 16 else _TOLERANCES[dtype]
         sizes = (sensitivity(point[name], gradient) for name, gradient in grads.items())
         largest = max(filter(np.isfinite, sizes), default=0.0)
-        judge = Judge(self.tolerance or tolerance, _EPSILONS.get(dtype, 2**-7), largest, self.rng)
+        judge = Judge(self.tolerance or tolerance, _EPSILONS[dtype], largest, self.rng)
         centre = terms(request.wrt[0], point[request.wrt[0]])
         for name, gradient in grads.items():
             with np.errstate(all="ignore"):  # long steps may leave the function's domain
                 verdict = judge(partial(terms, name), centre, point[name], gradient)
             yield name, (type_name(dtype), *verdict)
-
-    def _sessions(
-        self, model: Graph, gradient: Request
-    ) -> tuple[Session, Session, DataType | None]:
-        """For the model and for its gradient, in the widest type for which there are kernels."""
-        graphs = model, _computing(gradient, gradient.of)
-        for wide in (DataType.DOUBLE, DataType.FLOAT):
-            try:
-                forward, backward = (
-                    self.session(promote(to_ir(graph), wide), optimize=False) for graph in graphs
-                )
-            except OrtgradError as error:
-                logger.debug("The check cannot run in %s. %s", type_name(wide), error)
-            else:
-                return forward, backward, wide
-        forward, backward = (self.session(to_ir(graph), optimize=False) for graph in graphs)
-        return forward, backward, None
-
-
-def _computing(request: Request, names: list[str]) -> Graph:
-    """The graph with these tensors as its outputs."""
-    outputs = dict(zip(names, request.tensors(names), strict=True))
-    graph = replace(request.graph, outputs=outputs, tensors={})
-    return runnable(graph, request.rules).rewritten(simplifier(keep_named=True))
 
 
 def _with_wrt_as_inputs(request: Request) -> tuple[Request, dict[str, str]]:
