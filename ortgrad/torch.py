@@ -1,8 +1,8 @@
 """An ONNX model as a PyTorch module."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
 from gradient_builders.catalogue import Rules
@@ -12,6 +12,7 @@ from ortgrad.files import StrPath
 from ortgrad.function.feeds import conformed, converted, is_numeric
 from ortgrad.function.passes import MAX_PATTERNS, Passes, Program
 from ortgrad.graph.export import with_weights
+from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import Patterns, listing
 from ortgrad.graph.normalize import InputShapes
 from ortgrad.graph.read import ModelLike
@@ -56,18 +57,14 @@ class OnnxModule(torch.nn.Module):
         request = Request.resolve(
             model, None, train, stop, rules, node_rules, input_shapes, with_inputs=True
         )
-        self._graph = graph = request.graph
+        graph = request.graph
         ends = {**graph.inputs, **graph.outputs}
         if others := [name for name, x in ends.items() if not is_numeric(x)]:
             raise OrtgradError(f"PyTorch has no tensor for {listing(others)}. Use a Function.")
         weights = graph.weights
         stored = {name: weights[name].data for name in request.wrt if name in weights}
-        self._request = request.lifted(stored)
         options = {"threads": threads, "custom_ops": list(custom_ops)}
-        self._plain = Program.plain(self._request, chosen, options)
-        self._passes: Callable[[tuple[str, ...]], Passes] = lru_cache(MAX_PATTERNS)(
-            partial(_passes, self._request, chosen, options)
-        )
+        self._engine = _Engine(graph, request.lifted(stored), chosen, options)
         self._paths: dict[str, str] = {}
         for name, data in stored.items():
             assert data is not None
@@ -75,18 +72,20 @@ class OnnxModule(torch.nn.Module):
             self._paths[name] = _register(self, name, torch.nn.Parameter(values))
 
     def forward(self, *args: torch.Tensor, **kwargs: torch.Tensor) -> Any:
-        names = list(self._graph.inputs)
+        names = list(self._engine.source.inputs)
         if len(args) > len(names) or not kwargs.keys().isdisjoint(names[: len(args)]):
             raise OrtgradError(f"Give each input once. They are {listing(names)}.")
         given = dict(zip(names, args, strict=False)) | kwargs | self.onnx_weights()
         tensors = {name: torch.as_tensor(x) for name, x in given.items()}
         wrt = tuple(name for name, x in tensors.items() if x.requires_grad)
-        inputs = self._request.graph.inputs
+        inputs = self._engine.plain.graph.inputs
         feeds = conformed({name: _shareable(x) for name, x in tensors.items()}, inputs)
         if wrt and torch.is_grad_enabled():
-            outputs = _Bridge.apply(self._passes(wrt), feeds, list(tensors), *tensors.values())  # type: ignore[no-untyped-call]
+            outputs = _Bridge.apply(
+                self._engine.passes(wrt), feeds, list(tensors), *tensors.values()
+            )  # type: ignore[no-untyped-call]
         else:
-            outputs = tuple(map(_tensor, self._plain(feeds).values()))
+            outputs = tuple(map(_tensor, self._engine.plain(feeds).values()))
         return outputs[0] if len(outputs) == 1 else outputs
 
     def onnx_weights(self) -> dict[str, torch.Tensor]:
@@ -100,7 +99,27 @@ class OnnxModule(torch.nn.Module):
     def export(self, path: StrPath) -> None:
         """Write the original model with the present weights."""
         weights = {n: Buffer.from_dlpack(_shareable(w)) for n, w in self.onnx_weights().items()}
-        save(with_weights(self._graph, {name: w.numpy() for name, w in weights.items()}), path)
+        save(
+            with_weights(self._engine.source, {name: w.numpy() for name, w in weights.items()}),
+            path,
+        )
+
+
+class _Engine:
+    """The graphs and sessions. They hold no parameter, so copies of a module share them."""
+
+    def __init__(
+        self, source: Graph, request: Request, device: Device, options: dict[str, Any]
+    ) -> None:
+        @lru_cache(MAX_PATTERNS)
+        def passes(wrt: tuple[str, ...]) -> Passes:
+            return Passes(replace(request, wrt=list(wrt)), device, False, options)
+
+        self.source, self.passes = source, passes
+        self.plain = Program.plain(request, device, options)
+
+    def __deepcopy__(self, _memo: object) -> "_Engine":
+        return self
 
 
 class _Bridge(torch.autograd.Function):
@@ -138,12 +157,6 @@ class _Bridge(torch.autograd.Function):
             _tensor(grads[n]).to(at) if n in grads else None for n, at in ctx.devices.items()
         )
         return None, None, None, *results
-
-
-def _passes(
-    request: Request, device: Device, options: dict[str, Any], wrt: tuple[str, ...]
-) -> Passes:
-    return Passes(replace(request, wrt=list(wrt)), device, False, options)
 
 
 def _register(root: torch.nn.Module, name: str, parameter: torch.nn.Parameter) -> str:

@@ -6,13 +6,16 @@ as the uncertainty.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
 
 from gradient_builders.core import Array
+
+Arrays = Mapping[str, Array]
+Evaluate = Callable[[Arrays], Arrays]
 
 _RATIO = 3  # between one step and the next
 
@@ -33,21 +36,42 @@ class _Rung:
     claimed: float  # the sum of `slopes`, by the gradient
 
 
-class Probe:
-    """Differences of `terms`, whose sum has `gradient` at `x`, along one direction."""
+class Projection:
+    """The sum of a model's outputs times `seeds`, and the gradients that are claimed for it.
 
-    def __init__(
-        self,
-        terms: Callable[[Array], Array],
-        centre: Array,
-        x: Array,
-        gradient: Array,
-        direction: Array,
-        epsilon: float,
-    ) -> None:
-        self._terms, self._centre, self._x = terms, centre, x
-        self._gradient, self._direction = gradient, direction
-        self._rounding = epsilon * norm(centre)
+    `forward` takes the inputs that differ from `point`, and `backward` takes seeds.
+    """
+
+    def __init__(self, forward: Evaluate, backward: Evaluate, point: Arrays, seeds: Arrays) -> None:
+        self._forward, self._backward, self.point, self._seeds = forward, backward, point, seeds
+        self.grads, self.centre = backward(seeds), self.terms({})
+
+    def terms(self, moved: Arrays) -> Array:
+        outputs = self._forward(moved)
+        if any(outputs[name].shape != seed.shape for name, seed in self._seeds.items()):
+            return np.array(np.nan)
+        products = (outputs[name].astype(float) * seed for name, seed in self._seeds.items())
+        return np.concatenate([product.ravel() for product in products])
+
+    def aimed(self, name: str, direction: Array) -> "Projection":
+        """Seeded with the way in which the outputs move, which lifts a faint effect out of noise."""
+        x = self.point[name]
+        above, below = (
+            self._forward({name: np.asarray(x + step * direction, x.dtype)}) for step in (0.2, -0.2)
+        )
+        if any(not above[n].shape == below[n].shape == s.shape for n, s in self._seeds.items()):
+            return self
+        seeds = {n: np.asarray(above[n] - below[n]) for n in self._seeds}
+        return Projection(self._forward, self._backward, self.point, seeds)
+
+
+class Probe:
+    """The differences of a projection as one input moves along one direction."""
+
+    def __init__(self, of: Projection, name: str, direction: Array, epsilon: float) -> None:
+        self._of, self._name, self._direction = of, name, direction
+        self._x, self._gradient = of.point[name], of.grads[name]
+        self._rounding = epsilon * norm(of.centre)
         self._rungs: dict[int, _Rung] = {}
         # From steps that lift a tiny bias out of the rounding, to some units in x's last place.
         self.levels = range(-6, int(math.log(max(epsilon, 1e-12) * 8, 1 / _RATIO)) - 2)
@@ -82,12 +106,12 @@ class Probe:
             step = float(_RATIO) ** -index
             shift = self._direction * step
             right, left = (np.asarray(self._x + s, self._x.dtype) for s in (shift, -shift))
-            above, below = self._terms(right), self._terms(left)
+            above, below = (self._of.terms({self._name: x}) for x in (right, left))
             # The step that was really taken, after rounding.
             claimed = np.sum(self._gradient * (right - left), dtype=np.float64)
             self._rungs[index] = _Rung(
                 (above - below) / (2 * step),
-                (above + below - 2 * self._centre) / (2 * step),
+                (above + below - 2 * self._of.centre) / (2 * step),
                 float(claimed) / (2 * step),
             )
         return self._rungs[index]

@@ -1,7 +1,7 @@
 """`check_gradients`."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -14,8 +14,9 @@ from gradient_builders.core.spec import type_name
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.autodiff.gradient_graph import check_order, extend
 from ortgrad.autodiff.request import Request
+from ortgrad.check.differences import Projection
 from ortgrad.check.inputs import completed
-from ortgrad.check.judge import Judge, sensitivity
+from ortgrad.check.judge import Judge, Status
 from ortgrad.check.report import Finding, GradientCheck, GradientCheckError
 from ortgrad.check.subject import Subject, computing
 from ortgrad.files import StrPath
@@ -102,7 +103,7 @@ class _Checker:
         findings: list[Finding] = []
         for level in range(1, order + 1):
             following, seeds, grads = extend(request)
-            for name, verdict in self._compare(request, following, feeds, seeds, grads):
+            for name, verdict in self._compare(request, following, feeds, seeds, grads).items():
                 findings.append(Finding(level, names.get(name, name), *verdict))
                 logger.debug("%s", findings[-1])
             if any(finding.status == "failed" for finding in findings):
@@ -120,7 +121,11 @@ class _Checker:
         for positive in (False, True):
             inputs = conformed(completed(graph, given, self.rng, positive=positive), graph.inputs)
             feeds = {n: x.numpy() if isinstance(x, Buffer) else x for n, x in inputs.items()}
-            values = session.run(feeds)
+            try:
+                values = session.run(feeds)
+            except OrtgradError as error:
+                advice = "Give inputs that suit it (--inputs), or their shapes (--input-shape)."
+                raise OrtgradError(f"{error} {advice}") from error
             if not (bad := [name for name in request.of if not np.isfinite(values[name]).all()]):
                 break
         else:
@@ -141,7 +146,7 @@ class _Checker:
         feeds: dict[str, Any],
         seed_names: Mapping[str, str],
         grad_names: Mapping[str, str | None],
-    ) -> Iterator[tuple[str, tuple[Any, ...]]]:
+    ) -> dict[str, tuple[str, Status, float, float]]:
         """The verdict on each of `wrt`. This adds random seeds to `feeds`."""
         subject = Subject(request, following, self.session)
         point = {name: subject.typed(name, value) for name, value in feeds.items()}
@@ -149,29 +154,20 @@ class _Checker:
             name: subject.typed(seed_names[name], self.rng.normal(size=y.shape))
             for name, y in subject.forward(point).items()
         }
-        seeded = {seed_names[name]: seed for name, seed in seeds.items()}
-        feeds |= seeded
-        results, forward = subject.backward(point | seeded), subject.near(point)
-        grads = {name: results[grad_names[name] or ""] for name in request.wrt}
+        feeds |= {seed_names[name]: seed for name, seed in seeds.items()}
 
-        def terms(name: str, x: Array) -> Array:
-            moved = forward({name: x})
-            if any(moved[n].shape != seed.shape for n, seed in seeds.items()):
-                return np.array(np.nan)
-            return np.concatenate([(moved[n].astype(float) * s).ravel() for n, s in seeds.items()])
+        def backward(seeds: Mapping[str, Array]) -> dict[str, Array]:
+            results = subject.backward(point | {seed_names[n]: seed for n, seed in seeds.items()})
+            return {name: results[grad_names[name] or ""] for name in request.wrt}
 
+        projection = Projection(subject.near(point), backward, point, seeds)
         types = {x.dtype for x in following.graph.inputs.values() if x.is_float}
         narrowest = max(types, key=_EPSILONS.__getitem__)
         dtype = subject.widened or narrowest
         tolerance = _HALF_TOLERANCE if narrowest.bitwidth == 16 else _TOLERANCES[dtype]
-        sizes = (sensitivity(point[name], gradient) for name, gradient in grads.items())
-        largest = max(filter(np.isfinite, sizes), default=0.0)
-        judge = Judge(self.tolerance or tolerance, _EPSILONS[dtype], largest, self.rng)
-        centre = terms(request.wrt[0], point[request.wrt[0]])
-        for name, gradient in grads.items():
-            with np.errstate(all="ignore"):  # long steps may leave the function's domain
-                verdict = judge(partial(terms, name), centre, point[name], gradient)
-            yield name, (type_name(dtype), *verdict)
+        with np.errstate(all="ignore"):  # long steps may leave the function's domain
+            judge = Judge(projection, self.tolerance or tolerance, _EPSILONS[dtype], self.rng)
+            return {name: (type_name(dtype), *judge(name)) for name in request.wrt}
 
 
 def _with_wrt_as_inputs(request: Request) -> tuple[Request, dict[str, str]]:

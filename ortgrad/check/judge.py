@@ -1,14 +1,12 @@
 """Deciding whether one tensor's gradient is right."""
 
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
 
 from gradient_builders.core import Array
-from ortgrad.check.differences import Estimate, Probe, norm
+from ortgrad.check.differences import Estimate, Probe, Projection, norm
 
 Status = Literal["passed", "inconclusive", "failed"]
 SEVERITY: list[Status] = ["passed", "inconclusive", "failed"]
@@ -24,40 +22,47 @@ _COARSE = 100
 _NEGLIGIBLE = 0.01
 
 
-@dataclass
 class Judge:
-    tolerance: float
-    epsilon: float
-    largest: float  # the greatest `sensitivity` of all the tensors
-    rng: np.random.Generator
-    # The steps that served for one tensor will probably serve for the next.
-    _levels: dict[bool, int] = field(default_factory=lambda: {True: 2, False: 2})
+    def __init__(
+        self, projection: Projection, tolerance: float, epsilon: float, rng: np.random.Generator
+    ) -> None:
+        self.projection, self.tolerance, self.epsilon, self.rng = (
+            projection,
+            tolerance,
+            epsilon,
+            rng,
+        )
+        sizes = (_sensitivity(projection.point[n], g) for n, g in projection.grads.items())
+        self.largest = max(filter(math.isfinite, sizes), default=0.0)
+        self._zero = _NEGLIGIBLE * tolerance * self.largest
+        # The steps that served for one tensor will probably serve for the next.
+        self._levels = {True: 2, False: 2}
 
-    def __call__(
-        self, terms: Callable[[Array], Array], centre: Array, x: Array, gradient: Array
-    ) -> Verdict:
+    def __call__(self, name: str) -> Verdict:
+        x, gradient = self.projection.point[name], self.projection.grads[name]
         if gradient.shape != x.shape or not np.isfinite(gradient).all():
             return "failed", math.inf, 0.0
         verdicts: list[Verdict] = [("passed", 0.0, 0.0)]
-        for direction, is_random in self._directions(x, gradient):
-            probe = Probe(terms, centre, x, gradient, direction, self.epsilon)
-            along = float(np.sum(gradient * direction, dtype=np.float64))
-            scale = sensitivity(x, gradient) if is_random else along
-            verdicts.append(self._verdict(probe, scale, is_random))
-            if verdicts[-1][0] == "failed":
-                break
+        scale = _sensitivity(x, gradient)
+        if scale > self._zero:
+            verdicts.append(self._along_gradient(self.projection, name))
+        if verdicts[-1][0] == "inconclusive":
+            aimed = self.projection.aimed(name, _steepest(x, gradient))
+            verdicts[-1] = self._along_gradient(aimed, name)
+        for _ in range(_RANDOM_DIRECTIONS if x.size and verdicts[-1][0] != "failed" else 0):
+            noise = self.rng.standard_normal(x.shape, np.float32).astype(x.dtype)
+            probe = Probe(self.projection, name, noise * _typical_size(x), self.epsilon)
+            verdicts.append(self._verdict(probe, scale, is_random=True))
         return max(verdicts, key=lambda v: (SEVERITY.index(v[0]), v[1] + v[2]))
 
-    def _directions(self, x: Array, gradient: Array) -> Iterator[tuple[Array, bool]]:
-        size = _typical_size(x)
-        if sensitivity(x, gradient) > self._zero:
-            yield gradient / np.abs(gradient).max() * size, False
-        for _ in range(_RANDOM_DIRECTIONS if x.size else 0):
-            yield self.rng.standard_normal(x.shape, np.float32).astype(x.dtype) * size, True
-
-    @property
-    def _zero(self) -> float:
-        return _NEGLIGIBLE * self.tolerance * self.largest
+    def _along_gradient(self, projection: Projection, name: str) -> Verdict:
+        gradient = projection.grads[name]
+        direction = _steepest(projection.point[name], gradient)
+        slope = float(np.sum(gradient * direction, dtype=np.float64))
+        if not 0 < slope < math.inf:
+            return "inconclusive", 0.0, math.inf
+        probe = Probe(projection, name, direction, self.epsilon)
+        return self._verdict(probe, slope, is_random=False)
 
     def _verdict(self, probe: Probe, scale: float, is_random: bool) -> Verdict:
         is_zero = scale <= self._zero and is_random
@@ -103,7 +108,11 @@ class Judge:
         return any(probe.estimate(n).uncertainty < e.uncertainty / 2 for n in neighbours)
 
 
-def sensitivity(x: Array, gradient: Array) -> float:
+def _steepest(x: Array, gradient: Array) -> Array:
+    return np.asarray(gradient / np.abs(gradient).max() * _typical_size(x))
+
+
+def _sensitivity(x: Array, gradient: Array) -> float:
     """The typical derivative along a random direction that is as large as `x`."""
     return norm(gradient) * _typical_size(x)
 

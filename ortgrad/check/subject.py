@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 
 from gradient_builders.catalogue import RuleBook
-from gradient_builders.core import Array, DataType, Node, Rewriter, Tensor, placeholder
+from gradient_builders.core import DataType, Node, Rewriter, Tensor, placeholder
 from gradient_builders.core.node import site
 from gradient_builders.errors import OrtgradError
 from gradient_builders.kinks import DECISIONS, as_choice
 from ortgrad.autodiff.prepare import runnable
 from ortgrad.autodiff.request import Request
 from ortgrad.autodiff.simplify import simplifier
+from ortgrad.check.differences import Evaluate
 from ortgrad.check.precision import promote
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import Namer
@@ -23,8 +24,6 @@ from ortgrad.graph.write import to_ir
 from ortgrad.runtime import Session
 
 logger = logging.getLogger("ortgrad")
-
-Evaluate = Callable[[Mapping[str, Any]], dict[str, Array]]
 
 
 class Subject:
