@@ -54,10 +54,10 @@ class Projection:
         return np.concatenate([product.ravel() for product in products])
 
     def aimed(self, name: str, direction: Array) -> "Projection":
-        """Seeded with the way in which the outputs move, which lifts a faint effect out of noise."""
+        """Seeded with how the outputs move, which lifts a faint effect out of the noise."""
         x = self.point[name]
         above, below = (
-            self._forward({name: np.asarray(x + step * direction, x.dtype)}) for step in (0.2, -0.2)
+            self._forward({name: np.asarray(x + step * direction, x.dtype)}) for step in (2, -2)
         )
         if any(not above[n].shape == below[n].shape == s.shape for n, s in self._seeds.items()):
             return self

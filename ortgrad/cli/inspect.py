@@ -46,6 +46,7 @@ def inspect(
 
 
 def _describe(graph: Graph) -> dict[str, Any]:
+    from ortgrad.graph.notes import exporter_notes
     from ortgrad.graph.parameters import decide
 
     facts: dict[str, Any] = {
@@ -53,7 +54,7 @@ def _describe(graph: Graph) -> dict[str, Any]:
         "outputs": {name: str(y.spec) for name, y in graph.outputs.items()},
         "parameters": {},
         "constants": {},
-        "notes": [],
+        "notes": exporter_notes(graph),
     }
     for name, decision in decide(graph).items():
         weight = graph.tensors[name]

@@ -1,0 +1,146 @@
+"""What zeros cost, and how long graphs take to build. The status is 1 if a goal is missed."""
+
+import argparse
+import math
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+import ortgrad
+
+
+@dataclass(frozen=True)
+class Figure:
+    what: str
+    value: float
+    least: float = 0.0
+    most: float = math.inf
+
+    @property
+    def holds(self) -> bool:
+        return self.least <= self.value <= self.most
+
+    def __str__(self) -> str:
+        goal = f"at least {self.least:g}" if self.least else f"at most {self.most:g}"
+        verdict = f"{'meets' if self.holds else 'MISSES'} the goal of {goal}"
+        return f"{self.what}: {self.value:.3g} ({verdict})"
+
+
+def fastest(rounds: int, *calls: Callable[[], object]) -> list[float]:
+    """The least seconds of each. They take turns, so that a busy machine slows all alike."""
+    best = [math.inf] * len(calls)
+    for _ in range(rounds):
+        for index, call in enumerate(calls):
+            start = time.perf_counter()
+            call()
+            best[index] = min(best[index], time.perf_counter() - start)
+    return best
+
+
+def make_model(
+    nodes: list, x: onnx.ValueInfoProto, outputs: list[str], weights: dict
+) -> onnx.ModelProto:
+    declared = [helper.make_tensor_value_info(y, onnx.TensorProto.FLOAT, None) for y in outputs]
+    stored = [numpy_helper.from_array(value, name) for name, value in weights.items()]
+    graph = helper.make_graph(nodes, "benchmark", [x], declared, stored)
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)], ir_version=10)
+
+
+def floats(*shape: int) -> np.ndarray:
+    return np.random.default_rng(0).standard_normal(shape, np.float32) / np.float32(
+        shape[-1] ** 0.5
+    )
+
+
+def two_heads(heavy_layers: int) -> onnx.ModelProto:
+    """Equal layers: one of the trunk, one of the head `light`, and the rest in the head `heavy`."""
+    chain = ["trunk", *(f"deep{i}" for i in range(heavy_layers - 1)), "heavy"][: heavy_layers + 1]
+    layers = [("x", "trunk"), ("trunk", "light"), *pairwise(chain)]
+    nodes = []
+    for source, name in layers:
+        nodes.append(helper.make_node("MatMul", [source, f"{name}.weight"], [f"{name}.sum"]))
+        nodes.append(helper.make_node("Tanh", [f"{name}.sum"], [name]))
+    x = helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, ["batch", 512])
+    weights = {f"{name}.weight": floats(512, 512) for _, name in layers}
+    return make_model(nodes, x, ["light", "heavy"] if heavy_layers else ["light"], weights)
+
+
+def unused_head() -> Iterator[Figure]:
+    """The unused head holds 18 of 20 equal layers."""
+    x, calls = floats(256, 512), []
+    for layers, materialize in ((18, False), (0, False), (18, True)):
+        function = ortgrad.Function(two_heads(layers), materialize_grads=materialize, device="cpu")
+        calls.append(partial(function.vjp({"x": x})[1], {"light": x}))
+    pruned, alone, with_zeros = fastest(20, *calls)
+    yield Figure("Backward with an unused head, over that without it", pruned / alone, most=1.15)
+    yield Figure("Backward with zeros, over that with None", with_zeros / pruned, least=5)
+
+
+def sparse() -> Iterator[Figure]:
+    """A step that looks up 1,024 rows of 64 numbers."""
+    ids = helper.make_tensor_value_info("ids", onnx.TensorProto.INT64, ["batch"])
+    lookup = [helper.make_node("Gather", ["table", "ids"], ["y"])]
+    rng, target = np.random.default_rng(0), floats(1024, 64)
+    for optimizer in (ortgrad.optim.SGD(lr=0.1), ortgrad.optim.SparseAdam()):
+        calls = []
+        for rows in (1_000_000, 10_000):
+            model = make_model(lookup, ids, ["y"], {"table": floats(rows, 64)})
+            trainer = ortgrad.Trainer(model, "mse", optimizer, device="cpu")
+            batches = iter(rng.integers(rows, size=(300, 1024)))  # new rows, which are not cached
+            calls.append(lambda t=trainer, b=batches: t.step({"ids": next(b), "target": target}))
+        large, small = fastest(300, *calls)
+        what = f"{type(optimizer).__name__} step with 1,000,000 rows, over that with 10,000"
+        yield Figure(what, large / small, most=2)
+
+
+def build(model: object, **options: object) -> None:
+    ortgrad.gradient_graph(model, **options).to_ir()
+
+
+def minilm() -> Iterator[Figure]:
+    from models.hub import minilm_path
+
+    (seconds,) = fastest(3, partial(build, minilm_path()))
+    yield Figure("Seconds to read MiniLM and build its gradient", seconds, most=2)
+
+
+def chains() -> Iterator[Figure]:
+    x = helper.make_tensor_value_info("t0", onnx.TensorProto.FLOAT, ["batch", 8])
+    calls = []
+    for length in (50_000, 5_000):
+        nodes = [
+            helper.make_node("Tanh", [f"t{i}"], [f"t{i + 1}"])
+            if i % 2
+            else helper.make_node("Mul", [f"t{i}", "w"], [f"t{i + 1}"])
+            for i in range(length)
+        ]
+        calls.append(
+            partial(build, make_model(nodes, x, [f"t{length}"], {"w": floats(8)}), wrt="w")
+        )
+    long, short = fastest(2, *calls)
+    what = f"Building 50,000 nodes ({long:.1f} s), over 5,000 ({short:.2f} s)"
+    yield Figure(what, long / short, most=15)
+
+
+MEASUREMENTS = {function.__name__: function for function in (unused_head, sparse, minilm, chains)}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=MEASUREMENTS, default=list(MEASUREMENTS))
+    missed = False
+    for name in parser.parse_args().only:
+        for figure in MEASUREMENTS[name]():
+            print(figure, flush=True)
+            missed |= not figure.holds
+    return int(missed)
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())
