@@ -82,9 +82,7 @@ def main(folder: Path) -> float:
     peaks = 2 * np.array([np.unravel_index(each.argmax(), each.shape) for each in heat])
     on_digit = float(((corners <= peaks) & (peaks < corners + 8)).all(axis=1).mean())
     print(f"Held-out accuracy {np.mean(classes == held_out['target']):.1%}")
-    print(
-        f"The hottest spot is on the digit in {on_digit:.1%} of images; chance is {64 / SIDE**2:.0%}"
-    )
+    print(f"The peak is on the digit in {on_digit:.1%} of images; chance is {64 / SIDE**2:.0%}")
     print(f"Wrote {folder / 'grad_cam.png'}")
     return on_digit
 

@@ -51,7 +51,8 @@ def exact(t: np.ndarray) -> np.ndarray:
 
 def main(steps: int = 4000) -> float:
     times = np.linspace(0, DURATION, 64, dtype=np.float32)[:, None]
-    with ortgrad.Trainer(network(), residual, ortgrad.optim.AdamW(weight_decay=0)) as trainer:
+    optimizer = ortgrad.optim.AdamW(weight_decay=0)
+    with ortgrad.Trainer(network(), residual, optimizer, threads=1) as trainer:  # it is that small
         for rate in np.geomspace(1e-2, 3e-4, steps):
             trainer.learning_rate = float(rate)
             trainer.step({"t": times})

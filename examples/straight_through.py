@@ -24,30 +24,24 @@ def straight_through(ctx, dy):
     return dy
 
 
-def held_out_accuracy(rules: dict) -> float:
-    """After training only the layer before the rounding."""
-    optimizer = ortgrad.optim.AdamW(lr=1e-2)
-    with ortgrad.Trainer(
-        rounded_network(),
-        "cross_entropy",
-        optimizer,
-        train="fc1.*",
-        rules=rules,
-        materialize_grads=True,
-    ) as trainer:
-        for seed in range(100):
-            trainer.step(mlp.data(64, seed))
-        held_out = mlp.data(512, seed=1000)
-        logits = trainer.predict({"x": held_out["x"]})["logits"]
+def accuracy(trainer: ortgrad.Trainer) -> float:
+    held_out = mlp.data(512, seed=1000)
+    logits = trainer.predict({"x": held_out["x"]})["logits"]
     return float(np.mean(logits.argmax(axis=1) == held_out["target"]))
 
 
 def main() -> tuple[float, float]:
-    plain, estimated = held_out_accuracy({}), held_out_accuracy({"Round": straight_through})
-    print(
-        f"Held-out accuracy: {plain:.1%} with the true gradient, {estimated:.1%} straight through"
-    )
-    return plain, estimated
+    """Only the layer before the rounding trains, so all that is learnt comes through the rule."""
+    optimizer, rules = ortgrad.optim.AdamW(lr=1e-2), {"Round": straight_through}
+    with ortgrad.Trainer(
+        rounded_network(), optimizer=optimizer, train="fc1.*", rules=rules
+    ) as trainer:
+        before = accuracy(trainer)
+        for seed in range(100):
+            trainer.step(mlp.data(64, seed))
+        after = accuracy(trainer)
+    print(f"Held-out accuracy went from {before:.1%} to {after:.1%}")
+    return before, after
 
 
 if __name__ == "__main__":

@@ -57,7 +57,7 @@ class Projection:
         """Seeded with how the outputs move, which lifts a faint effect out of the noise."""
         x = self.point[name]
         above, below = (
-            self._forward({name: np.asarray(x + step * direction, x.dtype)}) for step in (2, -2)
+            self._forward({name: np.asarray(x + step * direction, x.dtype)}) for step in (1, -1)
         )
         if any(not above[n].shape == below[n].shape == s.shape for n, s in self._seeds.items()):
             return self

@@ -14,6 +14,7 @@ Verdict = tuple[Status, float, float]
 """With the error and the uncertainty, as fractions of the gradient."""
 
 _RANDOM_DIRECTIONS = 2
+_AIMING_STEPS = (1.0, 0.5, 0.2)  # a power iteration, towards the input that matters most
 # A random direction crosses as many kinks as the gradient's own, for a far smaller signal. It is
 # there to find what the gradient lacks, and may be this many times as uncertain.
 _COARSE = 100
@@ -46,9 +47,11 @@ class Judge:
         scale = _sensitivity(x, gradient)
         if scale > self._zero:
             verdicts.append(self._along_gradient(self.projection, name))
-        if verdicts[-1][0] == "inconclusive":
-            aimed = self.projection.aimed(name, _steepest(x, gradient))
-            verdicts[-1] = self._along_gradient(aimed, name)
+        aimed = self.projection
+        for step in _AIMING_STEPS:
+            if verdicts[-1][0] == "inconclusive":
+                aimed = aimed.aimed(name, step * _steepest(x, aimed.grads[name]))
+                verdicts[-1] = self._along_gradient(aimed, name)
         for _ in range(_RANDOM_DIRECTIONS if x.size and verdicts[-1][0] != "failed" else 0):
             noise = self.rng.standard_normal(x.shape, np.float32).astype(x.dtype)
             probe = Probe(self.projection, name, noise * _typical_size(x), self.epsilon)

@@ -10,6 +10,7 @@ from itertools import pairwise
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 from onnx import helper, numpy_helper
 
 import ortgrad
@@ -43,13 +44,16 @@ def fastest(rounds: int, *calls: Callable[[], object]) -> list[float]:
     return best
 
 
-def make_model(
-    nodes: list, x: onnx.ValueInfoProto, outputs: list[str], weights: dict
-) -> onnx.ModelProto:
+def make_model(nodes: list, x: onnx.ValueInfoProto, outputs: list[str], weights: dict) -> ir.Model:
     declared = [helper.make_tensor_value_info(y, onnx.TensorProto.FLOAT, None) for y in outputs]
-    stored = [numpy_helper.from_array(value, name) for name, value in weights.items()]
-    graph = helper.make_graph(nodes, "benchmark", [x], declared, stored)
-    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)], ir_version=10)
+    stand_ins = [numpy_helper.from_array(value[:0], name) for name, value in weights.items()]
+    graph = helper.make_graph(nodes, "benchmark", [x], declared, stand_ins)
+    opsets = [helper.make_opsetid("", 21)]
+    model = ir.from_proto(helper.make_model(graph, opset_imports=opsets, ir_version=10))
+    for name, value in model.graph.initializers.items():  # protobuf would copy them many times
+        value.const_value = ir.Tensor(weights[name], name=name)
+        value.shape = ir.Shape(weights[name].shape)
+    return model
 
 
 def floats(*shape: int) -> np.ndarray:
@@ -58,7 +62,7 @@ def floats(*shape: int) -> np.ndarray:
     )
 
 
-def two_heads(heavy_layers: int) -> onnx.ModelProto:
+def two_heads(heavy_layers: int) -> ir.Model:
     """Equal layers: one of the trunk, one of the head `light`, and the rest in the head `heavy`."""
     chain = ["trunk", *(f"deep{i}" for i in range(heavy_layers - 1)), "heavy"][: heavy_layers + 1]
     layers = [("x", "trunk"), ("trunk", "light"), *pairwise(chain)]
@@ -83,14 +87,14 @@ def unused_head() -> Iterator[Figure]:
 
 
 def sparse() -> Iterator[Figure]:
-    """A step that looks up 1,024 rows of 64 numbers."""
+    """A step that looks up 1,024 rows of 16 numbers."""
     ids = helper.make_tensor_value_info("ids", onnx.TensorProto.INT64, ["batch"])
     lookup = [helper.make_node("Gather", ["table", "ids"], ["y"])]
-    rng, target = np.random.default_rng(0), floats(1024, 64)
+    rng, target = np.random.default_rng(0), floats(1024, 16)
     for optimizer in (ortgrad.optim.SGD(lr=0.1), ortgrad.optim.SparseAdam()):
         calls = []
         for rows in (1_000_000, 10_000):
-            model = make_model(lookup, ids, ["y"], {"table": floats(rows, 64)})
+            model = make_model(lookup, ids, ["y"], {"table": floats(rows, 16)})
             trainer = ortgrad.Trainer(model, "mse", optimizer, device="cpu")
             batches = iter(rng.integers(rows, size=(300, 1024)))  # new rows, which are not cached
             calls.append(lambda t=trainer, b=batches: t.step({"ids": next(b), "target": target}))

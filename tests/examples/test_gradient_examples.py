@@ -6,9 +6,9 @@ from examples import forces, physics_informed, straight_through
 pytestmark = pytest.mark.slow
 
 
-def test_only_the_straight_through_estimator_learns():
-    plain, estimated = straight_through.main()
-    assert plain < 0.3 and estimated > 0.9
+def test_a_layer_learns_through_rounding():
+    before, after = straight_through.main()
+    assert before < 0.3 and after > 0.9
 
 
 def test_grad_cam_points_at_the_digit(tmp_path):
