@@ -14,7 +14,7 @@ from models.handmade import layer_weights
 
 DAMPING, FREQUENCY, DURATION = 0.3, 2.0, 4.0
 
-# u = 1 + t² f(t) meets both initial conditions, whatever the network f is.
+# u = 1 + tanh(t)² f(t) meets both initial conditions, whatever the network f is.
 NETWORK = """
 <ir_version: 10, opset_import: ["" : 21]>
 spring (float[n, 1] t) => (float[n, 1] u) <float one = {1}> {
@@ -23,8 +23,9 @@ spring (float[n, 1] t) => (float[n, 1] u) <float one = {1}> {
     c = Gemm<transB = 1>(b, "fc2.weight", "fc2.bias")
     d = Tanh(c)
     f = Gemm<transB = 1>(d, "fc3.weight", "fc3.bias")
-    t2 = Mul(t, t)
-    change = Mul(t2, f)
+    ramp = Tanh(t)
+    gate = Mul(ramp, ramp)
+    change = Mul(gate, f)
     u = Add(one, change)
 }"""
 
