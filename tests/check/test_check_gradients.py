@@ -148,9 +148,11 @@ def test_what_cannot_be_checked_is_refused(body, options, message):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "operator"), [("resnet_inference", "Add"), ("bert", "Add")])
-def test_real_architectures_with_made_up_inputs(name, operator):
+@pytest.mark.parametrize("name", ["resnet_inference", "gpt2"])
+def test_real_architectures_with_made_up_inputs(name):
     path = ARCHITECTURES[name].export("torchscript")
-    assert check_gradients(path, threads=1)
-    rules = {operator: ortgrad.Rule(lambda ctx, dy: (1.01 * dy, 1.01 * dy), broadcasts=True)}
-    assert check_gradients(path, rules=rules, threads=1, raise_on_failure=False).status == "failed"
+    first = check_gradients(path, threads=1).findings[0]
+    assert (first.status, first.precision) == ("passed", "float32")
+    rules = {"Add": ortgrad.Rule(lambda ctx, dy: (1.001 * dy, 1.001 * dy), broadcasts=True)}
+    with pytest.raises(GradientCheckError, match="failed"):
+        check_gradients(path, wrt=first.wrt, rules=rules, threads=1)
