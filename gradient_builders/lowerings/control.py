@@ -9,6 +9,7 @@ from gradient_builders.core import (
     cond,
     constant,
     full,
+    loop,
     lowering,
     op,
     replay,
@@ -29,6 +30,23 @@ def known_branch(
     if condition.value is None:
         return None
     return replay(then_branch if condition.value.item() else else_branch, [], exact=True)
+
+
+@lowering("Loop", when="read")
+def scalar_condition(
+    ctx: NodeContext, *inputs: Tensor | None, body: Body
+) -> Sequence[Tensor] | None:
+    """A condition may be a vector of one, but bodies are traced with a scalar."""
+    condition = ctx.optional(1)
+    if not any(x is not None and x.spec.shape for x in (condition, body.outputs[0])):
+        return None
+
+    def step(*formals: Tensor) -> list[Tensor]:
+        going, *results = replay(body, formals, exact=True)
+        return [going.reshape([]), *results]
+
+    first = None if condition is None else condition.reshape([])
+    return loop(step, ctx.optional(0), first, [x for x in inputs[2:] if x is not None])
 
 
 @lowering("Loop")

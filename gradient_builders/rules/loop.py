@@ -3,10 +3,11 @@
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 
-from gradient_builders.core import Body, Context, Tensor, constant, gradient, loop, op, scalar
+import onnx_ir as ir
+
+from gradient_builders.core import Body, Context, Tensor, cond, constant, gradient, loop, op, scalar
 from gradient_builders.core.pullback import Pullback, random_nodes
 from gradient_builders.core.sequences import empty, extended, plus, zero
-from gradient_builders.errors import OrtgradError
 
 
 @gradient("Loop", materialize_grads=False)
@@ -64,15 +65,10 @@ class _Record:
     """Keeps `tensors` from every iteration: stacked where they have one shape, else in a sequence.
 
     There are no sequences of sequences. So a sequence adds all its elements to its tape, and
-    stacks where they are.
+    stacks where they are. An optional tensor is kept as a sequence of at most one.
     """
 
     def __init__(self, tensors: Sequence[Tensor], step: Pullback) -> None:
-        if optional := [x for x in tensors if x.spec.kind == "other"]:
-            raise OrtgradError(
-                f"The backward pass would need {optional[0].spec} from every iteration. "
-                "Export the model with a tensor in place of this optional value."
-            )
         self.tensors = tensors
         self.taped = [x for x in tensors if not step.is_steady(x)]
         self._stacked = [x for x in tensors if step.is_steady(x)]
@@ -83,10 +79,11 @@ class _Record:
         """The tapes after this iteration, and the slices to stack."""
         longer, slices = [], [values[x] for x in self._stacked]
         for x, tape in zip(self.taped, tapes, strict=True):
-            if x.spec.kind == "sequence":
-                length = op.SequenceLength(values[x])
+            if x.spec.kind != "tensor":
+                elements = values[x] if x.spec.kind == "sequence" else _as_sequence(values[x])
+                length = op.SequenceLength(elements)
                 slices += [op.SequenceLength(tape), length]
-                longer.append(_copied(values[x], constant(0), length, tape))
+                longer.append(_copied(elements, constant(0), length, tape))
             else:
                 longer.append(op.SequenceInsert(tape, values[x]))
         return longer, slices
@@ -97,8 +94,9 @@ class _Record:
         slices = (op.Gather(stack, iteration) for stack in stacks)
         values = {x: next(slices) for x in self._stacked}
         for x, tape in zip(self.taped, tapes, strict=True):
-            if x.spec.kind == "sequence":
-                values[x] = _copied(tape, next(slices), next(slices), empty(x.dtype))
+            if x.spec.kind != "tensor":
+                elements = _copied(tape, next(slices), next(slices), empty(x.dtype))
+                values[x] = elements if x.spec.kind == "sequence" else _as_optional(elements)
             else:
                 values[x] = op.SequenceAt(tape, iteration)
         return values
@@ -106,6 +104,23 @@ class _Record:
 
 def _copied(source: Tensor, start: Tensor, count: Tensor, onto: Tensor) -> Tensor:
     return extended([onto], count, lambda i: [op.SequenceAt(source, start + i)])[0]
+
+
+def _as_sequence(optional: Tensor) -> Tensor:
+    return cond(
+        op.OptionalHasElement(optional),
+        lambda: [op.SequenceConstruct(op.OptionalGetElement(optional))],
+        lambda: [empty(optional.dtype)],
+    )[0]
+
+
+def _as_optional(sequence: Tensor) -> Tensor:
+    kind = ir.AttrTypeProto("type", ir.TypeAndShape(ir.TensorType(sequence.dtype), None))
+    return cond(
+        op.SequenceLength(sequence) > 0,
+        lambda: [op.Optional(op.SequenceAt(sequence, 0))],
+        lambda: [op.Optional(type=kind)],
+    )[0]
 
 
 def _take(tensors: Iterator[Tensor], count: int) -> list[Tensor]:

@@ -61,6 +61,11 @@ NESTED_LOOPS = """g () => (y) <int64 one = {1}> {
         }>
     }>
 }"""
+VECTOR_CONDITION = """g () => (y) {
+    y = Loop(n, c, h) <body = b (int64[1] i, bool[1] go, s) => (bool[1] on, next) {
+        on = Identity(go) next = Sin(s)
+    }>
+}"""
 NO_STATE = """g () => (y) {
     y = Loop(n, "") <body = b (int64 i, bool go) => (bool on, out) {
         on = Identity(go) row = Gather<axis = -1>(x, i) out = Sin(row)
@@ -124,6 +129,7 @@ SAMPLES = [
     Sample.text("Loop", GROWING, n=np.array(2), h=floats(1, 2), w=ROW),
     Sample.text("Loop", SWAPPING, n=np.array(3), h=ROW, w=OTHER),
     Sample.text("Loop", NESTED_LOOPS, n=np.array(3), h=ROW, w=OTHER),
+    Sample.text("Loop", VECTOR_CONDITION, n=np.array([2]), c=np.array([True]), h=ROW, order=1),
     Sample.text("Loop", NO_STATE, n=np.array(2), x=floats(2, 3)),
     Sample.text("Scan", SCAN % "", h=H, xs=XS, w=W, v=ROW),
     Sample.text(

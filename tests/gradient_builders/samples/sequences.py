@@ -56,6 +56,16 @@ MAYBE = """g () => (y) {
     y = If(has) <then_branch = u () => (r) { e = OptionalGetElement(o) r = Sin(e) },
                  else_branch = v () => (s) { s = Cos(a) }>
 }"""
+NOTHING_YET = """g () => (float[?] y) {
+    none = Optional<type = float[2]>()
+    o = Loop(n, "", none) <body = b (int64 i, bool go, s) => (bool on, next) {
+        on = Identity(go) has = OptionalHasElement(s)
+        v = If(has) <then_branch = t () => (p) { e = OptionalGetElement(s) p = Mul(e, x) },
+                     else_branch = f () => (q) { q = Sin(x) }>
+        next = Optional(v)
+    }>
+    y = OptionalGetElement(o)
+}"""
 
 SAMPLES = [
     Sample.text("SequenceAt", PICK % "<axis = 1, keepdims = 0>(x)", x=X, at=np.array(-1)),
@@ -96,4 +106,5 @@ SAMPLES = [
     Sample.text("SequenceMap", MAP, x=X, sizes=np.array(2), w=ROW),
     Sample.text("Optional", OPTIONAL, x=ROW),
     *(Sample.text("Optional", MAYBE, c=c, a=ROW, b=OTHER) for c in (YES, NO)),
+    Sample.text("Optional", NOTHING_YET, n=np.array(3), x=ROW, order=1),
 ]
