@@ -1,10 +1,11 @@
 """Running what `ortgrad.training` builds.
 
+trainer      the public `Trainer`, with `arrays` for parameters and gradients by name
+feeding      what the model and its loss ask of a batch
 backend      the one way from a graph to a session
-state        the buffers that last from step to step
-engine       a step: the gradient run, then the check and the update run (`updater`)
-trainer      the public `Trainer`
-fit          the loop over epochs, with `callbacks`
-checkpoint   all of the state, in one file
+state        all that lasts from step to step; `checkpoint` puts it in a file
+engine       a step: the gradient run, then `updater`'s check and update, or `accumulator`
+inference    evaluation and prediction
+fit          the loop over epochs, with `progress` and `signals`
 convert      a step that runs without ortgrad
 """

@@ -1,5 +1,6 @@
 """From graphs to sessions, and running them on the trainer's buffers."""
 
+import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -7,7 +8,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from gradient_builders.core import Target
+import numpy as np
+import onnx_ir as ir
+
+from gradient_builders.core import Node, Rewriter, Target, Tensor, weight
 from ortgrad.files import StrPath
 from ortgrad.graph.graph import Graph
 from ortgrad.runtime import Binding, Buffer, Device, Session, channel_block
@@ -18,6 +22,7 @@ from ortgrad.training.optimizer import check_count
 # On the CPU, the chunks of a weight, its gradient and its moments stay in the cache through all
 # passes of an update. On a GPU, chunks only bound the memory for intermediate results.
 _CHUNK = {"cpu": 1 << 16, "cuda": 1 << 24}
+_MANY_ZEROS = 1 << 20
 _CHUNKS_PER_THREAD = 2  # fewer do not repay waking it
 
 
@@ -52,6 +57,8 @@ class Backend:
         options = {"threads": self.threads, "custom_ops": self.custom_ops, **options}
         if recomputation:  # the runtime would merge the copies with their originals
             options["disabled_optimizers"] = ["CommonSubexpressionElimination"]
+        if self.target == "cpu":
+            graph = graph.rewritten(Rewriter(visit=_unwritten_zeros, exact=True))
         model = finished(graph, self.target, recomputation)
         return Session(model, self.device, file_order=True, **options)
 
@@ -72,6 +79,20 @@ class Backend:
 
     def close(self) -> None:
         self.pool.shutdown()
+
+
+def _unwritten_zeros(node: Node, _original: Node) -> list[Tensor] | None:
+    """An embedding's gradient starts from zeros, which the runtime would fold and keep for good.
+
+    Pages that are never written take no memory, and the session reads a weight where it lies.
+    """
+    if node.op_type != "Expand" or node.inputs[0] is None:
+        return None
+    fill, y = node.inputs[0].value, node.outputs[0]
+    sizes = [n if isinstance(n, int) else 0 for n in y.spec.shape or ()]
+    if fill is None or fill.any() or math.prod(sizes) < _MANY_ZEROS:
+        return None
+    return [weight("zeros", ir.Tensor(np.zeros(sizes, y.dtype.numpy())))]
 
 
 class Program:

@@ -117,7 +117,7 @@ class Engine:
         names = {node.name for node in self._task.model.nodes} | {"loss"}
         by_owner: defaultdict[str, float] = defaultdict(float)
         for name, seconds in profile.by_node.items():
-            by_owner[owner(name, names) or "(other)"] += seconds
+            by_owner[owner(name.removeprefix("fused "), names) or "(other)"] += seconds
         by_operator, by_node = (
             dict(sorted((times | update).items(), key=lambda item: -item[1]))
             for times in (profile.by_operator, by_owner)

@@ -153,6 +153,15 @@ def test_plain_sgd_takes_an_embeddings_rows_with_the_same_result():
     assert_same(sparse.gradients(token_batch(9)), dense.gradients(token_batch(9)))
 
 
+def test_a_large_embedding_gets_a_whole_gradient_afresh_in_each_step():
+    small, large = (trainer(embedding(size), "mse", optim.SGD(0.01, 0.9)) for size in (12, 2**18))
+    start = large.parameters["table"]
+    small.parameters["table"] = start[:12]
+    for seed in range(3):
+        assert large.step(token_batch(seed)) == small.step(token_batch(seed))
+    np.testing.assert_array_equal(large.parameters["table"][8:], start[8:])
+
+
 def test_negative_and_positive_indices_of_one_row_are_added():
     text = """g (int64[N] ids) => (float[N, 1] y) {
         one = Constant<value_int=1>() earlier = Sub(ids, one) y = Gather(table, earlier)}"""
@@ -273,3 +282,13 @@ def test_ids_and_labels_out_of_range_are_refused():
         )
     with pytest.raises(OrtgradError, match="0 to 9"):
         trainer().step({**DATA, "target": DATA["target"] + 5})
+
+
+def test_a_loss_can_hold_a_gradient_and_need_no_target():
+    def slope_of_three(y, x):
+        return (ortgrad.grad(y, x) - 3) ** 2
+
+    model = parse("g (float[N, 1] x) => (float[N, 1] y) {y = MatMul(x, w)}", w=np.ones((1, 1), "f"))
+    made, batch = trainer(model, slope_of_three, optim.SGD(0.25)), {"x": np.ones((2, 1))}
+    assert made.step(batch) == 4
+    assert made.evaluate(batch) == {"loss": 1}
