@@ -96,7 +96,7 @@ def _resized(ctx: Context, rows: Tensor, position: int, **changes: Any) -> Tenso
         others = 1 if attrs["axes"] else 3
         region = vector([*[0] * others, own(roi), *[1] * others, own(roi, len(_axes(ctx)))], FLOAT)
     images = op.Expand(rows.cast(FLOAT).unsqueeze([1, 2]), [count, 1, height, length])
-    resized = op.Resize(images, region, *targets, **attrs).slice(2, 0, 1)
+    resized: Tensor = op.Resize(images, region, *targets, **attrs).slice(2, 0, 1)
     return resized.reshape([count, y.size(_axes(ctx)[position])])
 
 
