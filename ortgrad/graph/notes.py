@@ -51,7 +51,7 @@ def exporter_notes(graph: Graph) -> list[str]:
 def copies(graph: Graph, *, exactly: bool) -> list[Copy]:
     """Matrices equal to an embedding, or to its transpose. Unless `exactly`, a sample decides."""
     assert graph.source is not None
-    by_sizes = defaultdict(dict[str, ir.TensorProtocol])
+    by_sizes: defaultdict[object, dict[str, ir.TensorProtocol]] = defaultdict(dict)
     for name, x in graph.weights.items():
         if x.is_float and x.rank == 2 and x.data is not None and x.data.size:
             by_sizes[x.dtype, frozenset(x.shape)][name] = x.data

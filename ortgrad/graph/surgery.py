@@ -33,7 +33,7 @@ def is_standard(node: ir.Node | None, *op_types: str) -> bool:
 def stored(value: ir.Value | None) -> ir.TensorProtocol | None:
     """The contents of an initializer or of a Constant node."""
     if value is None or value.is_initializer():
-        return value and value.const_value
+        return None if value is None else value.const_value
     node = value.producer()
     attribute = node.attributes.get("value") if node and is_standard(node, "Constant") else None
     return attribute.as_tensor() if attribute and not attribute.is_ref() else None

@@ -3,6 +3,8 @@
 ONNX's checker is not used: it copies the weights, and refuses exports that the runtime runs.
 """
 
+from typing import Any
+
 import onnx
 import onnx_ir as ir
 
@@ -28,7 +30,8 @@ def validate(model: ir.Model) -> None:
     if not all(isinstance(text, str) for text in texts):
         raise damaged("The model's name or metadata is not UTF-8")
     check_structure(model)
-    for owner in (model, *model.functions.values()):
+    owners: list[ir.Model | ir.Function] = [model, *model.functions.values()]
+    for owner in owners:
         imports = {**model.opset_imports, **owner.opset_imports}
         opsets = {canonical_domain(domain): version for domain, version in imports.items()}
         _check_opset(opsets.get(""))
@@ -37,7 +40,7 @@ def validate(model: ir.Model) -> None:
                 _check_node(node, opsets)
     for graph in all_graphs(model):
         _check_names(graph)
-    for owner in (model, *model.functions.values()):
+    for owner in owners:
         try:
             owner.graph.sort()
         except ValueError as error:
@@ -83,7 +86,7 @@ def _check_node(node: ir.Node, opsets: dict[str, int]) -> None:
     if is_standard(node, "Constant") and len(node.attributes) != 1:
         raise damaged(f"{label} does not hold exactly one value")
     # Other domains' schemas change between releases of the runtime, so only ONNX's are believed.
-    schema = None if domain else schemas.find(node.op_type, "", opsets[""])
+    schema: Any = None if domain else schemas.find(node.op_type, "", opsets[""])
     if schema is None:
         return
     if not schema.min_input <= len(node.inputs) <= schema.max_input:

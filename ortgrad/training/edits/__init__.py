@@ -95,7 +95,7 @@ def load_edited(
         logger.warning("No matrix is stored twice, so there is nothing to tie.")
     graph = with_empty_caches(_tie(graph, tied))
     for note in [] if lora else exporter_notes(graph):
-        logger.info("%s", note)
+        logger.warning("%s", note)
     return _Edited(**vars(graph), head=head, lora=lora, branches=branches, tied=tied)
 
 

@@ -73,7 +73,7 @@ def _layer(node: ir.Node) -> Layer | None:
     if node.attributes.get_int("transB"):
         shape = shape[::-1]
     if node.op_type in _ON_INTEGERS:
-        quantizer = x and x.producer()
+        quantizer = None if x is None else x.producer()
         is_dynamic = is_standard(quantizer, "DynamicQuantizeLinear")
         x = quantizer.inputs[0] if quantizer and is_dynamic else None
     result = _rescaled(y) if node.op_type.endswith("Integer") else y
