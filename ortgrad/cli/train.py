@@ -134,6 +134,12 @@ def train(
         repeatable("--recompute", "auto|GLOB", "Nodes to run again, which saves memory."),
     ] = None,
     device: options.Device = "auto",
+    tf32: Annotated[
+        bool, option("--tf32/--no-tf32", None, "Let CUDA round float32 products. On by default.")
+    ] = True,
+    cuda_graph: Annotated[
+        bool, option("--cuda-graph", None, "Record the step once, and replay it.")
+    ] = False,
     threads: Annotated[int | None, option("--threads", "N", "By default, one per core.")] = None,
     custom_ops: options.CustomOps = None,
     profile: Annotated[
@@ -171,6 +177,8 @@ def train(
         accumulate=accumulate,
         recompute="auto" if recompute == ["auto"] else recompute,
         device=device,
+        tf32=tf32,
+        cuda_graph=cuda_graph,
         threads=threads,
         custom_ops=custom_ops or (),
         profile=profile,

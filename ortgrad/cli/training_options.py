@@ -102,6 +102,10 @@ class Goal:
     dropout: Annotated[
         bool | None, option("--dropout/--no-dropout", None, "By default, as exported.")
     ] = None
+    precision: Annotated[
+        str,
+        option("--precision", "NAME", "fp32 (the default), or mixed: fp16 or bf16."),
+    ] = "fp32"
     random_seed: Annotated[
         int, option("--random-seed", "N", "For the data's order, dropout and new weights.")
     ] = 0
@@ -116,6 +120,7 @@ class Goal:
             "materialize_grads": self.materialize_grads,
             "batch_norm": self.batch_norm,
             "dropout": self.dropout,
+            "precision": self.precision,
             "random_seed": self.random_seed,
         }
 

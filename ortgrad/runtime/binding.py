@@ -16,8 +16,10 @@ if TYPE_CHECKING:
 class Binding:
     """A session's inputs and outputs, tied to buffers. `Session.bind` makes one."""
 
-    def __init__(self, session: Session, outputs: Mapping[str, Buffer | None]) -> None:
-        self._session = session
+    def __init__(
+        self, session: Session, outputs: Mapping[str, Buffer | None], *, records: bool
+    ) -> None:
+        self._session, self._records = session, records
         self._native = session.native.io_binding()._iobinding
         self._execute = session.native._sess.run_with_iobinding
         self._device = session.device.native
@@ -62,7 +64,7 @@ class Binding:
             results = self._echo() if self._echoed else {}
             if self._session.on_cuda:
                 self._native.synchronize_inputs()  # another library may still be writing them
-                if self._session.cuda_graph and not self._replays:
+                if self._records and not self._replays:
                     self._record()
             if self._computes:
                 self._execute(self._native, self._options)

@@ -122,12 +122,21 @@ class Session:
         results = self.bind(inputs, dict.fromkeys(names)).run()
         return {name: results[name] for name in names}
 
-    def bind(self, inputs: Mapping[str, Any], outputs: Mapping[str, Buffer | None]) -> Binding:
-        """Tie inputs and outputs to memory. An output bound to None gets new memory on each run."""
+    def bind(
+        self,
+        inputs: Mapping[str, Any],
+        outputs: Mapping[str, Buffer | None],
+        *,
+        replay: bool = True,
+    ) -> Binding:
+        """Tie inputs and outputs to memory. An output bound to None gets new memory on each run.
+
+        Without `replay`, it makes no CUDA graph even if the session would.
+        """
         for name in self._output_names(outputs):
             if (buffer := outputs[name]) is not None:
                 self._check(name, buffer, self.outputs[name])
-        binding = Binding(self, outputs)
+        binding = Binding(self, outputs, records=replay and self.cuda_graph)
         binding.bind_inputs(inputs)
         return binding
 

@@ -1,5 +1,6 @@
 """From graphs to sessions, and running them on the trainer's buffers."""
 
+import logging
 import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,19 +12,22 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from gradient_builders.core import Node, Rewriter, Target, Tensor, weight
+from gradient_builders.core import DataType, Node, Rewriter, Target, Tensor, weight
 from ortgrad.files import StrPath
 from ortgrad.graph.graph import Graph
-from ortgrad.runtime import Binding, Buffer, Device, Session, channel_block
+from ortgrad.runtime import CPU, Binding, Buffer, Device, Session, as_buffer, channel_block
 from ortgrad.runtime.device import CPU_PROVIDER
 from ortgrad.training.finish import Recomputation, finished
 from ortgrad.training.optimizer import check_count
+
+logger = logging.getLogger("ortgrad")
 
 # On the CPU, the chunks of a weight, its gradient and its moments stay in the cache through all
 # passes of an update. On a GPU, chunks only bound the memory for intermediate results.
 _CHUNK = {"cpu": 1 << 16, "cuda": 1 << 24}
 _MANY_ZEROS = 1 << 20
 _CHUNKS_PER_THREAD = 2  # fewer do not repay waking it
+_MOST_CUDA_GRAPHS = 16  # each is kept for good
 
 
 @dataclass
@@ -33,6 +37,7 @@ class Backend:
     device: Device
     threads: int | None = None
     custom_ops: Sequence[StrPath] = field(default_factory=list)
+    cuda_graph: bool = False
 
     def __post_init__(self) -> None:
         if self.threads is not None:
@@ -51,7 +56,11 @@ class Backend:
         return channel_block() if alone else 0
 
     def session(
-        self, graph: Graph, recomputation: Recomputation | None = None, **options: Any
+        self,
+        graph: Graph,
+        recomputation: Recomputation | None = None,
+        half: DataType | None = None,
+        **options: Any,
     ) -> Session:
         """Every graph that a trainer runs comes through here. Unread inputs are dropped."""
         options = {"threads": self.threads, "custom_ops": self.custom_ops, **options}
@@ -59,7 +68,7 @@ class Backend:
             options["disabled_optimizers"] = ["CommonSubexpressionElimination"]
         if self.target == "cpu":
             graph = graph.rewritten(Rewriter(visit=_unwritten_zeros, exact=True))
-        model = finished(graph, self.target, recomputation)
+        model = finished(graph, self.target, recomputation, half=half)
         return Session(model, self.device, file_order=True, **options)
 
     def in_place(self, graph: Graph) -> Session:
@@ -95,31 +104,49 @@ def _unwritten_zeros(node: Node, _original: Node) -> list[Tensor] | None:
     return [weight("zeros", ir.Tensor(np.zeros(sizes, y.dtype.numpy())))]
 
 
+_Feed = tuple[Binding, dict[str, Buffer]]
+"""A binding, and the buffers that a batch is copied into."""
+
+
 class Program:
     """A session that is tied to buffers, and takes its other inputs from each batch."""
 
     def __init__(
         self, session: Session, buffers: Mapping[str, Buffer], outputs: Mapping[str, Buffer | None]
     ) -> None:
-        self.session = session
-        self._binding = session.bind(
-            {n: buffers[n] for n in session.inputs if n in buffers}, outputs
-        )
+        self.session, self._outputs = session, outputs
+        self._tied = {name: buffers[name] for name in session.inputs if name in buffers}
         self._fed = [name for name in session.inputs if name not in buffers]
-        self._staged: dict[str, Buffer] = {}
+        self._plain: _Feed = session.bind(self._tied, outputs, replay=False), {}
+        self._replayed: dict[object, _Feed] = {}
 
     def run(self, batch: Mapping[str, Any]) -> dict[str, Buffer]:
         """Returns the outputs that have no buffer. Copying a batch costs less than binding it."""
-        for name in self._fed:
-            value, staged = batch[name], self._staged.get(name)
-            if staged is None or staged.shape != value.shape:
-                dtype = self.session.inputs[name]
-                assert dtype is not None
-                staged = Buffer.empty(value.shape, dtype, self.session.device)
-                self._binding.bind_inputs({name: staged})
-                self._staged[name] = staged
-            staged.copy_from(value)
-        return self._binding.run()
+        values = [x if isinstance(x := batch[n], np.ndarray) else as_buffer(x) for n in self._fed]
+        binding, staged = self._replay_for(values) if self.session.cuda_graph else self._plain
+        for name, value in zip(self._fed, values, strict=True):
+            buffer = staged.get(name)
+            if buffer is None or buffer.shape != value.shape:
+                buffer = staged[name] = self._staging(name, value.shape)
+                binding.bind_inputs({name: buffer})
+            buffer.copy_from(value)
+        return binding.run()
+
+    def _replay_for(self, values: Sequence[Any]) -> _Feed:
+        """A CUDA graph holds addresses and sizes, so each shape of batch has its own."""
+        shapes = tuple(value.shape for value in values)
+        if shapes not in self._replayed and len(self._replayed) < _MOST_CUDA_GRAPHS:
+            self._replayed[shapes] = self.session.bind(self._tied, self._outputs), {}
+            if len(self._replayed) == _MOST_CUDA_GRAPHS:
+                logger.warning("Batches of any further shape will run without a CUDA graph.")
+        return self._replayed.get(shapes, self._plain)
+
+    def _staging(self, name: str, shape: Sequence[int]) -> Buffer:
+        session, dtype = self.session, self.session.inputs[name]
+        assert dtype is not None
+        return Buffer.empty(
+            shape, dtype, CPU if session.reads_in_place(name, CPU) else session.device
+        )
 
 
 class Sweep:

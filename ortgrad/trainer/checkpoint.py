@@ -19,6 +19,7 @@ from ortgrad.graph.surgery import all_nodes
 from ortgrad.trainer.progress import Progress, Report
 from ortgrad.trainer.state import State
 from ortgrad.trainer.tensor_files import open_tensors, write_tensors
+from ortgrad.training.precision import LossScale
 
 VERSION = 1
 _FORMAT = "ortgrad.checkpoint"
@@ -59,7 +60,9 @@ def load(path: StrPath, state: State) -> DataOptions:
 
         state.learning_rate = record["learning_rate"]
         for name, buffer in buffers.items():
-            buffer.copy_from(file.get_tensor(name))
+            buffer.copy_from(
+                file.get_tensor(name) if name in names else state.loss_scale_defaults[name]
+            )
         state.best = {name: file.get_tensor(key) for name, key in best.items()}
     state.steps, state.pending = record["steps"], record["pending"]
     state.seed, state.progress = record["random_seed"], progress
@@ -109,7 +112,8 @@ def _misfit(record: Any, shapes: Mapping[str, tuple[int, ...]], state: State) ->
             f"was made with the optimizer {quoted(record['optimizer'])}, not "
             f"{quoted(_optimizer(state))}. Give that one, or export its weights and start anew."
         )
-    if differing := sorted(shapes.keys() ^ ours.keys()):
+    optional = {task.unique(LossScale.NAME), task.unique(LossScale.COUNT_NAME)}  # any precision
+    if differing := sorted((shapes.keys() ^ ours.keys()) - optional):
         return (
             f"has another state: it and this trainer disagree on {listing(differing)}. Give the "
             "optimizer settings, batch_norm and accumulate that it was made with."

@@ -53,7 +53,7 @@ def convert(
     """Write `step.onnx`, `eval.onnx` and `state.safetensors`, which train in any ONNX runtime.
 
     `device` only chooses between equivalent forms. `options` are those of `Trainer` that say what
-    to train: from `output` to `dropout`, and `random_seed`.
+    to train: from `output` to `precision`, and `random_seed`.
     """
     if device not in ("cpu", "cuda"):
         raise OrtgradError(f'Unknown device {quoted(device)}. Use "cpu" or "cuda".')
@@ -81,7 +81,12 @@ def convert(
     }
     evaluation = replace(evaluation, outputs={**evaluation.outputs, **predictions})
     models = [
-        finished(replace(built.graph, metadata=metadata), device, keep_inputs=built.graph.inputs),
+        finished(
+            replace(built.graph, metadata=metadata),
+            device,
+            half=task.half,
+            keep_inputs=built.graph.inputs,
+        ),
         finished(
             replace(evaluation, metadata=metadata),
             device,

@@ -11,12 +11,14 @@ from typing import Any
 import numpy as np
 
 from gradient_builders.core import Array
+from gradient_builders.errors import OrtgradError
 from ortgrad.runtime import Buffer, Profile
 from ortgrad.trainer.accumulator import Accumulator
 from ortgrad.trainer.backend import Backend, Program
 from ortgrad.trainer.state import Staged, State
 from ortgrad.trainer.updater import RowBuffers, Updater
 from ortgrad.training.finish import owner
+from ortgrad.training.precision import LossScale
 
 UPDATE = "(update)"
 """In a profile, the check and the update together."""
@@ -29,12 +31,20 @@ class Engine:
 
     Attributes:
         loss, weight, rate: Of the batch that was last applied.
+        overflowed: Whether that batch was skipped for a loss scale that has now been lowered.
     """
 
     def __init__(self, state: State, backend: Backend, *, profile: bool = False) -> None:
         self.state, self.backend = state, backend
         self._step, self._task = step, task = state.step, state.step.task
         self.loss = self.weight = self.rate = self._update_seconds = 0.0
+
+        self.overflowed = False
+        if backend.cuda_graph and step.sparse:
+            raise OrtgradError(
+                "A CUDA graph cannot replay a sparse update, whose size changes with each batch. "
+                "Use Adam, or turn cuda_graph off."
+            )
 
         self.updater = Updater(state, backend)
         state.add({name: task.shapes[name] for name in step.unreached})
@@ -68,6 +78,10 @@ class Engine:
             state.end_schedule_at(None)
             self._has_open_schedule = False
         self.loss, self.weight, squared_norm, self.rate = self.updater.check(self._rows)
+        is_scale_suspect = computed and math.isfinite(self.loss) and not math.isfinite(squared_norm)
+        self.overflowed = is_scale_suspect and state.loss_scale > LossScale.LEAST
+        if computed:
+            self.updater.loss_scale.commit()
         if not (math.isfinite(self.loss) and math.isfinite(squared_norm)):
             return False
         if computed:
@@ -135,7 +149,14 @@ class Engine:
         outputs |= {names.dense[name]: view for name, view in self.updater.gradients.items()}
         outputs |= {names.statistics[name]: view for name, view in self._statistics.next.items()}
         self._row_outputs = names.rows
-        session = self.backend.session(graph, self._step.recomputation(names), profile=profile)
+        replays = self.backend.cuda_graph and not padded  # the host reads the number of rows
+        session = self.backend.session(
+            graph,
+            self._step.recomputation(names),
+            self._task.half,
+            profile=profile,
+            cuda_graph=replays,
+        )
         return Program(session, self.state.buffers, outputs)
 
     def _as_rows(self, name: str, gradient: Array) -> tuple[Buffer, Buffer]:

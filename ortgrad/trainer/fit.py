@@ -155,7 +155,8 @@ class Loop:
             epoch=self._progress.epoch,
             start=self._progress.position,
         )
-        yield from batches if self._data.in_memory else prefetch(batches)
+        shares_cores = self._data.in_memory and self._state.device.kind == "cpu"
+        yield from batches if shares_cores else prefetch(batches)
 
     def _train_batch(self, batch: Batch) -> None:
         engine, progress = self._engine, self._progress
@@ -168,6 +169,10 @@ class Loop:
             progress.weight_sum += engine.weight
             progress.taken += 1
             progress.skipped_in_a_row = 0
+            return
+        if engine.overflowed:  # that is how the scale is found, and no sign of divergence
+            message = "Skipped batch %d: a float16 gradient overflowed. The loss scale is now %g."
+            logger.warning(message, progress.batches, self._state.loss_scale)
             return
         progress.skipped += 1
         progress.skipped_in_a_row += 1

@@ -9,6 +9,7 @@ from gradient_builders.errors import OrtgradError
 from ortgrad.runtime import Buffer, Device
 from ortgrad.trainer.progress import Progress
 from ortgrad.training.optimizer import check_number
+from ortgrad.training.precision import LossScale
 from ortgrad.training.step import Step
 from ortgrad.training.update import TOTAL_STEPS, rate_name
 
@@ -57,6 +58,17 @@ class State:
     def scalar(self, name: str) -> Buffer:
         """One of the optimizer's."""
         return self.buffers[self.step.task.unique(name)]
+
+    @property
+    def loss_scale(self) -> float:
+        return float(self.scalar(LossScale.NAME).item()) if self.step.task.loss_scale else 1.0
+
+    @property
+    def loss_scale_defaults(self) -> dict[str, Array]:
+        """The loss scale's part of the state as it starts, which is nothing but under fp16."""
+        task = self.step.task
+        initial = task.loss_scale.initial if task.loss_scale else {}
+        return {task.unique(name): np.array(x) for name, x in initial.items()}
 
     @property
     def learning_rate(self) -> float:

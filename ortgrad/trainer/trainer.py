@@ -30,6 +30,7 @@ from ortgrad.trainer.state import State
 from ortgrad.training.edits import Head, LoRA, exported, save_adapter
 from ortgrad.training.losses import LossLike
 from ortgrad.training.modes import BatchNormMode
+from ortgrad.training.precision import Precision
 from ortgrad.training.step import Step
 from ortgrad.training.task import Task
 
@@ -55,11 +56,13 @@ class Trainer:
         tie, untie: Join weights that the file stores twice, or part those that it merged.
         batch_norm: "update", "frozen", or "auto" for the mode that each node was exported in.
         dropout: Whether Dropout nodes drop. By default, as each was exported.
+        precision: "fp16" or "bf16" for the products of a step. Weights stay in float32.
         accumulate: How many batches make one update.
         recompute: "auto", or globs of nodes, whose results are made again rather than kept.
         device: "cpu", "cuda", "cuda:N" or "auto".
         providers: ONNX Runtime's list of execution providers, to pass on.
         tf32: Whether CUDA may round the factors of float32 products.
+        cuda_graph: Record the forward and backward pass for each shape of batch, and replay it.
         threads: By default, one for each core.
         custom_ops: Compiled operator libraries that the model needs.
         random_seed: Decides the order of the data, dropout and new weights.
@@ -87,11 +90,13 @@ class Trainer:
         untie: bool = False,
         batch_norm: BatchNormMode = "auto",
         dropout: bool | None = None,
+        precision: Precision = "fp32",
         accumulate: int = 1,
         recompute: Literal["auto"] | Patterns | None = None,
         device: str = "auto",
         providers: Providers | None = None,
         tf32: bool = True,
+        cuda_graph: bool = False,
         threads: int | None = None,
         custom_ops: Sequence[StrPath] = (),
         random_seed: int = 0,
@@ -99,7 +104,7 @@ class Trainer:
     ) -> None:
         optimizer = as_optimizer(optimizer)
         backend = Backend(
-            choose_device(device, providers=providers, tf32=tf32), threads, custom_ops
+            choose_device(device, providers=providers, tf32=tf32), threads, custom_ops, cuda_graph
         )
         task = Task(
             model,
@@ -120,6 +125,7 @@ class Trainer:
             untie=untie,
             batch_norm=batch_norm,
             dropout=dropout,
+            precision=precision,
             random_seed=random_seed,
         )
         step = Step(task, optimizer, materialize_grads, accumulate, recompute)
@@ -155,6 +161,8 @@ class Trainer:
     def _apply(self) -> float:
         if not self._engine.apply():
             message = "Skipped a step, because its loss or a gradient is not finite."
+            if self._engine.overflowed:
+                message += " That is normal now and then in fp16: the loss scale has been halved."
             warnings.warn(message, RuntimeWarning, stacklevel=3)
         return self._engine.loss
 
@@ -183,6 +191,11 @@ class Trainer:
     @learning_rate.setter
     def learning_rate(self, rate: float) -> None:
         self._state.learning_rate = rate
+
+    @property
+    def loss_scale(self) -> float:
+        """What fp16 multiplies the loss by at present. In any other precision, 1."""
+        return self._state.loss_scale
 
     @property
     def steps(self) -> int:

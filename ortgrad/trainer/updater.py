@@ -36,6 +36,7 @@ class Updater:
     Attributes:
         flat: All dense gradients, and after them `loss`, `weight` and what `check` finds.
         gradients: Views of `flat`, by parameter.
+        loss_scale: Under fp16, what `check` has made of it. Otherwise empty.
     """
 
     def __init__(self, state: State, backend: Backend) -> None:
@@ -60,6 +61,7 @@ class Updater:
 
         results = {plan.squared_norm: squared_norm, plan.rate: rate}
         results |= {y: self._scalars.next[task.unique(n)] for n, y in plan.scalars.next.items()}
+        self.loss_scale = self._add_loss_scale(plan, results)
         self._cut: dict[Tensor, Tensor] = {}
         for x in _scalars_read(plan):
             self._cut[x] = self._input(
@@ -117,6 +119,16 @@ class Updater:
         for name, x in scalars.now.items():
             self._buffers[x] = self._state.scalar(name)
             self._buffers[x].copy_from(np.array(scalars.initial[name], self._state.dtype))
+        return staged
+
+    def _add_loss_scale(self, plan: UpdatePlan, results: dict[Tensor, Buffer]) -> Staged:
+        task, state = self._step.task, self._state
+        staged = Staged(state, dict.fromkeys(state.loss_scale_defaults, ()))
+        state.write(state.loss_scale_defaults)
+        if scale := task.loss_scale:
+            for name, y in scale.next(self._input(self.loss), plan.squared_norm).items():
+                self._buffers[scale.now[name]] = state.scalar(name)
+                results[y] = staged.next[task.unique(name)]
         return staged
 
     def _add_slots(self, formula: Formula, names: list[str]) -> dict[str, Buffer]:

@@ -6,12 +6,13 @@ from itertools import accumulate
 
 import onnx_ir as ir
 
-from gradient_builders.core import Node, Target, emitting, topological
+from gradient_builders.core import DataType, Node, Target, emitting, topological
 from ortgrad.autodiff.recompute import recomputing
 from ortgrad.autodiff.schedule import schedule
 from ortgrad.autodiff.simplify import simplifier
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.write import to_ir
+from ortgrad.training.precision import mixed_precision
 
 
 @dataclass(frozen=True)
@@ -25,14 +26,17 @@ def finished(
     target: Target,
     recomputation: Recomputation | None = None,
     *,
+    half: DataType | None = None,
     keep_inputs: Collection[str] = (),
 ) -> ir.Model:
     """The simplified model, with its nodes in the order in which they should run.
 
-    Inputs that nothing reads are dropped, but for `keep_inputs`.
+    Inputs that nothing reads are dropped, but for `keep_inputs`. `half` mixes precisions.
     """
     with emitting(target=target):
         graph = graph.rewritten(simplifier())
+        if half:
+            graph = graph.rewritten(mixed_precision(half)).rewritten(simplifier())
         if recomputation:
             graph = _recomputing(graph, recomputation)
     order = schedule(graph.outputs.values())

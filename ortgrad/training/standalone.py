@@ -22,7 +22,7 @@ class Carried:
 
 
 class Standalone:
-    """Where the loss or a gradient is not finite, each next tensor is the present one.
+    """Where the loss or a gradient is not finite, all state but the loss scale stays as it is.
 
     Attributes:
         graph: From the batch and the state to the loss and the next state.
@@ -65,6 +65,10 @@ class Standalone:
         for name, x in plan.scalars.now.items():
             following = plan.scalars.next.get(name, x)
             self._carry(task.unique(name), x, following, plan.scalars.initial[name])
+        if scale := task.loss_scale:
+            for name, y in scale.next(backward.loss, plan.squared_norm).items():
+                initial = np.array(scale.initial[name], np.float32)
+                self.state[task.unique(name)] = Carried(scale.now[name], y, initial)
         self._carry(task.draw_name, task.draw, task.draw + 1, 0)
         if any(task.seed in node.operands for node in topological([backward.loss])):
             self._carry(task.seed_name, task.seed, task.seed, task.random_seed)

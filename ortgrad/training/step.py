@@ -106,6 +106,8 @@ class Step:
 
     def _add(self, name: str, optimizer: Optimizer) -> None:
         weight, rows = self.task.state[name], self.backward.rows.get(name)
+        if self.task.target == "cuda" and not optimizer.pieces():
+            rows = None  # the result is the same, and counting rows would wait for the device
         if rows and optimizer.leaves_other_rows and self.accumulate == 1:
             self.sparse[name] = distinct(rows, weight)
         elif rows and optimizer.leaves_other_rows and optimizer.pieces():

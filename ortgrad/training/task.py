@@ -33,6 +33,7 @@ from ortgrad.training.edits import load_edited
 from ortgrad.training.losses import LossLike, Objective, attach
 from ortgrad.training.modes import BatchNormMode, inference_mode, training_mode
 from ortgrad.training.optimizer import check_count
+from ortgrad.training.precision import LossScale, Precision, half_type
 
 _LARGEST_LITERAL = 64  # elements; the frozen weights that are worth folding are scales and the like
 
@@ -56,6 +57,7 @@ class Task:
         model: The user's model, with any edits.
         dtype: Of all state: float32, or float64 if a weight is. Half-precision weights are trained
             as float32 copies, in which small updates are not rounded away.
+        half: The type that a step's products run in, under mixed precision.
         state: An input for each parameter and each running statistic.
         unique: Turns a name into one that the model does not use, the same one each time.
     """
@@ -76,13 +78,16 @@ class Task:
         node_rules: Rules | None = None,
         batch_norm: BatchNormMode = "auto",
         dropout: bool | None = None,
+        precision: Precision = "fp32",
         random_seed: int = 0,
         **edits: Any,
     ) -> None:
         """`Trainer` describes the options. `edits` are those of `load_edited`."""
         check_count("random_seed", random_seed, least=0)
         self.target, self.loss, self.random_seed = built_for, loss, int(random_seed)
-        self._block = block  # see `Site`
+        self.half = half_type(precision)
+        self.loss_scale = LossScale() if precision == "fp16" else None
+        self._block = 0 if self.half else block  # see `Site`
         self._rules = book = RuleBook(rules, node_rules)
         with emitting(target=built_for):
             self.model = model = load_edited(given, rules=book, random_seed=random_seed, **edits)
@@ -116,6 +121,10 @@ class Task:
 
         weights = {name: model.tensors[name] for name in (*self.parameters, *self.statistics)}
         is_wide = any(x.dtype == DataType.DOUBLE for x in weights.values())
+        if is_wide and self.half:
+            raise OrtgradError(
+                f"The model has float64 weights, which {precision} is not for. Leave out precision."
+            )
         self.dtype = DataType.DOUBLE if is_wide else DataType.FLOAT
         self.shapes = {name: tuple(map(int, x.shape)) for name, x in weights.items()}  # type: ignore[arg-type]
         self.state = {n: placeholder(Spec(self.dtype, x.shape), n) for n, x in weights.items()}
@@ -146,12 +155,12 @@ class Task:
     def differentiate(self, *, padded: bool = False) -> Backward:
         objective = self._attached(self._training, padded=True) if padded else self._objective
         with emitting(target=self.target, block=self._block):
-            lift = self._lifter()
+            lift, scale = self._lifter(), self.loss_scale
             stop = [self._training.tensors[name] for name in self._stop]
             loss, weight, *moved = lift([objective.loss, objective.weight, *self._moved.values()])
             derivative = differentiate(
                 [loss],
-                [constant(1, loss.dtype)],
+                [scale.factor.cast(loss.dtype) if scale else constant(1, loss.dtype)],
                 [self.state[name] for name in self.parameters],
                 stop=lift(stop),
                 keep=[weight, *moved],
@@ -160,16 +169,17 @@ class Task:
             loss, weight, *moved = (
                 derivative.forward[y].cast(self.dtype) for y in (loss, weight, *moved)
             )
-        grads = zip(self.parameters, derivative.grads, strict=True)
-        rows = zip(self.parameters, derivative.rows, strict=True)
-        return Backward(
-            {**self._inputs(objective), self.seed_name: self.seed, self.draw_name: self.draw},
-            loss,
-            weight,
-            {name: gradient for name, gradient in grads if gradient is not None},
-            {name: gradient for name, gradient in rows if gradient is not None},
-            dict(zip(self.statistics, moved, strict=True)),
-        )
+        found = list(zip(self.parameters, derivative.grads, derivative.rows, strict=True))
+        grads = {name: whole for name, whole, _ in found if whole is not None}
+        rows = {name: some for name, _, some in found if some is not None}
+        inputs = {**self._inputs(objective), self.seed_name: self.seed, self.draw_name: self.draw}
+        if scale:
+            inputs[self.unique(scale.NAME)] = scale.factor
+            with emitting(name=scale.NAME, internal=True):
+                grads = {name: scale.unscaled(gradient) for name, gradient in grads.items()}
+                rows = {n: Rows(r.indices, scale.unscaled(r.values)) for n, r in rows.items()}
+        statistics = dict(zip(self.statistics, moved, strict=True))
+        return Backward(inputs, loss, weight, grads, rows, statistics)
 
     def evaluation(self, *, padded: bool = False) -> tuple[Graph, dict[str, tuple[str, str]]]:
         """A graph in inference mode, and its outputs for each measure: a mean, and its weight."""
