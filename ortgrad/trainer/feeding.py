@@ -112,7 +112,30 @@ def _stored_classes(model: Graph) -> list[str] | None:
         classes = json.loads(model.metadata.get(CLASSES_KEY, "null"))
     except ValueError:
         return None
-    return classes if isinstance(classes, list) else None
+    return classes if isinstance(classes, list) else _own_labels(model)
+
+
+def _own_labels(model: Graph) -> list[str] | None:
+    """What a classifier that outputs a label, as scikit-learn's do, calls its columns."""
+    for output in model.outputs.values():
+        node = _origin(output).node
+        if node is None or node.op_type != "Gather":
+            continue
+        table, index = node.inputs
+        assert table is not None and index is not None
+        labels = table.spec.value if table.data is None else table.data.numpy()
+        picker = _origin(index).node
+        if labels is not None and labels.ndim == 1 and picker and picker.op_type == "ArgMax":
+            names = [x.decode() if isinstance(x, bytes) else str(x) for x in labels.tolist()]
+            return None if labels.tolist() == list(range(len(labels))) else names
+    return None
+
+
+def _origin(x: Tensor) -> Tensor:
+    """The tensor whose values `x` holds, perhaps in another type or shape."""
+    while x.node and x.node.op_type in _KEEP_VALUES and (source := x.node.inputs[0]) is not None:
+        x = source
+    return x
 
 
 def _field(name: str, x: Tensor, batch: dims.Dim | None, **details: Any) -> Field:
@@ -136,9 +159,8 @@ def _index_ranges(model: Graph) -> dict[Tensor, range]:
         if node.op_type != "Gather":
             continue
         table, ids = node.inputs
-        while ids is not None and ids.node and ids.node.op_type in _KEEP_VALUES:
-            ids = ids.node.inputs[0]
-        if table is not None and table.data is not None and ids is not None and not ids.is_float:
+        assert table is not None and ids is not None
+        if table.data is not None and not (ids := _origin(ids)).is_float:
             size = table.data.shape.numpy()[node.attr("axis")]
             sizes[ids] = min(size, sizes.get(ids, size))
     return {ids: range(size) for ids, size in sizes.items()}

@@ -315,6 +315,7 @@ class Trainer:
         """Write the user's own model with the new weights, adapters merged, in inference mode."""
         task = self._state.step.task
         model = exported(task.model, self._state.read(task.state, copy=False))
+        model.metadata_props.pop(CLASSES_KEY, None)  # a new head has made them wrong
         if self.classes:
             model.metadata_props[CLASSES_KEY] = json.dumps(self.classes)
         save(model, path)

@@ -1,0 +1,55 @@
+"""A label in the data must mean the column that the model means by it."""
+
+import numpy as np
+import onnx
+import pytest
+from skl2onnx import to_onnx
+from sklearn.linear_model import LogisticRegression
+from sklearn.neural_network import MLPClassifier
+
+import ortgrad
+from models import mlp
+
+X = np.random.default_rng(0).standard_normal((60, 3)).astype(np.float32)
+ESTIMATORS = {
+    "linear": LogisticRegression(),
+    "network": MLPClassifier((4,), solver="lbfgs", alpha=5, tol=0.1, random_state=0),
+}
+
+
+def table(path, x, labels):
+    rows = (",".join(map(str, [*row, label])) for row, label in zip(x, labels, strict=True))
+    path.write_text("\n".join(["a,b,c,target", *rows]))
+    return path
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "names"),
+    [
+        ("linear", ["ash", "elm", "oak"]),
+        ("linear", [1, 2, 3]),
+        ("linear", [-1, 1]),
+        ("network", ["ash", "elm", "oak"]),
+        ("network", [1, 2, 3]),
+    ],
+)
+def test_a_table_that_lacks_a_class_is_read_by_the_models_own_labels(kind, names, tmp_path):
+    columns = X[:, : len(names)].argmax(1)
+    labels = np.array(names)[columns]
+    estimator = ESTIMATORS[kind].fit(X, labels)
+    kept = columns != (len(names) - 1 if names[0] == 1 else 0)
+    expected = -np.log(estimator.predict_proba(X)[kept, columns[kept]]).mean()
+    with ortgrad.Trainer(to_onnx(estimator, X), threads=1) as trainer:
+        found = trainer.evaluate(table(tmp_path / "some.csv", X[kept], labels[kept]))
+        assert found["loss"] == pytest.approx(expected, rel=1e-4)
+        with pytest.raises(ortgrad.OrtgradError, match="not one of the classes"):
+            trainer.evaluate(table(tmp_path / "other.csv", X[:1], [7]))
+
+
+def test_a_new_head_drops_the_old_classes(tmp_path):
+    model = mlp.build()
+    onnx.helper.set_model_props(model, {"ortgrad.classes": '["cat", "dog"]'})
+    with ortgrad.Trainer(model, head=ortgrad.Head(3), threads=1) as trainer:
+        trainer.export(tmp_path / "new.onnx")
+    assert "ortgrad.classes" not in {x.key for x in onnx.load(tmp_path / "new.onnx").metadata_props}
