@@ -19,7 +19,11 @@ from ortgrad.trainer.trainer import Trainer
 __all__ = ["Callback", "JsonLog", "LossCurve", "Profiler", "ProgressBar", "Report", "TensorBoard"]
 
 
-class ProgressBar(Callback):
+class _Recorder(Callback):
+    on_every_rank = False
+
+
+class ProgressBar(_Recorder):
     """The epoch, the loss, the batches per second and the time left, on a terminal's stderr."""
 
     def on_start(self, trainer: Trainer, report: Report) -> None:
@@ -54,7 +58,7 @@ class ProgressBar(Callback):
         self._bar.stop()
 
 
-class JsonLog(Callback):
+class JsonLog(_Recorder):
     """A line of JSON for each epoch, and for every so many batches. A resumed run continues it."""
 
     def __init__(self, path: StrPath, every: int = 1) -> None:
@@ -102,7 +106,7 @@ class JsonLog(Callback):
             self._file.write(json.dumps(record | numbers).encode() + b"\n")
 
 
-class TensorBoard(Callback):
+class TensorBoard(_Recorder):
     """Scalars for TensorBoard, in a folder. Needs `ortgrad[tensorboard]`."""
 
     def __init__(self, folder: StrPath) -> None:
@@ -132,7 +136,7 @@ class TensorBoard(Callback):
                 self._writer.add_scalar(f"{section}/{name}", value, report.step)
 
 
-class LossCurve(Callback):
+class LossCurve(_Recorder):
     """A picture of the losses (.png, .svg or .pdf), drawn at the end. Needs `ortgrad[plot]`."""
 
     def __init__(self, path: StrPath) -> None:
@@ -165,7 +169,7 @@ class LossCurve(Callback):
             figure.savefig(temporary, format=self._format, dpi=120)
 
 
-class Profiler(Callback):
+class Profiler(_Recorder):
     """Ends the profiling of `Trainer(profile=True)` after some batches, and writes the trace.
 
     Attributes:

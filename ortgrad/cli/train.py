@@ -1,6 +1,8 @@
 """`ortgrad train`."""
 
 import contextlib
+import logging
+import os
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -145,12 +147,15 @@ def train(
     profile: Annotated[
         bool, option("--profile", None, "Time the first steps, and write a trace beside OUT.")
     ] = False,
+    rank_timeout: Annotated[
+        int, option("--rank-timeout", "SECONDS", "Under torchrun, the wait for a silent rank.")
+    ] = 600,
     config: Config = None,
     as_json: options.Json = False,
 ) -> None:
     """Train a model on data, and write the trained model.
 
-    The status is 1 if training diverges.
+    The status is 1 if training diverges. Under torchrun, all ranks train together.
 
     \b
     Example:
@@ -159,6 +164,10 @@ def train(
     from ortgrad import DivergedError, Trainer
     from ortgrad.callbacks import Profiler
 
+    distributed = "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
+    is_quiet = distributed and os.environ["RANK"] != "0"
+    if is_quiet:  # it would only repeat what rank 0 says
+        logging.getLogger("ortgrad").setLevel(logging.ERROR)
     fitting, data_options = run.arguments(out), reading.arguments()
     trace = out.parent / f"{out.stem}.trace.json" if profile else None
     _check_files(
@@ -181,7 +190,9 @@ def train(
         cuda_graph=cuda_graph,
         threads=threads,
         custom_ops=custom_ops or (),
-        profile=profile,
+        profile=profile and not is_quiet,
+        distributed=distributed,
+        rank_timeout=rank_timeout,
         **goal.arguments(),
         **edits.arguments(reading.count_classes),
     ) as trainer:
@@ -190,6 +201,8 @@ def train(
         except DivergedError as error:
             print(f"Error: {plain(error)}", file=sys.stderr)
             raise typer.Exit(1) from error
+        if is_quiet:
+            return
         trainer.export(out)
         if save_adapter:
             trainer.export_adapter(save_adapter)

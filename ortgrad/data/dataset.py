@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradient_builders.errors import OrtgradError
+from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.data.batch import BatchChecker, by_name, row_count
 from ortgrad.data.fields import Array, Field
 from ortgrad.data.options import DataOptions
@@ -177,6 +177,12 @@ class Stream(Dataset):
             raise OrtgradError(
                 "The loader shards its data, and so does ortgrad, which would drop rows. "
                 "Remove its DistributedSampler, and give every rank the same batches."
+            )
+        whole = [f.name for f in self._fields if not f.per_row and None in (f.shape or ())]
+        if ranks > 1 and whole:
+            raise OrtgradError(
+                f"A batch cannot be divided among ranks, because the first axis of "
+                f"{quoted(whole[0])} is not the batch. Give each rank its own batches with step."
             )
         for part in (self._source, sampler, getattr(self._source, "dataset", None)):
             if set_epoch := getattr(part, "set_epoch", None):

@@ -79,8 +79,7 @@ class Backend:
     def workers(self) -> int:
         if self.device.kind != "cpu":
             return 1
-        available = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None
-        return self.threads or min(available or os.cpu_count() or 1, 8)  # then memory is the limit
+        return self.threads or min(available_cores(), 8)  # then memory is the limit
 
     @cached_property
     def pool(self) -> ThreadPoolExecutor:
@@ -88,6 +87,10 @@ class Backend:
 
     def close(self) -> None:
         self.pool.shutdown()
+
+
+def available_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _unwritten_zeros(node: Node, _original: Node) -> list[Tensor] | None:

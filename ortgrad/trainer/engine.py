@@ -15,6 +15,7 @@ from gradient_builders.errors import OrtgradError
 from ortgrad.runtime import Buffer, Profile
 from ortgrad.trainer.accumulator import Accumulator
 from ortgrad.trainer.backend import Backend, Program
+from ortgrad.trainer.ranks import Ranks
 from ortgrad.trainer.state import Staged, State
 from ortgrad.trainer.updater import RowBuffers, Updater
 from ortgrad.training.finish import owner
@@ -33,6 +34,9 @@ class Engine:
         loss, weight, rate: Of the batch that was last applied.
         overflowed: Whether that batch was skipped for a loss scale that has now been lowered.
     """
+
+    ranks = Ranks()
+    _first_draw = 0  # of the numbers that decide dropout's masks
 
     def __init__(self, state: State, backend: Backend, *, profile: bool = False) -> None:
         self.state, self.backend = state, backend
@@ -63,7 +67,7 @@ class Engine:
         """The forward and the backward pass, on a batch from `Feeder.filled`. No state changes."""
         task, state, self._computed = self._task, self.state, False
         if self._is_random:
-            draw = state.steps * self._step.accumulate + state.pending
+            draw = self._first_draw + state.steps * self._step.accumulate + state.pending
             batch = {**batch, task.seed_name: np.array(state.seed), task.draw_name: np.array(draw)}
         results = (self._padded_program if task.rows_name in batch else self._program).run(batch)
         if self._row_outputs:

@@ -22,6 +22,7 @@ from ortgrad.data import (
 from ortgrad.data.batch import row_count
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import select
+from ortgrad.trainer.ranks import Ranks
 from ortgrad.training.losses.classification import CausalLM
 from ortgrad.training.optimizer import check_count
 from ortgrad.training.task import Task
@@ -70,9 +71,9 @@ class Feeder:
         padded, rows = pad_batch(arrays, self.fields)
         return arrays if rows == self.fixed_size else {**padded, self._rows_name: np.array(rows)}
 
-    def batch_size(self, wanted: int | None) -> int:
+    def batch_size(self, wanted: int | None, ranks: int) -> int:
         if wanted is None:
-            return self.fixed_size or _DEFAULT_BATCH_SIZE
+            return self.fixed_size * ranks if self.fixed_size else _DEFAULT_BATCH_SIZE
         check_count("batch_size", wanted)
         return wanted
 
@@ -88,8 +89,12 @@ class Feeder:
             data, fields if labelled else _unlabelled(fields), replace(self.options, **changes)
         )
 
-    def batches(self, data: Dataset, batch_size: int | None) -> Iterator[dict[str, Any]]:
-        return (self.filled(batch.arrays) for batch in data.batches(self.batch_size(batch_size)))
+    def batches(
+        self, data: Dataset, batch_size: int | None, ranks: Ranks
+    ) -> Iterator[dict[str, Any]]:
+        size = self.batch_size(batch_size, ranks.size)
+        shares = data.batches(size, rank=ranks.rank, ranks=ranks.size)
+        return (self.filled(share.arrays) for share in shares if share.rows)
 
     def input_batches(
         self, inputs: Any, batch_size: int | None, changes: Mapping[str, Any]
@@ -100,7 +105,7 @@ class Feeder:
             batch = BatchChecker(_unlabelled(self.batch_fields), any_rows=True)(inputs)
             if not self.fixed_size or row_count(batch, self.fields) <= self.fixed_size:
                 return [self.filled(batch)]
-        return self.batches(self.open(inputs, changes, labelled=False), batch_size)
+        return self.batches(self.open(inputs, changes, labelled=False), batch_size, Ranks())
 
 
 def _unlabelled(fields: list[Field]) -> list[Field]:

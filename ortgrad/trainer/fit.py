@@ -77,7 +77,10 @@ class Loop:
         self._data, self._validation, self._options = data, validation, options
         self._state = engine.state
         self._progress = progress = engine.state.progress
+        self._ranks = engine.ranks
+        self._callbacks = [c for c in options.callbacks if c.on_every_rank or not self._ranks.rank]
         self._stopped = False  # by a callback
+        self._signal = 0  # that some rank has received
         self._total_batches: int | None = None
         last_step = options.max_steps
         if (count := data.batch_count(options.batch_size)) is not None:
@@ -101,8 +104,9 @@ class Loop:
 
     def run(self) -> None:
         options, progress = self._options, self._progress
+        self._ranks.meet(self._plan())
         with deferred_signals() as self._signals, ExitStack() as ending:
-            for callback in options.callbacks:
+            for callback in self._callbacks:
                 callback.on_start(self._trainer, self._report(math.nan))
                 ending.callback(self._end, callback)
             if self._is_over() or self._state.steps >= (options.max_steps or math.inf):
@@ -112,13 +116,31 @@ class Loop:
                 progress.finished = False
                 going = self._train_epoch() and self._end_epoch()
             progress.finished = self._is_over()
-            if self._signals or options.checkpoint_every != 0:
+            self._must_stop("the end of fit")
+            if self._signal or options.checkpoint_every != 0:
                 self._save()
-            if self._signals and options.checkpoint is not None:
+            self._ranks.meet("the last checkpoint")  # a launcher ends all ranks when one exits
+            if self._signal and not self._signals:
+                self._signals.append(self._signal)
+            if self._signal and options.checkpoint is not None:
                 logger.warning("Stopped at step %d, and saved the checkpoint.", self._state.steps)
         if options.keep_best and self._state.best:
             self._state.write(self._state.best)
             logger.info("Kept the weights of epoch %d.", progress.best_epoch)
+
+    def _plan(self) -> str:
+        """What all ranks must have in common."""
+        names = "epochs", "batch_size", "shuffle", "max_steps", "monitor", "patience", "keep_best"
+        plan = {name: getattr(self._options, name) for name in names}
+        plan |= {"step": self._state.steps, "rows": self._data.rows}
+        return f"the start of fit ({', '.join(f'{name} {x}' for name, x in plan.items())})"
+
+    def _must_stop(self, place: str) -> bool:
+        """Whether a callback or a signal has said so, on any rank."""
+        signal = self._signals[0] if self._signals else 0
+        stops, signals = self._ranks.meet(place, self._stopped, signal)
+        self._stopped, self._signal = any(stops), int(max(signals))
+        return self._stopped or bool(self._signal)
 
     def _is_over(self) -> bool:
         progress, patience = self._progress, self._options.patience
@@ -131,17 +153,14 @@ class Loop:
         engine, options, progress = self._engine, self._options, self._progress
         with closing(self._batches()) as batches:
             for batch in batches:
-                if (
-                    self._stopped
-                    or self._signals
-                    or self._state.steps >= (options.max_steps or math.inf)
-                ):
+                must_stop = self._must_stop(f"the batch that ends at row {batch.position}")
+                if must_stop or self._state.steps >= (options.max_steps or math.inf):
                     return False
                 before = self._state.steps
                 self._train_batch(batch)
-                if options.callbacks:
+                if self._callbacks:
                     report = self._report(engine.loss)
-                    answers = [c.on_step(self._trainer, report) for c in options.callbacks]
+                    answers = [c.on_step(self._trainer, report) for c in self._callbacks]
                     self._stopped = any(answers)
                 self._save_if_due(before)
         if progress.skipped > progress.taken:
@@ -154,6 +173,8 @@ class Loop:
             seed=self._state.seed if self._options.shuffle else None,
             epoch=self._progress.epoch,
             start=self._progress.position,
+            rank=self._ranks.rank,
+            ranks=self._ranks.size,
         )
         shares_cores = self._data.in_memory and self._state.device.kind == "cpu"
         yield from batches if shares_cores else prefetch(batches)
@@ -204,11 +225,12 @@ class Loop:
         shown = {n: x for n, x in report.numbers().items() if n != "learning_rate"}
         summary = ", ".join(f"{name.replace('_', ' ')} {x:.4g}" for name, x in shown.items())
         logger.info("Epoch %d: %s", report.epoch, summary)
-        answers = [callback.on_epoch(self._trainer, report) for callback in options.callbacks]
+        answers = [callback.on_epoch(self._trainer, report) for callback in self._callbacks]
         if options.checkpoint_every is None and not progress.finished:
             self._save()
         self._save_if_due(before)
-        return not (self._stopped or any(answers))
+        self._stopped |= any(answers)
+        return not self._must_stop("the end of an epoch")
 
     def _judge(self, value: float) -> None:
         progress = self._progress

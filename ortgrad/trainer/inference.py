@@ -11,6 +11,7 @@ import numpy as np
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.runtime import Buffer, Session
 from ortgrad.trainer.backend import Backend
+from ortgrad.trainer.ranks import Ranks
 from ortgrad.training.task import Task
 
 
@@ -21,7 +22,7 @@ class Inference:
         self._task, self._backend, self._state = task, backend, state
         self._evaluators: dict[bool, tuple[Session, dict[str, tuple[str, str]]]] = {}
 
-    def evaluate(self, batches: Iterable[Mapping[str, Any]]) -> dict[str, float]:
+    def evaluate(self, batches: Iterable[Mapping[str, Any]], ranks: Ranks) -> dict[str, float]:
         """Each measure over all of the data, whatever the sizes of the batches."""
         sums: defaultdict[str, float] = defaultdict(float)
         weights: defaultdict[str, float] = defaultdict(float)
@@ -34,7 +35,11 @@ class Inference:
             for name, (mean, weight) in names.items():
                 sums[name] += float(results[mean]) * float(results[weight])
                 weights[name] += float(results[weight])
-        return {name: sums[name] / weights[name] if weights[name] else math.nan for name in sums}
+        measures = {}
+        for name in self._task.measures:
+            total, count = map(sum, ranks.meet("an evaluation", sums[name], weights[name]))
+            measures[name] = total / count if count else math.nan
+        return measures
 
     def predict(self, batches: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
         parts: defaultdict[str, list[Any]] = defaultdict(list)

@@ -36,7 +36,13 @@ class Report:
 
 
 class Callback:
-    """Override any of these. Returning True from `on_step` or `on_epoch` stops the run."""
+    """Override any of these. Returning True from `on_step` or `on_epoch` stops the run.
+
+    Attributes:
+        on_every_rank: In distributed training. Set it to False in one that only shows or writes.
+    """
+
+    on_every_rank = True
 
     def on_start(self, trainer: Trainer, report: Report) -> None:
         return None

@@ -17,7 +17,7 @@ def deferred_signals() -> Iterator[list[int]]:
     handlers = {n: h for n, h in handlers.items() if h not in (None, signal.SIG_IGN)}
 
     def act(number: int) -> None:
-        if not callable(handler := handlers[signal.Signals(number)]):
+        if not callable(handler := handlers.get(signal.Signals(number))):
             raise SystemExit(128 + number)
         handler(number, None)
 

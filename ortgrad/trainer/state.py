@@ -115,8 +115,8 @@ class Staged:
 
     def __init__(self, state: State, shapes: Shapes) -> None:
         self._now = state.add(shapes)
-        self._next, self.next = state.scratch(shapes)
+        self.flat, self.next = state.scratch(shapes)
 
     def commit(self) -> None:
         if self.next:
-            self._now.copy_from(self._next)
+            self._now.copy_from(self.flat)

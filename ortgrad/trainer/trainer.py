@@ -6,6 +6,7 @@ import json
 import logging
 import warnings
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -67,6 +68,8 @@ class Trainer:
         custom_ops: Compiled operator libraries that the model needs.
         random_seed: Decides the order of the data, dropout and new weights.
         profile: Time each node until `end_profiling`.
+        distributed: Train together with the other processes that `torchrun` has started.
+        rank_timeout: How many seconds to wait for one of those.
     """
 
     def __init__(
@@ -101,11 +104,19 @@ class Trainer:
         custom_ops: Sequence[StrPath] = (),
         random_seed: int = 0,
         profile: bool = False,
+        distributed: bool = False,
+        rank_timeout: int = 600,
     ) -> None:
         optimizer = as_optimizer(optimizer)
-        backend = Backend(
-            choose_device(device, providers=providers, tf32=tf32), threads, custom_ops, cuda_graph
-        )
+        if distributed:
+            from ortgrad.trainer.distributed import Group, GroupEngine, local_device, local_threads
+
+            chosen = local_device(device, providers, tf32)
+            threads = local_threads() if threads is None else threads
+            group = Group(chosen, rank_timeout)  # first, so that a later failure reaches the others
+        else:
+            chosen = choose_device(device, providers=providers, tf32=tf32)
+        backend = Backend(chosen, threads, custom_ops, cuda_graph)
         task = Task(
             model,
             loss,
@@ -131,7 +142,8 @@ class Trainer:
         step = Step(task, optimizer, materialize_grads, accumulate, recompute)
         self._feeder = Feeder(task)
         self._state = State(step, backend.device)
-        self._engine = Engine(self._state, backend, profile=profile)
+        engine = partial(GroupEngine, group=group, feeder=self._feeder) if distributed else Engine
+        self._engine: Engine = engine(self._state, backend, profile=profile)
         self._inference = Inference(task, backend, self._state.buffers)
 
     def __getattr__(self, name: str) -> Any:
@@ -203,6 +215,11 @@ class Trainer:
         return self._state.steps
 
     @property
+    def rank(self) -> int:
+        """This process's number in distributed training. Only rank 0 writes files."""
+        return self._engine.ranks.rank
+
+    @property
     def unreached(self) -> list[str]:
         """The parameters that are left alone, because the loss does not depend on them."""
         return list(self._state.step.unreached)
@@ -260,7 +277,7 @@ class Trainer:
         state, feeder = self._state, self._feeder
         options = FitOptions(
             epochs=epochs,
-            batch_size=feeder.batch_size(batch_size),
+            batch_size=feeder.batch_size(batch_size, self._engine.ranks.size),
             shuffle=shuffle,
             max_steps=max_steps,
             monitor=monitor,
@@ -284,7 +301,9 @@ class Trainer:
     def _resume(self, checkpoint: StrPath | None) -> bool:
         if checkpoint is None:
             raise OrtgradError("resume needs a file to go on from. Give checkpoint.")
-        if not Path(checkpoint).exists():
+        exists = Path(checkpoint).exists()
+        self._engine.ranks.meet(f"resuming {'from a' if exists else 'without a'} checkpoint")
+        if not exists:
             logger.warning("There is no %s yet, so the run starts afresh.", quoted(checkpoint))
             return False
         self.load_checkpoint(checkpoint)
@@ -296,7 +315,8 @@ class Trainer:
     ) -> dict[str, float]:
         """The loss and its metrics, such as "accuracy", over all of `data`, in inference mode."""
         rows = self._feeder.open(data, data_options)
-        return self._inference.evaluate(self._feeder.batches(rows, batch_size))
+        ranks = self._engine.ranks
+        return self._inference.evaluate(self._feeder.batches(rows, batch_size, ranks), ranks)
 
     def predict(
         self, inputs: Any, batch_size: int | None = None, **data_options: Any
@@ -305,14 +325,18 @@ class Trainer:
         return self._inference.predict(self._feeder.input_batches(inputs, batch_size, data_options))
 
     def save_checkpoint(self, path: StrPath) -> None:
-        checkpoints.save(path, self._state, self._feeder.options)
+        if not self.rank:
+            checkpoints.save(path, self._state, self._feeder.options)
 
     def load_checkpoint(self, path: StrPath) -> None:
+        self._engine.ranks.meet("load_checkpoint")  # rank 0 may still be writing it
         self._feeder.options = checkpoints.load(path, self._state)
         self._engine.forget_batch()
 
     def export(self, path: StrPath) -> None:
         """Write the user's own model with the new weights, adapters merged, in inference mode."""
+        if self.rank:
+            return
         task = self._state.step.task
         model = exported(task.model, self._state.read(task.state, copy=False))
         model.metadata_props.pop(CLASSES_KEY, None)  # a new head has made them wrong
@@ -323,7 +347,8 @@ class Trainer:
     def export_adapter(self, path: StrPath) -> None:
         """Write only the LoRA adapters and the new head. `lora=path` applies them again."""
         task = self._state.step.task
-        save_adapter(task.model, self._state.read(task.state, copy=False), path)
+        if not self.rank:
+            save_adapter(task.model, self._state.read(task.state, copy=False), path)
 
     def end_profiling(self) -> Profile:
         """Where the time of the steps went. The first, which allocates memory, is left out."""
@@ -333,6 +358,7 @@ class Trainer:
         """Give back the memory and the threads."""
         if "_engine" in vars(self):
             self._engine.backend.close()
+            self._engine.ranks.close()
             vars(self).clear()
             release_memory()
 

@@ -1,0 +1,213 @@
+"""Data-parallel training on torch.distributed. docs/distributed.md describes it.
+
+Every rank holds the whole state and makes the same update, from the same averaged gradients.
+Each transfer of tensors follows a `Group.meet`, whose message always has the same length. So
+ranks that are out of step get an error, where the transfer itself would crash or mix up data.
+"""
+
+import atexit
+import math
+import os
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+
+from gradient_builders.core import Array
+from gradient_builders.errors import OrtgradError
+from ortgrad.data.batch import row_count
+from ortgrad.runtime import Buffer, Device, Providers, choose_device
+from ortgrad.trainer.backend import Backend, available_cores
+from ortgrad.trainer.checkpoint import fingerprint
+from ortgrad.trainer.engine import Engine
+from ortgrad.trainer.feeding import Feeder
+from ortgrad.trainer.ranks import Ranks
+from ortgrad.trainer.state import State
+from ortgrad.training.optimizer import check_count
+
+try:
+    import torch
+    import torch.distributed as dist
+except ImportError as error:
+    raise OrtgradError(
+        'Distributed training needs PyTorch. Install it with: pip install "ortgrad[distributed]"'
+    ) from error
+
+_MESSAGE_LENGTH = 32
+_DRAWS_PER_RANK = 1 << 40
+_LAUNCH_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+
+
+def local_device(name: str, providers: Providers | None, tf32: bool) -> Device:
+    """Each rank on a machine takes a GPU of its own, unless it is told which."""
+    device = choose_device(name, providers=providers, tf32=tf32)
+    if device.kind == "cuda" and name in ("auto", "cuda") and "LOCAL_RANK" in os.environ:
+        return choose_device(f"cuda:{os.environ['LOCAL_RANK']}", providers=providers, tf32=tf32)
+    return device
+
+
+def local_threads() -> int:
+    return max(available_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1)
+
+
+class Group(Ranks):
+    """All processes of the job. Numbers travel by Gloo, and buffers on a GPU by NCCL."""
+
+    def __init__(self, device: Device, timeout: int) -> None:
+        check_count("rank_timeout", timeout)
+        self._timeout, limit = timeout, timedelta(seconds=timeout)
+        self._is_cuda = device.kind == "cuda"
+        if self._is_cuda and not (dist.is_nccl_available() and torch.cuda.is_available()):
+            raise OrtgradError(
+                "Distributed training on CUDA needs a PyTorch with CUDA and NCCL. Install one, "
+                'or use device="cpu".'
+            )
+        if not dist.is_initialized():
+            _join(limit)
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        with self._talking():
+            # Groups of our own keep our time limit, and stay clear of the user's messages.
+            self._host = self._device = dist.new_group(backend="gloo", timeout=limit)
+            if self._is_cuda:
+                torch.cuda.set_device(device.index)
+                self._device = dist.new_group(backend="nccl", timeout=limit)
+
+    def meet(self, place: str, *numbers: float) -> Sequence[Sequence[float]]:
+        table = np.zeros((_MESSAGE_LENGTH, self.size))
+        table[: 1 + len(numbers), self.rank] = zlib.crc32(place.encode()), *numbers
+        places, *columns = self._summed(table)[: 1 + len(numbers)].tolist()
+        if others := [rank for rank, code in enumerate(places) if code != places[self.rank]]:
+            raise OrtgradError(
+                f"The ranks disagree: rank {self.rank} is at {place}, and rank {others[0]} is not. "
+                "Make the same calls on every rank, with the same model, options and data, and "
+                "keep the checkpoint where all can read it."
+            )
+        return list(columns)
+
+    def union(self, indices: Array) -> Array:
+        """The sorted indices that any rank has."""
+        [counts] = self.meet("an embedding's rows", len(indices))
+        joined, start = np.zeros(int(sum(counts)), np.int64), int(sum(counts[: self.rank]))
+        joined[start : start + len(indices)] = indices
+        return np.unique(self._summed(joined))
+
+    def average(self, buffer: Buffer, share: float | None) -> None:
+        """In place, the sum of each rank's buffer times its share. With None, it is not read."""
+        with self._sharing(buffer) as tensor:
+            if share is None:
+                tensor.zero_()
+            else:
+                tensor.mul_(share)
+            dist.all_reduce(tensor, group=self._device)
+
+    def broadcast(self, buffer: Buffer) -> None:
+        with self._sharing(buffer) as tensor:
+            dist.broadcast(tensor, 0, group=self._device)
+
+    def close(self) -> None:
+        if dist.is_initialized():
+            for group in {self._host, self._device}:
+                dist.destroy_process_group(group)
+        del self._host, self._device  # closes the connections, so that nobody waits for us
+
+    def _summed(self, array: Array) -> Array:
+        with self._talking():
+            dist.all_reduce(torch.from_numpy(array), group=self._host)
+        return array
+
+    @contextmanager
+    def _sharing(self, buffer: Buffer) -> Iterator[torch.Tensor]:
+        with self._talking():
+            yield torch.from_dlpack(buffer)
+            if self._is_cuda:  # the runtime's stream does not wait for PyTorch's
+                torch.cuda.synchronize()
+
+    @contextmanager
+    def _talking(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            raise OrtgradError(
+                f"Rank {self.rank} lost contact with another rank, which has ended or was silent "
+                f"for {self._timeout} s (rank_timeout). See that rank's output, and start all "
+                "ranks again with resume to go on from the last checkpoint."
+            ) from error
+
+
+def _join(limit: timedelta) -> None:
+    if missing := [name for name in _LAUNCH_VARIABLES if name not in os.environ]:
+        raise OrtgradError(
+            f"Distributed training needs a launcher, and {', '.join(missing)} is not set. Start "
+            "the program with torchrun, or call torch.distributed.init_process_group first."
+        )
+    try:
+        dist.init_process_group("gloo", timeout=limit)
+    except (RuntimeError, ValueError) as error:
+        raise OrtgradError(
+            f"The ranks could not meet: {str(error).splitlines()[0]} See that all have started, "
+            "and check MASTER_ADDR and MASTER_PORT."
+        ) from error
+    atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+
+
+class GroupEngine(Engine):
+    """After `compute`, every rank holds the loss and the gradients of all ranks' rows together.
+
+    All that follows (the check, clipping, accumulation, the update) then needs no communication.
+    """
+
+    def __init__(
+        self, state: State, backend: Backend, group: Group, feeder: Feeder, **options: Any
+    ) -> None:
+        super().__init__(state, backend, **options)
+        self.ranks = self._group = group
+        self._fields = feeder.batch_fields
+        self._first_draw = group.rank * _DRAWS_PER_RANK
+
+        task, shapes = self._task, {name: b.shape for name, b in state.buffers.items()}
+        model = f"{fingerprint(task.model, task.state)}{shapes}{state.dtype}{[*self._step.sparse]}"
+        halves = divmod(state.seed, 1 << 32)  # a float64 cannot hold a whole one
+        high, low = group.meet(
+            f"a new trainer (model and state {zlib.crc32(model.encode()):08x}, "
+            f"accumulate {self._step.accumulate}, on {state.device.kind})",
+            *halves,
+        )
+        state.seed = int(high[0]) << 32 | int(low[0])
+        for buffer in state.buffers.values():
+            group.broadcast(buffer)
+
+    def compute(self, batch: Mapping[str, Any]) -> None:
+        state, updater, group = self.state, self.updater, self._group
+        rows = int(batch.get(self._task.rows_name, row_count(batch, self._fields)))
+        loss = weight = 0.0
+        if rows:
+            super().compute(batch)
+            loss, weight = updater.loss.item(), updater.weight.item()
+        self._computed = False
+        place = f"step {state.steps} with the learning rate {state.learning_rate}"
+        all_rows, total, loss_sum = map(sum, group.meet(place, rows, weight, loss * weight))
+        divisor = total or math.inf  # where no target counts, the loss and the gradients are zero
+        updater.loss.copy_from(np.array(loss_sum / divisor))
+        updater.weight.copy_from(np.array(total))
+        share = weight / divisor if rows else None
+        if self._step.dense:
+            group.average(updater.dense, share)
+        self._rows = {name: self._average_rows(name, share) for name in self._step.sparse}
+        if self._statistics.next:
+            group.average(self._statistics.flat, rows / all_rows if rows else None)
+        self._computed = True
+
+    def _average_rows(self, name: str, share: float | None) -> tuple[Buffer, Buffer]:
+        """Only the rows that some rank has read travel."""
+        state = self.state
+        own = np.zeros(0, np.int64) if share is None else self._rows[name][0].numpy()
+        union = self._group.union(own)
+        values = Buffer.zeros([len(union), *self._task.shapes[name][1:]], state.dtype, state.device)
+        if len(own):
+            places = torch.from_numpy(np.searchsorted(union, own))
+            torch.from_dlpack(values)[places] = torch.from_dlpack(self._rows[name][1])
+        self._group.average(values, share)
+        return Buffer.from_numpy(union, state.device), values

@@ -1,0 +1,226 @@
+"""What each of two processes runs, in the folder that test_distributed.py gives them.
+
+Starting them takes seconds, so they go through all scenarios and note how each one ended.
+"""
+
+import json
+import os
+import signal
+import traceback
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from models import mlp
+from ortgrad import OrtgradError, optim
+from ortgrad.callbacks import Callback, JsonLog
+from ortgrad.runtime import CPU
+from tests.trainer.common import (
+    assert_same,
+    embedding,
+    fixed_batch,
+    mlp_by_hand,
+    rows,
+    stateful,
+    stored,
+    token_batch,
+    trainer,
+)
+
+RANK = int(os.environ.get("RANK", 0))
+DATA = mlp.data(15)  # in batches of 7: shares of 4 and 3, and at the end of 1 and 0
+SCENARIOS = []
+
+
+def scenario(function):
+    SCENARIOS.append(function)
+    return function
+
+
+def together(*arguments, **options):
+    return trainer(*arguments, distributed=True, rank_timeout=300, **options)
+
+
+def fitted_alike(options, data, **fitting):
+    """Both ranks end with what one process does."""
+    with together(**options) as made, trainer(**options) as alone:
+        for ours, theirs in zip(made.fit(data, **fitting), alone.fit(data, **fitting), strict=True):
+            assert ours.step == theirs.step
+            assert ours.numbers() == pytest.approx(theirs.numbers(), rel=1e-4)
+        assert_same(made.parameters, alone.parameters, 1e-5)
+        return made.history
+
+
+def on_both(array):
+    import torch
+
+    gathered = [torch.tensor(array), torch.tensor(array)]
+    torch.distributed.all_gather(gathered, torch.tensor(array))
+    return [x.numpy() for x in gathered]
+
+
+class OnRankOne(Callback):
+    def __init__(self, step, action):
+        self._step, self._action = step, action
+
+    def on_step(self, trainer, report):
+        return trainer.rank == 1 and report.step == self._step and self._action()
+
+
+@scenario
+def steps_start_from_rank_zeros_weights_and_descend_the_joint_batch():
+    made = together(mlp.build(seed=RANK), optimizer=optim.SGD(0.1))
+    weights = stored(mlp.build(seed=0))
+    for cut in (4, 7, 1):
+        _, loss, gradients = mlp_by_hand(weights, rows(DATA, 0, 8))
+        own = rows(DATA, cut, 8) if RANK else rows(DATA, 0, cut)
+        assert_same(made.gradients(own), gradients, 1e-5)
+        assert made.step(own) == pytest.approx(loss, rel=1e-5)
+        weights = {name: weights[name] - 0.1 * gradients[name] for name in weights}
+    assert_same(made.parameters, weights, 1e-5)
+    np.testing.assert_array_equal(*on_both(made.parameters["fc1.weight"]))
+
+    logits, loss, _ = mlp_by_hand(weights, DATA)
+    accuracy = np.mean(logits.argmax(1) == DATA["target"])
+    assert made.evaluate(DATA, 7) == pytest.approx({"loss": loss, "accuracy": accuracy}, rel=1e-4)
+    assert made.evaluate(rows(DATA, 0, 1)).keys() == {"loss", "accuracy"}
+    assert_same(made.predict(DATA["x"], 7), {"logits": logits}, 1e-4)
+
+
+@scenario
+def accumulation_clipping_and_ignored_targets():
+    data = {**DATA, "target": np.where(np.arange(15) // 4 == 1, -100, DATA["target"])}
+    options = {"optimizer": optim.SGD(0.1, momentum=0.9, clip_norm=0.5), "accumulate": 2}
+    fitted_alike(options, data, epochs=2, batch_size=7, shuffle=False, validation=DATA)
+    fitted_alike(options, [rows(data, 0, 5), rows(data, 4, 8), rows(data, 8, 9)], epochs=2)
+
+
+@scenario
+def a_fixed_batch_size_is_each_ranks():
+    made, alone = together(fixed_batch(6), optimizer="sgd"), trainer(optimizer="sgd")
+    made.fit(DATA), alone.fit(DATA, batch_size=12)
+    assert_same(made.parameters, alone.parameters, 1e-6)
+
+
+@scenario
+def embedding_rows():
+    batches = [token_batch(0), rows(token_batch(1), 0, 1), token_batch(2)]
+    options = {"model": embedding(), "loss": "mse", "optimizer": optim.SGD(0.1, clip_norm=1.0)}
+    fitted_alike(options, batches, epochs=2)
+    fitted_alike(options | {"optimizer": optim.SparseAdam(0.1), "train": "table"}, batches)
+
+
+@scenario
+def running_statistics_are_averaged_by_rows():
+    made, start = together(stateful(), optimizer=optim.SGD(0.0)), stored(stateful())
+    made.fit([rows(DATA, 0, 7), rows(DATA, 7, 10), rows(DATA, 10, 11)])
+    h, mean = DATA["x"] @ start["w1"], start["mean"]
+    for batch in (h[:7], h[7:10], h[10:11]):
+        mean = 0.9 * mean + 0.1 * batch.mean(0)
+    first, second = on_both(made.predict(DATA["x"])["logits"])
+    assert np.isfinite(first).all() and np.array_equal(first, second)
+    made.export("stateful.onnx")
+    if RANK == 0:
+        np.testing.assert_allclose(stored("stateful.onnx")["mean"], mean, atol=1e-6)
+
+
+@scenario
+def each_rank_drops_other_elements():
+    options = {"model": stateful(), "batch_norm": "frozen"}
+    joint = together(**options, random_seed=5 + RANK).step(DATA)
+    assert joint != pytest.approx(trainer(**options, random_seed=5).step(DATA), rel=1e-3)
+    assert together(**options, random_seed=5).step(DATA) == joint
+
+
+@scenario
+def all_skip_a_step_that_is_not_finite_on_one():
+    made = together()
+    with pytest.warns(RuntimeWarning, match="not finite"):
+        made.step({**DATA, "x": np.full_like(DATA["x"], 3e38 * RANK)})
+    assert made.steps == 0
+    assert_same(made.parameters, stored(mlp.build()))
+    assert np.isfinite(made.step(DATA)) and made.steps == 1
+
+
+@scenario
+def all_stop_early_together():
+    wrong = {**DATA, "target": (DATA["target"] + 1) % 10}
+    fitting = {"epochs": 9, "batch_size": 7, "validation": wrong, "patience": 2, "keep_best": True}
+    assert len(fitted_alike({"optimizer": optim.SGD(0.1)}, DATA, **fitting)) < 9
+    made = together()
+    made.fit(DATA, 9, 7, callbacks=[OnRankOne(2, lambda: True)])
+    assert made.steps == 2
+
+
+@scenario
+def a_signal_to_one_rank_saves_and_ends_both():
+    made = together()
+    for step, number, ending in [(2, signal.SIGINT, KeyboardInterrupt), (4, 15, SystemExit)]:
+        send = OnRankOne(step, lambda number=number: signal.raise_signal(number))
+        with pytest.raises(ending):
+            made.fit(DATA, 9, 7, callbacks=[send], checkpoint="signalled", checkpoint_every=0)
+        alone = trainer()
+        alone.load_checkpoint("signalled")
+        assert made.steps == alone.steps == step
+
+
+@scenario
+def only_rank_zero_writes():
+    made, folder = together(), Path(f"written{RANK}")
+    made.fit(DATA, checkpoint=folder / "a", callbacks=[JsonLog(folder / "b")])
+    made.export(folder / "c")
+    assert sorted(path.name for path in folder.glob("*")) == ([] if RANK else ["a", "b", "c"])
+    with pytest.raises(OrtgradError, match=r"ranks disagree.*resuming"):
+        made.fit(DATA, checkpoint=folder / "a", resume=True)
+
+
+@scenario
+def ranks_that_disagree_are_told():
+    with pytest.raises(OrtgradError, match=r"ranks disagree.*new trainer"):
+        together(mlp.build(seed=RANK), freeze="fc1.*")
+    made = together()
+    with pytest.raises(OrtgradError, match=f"ranks disagree.*batch_size {4 + RANK}"):
+        made.fit(DATA, batch_size=4 + RANK)
+    with pytest.raises(OrtgradError, match="ranks disagree"):
+        made.fit([DATA] * (1 + RANK))
+    with pytest.raises(OrtgradError, match="ranks disagree"):
+        made.evaluate(DATA) if RANK else made.step(DATA)
+    made.learning_rate = 0.1 + RANK
+    with pytest.raises(OrtgradError, match=r"ranks disagree.*learning rate"):
+        made.step(DATA)
+
+
+@scenario
+def a_silent_rank_is_given_up():
+    import torch
+
+    from ortgrad.trainer.distributed import Group
+
+    torch.distributed.barrier()
+    group = Group(CPU, timeout=8)
+    if RANK == 0:
+        with pytest.raises(OrtgradError, match="silent for 8 s"):
+            group.meet("nobody")
+    torch.distributed.barrier()
+
+
+def killed_in_the_second_epoch():
+    kill = OnRankOne(5, lambda: os.kill(os.getpid(), signal.SIGKILL))
+    made = together(optimizer=optim.SGD(0.1, momentum=0.9))
+    made.fit(DATA, 3, 7, callbacks=[kill], checkpoint="killed", checkpoint_every=2)
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    endings = {}
+    for run in SCENARIOS:
+        try:
+            run()
+            endings[run.__name__] = "passed"
+        except (Exception, pytest.fail.Exception):
+            endings[run.__name__] = traceback.format_exc()
+            break  # the ranks may be out of step from here on
+    Path(f"endings{RANK}.json").write_text(json.dumps(endings))
+    if set(endings.values()) == {"passed"}:
+        killed_in_the_second_epoch()
