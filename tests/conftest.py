@@ -5,8 +5,13 @@ import pytest
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # before anything imports the runtime
 
-# These need their own environment, which scripts/test-cuda makes.
-collect_ignore = [] if "CUDA_STAND_INS" in os.environ else ["cuda"]
+# Each of these folders needs what a script sets up: test-cuda, test-training and test-browser.
+_SET_BY_SCRIPT = {
+    "cuda": "CUDA_STAND_INS",
+    "ort_training": "ORTGRAD_TRAINING_WHEEL",
+    "browser": "ORTGRAD_BROWSER",
+}
+collect_ignore = [folder for folder, name in _SET_BY_SCRIPT.items() if name not in os.environ]
 
 
 def pytest_addoption(parser):
