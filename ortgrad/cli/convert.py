@@ -19,6 +19,10 @@ def convert(
     optimizing: Optimizing,
     edits: Edits,
     target: Annotated[str, option("--target", "NAME", "The label's input.")] = "target",
+    file_format: Annotated[
+        str,
+        option("--format", "KIND", "onnx (the default), or ort-training for its on-device API."),
+    ] = "onnx",
     device: options.Target = "cpu",
     config: Config = None,
     as_json: options.Json = False,
@@ -38,12 +42,14 @@ def convert(
         model,
         out,
         optimizer=optimizing.made(),
+        format=file_format,  # type: ignore[arg-type]
         device=options.target(device),
         target=target,
         **goal.arguments(),
         **edits.arguments(),
     )
     files = {"step": written.step, "evaluation": written.evaluation, "state": written.state}
+    files |= {"optimizer": written.optimizer} if written.optimizer else {}
     if as_json:
         print_json({"files": files, **written.names})
     else:

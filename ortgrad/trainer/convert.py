@@ -1,9 +1,10 @@
 """Training without ortgrad, and bringing the result back. See docs/file-formats.md."""
 
 import json
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -15,6 +16,8 @@ from ortgrad.graph.names import listing
 from ortgrad.graph.read import ModelLike
 from ortgrad.graph.save import check_destination, save
 from ortgrad.optim import Optimizer, as_optimizer
+from ortgrad.ort_training import checkpoint as on_device
+from ortgrad.ort_training.artifacts import FILES, write_artifacts
 from ortgrad.trainer import checkpoint
 from ortgrad.trainer.tensor_files import open_tensors, write_tensors
 from ortgrad.training.edits import exported, load_edited
@@ -27,6 +30,7 @@ from ortgrad.training.task import Task
 VERSION = 1
 STEP_KEY = "ortgrad.step"
 _MODEL_KEY = "ortgrad.model"
+_FILES = {"onnx": ("step.onnx", "eval.onnx", "state.safetensors"), "ort-training": FILES}
 _REMEDY = "Give the model, and the head, LoRA and tying options, that it was trained with."
 
 
@@ -38,6 +42,7 @@ class Converted:
     evaluation: Path
     state: Path
     names: dict[str, Any]
+    optimizer: Path | None = None  # in the format "ort-training"
 
 
 def convert(
@@ -46,22 +51,29 @@ def convert(
     loss: LossLike = "cross_entropy",
     optimizer: str | Optimizer = "adamw",
     *,
+    format: Literal["onnx", "ort-training"] = "onnx",
     device: Target = "cpu",
     materialize_grads: bool = False,
     **options: Any,
 ) -> Converted:
     """Write `step.onnx`, `eval.onnx` and `state.safetensors`, which train in any ONNX runtime.
 
+    The format "ort-training" is the four files of onnxruntime-training's on-device API instead.
     `device` only chooses between equivalent forms. `options` are those of `Trainer` that say what
     to train: from `output` to `precision`, and `random_seed`.
     """
     if device not in ("cpu", "cuda"):
         raise OrtgradError(f'Unknown device {quoted(device)}. Use "cpu" or "cuda".')
-    paths = [Path(folder, name) for name in ("step.onnx", "eval.onnx", "state.safetensors")]
+    if format not in _FILES:
+        raise OrtgradError(f"Unknown format {quoted(format)}. Use {listing(_FILES, 'or')}.")
+    paths = [Path(folder, name) for name in _FILES[format]]
     for path in paths:
         check_destination(path, *[model] if isinstance(model, str | Path) else [])
     task = Task(model, loss, device, **options)
-    built = Standalone(Step(task, as_optimizer(optimizer), materialize_grads))
+    step = Step(task, as_optimizer(optimizer), materialize_grads)
+    if format == "ort-training":
+        return Converted(paths[0], paths[1], paths[2], write_artifacts(step, *paths), paths[3])
+    built = Standalone(step)
 
     evaluation, measures = task.evaluation()
     names = {
@@ -108,11 +120,17 @@ def export_state(model: ModelLike, state: StrPath, path: StrPath, **edits: Any) 
     """
     check_destination(path, state, *[model] if isinstance(model, str | Path) else [])
     graph = load_edited(model, **edits)
-    with open_tensors(state) as file:
-        trained_on = (file.metadata() or {}).get(_MODEL_KEY)
-        if checkpoint.is_checkpoint(file):
-            trained_on = checkpoint.verified_record(file, state)["model"]
-        weights = _weights_in(file, graph, quoted(state))
+    if on_device.is_checkpoint(state):
+        trained_on, arrays = None, on_device.Checkpoint.load(state).weights
+        shapes = {name: array.shape for name, array in arrays.items()}
+        weights = _weights_in(shapes, arrays.__getitem__, graph, quoted(state))
+    else:
+        with open_tensors(state) as file:
+            trained_on = (file.metadata() or {}).get(_MODEL_KEY)
+            if checkpoint.is_checkpoint(file):
+                trained_on = checkpoint.verified_record(file, state)["model"]
+            shapes = {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
+            weights = _weights_in(shapes, file.get_tensor, graph, quoted(state))
     if trained_on not in (None, checkpoint.fingerprint(graph, weights)):
         raise OrtgradError(
             f"{quoted(state)} is from another model: nodes or frozen weights differ. {_REMEDY}"
@@ -121,15 +139,16 @@ def export_state(model: ModelLike, state: StrPath, path: StrPath, **edits: Any) 
     return list(weights)
 
 
-def _weights_in(file: Any, graph: Graph, label: str) -> dict[str, Array]:
+def _weights_in(
+    stored: Mapping[str, Sequence[int]], get: Callable[[str], Array], graph: Graph, label: str
+) -> dict[str, Array]:
     """Other tools may drop the metadata, so the names must be enough to tell."""
-    known, stored = graph.weights, file.keys()
-    weights = {name: file.get_tensor(name) for name in stored if name in known}
+    known = graph.weights
+    weights = {name: get(name) for name in stored if name in known}
     strange = [
         name
-        for name in stored
-        if file.get_slice(name).get_shape()
-        and not (name in known or name.rpartition(".")[0] in known)
+        for name, shape in stored.items()
+        if shape and not (name in known or name.rpartition(".")[0] in known)
     ]
     if strange or not weights:
         raise OrtgradError(
