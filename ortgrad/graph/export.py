@@ -14,7 +14,11 @@ from ortgrad.graph.surgery import all_graphs, all_nodes, is_standard, remove_if_
 
 def with_weights(graph: Graph, weights: Mapping[str, Array]) -> ir.Model:
     """A copy of the model that `graph` was read from, with these weights, in inference mode."""
-    model = written_back(graph, weights)
+    return to_inference_mode(written_back(graph, weights))
+
+
+def to_inference_mode(model: ir.Model) -> ir.Model:
+    """Changes the model itself."""
     for node in all_nodes(model):
         if is_standard(node, "BatchNormalization"):
             _use_running_statistics(node)

@@ -45,6 +45,13 @@ def save(model: ir.Model, path: StrPath) -> None:
         file.unlink(missing_ok=True)
 
 
+def inline(model: ir.Model) -> onnx.ModelProto:
+    """One protobuf that holds all the weights, external ones too."""
+    model = model.clone()
+    map_tensors(model, _inline)
+    return to_proto(model)
+
+
 def check_destination(path: StrPath, *inputs: StrPath) -> None:
     """Refuse, before any work is done, a file that cannot be written or that is one of `inputs`."""
     path = Path(path)

@@ -1,0 +1,1 @@
+"""`onnxruntime.training` for a current runtime: change the imports. See docs/migration.md."""

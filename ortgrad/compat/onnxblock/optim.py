@@ -1,0 +1,37 @@
+"""The stock optimizers, with onnxruntime-training's defaults."""
+
+from dataclasses import dataclass
+
+import onnx
+
+from ortgrad.ort_training.optimizer import AdamWSettings, optimizer_model
+
+
+@dataclass
+class ClipGradNorm:
+    max_norm: float
+
+
+@dataclass
+class SGD:
+    clip_grad: ClipGradNorm | None = None
+
+    def to_model_proto(self) -> onnx.ModelProto:
+        return optimizer_model(None, self.clip_grad.max_norm if self.clip_grad else None)
+
+
+@dataclass
+class AdamW:
+    """In Hugging Face's form."""
+
+    bias_correction: bool = True
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-6
+    weight_decay: float = 0.0
+    clip_grad: ClipGradNorm | None = None
+
+    def to_model_proto(self) -> onnx.ModelProto:
+        settings = AdamWSettings(
+            *self.betas, self.eps, self.weight_decay, self.bias_correction, adam_mode=1
+        )
+        return optimizer_model(settings, self.clip_grad.max_norm if self.clip_grad else None)
