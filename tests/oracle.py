@@ -1,15 +1,21 @@
 """Finite differences of a model in a plain ONNX Runtime session, with no code of ortgrad's."""
 
+import os
+from contextlib import contextmanager
+
 import numpy as np
 import onnx
 import onnx.reference
 import onnxruntime as ort
+import pytest
 
 import ortgrad
 
 # The step of the five-point stencil, and the error allowed relative to the largest element.
 STEP = {np.float32: 2.0**-7, np.float64: 2.0**-10}
 TOLERANCE = {np.float32: 5e-4, np.float64: 1e-6}
+
+ON_OLDEST_RUNTIME = "ORTGRAD_TRAINING_WHEEL" in os.environ  # see scripts/test-training
 
 
 def session(model, optimize=True, device="cpu"):
@@ -22,10 +28,31 @@ def session(model, optimize=True, device="cpu"):
     provider = (
         "CPUExecutionProvider" if device == "cpu" else ("CUDAExecutionProvider", {"use_tf32": 0})
     )
-    loaded = ort.InferenceSession(model.SerializeToString(), options, providers=[provider])
+    with skipping_what_is_too_new(model):
+        loaded = ort.InferenceSession(model.SerializeToString(), options, providers=[provider])
     assert device == "cpu" or "CUDAExecutionProvider" in loaded.get_providers()
     names = [output.name for output in loaded.get_outputs()]
-    return lambda feed: dict(zip(names, loaded.run(None, feed), strict=True))
+
+    def run(feed):
+        with skipping_what_is_too_new(model):
+            return dict(zip(names, loaded.run(None, feed), strict=True))
+
+    return run
+
+
+@contextmanager
+def skipping_what_is_too_new(model):
+    """The one reason to leave out a test on the oldest runtime: it refuses the forward model.
+
+    A graph that ortgrad wrote is excused only for an opset above 21, which is the forward model's.
+    """
+    try:
+        yield
+    except Exception as error:
+        is_newer = any(opset.version > 21 for opset in model.opset_import)
+        if ON_OLDEST_RUNTIME and (model.producer_name != "ortgrad" or is_newer):
+            pytest.skip(f"onnxruntime {ort.__version__} refuses the forward model: {error}")
+        raise
 
 
 def reference_forward(model):

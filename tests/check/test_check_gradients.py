@@ -47,7 +47,8 @@ def test_it_catches_a_rule_whose_own_derivative_is_a_thousandth_off(precision, s
     def sine(ctx, dy):
         (x,) = ctx.inputs
         frozen = op.Floor(x * 2.0**40) / 2.0**40  # equal to x, with no derivative
-        return dy * op.Cos(x + 0.001 * (x - frozen))
+        half = op.Sin((x + 0.001 * (x - frozen)) / 2)  # the oldest runtime has no float64 Cos
+        return dy * (1 - 2 * half * half)
 
     model = unary(
         f"h = Sin(x)  s = Constant<value = float {{9}}>()  z = Add(h, s)  y = {LAST[precision]}(z)"

@@ -11,6 +11,7 @@ from onnxruntime.capi import onnxruntime_pybind11_state as errors
 import ortgrad
 from ortgrad.graph.normalize import load
 from tests.gradient_builders.sample import Fixed, Sample, Stored, floats
+from tests.oldest import forward_was_corrected_later
 from tests.oracle import assert_close, session
 
 TRIES = 60
@@ -86,7 +87,10 @@ def assert_adjoint(sample, dynamic, rng):
     if not y.size or not (np.abs(y) < 1e30).all():  # a window that holds nothing
         return False
     node, proved = model.graph.node[0], load(model).outputs["out0"].shape
-    assert all(n == m for n, m in zip(proved, y.shape, strict=True) if isinstance(n, int)), node
+    agree = all(n == m for n, m in zip(proved, y.shape, strict=True) if isinstance(n, int))
+    if not agree and forward_was_corrected_later(model, feed):
+        return False
+    assert agree, node
     dy = rng.standard_normal(y.shape, np.float32)
     results = session(built.model)(feed | {built.seeds["out0"]: dy})
     assert_close(results["out0"], y, 1e-5, str(node))

@@ -1,0 +1,34 @@
+"""Asking the current runtime about a forward model, while the tests run on the oldest."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from tests.oracle import ON_OLDEST_RUNTIME, session
+
+RUN = """
+import numpy, onnxruntime
+options = onnxruntime.SessionOptions()
+options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+session = onnxruntime.InferenceSession("model.onnx", options)
+numpy.savez("outputs.npz", *session.run(None, dict(numpy.load("feed.npz"))))
+"""
+
+
+def forward_was_corrected_later(model, feed):
+    """Whether this is the oldest runtime, and the current one gives other outputs."""
+    if not ON_OLDEST_RUNTIME:
+        return False
+    with tempfile.TemporaryDirectory() as folder:
+        onnx.save(model, Path(folder, "model.onnx"))
+        np.savez(Path(folder, "feed.npz"), **feed)
+        without_the_old_wheel = os.environ | {"PYTHONPATH": ""}
+        subprocess.check_call([sys.executable, "-c", RUN], cwd=folder, env=without_the_old_wheel)
+        with np.load(Path(folder, "outputs.npz")) as current:
+            pairs = zip(session(model, False)(feed).values(), current.values(), strict=True)
+            return not all(a.shape == b.shape and np.allclose(a, b, atol=1e-3) for a, b in pairs)
