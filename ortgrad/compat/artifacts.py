@@ -85,6 +85,7 @@ def _add_loss(
         result = loss(*(inputs or [output.name for output in model.graph.output]))
     names = [result] if isinstance(result, str) else result
     outputs = [description(model, name) for name in dict.fromkeys([*names, *extra])]
+    model.graph.value_info.extend(model.graph.output)  # their types, for a later export
     del model.graph.output[:]
     model.graph.output.extend(outputs)
 

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
@@ -17,7 +18,8 @@ from ortgrad.compat.api.state import CheckpointState, Parameter
 from ortgrad.files import StrPath
 from ortgrad.graph.names import listing, select
 from ortgrad.graph.read import read
-from ortgrad.graph.save import save
+from ortgrad.graph.save import inline, save
+from ortgrad.graph.serde import from_proto
 from ortgrad.graph.surgery import is_standard
 from ortgrad.ort_training.models import ACCUMULATOR
 
@@ -101,8 +103,8 @@ class Module:
         self, inference_model_uri: StrPath, graph_output_names: Sequence[str]
     ) -> None:
         """Write the evaluation model up to those tensors, with the present weights inside."""
-        model, weights = read(self._eval.path), self.state.checkpoint.weights
-        graph = model.graph
+        model = from_proto(onnx.shape_inference.infer_shapes(inline(read(self._eval.path))))
+        graph, weights = model.graph, self.state.checkpoint.weights
         values = {value.name or "": value for node in graph for value in node.outputs}
         names = select(graph_output_names, values, "tensor of the model", globs_over=())
         graph.outputs.clear()
