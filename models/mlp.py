@@ -26,3 +26,8 @@ def data(rows: int = 256, seed: int = 0) -> dict[str, np.ndarray]:
     target = rng.integers(10, size=rows)
     x = centres[target] + rng.standard_normal((rows, 64))
     return {"x": x.astype(np.float32), "target": target}
+
+
+if __name__ == "__main__":
+    onnx.save(build(), "model.onnx")
+    np.savez("data.npz", **data())

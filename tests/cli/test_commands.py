@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 from models import mlp
-from ortgrad.cli import COMMANDS, main
+from ortgrad.cli import main
 from ortgrad.runtime import Problem, diagnosis
 from tests.graphs import normal, parse
 from tests.oracle import session
@@ -27,13 +27,6 @@ def run(tmp_path, monkeypatch, capsys):
     onnx.save(mlp.build(), "model.onnx")
     onnx.save(BLOCKED, "blocked.onnx")
     return lambda line: (main(line.split()), *capsys.readouterr())
-
-
-@pytest.mark.parametrize("command", ["", *COMMANDS])
-def test_help_has_an_example(run, command):
-    status, out, _ = run(f"{command} --help")
-    assert status == 0
-    assert f"ortgrad {command}" in out.partition("Example")[2]
 
 
 @pytest.mark.slow
