@@ -1,11 +1,21 @@
-"""Differentiate and train exported ONNX models."""
+"""Differentiate and train exported ONNX models.
+
+docs/api.md lists the public names. Everything else is private, and may change in any release.
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
+__version__ = "0.1.0"
+
 # Names load on first use, so that `ortgrad --help` does not wait for onnx and its runtime.
 _HOMES = {
+    "Arrays": "ortgrad.trainer.arrays",
+    "Backward": "ortgrad.function.function",
+    "Context": "gradient_builders.core",
+    "Converted": "ortgrad.trainer.convert",
     "DivergedError": "ortgrad.trainer.fit",
+    "Finding": "ortgrad.check.report",
     "Function": "ortgrad.function.function",
     "GradientCheck": "ortgrad.check.report",
     "GradientCheckError": "ortgrad.check.report",
@@ -13,6 +23,7 @@ _HOMES = {
     "Head": "ortgrad.training.edits",
     "LoRA": "ortgrad.training.edits",
     "OrtgradError": "gradient_builders.errors",
+    "Profile": "ortgrad.runtime",
     "Rule": "gradient_builders.catalogue",
     "Tensor": "gradient_builders.core",
     "Trainer": "ortgrad.trainer.trainer",
@@ -35,6 +46,7 @@ _HOMES = {
 if TYPE_CHECKING:
     from gradient_builders.catalogue import Rule as Rule
     from gradient_builders.catalogue import register_gradient as register_gradient
+    from gradient_builders.core import Context as Context
     from gradient_builders.core import Tensor as Tensor
     from gradient_builders.core import op as op
     from gradient_builders.errors import OrtgradError as OrtgradError
@@ -48,10 +60,15 @@ if TYPE_CHECKING:
     from ortgrad.autodiff.transforms import jacobian as jacobian
     from ortgrad.autodiff.transforms import jvp as jvp
     from ortgrad.check.gradients import check_gradients as check_gradients
+    from ortgrad.check.report import Finding as Finding
     from ortgrad.check.report import GradientCheck as GradientCheck
     from ortgrad.check.report import GradientCheckError as GradientCheckError
+    from ortgrad.function.function import Backward as Backward
     from ortgrad.function.function import Function as Function
     from ortgrad.rule_files import load_rules as load_rules
+    from ortgrad.runtime import Profile as Profile
+    from ortgrad.trainer.arrays import Arrays as Arrays
+    from ortgrad.trainer.convert import Converted as Converted
     from ortgrad.trainer.convert import convert as convert
     from ortgrad.trainer.convert import export_state as export_state
     from ortgrad.trainer.fit import DivergedError as DivergedError

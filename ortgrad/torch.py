@@ -8,7 +8,7 @@ from typing import Any
 from gradient_builders.catalogue import Rules
 from gradient_builders.errors import OrtgradError
 from ortgrad.autodiff.request import Request
-from ortgrad.files import StrPath
+from ortgrad.files import StrPath, as_paths
 from ortgrad.function.feeds import conformed, converted, is_numeric
 from ortgrad.function.passes import MAX_PATTERNS, Passes, Program
 from ortgrad.graph.export import with_weights
@@ -23,6 +23,8 @@ try:
     import torch
 except ImportError as error:
     raise ImportError("ortgrad.torch needs PyTorch: pip install 'ortgrad[torch]'") from error
+
+__all__ = ["OnnxModule"]
 
 
 class OnnxModule(torch.nn.Module):
@@ -63,7 +65,7 @@ class OnnxModule(torch.nn.Module):
             raise OrtgradError(f"PyTorch has no tensor for {listing(others)}. Use a Function.")
         weights = graph.weights
         stored = {name: weights[name].data for name in request.wrt if name in weights}
-        options = {"threads": threads, "custom_ops": list(custom_ops)}
+        options = {"threads": threads, "custom_ops": as_paths(custom_ops)}
         self._engine = _Engine(graph, request.lifted(stored), chosen, options)
         self._paths: dict[str, str] = {}
         for name, data in stored.items():

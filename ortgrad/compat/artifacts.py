@@ -19,6 +19,8 @@ from ortgrad.graph.save import inline, save
 from ortgrad.graph.serde import from_proto
 from ortgrad.ort_training.checkpoint import Checkpoint
 
+__all__ = ["LossType", "OptimType", "generate_artifacts"]
+
 
 class LossType(Enum):
     MSELoss = 1

@@ -15,6 +15,26 @@ from ortgrad.graph.names import Namer
 
 _BASE: ContextVar[onnx.ModelProto] = ContextVar("base")
 
+__all__ = [
+    "Abs",
+    "Add",
+    "Block",
+    "Cast",
+    "Clip",
+    "Constant",
+    "Div",
+    "InputLike",
+    "Log",
+    "Mul",
+    "Neg",
+    "PassThrough",
+    "Pow",
+    "ReduceMean",
+    "ReduceSum",
+    "Sigmoid",
+    "Sub",
+]
+
 
 @contextmanager
 def building_on(model: onnx.ModelProto) -> Iterator[None]:

@@ -7,6 +7,8 @@ from onnx import TensorProto
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.compat.onnxblock.blocks import Block, InputLike, tensor_names
 
+__all__ = ["BCEWithLogitsLoss", "CrossEntropyLoss", "L1Loss", "MSELoss"]
+
 
 class _Loss(Block):
     def __init__(self, reduction: str = "mean") -> None:

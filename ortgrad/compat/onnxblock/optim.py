@@ -6,6 +6,8 @@ import onnx
 
 from ortgrad.ort_training.optimizer import AdamWSettings, optimizer_model
 
+__all__ = ["SGD", "AdamW", "ClipGradNorm"]
+
 
 @dataclass
 class ClipGradNorm:
