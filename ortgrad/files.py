@@ -2,7 +2,7 @@
 
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -11,12 +11,36 @@ from gradient_builders.errors import OrtgradError, quoted
 StrPath = str | os.PathLike[str]
 
 
+def as_path(path: StrPath) -> Path:
+    if not isinstance(path, str | os.PathLike) or "\0" in str(path):
+        raise OrtgradError(f"{quoted(path)} is no path. Give a str or a pathlib.Path.")
+    return Path(path)
+
+
+def as_paths(paths: StrPath | Iterable[StrPath] | None) -> list[Path]:
+    several = paths if isinstance(paths, Iterable) and not isinstance(paths, str) else [paths]
+    return [as_path(path) for path in several if path is not None]
+
+
+def check_writable(path: Path) -> None:
+    """Try to make a file there, since permissions do not tell for root or on every file system."""
+    try:
+        _refuse_special(path)
+        folder = next(parent for parent in path.absolute().parents if parent.exists())
+        trial = _temporary_in(folder)
+        trial.touch()
+        trial.unlink()
+    except OSError as error:
+        raise _unwritable(path, error) from error
+
+
 @contextmanager
 def replacing(path: StrPath) -> Iterator[Path]:
     """Yield a temporary path that is synced and renamed to `path` if the block succeeds."""
-    final = Path(path)
-    temporary = final.parent / f".ortgrad-{secrets.token_hex(6)}.tmp"
+    final = as_path(path)
+    temporary = _temporary_in(final.parent)
     try:
+        _refuse_special(final)
         final.parent.mkdir(parents=True, exist_ok=True)
         yield temporary
         with temporary.open("rb+") as file:
@@ -24,13 +48,27 @@ def replacing(path: StrPath) -> Iterator[Path]:
         temporary.replace(final)
         _sync_folder(final.parent)
     except OSError as error:
-        raise OrtgradError(
-            f"Cannot write {quoted(final)}: {error.strerror or error}. "
-            "Choose another path, or free some space."
-        ) from error
+        raise _unwritable(final, error) from error
     finally:
         if os.path.lexists(temporary):
             temporary.unlink()
+
+
+def _temporary_in(folder: Path) -> Path:
+    return folder / f".ortgrad-{secrets.token_hex(6)}.tmp"
+
+
+def _refuse_special(path: Path) -> None:
+    """A rename would put a plain file in the place of a pipe, or of /dev/null."""
+    if path.exists() and not path.is_file():
+        raise OSError("it is a folder" if path.is_dir() else "it is not a plain file")
+
+
+def _unwritable(path: Path, error: OSError) -> OrtgradError:
+    return OrtgradError(
+        f"Cannot write {quoted(path)}: {error.strerror or error}. "
+        "Choose another path, or free some space."
+    )
 
 
 def _sync_folder(folder: Path) -> None:

@@ -1,15 +1,14 @@
 """Gradient rules that are kept in a file."""
 
 import runpy
-from pathlib import Path
 
 from gradient_builders.errors import OrtgradError, quoted
-from ortgrad.files import StrPath
+from ortgrad.files import StrPath, as_path
 
 
 def load_rules(path: StrPath) -> None:
     """Run a Python file that calls `register_gradient`. Give only files that you trust."""
-    if not Path(path).is_file():
+    if not as_path(path).is_file():
         raise OrtgradError(f"There is no file of rules at {quoted(path)}. Check the path.")
     try:
         runpy.run_path(str(path), run_name="ortgrad_rules")

@@ -104,6 +104,8 @@ def register_gradient(
     An operator that ortgrad can already differentiate needs `override=True`. See `Rule` for the
     function and the other options.
     """
+    if not isinstance(op_type, str):
+        raise OrtgradError('register_gradient needs an operator: @register_gradient("Round").')
     key = (canonical_domain(domain), op_type)
 
     def register(function: F) -> F:
@@ -162,6 +164,11 @@ class RuleBook:
     """The rules in force for one call: a node's own, its operator's, a registered one, ours."""
 
     def __init__(self, rules: Rules | None = None, node_rules: Rules | None = None) -> None:
+        if not all(isinstance(table or {}, Mapping) for table in (rules, node_rules)):
+            raise OrtgradError(
+                'Give rules and node_rules as dicts, such as {"Relu": rule}. '
+                "For a file of rules, call ortgrad.load_rules."
+            )
         given = {_key(operator): _as_rule(rule) for operator, rule in (rules or {}).items()}
         self._by_operator = USER_RULES | given
         self.operators = [f"{domain}::{name}" if domain else name for domain, name in given]

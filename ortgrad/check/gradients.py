@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -19,13 +20,14 @@ from ortgrad.check.inputs import completed
 from ortgrad.check.judge import Judge, Status
 from ortgrad.check.report import Finding, GradientCheck, GradientCheckError
 from ortgrad.check.subject import Subject, computing
-from ortgrad.files import StrPath
+from ortgrad.files import StrPath, as_paths
 from ortgrad.function.feeds import conformed
 from ortgrad.graph.names import Namer, Patterns
 from ortgrad.graph.normalize import InputShapes
 from ortgrad.graph.read import ModelLike
 from ortgrad.graph.write import to_ir
 from ortgrad.runtime import Buffer, Session, choose_device
+from ortgrad.training.optimizer import check_count
 
 logger = logging.getLogger("ortgrad")
 
@@ -69,10 +71,13 @@ def check_gradients(
     The other arguments are those of `gradient_graph` and `Function`.
     """
     check_order(order)
-    if tolerance is not None and not 0 < tolerance < 1:
+    if tolerance is not None and not (isinstance(tolerance, Real) and 0 < tolerance < 1):
         raise OrtgradError(f"The tolerance must lie between 0 and 1, not {tolerance}.")
+    if not isinstance(inputs, Mapping | None):
+        raise OrtgradError("Give the inputs as a dict by name, or none to have them made up.")
+    check_count("random_seed", random_seed, least=0)
     chosen = choose_device(device, tf32=False)
-    session = partial(Session, device=chosen, threads=threads, custom_ops=list(custom_ops))
+    session = partial(Session, device=chosen, threads=threads, custom_ops=as_paths(custom_ops))
     checker = _Checker(session, tolerance, np.random.default_rng(random_seed))
     with emitting(target=chosen.kind):
         request = Request.resolve(

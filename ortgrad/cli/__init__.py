@@ -14,6 +14,7 @@ from contextlib import contextmanager
 import typer
 
 from gradient_builders.errors import OrtgradError
+from ortgrad import __version__
 from ortgrad.cli.output import plain
 
 COMMANDS = [
@@ -26,6 +27,8 @@ COMMANDS = [
     "ops",
     "doctor",
 ]
+
+_NO_MEMORY = "Out of memory. Ask for smaller sizes, such as --batch-size, or free some."
 
 app = typer.Typer(
     name="ortgrad",
@@ -41,9 +44,7 @@ for _name in COMMANDS:
 
 def _show_version(asked: bool) -> None:
     if asked:
-        from importlib.metadata import version
-
-        print(f"ortgrad {version('ortgrad')}")
+        print(f"ortgrad {__version__}")
         raise typer.Exit
 
 
@@ -73,10 +74,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
             app([argument for argument in given if argument != "--debug"], prog_name="ortgrad")
     except SystemExit as done:
         return int(done.code or 0)
-    except OrtgradError as error:
+    except (OrtgradError, MemoryError) as error:
         if debug:
             sys.excepthook(type(error), error, error.__traceback__)
-        print("Error:", *map(plain, str(error).split("\n")), file=sys.stderr)
+        message = str(error) if isinstance(error, OrtgradError) else f"{_NO_MEMORY} {error}"
+        print("Error:", *map(plain, message.split("\n")), file=sys.stderr)
         return 2
     return 0
 

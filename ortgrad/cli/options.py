@@ -13,12 +13,12 @@ def repeatable(flag: str, metavar: str, text: str) -> Any:
     return typer.Option(flag, metavar=metavar, help=f"{text} Can be repeated.", show_default=False)
 
 
-def _load_rules(files: list[Path] | None) -> list[Path] | None:
+def _load_rules(files: list[Path] | None) -> list[Path]:
     for file in files or ():
         from ortgrad.rule_files import load_rules
 
         load_rules(file)
-    return files
+    return files or []  # typer 0.16 fails on None
 
 
 Model = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file.")]

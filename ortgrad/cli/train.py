@@ -170,9 +170,10 @@ def train(
         logging.getLogger("ortgrad").setLevel(logging.ERROR)
     fitting, data_options = run.arguments(out), reading.arguments()
     trace = out.parent / f"{out.stem}.trace.json" if profile else None
+    code = [goal.loss, *(goal.rules or ()), *(custom_ops or ())]
     _check_files(
         [out, fitting["checkpoint"], save_adapter, records.log, records.plot, trace],
-        [model, reading.data, run.validation, edits.adapter, config, reading.tokenizer, goal.loss],
+        [model, reading.data, run.validation, reading.tokenizer, edits.adapter, config, *code],
     )
     if save_adapter and edits.lora is None and not edits.adapter:
         raise OrtgradError("--save-adapter has no adapters to save. Add --lora RANK.")
@@ -226,12 +227,12 @@ def train(
         print_table(f"Milliseconds per step, {kind.replace('_', ' ')}", rows)
 
 
-def _check_files(outputs: list[Path | None], inputs: list[Path | str | None]) -> None:
+def _check_files(outputs: list[Path | None], inputs: list[object]) -> None:
     from ortgrad.graph.save import check_destination
 
     seen = set()
     for path in filter(None, outputs):
-        check_destination(path, *filter(None, inputs))
+        check_destination(path, *inputs)
         if path.resolve() in seen:
             raise OrtgradError(f"{quoted(path)} is named for two outputs. Give each its own path.")
         seen.add(path.resolve())

@@ -10,7 +10,7 @@ import numpy as np
 from gradient_builders.catalogue import Rules
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.autodiff.request import Request
-from ortgrad.files import StrPath
+from ortgrad.files import StrPath, as_paths
 from ortgrad.function.feeds import conformed, converted
 from ortgrad.function.passes import Passes, Program, Values
 from ortgrad.graph.names import Patterns, select
@@ -53,7 +53,7 @@ class Function:
         self.device = choose_device(device, providers=providers, tf32=tf32)
         self.materialize_grads = materialize_grads
         self._request = Request.resolve(model, None, wrt, stop, rules, node_rules, input_shapes)
-        self._options = {"threads": threads, "custom_ops": list(custom_ops)}
+        self._options = {"threads": threads, "custom_ops": as_paths(custom_ops)}
         self._passes = Passes(self._request, self.device, materialize_grads, self._options)
 
     @property

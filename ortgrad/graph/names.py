@@ -3,6 +3,7 @@
 import difflib
 from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
+from typing import Any
 
 from gradient_builders.errors import OrtgradError, quoted
 
@@ -21,7 +22,7 @@ def select(
     `what` says what the names are, for the error. Globs look only at `globs_over`, if it is given.
     """
     chosen: dict[str, None] = {}
-    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+    for pattern in as_patterns(patterns, what):
         if pattern in names:
             chosen[pattern] = None
             continue
@@ -34,6 +35,19 @@ def select(
             raise OrtgradError(f"{quoted(pattern)} matches no {what}. {hint}")
         chosen.update(dict.fromkeys(matches))
     return list(chosen)
+
+
+def as_patterns(patterns: Patterns | None, what: str) -> list[str]:
+    if patterns is None:
+        return []
+    is_one = isinstance(patterns, str) or not isinstance(patterns, Iterable)
+    given: list[Any] = [patterns] if is_one else list(patterns)
+    for pattern in given:
+        if not isinstance(pattern, str):
+            raise OrtgradError(
+                f"A value of type {type(pattern).__name__} names no {what}. Give names as strings."
+            )
+    return given
 
 
 def listing(names: Collection[str], conjunction: str = "and", most: int = 6) -> str:

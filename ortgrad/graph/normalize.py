@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -55,7 +56,7 @@ def normalize(
     source: ir.Model, rules: RuleBook | None = None, input_shapes: InputShapes | None = None
 ) -> Graph:
     """`load` for a model that has been read. The graph keeps `source` itself."""
-    given = input_shapes or {}
+    given = _checked(input_shapes or {})
     declared = {x.name or "": x for x in source.graph.inputs if not x.is_initializer()}
     select(given, declared, "input of the model", globs_over=())
     inputs = {name: placeholder(_spec(x, given.get(name)), name) for name, x in declared.items()}
@@ -276,6 +277,15 @@ def _adopt(source: ir.Node, outputs: Outputs, start: int, frame: _Frame) -> None
         # Exporters declare the sizes that they happened to trace, so only the rank is believed.
         if not y.has_rank and value.shape and y.spec.kind == "tensor":
             y.spec = replace(y.spec, shape=tuple(dims.fresh() for _ in value.shape))
+
+
+def _checked(shapes: InputShapes) -> InputShapes:
+    if not isinstance(shapes, Mapping) or not all(
+        isinstance(shape, tuple | list) and all(isinstance(n, Integral | str | None) for n in shape)
+        for shape in shapes.values()
+    ):
+        raise OrtgradError('input_shapes gives each name a list of sizes: {"x": ["batch", 64]}.')
+    return shapes
 
 
 def _spec(value: ir.Value, shape: Sequence[Any] | None = None) -> Spec:

@@ -10,7 +10,7 @@ import onnx
 import onnx_ir as ir
 
 from gradient_builders.errors import OrtgradError, quoted
-from ortgrad.files import StrPath, replacing
+from ortgrad.files import StrPath, as_path, check_writable, replacing
 from ortgrad.graph.external import all_tensors, map_tensors
 from ortgrad.graph.serde import to_proto
 from ortgrad.graph.write import shared
@@ -22,7 +22,7 @@ _ALIGNMENT = 2**16  # so that any system can map a large tensor
 
 def save(model: ir.Model, path: StrPath) -> None:
     """Weights that are too large for one file go into a second, `<name>.data`."""
-    path, model = Path(path), model.clone()
+    path, model = as_path(path), model.clone()
     tensors = [_unwrapped(tensor) for tensor in all_tensors(model)]
     sources = {Path(t.path).resolve() for t in tensors if isinstance(t, ir.ExternalTensor)}
     outdated = [file for file in _data_files(path) if file.resolve() not in sources]
@@ -52,18 +52,20 @@ def inline(model: ir.Model) -> onnx.ModelProto:
     return to_proto(model)
 
 
-def check_destination(path: StrPath, *inputs: StrPath) -> None:
-    """Refuse, before any work is done, a file that cannot be written or that is one of `inputs`."""
-    path = Path(path)
-    try:
-        if path.exists() and any(Path(x).exists() and path.samefile(x) for x in inputs):
-            raise OrtgradError(f"The output {quoted(path)} is also an input. Choose another path.")
-        folder = next(parent for parent in path.absolute().parents if parent.exists())
-        writable = not path.is_dir() and folder.is_dir() and os.access(folder, os.W_OK | os.X_OK)
-    except (OSError, ValueError, StopIteration):
-        writable = False
-    if not writable:
-        raise OrtgradError(f"Cannot write a file at {quoted(path)}. Choose another path.")
+def check_destination(path: StrPath, *inputs: object) -> None:
+    """Refuse, before any work is done, a file that cannot be written or that is an input.
+
+    Those of `inputs` that are not paths are passed over.
+    """
+    path = as_path(path)
+    check_writable(path)
+    if not path.exists():
+        return
+    files = [Path(x) for x in inputs if isinstance(x, str | os.PathLike)]
+    if path.suffix != ".onnx":
+        files += [data for x in files if x.suffix == ".onnx" for data in _external_files(x)]
+    if any(os.path.exists(x) and path.samefile(x) for x in files):  # noqa: PTH110
+        raise OrtgradError(f"The output {quoted(path)} is also an input. Choose another path.")
 
 
 def _write(model: ir.Model, path: Path) -> None:
@@ -101,8 +103,15 @@ def _data_files(path: Path) -> list[Path]:
     ours = re.compile(re.escape(path.name) + r"(\.\d+)?\.data")
     try:
         files = [file for file in path.parent.iterdir() if ours.fullmatch(file.name)]
-        old = onnx.load_model_from_string(path.read_bytes() if files else b"")
-    except Exception:  # no model there, so nothing to tidy
+    except OSError:
         return []
-    named = {e.value for x in old.graph.initializer for e in x.external_data if e.key == "location"}
-    return [file for file in files if file.name in named]
+    named = _external_files(path) if files else set()
+    return [file for file in files if file in named]
+
+
+def _external_files(path: Path) -> set[Path]:
+    try:
+        weights = onnx.load_model_from_string(path.read_bytes()).graph.initializer
+    except Exception:  # no model there; the class depends on protobuf's implementation
+        return set()
+    return {path.parent / e.value for x in weights for e in x.external_data if e.key == "location"}

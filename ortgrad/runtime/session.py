@@ -4,6 +4,7 @@ import itertools
 import os
 import tempfile
 from collections.abc import Collection, Iterable, Mapping
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -62,8 +63,8 @@ class Session:
         self.cuda_graph = cuda_graph
         if cuda_graph and not self.on_cuda:
             raise OrtgradError('cuda_graph needs a CUDA device. Use device="cuda", or turn it off.')
-        if threads is not None and threads < 1:
-            raise OrtgradError(f"threads must be at least 1, not {threads}.")
+        if threads is not None and not (isinstance(threads, Integral) and threads >= 1):
+            raise OrtgradError(f"threads must be at least 1, not {threads!r}.")
 
         options = _options(config or {})
         options.intra_op_num_threads = threads or 0

@@ -10,7 +10,7 @@ import numpy as np
 
 from gradient_builders.core import Array, Target
 from gradient_builders.errors import OrtgradError, quoted
-from ortgrad.files import StrPath
+from ortgrad.files import StrPath, as_path
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import listing
 from ortgrad.graph.read import ModelLike
@@ -66,9 +66,9 @@ def convert(
         raise OrtgradError(f'Unknown device {quoted(device)}. Use "cpu" or "cuda".')
     if format not in _FILES:
         raise OrtgradError(f"Unknown format {quoted(format)}. Use {listing(_FILES, 'or')}.")
-    paths = [Path(folder, name) for name in _FILES[format]]
+    paths = [as_path(folder) / name for name in _FILES[format]]
     for path in paths:
-        check_destination(path, *[model] if isinstance(model, str | Path) else [])
+        check_destination(path, model)
     task = Task(model, loss, device, **options)
     step = Step(task, as_optimizer(optimizer), materialize_grads)
     if format == "ort-training":
@@ -118,7 +118,7 @@ def export_state(model: ModelLike, state: StrPath, path: StrPath, **edits: Any) 
     `edits` are the `head`, `lora`, `tie`, `untie` and `input_shapes` that it was trained with.
     Returns the names of the weights.
     """
-    check_destination(path, state, *[model] if isinstance(model, str | Path) else [])
+    check_destination(path, state, model)
     graph = load_edited(model, **edits)
     if on_device.is_checkpoint(state):
         trained_on, arrays = None, on_device.Checkpoint.load(state).weights

@@ -101,7 +101,7 @@ class Feeder:
     ) -> Iterable[dict[str, Any]]:
         """Arrays stay one batch if they can, since they need not be rows at all."""
         are_arrays = isinstance(inputs, Mapping | tuple) or hasattr(inputs, "shape")
-        if are_arrays and not (batch_size or changes):
+        if are_arrays and batch_size is None and not changes:
             batch = BatchChecker(_unlabelled(self.batch_fields), any_rows=True)(inputs)
             if not self.fixed_size or row_count(batch, self.fields) <= self.fixed_size:
                 return [self.filled(batch)]

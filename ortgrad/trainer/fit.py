@@ -13,7 +13,6 @@ from gradient_builders.errors import OrtgradError
 from ortgrad.data import Batch, Dataset, prefetch
 from ortgrad.files import StrPath
 from ortgrad.graph.names import select
-from ortgrad.graph.save import check_destination
 from ortgrad.trainer.engine import Engine
 from ortgrad.trainer.feeding import Feeder
 from ortgrad.trainer.progress import Callback, Report
@@ -48,12 +47,11 @@ class FitOptions:
     checkpoint_every: int | None
 
     def __post_init__(self) -> None:
-        for name in ("epochs", "batch_size", "max_steps", "patience", "checkpoint_every"):
+        check_count("epochs", self.epochs)
+        for name in ("batch_size", "max_steps", "patience", "checkpoint_every"):
             if (value := getattr(self, name)) is not None:
                 check_count(name, value, least=0 if name == "checkpoint_every" else 1)
-        if self.checkpoint is not None:
-            check_destination(self.checkpoint)
-        elif self.checkpoint_every:
+        if self.checkpoint is None and self.checkpoint_every:
             raise OrtgradError("checkpoint_every needs a file to write. Give checkpoint.")
         if not isinstance(self.callbacks, Sequence) or not all(
             isinstance(callback, Callback) for callback in self.callbacks

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import safetensors
@@ -10,7 +9,7 @@ import safetensors.numpy
 
 from gradient_builders.core import Array
 from gradient_builders.errors import OrtgradError, quoted
-from ortgrad.files import StrPath, replacing
+from ortgrad.files import StrPath, as_path, replacing
 
 
 def write_tensors(path: StrPath, tensors: Mapping[str, Array], metadata: dict[str, str]) -> None:
@@ -28,7 +27,7 @@ def write_tensors(path: StrPath, tensors: Mapping[str, Array], metadata: dict[st
 def open_tensors(path: StrPath) -> Iterator[Any]:
     """The open file, from which tensors are read one at a time."""
     try:
-        Path(path).open("rb").close()  # the library's own errors do not say what is wrong
+        as_path(path).open("rb").close()  # the library's own errors do not say what is wrong
         with safetensors.safe_open(path, framework="numpy") as file:
             yield file
     except OSError as error:

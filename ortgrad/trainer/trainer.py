@@ -7,6 +7,7 @@ import logging
 import warnings
 from collections.abc import Mapping, Sequence
 from functools import partial
+from numbers import Real
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -16,7 +17,7 @@ from ortgrad.files import StrPath
 from ortgrad.graph.names import Patterns
 from ortgrad.graph.normalize import InputShapes
 from ortgrad.graph.read import ModelLike
-from ortgrad.graph.save import save
+from ortgrad.graph.save import check_destination, save
 from ortgrad.optim import Optimizer, as_optimizer
 from ortgrad.runtime import Profile, Providers, choose_device, release_memory
 from ortgrad.trainer import checkpoint as checkpoints
@@ -287,11 +288,13 @@ class Trainer:
             checkpoint=checkpoint,
             checkpoint_every=checkpoint_every,
         )
+        if checkpoint is not None:
+            check_destination(checkpoint, state.step.task.path, data, validation)
         resumed = resume and self._resume(checkpoint)
         rows = feeder.open(data, data_options)
         feeder.options = rows.options
-        if isinstance(validation, float):
-            rows, validation = rows.split(validation, state.seed)
+        if isinstance(validation, Real):
+            rows, validation = rows.split(float(validation), state.seed)
         elif validation is not None:
             validation = feeder.open(validation)
         state.begin_run(rows.rows, epochs, resumed=resumed)

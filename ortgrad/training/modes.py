@@ -32,6 +32,8 @@ def training_mode(
     """
     if batch_norm not in get_args(BatchNormMode):
         raise OrtgradError(f'batch_norm is "auto", "update" or "frozen", not {batch_norm!r}.')
+    if not isinstance(dropout, bool | None):
+        raise OrtgradError(f"dropout is True or False, not {dropout!r}. The model holds the rates.")
     if dropout is False:
         graph = graph.rewritten(Rewriter(visit=_without_dropout, exact=True))
     else:

@@ -24,6 +24,11 @@ def check_number(name: str, value: object, least: float = 0, below: float = math
 
 
 def check_count(name: str, value: object, least: int = 1) -> None:
+    if getattr(value, "shape", ()):  # as in fit(x, y)
+        raise OrtgradError(
+            f"{name} is an array. Give inputs and labels together, in one dict, and a whole "
+            f"number as {name}."
+        )
     if not (isinstance(value, Integral) and least <= int(value) < 2**63):
         raise OrtgradError(f"{name} is {value!r}. Give a whole number from {least} to 2**63 - 1.")
 

@@ -1,6 +1,7 @@
 """What is to be trained: a model, which of its weights, and on what loss."""
 
 import functools
+import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
@@ -26,11 +27,12 @@ from ortgrad.autodiff.grad import enclosing
 from ortgrad.autodiff.request import float_tensors
 from ortgrad.autodiff.walk import differentiate
 from ortgrad.graph.graph import Graph
-from ortgrad.graph.names import Namer, Patterns, listing, select
+from ortgrad.graph.names import Namer, Patterns, as_patterns, listing, select
 from ortgrad.graph.parameters import find_parameters
 from ortgrad.graph.read import ModelLike
 from ortgrad.training.edits import load_edited
 from ortgrad.training.losses import LossLike, Objective, attach
+from ortgrad.training.losses.objective import require
 from ortgrad.training.modes import BatchNormMode, inference_mode, training_mode
 from ortgrad.training.optimizer import check_count
 from ortgrad.training.precision import LossScale, Precision, half_type
@@ -85,6 +87,8 @@ class Task:
         """`Trainer` describes the options. `edits` are those of `load_edited`."""
         check_count("random_seed", random_seed, least=0)
         self.target, self.loss, self.random_seed = built_for, loss, int(random_seed)
+        require(isinstance(target, str), "target", type(target), "the label's key, a string")
+        self.path = given if isinstance(given, str | os.PathLike) else None
         self.half = half_type(precision)
         self.loss_scale = LossScale() if precision == "fp16" else None
         self._block = 0 if self.half else block  # see `Site`
@@ -246,6 +250,7 @@ def _chosen(model: Graph, train: Patterns | None, freeze: Patterns | None) -> li
 
 def _matches(patterns: Patterns, parameters: list[str], floats: list[str]) -> Iterable[str]:
     """A glob reaches other weights only if it matches no parameter."""
-    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+    what = "float weight of the model"
+    for pattern in as_patterns(patterns, what):
         among = parameters if any(fnmatchcase(name, pattern) for name in parameters) else floats
-        yield from select(pattern, floats, "float weight of the model", globs_over=among)
+        yield from select(pattern, floats, what, globs_over=among)

@@ -1,3 +1,6 @@
+import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -97,3 +100,28 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(saved):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert saved.read_bytes() == before
     assert list(saved.parent.iterdir()) == [saved]
+
+
+KILLED_WHILE_SAVING = """
+import os, signal, sys
+import safetensors.numpy
+from tests.trainer.common import trainer
+
+def write_half_and_die(tensors, path, metadata):
+    whole = safetensors.numpy.save(tensors, metadata)
+    path.write_bytes(whole[: len(whole) // 2])
+    os.kill(os.getpid(), signal.SIGKILL)
+
+safetensors.numpy.save_file = write_half_and_die
+trainer().save_checkpoint(sys.argv[1])
+"""
+
+
+@pytest.mark.slow
+def test_a_kill_while_saving_leaves_the_last_checkpoint_whole(saved):
+    before = saved.read_bytes()
+    command = [sys.executable, "-c", KILLED_WHILE_SAVING, saved]
+    assert subprocess.run(command, cwd=Path(__file__).parents[2]).returncode == -signal.SIGKILL
+    assert saved.read_bytes() == before
+    trainer(freeze="fc1.bias").fit(DATA, 2, validation=0.2, checkpoint=saved, resume=True)
+    assert saved.read_bytes() != before

@@ -14,7 +14,7 @@ from gradient_builders.errors import OrtgradError
 from ortgrad.graph.names import Namer, Patterns, select
 from ortgrad.graph.surgery import Surgeon, all_values, remove_if_unused, stored
 from ortgrad.training.edits.layers import Layer, find_layers, float_weight
-from ortgrad.training.losses.objective import require
+from ortgrad.training.losses.objective import require, require_positive
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,8 @@ class LoRA:
     def __post_init__(self) -> None:
         is_count = isinstance(self.rank, int | np.integer) and self.rank > 0
         require(is_count, "rank", self.rank, "a positive whole number")
-        require(self.alpha is None or 0 < self.alpha < math.inf, "alpha", self.alpha, "positive")
+        if self.alpha is not None:
+            require_positive("alpha", self.alpha)
 
     @property
     def scale(self) -> float:

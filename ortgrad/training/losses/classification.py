@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from numbers import Real
 from typing import Literal, Self
 
 import numpy as np
@@ -18,6 +19,7 @@ from ortgrad.training.losses.objective import (
     count_elements,
     nonzero,
     require,
+    require_positive,
 )
 
 logger = logging.getLogger("ortgrad")
@@ -76,7 +78,8 @@ class CrossEntropy(_OverClasses):
     soft_targets: bool = False
 
     def __post_init__(self) -> None:
-        require(0 <= self.label_smoothing <= 1, "label_smoothing", self.label_smoothing, "0 to 1")
+        is_share = isinstance(self.label_smoothing, Real) and 0 <= self.label_smoothing <= 1
+        require(is_share, "label_smoothing", self.label_smoothing, "a number from 0 to 1")
         if self.weight is not None:
             weights = np.asarray(self.weight, float)
             is_valid = weights.ndim == 1 and bool((weights >= 0).all())
@@ -163,7 +166,7 @@ class KLDivergence(_OverClasses):
     teacher: Literal["logits", "probabilities"] = "logits"
 
     def __post_init__(self) -> None:
-        require(self.temperature > 0, "temperature", self.temperature, "positive")
+        require_positive("temperature", self.temperature)
         kinds = ("logits", "probabilities")
         require(self.teacher in kinds, "teacher", self.teacher, '"logits" or "probabilities"')
 

@@ -9,7 +9,14 @@ from gradient_builders.core import Tensor, op, scalar
 from gradient_builders.errors import OrtgradError
 from gradient_builders.formulas import widened
 from ortgrad.training.losses.classification import CrossEntropy
-from ortgrad.training.losses.objective import Binding, Loss, Objective, Target, nonzero, require
+from ortgrad.training.losses.objective import (
+    Binding,
+    Loss,
+    Objective,
+    Target,
+    nonzero,
+    require_positive,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +36,7 @@ class Contrastive(Loss):
     paired_with: str | None = None
 
     def __post_init__(self) -> None:
-        require(self.temperature > 0, "temperature", self.temperature, "positive")
+        require_positive("temperature", self.temperature)
 
     def prepared(self, output: Tensor) -> tuple[Self, Tensor]:
         if output.rank != 2:

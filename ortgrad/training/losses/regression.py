@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from gradient_builders.core import Tensor, op
-from ortgrad.training.losses.objective import Loss, Objective, require
+from ortgrad.training.losses.objective import Loss, Objective, require_positive
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Huber(Loss):
     delta: float = 1.0
 
     def __post_init__(self) -> None:
-        require(self.delta > 0, "delta", self.delta, "positive")
+        require_positive("delta", self.delta)
 
     def objective(self, scores: Tensor, target: Tensor) -> Objective:
         error = scores - target
