@@ -20,7 +20,10 @@ jobs:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.11"
+          # The newest is for scripts/test-install. The last one is the default.
+          python-version: |
+            3.14
+            3.11
           cache: pip
           cache-dependency-path: scripts/environments/*.txt
       - uses: actions/cache@v4
@@ -30,3 +33,5 @@ jobs:
             ~/.cache/huggingface
           key: models-${{ hashFiles('models/*.py', 'scripts/environments/lock.txt') }}
       - run: .ci/run
+        env:
+          STRICT_PYTHONS: "1"
