@@ -31,6 +31,7 @@ from ortgrad.training.optimizer import check_count
 try:
     import torch
     import torch.distributed as dist
+    from torch.utils.dlpack import from_dlpack
 except ImportError as error:
     raise OrtgradError(
         'Distributed training needs PyTorch. Install it with: pip install "ortgrad[distributed]"'
@@ -121,7 +122,7 @@ class Group(Ranks):
     @contextmanager
     def _sharing(self, buffer: Buffer) -> Iterator[torch.Tensor]:
         with self._talking():
-            yield torch.from_dlpack(buffer)
+            yield from_dlpack(buffer)
             if self._is_cuda:  # the runtime's stream does not wait for PyTorch's
                 torch.cuda.synchronize()
 
@@ -208,6 +209,6 @@ class GroupEngine(Engine):
         values = Buffer.zeros([len(union), *self._task.shapes[name][1:]], state.dtype, state.device)
         if len(own):
             places = torch.from_numpy(np.searchsorted(union, own))
-            torch.from_dlpack(values)[places] = torch.from_dlpack(self._rows[name][1])
+            from_dlpack(values)[places] = from_dlpack(self._rows[name][1])
         self._group.average(values, share)
         return Buffer.from_numpy(union, state.device), values

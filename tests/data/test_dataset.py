@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from gradient_builders.errors import OrtgradError
-from ortgrad.data import find_classes, open_data, prefetch
+from ortgrad.data import Field, find_classes, open_data, prefetch
 from tests.data.common import LABEL, X, arrays
 
 
@@ -132,3 +132,11 @@ def test_a_shuffling_pytorch_loader_resumes():
     sharded = open_data(torch.utils.data.DataLoader(tensors, sampler=sampler), [X, LABEL])
     with pytest.raises(OrtgradError, match="DistributedSampler"):
         next(sharded.batches(1, ranks=2))
+
+
+def test_a_batch_that_is_not_rows_is_not_divided_among_ranks():
+    edges = Field("edges", np.dtype("int64"), (2, None), per_row=False)
+    graphs = open_data([{**arrays(4), "edges": np.zeros((2, 5), np.int64)}], [X, LABEL, edges])
+    assert next(graphs.batches(1)).rows == 4
+    with pytest.raises(OrtgradError, match=r"cannot be divided.*edges"):
+        next(graphs.batches(1, ranks=2))

@@ -144,6 +144,14 @@ def all_skip_a_step_that_is_not_finite_on_one():
 
 
 @scenario
+def an_overflow_on_one_rank_lowers_the_loss_scale_on_both():
+    made = together(precision="fp16")
+    before = made.loss_scale
+    made.fit([{**rows(DATA, 0, 8), "x": DATA["x"][:8] * np.repeat([1, 1000], 4)[:, None]}])
+    assert (made.steps, made.loss_scale) == (0, before / 2)
+
+
+@scenario
 def all_stop_early_together():
     wrong = {**DATA, "target": (DATA["target"] + 1) % 10}
     fitting = {"epochs": 9, "batch_size": 7, "validation": wrong, "patience": 2, "keep_best": True}
