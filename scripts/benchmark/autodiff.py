@@ -1,10 +1,8 @@
 """What zeros cost, and how long graphs take to build. The status is 1 if a goal is missed."""
 
-import argparse
 import math
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 
@@ -14,23 +12,7 @@ import onnx_ir as ir
 from onnx import helper, numpy_helper
 
 import ortgrad
-
-
-@dataclass(frozen=True)
-class Figure:
-    what: str
-    value: float
-    least: float = 0.0
-    most: float = math.inf
-
-    @property
-    def holds(self) -> bool:
-        return self.least <= self.value <= self.most
-
-    def __str__(self) -> str:
-        goal = f"at least {self.least:g}" if self.least else f"at most {self.most:g}"
-        verdict = f"{'meets' if self.holds else 'MISSES'} the goal of {goal}"
-        return f"{self.what}: {self.value:.3g} ({verdict})"
+from scripts.benchmark.figures import Figure, report
 
 
 def fastest(rounds: int, *calls: Callable[[], object]) -> list[float]:
@@ -132,19 +114,5 @@ def chains() -> Iterator[Figure]:
     yield Figure(what, long / short, most=15)
 
 
-MEASUREMENTS = {function.__name__: function for function in (unused_head, sparse, minilm, chains)}
-
-
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=MEASUREMENTS, default=list(MEASUREMENTS))
-    missed = False
-    for name in parser.parse_args().only:
-        for figure in MEASUREMENTS[name]():
-            print(figure, flush=True)
-            missed |= not figure.holds
-    return int(missed)
-
-
 if __name__ == "__main__":
-    raise SystemExit(main())
+    raise SystemExit(report(__doc__, unused_head, sparse, minilm, chains))

@@ -1,0 +1,36 @@
+"""Single figures, each with a goal."""
+
+import argparse
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Figure:
+    what: str
+    value: float
+    least: float = 0.0
+    most: float = math.inf
+
+    @property
+    def holds(self) -> bool:
+        return self.least <= self.value <= self.most
+
+    def __str__(self) -> str:
+        goal = f"at least {self.least:g}" if self.least else f"at most {self.most:g}"
+        verdict = f"{'meets' if self.holds else 'MISSES'} the goal of {goal}"
+        return f"{self.what}: {self.value:.3g} ({verdict})"
+
+
+def report(description: str, *measurements: Callable[[], Iterator[Figure]]) -> int:
+    """Print the figures that the command line asks for. The status is 1 if a goal is missed."""
+    by_name = {measure.__name__: measure for measure in measurements}
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--only", nargs="+", choices=by_name, default=list(by_name))
+    missed = False
+    for name in parser.parse_args().only:
+        for figure in by_name[name]():
+            print(figure, flush=True)
+            missed |= not figure.holds
+    return int(missed)
