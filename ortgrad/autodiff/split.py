@@ -12,7 +12,7 @@ from gradient_builders.core import (
     topological,
     zeros_like,
 )
-from ortgrad.autodiff.branches import GatedWalk, pruned
+from ortgrad.autodiff.gates import GatedWalk, pruned
 from ortgrad.autodiff.request import Request
 from ortgrad.autodiff.simplify import RANDOM, simplifier
 from ortgrad.autodiff.walk import differentiate

@@ -12,7 +12,7 @@ from gradient_builders.catalogue import RuleBook
 from gradient_builders.core import DataType, Node, Rewriter, Tensor, placeholder
 from gradient_builders.core.node import site
 from gradient_builders.errors import OrtgradError
-from gradient_builders.kinks import DECISIONS, as_choice
+from gradient_builders.lowerings.kinks import DECISIONS, as_choice
 from ortgrad.autodiff.prepare import runnable
 from ortgrad.autodiff.request import Request
 from ortgrad.autodiff.simplify import simplifier

@@ -7,10 +7,10 @@ import numpy as np
 import onnx_ir as ir
 
 from gradient_builders.errors import quoted
+from ortgrad.graph.contents import is_uniform
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import listing
 from ortgrad.graph.parameters import is_made_up
-from ortgrad.graph.patterns import is_uniform
 from ortgrad.graph.roles import roles
 from ortgrad.graph.surgery import is_standard
 

@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from gradient_builders.core import Array
 from gradient_builders.errors import OrtgradError, quoted
-from ortgrad.graph import patterns
+from ortgrad.graph import contents
 from ortgrad.graph.graph import Graph, Origin
 from ortgrad.graph.roles import FREQUENCY, INPUT_SCALING, QUANTIZATION, STATISTIC, Role, roles
 
@@ -150,7 +150,7 @@ class _Judge:
 
     def _of_one_number(self, value: ir.Value, array: Array, role: Role) -> Decision:
         name = value.name or ""
-        if 0 < abs(float(array.item())) <= 1e-4 and patterns.is_round(array):
+        if 0 < abs(float(array.item())) <= 1e-4 and contents.is_round(array):
             return Decision(False, "an epsilon")
         if value.is_initializer():
             if role.kind == "layer" and array.ndim:
@@ -159,22 +159,22 @@ class _Judge:
                 # PyTorch's older exporter stores a plain number in a Constant node.
                 if self.from_pytorch or _LEARNED_SCALAR.search(name):
                     return Decision(True, "a scalar that the model's author named")
-                if array.ndim and not patterns.is_round(array):
+                if array.ndim and not contents.is_round(array):
                     return Decision(True, "a named number that is not round")
-        elif role.kind == "layer" and array.ndim and not patterns.is_round(array):
+        elif role.kind == "layer" and array.ndim and not contents.is_round(array):
             return Decision(True, role.text)
         return Decision(False, "a scalar constant")
 
     def _of_many(self, value: ir.Value, array: Array, role: Role) -> Decision:
         is_named = not is_made_up(value.name or "") and not self.declared
-        if patterns.is_uniform(array):
+        if contents.is_uniform(array):
             # That exporter makes initializers only of parameters, and of what it folds them into.
             is_folded = self.from_pytorch and not self.declared and value.is_initializer()
             if role.kind == "state" and not (is_named and self.from_pytorch):
                 return Decision(False, "a constant initial state")
             if not (is_named or (is_folded and "Constant" not in (value.name or ""))):
                 return Decision(False, "a filler: all its elements are equal")
-        elif role.kind not in ("layer", "norm") and not is_named and patterns.is_whole(array):
+        elif role.kind not in ("layer", "norm") and not is_named and contents.is_whole(array):
             return Decision(False, "a table of whole numbers")
         elif role.kind == "operand" and self.from_pytorch and not value.is_initializer():
             return Decision(False, "a constant in the module's code")
@@ -184,12 +184,12 @@ class _Judge:
 def _formula(array: Array, used: set[Role], role: Role) -> str | None:
     """What the numbers are, if they are plainly not learned."""
     with np.errstate(all="ignore"):
-        if role.kind in ("operand", "table") and patterns.is_mask(array):
+        if role.kind in ("operand", "table") and contents.is_mask(array):
             return "a mask"
         if not np.isfinite(array).all():
             return "it holds infinities or NaN"
-        if FREQUENCY in used and patterns.are_frequencies(array):
+        if FREQUENCY in used and contents.are_frequencies(array):
             return "rotary or sinusoidal frequencies"
-        if role.kind in ("operand", "table") and patterns.is_sinusoidal(array):
+        if role.kind in ("operand", "table") and contents.is_sinusoidal(array):
             return "a rotary or sinusoidal table"
     return None

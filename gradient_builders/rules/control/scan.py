@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from gradient_builders import hoisting
 from gradient_builders.core import (
     Body,
     Context,
@@ -16,7 +15,8 @@ from gradient_builders.core import (
 )
 from gradient_builders.core.pullback import Pullback
 from gradient_builders.errors import OrtgradError
-from gradient_builders.hoisting import Iteration, Slice
+from gradient_builders.rules.control import hoisting
+from gradient_builders.rules.control.hoisting import Iteration, Slice
 
 
 @gradient("Scan", materialize_grads=False)

@@ -13,7 +13,7 @@ from gradient_builders.core.ops import emit
 from ortgrad.autodiff.activity import differentiable_inputs
 from ortgrad.autodiff.walk import Walk
 
-_DOMAIN = "ortgrad.branches"
+_DOMAIN = "ortgrad.gates"
 
 
 class GatedWalk(Walk):
