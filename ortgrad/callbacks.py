@@ -140,11 +140,11 @@ class LossCurve(_Recorder):
     """A picture of the losses (.png, .svg or .pdf), drawn at the end. Needs `ortgrad[plot]`."""
 
     def __init__(self, path: StrPath) -> None:
-        require("matplotlib", "plot")
         check_destination(path)
         self._path, self._format = path, Path(path).suffix.lower().lstrip(".")
         if self._format not in ("png", "svg", "pdf"):
             raise OrtgradError(f"Cannot draw {quoted(path)}. End its name in .png, .svg or .pdf.")
+        require("matplotlib", "plot")
         self._steps: list[tuple[int, float]] = []
 
     def on_step(self, trainer: Trainer, report: Report) -> None:

@@ -22,7 +22,7 @@ _BYTE_ORDER_MARKS = {  # UTF-32 first: its mark starts with UTF-16's
 def require(module: str, extra: str) -> None:
     if importlib.util.find_spec(module) is None:
         raise OrtgradError(
-            f"Reading {extra} needs {module}, which is not installed. "
+            f"This needs {module}, which is not installed. "
             f'Install it with: pip install "ortgrad[{extra}]"'
         )
 
