@@ -9,8 +9,7 @@ from gradient_builders.core import Array, Tensor, nested
 from gradient_builders.errors import OrtgradError
 from ortgrad.function.feeds import Sizes, bind_sizes, is_numeric
 from ortgrad.graph.graph import Graph
-
-_KEEP_VALUES = frozenset({"Cast", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze"})
+from ortgrad.graph.lookups import table_sizes
 
 
 def completed(
@@ -21,7 +20,7 @@ def completed(
     for name in given.keys() & graph.inputs.keys():
         if is_numeric(x := graph.inputs[name]):
             bind_sizes(name, x.spec, np.shape(given[name]), sizes)
-    values, tables = dict(given), _table_sizes(graph)
+    values, tables = dict(given), table_sizes(nested(graph.nodes))
     for name, x in graph.inputs.items():
         if name in given:
             continue
@@ -48,19 +47,3 @@ def _values(
     if x.is_float:
         return np.asarray(rng.uniform(0.1, 0.9, shape) if positive else rng.normal(size=shape))
     return np.asarray(rng.integers(rows or 2, size=shape))
-
-
-def _table_sizes(graph: Graph) -> dict[Tensor, int]:
-    """For tensors of indices, the rows of the shortest table that they look up."""
-    found: dict[Tensor, int] = {}
-    for node in nested(graph.nodes):
-        if node.operator != "Gather":
-            continue
-        table, indices = node.inputs
-        while indices is not None and indices.node and indices.node.operator in _KEEP_VALUES:
-            indices = indices.node.inputs[0]
-        if table is not None and indices is not None and table.has_rank:
-            rows = table.shape[node.attr("axis")]
-            if isinstance(rows, int):
-                found[indices] = min(rows, found.get(indices, rows))
-    return found

@@ -16,9 +16,9 @@ from ortgrad.files import StrPath
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import listing
 from ortgrad.graph.surgery import all_nodes
+from ortgrad.tensor_files import as_json, open_tensors, write_tensors
 from ortgrad.trainer.progress import Progress, Report
 from ortgrad.trainer.state import State
-from ortgrad.trainer.tensor_files import open_tensors, write_tensors
 from ortgrad.training.precision import LossScale
 
 VERSION = 1
@@ -39,7 +39,7 @@ def save(path: StrPath, state: State, data_options: DataOptions) -> None:
         "progress": asdict(state.progress),
         "data": asdict(data_options),
     }
-    text = json.dumps(record, default=_plain)
+    text = as_json(record)
     checksum = _checksum(text, ((name, tensors[name]) for name in sorted(tensors)))
     metadata = {"format": _FORMAT, "version": str(VERSION), "trainer": text, "checksum": checksum}
     write_tensors(path, tensors, metadata)
@@ -149,8 +149,3 @@ def _checksum(text: str, tensors: Iterable[tuple[str, Array]]) -> str:
         checksum = zlib.crc32(f"{name}{array.dtype}{list(array.shape)}".encode(), checksum)
         checksum = zlib.crc32(array.ravel().view(np.uint8).data, checksum)
     return f"{checksum:08x}"
-
-
-def _plain(value: Any) -> Any:
-    """A NumPy number or a path, as JSON can hold it."""
-    return value.tolist() if hasattr(value, "tolist") else str(value)

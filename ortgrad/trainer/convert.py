@@ -18,8 +18,9 @@ from ortgrad.graph.save import check_destination, save
 from ortgrad.optim import Optimizer, as_optimizer
 from ortgrad.ort_training import checkpoint as on_device
 from ortgrad.ort_training.artifacts import FILES, write_artifacts
+from ortgrad.tensor_files import open_tensors, write_tensors
 from ortgrad.trainer import checkpoint
-from ortgrad.trainer.tensor_files import open_tensors, write_tensors
+from ortgrad.training.classes import set_classes
 from ortgrad.training.edits import exported, load_edited
 from ortgrad.training.finish import finished
 from ortgrad.training.losses import LossLike
@@ -119,7 +120,7 @@ def export_state(model: ModelLike, state: StrPath, path: StrPath, **edits: Any) 
     Returns the names of the weights.
     """
     check_destination(path, state, model)
-    graph = load_edited(model, **edits)
+    graph, classes = load_edited(model, **edits), None
     if on_device.is_checkpoint(state):
         trained_on, arrays = None, on_device.Checkpoint.load(state).weights
         shapes = {name: array.shape for name, array in arrays.items()}
@@ -128,14 +129,18 @@ def export_state(model: ModelLike, state: StrPath, path: StrPath, **edits: Any) 
         with open_tensors(state) as file:
             trained_on = (file.metadata() or {}).get(_MODEL_KEY)
             if checkpoint.is_checkpoint(file):
-                trained_on = checkpoint.verified_record(file, state)["model"]
+                record = checkpoint.verified_record(file, state)
+                trained_on, classes = record["model"], record["data"].get("classes")
             shapes = {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
             weights = _weights_in(shapes, file.get_tensor, graph, quoted(state))
     if trained_on not in (None, checkpoint.fingerprint(graph, weights)):
         raise OrtgradError(
             f"{quoted(state)} is from another model: nodes or frozen weights differ. {_REMEDY}"
         )
-    save(exported(graph, weights), path)
+    trained = exported(graph, weights)
+    if classes:
+        set_classes(trained, classes)
+    save(trained, path)
     return list(weights)
 
 

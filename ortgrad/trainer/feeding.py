@@ -1,6 +1,5 @@
 """What a task asks of its data."""
 
-import json
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from os import PathLike
@@ -21,17 +20,15 @@ from ortgrad.data import (
 )
 from ortgrad.data.batch import row_count
 from ortgrad.graph.graph import Graph
+from ortgrad.graph.lookups import table_sizes
 from ortgrad.graph.names import select
 from ortgrad.trainer.ranks import Ranks
+from ortgrad.training.classes import classes_of
 from ortgrad.training.losses.classification import CausalLM
 from ortgrad.training.optimizer import check_count
 from ortgrad.training.task import Task
 
-CLASSES_KEY = "ortgrad.classes"
-"""Metadata of a trained model: the label of each class, as a JSON list."""
-
 _DEFAULT_BATCH_SIZE = 32
-_KEEP_VALUES = ("Cast", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
 
 
 class Feeder:
@@ -46,10 +43,10 @@ class Feeder:
     def __init__(self, task: Task) -> None:
         self._rows_name = task.rows_name
         self.options = DataOptions(
-            classes=None if task.has_new_head else _stored_classes(task.model),
+            classes=classes_of(task.model),
             causal_lm=task.loss == "causal_lm" or isinstance(task.loss, CausalLM),
         )
-        inputs, ranges = task.model.inputs, _index_ranges(task.model)
+        inputs, ranges = task.model.inputs, _id_ranges(task.model)
         tensors = [*inputs.values(), *(target.tensor for target in task.targets.values())]
         batch = next((x.shape[0] for x in inputs.values() if x.spec.shape), None)
         self.fields = [_field(name, x, batch, valid=ranges.get(x)) for name, x in inputs.items()]
@@ -112,37 +109,6 @@ def _unlabelled(fields: list[Field]) -> list[Field]:
     return [replace(field, optional=field.target) for field in fields]
 
 
-def _stored_classes(model: Graph) -> list[str] | None:
-    try:
-        classes = json.loads(model.metadata.get(CLASSES_KEY, "null"))
-    except ValueError:
-        return None
-    return classes if isinstance(classes, list) else _own_labels(model)
-
-
-def _own_labels(model: Graph) -> list[str] | None:
-    """What a classifier that outputs a label, as scikit-learn's do, calls its columns."""
-    for output in model.outputs.values():
-        node = _origin(output).node
-        if node is None or node.op_type != "Gather":
-            continue
-        table, index = node.inputs
-        assert table is not None and index is not None
-        labels = table.spec.value if table.data is None else table.data.numpy()
-        picker = _origin(index).node
-        if labels is not None and labels.ndim == 1 and picker and picker.op_type == "ArgMax":
-            names = [x.decode() if isinstance(x, bytes) else str(x) for x in labels.tolist()]
-            return None if labels.tolist() == list(range(len(labels))) else names
-    return None
-
-
-def _origin(x: Tensor) -> Tensor:
-    """The tensor whose values `x` holds, perhaps in another type or shape."""
-    while x.node and x.node.op_type in _KEEP_VALUES and (source := x.node.inputs[0]) is not None:
-        x = source
-    return x
-
-
 def _field(name: str, x: Tensor, batch: dims.Dim | None, **details: Any) -> Field:
     if x.spec.kind != "tensor":
         raise OrtgradError(
@@ -157,15 +123,7 @@ def _field(name: str, x: Tensor, batch: dims.Dim | None, **details: Any) -> Fiel
     return Field(name, x.dtype.numpy(), sizes, per_row=per_row, **details)
 
 
-def _index_ranges(model: Graph) -> dict[Tensor, range]:
-    """The ids that each input may hold, where it picks rows of an embedding."""
-    sizes: dict[Tensor, int] = {}
-    for node in model.nodes:
-        if node.op_type != "Gather":
-            continue
-        table, ids = node.inputs
-        assert table is not None and ids is not None
-        if table.data is not None and not (ids := _origin(ids)).is_float:
-            size = table.data.shape.numpy()[node.attr("axis")]
-            sizes[ids] = min(size, sizes.get(ids, size))
-    return {ids: range(size) for ids, size in sizes.items()}
+def _id_ranges(model: Graph) -> dict[Tensor, range]:
+    """The ids that each input may hold, where it picks rows of a stored embedding."""
+    sizes = table_sizes(model.nodes, stored_only=True)
+    return {ids: range(size) for ids, size in sizes.items() if not ids.is_float}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import logging
 import warnings
 from collections.abc import Mapping, Sequence
@@ -24,11 +23,12 @@ from ortgrad.trainer import checkpoint as checkpoints
 from ortgrad.trainer.arrays import Arrays, by_name
 from ortgrad.trainer.backend import Backend
 from ortgrad.trainer.engine import Engine
-from ortgrad.trainer.feeding import CLASSES_KEY, Feeder
+from ortgrad.trainer.feeding import Feeder
 from ortgrad.trainer.fit import FitOptions, Loop
 from ortgrad.trainer.inference import Inference
 from ortgrad.trainer.progress import Callback, Report
 from ortgrad.trainer.state import State
+from ortgrad.training.classes import set_classes
 from ortgrad.training.edits import Head, LoRA, exported, save_adapter
 from ortgrad.training.losses import LossLike
 from ortgrad.training.modes import BatchNormMode
@@ -342,16 +342,14 @@ class Trainer:
             return
         task = self._state.step.task
         model = exported(task.model, self._state.read(task.state, copy=False))
-        model.metadata_props.pop(CLASSES_KEY, None)  # a new head has made them wrong
-        if self.classes:
-            model.metadata_props[CLASSES_KEY] = json.dumps(self.classes)
+        set_classes(model, self.classes)
         save(model, path)
 
     def export_adapter(self, path: StrPath) -> None:
         """Write only the LoRA adapters and the new head. `lora=path` applies them again."""
         task = self._state.step.task
         if not self.rank:
-            save_adapter(task.model, self._state.read(task.state, copy=False), path)
+            save_adapter(task.model, self._state.read(task.state, copy=False), path, self.classes)
 
     def end_profiling(self) -> Profile:
         """Where the time of the steps went. The first, which allocates memory, is left out."""

@@ -95,7 +95,6 @@ class Task:
         self._rules = book = RuleBook(rules, node_rules)
         with emitting(target=built_for):
             self.model = model = load_edited(given, rules=book, random_seed=random_seed, **edits)
-        self.has_new_head = edits.get("head") is not None
         self._stop = list(float_tensors(model, stop))
         self._attach = functools.partial(attach, output=output, target=target, rules=book)
         self.parameters = _chosen(model, train, freeze)

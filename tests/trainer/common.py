@@ -6,7 +6,7 @@ import onnxruntime
 
 import ortgrad
 from models import mlp
-from ortgrad.trainer.tensor_files import open_tensors
+from ortgrad.tensor_files import open_tensors
 from tests.graphs import normal, parse
 
 DATA = mlp.data(40)

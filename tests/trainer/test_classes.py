@@ -1,5 +1,7 @@
 """A label in the data must mean the column that the model means by it."""
 
+import json
+
 import numpy as np
 import onnx
 import pytest
@@ -53,3 +55,27 @@ def test_a_new_head_drops_the_old_classes(tmp_path):
     with ortgrad.Trainer(model, head=ortgrad.Head(3), threads=1) as trainer:
         trainer.export(tmp_path / "new.onnx")
     assert "ortgrad.classes" not in {x.key for x in onnx.load(tmp_path / "new.onnx").metadata_props}
+
+
+def classes_in(path):
+    return json.loads({x.key: x.value for x in onnx.load(path).metadata_props}["ortgrad.classes"])
+
+
+def test_classes_follow_the_head_into_an_adapter_and_a_checkpoint(tmp_path):
+    model, new, data = mlp.build(), ["ash", "elm", "oak"], mlp.data(6)
+    onnx.helper.set_model_props(model, {"ortgrad.classes": '["cat", "dog"]'})
+    edits = {"head": ortgrad.Head(3), "lora": ortgrad.LoRA(2, alpha=np.float32(0.5))}
+    with ortgrad.Trainer(model, threads=1, **edits) as trainer:
+        ortgrad.convert(model, tmp_path, **edits)
+        data["target"] = np.array(new * 2)
+        trainer.fit(data, checkpoint=tmp_path / "checkpoint")
+        trainer.export_adapter(tmp_path / "adapter")
+        measures = trainer.evaluate(data)
+
+    with ortgrad.Trainer(model, lora=tmp_path / "adapter", threads=1) as again:
+        assert again.classes == new
+        assert again.evaluate(data) == measures
+    ortgrad.export_state(model, tmp_path / "checkpoint", tmp_path / "resumed.onnx", **edits)
+    assert classes_in(tmp_path / "resumed.onnx") == new
+    ortgrad.export_state(model, tmp_path / "state.safetensors", tmp_path / "plain.onnx", **edits)
+    assert not onnx.load(tmp_path / "plain.onnx").metadata_props

@@ -25,6 +25,7 @@ from ortgrad.graph.normalize import InputShapes, normalize
 from ortgrad.graph.notes import Copy, copies, exporter_notes, merged_initializers
 from ortgrad.graph.parameters import PARAMETERS_KEY, listed_parameters
 from ortgrad.graph.read import ModelLike, read
+from ortgrad.training.classes import set_classes
 from ortgrad.training.edits import untie as untying
 from ortgrad.training.edits.adapter import Adapter
 from ortgrad.training.edits.caches import with_empty_caches
@@ -78,6 +79,9 @@ def load_edited(
         before = as_graph(source)
         head = settled(head, before)
         added = add_head(source, head, before.tensors[head.on or ""], rng)
+        set_classes(source, None)  # they were those of the old outputs
+    if saved and saved.classes:
+        set_classes(source, saved.classes)
     branches = add_lora(source, lora, rng, spare=added) if lora else []
     added += [name for branch in branches for name in (branch.down, branch.up)]
     graph = as_graph(source)
@@ -113,7 +117,9 @@ def exported(graph: Graph, weights: Mapping[str, Array], *, merge_lora: bool = T
     return model
 
 
-def save_adapter(graph: Graph, weights: Mapping[str, Array], path: StrPath) -> None:
+def save_adapter(
+    graph: Graph, weights: Mapping[str, Array], path: StrPath, classes: Sequence[str] | None = None
+) -> None:
     """Write the adapters, the head and whatever else is in `weights`."""
     assert isinstance(graph, _Edited)
     if graph.lora is None:
@@ -122,7 +128,7 @@ def save_adapter(graph: Graph, weights: Mapping[str, Array], path: StrPath) -> N
     added = listed_parameters(graph.metadata[PARAMETERS_KEY]) or []
     untrained = {name: data.numpy() for name in added if (data := stored[name].data) is not None}
     lora = replace(graph.lora, targets=list(dict.fromkeys(b.layer for b in graph.branches)))
-    Adapter(lora, graph.head, {**untrained, **weights}).save(path)
+    Adapter(lora, graph.head, {**untrained, **weights}, classes).save(path)
 
 
 def _untie(model: ir.Model, wanted: bool | Patterns) -> None:

@@ -1,16 +1,16 @@
 """The file that holds only what fine-tuning added to a model."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 
 import numpy as np
 import safetensors
-import safetensors.numpy
 
 from gradient_builders.core import Array
 from gradient_builders.errors import OrtgradError, quoted
-from ortgrad.files import StrPath, replacing
+from ortgrad.files import StrPath
+from ortgrad.tensor_files import as_json, write_tensors
 from ortgrad.training.edits.head import Head
 from ortgrad.training.edits.lora import LoRA
 
@@ -23,13 +23,13 @@ class Adapter:
     lora: LoRA
     head: Head | None
     weights: Mapping[str, Array]
+    classes: Sequence[str] | None
 
     def save(self, path: StrPath) -> None:
         edits = {"lora": asdict(self.lora), "head": self.head and asdict(self.head)}
-        metadata = {_KEY: json.dumps({"version": _VERSION, **edits}, default=int)}
+        record = {"version": _VERSION, **edits, "classes": self.classes}
         arrays = {name: np.asarray(array, order="C") for name, array in self.weights.items()}
-        with replacing(path) as temporary:
-            temporary.write_bytes(safetensors.numpy.save(arrays, metadata))
+        write_tensors(path, arrays, {_KEY: as_json(record)})
 
     @staticmethod
     def load(path: StrPath) -> "Adapter":
@@ -42,7 +42,9 @@ class Adapter:
                         f"ortgrad reads version {_VERSION}. Upgrade ortgrad."
                     )
                 weights = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-            return Adapter(LoRA(**edits["lora"]), edits["head"] and Head(**edits["head"]), weights)
+            head = edits["head"] and Head(**edits["head"])
+            classes = [str(label) for label in edits.get("classes") or ()]
+            return Adapter(LoRA(**edits["lora"]), head, weights, classes)
         except OSError as error:
             raise OrtgradError(f"Cannot read {quoted(path)}: {quoted(error)}.") from error
         except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:

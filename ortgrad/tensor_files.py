@@ -1,5 +1,6 @@
 """Safetensors files, which hold no code."""
 
+import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -10,6 +11,11 @@ import safetensors.numpy
 from gradient_builders.core import Array
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.files import StrPath, as_path, replacing
+
+
+def as_json(record: object) -> str:
+    """For a file's metadata. Options may hold NumPy's numbers, and paths."""
+    return json.dumps(record, default=lambda x: x.tolist() if hasattr(x, "tolist") else str(x))
 
 
 def write_tensors(path: StrPath, tensors: Mapping[str, Array], metadata: dict[str, str]) -> None:

@@ -1,0 +1,30 @@
+"""Following indices back to where they come from."""
+
+from collections.abc import Iterable
+
+from gradient_builders.core import Node, Tensor
+
+_KEEP_VALUES = ("Cast", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
+
+
+def origin(x: Tensor) -> Tensor:
+    """The tensor whose values `x` holds, perhaps in another type or shape."""
+    while x.node and x.node.operator in _KEEP_VALUES and (source := x.node.inputs[0]) is not None:
+        x = source
+    return x
+
+
+def table_sizes(nodes: Iterable[Node], *, stored_only: bool = False) -> dict[Tensor, int]:
+    """For tensors of indices, the rows of the shortest table that they look up."""
+    sizes: dict[Tensor, int] = {}
+    for node in nodes:
+        if node.operator != "Gather":
+            continue
+        table, indices = node.inputs
+        assert table is not None and indices is not None
+        if not table.has_rank or (stored_only and table.data is None):
+            continue
+        if isinstance(rows := table.shape[node.attr("axis")], int):
+            source = origin(indices)
+            sizes[source] = min(rows, sizes.get(source, rows))
+    return sizes
