@@ -163,6 +163,7 @@ def train(
     """
     from ortgrad import DivergedError, Trainer
     from ortgrad.callbacks import Profiler
+    from ortgrad.trainer.signals import deferred_signals
 
     distributed = "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
     is_quiet = distributed and os.environ["RANK"] != "0"
@@ -204,9 +205,10 @@ def train(
             raise typer.Exit(1) from error
         if is_quiet:
             return
-        trainer.export(out)
-        if save_adapter:
-            trainer.export_adapter(save_adapter)
+        with deferred_signals():  # there may be no checkpoint to fall back on
+            trainer.export(out)
+            if save_adapter:
+                trainer.export_adapter(save_adapter)
         kept = trainer.best_epoch if run.keep_best else None
         result = {
             "output": out,

@@ -101,9 +101,30 @@ class Loop:
         )
 
     def run(self) -> None:
-        options, progress = self._options, self._progress
+        options = self._options
         self._ranks.meet(self._plan())
-        with deferred_signals() as self._signals, ExitStack() as ending:
+        with deferred_signals() as self._signals:
+            try:
+                self._train()
+            except Exception:
+                # Ctrl-C also reaches a loader's workers, whose death then raises here. After a
+                # second signal, an update may be half made.
+                if len(self._signals) == 1:
+                    self._save()
+                raise
+            if self._signals and not self._signal:  # it came while the callbacks were ending
+                self._save()
+            if self._signal and not self._signals:
+                self._signals.append(self._signal)
+            if self._signals and options.checkpoint is not None:
+                logger.warning("Stopped at step %d, and saved the checkpoint.", self._state.steps)
+        if options.keep_best and self._state.best:
+            self._state.write(self._state.best)
+            logger.info("Kept the weights of epoch %d.", self._progress.best_epoch)
+
+    def _train(self) -> None:
+        options, progress = self._options, self._progress
+        with ExitStack() as ending:
             for callback in self._callbacks:
                 callback.on_start(self._trainer, self._report(math.nan))
                 ending.callback(self._end, callback)
@@ -118,13 +139,6 @@ class Loop:
             if self._signal or options.checkpoint_every != 0:
                 self._save()
             self._ranks.meet("the last checkpoint")  # a launcher ends all ranks when one exits
-            if self._signal and not self._signals:
-                self._signals.append(self._signal)
-            if self._signal and options.checkpoint is not None:
-                logger.warning("Stopped at step %d, and saved the checkpoint.", self._state.steps)
-        if options.keep_best and self._state.best:
-            self._state.write(self._state.best)
-            logger.info("Kept the weights of epoch %d.", progress.best_epoch)
 
     def _plan(self) -> str:
         """What all ranks must have in common."""

@@ -22,9 +22,9 @@ def deferred_signals() -> Iterator[list[int]]:
         handler(number, None)
 
     def note(number: int, _frame: object) -> None:
-        if received:
-            act(number)
         received.append(number)
+        if len(received) > 1:
+            act(number)
 
     try:
         for number in handlers:

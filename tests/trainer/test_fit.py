@@ -115,6 +115,32 @@ def test_a_resumed_run_is_the_unbroken_one_bit_for_bit(batches, number, leaves, 
     assert run("broken", 0, resume=True) == run("whole", 7)
 
 
+def test_a_signal_that_also_ends_the_loader_still_saves(tmp_path):
+    def batches():
+        yield DATA
+        raise RuntimeError("a worker has exited")
+
+    made, later = trainer(), trainer()
+    interrupt = After(1, lambda: signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(RuntimeError, match="worker"):
+        made.fit(batches(), callbacks=[interrupt], checkpoint=tmp_path / "saved")
+    later.load_checkpoint(tmp_path / "saved")
+    assert later.steps == 1
+    assert_same(later.parameters, made.parameters)
+
+
+def test_a_signal_while_the_callbacks_end_still_saves(tmp_path):
+    class Slow(Callback):
+        def on_end(self, trainer, report):
+            signal.raise_signal(signal.SIGTERM)
+
+    made, later = trainer(), trainer()
+    with pytest.raises(SystemExit):
+        made.fit(DATA, callbacks=[Slow()], checkpoint=tmp_path / "saved", checkpoint_every=0)
+    later.load_checkpoint(tmp_path / "saved")
+    assert_same(later.parameters, made.parameters)
+
+
 def test_a_callback_stops_the_run():
     made = trainer()
     made.fit(DATA, epochs=9, batch_size=8, callbacks=[After(7, lambda: True)])
