@@ -11,15 +11,17 @@ from gradient_builders.core.node import RANDOM, now
 from gradient_builders.errors import OrtgradError
 from ortgrad.autodiff.walk import differentiate
 
-_enclosing: ContextVar[tuple[RuleBook | None, Collection[Tensor]]] = ContextVar(
-    "enclosing", default=(None, ())
+_enclosing: ContextVar[tuple[RuleBook | None, Collection[Tensor], Collection[Tensor]]] = ContextVar(
+    "enclosing", default=(None, (), ())
 )
 
 
 @contextmanager
-def enclosing(rules: RuleBook, stop: Collection[Tensor] = ()) -> Iterator[None]:
-    """Have `grad` use the rules and `stop` of the call that runs the user's code in this block."""
-    token = _enclosing.set((rules, stop))
+def enclosing(
+    rules: RuleBook, stop: Collection[Tensor] = (), parameters: Collection[Tensor] = ()
+) -> Iterator[None]:
+    """Have `grad` use these settings of the call that runs the user's code in this block."""
+    token = _enclosing.set((rules, stop, parameters))
     try:
         yield
     finally:
@@ -52,10 +54,12 @@ def grad(
 
 def pull_back(ys: Sequence[Tensor], seeds: Sequence[Tensor], xs: Sequence[Tensor]) -> list[Tensor]:
     """The gradient of each of `xs`, in terms of the forward pass just as the caller has it."""
-    rules, stop = _enclosing.get()
+    rules, stop, parameters = _enclosing.get()
     originals = [t for node in topological([*ys, *seeds]) for t in node.outputs]
     start = now()
-    derivative = differentiate(ys, seeds, xs, stop=stop, keep=originals, rules=rules)
+    derivative = differentiate(
+        ys, seeds, xs, stop=stop, keep=originals, parameters=parameters, rules=rules
+    )
 
     # Fusing and lowering made copies of the forward pass. The outer differentiation knows only the
     # caller's tensors, and would miss a `stop` or a `wrt` among the copies.

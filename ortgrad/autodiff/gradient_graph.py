@@ -131,7 +131,13 @@ def extend(
     ]
     stop = request.tensors(request.stop)
     derivative = differentiate(
-        ys, seeds, xs, stop=stop, keep=graph.outputs.values(), rules=request.rules
+        ys,
+        seeds,
+        xs,
+        stop=stop,
+        keep=graph.outputs.values(),
+        parameters=request.stored_parameters,
+        rules=request.rules,
     )
 
     def forward(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

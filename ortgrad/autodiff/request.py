@@ -56,6 +56,10 @@ class Request:
     def tensors(self, names: Collection[str]) -> list[Tensor]:
         return [self.graph.tensors[name] for name in names]
 
+    @property
+    def stored_parameters(self) -> list[Tensor]:
+        return [x for name in self.parameters if (x := self.graph.tensors.get(name)) is not None]
+
     def lifted(self, names: Collection[str]) -> Request:
         """The same request, of a graph in which the weights among `names` are inputs."""
         return replace(self, graph=lifted(self.graph, names))

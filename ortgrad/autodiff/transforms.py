@@ -115,7 +115,7 @@ def _transformed(
     new_name = Namer(graph.tensors)
     seed_names = {name: new_name(f"{name}_tangent") for name in seeded}
     seeds = {new: placeholder(graph.tensors[name].spec, new) for name, new in seed_names.items()}
-    with enclosing(request.rules, request.tensors(request.stop)):
+    with enclosing(request.rules, request.tensors(request.stop), request.stored_parameters):
         values = transform(
             request.tensors(request.of), request.tensors(request.wrt), list(seeds.values())
         )

@@ -46,6 +46,7 @@ def differentiate(
     *,
     stop: Collection[Tensor] = (),
     keep: Iterable[Tensor] = (),
+    parameters: Iterable[Tensor] = (),
     rules: RuleBook | None = None,
     since: int = -1,
     missing: list[Node] | None = None,
@@ -53,6 +54,7 @@ def differentiate(
 ) -> Derivative:
     """Pull `seeds` back from `of` to `wrt`. Nodes older than `since` count as constants.
 
+    The result does not rely on the present values of `parameters`, even if they are not in `wrt`.
     Nodes without a rule are an error, unless the caller collects them in `missing`.
     """
     rules = rules or RuleBook()
@@ -67,7 +69,7 @@ def differentiate(
         sources, stops = (current[x] for x in wrt), {current[x] for x in stop}
         return Activity(topological(ends, since=since), ends, sources, stops, rules)
 
-    advance(fuser([*wrt, *stop], rules, since))
+    advance(fuser([*wrt, *stop, *parameters], rules, since))
     while True:
         advance(lowerer := Lowerer(rules, set(activity().path), since))
         if not lowerer.changed:

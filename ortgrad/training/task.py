@@ -204,7 +204,8 @@ class Task:
 
     def _attached(self, graph: Graph, *, padded: bool) -> Objective:
         stop = [graph.tensors[name] for name in self._stop]
-        with emitting(target=self.target), enclosing(self._rules, stop):
+        parameters = [graph.tensors[name] for name in self.parameters]
+        with emitting(target=self.target), enclosing(self._rules, stop, parameters):
             objective = self._attach(graph, self.loss, rows=self.rows if padded else None)
         if objective.counts_padding:
             raise OrtgradError(

@@ -8,6 +8,7 @@ import pytest
 import ortgrad
 from tests.gradient_builders.sample import floats
 from tests.gradient_builders.samples import spelled_out as layers
+from tests.graphs import gradients, parse
 from tests.oracle import assert_close, assert_gradients, session
 
 
@@ -51,3 +52,25 @@ def test_a_row_of_minus_infinity_has_a_zero_gradient():
     results = session(ortgrad.gradient_graph(model, wrt="x").model)({"x": x, "y_grad": seed})
     slope = 0.25 * 0.75 * (seed[1, 0] - seed[1, 1])
     assert_close(results["x_grad"], np.array([[0, 0], [slope, -slope]]), 1e-6)
+
+
+class TestALearnedExponentThatStartsWhole:
+    """As in generalised mean pooling. It is not in `wrt`, yet must not be taken for a constant."""
+
+    x = np.float32([0.5, 2])
+    model = parse("m (float[n] x) => (float[n] y) { y = Pow(x, w) }", w=np.float32([3]))
+    mixed_derivative = (x**2 * (1 + 3 * np.log(x))).sum(keepdims=True)
+
+    def test_it_can_be_fed(self):
+        built = ortgrad.gradient_graph(self.model, wrt="x", weights_as_inputs=True)
+        found = gradients(built, {"x": self.x, "w": np.float32([4])}, y=np.ones(2, np.float32))
+        assert_close(found["x"], 4 * self.x**3, 1e-6)
+
+    def test_it_can_be_differentiated_later(self):
+        first = ortgrad.gradient_graph(self.model, wrt="x", seed_with_ones=True)
+        second = ortgrad.gradient_graph(first, "x_grad", seed_with_ones=True)
+        assert_close(gradients(second, {"x": self.x})["w"], self.mixed_derivative, 1e-6)
+
+    def test_it_learns_from_a_loss_that_holds_a_gradient(self):
+        with ortgrad.Trainer(self.model, lambda y, x: ortgrad.grad(y, x).sum()) as trainer:
+            assert_close(trainer.gradients({"x": self.x})["w"], self.mixed_derivative, 1e-6)
