@@ -70,7 +70,14 @@ def mod(ctx: Context, dy: Tensor) -> tuple[Tensor, Tensor]:
 @gradient("Max", "Min", broadcasts=True)
 def extreme(ctx: Context, dy: Tensor) -> list[Tensor]:
     """Inputs that tie share the gradient evenly."""
-    wins = [x.equal(ctx.outputs[0]) for x in ctx.inputs]
+    if len(ctx.inputs) == 1:
+        return [dy]
+    # No input need equal the output: the runtime may have rounded only one of the two.
+    beats = op.GreaterOrEqual if ctx.node.op_type == "Max" else op.LessOrEqual
+    wins = [
+        reduce(Tensor.__and__, (beats(x, rival) for j, rival in enumerate(ctx.inputs) if j != i))
+        for i, x in enumerate(ctx.inputs)
+    ]
     share = op.Reciprocal(reduce(Tensor.__add__, (won.cast(dy.dtype) for won in wins)))
     return [masked(dy, won) * share for won in wins]
 

@@ -70,7 +70,11 @@ def reduce_log_sum_exp(ctx: Context, dy: Tensor) -> Tensor:
 @gradient("ReduceMax", "ReduceMin", wrt=[0])
 def reduce_extreme(ctx: Context, dy: Tensor) -> Tensor:
     """Elements that tie share the gradient evenly."""
-    wins = ctx.inputs[0].equal(with_reduced_axes(ctx, ctx.outputs[0]))
+    # The output may be rounded otherwise than the input that is read here, so the winners are found
+    # anew. Negating keeps this reduction from being merged with the forward one.
+    negated = -widened(ctx.inputs[0])
+    opposite = "ReduceMin" if ctx.node.op_type == "ReduceMax" else "ReduceMax"
+    wins = negated.equal(_reduced(ctx, opposite, negated))
     wide = widened(with_reduced_axes(ctx, dy))
     share = op.Reciprocal(_reduced(ctx, "ReduceSum", wins.cast(wide.dtype)))
     return masked((wide * share).cast(dy.dtype), wins)

@@ -35,7 +35,7 @@ def scatter_elements(
         return scattered(dy, zeros_like(updates)), op.Where(written, gathered(dy), 0)
 
     dtype = dy.dtype
-    dy, data, updates, y = map(widened, (dy, data, updates, ctx.outputs[0]))
+    dy, data, updates = map(widened, (dy, data, updates))
     if reduction == "mul":
         others = product_of_others(
             updates,
@@ -45,6 +45,8 @@ def scatter_elements(
         d_data, d_updates = scattered(dy, updates, "mul"), gathered(dy * data) * others
     else:  # the largest or smallest wins, and those that tie share evenly
         assert reduction in ("max", "min")
+        data, updates = -data, -updates  # the winners are found anew, as those of ReduceMax are
+        y = scattered(data, updates, "min" if reduction == "max" else "max")
         data_wins, update_wins = data.equal(y), updates.equal(gathered(y))
         share = dy / scattered(data_wins.cast(y.dtype), update_wins.cast(y.dtype), "add")
         d_data, d_updates = op.Where(data_wins, share, 0), op.Where(update_wins, gathered(share), 0)
