@@ -7,7 +7,8 @@ from gradient_builders.core.node import site
 
 # Operators that hand an infinity on from a backward pass's division to the mask before it.
 _PASSING = frozenset(
-    "Add Sub Mul Neg Cast Identity Expand Reshape Squeeze Unsqueeze Transpose ReduceSum".split()
+    "Add Sub Mul Neg Cast Identity Expand Reshape Flatten Squeeze Unsqueeze Transpose ReduceSum "
+    "Where Concat Split Slice Pad Gather GatherElements ScatterElements CumSum".split()
 )
 _SEARCHED_NODES = 24
 

@@ -89,6 +89,10 @@ CASES = {
         chain("r = Relu (x) s = Mul (r, r) t = ReduceSum (s) y = Sqrt (t)", x=-abs(KINKS)),
         lambda x: x.relu().square().sum(0, keepdim=True).sqrt(),
     ),
+    "root-of-moved-Relu": (
+        chain("r = Relu (x) c = Concat <axis = 0> (r, r) y = Sqrt (c)", x=KINKS),
+        lambda x: x.relu().repeat(2).sqrt(),
+    ),
     "root-of-Clip": (
         chain("r = Clip (x, low) y = Sqrt (r)", x=f32([-1, 4]), low=f32(0)),
         lambda x, low: x.clamp(low).sqrt(),
