@@ -38,6 +38,10 @@ def fresh() -> Symbol:
     return Symbol((f"{_MADE_UP}{next(_counter)}",))
 
 
+def unknown(rank: int) -> Shape:
+    return tuple(fresh() for _ in range(rank))
+
+
 def named(name: str | None) -> Symbol:
     """The size that a model calls `name`. Exporters' ways to write "unknown" name nothing."""
     if not name or name.startswith(_MADE_UP) or name.lower() in ("none", "-1", "*", "unk"):

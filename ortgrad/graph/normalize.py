@@ -39,6 +39,7 @@ from ortgrad.graph.dialect import Outputs
 from ortgrad.graph.graph import Graph, Origin
 from ortgrad.graph.limits import check_constants
 from ortgrad.graph.names import Namer, select
+from ortgrad.graph.ranks import declared_rank, with_implied_ranks, with_pinned_axes
 from ortgrad.graph.read import ModelLike, read
 from ortgrad.graph.write import LITERAL_PREFIX
 
@@ -196,6 +197,10 @@ class _Reader:
             bodies: Any = {key: partial(self.graph, graph, frame) for key, graph in graphs.items()}
             outputs = control.with_bodies(op_type, inputs, attrs, bodies, **identity).outputs
         else:
+            if not domain:
+                inputs = with_implied_ranks(op_type, inputs, attrs)
+                if op_type == "Squeeze" and len(inputs) == 1 and identity["version"] >= 13:
+                    inputs = with_pinned_axes(source, inputs)
             outputs = emit(op_type, inputs, attrs, len(source.outputs), **identity).outputs
         if not function and outputs and (y := outputs[0]) is not None and (node := y.node):
             _adopt(source, outputs, start, frame)
@@ -275,8 +280,12 @@ def _adopt(source: ir.Node, outputs: Outputs, start: int, frame: _Frame) -> None
             declared = _spec(value)
             y.spec = replace(y.spec, dtype=declared.dtype, kind=declared.kind)
         # Exporters declare the sizes that they happened to trace, so only the rank is believed.
-        if not y.has_rank and value.shape and y.spec.kind == "tensor":
-            y.spec = replace(y.spec, shape=tuple(dims.fresh() for _ in value.shape))
+        if (
+            not y.has_rank
+            and y.spec.kind == "tensor"
+            and (rank := declared_rank(value, y)) is not None
+        ):
+            y.spec = replace(y.spec, shape=dims.unknown(rank))
 
 
 def _checked(shapes: InputShapes) -> InputShapes:

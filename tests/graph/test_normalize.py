@@ -7,6 +7,7 @@ from onnx import helper, numpy_helper
 
 import ortgrad
 from tests.gradient_builders.sample import floats
+from tests.graphs import parse
 from tests.oracle import assert_gradients, session
 
 HEADER = '<ir_version: 10, opset_import: ["" : 21, "local" : 1]>'
@@ -103,3 +104,67 @@ def test_function_in_an_old_opset_with_an_input_left_out():
         <domain: "local", opset_import: ["" : 11]>
         F <axis> (x, low) => (y) { t = Clip(x, low) y = Softmax<axis: int = @axis>(t) }""")
     assert_gradients(model, {"x": X})
+
+
+def test_a_declared_scalar_gives_the_seed_its_shape():
+    model = onnx.parser.parse_model(
+        f"{HEADER} g (float[2, 3] x, int64[n] axes) => (float y)"
+        "{ y = ReduceSumSquare<keepdims = 0>(x, axes) }"
+    )
+    built = ortgrad.gradient_graph(model, wrt="x")
+    onnx.checker.check_model(built.model, full_check=True)
+    feed = {"x": X, "axes": np.array([0, 1]), "y_grad": np.array(3, np.float32)}
+    np.testing.assert_allclose(session(built.model)(feed)["x_grad"], 6 * X, rtol=1e-6)
+
+
+def test_a_batch_that_was_squeezed_away_in_tracing_is_no_scalar():
+    model = onnx.parser.parse_model(
+        f"{HEADER} g (float[n, 1] x, float b) => (float y) {{ s = Squeeze(x) y = Add(s, b) }}"
+    )
+    feed = {"x": floats(3, 1), "b": np.array(1, np.float32), "y_grad": np.float32([1, 2, 4])}
+    assert session(ortgrad.gradient_graph(model, wrt="b").model)(feed)["b_grad"].tolist() == 7
+
+
+@pytest.mark.parametrize(
+    "reader",
+    [
+        "u = Unsqueeze(h, one) c = Conv(u, kernel) y = Flatten(c)",
+        "t = Transpose<perm = [1, 0]>(h) y = MatMul(h, t)",
+        'y = Einsum<equation = "bi,ci->bc">(h, h)',
+    ],
+)
+def test_an_operator_tells_the_rank_after_a_guarded_squeeze(reader):
+    """PyTorch's older exporter writes `x[:, -1:].squeeze(1)` like this."""
+    model = parse(
+        f"""g (float[n, length, 3] x) => (float[?, ?] y) {{
+            last = Slice(x, minus_one, end, one)
+            size = Shape<start = 1, end = 2>(last)
+            is_one = Equal(size, one)
+            h = If(is_one)<
+                then_branch = a () => (float[?, ?] less) {{ less = Squeeze(last, one) }},
+                else_branch = b () => (float[?, ?, ?] same) {{ same = Identity(last) }}>
+            {reader}
+        }}""",
+        one=np.array([1]),
+        minus_one=np.array([-1]),
+        end=np.array([2**63 - 1]),
+        kernel=floats(2, 1, 2),
+    )
+    assert_gradients(model, {"x": floats(2, 4, 3)})
+
+
+@pytest.mark.parametrize(
+    ("declared", "reader", "expected"),
+    [("", "Gemm", lambda x, dy: x.T @ dy), ("<float[n, 3] s>", "Mul", lambda x, dy: x * dy)],
+)
+def test_a_squeeze_of_all_axes_meets_a_batch_of_one(declared, reader, expected):
+    """As in `linear(pool(x).squeeze())`. Only PyTorch's newer exporter declares the rank."""
+    x, dy = floats(1, 3), np.float32([[1, 2, 4]])
+    model = parse(
+        f"g (float[n, 3, 1] x) => (float[n, 3] y) {declared}"
+        f"{{ s = Squeeze(x) y = {reader}(s, w) }}",
+        w=floats(3, 3) if reader == "Gemm" else floats(3),
+    )
+    built = ortgrad.gradient_graph(model, wrt="w")
+    found = session(built.model)({"x": x[..., None], "y_grad": dy})["w_grad"]
+    np.testing.assert_allclose(found, expected(x, dy).squeeze(), rtol=1e-6, strict=True)

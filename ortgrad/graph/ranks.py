@@ -1,0 +1,72 @@
+"""Finding a rank that inference has lost, as after the If with which exporters guard a Squeeze."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import onnx_ir as ir
+
+from gradient_builders.core import Tensor, constant, dims, op, topological
+from gradient_builders.core.node import site
+
+_FIXED = {"RNN": 3, "GRU": 3, "LSTM": 3, "SpaceToDepth": 4, "DepthToSpace": 4}
+
+
+def declared_rank(value: ir.Value, y: Tensor) -> int | None:
+    """The rank that the file declares for `y`, if that can be believed."""
+    if value.shape is None:
+        return None
+    if len(value.shape):
+        return len(value.shape)
+    # Some writers say "scalar" for "unknown", and so does an exporter that traced a batch of one
+    # through a Squeeze of all axes. Only an output needs its word to be taken, for the seed's sake.
+    if not value.is_graph_output() or site().body is not None:
+        return None
+    squeezes = (node for node in topological([y]) if node.op_type == "Squeeze")
+    return 0 if all(node.outputs[0].has_rank for node in squeezes) else None
+
+
+def with_pinned_axes(squeeze: ir.Node, inputs: list[Tensor | None]) -> list[Tensor | None]:
+    """The inputs that keep a Squeeze of all axes to its declared rank, even for a batch of one."""
+    x, declared = inputs[0], squeeze.outputs[0].shape
+    if x is None or not x.has_rank or declared is None:
+        return inputs
+    ones = [axis for axis, size in enumerate(x.shape) if size == 1]
+    fits = ones and len(declared) == x.rank - len(ones)
+    return [x, constant(ones)] if fits else inputs
+
+
+def with_implied_ranks(
+    op_type: str, inputs: list[Tensor | None], attrs: Mapping[str, Any]
+) -> list[Tensor | None]:
+    """`inputs`, each with the only rank at which the operator can run, if there is one."""
+    if all(x is None or x.has_rank for x in inputs):
+        return inputs
+    if op_type == "Gemm" and (a := inputs[0]) is not None and not a.has_rank:
+        # The runtime also takes a vector, which is what Squeeze leaves of a batch of one.
+        return [op.Flatten(a, axis=-1).assume(dims.unknown(2)), *inputs[1:]]
+    ranks = dict(enumerate(_implied_ranks(op_type, inputs, attrs)))
+    return [
+        x
+        if x is None or x.has_rank or (rank := ranks.get(i)) is None
+        else x.assume(dims.unknown(rank))
+        for i, x in enumerate(inputs)
+    ]
+
+
+def _implied_ranks(
+    op_type: str, inputs: Sequence[Tensor | None], attrs: Mapping[str, Any]
+) -> list[int | None]:
+    """Those of the leading inputs."""
+    if op_type in _FIXED:
+        return [_FIXED[op_type]]
+    if op_type == "Transpose" and "perm" in attrs:
+        return [len(attrs["perm"])]
+    if op_type == "Einsum":
+        terms = attrs["equation"].replace(" ", "").partition("->")[0].split(",")
+        return [None if "..." in term else len(term) for term in terms]
+    if op_type in ("Conv", "ConvTranspose", "GridSample", "Concat"):
+        alike = inputs if op_type == "Concat" else inputs[:2]
+        return [next((x.rank for x in alike if x is not None and x.has_rank), None)] * len(alike)
+    if op_type in ("MaxPool", "AveragePool", "LpPool"):
+        return [len(attrs["kernel_shape"]) + 2]
+    return []
