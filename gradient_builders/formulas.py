@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable
 
 from gradient_builders.core import DataType, Tensor, constant, dims, op, scalar, vector
-from gradient_builders.core.node import site
 
 # Operators that hand an infinity on from a backward pass's division to the mask before it.
 _PASSING = frozenset(
@@ -24,14 +23,7 @@ def count(x: Tensor, axes: Iterable[int], dtype: DataType) -> Tensor:
     fixed = [size for size in sizes if isinstance(size, int)]
     if len(fixed) == len(sizes):
         return constant(dims.product(fixed), dtype)
-    if site().target == "cpu":
-        return scalar(op.ReduceProd(vector(sizes), keepdims=0), dtype)
-    # Shapes live on the host, so a Cast of one would be copied to the device in every run.
-    total = constant(dims.product(fixed), dtype if dtype == DataType.DOUBLE else DataType.FLOAT)
-    for size in sizes:
-        if not isinstance(size, int):
-            total = total * op.Expand(constant(1, total.dtype), size).sum()
-    return total.cast(dtype)
+    return scalar(op.ReduceProd(vector(sizes), keepdims=0), dtype)
 
 
 def masked(dy: Tensor, keep: Tensor) -> Tensor:

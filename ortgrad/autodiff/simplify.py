@@ -1,18 +1,23 @@
 """Making a graph smaller with exact rewrites: folding, sharing and a few identities."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from gradient_builders.core import COMPOSITE, Node, Rewriter, Tensor, constant, emitting
 from gradient_builders.core.node import RANDOM, now, site
 from gradient_builders.core.rewrite import inlined
 from gradient_builders.windows import blocked
+from ortgrad.autodiff.host_values import without_host_copies
 from ortgrad.autodiff.identities import IDENTITIES
 from ortgrad.graph.write import literal_key
 
 
-def simplifier(*, keep_named: bool = False) -> Rewriter:
+def simplifier(*, keep_named: bool = False) -> Callable[[Iterable[Tensor]], list[Tensor]]:
     """With `keep_named`, the model's own tensors stay, and can be differentiated by name later."""
-    return Rewriter(visit=_Simplifier(keep_named).visit, exact=True)
+    simplify = Rewriter(visit=_Simplifier(keep_named).visit, exact=True)
+    if site().target == "cpu":
+        return simplify
+    send = without_host_copies(keep_named=keep_named)
+    return lambda tensors: send(simplify(tensors))
 
 
 class _Simplifier:

@@ -1,0 +1,102 @@
+"""Bringing sizes to a CUDA device without a copy.
+
+The runtime computes shapes, and arithmetic on nothing but shapes, on the host. Where such a value
+meets a tensor on the device it inserts a Memcpy node, which rules out a CUDA graph. But `Range`
+takes its bounds as arguments of its kernel, so `Range(n, n + 1)` is `n` on the device.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+
+from gradient_builders.core import DataType, Node, Rewriter, Tensor, emitting, op, scalar
+from gradient_builders.core.node import RANDOM, site
+from gradient_builders.core.ops import emit
+
+_MOST_SENT = 8  # elements, each of which takes a kernel
+_MOST_HOST_CONSTANT = 100  # elements; the runtime's own limit
+
+# How many leading inputs these read on the device. The rest are settings, which stay on the host.
+_DEVICE_INPUTS = {
+    **dict.fromkeys(["Range", "ConstantOfShape", "Shape", "Size"], 0),
+    **dict.fromkeys(["Reshape", "Expand", "Squeeze", "Unsqueeze", "Slice", "Split", "Tile"], 1),
+    **dict.fromkeys(["Pad", "Resize", "TopK", "CumSum", "Trilu", "OneHot"], 1),
+}
+
+
+def without_host_copies(*, keep_named: bool = False) -> Rewriter:
+    """With `keep_named`, no float of the model's own is bypassed: it may be differentiated."""
+    return Rewriter(visit=_Sender(keep_named).visit, exact=True)
+
+
+class _Sender:
+    def __init__(self, keep_named: bool) -> None:
+        self._keep_named = keep_named
+        self._hosted: defaultdict[int | None, set[Tensor]] = defaultdict(set)
+        self._on_device: dict[tuple[int | None, Tensor], Tensor] = {}
+
+    @property
+    def _on_host(self) -> set[Tensor]:
+        """The runtime places each subgraph on its own, with all that it captures on the device."""
+        return self._hosted[site().body]
+
+    def visit(self, node: Node, _original: Node) -> Sequence[Tensor] | None:
+        tensors = [x for x in (*node.inputs, *node.outputs) if x is not None]
+        if node.domain or node.bodies or node.op_type in RANDOM:
+            return None
+        if node.op_type in ("Shape", "Size"):
+            self._on_host.update(node.outputs)
+        data, settings = _divided(node)
+        if self._on_host.isdisjoint(data) or any(x.spec.kind != "tensor" for x in tensors):
+            return None
+        others = (x for x in data if x is not None and x not in self._on_host)
+        if self._on_host.isdisjoint(settings) and all(map(_goes_anywhere, others)):
+            self._on_host.update(node.outputs)
+            return None
+        with emitting(name=node.name, internal=True):
+            return self._remade(node)
+
+    def _remade(self, node: Node) -> Sequence[Tensor]:
+        data, settings = _divided(node)
+        inputs = [self._sent(x) if x is not None and x in self._on_host else x for x in data]
+        specs = [y.spec for y in node.outputs]
+        inputs += settings
+        return emit(
+            node.op_type, inputs, node.attrs, specs, version=node.version, name=node.name
+        ).outputs
+
+    def _sent(self, x: Tensor) -> Tensor:
+        if (key := (site().body, x)) not in self._on_device:
+            self._on_device[key] = self._float_sent(x) if x.is_float else _integers_sent(x)
+        return self._on_device[key]
+
+    def _float_sent(self, x: Tensor) -> Tensor:
+        """It is computed again there, from the integers that it came of."""
+        assert x.node is not None
+        if self._keep_named and x.name:
+            return x
+        return self._remade(x.node)[x.node.outputs.index(x)]
+
+
+def _divided(node: Node) -> tuple[Sequence[Tensor | None], Sequence[Tensor | None]]:
+    is_reduction = node.op_type.startswith("Reduce")
+    count = 1 if is_reduction else _DEVICE_INPUTS.get(node.op_type, len(node.inputs))
+    return node.inputs[:count], node.inputs[count:]
+
+
+def _goes_anywhere(x: Tensor) -> bool:
+    """A small constant, or an input that may itself be a size."""
+    if x.data is not None:
+        return x.data.size <= _MOST_HOST_CONSTANT
+    return x.node is None and not x.is_float and x.has_rank and x.rank <= 1
+
+
+def _integers_sent(x: Tensor) -> Tensor:
+    count = math.prod(n if isinstance(n, int) else 0 for n in x.shape) if x.has_rank else 0
+    if not 0 < count <= _MOST_SENT:
+        return x
+    wide = x.cast(DataType.INT64)
+    elements = [op.Gather(wide.reshape([-1]), i) for i in range(count)] if count > 1 else [wide]
+    parts = [op.Range(n, n + 1, 1) for n in map(scalar, elements)]
+    joined = op.Concat(*parts, axis=0) if count > 1 else parts[0]
+    return joined.reshape(x.sizes).cast(x.dtype)
