@@ -21,7 +21,11 @@ def pytest_addoption(parser):
 @pytest.fixture(scope="session")
 def device(request):
     """The name of the device under test, as users give it."""
-    return request.config.getoption("--device")
+    from ortgrad.runtime import choose_device
+
+    name = request.config.getoption("--device")
+    choose_device(name)  # loads NVIDIA's libraries, or says what is missing
+    return name
 
 
 @pytest.fixture

@@ -25,9 +25,8 @@ def session(model, optimize=True, device="cpu"):
     options.log_severity_level = 4
     if not optimize:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    provider = (
-        "CPUExecutionProvider" if device == "cpu" else ("CUDAExecutionProvider", {"use_tf32": 0})
-    )
+    settings = {"use_tf32": 0, "device_id": int(device.partition(":")[2] or 0)}
+    provider = "CPUExecutionProvider" if device == "cpu" else ("CUDAExecutionProvider", settings)
     with skipping_what_is_too_new(model):
         loaded = ort.InferenceSession(model.SerializeToString(), options, providers=[provider])
     assert device == "cpu" or "CUDAExecutionProvider" in loaded.get_providers()
@@ -106,14 +105,14 @@ def assert_gradients(models, feed, wrt=None, *, order=1, forward=None, device="c
     """
     models = [models] if isinstance(models, onnx.ModelProto) else models
     wrt = wrt or [name for name, x in feed.items() if is_float(x)]
-    rng = np.random.default_rng(0)
+    rng, target = np.random.default_rng(0), device.partition(":")[0]
     for _ in range(order):
         forward = forward or session(models[0], optimize=False)
         outputs = forward(feed)
         seeds = random_seeds(outputs, rng)
         expected = {name: finite_differences(forward, feed, seeds, name) for name in wrt}
         graphs = [
-            ortgrad.gradient_graph(m, list(seeds), wrt, target=device, **options) for m in models
+            ortgrad.gradient_graph(m, list(seeds), wrt, target=target, **options) for m in models
         ]
         feed = feed | {graphs[0].seeds[name]: seed for name, seed in seeds.items()}
         for built in graphs:

@@ -33,6 +33,7 @@ class _Sender:
     def __init__(self, keep_named: bool) -> None:
         self._keep_named = keep_named
         self._hosted: defaultdict[int | None, set[Tensor]] = defaultdict(set)
+        self._folded: set[Tensor] = set()  # constants by the time that nodes are placed
         self._on_device: dict[tuple[int | None, Tensor], Tensor] = {}
 
     @property
@@ -46,15 +47,23 @@ class _Sender:
             return None
         if node.op_type in ("Shape", "Size"):
             self._on_host.update(node.outputs)
+        if all(x is None or x.data is not None or x in self._folded for x in node.inputs):
+            self._folded.update(node.outputs)
         data, settings = _divided(node)
         if self._on_host.isdisjoint(data) or any(x.spec.kind != "tensor" for x in tensors):
             return None
         others = (x for x in data if x is not None and x not in self._on_host)
-        if self._on_host.isdisjoint(settings) and all(map(_goes_anywhere, others)):
+        if self._on_host.isdisjoint(settings) and all(map(self._goes_anywhere, others)):
             self._on_host.update(node.outputs)
             return None
         with emitting(name=node.name, internal=True):
             return self._remade(node)
+
+    def _goes_anywhere(self, x: Tensor) -> bool:
+        """A small constant, or an input that may itself be a size."""
+        if x.data is not None or x in self._folded:
+            return _fixed_size(x) <= _MOST_HOST_CONSTANT
+        return x.node is None and not x.is_float and x.has_rank and x.rank <= 1
 
     def _remade(self, node: Node) -> Sequence[Tensor]:
         data, settings = _divided(node)
@@ -84,16 +93,13 @@ def _divided(node: Node) -> tuple[Sequence[Tensor | None], Sequence[Tensor | Non
     return node.inputs[:count], node.inputs[count:]
 
 
-def _goes_anywhere(x: Tensor) -> bool:
-    """A small constant, or an input that may itself be a size."""
-    if x.data is not None:
-        return x.data.size <= _MOST_HOST_CONSTANT
-    return x.node is None and not x.is_float and x.has_rank and x.rank <= 1
+def _fixed_size(x: Tensor) -> int:
+    """The number of elements, or 0 if it is not known."""
+    return math.prod(n if isinstance(n, int) else 0 for n in x.shape) if x.has_rank else 0
 
 
 def _integers_sent(x: Tensor) -> Tensor:
-    count = math.prod(n if isinstance(n, int) else 0 for n in x.shape) if x.has_rank else 0
-    if not 0 < count <= _MOST_SENT:
+    if not 0 < (count := _fixed_size(x)) <= _MOST_SENT:
         return x
     wide = x.cast(DataType.INT64)
     elements = [op.Gather(wide.reshape([-1]), i) for i in range(count)] if count > 1 else [wide]

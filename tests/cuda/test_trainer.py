@@ -1,16 +1,131 @@
-import warnings
+"""What crosses between host and device while a trainer runs. Every computed value is zero here."""
 
-from ortgrad import optim
-from tests.cuda.observe import trace
-from tests.trainer.common import DATA, trainer
+import threading
+
+import numpy as np
+import onnxruntime as ort
+import pytest
+
+from ortgrad import OrtgradError, optim
+from ortgrad.runtime import Buffer
+from ortgrad.trainer import backend
+from tests.cuda.exports import NETWORKS, classified_batch, path_of
+from tests.cuda.observe import CUDA, trace
+from tests.trainer.common import DATA, embedding, fixed_batch, rows, stateful, trainer
+
+REPORT = 16  # bytes: the loss, its weight, the gradients' norm and the learning rate
+BATCH = rows(DATA, 0, 8)
+SIZES = [array.nbytes for array in BATCH.values()]
+TRACED = ("mlp-torchscript", "bert-torchscript", "bert-dynamo", "full-mlp-large", "full-minilm")
 
 
-def test_a_step_copies_only_the_batch_and_its_report(cuda):
-    made = trainer(optimizer=optim.AdamW(clip_norm=1.0), device="cuda")
-    with warnings.catch_warnings(action="ignore"):  # the stand-ins compute no values
-        made.step(DATA)
-        made.step(DATA)
+def warm(made, batch=BATCH):
+    for _ in range(2):
+        made.step(batch)
+    return made
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("name", [name for name in TRACED if name in NETWORKS])
+def test_only_the_batch_and_the_loss_cross_and_nothing_is_allocated(name, precision):
+    batch = classified_batch(name)
+    made = warm(trainer(path_of(name), device="cuda", precision=precision), batch)
+    with trace() as seen:
+        made.step(batch)
+    assert made.steps == 3
+    assert seen.upload == [array.nbytes for array in batch.values()]
+    assert seen.download == [REPORT]
+    assert seen.allocate == seen.pin == seen.other_copy == []
+    assert seen.launch
+
+
+def test_dropout_and_a_schedule_add_three_counters():
+    optimizer = optim.SGD(0.1, schedule=optim.Schedule("linear", 2, 9))
+    made = warm(trainer(stateful(), optimizer=optimizer, device="cuda"))
+    with trace() as seen:
+        made.step(BATCH)
+    assert (seen.upload, seen.download) == ([*SIZES, 8, 8, 8], [REPORT])
+
+
+@pytest.mark.parametrize("kind", [Buffer, ort.OrtValue])
+def test_a_batch_on_the_device_stays_there(kind, cuda):
+    batch = {name: Buffer.from_numpy(array, cuda) for name, array in BATCH.items()}
+    given = batch if kind is Buffer else {n: ort.OrtValue(x.native) for n, x in batch.items()}
+    made = warm(trainer(device="cuda"), given)
+    with trace() as seen:
+        made.step(given)
+    assert (seen.upload, seen.download) == ([], [REPORT])
+
+
+def test_fit_reads_ahead_and_reads_back_one_report_for_each_step(monkeypatch):
+    made, readers = warm(trainer(device="cuda")), set()
+    batches = type(made._feeder.open(DATA)).batches
+
+    def watched(*arguments, **options):
+        for batch in batches(*arguments, **options):
+            readers.add(threading.current_thread())
+            yield batch
+
+    monkeypatch.setattr(type(made._feeder.open(DATA)), "batches", watched)
+    with trace() as seen:
+        made.fit(DATA, batch_size=8)
+    assert (seen.upload, seen.download) == (SIZES * 5, [REPORT] * 5)
+    assert readers and threading.current_thread() not in readers
+
+
+def test_providers_choose_the_device_and_keep_their_options():
+    providers = [(CUDA, {"cudnn_conv_algo_search": "HEURISTIC"})]
+    made = trainer(device="auto", providers=providers, tf32=False)
+    options = made._engine._program.session.native.get_provider_options()[CUDA]
+    assert (options["cudnn_conv_algo_search"], options["use_tf32"]) == ("HEURISTIC", "0")
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("name", ["mlp-dynamo", "bert-torchscript"])
+def test_each_shape_is_captured_once_and_then_replayed(name, precision):
+    made = trainer(path_of(name), device="cuda", precision=precision, cuda_graph=True)
+    batches = [classified_batch(name, size) for size in (4, 3)]
+    for captures in (2, 0):
         with trace() as seen:
-            made.step(DATA)
-    assert seen.upload == [array.nbytes for array in DATA.values()]
-    assert (seen.download, seen.allocate) == ([16], [])
+            for batch in batches:
+                made.step(batch)
+        assert len(seen.capture) == captures
+    assert (len(seen.replay), seen.download, seen.allocate) == (2, [REPORT] * 2, [])
+    assert made.steps == 4
+
+
+def test_a_replayed_run_writes_no_state_and_gets_a_new_dropout_counter():
+    made = trainer(stateful(), device="cuda", cuda_graph=True)
+    program, counters = made._engine._program, []
+    for _ in range(3):
+        made.step(BATCH)
+        ((_, staged),) = program._replayed.values()
+        counters.append(staged["step"].item())
+    assert counters == [0, 1, 2]
+    # So the repeats of a capture cannot advance it.
+    for written in program._outputs.values():
+        for kept in made._state.buffers.values():
+            assert not kept.address <= written.address < kept.address + kept.nbytes
+
+
+def test_further_shapes_and_padded_batches_run_without_replay(monkeypatch, caplog):
+    monkeypatch.setattr(backend, "_MOST_CUDA_GRAPHS", 1)
+    for model in (None, fixed_batch(8)):
+        made = warm(trainer(model, device="cuda", cuda_graph=True))
+        with trace() as seen:
+            made.step(rows(DATA, 0, 5))
+        assert (made.steps, seen.capture, seen.replay) == (3, [], [])
+    assert "without a CUDA graph" in caplog.text
+
+
+def test_a_sparse_update_cannot_be_replayed():
+    with pytest.raises(OrtgradError, match="cannot replay a sparse update"):
+        trainer(embedding(), "mse", "sparse_adam", device="cuda", cuda_graph=True)
+
+
+def test_a_checkpoint_passes_between_the_cpu_and_the_device(tmp_path):
+    here, there = warm(trainer()), trainer(device="cuda", precision="fp16")
+    here.save_checkpoint(tmp_path / "state")
+    there.load_checkpoint(tmp_path / "state")
+    np.testing.assert_array_equal(there.parameters.vector, here.parameters.vector)
+    assert there.evaluate(DATA).keys() == {"loss", "accuracy"}
