@@ -76,13 +76,14 @@ class _Sender:
 
     def _sent(self, x: Tensor) -> Tensor:
         if (key := (site().body, x)) not in self._on_device:
-            self._on_device[key] = self._float_sent(x) if x.is_float else _integers_sent(x)
+            is_few_integers = not x.is_float and 0 < _fixed_size(x) <= _MOST_SENT
+            self._on_device[key] = _by_ranges(x) if is_few_integers else self._recomputed(x)
         return self._on_device[key]
 
-    def _float_sent(self, x: Tensor) -> Tensor:
-        """It is computed again there, from the integers that it came of."""
+    def _recomputed(self, x: Tensor) -> Tensor:
+        """On the device, from the sizes that it came of."""
         assert x.node is not None
-        if self._keep_named and x.name:
+        if x.node.op_type == "Shape" or (self._keep_named and x.name and x.is_float):
             return x
         return self._remade(x.node)[x.node.outputs.index(x)]
 
@@ -98,10 +99,8 @@ def _fixed_size(x: Tensor) -> int:
     return math.prod(n if isinstance(n, int) else 0 for n in x.shape) if x.has_rank else 0
 
 
-def _integers_sent(x: Tensor) -> Tensor:
-    if not 0 < (count := _fixed_size(x)) <= _MOST_SENT:
-        return x
-    wide = x.cast(DataType.INT64)
+def _by_ranges(x: Tensor) -> Tensor:
+    wide, count = x.cast(DataType.INT64), _fixed_size(x)
     elements = [op.Gather(wide.reshape([-1]), i) for i in range(count)] if count > 1 else [wide]
     parts = [op.Range(n, n + 1, 1) for n in map(scalar, elements)]
     joined = op.Concat(*parts, axis=0) if count > 1 else parts[0]

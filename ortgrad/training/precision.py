@@ -24,6 +24,7 @@ _COMPARISONS = {"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
 # These round nothing, so they may as well run in the type that their operands already have.
 _EXACT = {*_VIEWS, *_COMPARISONS, "Shape", "Size", "Concat", "Split", "Slice", "Gather", "Pad"}
 _EXACT |= {"Expand", "Where", "Neg", "Relu", "Clip", "MaxPool"}
+_EXACT -= {"Transpose"}  # a Cast between it and a MatMul can crash MatmulTransposeFusion
 _NO_BFLOAT16_KERNEL = {"Conv", "ConvTranspose", "Clip", "MaxPool", *_COMPARISONS}  # on CUDA
 
 
@@ -42,7 +43,7 @@ def mixed_precision(half: DataType) -> Rewriter:
         kernel = half if site().target == "cuda" else DataType.FLOAT
         with emitting(name=node.name, internal=True):
             inputs = [
-                _narrowed(x, half).cast(kernel) if x is not None and _is_single(x) else x
+                _rounded(x, half, kernel) if x is not None and _is_single(x) else x
                 for x in node.inputs
             ]
             results = emit(node.op_type, inputs, node.attrs, len(node.outputs), name=node.name)
@@ -69,13 +70,13 @@ def _runs_in_half(node: Node, half: DataType) -> bool:
     return node.op_type in _EXACT and all(_survives_rounding(x, half) for x in others)
 
 
-def _narrowed(x: Tensor, half: DataType) -> Tensor:
+def _rounded(x: Tensor, half: DataType, kernel: DataType) -> Tensor:
     """A view is taken after the cast, so that the two passes share one copy of half the size."""
     if x.node and x.node.operator in _VIEWS and (viewed := x.node.inputs[0]) is not None:
-        inputs = [_narrowed(viewed, half), *x.node.inputs[1:]]
+        inputs = [_rounded(viewed, half, kernel), *x.node.inputs[1:]]
         return emit(x.node.op_type, inputs, x.node.attrs).outputs[0].assume(x.spec.shape)
     source = _before_cast(x)
-    return (source if source.dtype in (half, DataType.BOOL) else x).cast(half)
+    return (source if source.dtype in (half, DataType.BOOL) else x).cast(half).cast(kernel)
 
 
 def _before_cast(x: Tensor) -> Tensor:

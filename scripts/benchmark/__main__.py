@@ -13,7 +13,7 @@ from importlib import metadata
 from pathlib import Path
 
 from scripts.benchmark import measure, report
-from scripts.benchmark.engines import THREADS
+from scripts.benchmark.engines import ENGINES, THREADS
 from scripts.benchmark.workloads import WORKLOADS
 
 
@@ -28,6 +28,7 @@ def parse() -> argparse.Namespace:
         parser.add_argument(
             option, nargs="+", choices=names, default=names, metavar="NAME", help=choices
         )
+    parser.add_argument("--device", default="cpu", help="cpu (the default), cuda or cuda:N")
     parser.add_argument("--rounds", type=int, default=4, help="turns per engine (default: 4)")
     parser.add_argument("--seconds", type=float, default=1, help="length of a turn (default: 1)")
     parser.add_argument(
@@ -39,6 +40,13 @@ def parse() -> argparse.Namespace:
     options = parser.parse_args()
     if options.rounds < 1:
         parser.error("--rounds must be at least 1")
+    kind = options.device.partition(":")[0]
+    if kind not in ("cpu", "cuda"):
+        parser.error("--device must be cpu, cuda or cuda:N")
+    able = [e for e in report.TITLES if kind in (ENGINES[e].devices if e in ENGINES else ["cpu"])]
+    options.engines = [engine for engine in options.engines if engine in able]
+    if not options.engines:
+        parser.error(f"on {kind}, --engines must name one of {', '.join(able)}")
     return options
 
 
@@ -46,12 +54,13 @@ def describe_machine() -> dict[str, object]:
     cpuinfo = Path("/proc/cpuinfo")
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
     models = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    runtimes = metadata.packages_distributions()["onnxruntime"]
     return {
         "processor": models[0] if models else platform.machine(),
         "cores": os.cpu_count(),
         "threads": THREADS,
         "python": platform.python_version(),
-        **{name: metadata.version(name) for name in ("onnxruntime", "torch", "transformers")},
+        **{name: metadata.version(name) for name in (*runtimes, "torch", "transformers")},
     }
 
 
@@ -65,7 +74,9 @@ def main() -> int:
     run = {}
     for workload in options.workloads:
         print(f"Timing {WORKLOADS[workload].title} ...", file=sys.stderr)
-        results = measure.race(workload, engines, models[workload], options.rounds, options.seconds)
+        results = measure.race(
+            workload, engines, models[workload], options.rounds, options.seconds, options.device
+        )
         for engine, result in results.items():
             outcome = result.get("error") or f"{result['median_ms']:.4g} ms"
             print(f"  {engine}: {outcome}", file=sys.stderr)
@@ -75,7 +86,7 @@ def main() -> int:
             run[workload]["floor"] = floor
 
     faults = [f"{name}: {fault}" for name in run for fault in measure.faults(run[name])]
-    settings = {"rounds": options.rounds, "seconds": options.seconds}
+    settings = {"device": options.device, "rounds": options.rounds, "seconds": options.seconds}
     record = {"machine": describe_machine(), **settings, "faults": faults, "results": run}
     tables = report.markdown(run)
     (options.out / "results.json").write_text(json.dumps(record, indent=2) + "\n")

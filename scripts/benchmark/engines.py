@@ -16,9 +16,10 @@ class Engine(ABC):
     reads_onnx = False
     opset: int | None = None  # None is the exporter's default
     environment: str | None = None  # None is the benchmark's own
+    devices: tuple[str, ...] = ("cpu", "cuda")
 
     @abstractmethod
-    def __init__(self, workload: Workload) -> None: ...
+    def __init__(self, workload: Workload, device: str) -> None: ...
 
     @abstractmethod
     def start(self, model: Path) -> None:
@@ -34,15 +35,18 @@ class Engine(ABC):
 
 class Ortgrad(Engine):
     reads_onnx = True
+    cuda_graph = False
 
-    def __init__(self, workload: Workload) -> None:
+    def __init__(self, workload: Workload, device: str) -> None:
         from ortgrad import Trainer, optim
 
         self.make_trainer, self.optimizer = Trainer, optim.AdamW(lr=LEARNING_RATE)
+        # TF32 is off, as it is for PyTorch below.
+        self.place = {"device": device, "tf32": False, "cuda_graph": self.cuda_graph}
 
     def start(self, model: Path) -> None:
         self.trainer = self.make_trainer(
-            model, loss="cross_entropy", optimizer=self.optimizer, device="cpu", threads=THREADS
+            model, loss="cross_entropy", optimizer=self.optimizer, threads=THREADS, **self.place
         )
 
     def step(self, batch: Batch) -> float:
@@ -52,15 +56,24 @@ class Ortgrad(Engine):
         return sum(weight.size for weight in self.trainer.parameters.values())
 
 
+class Replayed(Ortgrad):
+    """The same, as a CUDA graph."""
+
+    cuda_graph = True
+    devices = ("cuda",)
+
+
 class Eager(Engine):
     """PyTorch with its fastest optimizer, the fused AdamW."""
 
-    def __init__(self, workload: Workload) -> None:
+    def __init__(self, workload: Workload, device: str) -> None:
         import torch
 
         torch.set_num_threads(THREADS)
-        self.as_tensor = torch.from_numpy
-        self.module = module = workload.architecture.module()
+        torch.backends.cudnn.allow_tf32 = False
+        torch.backends.cudnn.benchmark = True  # the runtime searches for the best kernel too
+        self.as_tensor = lambda array: torch.from_numpy(array).to(device)
+        self.module = module = workload.architecture.module().to(device)
         self.optimizer = torch.optim.AdamW(module.parameters(), lr=LEARNING_RATE, fused=True)
 
         def loss(*batch: torch.Tensor) -> torch.Tensor:
@@ -99,8 +112,9 @@ class OrtTraining(Engine):
     reads_onnx = True
     opset = 16  # its rule for LayerNormalization, new in opset 17, fails
     environment = "bench-peer"
+    devices = ("cpu",)
 
-    def __init__(self, workload: Workload) -> None:
+    def __init__(self, workload: Workload, device: str) -> None:
         from onnxruntime.training import api, artifacts
 
         self.api, self.artifacts = api, artifacts
@@ -156,6 +170,7 @@ class OrtTraining(Engine):
 
 ENGINES: dict[str, type[Engine]] = {
     "ortgrad": Ortgrad,
+    "replay": Replayed,
     "eager": Eager,
     "compile": Compiled,
     "onnxruntime-training": OrtTraining,

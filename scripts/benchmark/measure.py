@@ -48,7 +48,12 @@ def floors(workloads: Sequence[str]) -> Results:
 
 
 def race(
-    workload: str, engines: Sequence[str], models: dict[str, Path], rounds: int, seconds: float
+    workload: str,
+    engines: Sequence[str],
+    models: dict[str, Path],
+    rounds: int,
+    seconds: float,
+    device: str,
 ) -> Results:
     """Time the engines in alternating rounds, so that a slow spell of the machine hits them all."""
     results: Results = {engine: {} for engine in engines}
@@ -65,7 +70,9 @@ def race(
 
     with ExitStack() as stack:
         for engine in engines:
-            workers[engine] = stack.enter_context(Worker(engine, workload, models.get(engine)))
+            workers[engine] = stack.enter_context(
+                Worker(engine, workload, models.get(engine), device)
+            )
             results[engine].update(ask(engine, "start"))
         for number in range(rounds):
             for engine in list(workers)[:: -1 if number % 2 else 1]:

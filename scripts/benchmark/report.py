@@ -8,12 +8,18 @@ from scripts.benchmark.workloads import WORKLOADS
 
 TITLES = {
     "ortgrad": "ortgrad",
+    "replay": "ortgrad, replayed",
     "eager": "eager PyTorch",
     "compile": "torch.compile",
     "onnxruntime-training": "onnxruntime-training",
     "floor": "floor",
 }
-_COLOURS = {"ortgrad": "#0072b2", "compile": "#e69f00", "onnxruntime-training": "#999999"}
+_COLOURS = {
+    "ortgrad": "#0072b2",
+    "replay": "#56b4e9",
+    "compile": "#e69f00",
+    "onnxruntime-training": "#999999",
+}
 _DISTURBED = 0.1  # on a busy machine, threads that wait for each other slow down many times over
 _FIGURES = {
     "median_ms": "Median step, ms",

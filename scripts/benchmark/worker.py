@@ -26,12 +26,12 @@ class EngineFailed(Exception):
 class Worker:
     """A process that stays alive between rounds, and sleeps while another engine is timed."""
 
-    def __init__(self, engine: str, workload: str, model: Path | None) -> None:
+    def __init__(self, engine: str, workload: str, model: Path | None, device: str) -> None:
         environment = ENGINES[engine].environment
         python = ["scripts/with-env", environment, "python"] if environment else [sys.executable]
         self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
         self._process = subprocess.Popen(
-            [*python, "-m", __name__, engine, workload, model or ""],
+            [*python, "-m", __name__, engine, workload, model or "", device],
             cwd=ROOT,
             env={**os.environ, "OMP_NUM_THREADS": str(THREADS), "ORT_DISABLE_TELEMETRY": "1"},
             stdin=subprocess.PIPE,
@@ -62,8 +62,8 @@ class Worker:
 class Timed:
     """An engine under the clock."""
 
-    def __init__(self, engine: str, workload: str, model: str) -> None:
-        self._engine = ENGINES[engine](WORKLOADS[workload])
+    def __init__(self, engine: str, workload: str, model: str, device: str) -> None:
+        self._engine = ENGINES[engine](WORKLOADS[workload], device)
         self._batches = itertools.cycle(WORKLOADS[workload].batches())
         self._model = Path(model)
         self._timed_s = self._queued_s = 0.0
@@ -107,10 +107,10 @@ def seconds_queued() -> float:
     return nanoseconds / 1e9
 
 
-def serve(engine: str, workload: str, model: str) -> None:
+def serve(engine: str, workload: str, model: str, device: str) -> None:
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # whatever a library prints goes to the log
-    timed = Timed(engine, workload, model)
+    timed = Timed(engine, workload, model, device)
     for line in sys.stdin:
         request, arguments = json.loads(line)
         print(json.dumps(getattr(timed, request)(**arguments)), file=answers, flush=True)
