@@ -1,8 +1,18 @@
-"""Pieces of arithmetic that rules of several families share."""
+"""Pieces of arithmetic that the rules and lowerings of several families share."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
-from gradient_builders.core import DataType, Tensor, constant, dims, op, scalar, vector
+from gradient_builders.core import (
+    DataType,
+    Size,
+    Tensor,
+    arange,
+    constant,
+    dims,
+    op,
+    scalar,
+    vector,
+)
 
 # Operators that hand an infinity on from a backward pass's division to the mask before it.
 _PASSING = frozenset(
@@ -73,3 +83,40 @@ def product_of_others(
     # in sums. That of three or more is left out: it first shows in a derivative of order four.
     of_zeros = op.Where(zeros.equal(2), (sums * sums - squares) / 2, zeros.equal(0).cast(x.dtype))
     return product(nonzero) / nonzero * op.Where(zeros.equal(1), sums, of_zeros)
+
+
+def moments(x: Tensor, axes: Sequence[int], *, keepdims: bool = True) -> tuple[Tensor, Tensor]:
+    """The mean and the variance, which is taken about the mean lest it cancel."""
+    mean = x.mean(axes, keepdims=True)
+    centred = x - mean
+    variance = (centred * centred).mean(axes, keepdims=keepdims)
+    return mean if keepdims else mean.squeeze(axes), variance
+
+
+def per_channel(values: Tensor, x: Tensor) -> Tensor:
+    """A vector with one entry for each channel of `x`, in a shape that broadcasts against it."""
+    return values.unsqueeze(range(1, x.rank - 1))
+
+
+def biased(x: Tensor, bias: Tensor | None) -> Tensor:
+    return x if bias is None else x + bias
+
+
+def eye(size: Size) -> Tensor:
+    """The identity matrix, in booleans."""
+    positions = arange(size)
+    return positions.unsqueeze(1).equal(positions)
+
+
+def pad(x: Tensor, before: Sequence[Size], after: Sequence[Size]) -> Tensor:
+    """Add zeros to the last axes of `x`, or crop them where a pad is negative."""
+    if all(n == 0 for n in (*before, *after)):
+        return x
+    leading = [0] * (x.rank - len(before))
+    padded = op.Pad(x, [*leading, *before, *leading, *after])
+    return padded.assume(x.shape[: len(leading)] + padded.shape[len(leading) :])
+
+
+def unless_empty(x: Tensor | None) -> Tensor | None:
+    """Exporters leave an input out by giving an empty one."""
+    return None if x is None or x.spec.shape == (0,) else x

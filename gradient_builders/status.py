@@ -9,7 +9,7 @@ import onnx
 import gradient_builders.catalogue  # noqa: F401 (it fills the registry)
 from gradient_builders.core import COMPOSITE
 from gradient_builders.core.registry import FUSIONS, LOWERINGS, RULES, USER_RULES, Key
-from gradient_builders.core.schemas import OPSET, Schema
+from gradient_builders.core.schemas import ML, OPSET, Schema
 
 
 class Status(StrEnum):
@@ -23,16 +23,16 @@ class Status(StrEnum):
 
 
 _FLOAT = re.compile(r"(float|float16|double)\b")  # in a tensor, a sequence or a map
-_ML, _TRAINING = "ai.onnx.ml", "ai.onnx.preview.training"
+_TRAINING = "ai.onnx.preview.training"
 
 _REASONS: dict[Key, str] = {
     ("", "BitCast"): "the bits of a number have no derivative",
     **{
-        (_ML, name): "piecewise constant in its input; the values in its leaves are not trained"
+        (ML, name): "piecewise constant in its input; the values in its leaves are not trained"
         for name in ("TreeEnsemble", "TreeEnsembleClassifier", "TreeEnsembleRegressor")
     },
-    **{(_ML, name): "no rule has been written" for name in ("SVMClassifier", "SVMRegressor")},
-    **{(_ML, name): "its input is a map" for name in ("CastMap", "DictVectorizer")},
+    **{(ML, name): "no rule has been written" for name in ("SVMClassifier", "SVMRegressor")},
+    **{(ML, name): "its input is a map" for name in ("CastMap", "DictVectorizer")},
     **{
         (_TRAINING, name): "a part of a training step, not of a model"
         for name in ("Adagrad", "Adam", "Gradient", "Momentum")

@@ -5,6 +5,7 @@ from gradient_builders.core.context import Context, FusionContext, NodeContext
 from gradient_builders.core.control import COMPOSITE, composite, cond, loop, scan
 from gradient_builders.core.node import Body, Node, Target, emitting, nested, topological
 from gradient_builders.core.ops import (
+    arange,
     constant,
     full,
     ones_like,
@@ -41,6 +42,7 @@ __all__ = [
     "Target",
     "Tensor",
     "add_at",
+    "arange",
     "composite",
     "cond",
     "constant",

@@ -1,7 +1,7 @@
 """Undoing a broadcast."""
 
 from gradient_builders.core import dims
-from gradient_builders.core.ops import constant, op, scalar, vector
+from gradient_builders.core.ops import arange, constant, op, vector
 from gradient_builders.core.spec import DataType
 from gradient_builders.core.tensor import Tensor
 
@@ -34,7 +34,7 @@ def unbroadcast(gradient: Tensor, like: Tensor) -> Tensor:
 def _unbroadcast_any_rank(gradient: Tensor, like: Tensor) -> Tensor:
     shape, rank = op.Shape(like), op.Shape(op.Shape(gradient))
     sizes = op.Concat(op.Expand([1], rank - op.Shape(shape)), shape, axis=0)
-    axes = op.Range(0, scalar(rank), 1)
+    axes = arange(rank)
     return _sum_where_one(gradient, axes, sizes, axes + rank).reshape(shape)
 
 

@@ -133,7 +133,7 @@ def aligned(shape: Shape, rank: int) -> Shape:
     return (1,) * (rank - len(shape)) + shape
 
 
-def static(shape: Shape | None) -> tuple[int, ...] | None:
+def static(shape: Sequence[object] | None) -> tuple[int, ...] | None:
     """`shape` if all of it is known now."""
     if shape is None:
         return None

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from gradient_builders.core import schemas
 from gradient_builders.core.schemas import Attrs
-from gradient_builders.errors import quoted
+from gradient_builders.errors import OrtgradError, quoted
 
 if TYPE_CHECKING:
     from gradient_builders.core.tensor import Tensor
@@ -92,6 +92,12 @@ class Node:
     def bodies(self) -> list[Body]:
         return [value for value in self.attrs.values() if isinstance(value, Body)]
 
+    def input(self, position: int = 0) -> Tensor:
+        """An input that may not be left out."""
+        if position >= len(self.inputs) or (x := self.inputs[position]) is None:
+            raise OrtgradError(f"{self} lacks input {position}. Get or export the model again.")
+        return x
+
     def attr(self, name: str) -> Any:
         """An attribute, its default, or None."""
         if name in self.attrs:
@@ -160,3 +166,24 @@ def source(x: Tensor) -> Tensor:
     while x.node and x.node.operator == "Identity" and (copied := x.node.inputs[0]) is not None:
         x = copied
     return x
+
+
+def producer(x: Tensor, *operators: str) -> Node | None:
+    """The node that makes `x`, if it is one of `operators`."""
+    return x.node if x.node and x.node.operator in operators else None
+
+
+def random_nodes(nodes: Iterable[Node]) -> list[Node]:
+    """Those of `nodes`, and of their subgraphs, that may give another result on each run."""
+
+    def is_idle(node: Node) -> bool:
+        training = node.inputs[2] if len(node.inputs) > 2 else None
+        is_off = training is None or (training.value is not None and not training.value.any())
+        return node.op_type == "Dropout" and is_off
+
+    return [node for node in nested(nodes) if node.op_type in RANDOM and not is_idle(node)]
+
+
+def is_repeatable(node: Node) -> bool:
+    """Whether a second run surely gives the same. An unknown operator may draw numbers too."""
+    return all(n.op_type not in RANDOM and (n.schema or n.definition) for n in nested([node]))

@@ -68,6 +68,11 @@ def scalar(size: Size, dtype: DataType = DataType.INT64) -> Tensor:
     return (size if size.spec.shape == () else size.reshape([])).cast(dtype)
 
 
+def arange(size: Size) -> Tensor:
+    """0, 1, 2... up to `size`, in int64."""
+    return op.Range(0, scalar(size), 1)
+
+
 def full(sizes: Sequence[Size] | Tensor, value: float, dtype: DataType) -> Tensor:
     return op.Expand(constant(value, dtype), sizes)
 

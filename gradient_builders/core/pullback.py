@@ -8,12 +8,12 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from gradient_builders.core import dims
 from gradient_builders.core.context import Context
-from gradient_builders.core.node import RANDOM, Body, Node, nested, now, topological
+from gradient_builders.core.node import Body, Node, now, random_nodes, topological
 from gradient_builders.core.ops import constant, placeholder
 from gradient_builders.core.rewrite import Rewriter, Visit, replay
 from gradient_builders.core.sequences import zero
 from gradient_builders.core.spec import Kind, Spec
-from gradient_builders.core.tensor import Tensor
+from gradient_builders.core.tensor import Tensor, carries_gradient
 from gradient_builders.errors import OrtgradError
 
 # Doing these again costs less than keeping their results.
@@ -59,7 +59,7 @@ class Pullback:
         formals = (*body.inputs[: len(ctx.node.inputs)], *ctx.node.captures)
         varied = {x for x, needed in zip(formals, ctx.needs_input_grad, strict=False) if needed}
         while True:
-            reached = _downstream(body.nodes, varied, holds_floats)
+            reached = _downstream(body.nodes, varied, carries_gradient)
             if not (more := {x for x, i in state.items() if body.outputs[i] in reached} - varied):
                 break
             varied |= more
@@ -136,21 +136,6 @@ class Pullback:
     def _constants(self, wanted: Sequence[Tensor]) -> dict[Tensor, Tensor]:
         made = (y for node in self.nodes(wanted) for y in node.outputs)
         return {y: constant(y.value) for y in made if y.value is not None}
-
-
-def holds_floats(x: Tensor) -> bool:
-    return x.is_float or x.spec.kind == "other"
-
-
-def random_nodes(nodes: Iterable[Node]) -> list[Node]:
-    """Those of `nodes`, and of their subgraphs, that may give another result on each run."""
-
-    def is_idle(node: Node) -> bool:
-        training = node.inputs[2] if len(node.inputs) > 2 else None
-        is_off = training is None or (training.value is not None and not training.value.any())
-        return node.op_type == "Dropout" and is_off
-
-    return [node for node in nested(nodes) if node.op_type in RANDOM and not is_idle(node)]
 
 
 def _seed_for(y: Tensor) -> Tensor:

@@ -11,6 +11,9 @@ import onnx_ir as ir
 OPSET = 21
 IR_VERSION = 10
 
+MICROSOFT = "com.microsoft"  # the domain of the runtime's own operators
+ML = "ai.onnx.ml"
+
 Schema = onnx.defs.OpSchema
 Attrs = Mapping[str, Any]
 

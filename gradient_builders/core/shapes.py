@@ -47,48 +47,15 @@ def _shape(spec: Spec) -> Shape:
     return spec.shape
 
 
-@_shape_rule(
-    *[
-        "Add",
-        "Sub",
-        "Mul",
-        "Div",
-        "Pow",
-        "Mod",
-        "Max",
-        "Min",
-        "Sum",
-        "Mean",
-        "Where",
-        "PRelu",
-        "And",
-        "Or",
-        "Xor",
-    ]
-)
-@_shape_rule(*["Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"])
+@_shape_rule(*"Add Sub Mul Div Pow Mod Max Min Sum Mean Where PRelu And Or Xor".split())
+@_shape_rule(*"Equal Less LessOrEqual Greater GreaterOrEqual".split())
 def _broadcast(_: Attrs, *inputs: Spec) -> Shape | None:
     shapes = [spec.shape for spec in inputs if spec.shape is not None]
     return dims.broadcast_shapes(shapes) if len(shapes) == len(inputs) else None
 
 
-@_shape_rule(
-    *[
-        "Identity",
-        "Cast",
-        "Neg",
-        "Abs",
-        "Sqrt",
-        "Reciprocal",
-        "Exp",
-        "Log",
-        "Erf",
-        "Tanh",
-        "Sigmoid",
-        "Relu",
-    ]
-)
-@_shape_rule(*["Softmax", "LogSoftmax", "Gelu", "Not", "Clip", "Sin", "Cos"])
+@_shape_rule(*"Identity Cast Neg Abs Sqrt Reciprocal Exp Log Erf Tanh Sigmoid Relu".split())
+@_shape_rule(*"Softmax LogSoftmax Gelu Not Clip Sin Cos".split())
 def _unchanged(_: Attrs, x: Spec, *__: Spec | None) -> Shape | None:
     return x.shape
 

@@ -248,5 +248,10 @@ Size = int | Tensor
 Operand = Tensor | float | Sequence[Any] | Array
 
 
+def carries_gradient(x: Tensor) -> bool:
+    # Optional values and maps may hold floats, so they count, and the walk asks for a rule.
+    return x.is_float or x.spec.kind == "other"
+
+
 def _listed(axes: Axes) -> list[int]:
     return [axes] if isinstance(axes, int) else list(axes)

@@ -2,16 +2,7 @@
 
 import math
 
-from gradient_builders.core import (
-    COMPOSITE,
-    Context,
-    FusionContext,
-    Tensor,
-    composite,
-    fusion,
-    gradient,
-    op,
-)
+from gradient_builders.core import FusionContext, Tensor, composite, fusion, op
 from gradient_builders.core.patterns import Named, call
 
 _SOFTMAX = call("Softmax", Named("x")).named("softmax")
@@ -20,7 +11,10 @@ _NAN_TO_ZERO = call("Where", call("IsNaN", _SOFTMAX), 0, _SOFTMAX)
 
 @fusion("Where")
 def safe_softmax(ctx: FusionContext, *_: Tensor) -> tuple[Tensor, ...] | None:
-    """A softmax that gives 0 for a fully masked row. Node by node, its gradient would be NaN."""
+    """A softmax that gives 0 for a fully masked row. Node by node, its gradient would be NaN.
+
+    As one node it has the rule of Softmax.
+    """
     found = _NAN_TO_ZERO.match(ctx)
     if not found or not (softmax := found["softmax"].node):
         return None
@@ -54,9 +48,3 @@ def _masked_softmax(scores: Tensor, mask: Tensor) -> Tensor:
         return [op.Softmax(x, axis=-1) * alive]
 
     return composite("SafeSoftmax", definition, scores + finite, alive, axis=-1)[0]
-
-
-@gradient("SafeSoftmax", domain=COMPOSITE, wrt=[0])
-def safe_softmax_gradient(ctx: Context, dy: Tensor, *, axis: int) -> Tensor:
-    y = ctx.outputs[0]
-    return y * (dy - (dy * y).sum(axis, keepdims=True))

@@ -17,15 +17,16 @@ from gradient_builders.core import (
     FusionContext,
     Node,
     Tensor,
+    arange,
     composite,
     constant,
     fusion,
     gradient,
     op,
-    scalar,
 )
+from gradient_builders.core.schemas import MICROSOFT
 from gradient_builders.core.spec import QUANTIZED
-from gradient_builders.lowerings.fused import MICROSOFT, plus
+from gradient_builders.formulas import biased
 
 _MOVEMENTS = (
     *("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Gather"),
@@ -102,7 +103,7 @@ def packed_matmul(
     else:
         centre = per_element(zeros if zeros.is_float else unpacked(zeros, blocks))
     weights = (unpacked(packed, K) - centre) * per_element(scales)
-    return straight_through(ctx.outputs[0], plus(x @ weights.mT, bias))
+    return straight_through(ctx.outputs[0], biased(x @ weights.mT, bias))
 
 
 def _surrogate(ctx: FusionContext, q: Tensor) -> Tensor | None:
@@ -111,14 +112,13 @@ def _surrogate(ctx: FusionContext, q: Tensor) -> Tensor | None:
     node = ctx.producer(q, *makers)
     if node is None or q is not node.outputs[0] or q.dtype not in (*QUANTIZED, DataType.INT32):
         return None
-    x, *rest = node.inputs
-    assert x is not None
+    x, rest = node.input(), node.inputs[1:]
     if node.op_type == "Cast":
         return _floats(x) if x.is_float and not q.dtype.is_integer() else None
     if node.op_type == "DynamicQuantizeLinear":  # its range leaves nothing out
         return x / node.outputs[1]
     if node.op_type == "QuantizeLinear":
-        return _quantized(x, *_spread(node, x, *rest), q.dtype)
+        return _quantized(x, *_spread(node, x, node.input(1), *rest[1:]), q.dtype)
     if node.op_type in _PRODUCTS:
         return _product(ctx, node)
     moved = _levels(ctx, x)
@@ -148,16 +148,15 @@ def _floats(x: Tensor) -> Tensor:
 def _quantized(x: Tensor, scale: Tensor, zero: Tensor | None, dtype: DataType) -> Tensor:
     """`x` in steps of `scale`, and constant where it rounds to a level that `dtype` lacks."""
     steps = _floats(x) / _floats(scale)
-    level = plus(op.Round(steps), None if zero is None else _floats(zero))
+    level = biased(op.Round(steps), None if zero is None else _floats(zero))
     fits = (level >= float(dtype.min)) & (level <= float(dtype.max))
     return op.Where(fits, steps, 0)
 
 
 def _spread(
-    node: Node, x: Tensor, scale: Tensor | None, zero: Tensor | None = None
+    node: Node, x: Tensor, scale: Tensor, zero: Tensor | None = None
 ) -> tuple[Tensor, Tensor | None]:
     """A node's scale and zero point, be they per tensor, axis or block, to broadcast over `x`."""
-    assert scale is not None
     axis, block = node.attr("axis"), node.attr("block_size")
 
     def spread(p: Tensor) -> Tensor:
@@ -165,7 +164,7 @@ def _spread(
             return p.reshape([])
         if not block:
             return p.unsqueeze(range(1, x.rank - axis % x.rank))
-        return op.Gather(p, op.Range(0, scalar(x.size(axis)), 1) // block, axis=axis)
+        return op.Gather(p, arange(x.size(axis)) // block, axis=axis)
 
     return spread(_floats(scale)), None if zero is None else spread(_floats(zero))
 
@@ -188,6 +187,6 @@ def _product(ctx: FusionContext, node: Node) -> Tensor:
     y = op[kind](left, right, **node.attrs)
     if is_bare:
         return y
-    y = plus(y, None if bias is None else per_filter(_floats(bias), b.rank - 1))
+    y = biased(y, None if bias is None else per_filter(_floats(bias), b.rank - 1))
     y = y * _floats(per_row(a_scale)) * per_filter(_floats(b_scale), b.rank - 1)
     return _quantized(y, y_scale, y_zero, node.outputs[0].dtype)

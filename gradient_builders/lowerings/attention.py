@@ -10,6 +10,7 @@ from gradient_builders.core import (
     NodeContext,
     Size,
     Tensor,
+    arange,
     constant,
     lowering,
     op,
@@ -52,7 +53,7 @@ def capped(scores: Tensor, softcap: float) -> Tensor:
 
 
 def positions(x: Tensor) -> Tensor:
-    return op.Range(0, scalar(x.size(2)), 1)
+    return arange(x.size(2))
 
 
 def distances(q: Tensor, k: Tensor, offset: Size) -> Tensor:

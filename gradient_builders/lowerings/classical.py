@@ -19,9 +19,8 @@ from gradient_builders.core import (
     op,
     weight,
 )
+from gradient_builders.core.schemas import ML
 from gradient_builders.formulas import widened
-
-ML = "ai.onnx.ml"
 
 _TRANSFORMS = {"NONE": "Identity", "LOGISTIC": "Sigmoid", "SOFTMAX": "Softmax"}
 

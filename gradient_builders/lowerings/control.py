@@ -17,8 +17,7 @@ from gradient_builders.core import (
     scan,
     upgrade,
 )
-from gradient_builders.core.node import source
-from gradient_builders.core.pullback import random_nodes
+from gradient_builders.core.node import random_nodes, source
 from gradient_builders.core.sequences import filler
 
 
@@ -108,10 +107,8 @@ def first_axes(
     if not any((*scan_input_axes, *scan_output_axes)):
         return None
     count = len(inputs) - num_scan_inputs
-    reads, writes = (
-        dict(enumerate(scan_input_axes, count)),
-        dict(enumerate(scan_output_axes, count)),
-    )
+    reads = dict(enumerate(scan_input_axes, count))
+    writes = dict(enumerate(scan_output_axes, count))
     moved = [x.moveaxis(reads[i], 0) if reads.get(i) else x for i, x in enumerate(inputs)]
     results = scan(
         lambda *formals: replay(body, formals, exact=True),

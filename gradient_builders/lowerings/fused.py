@@ -9,30 +9,26 @@ from gradient_builders.core import (
     DataType,
     NodeContext,
     Tensor,
+    arange,
     full,
     lowering,
     op,
-    scalar,
     schemas,
     upgrade,
 )
+from gradient_builders.core.schemas import MICROSOFT
+from gradient_builders.formulas import biased
 from gradient_builders.lowerings.new_opsets import rms_normalization
-
-MICROSOFT = "com.microsoft"
-
-
-def plus(x: Tensor, bias: Tensor | None) -> Tensor:
-    return x if bias is None else x + bias
 
 
 @lowering("Gelu", "BiasGelu", domain=MICROSOFT)
 def gelu(ctx: NodeContext, x: Tensor, bias: Tensor | None = None) -> Tensor:
-    return op.Gelu(plus(x, bias))
+    return op.Gelu(biased(x, bias))
 
 
 @lowering("FastGelu", domain=MICROSOFT)
 def fast_gelu(ctx: NodeContext, x: Tensor, bias: Tensor | None = None) -> Tensor:
-    return op.Gelu(plus(x, bias), approximate="tanh")
+    return op.Gelu(biased(x, bias), approximate="tanh")
 
 
 @lowering("QuickGelu", domain=MICROSOFT)
@@ -57,7 +53,7 @@ def skip_layer_normalization(
     *,
     epsilon: float = 1e-12,
 ) -> tuple[Tensor | None, ...]:
-    total = plus(x, bias) + skip
+    total = biased(x, bias) + skip
     return op.LayerNormalization(total, scale, shift, epsilon=epsilon), None, None, total
 
 
@@ -71,7 +67,7 @@ def skip_rms_normalization(
     *,
     epsilon: float = 1e-12,
 ) -> tuple[Tensor | None, ...]:
-    total = plus(x, bias) + skip
+    total = biased(x, bias) + skip
     return rms_normalization(ctx, total, scale, epsilon=epsilon), None, None, total
 
 
@@ -92,7 +88,7 @@ def embed_layer_normalization(
     mask_index_type: int = 1,
 ) -> tuple[Tensor, ...]:
     if position_ids is None:
-        position_ids = op.Range(0, scalar(ids.size(1)), 1)
+        position_ids = arange(ids.size(1))
     embedded = op.Gather(words, ids)
     total = embedded + op.Gather(positions, position_ids)
     if segment_ids is not None:
@@ -157,7 +153,7 @@ def fused_conv(
     **_: Any,  # Conv's, which it checks
 ) -> Tensor:
     attrs = {name: v for name, v in ctx.node.attrs.items() if not name.startswith("activation")}
-    y = plus(op.Conv(x, w, bias, **attrs), addend)
+    y = biased(op.Conv(x, w, bias, **attrs), addend)
     if activation == "Clip":
         return op.Clip(y, *activation_params)
     names = sorted(schemas.defaults(activation, "", schemas.OPSET))
@@ -195,4 +191,4 @@ def matmul_integer_to_float(
 ) -> Tensor:
     product = op.MatMulInteger(a, b, a_zero, b_zero).cast(DataType.FLOAT)
     scale = a_scale.cast(DataType.FLOAT) * b_scale.cast(DataType.FLOAT)
-    return plus((product * scale).cast(a_scale.dtype), bias)
+    return biased((product * scale).cast(a_scale.dtype), bias)

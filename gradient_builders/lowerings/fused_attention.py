@@ -8,12 +8,15 @@ from gradient_builders.core import (
     DataType,
     NodeContext,
     Tensor,
+    arange,
     constant,
     full,
     lowering,
     op,
     scalar,
 )
+from gradient_builders.core.schemas import MICROSOFT
+from gradient_builders.formulas import biased
 from gradient_builders.lowerings.attention import (
     appended,
     as_bias,
@@ -27,7 +30,6 @@ from gradient_builders.lowerings.attention import (
     similarities,
     split_heads,
 )
-from gradient_builders.lowerings.fused import MICROSOFT, plus
 
 
 @lowering("Attention", domain=MICROSOFT)
@@ -51,7 +53,7 @@ def projected_attention(
     if do_rotary or past_present_share_buffer or (mask is not None and mask.rank > 3):
         return None
     widths = qkv_hidden_sizes or [weights.size(1) // 3] * 3
-    q, k, v = op.Split(plus(x @ weights, bias), widths, axis=2, outputs=3)
+    q, k, v = op.Split(biased(x @ weights, bias), widths, axis=2, outputs=3)
     past_key, past_value = (None if past is None else op.Gather(past, i) for i in (0, 1))
     results = multi_head_attention(
         ctx,
@@ -94,7 +96,7 @@ def multi_head_attention(
         for x, part in zip((q, k, v), bounds, strict=True)
     )
     k, v = appended(past_key, k), appended(past_value, v)
-    scores = plus(similarities(q, k, scale), score_bias)
+    scores = biased(similarities(q, k, scale), score_bias)
     if mask is not None:
         scores = scores + as_bias(_unpadded(mask, k), q.dtype, mask_filter_value)
     if unidirectional:
@@ -191,7 +193,7 @@ def group_query_attention(
     if has_window:  # that of a padding token may hold no key, and then gives zeros
         sees_a_key = positions(q).unsqueeze(1) + offset - local_window_size < lengths - 1
         allowed = allowed & ((behind < local_window_size) | ~sees_a_key)
-    scores = plus(capped(similarities(q, k, scale), softcap), score_bias)
+    scores = biased(capped(similarities(q, k, scale), softcap), score_bias)
     scores = scores + as_bias(allowed, q.dtype)
     if sinks is None and smooth_softmax != 1:
         weights = op.Softmax(scores)
@@ -209,7 +211,7 @@ def _cached(past: Tensor | None, x: Tensor, offset: Tensor, longest: Tensor) -> 
         return x
     batch, heads, length, size = x.sizes
     capacity = op.Max(longest, past.size(2))
-    slot = op.Range(0, scalar(capacity), 1).unsqueeze(1)
+    slot = arange(capacity).unsqueeze(1)
     entries = op.Concat(past, x, full([batch, heads, 1, size], 0, x.dtype), axis=2)
     source = op.Where(slot < offset, slot, past.size(2) + op.Min(slot - offset, length))
     return op.GatherElements(entries, op.Expand(source, [batch, heads, capacity, size]), axis=2)

@@ -9,11 +9,11 @@ from gradient_builders.core import (
     DataType,
     NodeContext,
     Tensor,
+    arange,
     full,
     lowering,
     ones_like,
     op,
-    scalar,
     scan,
     upgrade,
 )
@@ -162,7 +162,7 @@ def tensor_scatter(
     mode: str,
 ) -> Tensor:
     axis %= cache.rank
-    places = op.Range(0, scalar(update.size(axis)), 1).unsqueeze(range(1, cache.rank - axis))
+    places = arange(update.size(axis)).unsqueeze(range(1, cache.rank - axis))
     if starts is not None:
         places = places + starts.unsqueeze(range(1, cache.rank))
     if mode == "circular":

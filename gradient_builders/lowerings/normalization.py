@@ -1,8 +1,7 @@
 """The normalisations that are LayerNormalization in another shape, or plain arithmetic."""
 
 from gradient_builders.core import NodeContext, Size, Tensor, full, lowering, op
-from gradient_builders.formulas import widened
-from gradient_builders.rules.normalization import moments, per_channel
+from gradient_builders.formulas import moments, per_channel, widened
 
 
 @lowering("InstanceNormalization", "GroupNormalization")

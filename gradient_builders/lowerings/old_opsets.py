@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from gradient_builders.core import NodeContext, Tensor, constant, op, upgrade
+from gradient_builders.formulas import unless_empty
 
 _REDUCTIONS = ["L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare"]
 
@@ -33,7 +34,7 @@ def split(
     axis: int,
     split: tuple[int, ...] | None,
 ) -> tuple[Tensor, ...]:
-    count, given = len(ctx.outputs), split or _unless_empty(sizes)
+    count, given = len(ctx.outputs), split or unless_empty(sizes)
     return op.Split(
         x, given, axis=axis, num_outputs=count if given is None else None, outputs=count
     )
@@ -140,11 +141,7 @@ def _resize_from_corner(x: Tensor, scales: Tensor, mode: str, rounding: str) -> 
 
 @upgrade("Resize", before=13, since=11)
 def resize_with_empty_inputs(ctx: NodeContext, x: Tensor, *options: Tensor | None) -> Tensor:
-    return op.Resize(x, *map(_unless_empty, options), **ctx.node.attrs)
-
-
-def _unless_empty(x: Tensor | None) -> Tensor | None:
-    return None if x is None or x.spec.shape == (0,) else x
+    return op.Resize(x, *map(unless_empty, options), **ctx.node.attrs)
 
 
 @upgrade("GridSample", before=20)

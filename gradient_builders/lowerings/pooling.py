@@ -4,8 +4,8 @@ Its kernels drop a last window that would start beyond the input. Its shape infe
 window, and then folds the wrong size into the graph or refuses to load it.
 """
 
-from gradient_builders.core import NodeContext, Tensor, lowering, op
-from gradient_builders.windows.window import Window, ints
+from gradient_builders.core import NodeContext, Tensor, dims, lowering, op
+from gradient_builders.windows.window import Window
 
 
 @lowering("MaxPool", "AveragePool", "LpPool", when="always")
@@ -20,7 +20,9 @@ def without_dropped_window(
         return pool(x, outputs=count, **attrs | {"ceil_mode": 0})
     after, cropped = list(window.after), x
     for axis, stride in enumerate(window.strides):
-        known = ints([x.size(2 + axis), window.before[axis], after[axis], window.reach[axis]])
+        known = dims.static(
+            [x.size(2 + axis), window.before[axis], after[axis], window.reach[axis]]
+        )
         if known is None:
             continue
         size, before, trailing, reach = known

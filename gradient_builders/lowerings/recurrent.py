@@ -9,16 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from gradient_builders.core import (
-    NodeContext,
-    Tensor,
-    dims,
-    full,
-    lowering,
-    op,
-    scalar,
-    scan,
-)
+from gradient_builders.core import NodeContext, Tensor, arange, dims, full, lowering, op, scan
 from gradient_builders.errors import OrtgradError, quoted
 
 Activation = Callable[[Tensor], Tensor]
@@ -157,7 +148,7 @@ def recurrent(
 
     running = None
     if (lengths := ctx.optional(4)) is not None:
-        times = op.Range(0, scalar(x.size(0)), 1).unsqueeze(1)
+        times = arange(x.size(0)).unsqueeze(1)
         running = times < lengths.assume((batch,)).cast(times.dtype)
         x = op.Where(running.unsqueeze(2), x, 0)  # the padding may hold anything, NaN too
 

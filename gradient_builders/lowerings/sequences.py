@@ -22,15 +22,14 @@ from gradient_builders.core import (
     topological,
     vector,
 )
-from gradient_builders.core.node import source
+from gradient_builders.core.node import producer, source
 from gradient_builders.core.sequences import empty, extended
 
 _MOST_LISTED = 256  # a node with more outputs than this is slower than the sequence
 
 
 def _maker(x: Tensor, *op_types: str) -> Node | None:
-    node = source(x).node
-    return node if node and node.operator in op_types else None
+    return producer(source(x), *op_types)
 
 
 def _elements(sequence: Tensor) -> list[Tensor] | None:
@@ -95,8 +94,7 @@ def at(_: NodeContext, sequence: Tensor, position: Tensor) -> Tensor | None:
 
 def _chunk(split: Node, position: Tensor) -> Tensor | None:
     """One of the chunks of equal size into which an axis of any length is cut."""
-    (x, size), axis = split.inputs, split.attr("axis")
-    assert x is not None and size is not None
+    x, size, axis = split.input(0), split.input(1), split.attr("axis")
     if size.spec.shape != () or position.value is None or (index := position.value.item()) < 0:
         return None
     size = scalar(size)
@@ -153,8 +151,7 @@ def stack_appended(ctx: NodeContext, *_: Tensor | None, body: Body) -> list[Tens
         append = _maker(body.outputs[1 + i], "SequenceInsert")
         if _elements(start) != [] or append is None or len(append.inputs) > 2:
             continue
-        sequence, element = append.inputs
-        assert sequence is not None and element is not None
+        sequence, element = append.input(0), append.input(1)
         if source(sequence) is not formal or not element.has_rank:
             continue
         outputs = (*body.outputs[: 1 + i], *body.outputs[2 + i :], element)

@@ -2,7 +2,7 @@
 
 import math
 
-from gradient_builders.core import Context, Tensor, gradient, no_gradient, op
+from gradient_builders.core import COMPOSITE, Context, Tensor, gradient, no_gradient, op
 from gradient_builders.formulas import masked, widened
 
 no_gradient("Hardmax")
@@ -102,6 +102,7 @@ def gelu(ctx: Context, dy: Tensor, *, approximate: str) -> Tensor:
 
 
 @gradient("Softmax")
+@gradient("SafeSoftmax", domain=COMPOSITE, wrt=[0])
 def softmax(ctx: Context, dy: Tensor, *, axis: int) -> Tensor:
     y = ctx.outputs[0]
     return y * (dy - (dy * y).sum(axis, keepdims=True))

@@ -4,8 +4,9 @@ The forms are in `gradient_builders.windows`. All give the same numbers; shapes 
 """
 
 from gradient_builders.core import Context, Size, Tensor, gradient
+from gradient_builders.core.sizes import fixed, product
 from gradient_builders.windows import blocked, direct, products
-from gradient_builders.windows.window import Window, fixed, product
+from gradient_builders.windows.window import Window
 
 # In windows per image. Copies of all the windows of a larger image would take too much memory.
 MOST_PATCHES = 64 * 64

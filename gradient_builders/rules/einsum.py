@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from string import ascii_letters
 
 from gradient_builders.core import Context, Tensor, gradient, op, unbroadcast
-from gradient_builders.rules.linear import eye
+from gradient_builders.formulas import eye
 
 
 @gradient("Einsum")

@@ -1,6 +1,15 @@
 """Operators that make new values: ranges, one-hot codes and random numbers."""
 
-from gradient_builders.core import Context, Tensor, constant, gradient, no_gradient, op, scalar
+from gradient_builders.core import (
+    Context,
+    Tensor,
+    arange,
+    constant,
+    gradient,
+    no_gradient,
+    op,
+    scalar,
+)
 from gradient_builders.formulas import masked, widened
 
 no_gradient("ConstantOfShape", "EyeLike", "Bernoulli", "RandomNormalLike", "RandomUniformLike")
@@ -9,7 +18,7 @@ no_gradient("ConstantOfShape", "EyeLike", "Bernoulli", "RandomNormalLike", "Rand
 @gradient("Range", wrt=[0, 2])
 def range_(ctx: Context, dy: Tensor) -> tuple[Tensor, Tensor]:
     start, _, delta = ctx.inputs
-    steps = op.Range(0, scalar(dy.size(0)), 1).cast(dy.dtype)
+    steps = arange(dy.size(0)).cast(dy.dtype)
     return dy.sum().reshape_like(start), (dy * steps).sum().reshape_like(delta)
 
 

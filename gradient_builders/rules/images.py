@@ -4,7 +4,8 @@ from functools import reduce
 
 from gradient_builders.core import Context, Tensor, dims, gradient, op
 from gradient_builders.errors import OrtgradError
-from gradient_builders.windows.window import Window, pad
+from gradient_builders.formulas import pad
+from gradient_builders.windows.window import Window
 
 
 @gradient("SpaceToDepth")

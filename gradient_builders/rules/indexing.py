@@ -13,10 +13,10 @@ from gradient_builders.core import (
     Size,
     Tensor,
     add_at,
+    arange,
     full,
     gradient,
     op,
-    scalar,
     scatter_add,
     vector,
     zeros_like,
@@ -123,7 +123,7 @@ def slice_(ctx: Context, dy: Tensor) -> Tensor | Partial:
         if _known(step) != 1:
             sizes = dy.sizes
             sizes[axis] = size
-            taken = op.Slice(op.Range(0, scalar(size), 1), start, end, [0], step)
+            taken = op.Slice(arange(size), start, end, [0], step)
             dy = add_at(full(sizes, 0, x.dtype), taken, dy, axis)
         elif len(cuts) == 1 and isinstance(size, int) and first is not None and last is not None:
             span = slice_of(size, first, last, 1)

@@ -1,14 +1,7 @@
 """Matrix products and determinants."""
 
-from gradient_builders.core import (
-    Context,
-    Size,
-    Tensor,
-    gradient,
-    op,
-    scalar,
-    unbroadcast,
-)
+from gradient_builders.core import Context, Tensor, gradient, op, unbroadcast
+from gradient_builders.formulas import eye
 
 
 @gradient("Gemm")
@@ -33,7 +26,7 @@ def matmul(ctx: Context, dy: Tensor) -> tuple[Tensor, Tensor]:
     a, b = ctx.inputs
     if b.rank == 2:
         # One large product in place of a batch of small ones and their sum.
-        rows, d_rows = as_rows(a), as_rows(dy)
+        rows, d_rows = _as_rows(a), _as_rows(dy)
         return op.Gemm(d_rows, b, transB=1).reshape_like(a), op.Gemm(rows, d_rows, transA=1)
     left, right = a, b
     if b.rank == 1:
@@ -45,7 +38,7 @@ def matmul(ctx: Context, dy: Tensor) -> tuple[Tensor, Tensor]:
     return da.reshape_like(a), db.reshape_like(b)
 
 
-def as_rows(x: Tensor) -> Tensor:
+def _as_rows(x: Tensor) -> Tensor:
     """`x` as a matrix, with all axes but the last merged."""
     return x if x.has_rank and x.rank == 2 else op.Flatten(x, axis=-1)
 
@@ -63,9 +56,3 @@ def det(ctx: Context, dy: Tensor) -> Tensor:
         unit.unsqueeze([1, 3]), unit.cast(x.dtype).unsqueeze(1), x.unsqueeze([-4, -3])
     )
     return dy.unsqueeze([-2, -1]) * op.Det(replaced)
-
-
-def eye(size: Size) -> Tensor:
-    """The identity matrix, in booleans."""
-    positions = op.Range(0, scalar(size), 1)
-    return positions.unsqueeze(1).equal(positions)

@@ -1,6 +1,5 @@
 """Layer and batch normalisation, in as few passes over the activations as they allow."""
 
-from collections.abc import Sequence
 from functools import partial
 
 from gradient_builders.core import (
@@ -15,16 +14,7 @@ from gradient_builders.core import (
     op,
     zeros_like,
 )
-from gradient_builders.formulas import count, widened
-
-
-def moments(x: Tensor, axes: Sequence[int], *, keepdims: bool = True) -> tuple[Tensor, Tensor]:
-    """The mean and the variance, which is taken about the mean lest it cancel."""
-    mean = x.mean(axes, keepdims=True)
-    centred = x - mean
-    return mean if keepdims else mean.squeeze(axes), (centred * centred).mean(
-        axes, keepdims=keepdims
-    )
+from gradient_builders.formulas import count, moments, per_channel, widened
 
 
 @gradient("LayerNormalization", broadcasts=True, materialize_grads=False)
@@ -58,11 +48,6 @@ def layer_norm(
         tilt += d_rstd.cast(x.dtype) * rstd / count(x, axes, x.dtype)
     dx = direct - shift - centred * (tilt * rstd * rstd)
     return dx.cast(dtype), (scaled * centred).cast(dtype), dy
-
-
-def per_channel(values: Tensor, x: Tensor) -> Tensor:
-    """A vector with one entry for each channel of `x`, in a shape that broadcasts against it."""
-    return values.unsqueeze(range(1, x.rank - 1))
 
 
 def _all_but_channels(x: Tensor) -> list[int]:

@@ -6,6 +6,7 @@ from gradient_builders.core import (
     Context,
     DataType,
     Tensor,
+    arange,
     constant,
     full,
     gradient,
@@ -14,8 +15,10 @@ from gradient_builders.core import (
     scatter_add,
     zeros_like,
 )
+from gradient_builders.core.sizes import product
+from gradient_builders.formulas import pad
 from gradient_builders.windows import direct
-from gradient_builders.windows.window import Window, pad, product
+from gradient_builders.windows.window import Window
 
 
 @gradient("MaxPool")
@@ -35,7 +38,7 @@ def max_pool(ctx: Context, dy: Tensor, _: None) -> Tensor:
 def max_unpool(ctx: Context, dy: Tensor) -> Tensor:
     x, indices = ctx.inputs[0], _flat(ctx.inputs[1])
     # Of the values that go to one place, the last stays.
-    order = op.Range(0, scalar(indices.size(0)), 1)
+    order = arange(indices.size(0))
     unwritten = full([op.Size(dy)], 0, DataType.INT64)
     last = op.ScatterElements(unwritten, indices, order, reduction="max")
     stays = op.GatherElements(last, indices).equal(order)

@@ -12,14 +12,16 @@ from gradient_builders.core import (
     Size,
     Tensor,
     add_at,
+    arange,
     full,
     gradient,
     op,
     scalar,
     vector,
 )
+from gradient_builders.core.sizes import fixed
+from gradient_builders.formulas import eye, unless_empty
 from gradient_builders.rules.sampling import cubic
-from gradient_builders.windows.window import fixed
 
 FLOAT, INT64 = DataType.FLOAT, DataType.INT64
 LONGEST_DENSE_AXIS = 2048
@@ -44,8 +46,7 @@ def _axes(ctx: Context) -> list[int]:
 
 
 def _dense(ctx: Context, dy: Tensor, axis: int, position: int) -> Tensor:
-    places = op.Range(0, scalar(ctx.inputs[0].size(axis)), 1)
-    matrix = _resized(ctx, places.unsqueeze(1).equal(places), position).cast(dy.dtype)
+    matrix = _resized(ctx, eye(ctx.inputs[0].size(axis)), position).cast(dy.dtype)
     if axis == dy.rank - 2:
         return matrix @ dy
     return (dy.moveaxis(axis, -1) @ matrix.mT).moveaxis(-1, axis)
@@ -55,7 +56,7 @@ def _banded(ctx: Context, dy: Tensor, axis: int, position: int) -> Tensor:
     """An output reads only inputs near its nearest one, so a few combs tell all their weights."""
     size = ctx.inputs[0].size(axis)
     radius = {"nearest": 0, "linear": 1, "cubic": 2}[ctx.attrs["mode"]]
-    period, places = 2 * radius + 1, op.Range(0, scalar(size), 1)
+    period, places = 2 * radius + 1, arange(size)
     phases = op.Range(0, period, 1).unsqueeze(1)
     weights = _resized(ctx, phases.equal(places % period), position).cast(dy.dtype)
     nearest = {"mode": "nearest", "nearest_mode": None, "exclude_outside": None} if radius else {}
@@ -70,7 +71,7 @@ def _banded(ctx: Context, dy: Tensor, axis: int, position: int) -> Tensor:
 def _resized(ctx: Context, rows: Tensor, position: int, **changes: Any) -> Tensor:
     """Each of `rows`, resized as the node resizes the axis at `position` of its `axes`."""
     x, y = ctx.inputs[0], ctx.outputs[0]
-    roi, scales, sizes = (_present(ctx.optional(i)) for i in (1, 2, 3))
+    roi, scales, sizes = (unless_empty(ctx.optional(i)) for i in (1, 2, 3))
     attrs = {**ctx.node.attrs, "axes": None, "extrapolation_value": None, **changes}
     count, length = rows.sizes
 
@@ -103,7 +104,7 @@ def _resized(ctx: Context, rows: Tensor, position: int, **changes: Any) -> Tenso
 def _settings_gradients(ctx: Context, dy: Tensor) -> list[Tensor | None]:
     """Those of `roi` and `scales`, which move the places that are read. These need formulas."""
     (x, *_), (y,) = ctx.inputs, ctx.outputs
-    settings = {i: t for i in (1, 2) if (t := _present(ctx.optional(i))) is not None}
+    settings = {i: t for i in (1, 2) if (t := unless_empty(ctx.optional(i))) is not None}
     if ctx.attrs["mode"] == "nearest" or not any(ctx.needs_input_grad[i] for i in settings):
         return [None, None]
 
@@ -165,8 +166,3 @@ def _changes_shape(ctx: Context) -> Tensor:
     """1 or 0. The runtime only copies a tensor that keeps its shape, whatever the scales."""
     differs = ~op.Shape(ctx.inputs[0]).equal(op.Shape(ctx.outputs[0]))
     return differs.cast(INT64).max(keepdims=True)
-
-
-def _present(x: Tensor | None) -> Tensor | None:
-    """Exporters leave an input out by giving an empty one."""
-    return None if x is None or x.spec.shape == (0,) else x

@@ -14,6 +14,7 @@ from gradient_builders.core import (
     NodeContext,
     Size,
     Tensor,
+    arange,
     constant,
     gradient,
     lowering,
@@ -21,8 +22,9 @@ from gradient_builders.core import (
     op,
     scalar,
 )
+from gradient_builders.core.sizes import product
 from gradient_builders.errors import OrtgradError
-from gradient_builders.windows.window import Window, product
+from gradient_builders.windows.window import Window
 
 INT64 = DataType.INT64
 
@@ -41,7 +43,7 @@ def grid_sample(
             length = scalar(size, place.dtype)
             place = place / 2 * (length - 1) if align_corners else (place * length - 1) / 2
             taps.append(_padded(_interpolation(place, mode), size, padding_mode, align_corners))
-        images = _range(x.size(0)).unsqueeze(range(1, x.rank))
+        images = arange(x.size(0)).unsqueeze(range(1, x.rank))
         return [_weighted_pixels(x, images, taps).sum(-2).moveaxis(-1, 1)]
 
     return ctx.vjp(sample, ctx.inputs, [dy])[1]
@@ -83,7 +85,7 @@ def deform_conv(
         place = op.Gather(shifts, axis, axis=2) + regular
         taps.append(_padded(_interpolation(place, "linear"), size, "zeros"))
     planes = x.reshape([images, channels // offset_group, *sizes])
-    columns = _weighted_pixels(planes, _range(images).unsqueeze([1, 2, 3]), taps).sum(-2)
+    columns = _weighted_pixels(planes, arange(images).unsqueeze([1, 2, 3]), taps).sum(-2)
     if mask is not None:
         columns = columns * mask.reshape([images, kernel, places, 1])
     depth, filters = w.size(1) * kernel, w.size(0)
@@ -115,7 +117,7 @@ def _roi_align_taps(ctx: Context, rois: Tensor, axis: int) -> Taps:
     count = op.Ceil(step) if count is None else count
     # All regions get as many samples as the largest. The extra ones repeat a region's last.
     parts = op.Max(count, 1)
-    samples = _range(op.Max(parts.max(), 1).cast(INT64)).cast(rois.dtype)
+    samples = arange(op.Max(parts.max(), 1).cast(INT64)).cast(rois.dtype)
     place = start + _bins(bins, rois) * step + (op.Min(samples, parts - 1) + 0.5) * step / parts
     counted = (place >= -1) & (place <= length) & (count > 0)
     share = counted.cast(rois.dtype)
@@ -140,7 +142,7 @@ def max_roi_pool(
         step, length = op.Max(end - start + 1, 1) / bins, scalar(x.size(2 + axis), rois.dtype)
         first = op.Clip(start + op.Floor(_bins(bins, rois) * step), 0, length)
         stop = op.Clip(start + op.Ceil((_bins(bins, rois) + 1) * step), 0, length)
-        offsets = _range(op.Max((stop - first).max(), 1).cast(INT64)).cast(rois.dtype)
+        offsets = arange(op.Max((stop - first).max(), 1).cast(INT64)).cast(rois.dtype)
         indices = op.Max(op.Min(first + offsets, stop - 1), 0)
         filled = (stop > first).cast(x.dtype).expand_like(indices)
         taps.append((indices.cast(INT64).unsqueeze(2 - axis), filled.unsqueeze(2 - axis)))
@@ -160,10 +162,6 @@ def _edges(corners: Tensor, axis: int) -> tuple[Tensor, Tensor]:
 
 def _bins(count: int, like: Tensor) -> Tensor:
     return constant(np.arange(count)[:, None], like.dtype)
-
-
-def _range(size: Size) -> Tensor:
-    return op.Range(0, scalar(size), 1)
 
 
 def _interpolation(place: Tensor, mode: str) -> Taps:

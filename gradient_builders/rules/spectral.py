@@ -8,6 +8,7 @@ from gradient_builders.core import (
     NodeContext,
     Size,
     Tensor,
+    arange,
     gradient,
     lowering,
     no_gradient,
@@ -15,7 +16,7 @@ from gradient_builders.core import (
     scalar,
 )
 from gradient_builders.errors import OrtgradError
-from gradient_builders.windows.window import pad
+from gradient_builders.formulas import pad
 
 no_gradient("MelWeightMatrix")
 
@@ -57,7 +58,7 @@ def _real_inverse_gradient(x: Tensor, dy: Tensor, axis: int) -> Tensor:
             "not pad or crop them as the specification says. Do that before the DFT."
         )
     # Each bin stands for its mirror image too, unless it is its own.
-    doubled = op.Range(0, scalar(bins), 1) * 2 % scalar(length) > 0
+    doubled = arange(bins) * 2 % scalar(length) > 0
     share = (doubled.cast(dy.dtype) + 1) / scalar(length, dy.dtype)
     dx = op.DFT(dy, None, axis, onesided=1) * share.unsqueeze(range(1, x.rank - axis))
     return dx.reshape(x.sizes)  # fails if sizes that were not known above do not fit

@@ -15,18 +15,20 @@ from typing import Any
 
 import numpy as np
 
-from gradient_builders.core import DataType, Size, Spec, Tensor, constant, op, scan
+from gradient_builders.core import DataType, Size, Spec, Tensor, constant, dims, op, scan
 from gradient_builders.core.dims import Dim
 from gradient_builders.core.node import site
 from gradient_builders.core.ops import emit
-from gradient_builders.windows.window import Window, ints, larger, pad
+from gradient_builders.core.sizes import larger
+from gradient_builders.formulas import pad
+from gradient_builders.windows.window import Window
 
 DOMAIN = "com.microsoft.nchwc"
 
 
 def fits(x: Tensor, w: Tensor, window: Window, group: int) -> bool:
     """Whether these kernels may be used here, and can run this Conv."""
-    block, sizes = site().block, ints((*x.shape[1:], *w.shape))
+    block, sizes = site().block, dims.static((*x.shape[1:], *w.shape))
     if not block or not sizes or window.rank != 2 or x.dtype != DataType.FLOAT:
         return False
     channels, _, _, filters, *_ = sizes
@@ -94,7 +96,7 @@ def _spaced(x: Tensor, strides: Sequence[int]) -> Tensor:
     """Blocked `x`, with zeros after each row and each column."""
     if tuple(strides) == (1, 1):
         return x
-    sizes = [n * stride for n, stride in zip(ints(x.shape[2:]) or (), strides, strict=True)]
+    sizes = [n * stride for n, stride in zip(dims.static(x.shape[2:]) or (), strides, strict=True)]
     mask = np.zeros([*sizes, site().block], np.float32)
     mask[:: strides[0], :: strides[1]] = 1
     repeated = _node("Upsample", [x], (*x.shape[:2], *sizes), scales=(1, 1, *strides))
@@ -102,7 +104,7 @@ def _spaced(x: Tensor, strides: Sequence[int]) -> Tensor:
 
 
 def _conv(x: Tensor, w: Tensor, window: Window, group: int, bias: Tensor | None = None) -> Tensor:
-    counts = ints(replace(window, kernel=tuple(w.sizes[2:])).counts(x.sizes[2:]))
+    counts = dims.static(replace(window, kernel=tuple(w.sizes[2:])).counts(x.sizes[2:]))
     assert counts is not None
     shape = (x.shape[0], w.shape[0], *counts)
     return _node("Conv", [x, w, bias], shape, group=group, **window.attrs)

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from gradient_builders.core import Size, Tensor, op
-from gradient_builders.windows.window import Window, ints, pad
+from gradient_builders.core import Size, Tensor, dims, op
+from gradient_builders.formulas import pad
+from gradient_builders.windows.window import Window
 
 
 def convolve(x: Tensor, w: Tensor, window: Window, group: int = 1) -> Tensor:
@@ -17,7 +18,7 @@ def input_gradient(
 ) -> Tensor:
     """`sizes` are those of the input's spatial axes."""
     window = window.fitted(sizes, dy.sizes[2:])
-    if ints(window.pads) is not None:
+    if dims.static(window.pads) is not None:
         # CUDA takes only symmetric pads, and every provider only output_padding below the stride.
         extra = [a - b for a, b in zip(window.before, window.after, strict=True)]
         symmetric = replace(window, after=window.before)

@@ -1,7 +1,9 @@
 """Weight gradients as matrix products, which beat sliding a kernel as large as the image."""
 
 from gradient_builders.core import Tensor, op
-from gradient_builders.windows.window import Window, pad, product
+from gradient_builders.core.sizes import product
+from gradient_builders.formulas import pad
+from gradient_builders.windows.window import Window
 
 
 def pointwise_input_gradient(dy: Tensor, w: Tensor) -> Tensor:

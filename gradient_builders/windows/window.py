@@ -1,12 +1,13 @@
 """Where the windows of a convolution or a pool lie."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self, TypedDict
 
-from gradient_builders.core import Node, Size, Tensor, op, scalar
+from gradient_builders.core import Node, Size, Tensor, arange, op, scalar
+from gradient_builders.core.sizes import fixed, larger, product
 from gradient_builders.errors import OrtgradError
+from gradient_builders.formulas import pad
 
 
 class Attributes(TypedDict):
@@ -113,7 +114,7 @@ class Window:
         """Where along a padded axis each element of each window lies: [kernel, windows]."""
 
         def coordinates(sizes: Sequence[Size]) -> Tensor:
-            along = op.Range(0, scalar(sizes[axis]), 1).unsqueeze(range(1, self.rank - axis))
+            along = arange(sizes[axis]).unsqueeze(range(1, self.rank - axis))
             return op.Expand(along, sizes).reshape([product(sizes)])
 
         within = coordinates(self.kernel) * self.dilations[axis]
@@ -150,34 +151,3 @@ class Window:
     def made_plain(self, x: Tensor) -> tuple[Tensor, Self]:
         """The same windows over `x`, which is padded now if attributes cannot say how."""
         return (x, self) if self.is_plain else (pad(x, self.before, self.after), self.unpadded)
-
-
-def pad(x: Tensor, before: Sequence[Size], after: Sequence[Size]) -> Tensor:
-    """Add zeros to the last axes of `x`, or crop them where a pad is negative."""
-    if all(n == 0 for n in (*before, *after)):
-        return x
-    leading = [0] * (x.rank - len(before))
-    padded = op.Pad(x, [*leading, *before, *leading, *after])
-    return padded.assume(x.shape[: len(leading)] + padded.shape[len(leading) :])
-
-
-def larger(size: Size, other: int) -> Size:
-    return max(size, other) if isinstance(size, int) else op.Max(size, other)
-
-
-def fixed(size: Size, otherwise: int) -> int:
-    return size if isinstance(size, int) else otherwise
-
-
-def ints(sizes: Sequence[object]) -> list[int] | None:
-    """`sizes`, if all are known now."""
-    known = [size for size in sizes if isinstance(size, int)]
-    return known if len(known) == len(sizes) else None
-
-
-def product(sizes: Sequence[Size]) -> Size:
-    total: Size = math.prod(size for size in sizes if isinstance(size, int))
-    for size in sizes:
-        if isinstance(size, Tensor):
-            total = size if total == 1 else total * size
-    return total

@@ -5,21 +5,21 @@ from collections.abc import Collection, Iterable, Sequence
 from gradient_builders.catalogue import Rule, RuleBook
 from gradient_builders.core import DataType, Node, Tensor
 from gradient_builders.core.spec import QUANTIZED
+from gradient_builders.core.tensor import carries_gradient
 from gradient_builders.errors import OrtgradError
 
 _SIZES_AND_PLACES = ("Shape", "Size", "ArgMax", "ArgMin", "NonZero")
 
 
-def carries_gradient(tensor: Tensor | None) -> bool:
-    # Optional values and maps may hold floats, so they count, and the walk asks for a rule.
-    return tensor is not None and (tensor.is_float or tensor.spec.kind == "other")
-
-
-def differentiable_inputs(node: Node, rule: Rule | None) -> list[Tensor]:
+def _inputs_in_wrt(node: Node, rule: Rule | None) -> list[Tensor]:
     operands = node.operands
     positions = range(len(operands)) if rule is None or rule.wrt is None else rule.wrt
     chosen = (operands[i] for i in positions if i < len(operands))
-    return [x for x in chosen if x is not None and carries_gradient(x)]
+    return [x for x in chosen if x is not None]
+
+
+def differentiable_inputs(node: Node, rule: Rule | None) -> list[Tensor]:
+    return list(filter(carries_gradient, _inputs_in_wrt(node, rule)))
 
 
 def differentiable_outputs(node: Node, rule: Rule | None) -> list[Tensor]:
@@ -71,8 +71,7 @@ def refuse_lost_gradients(
     quantizer: dict[Tensor, Node] = {}
     for node in nodes:
         rule = rules.rule(node)
-        positions = range(len(node.operands)) if rule is None or rule.wrt is None else rule.wrt
-        inputs = [x for i, x in enumerate(node.operands) if x is not None and i in positions]
+        inputs = _inputs_in_wrt(node, rule)
         cause = next((quantizer[x] for x in inputs if x in quantizer), None)
         for i, y in enumerate(node.outputs):
             if y in stop or (rule and i in rule.nondifferentiable_outputs):

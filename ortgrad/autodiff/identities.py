@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from gradient_builders.core import Node, Tensor, op, vector
-from gradient_builders.core.node import site
+from gradient_builders.core.node import producer, site
 from gradient_builders.core.ops import emit
 
 Identity = Callable[[Node], Tensor | None]
@@ -21,52 +21,42 @@ def _identity(*op_types: str) -> Callable[[Identity], Identity]:
     return register
 
 
-def _input(node: Node, position: int = 0) -> Tensor:
-    x = node.inputs[position]
-    assert x is not None
-    return x
-
-
-def _producer(x: Tensor, *op_types: str) -> Node | None:
-    return x.node if x.node and x.node.op_type in op_types and not x.node.domain else None
-
-
 @_identity("Identity")
 def _copy(node: Node) -> Tensor | None:
     # One that alone knows the rank stays, since a graph's outputs must declare theirs.
-    return _input(node) if _input(node).has_rank or not node.outputs[0].has_rank else None
+    return node.input() if node.input().has_rank or not node.outputs[0].has_rank else None
 
 
 @_identity("Cast")
 def _cast_to_same_type(node: Node) -> Tensor | None:
-    return _input(node) if _input(node).dtype == node.outputs[0].dtype else None
+    return node.input() if node.input().dtype == node.outputs[0].dtype else None
 
 
 @_identity(*_RESHAPES, "Expand")
 def _same_shape(node: Node) -> Tensor | None:
-    return _input(node) if _input(node).same_shape(node.outputs[0]) else None
+    return node.input() if node.input().same_shape(node.outputs[0]) else None
 
 
 @_identity(*_RESHAPES)
 def _reshape_undone(node: Node) -> Tensor | None:
-    inner = _producer(_input(node), *_RESHAPES)
-    return _input(inner) if inner and _input(inner).same_shape(node.outputs[0]) else None
+    inner = producer(node.input(), *_RESHAPES)
+    return inner.input() if inner and inner.input().same_shape(node.outputs[0]) else None
 
 
 @_identity("Transpose")
 def _transposes_merged(node: Node) -> Tensor | None:
-    x, order = _input(node), node.attr("perm")
+    x, order = node.input(), node.attr("perm")
     if order and list(order) == sorted(order):
         return x
-    if order and (inner := _producer(x, "Transpose")) and (first := inner.attr("perm")):
-        return op.Transpose(_input(inner), perm=[first[axis] for axis in order])
+    if order and (inner := producer(x, "Transpose")) and (first := inner.attr("perm")):
+        return op.Transpose(inner.input(), perm=[first[axis] for axis in order])
     return None
 
 
 @_identity("Mul", "Div")
 def _times_one(node: Node) -> Tensor | None:
     for position in (1, 0) if node.op_type == "Mul" else (1,):
-        one, other = _input(node, position).value, _input(node, 1 - position)
+        one, other = node.input(position).value, node.input(1 - position)
         if one is not None and (one == 1).all() and other.same_shape(node.outputs[0]):
             return other
     return None
@@ -75,8 +65,8 @@ def _times_one(node: Node) -> Tensor | None:
 @_identity("Pad")
 def _pads_for_every_axis(node: Node) -> Tensor | None:
     """The runtime moves a Transpose through a Pad as if that had no `axes`, and then fails."""
-    x, pads = _input(node), _input(node, 1)
-    if len(node.inputs) < 4 or not x.has_rank or (axes := _input(node, 3).value) is None:
+    x, pads = node.input(), node.input(1)
+    if len(node.inputs) < 4 or not x.has_rank or (axes := node.input(3).value) is None:
         return None
     places = [int(axis) % x.rank + side for side in (0, x.rank) for axis in axes]
     sources = [places.index(i) if i in places else -1 for i in range(2 * x.rank)]
@@ -85,15 +75,15 @@ def _pads_for_every_axis(node: Node) -> Tensor | None:
 
 def _matrix_transposed(x: Tensor) -> Tensor | None:
     """The matrix of which `x` is the transpose."""
-    inner = _producer(x, "Transpose")
+    inner = producer(x, "Transpose")
     swaps = inner and x.has_rank and x.rank == 2 and inner.attr("perm") in (None, (1, 0))
-    return _input(inner) if inner and swaps else None
+    return inner.input() if inner and swaps else None
 
 
 @_identity("Gemm")
 def _transposes_as_flags(node: Node) -> Tensor | None:
     for position, flag in enumerate(("transA", "transB")):
-        x = _input(node, position)
+        x = node.input(position)
         if x.node and x.node.serial < (site().body or 0):
             continue  # outside of a loop it is done once, and as a flag it would be every time
         if (matrix := _matrix_transposed(x)) is not None:
@@ -106,7 +96,7 @@ def _transposes_as_flags(node: Node) -> Tensor | None:
 @_identity("Transpose")
 def _transposed_product(node: Node) -> Tensor | None:
     product = _matrix_transposed(node.outputs[0])
-    gemm = None if product is None else _producer(product, "Gemm")
+    gemm = None if product is None else producer(product, "Gemm")
     # A product from the file may have other readers, and would then be computed twice.
     if gemm is None or not gemm.internal or len(gemm.inputs) != 2 or gemm.outputs[0].name:
         return None
@@ -117,7 +107,7 @@ def _transposed_product(node: Node) -> Tensor | None:
 
 @_identity("MatMul")
 def _product_with_transposed_matrix(node: Node) -> Tensor | None:
-    x, matrix = _input(node), _matrix_transposed(_input(node, 1))
+    x, matrix = node.input(), _matrix_transposed(node.input(1))
     if matrix is None or not x.has_rank or not x.is_float:
         return None
     product = op.Gemm(op.Flatten(x, axis=-1), matrix, transB=1)
@@ -127,10 +117,10 @@ def _product_with_transposed_matrix(node: Node) -> Tensor | None:
 @_identity("Add", "Sub", "Mul", "Div")
 def _broadcast_without_expand(node: Node) -> Tensor | None:
     for position in (0, 1):
-        expand = _producer(_input(node, position), "Expand")
-        if expand and _input(node, 1 - position).same_shape(node.outputs[0]):
+        expand = producer(node.input(position), "Expand")
+        if expand and node.input(1 - position).same_shape(node.outputs[0]):
             inputs = list(node.inputs)
-            inputs[position] = _input(expand)
+            inputs[position] = expand.input()
             return op[node.op_type](*inputs)
     return None
 
@@ -138,6 +128,6 @@ def _broadcast_without_expand(node: Node) -> Tensor | None:
 @_identity("Add")
 def _plus_negated(node: Node) -> Tensor | None:
     for position in (1, 0):
-        if negation := _producer(_input(node, position), "Neg"):
-            return _input(node, 1 - position) - _input(negation)
+        if negation := producer(node.input(position), "Neg"):
+            return node.input(1 - position) - negation.input()
     return None

@@ -8,8 +8,8 @@ import math
 from collections.abc import Collection, Iterable, Sequence
 from itertools import accumulate, pairwise
 
-from gradient_builders.core import Node, Rewriter, Tensor, nested, topological
-from gradient_builders.core.node import RANDOM
+from gradient_builders.core import Node, Rewriter, Tensor, topological
+from gradient_builders.core.node import is_repeatable
 from ortgrad.autodiff.schedule import estimated_bytes, schedule
 
 _READS_NO_DATA = ("Shape", "Size")
@@ -35,7 +35,7 @@ def recomputing(
         y
         for start, stop in pairwise(cuts)
         for node in nodes[start:stop]
-        if _is_repeatable(node) and (only is None or node in only)
+        if _is_activation(node) and is_repeatable(node) and (only is None or node in only)
         for y in node.outputs
         if last_read.get(y, start) < stop and y not in forward
     }
@@ -45,14 +45,10 @@ def recomputing(
     return Rewriter(kept, exact=True, copy=True)(gradients)
 
 
-def _is_repeatable(node: Node) -> bool:
-    """Whether a second run surely gives the same, and is not mere shape arithmetic."""
-    is_known = all(n.op_type not in RANDOM and n.schema for n in nested([node]))
-    return (
-        is_known
-        and any(x is not None and x.is_float for x in node.operands)
-        and (node.op_type not in _READS_NO_DATA)
-    )
+def _is_activation(node: Node) -> bool:
+    """Whether it works on floats, rather than on shapes."""
+    reads_floats = any(x is not None and x.is_float for x in node.operands)
+    return reads_floats and node.op_type not in _READS_NO_DATA
 
 
 def _cuts(

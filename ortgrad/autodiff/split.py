@@ -3,18 +3,11 @@
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 
-from gradient_builders.core import (
-    Node,
-    Rewriter,
-    Tensor,
-    nested,
-    placeholder,
-    topological,
-    zeros_like,
-)
+from gradient_builders.core import Rewriter, Tensor, placeholder, topological, zeros_like
+from gradient_builders.core.node import is_repeatable
 from ortgrad.autodiff.gates import GatedWalk, pruned
 from ortgrad.autodiff.request import Request
-from ortgrad.autodiff.simplify import RANDOM, simplifier
+from ortgrad.autodiff.simplify import simplifier
 from ortgrad.autodiff.walk import differentiate
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import Namer
@@ -87,7 +80,7 @@ def _crossing(
     """The tensors to save. What weights alone decide is not among them: the runtime folds it."""
     varying = set(inputs)
     for node in topological(outputs):
-        if not varying.isdisjoint(node.operands) or not _is_repeatable(node):
+        if not varying.isdisjoint(node.operands) or not is_repeatable(node):
             varying.update(node.outputs)
     # Of a tensor that is read for its shape, the shape is enough.
     for node in topological(grads, stop=varying):
@@ -95,7 +88,3 @@ def _crossing(
             varying.update(node.outputs)
     read = [x for node in topological(grads, stop=varying) for x in node.operands]
     return [x for x in dict.fromkeys([*read, *grads]) if x in varying]
-
-
-def _is_repeatable(node: Node) -> bool:
-    return all(n.op_type not in RANDOM and (n.schema or n.definition) for n in nested([node]))

@@ -28,7 +28,7 @@ NEWEST_OPSET = 29
 def apply_lowerings(node: Node, lowerings: Sequence[Lowering]) -> Outputs | None:
     """The outputs of `node` by the first of `lowerings` that applies."""
     for lowering in lowerings:
-        if node.domain == "com.microsoft" and not names_all_of(lowering.function, node):
+        if node.domain == schemas.MICROSOFT and not names_all_of(lowering.function, node):
             continue  # the runtime's operators gain options with every release
         outputs = stand_in(node, lambda: invoke(lowering.function, NodeContext(node), node.inputs))  # noqa: B023
         if outputs is not None:

@@ -6,6 +6,7 @@ from typing import Literal
 
 import onnx_ir as ir
 
+from gradient_builders.core.schemas import MICROSOFT
 from gradient_builders.core.spec import FLOATS
 from ortgrad.graph.surgery import is_standard, stored
 
@@ -140,7 +141,7 @@ def _role(node: ir.Node, position: int) -> Role:
     if op_type in ("Loop", "Scan"):
         return Role("state", "an initial state")
     if op_type == "Attention":
-        is_projection = node.domain == "com.microsoft" and position in (1, 2)
+        is_projection = node.domain == MICROSOFT and position in (1, 2)
         return _SLOTS["MatMul", 1] if is_projection else Role("operand", "an attention bias")
     if op_type in _ARITHMETIC and len(node.inputs) == 2:
         other = node.inputs[1 - position]

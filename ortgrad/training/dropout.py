@@ -17,12 +17,12 @@ from gradient_builders.core import (
     Node,
     Rewriter,
     Tensor,
+    arange,
     constant,
     control,
     nested,
     op,
     replay,
-    scalar,
 )
 from gradient_builders.core.node import site
 from gradient_builders.core.rewrite import Visit
@@ -100,7 +100,7 @@ def _is_short(sizes: Sequence[object]) -> bool:
 
 
 def _odd_numbers(key: Tensor, shape: Tensor, start: int) -> Tensor:
-    positions = op.Range(0, scalar(op.ReduceProd(shape)), 1)
+    positions = arange(op.ReduceProd(shape))
     return (_mixed(positions + (key + start)) // 2**33 * 2 + 1).cast(DataType.INT32)
 
 

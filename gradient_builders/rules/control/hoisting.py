@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from gradient_builders.core import Node, Tensor, op
-from gradient_builders.core.node import source
+from gradient_builders.core.node import producer, source
 from gradient_builders.core.pullback import Pullback
 
 Slice = tuple[Tensor, int]
@@ -61,9 +61,9 @@ def gather_coefficients(step: Pullback, stackable: Collection[Tensor]) -> set[Te
 
 def _operands_of_product(y: Tensor) -> list[tuple[Tensor, Tensor]]:
     """In both orders, or none if `y` is no product."""
-    if y.node is None or y.node.operator != "Mul":
+    if not (node := producer(y, "Mul")):
         return []
-    a, b = (x for x in y.node.inputs if x is not None)
+    a, b = node.input(0), node.input(1)
     return [(a, b), (b, a)]
 
 
@@ -77,21 +77,12 @@ class Product:
         self._alpha = gemm.attrs.get("alpha")
         free = {(source(x), False): x for x, direction in stacked if direction == way}
         for (origin, _), y in list(free.items()):
-            if (
-                (node := origin.node)
-                and node.operator == "Transpose"
-                and node.attr("perm") == (1, 0)
-            ):
-                assert node.inputs[0] is not None
-                free[source(node.inputs[0]), True] = y
+            if (node := producer(origin, "Transpose")) and node.attr("perm") == (1, 0):
+                free[source(node.input()), True] = y
         self.slices: list[Slice] = []
-        self._turns: list[
-            bool
-        ] = []  # whether it takes a transposition to have the summed axis first
-        for x, turn in zip(
-            gemm.inputs, (not gemm.attr("transA"), gemm.attr("transB")), strict=True
-        ):
-            assert x is not None
+        self._turns: list[bool] = []  # whether to transpose, to have the summed axis first
+        factors = (gemm.input(0), not gemm.attr("transA")), (gemm.input(1), gemm.attr("transB"))
+        for x, turn in factors:
             ready = free.get((source(x), bool(turn)))
             self.slices.append((source(x) if ready is None else ready, way))
             self._turns.append(bool(turn) and ready is None)
@@ -104,7 +95,7 @@ class Product:
 
 def plain_gemm(dx: Tensor, can_stack: Callable[[Tensor], bool]) -> Node | None:
     """The Gemm that makes `dx`, if it adds nothing and both its factors can be stacked."""
-    node = source(dx).node
-    if node is None or node.operator != "Gemm" or len(node.inputs) > 2:
+    node = producer(source(dx), "Gemm")
+    if node is None or len(node.inputs) > 2:
         return None
     return node if all(x is not None and can_stack(source(x)) for x in node.inputs) else None

@@ -6,7 +6,8 @@ from itertools import islice
 import onnx_ir as ir
 
 from gradient_builders.core import Body, Context, Tensor, cond, constant, gradient, loop, op, scalar
-from gradient_builders.core.pullback import Pullback, random_nodes
+from gradient_builders.core.node import random_nodes
+from gradient_builders.core.pullback import Pullback
 from gradient_builders.core.sequences import empty, extended, plus, zero
 
 

@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from gradient_builders.core import Tensor, op, scalar
+from gradient_builders.core import Tensor, arange, op
 from gradient_builders.errors import OrtgradError
 from gradient_builders.formulas import widened
 from ortgrad.training.losses.classification import CrossEntropy
@@ -74,7 +74,7 @@ class Contrastive(Loss):
 
 
 def _row_numbers(x: Tensor) -> Tensor:
-    return op.Range(0, scalar(x.size(0)), 1)
+    return arange(x.size(0))
 
 
 def _pairs_equal(x: Tensor) -> Tensor:
