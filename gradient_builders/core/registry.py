@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cached_property, lru_cache
 from typing import Any, Literal, TypeVar
 
 from gradient_builders.core.context import NodeContext
@@ -38,6 +38,13 @@ class Rule:
     materialize_grads: bool = True
     broadcasts: bool = False
     opset: int = OPSET
+
+    @cached_property
+    def required_seeds(self) -> int:
+        """How many output gradients the function takes. A node may leave some outputs out."""
+        parameters = _signature(self.function).parameters.values()
+        positional = (p for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD)
+        return sum(p.default is p.empty for p in positional) - 1
 
     @property
     def name(self) -> str:
@@ -214,25 +221,26 @@ def canonical_domain(domain: str) -> str:
 def invoke(function: Callable[..., Any], ctx: NodeContext, arguments: Sequence[Any]) -> Any:
     """Call a rule or a lowering, with the attributes that it asks for by keyword."""
     keywords = {}
-    for name, has_default in _keyword_parameters(function).items():
-        if (value := ctx.node.attr(name)) is not None or not has_default:
-            keywords[name] = value
+    for name, parameter in _signature(function).parameters.items():
+        if parameter.kind is parameter.KEYWORD_ONLY:
+            value = ctx.node.attr(name)
+            if value is not None or parameter.default is parameter.empty:
+                keywords[name] = value
     return function(ctx, *arguments, **keywords)
 
 
 def names_all_of(function: Callable[..., Any], node: Node) -> bool:
     """Whether a lowering has a parameter for each input and attribute that `node` has."""
     try:
-        inspect.signature(function).bind_partial(None, *node.inputs, **node.attrs)
+        _signature(function).bind_partial(None, *node.inputs, **node.attrs)
     except TypeError:
         return False
     return True
 
 
-@cache
-def _keyword_parameters(function: Callable[..., Any]) -> Mapping[str, bool]:
-    return {
-        name: parameter.default is not parameter.empty
-        for name, parameter in inspect.signature(function).parameters.items()
-        if parameter.kind is parameter.KEYWORD_ONLY
-    }
+def _signature(function: Callable[..., Any]) -> inspect.Signature:
+    # A callable object need not be hashable.
+    return (_known_signature if inspect.isfunction(function) else inspect.signature)(function)
+
+
+_known_signature = lru_cache(maxsize=1024)(inspect.signature)

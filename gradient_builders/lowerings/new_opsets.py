@@ -17,7 +17,6 @@ from gradient_builders.core import (
     scan,
     upgrade,
 )
-from gradient_builders.formulas import widened
 
 
 @upgrade("Mod", since=28)
@@ -70,16 +69,6 @@ def scatter_mean(
     total = scatter(x, indices, updates, axis=axis, reduction="add")
     count = scatter(ones_like(x), indices, ones_like(updates), axis=axis, reduction="add")
     return (total if x.is_float else total - total % count) / count
-
-
-@upgrade("MeanVarianceNormalization", since=29)
-def mean_variance_normalization(
-    ctx: NodeContext, x: Tensor, *, axes: tuple[int, ...], epsilon: float
-) -> Tensor:
-    wide = widened(x)
-    centred = wide - wide.mean(axes or None, keepdims=True)
-    deviation = op.Sqrt((centred * centred).mean(axes or None, keepdims=True))
-    return (centred / (deviation + epsilon)).cast(x.dtype)
 
 
 @upgrade("HammingWindow", since=29)

@@ -1,6 +1,6 @@
 """The normalisations that are LayerNormalization in another shape, or plain arithmetic."""
 
-from gradient_builders.core import NodeContext, Size, Tensor, full, lowering, op
+from gradient_builders.core import NodeContext, Size, Tensor, full, lowering, op, upgrade
 from gradient_builders.formulas import moments, per_channel, widened
 
 
@@ -23,11 +23,12 @@ def group_norm(
 
 
 @lowering("MeanVarianceNormalization")
+@upgrade("MeanVarianceNormalization", since=29)  # which gave it an epsilon
 def mean_variance_norm(
     ctx: NodeContext, x: Tensor, *, axes: tuple[int, ...], epsilon: float = 1e-9
 ) -> Tensor:
     wide = widened(x)
-    mean, variance = moments(wide, axes)
+    mean, variance = moments(wide, axes or range(x.rank))
     return ((wide - mean) / (op.Sqrt(variance) + epsilon)).cast(x.dtype)
 
 

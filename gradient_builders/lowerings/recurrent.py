@@ -194,7 +194,13 @@ def _run(
 def _activations(ctx: NodeContext, usual: list[str]) -> Iterator[Activation]:
     """Each takes the next alpha and beta if it has them."""
     given = [iter(ctx.attrs[f"activation_{name}"] or ()) for name in ("alpha", "beta")]
-    for name in ctx.node.attrs.get("activations") or usual:
+    names = ctx.node.attrs.get("activations") or usual
+    if len(names) < len(usual):
+        raise OrtgradError(
+            f"{ctx.node} names {len(names)} of its {len(usual)} activations. "
+            "Export the model again."
+        )
+    for name in names:
         if name.lower() not in _ACTIVATIONS:
             raise OrtgradError(
                 f"{ctx.node} has the activation {quoted(name)}, which ONNX does not define. "

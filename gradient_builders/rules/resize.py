@@ -20,6 +20,7 @@ from gradient_builders.core import (
     vector,
 )
 from gradient_builders.core.sizes import fixed
+from gradient_builders.errors import OrtgradError
 from gradient_builders.formulas import eye, unless_empty
 from gradient_builders.rules.sampling import cubic
 
@@ -30,6 +31,8 @@ LONGEST_DENSE_AXIS = 2048
 @gradient("Resize", wrt=[0, 1, 2])
 def resize(ctx: Context, dy: Tensor, *, antialias: int) -> list[Tensor | None]:
     x, y = ctx.inputs[0], ctx.outputs[0]
+    if all(unless_empty(ctx.optional(i)) is None for i in (2, 3)):
+        raise OrtgradError("It has neither scales nor sizes. Export the model again.")
     settings = _settings_gradients(ctx, dy)
     for position, axis in enumerate(_axes(ctx)):
         if x.shape[axis] != y.shape[axis]:

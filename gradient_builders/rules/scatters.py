@@ -10,6 +10,7 @@ from gradient_builders.core import (
     op,
     zeros_like,
 )
+from gradient_builders.errors import OrtgradError, quoted
 from gradient_builders.formulas import product_of_others, widened
 from gradient_builders.rules.indexing import as_table, numbered
 
@@ -43,13 +44,14 @@ def scatter_elements(
             lambda x: gathered(scattered(ones_like(data), x, "mul")),
         )
         d_data, d_updates = scattered(dy, updates, "mul"), gathered(dy * data) * others
-    else:  # the largest or smallest wins, and those that tie share evenly
-        assert reduction in ("max", "min")
+    elif reduction in ("max", "min"):  # those that tie share evenly
         data, updates = -data, -updates  # the winners are found anew, as those of ReduceMax are
         y = scattered(data, updates, "min" if reduction == "max" else "max")
         data_wins, update_wins = data.equal(y), updates.equal(gathered(y))
         share = dy / scattered(data_wins.cast(y.dtype), update_wins.cast(y.dtype), "add")
         d_data, d_updates = op.Where(data_wins, share, 0), op.Where(update_wins, gathered(share), 0)
+    else:
+        raise OrtgradError(f"ONNX has no reduction {quoted(reduction)}. Export the model again.")
     return d_data.cast(dtype), d_updates.cast(dtype)
 
 

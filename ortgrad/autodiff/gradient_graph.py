@@ -23,6 +23,7 @@ from ortgrad.graph.normalize import InputShapes
 from ortgrad.graph.parameters import PARAMETERS_KEY
 from ortgrad.graph.read import ModelLike
 from ortgrad.graph.save import save
+from ortgrad.graph.serde import to_proto
 from ortgrad.graph.write import to_ir
 
 # Each order makes a graph some times larger.
@@ -45,7 +46,7 @@ class GradientGraph:
 
     @cached_property
     def model(self) -> onnx.ModelProto:
-        return ir.serde.serialize_model(self.to_ir())
+        return to_proto(self.to_ir())
 
     def to_ir(self) -> ir.Model:
         return to_ir(self._graph, schedule(self._graph.outputs.values()))

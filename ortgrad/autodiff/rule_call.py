@@ -1,6 +1,5 @@
 """Calling one rule, and checking what it returns."""
 
-import inspect
 from collections.abc import Sequence
 
 from gradient_builders.catalogue import Rule
@@ -11,6 +10,7 @@ from gradient_builders.core.schemas import OPSET
 from gradient_builders.core.spec import type_name
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.graph.normalize import settler
+from ortgrad.graph.validate import making_sense_of
 
 
 class MissingRules(OrtgradError):
@@ -35,9 +35,9 @@ def call_rule(
 ) -> list[Tensor | Partial | None]:
     """The contribution to the gradient of each operand, or None where none is needed."""
     node = ctx.node
-    arguments = [*seeds, *[None] * (_required_seeds(rule) - len(seeds))]
     start = now()
     try:
+        arguments = [*seeds, *[None] * (rule.required_seeds - len(seeds))]
         returned = invoke(rule.function, ctx, arguments)
         results = list(returned) if isinstance(returned, tuple | list) else [returned]
         if rule.opset != OPSET:
@@ -61,7 +61,8 @@ def call_rule(
     contributions: list[Tensor | Partial | None] = [None] * len(operands)
     for position, result in zip(positions, results, strict=False):
         if result is not None and ctx.needs_input_grad[position]:
-            contributions[position] = _checked(rule, node, position, result)
+            with making_sense_of(node.op_type, node.name):
+                contributions[position] = _checked(rule, node, position, result)
     return contributions
 
 
@@ -94,11 +95,3 @@ def _checked(rule: Rule, node: Node, position: int, result: object) -> Tensor | 
 
 def _blame(rule: Rule, node: Node, problem: str) -> OrtgradError:
     return OrtgradError(f"The gradient rule {quoted(rule.name)} for {node} {problem}")
-
-
-def _required_seeds(rule: Rule) -> int:
-    """A rule may name outputs that this node leaves out."""
-    code = getattr(rule.function, "__code__", None)
-    if code is None or not inspect.isfunction(rule.function):
-        return 0
-    return int(code.co_argcount) - 1 - len(rule.function.__defaults__ or ())

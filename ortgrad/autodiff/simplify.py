@@ -8,6 +8,7 @@ from gradient_builders.core.rewrite import inlined
 from gradient_builders.windows import blocked
 from ortgrad.autodiff.host_values import without_host_copies
 from ortgrad.autodiff.identities import IDENTITIES
+from ortgrad.graph.validate import making_sense_of
 from ortgrad.graph.write import literal_key
 
 
@@ -42,7 +43,8 @@ class _Simplifier:
                 return [constant(value)]
             if key not in self._seen:
                 identities = (rewrite(node) for rewrite in IDENTITIES.get(node.op_type, ()))
-                simpler = next((y for y in identities if y is not None), None)
+                with making_sense_of(node.op_type, node.name):
+                    simpler = next((y for y in identities if y is not None), None)
                 self._seen[key] = node.outputs if simpler is None else self._again([simpler], start)
             return self._seen[key]
 

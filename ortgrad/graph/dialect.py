@@ -1,6 +1,7 @@
 """Bringing single nodes to opset 21, and lowering them."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from gradient_builders.catalogue import RuleBook
@@ -18,6 +19,7 @@ from gradient_builders.core import (
 from gradient_builders.core.node import now
 from gradient_builders.core.registry import LOWERINGS, Lowering, invoke, lowerings_of, names_all_of
 from gradient_builders.errors import OrtgradError
+from ortgrad.graph.validate import making_sense_of
 
 Outputs = Sequence[Tensor | None]
 
@@ -30,7 +32,7 @@ def apply_lowerings(node: Node, lowerings: Sequence[Lowering]) -> Outputs | None
     for lowering in lowerings:
         if node.domain == schemas.MICROSOFT and not names_all_of(lowering.function, node):
             continue  # the runtime's operators gain options with every release
-        outputs = stand_in(node, lambda: invoke(lowering.function, NodeContext(node), node.inputs))  # noqa: B023
+        outputs = stand_in(node, partial(invoke, lowering.function, NodeContext(node), node.inputs))
         if outputs is not None:
             return outputs
     return None
@@ -39,7 +41,7 @@ def apply_lowerings(node: Node, lowerings: Sequence[Lowering]) -> Outputs | None
 def stand_in(node: Node, make: Callable[[], Any]) -> Outputs | None:
     """Call `make` for tensors that take the place of the outputs of `node`."""
     start = now()
-    with emitting(name=node.name, internal=True):
+    with making_sense_of(node.op_type, node.name), emitting(name=node.name, internal=True):
         result = make()
         if result is None:
             return None

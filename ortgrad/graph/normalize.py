@@ -41,6 +41,7 @@ from ortgrad.graph.limits import check_constants
 from ortgrad.graph.names import Namer, select
 from ortgrad.graph.ranks import declared_rank, with_implied_ranks, with_pinned_axes
 from ortgrad.graph.read import ModelLike, read
+from ortgrad.graph.validate import damaged, making_sense_of
 from ortgrad.graph.write import LITERAL_PREFIX
 
 InputShapes = Mapping[str, Sequence[int | str | None]]
@@ -142,22 +143,13 @@ class _Reader:
             assert x.const_value is not None
             frame.values[x] = self._stored_tensor(x, x, x.const_value, frame)
         for node in graph:
-            try:
+            with making_sense_of(node.op_type, node.name):
                 frame.values.update(zip(node.outputs, self._node(node, frame), strict=False))
-            except (ArithmeticError, AssertionError, LookupError, TypeError, ValueError) as error:
-                raise OrtgradError(
-                    f"ortgrad cannot make sense of the {quoted(node.op_type)} node "
-                    f"{quoted(node.name)}: {quoted(repr(error))}. If ONNX Runtime runs this model, "
-                    "please report it. Otherwise get or export the file again."
-                ) from error
         return [self._lookup(y, frame) for y in graph.outputs]  # type: ignore[misc]
 
     def _lookup(self, value: ir.Value, frame: _Frame) -> Tensor | None:
         if value not in frame.values:
-            raise OrtgradError(
-                f"The model reads {quoted(value.name)}, which nothing in it makes. "
-                "The file is damaged: get or export it again."
-            )
+            raise damaged(f"The model reads {quoted(value.name)}, which nothing in it makes")
         return frame.values[value]
 
     def _stored_tensor(

@@ -127,12 +127,12 @@ def _passed_on(node: ir.Node, position: int, model: ir.Model) -> list[ir.Value]:
 
 
 def _casts_to_integers(node: ir.Node) -> bool:
-    return node.op_type == "Cast" and node.attributes["to"].value not in (None, *FLOATS)
+    return is_standard(node, "Cast") and node.attributes["to"].value not in (None, *FLOATS)
 
 
 def _role(node: ir.Node, position: int) -> Role:
     op_type = node.op_type
-    if op_type == "Cast":
+    if is_standard(node, "Cast"):
         return Role("setting", "only read as integers or a mask")
     if op_type in ("Mul", "MatMul") and _leads_to_sine(node):
         return FREQUENCY

@@ -3,6 +3,8 @@
 ONNX's checker is not used: it copies the weights, and refuses exports that the runtime runs.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import onnx
@@ -16,10 +18,24 @@ from ortgrad.graph.surgery import all_graphs, is_standard
 
 _MOST_AXES = 64
 _CHECKED_ELEMENTS = 2**16  # checking a tensor's length copies it
+_MISFITS = (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError)
 
 
 def damaged(problem: str) -> OrtgradError:
     return OrtgradError(f"{problem}. The file is damaged: get or export it again.")
+
+
+@contextmanager
+def making_sense_of(op_type: str, name: str | None) -> Iterator[None]:
+    """Blame this node for what goes wrong in the block: `validate` cannot foresee every misfit."""
+    try:
+        yield
+    except _MISFITS as error:
+        raise OrtgradError(
+            f"ortgrad cannot make sense of the {quoted(op_type)} node {quoted(name)}: "
+            f"{quoted(repr(error))}. If ONNX Runtime runs this model, please report it. "
+            "Otherwise get or export the file again."
+        ) from error
 
 
 def validate(model: ir.Model) -> None:
@@ -78,11 +94,10 @@ def _check_node(node: ir.Node, opsets: dict[str, int]) -> None:
     for attribute in node.attributes.values():
         if attribute.type == ir.AttributeType.TENSOR and not attribute.is_ref():
             _check_tensor(attribute.as_tensor(), node.name or node.op_type)
-        is_count = attribute.name in ("axis", "num_scan_inputs") and isinstance(
-            attribute.value, int
-        )
-        if is_count and abs(attribute.value) > _MOST_AXES + len(node.inputs):
-            raise damaged(f"{label} has {attribute.name} {attribute.value}")
+        is_count = attribute.name in ("axis", "num_scan_inputs")
+        value = attribute.value
+        if is_count and isinstance(value, int) and abs(value) > _MOST_AXES + len(node.inputs):
+            raise damaged(f"{label} has {attribute.name} {value}")
     if is_standard(node, "Constant") and len(node.attributes) != 1:
         raise damaged(f"{label} does not hold exactly one value")
     # Other domains' schemas change between releases of the runtime, so only ONNX's are believed.

@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -206,3 +207,19 @@ def test_rules_from_an_installed_package(tmp_path):
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
     code = f"import ortgrad; ortgrad.gradient_graph({str(path)!r}, wrt='x')"
     subprocess.run([sys.executable, "-c", code], env=environment, check=True)
+
+
+def test_a_rule_may_be_a_callable_object():
+    @dataclass  # and so has no hash
+    class Scaled:
+        factor: float
+
+        def __call__(self, ctx, dy, d_mask):  # the node leaves its mask out
+            return dy * self.factor
+
+    assert_array_equal(slope(model("y = Dropout(x)"), rules={"Dropout": Scaled(3)}), 3)
+
+
+def test_a_custom_operator_may_share_a_name_with_a_standard_one():
+    cast = parse("m (float[n, 4] x) => (float[n, 4] y) { a = my.Cast(w)  y = Add(x, a) }", w=X)
+    assert gradient_graph(cast, wrt="x").grads == {"x": "x_grad"}

@@ -168,3 +168,15 @@ def test_a_squeeze_of_all_axes_meets_a_batch_of_one(declared, reader, expected):
     built = ortgrad.gradient_graph(model, wrt="w")
     found = session(built.model)({"x": x[..., None], "y_grad": dy})["w_grad"]
     np.testing.assert_allclose(found, expected(x, dy).squeeze(), rtol=1e-6, strict=True)
+
+
+def test_a_map_input_is_still_one_in_the_gradient_graph():
+    model = onnx.parser.parse_model("""
+        <ir_version: 10, opset_import: ["" : 21, "ai.onnx.ml" : 1]>
+        g (map(string, float) features) => (float[1, 1] y) {
+            x = ai.onnx.ml.DictVectorizer<string_vocabulary = ["a", "b"]>(features)
+            [fit] y = ai.onnx.ml.LinearRegressor<coefficients = [1.0, 2.0]>(x)
+        }""")
+    built = ortgrad.gradient_graph(model, seed_with_ones=True)
+    results = session(built.model)({"features": {"a": 3.0}})
+    assert results[built.grads["fit.coefficients"]].tolist() == [[3, 0]]
