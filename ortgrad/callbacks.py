@@ -6,12 +6,11 @@ import json
 import math
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.data.reading import require
-from ortgrad.files import StrPath, replacing
+from ortgrad.files import StrPath, replacing, writing
 from ortgrad.graph.save import check_destination
 from ortgrad.trainer.progress import Callback, Report
 from ortgrad.trainer.trainer import Trainer
@@ -68,7 +67,7 @@ class JsonLog(_Recorder):
     def on_start(self, trainer: Trainer, report: Report) -> None:
         with replacing(self._path) as temporary:
             temporary.write_text("".join(self._lines_until(report)), encoding="utf-8")
-        with _writing(self._path):
+        with writing(self._path):
             self._file = self._path.open("ab", buffering=0)
 
     def on_step(self, trainer: Trainer, report: Report) -> None:
@@ -102,7 +101,7 @@ class JsonLog(_Recorder):
             "epoch": report.epoch,
             "batch": report.batches,
         }
-        with _writing(self._path):
+        with writing(self._path):
             self._file.write(json.dumps(record | numbers).encode() + b"\n")
 
 
@@ -117,7 +116,7 @@ class TensorBoard(_Recorder):
     def on_start(self, trainer: Trainer, report: Report) -> None:
         from tensorboard.summary import Writer
 
-        with _writing(self._folder):
+        with writing(self._folder):
             self._writer = Writer(str(self._folder))
 
     def on_step(self, trainer: Trainer, report: Report) -> None:
@@ -127,11 +126,11 @@ class TensorBoard(_Recorder):
         self._write("epoch", report)
 
     def on_end(self, trainer: Trainer, report: Report) -> None:
-        with _writing(self._folder):
+        with writing(self._folder):
             self._writer.close()
 
     def _write(self, section: str, report: Report) -> None:
-        with _writing(self._folder):
+        with writing(self._folder):
             for name, value in report.numbers().items():
                 self._writer.add_scalar(f"{section}/{name}", value, report.step)
 
@@ -197,14 +196,3 @@ class Profiler(_Recorder):
                     ("by_node", profile.by_node),
                 ]
             }
-
-
-@contextmanager
-def _writing(path: StrPath) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise OrtgradError(
-            f"Cannot write {quoted(path)}: {error.strerror or error}. "
-            "Choose another path, or free some space."
-        ) from error

@@ -1,4 +1,4 @@
-"""Writing files so that a failure never leaves one half written."""
+"""Paths, their errors, and writing so that a failure never leaves a file half written."""
 
 import os
 import secrets
@@ -22,16 +22,38 @@ def as_paths(paths: StrPath | Iterable[StrPath] | None) -> list[Path]:
     return [as_path(path) for path in several if path is not None]
 
 
+@contextmanager
+def reading(path: StrPath) -> Iterator[None]:
+    """Put the system's failures in words for users. Of a folder, name the file at fault."""
+    try:
+        yield
+    except OSError as error:
+        raise OrtgradError(
+            f"Cannot read {quoted(error.filename or path)}: {error.strerror or error}. "
+            "Check the path."
+        ) from error
+
+
+@contextmanager
+def writing(path: StrPath) -> Iterator[None]:
+    """Put the system's failures in words for users."""
+    try:
+        yield
+    except OSError as error:
+        raise OrtgradError(
+            f"Cannot write {quoted(path)}: {error.strerror or error}. "
+            "Choose another path, or free some space."
+        ) from error
+
+
 def check_writable(path: Path) -> None:
     """Try to make a file there, since permissions do not tell for root or on every file system."""
-    try:
+    with writing(path):
         _refuse_special(path)
         folder = next(parent for parent in path.absolute().parents if parent.exists())
         trial = _temporary_in(folder)
         trial.touch()
         trial.unlink()
-    except OSError as error:
-        raise _unwritable(path, error) from error
 
 
 @contextmanager
@@ -40,15 +62,14 @@ def replacing(path: StrPath) -> Iterator[Path]:
     final = as_path(path)
     temporary = _temporary_in(final.parent)
     try:
-        _refuse_special(final)
-        final.parent.mkdir(parents=True, exist_ok=True)
-        yield temporary
-        with temporary.open("rb+") as file:
-            os.fsync(file.fileno())
-        temporary.replace(final)
-        _sync_folder(final.parent)
-    except OSError as error:
-        raise _unwritable(final, error) from error
+        with writing(final):
+            _refuse_special(final)
+            final.parent.mkdir(parents=True, exist_ok=True)
+            yield temporary
+            with temporary.open("rb+") as file:
+                os.fsync(file.fileno())
+            temporary.replace(final)
+            _sync_folder(final.parent)
     finally:
         if os.path.lexists(temporary):
             temporary.unlink()
@@ -62,13 +83,6 @@ def _refuse_special(path: Path) -> None:
     """A rename would put a plain file in the place of a pipe, or of /dev/null."""
     if path.exists() and not path.is_file():
         raise OSError("it is a folder" if path.is_dir() else "it is not a plain file")
-
-
-def _unwritable(path: Path, error: OSError) -> OrtgradError:
-    return OrtgradError(
-        f"Cannot write {quoted(path)}: {error.strerror or error}. "
-        "Choose another path, or free some space."
-    )
 
 
 def _sync_folder(folder: Path) -> None:

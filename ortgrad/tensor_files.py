@@ -10,7 +10,7 @@ import safetensors.numpy
 
 from gradient_builders.core import Array
 from gradient_builders.errors import OrtgradError, quoted
-from ortgrad.files import StrPath, as_path, replacing
+from ortgrad.files import StrPath, as_path, reading, replacing
 
 
 def as_json(record: object) -> str:
@@ -33,13 +33,10 @@ def write_tensors(path: StrPath, tensors: Mapping[str, Array], metadata: dict[st
 def open_tensors(path: StrPath) -> Iterator[Any]:
     """The open file, from which tensors are read one at a time."""
     try:
-        as_path(path).open("rb").close()  # the library's own errors do not say what is wrong
-        with safetensors.safe_open(path, framework="numpy") as file:
-            yield file
-    except OSError as error:
-        raise OrtgradError(
-            f"Cannot read {quoted(path)}: {error.strerror or error}. Check the path."
-        ) from error
+        with reading(path):
+            as_path(path).open("rb").close()  # the library's own errors do not say what is wrong
+            with safetensors.safe_open(path, framework="numpy") as file:
+                yield file
     except (safetensors.SafetensorError, ValueError, TypeError, AttributeError) as error:
         raise OrtgradError(
             f"{quoted(path)} is damaged, or is no safetensors file of ortgrad's: {quoted(error)}. "

@@ -13,6 +13,7 @@ from gradient_builders.catalogue import Rules
 from gradient_builders.core import Array, DataType, Node, Rewriter, Tensor, emitting, placeholder
 from gradient_builders.core.spec import type_name
 from gradient_builders.errors import OrtgradError, quoted
+from ortgrad.arguments import check_count
 from ortgrad.autodiff.gradient_graph import check_order, extend
 from ortgrad.autodiff.request import Request
 from ortgrad.check.differences import Projection
@@ -27,7 +28,6 @@ from ortgrad.graph.normalize import InputShapes
 from ortgrad.graph.read import ModelLike
 from ortgrad.graph.write import to_ir
 from ortgrad.runtime import Buffer, Session, choose_device
-from ortgrad.training.optimizer import check_count
 
 logger = logging.getLogger("ortgrad")
 

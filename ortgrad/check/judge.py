@@ -53,7 +53,7 @@ class Judge:
                 aimed = aimed.aimed(name, step * _steepest(x, aimed.grads[name]))
                 verdicts[-1] = self._along_gradient(aimed, name)
         for _ in range(_RANDOM_DIRECTIONS if x.size and verdicts[-1][0] != "failed" else 0):
-            noise = self.rng.standard_normal(x.shape, np.float32).astype(x.dtype)
+            noise = np.asarray(self.rng.standard_normal(x.shape, np.float32), x.dtype)
             probe = Probe(self.projection, name, noise * _typical_size(x), self.epsilon)
             verdicts.append(self._verdict(probe, scale, is_random=True))
         return max(verdicts, key=lambda v: (SEVERITY.index(v[0]), v[1] + v[2]))

@@ -13,9 +13,8 @@ from contextlib import contextmanager
 
 import typer
 
-from gradient_builders.errors import OrtgradError
+from gradient_builders.errors import OrtgradError, plain
 from ortgrad import __version__
-from ortgrad.cli.output import plain
 
 COMMANDS = [
     "inspect",

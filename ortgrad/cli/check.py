@@ -1,13 +1,11 @@
 """`ortgrad check`."""
 
 import dataclasses
-import zipfile
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.cli import options
 from ortgrad.cli.output import print_json, print_table
 
@@ -44,10 +42,11 @@ def check(
       ortgrad check model.onnx --order 2 --rules my_rules.py
     """
     from ortgrad.check.gradients import check_gradients
+    from ortgrad.data.arrays import load_npz
 
     report = check_gradients(
         model,
-        _arrays(inputs) if inputs else None,
+        load_npz(inputs) if inputs else None,
         order,
         of=of,
         wrt=wrt,
@@ -72,15 +71,3 @@ def check(
             )
         print(report)
     raise typer.Exit(0 if report else 1)
-
-
-def _arrays(path: Path) -> dict[str, Any]:
-    import numpy as np
-
-    try:
-        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
-            return dict(arrays)
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
-        raise OrtgradError(
-            f"Cannot read {quoted(path)} ({error}). Write it with numpy.savez, of plain arrays."
-        ) from error

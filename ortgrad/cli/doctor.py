@@ -5,8 +5,9 @@ import platform
 
 import typer
 
+from gradient_builders.errors import plain
 from ortgrad.cli import options
-from ortgrad.cli.output import plain, print_json, print_table
+from ortgrad.cli.output import print_json, print_table
 
 
 def doctor(device: options.Device = "auto", as_json: options.Json = False) -> None:

@@ -5,9 +5,10 @@ from typing import Annotated
 
 import typer
 
+from gradient_builders.errors import plain
 from ortgrad.cli import options
 from ortgrad.cli.groups import option, with_groups
-from ortgrad.cli.output import plain, print_json
+from ortgrad.cli.output import print_json
 from ortgrad.cli.training_options import Edits
 
 

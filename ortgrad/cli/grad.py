@@ -6,13 +6,14 @@ from typing import Annotated
 
 import typer
 
+from gradient_builders.errors import plain
 from ortgrad.cli import options
-from ortgrad.cli.output import bytes_text, plain, print_json, print_table
+from ortgrad.cli.output import bytes_text, print_json, print_table
 
 
 def grad(
     model: options.Model,
-    output: Annotated[Path, typer.Option("-o", "--output", help="The ONNX file to write.")],
+    output: Annotated[Path, typer.Option("--out", "-o", metavar="OUT", help="The model to write.")],
     of: options.Of = None,
     wrt: options.Wrt = None,
     ones: Annotated[

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from gradient_builders.errors import OrtgradError
+from gradient_builders.errors import OrtgradError, plain
 from ortgrad.cli import options
-from ortgrad.cli.output import bytes_text, plain, print_json, print_table
+from ortgrad.cli.output import bytes_text, print_json, print_table
 
 if TYPE_CHECKING:
     from ortgrad.graph.graph import Graph

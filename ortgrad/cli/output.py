@@ -4,10 +4,7 @@ import json
 import math
 from collections.abc import Iterable, Sequence
 
-
-def plain(text: object) -> str:
-    """Text in which nothing can command the terminal."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+from gradient_builders.errors import plain
 
 
 def print_json(result: object) -> None:

@@ -10,11 +10,11 @@ from typing import Annotated, Any
 
 import typer
 
-from gradient_builders.errors import OrtgradError, quoted
+from gradient_builders.errors import OrtgradError, plain, quoted
 from ortgrad.cli import options
 from ortgrad.cli.groups import Config, option, with_groups
 from ortgrad.cli.options import repeatable
-from ortgrad.cli.output import plain, print_json, print_table
+from ortgrad.cli.output import print_json, print_table
 from ortgrad.cli.training_options import Edits, Goal, Optimizing, given
 
 _PROFILE_ROWS = 15

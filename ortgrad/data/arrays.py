@@ -23,6 +23,7 @@ from ortgrad.data.fields import (
 )
 from ortgrad.data.labels import encode_labels
 from ortgrad.data.options import DataOptions
+from ortgrad.files import reading
 
 _CHECKED_AT_ONCE = 1 << 22  # values, so that a mapped file is never in memory as a whole
 
@@ -64,10 +65,13 @@ def from_arrays(
     return Rows(take, np.arange(rows), options, in_memory=True)
 
 
+def load_npz(path: Path) -> dict[str, Array]:
+    with reading(path), path.open("rb") as file, _loading(path):
+        return dict(np.lib.npyio.NpzFile(file, allow_pickle=False))
+
+
 def read_npz(path: Path, fields: Sequence[Field], options: DataOptions) -> Rows:
-    with path.open("rb") as file, _loading(path):
-        arrays = dict(np.lib.npyio.NpzFile(file, allow_pickle=False))
-    return _from_files(arrays, path, fields, options)
+    return _from_files(load_npz(path), path, fields, options)
 
 
 def read_npy_folder(folder: Path, fields: Sequence[Field], options: DataOptions) -> Rows:
@@ -108,5 +112,5 @@ def _loading(path: Path) -> Iterator[None]:
             ) from error
         raise OrtgradError(
             f"{quoted(path)} is damaged or is not a NumPy file: {quoted(error)}. "
-            "Save it again with NumPy."
+            "Save it again with numpy.savez or numpy.save."
         ) from error

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from gradient_builders.errors import OrtgradError, quoted
-from ortgrad.data.fields import Field, as_array, converted, listed, shaped, wrong_shape
+from ortgrad.data.fields import Field, as_array, converted, shaped, wrong_shape
+from ortgrad.graph.names import listing
 
 LABEL_KEYS = ("labels", "label")  # what Hugging Face data calls the target
 _DLPACK_HOST_DEVICES = (1, 3)  # ordinary and pinned memory
@@ -65,7 +66,7 @@ def by_name(batch: Any, fields: Sequence[Field], label_key: str | None = None) -
         batch = batch[-len(names) :] if labels_only else batch
         if len(batch) not in (len(names), len(required)):
             raise OrtgradError(
-                f"The batch has {len(batch)} items, but the model needs {listed(required)}. "
+                f"The batch has {len(batch)} items, but the model needs {listing(required)}. "
                 "Give them in that order, or in a dict."
             )
         return dict(zip(names if len(batch) == len(names) else required, batch, strict=True))
@@ -73,7 +74,7 @@ def by_name(batch: Any, fields: Sequence[Field], label_key: str | None = None) -
         if len(required) == 1:
             return {required[0]: batch}
         raise OrtgradError(
-            f"The batch is of type {type(batch).__name__}. Give a dict with {listed(required)}."
+            f"The batch is of type {type(batch).__name__}. Give a dict with {listing(required)}."
         )
 
     values = dict(batch)
@@ -82,13 +83,13 @@ def by_name(batch: Any, fields: Sequence[Field], label_key: str | None = None) -
             values[targets[0]] = values.pop(key)
     if missing := [name for name in required if name not in values]:
         raise OrtgradError(
-            f"The data lacks {listed(missing)}. It has {listed(batch)}, and the model needs "
-            f"{listed(required)}. Add or rename keys."
+            f"The data lacks {listing(missing)}. It has {listing(batch)}, and the model needs "
+            f"{listing(required)}. Add or rename keys."
         )
     if not labels_only and (extra := [key for key in values if key not in names]):
         raise OrtgradError(
-            f"The data has {listed(extra)}, which the model does not take. Keep only "
-            f"{listed(names)}."
+            f"The data has {listing(extra)}, which the model does not take. Keep only "
+            f"{listing(names)}."
         )
     return {name: values[name] for name in names if name in values}
 

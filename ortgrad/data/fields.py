@@ -1,6 +1,6 @@
 """What one key of a batch must be, and making an array meet that."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -61,13 +61,6 @@ class Field:
 
 def at_index(row: int) -> str:
     return f"row {row} (counting from 0)"
-
-
-def listed(names: Iterable[object], limit: int = 12) -> str:
-    """Names for a message, with a long list cut short."""
-    every = list(names)
-    rest = f" and {len(every) - limit} more" if len(every) > limit else ""
-    return ", ".join(map(quoted, every[:limit])) + rest or "nothing"
 
 
 def as_array(value: Any, field: Field) -> Array:

@@ -11,9 +11,10 @@ from PIL import Image, ImageOps
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.data.arrays import from_arrays
 from ortgrad.data.dataset import Rows
-from ortgrad.data.fields import Array, Field, listed
+from ortgrad.data.fields import Array, Field
 from ortgrad.data.labels import encode_labels, single_target
 from ortgrad.data.options import DataOptions
+from ortgrad.graph.names import listing
 
 _SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm"}
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM")
@@ -38,7 +39,7 @@ def read_image_folder(folder: Path, fields: Sequence[Field], options: DataOption
     if len(inputs) > 1:
         raise OrtgradError(
             f"An image folder fills one input, but the model has "
-            f"{listed(field.name for field in inputs)}. Give the data as arrays or from a loader."
+            f"{listing([field.name for field in inputs])}. Give arrays, or a loader."
         )
     pixels = _Pixels(inputs[0], options)
     for path in paths:  # a file that is no image should not wait for its turn in training
@@ -72,7 +73,7 @@ def _labels(folder: Path, paths: list[Path], target: Field | None, options: Data
     names = [path.relative_to(folder).parts[0] for path in paths]
     if set(names) <= _SPLITS and any(path.parent.parent != folder for path in paths):
         raise OrtgradError(
-            f"{quoted(folder)} holds the splits {listed(sorted(set(names)))}, not classes. "
+            f"{quoted(folder)} holds the splits {listing(sorted(set(names)))}, not classes. "
             "Give one of those folders."
         )
     numbered = all(name.isdecimal() for name in names)

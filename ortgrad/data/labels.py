@@ -7,8 +7,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from gradient_builders.errors import OrtgradError, quoted
-from ortgrad.data.fields import Array, Field, Locate, listed
+from ortgrad.data.fields import Array, Field, Locate
 from ortgrad.data.reading import tidy
+from ortgrad.graph.names import listing
 
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?|[+-]?inf", re.IGNORECASE | re.ASCII)
 _MISSING = ("", "nan", "NaN", "N/A", "n/a", "#N/A", "NULL", "null")
@@ -42,14 +43,14 @@ def encode_labels(
         if label not in numbers:
             raise OrtgradError(
                 f"The label {quoted(label)} in {locate(labels.index(label))} is not one of the "
-                f"classes {listed(classes)}. Correct it, or give other classes."
+                f"classes {listing(classes)}. Correct it, or give other classes."
             )
     # A target of floats can say yes or no, but would put more classes on a false scale.
     room = len(field.valid or classes) if field.is_integer else 2
     if len(classes) > room:
         remedy = "Give the model a new head" if field.is_integer else "Use cross_entropy"
         raise OrtgradError(
-            f"The data has {len(classes)} classes ({listed(classes)}), but the model and its loss "
+            f"The data has {len(classes)} classes ({listing(classes)}), but the model and its loss "
             f"have room for {room}. {remedy}, or correct the labels."
         )
     return np.array([numbers[label] for label in labels], dtype=np.int64), classes
@@ -74,6 +75,6 @@ def single_target(fields: Sequence[Field], source: str) -> Field | None:
     if len(targets) > 1:
         raise OrtgradError(
             f"{source} has one label per row, but the loss needs "
-            f"{listed(field.name for field in targets)}. Give the data as arrays."
+            f"{listing([field.name for field in targets])}. Give the data as arrays."
         )
     return targets[0] if targets else None

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from gradient_builders.errors import OrtgradError, quoted
-from ortgrad.data.fields import listed
+from ortgrad.graph.names import listing
 
 _BYTE_ORDER_MARKS = {  # UTF-32 first: its mark starts with UTF-16's
     codecs.BOM_UTF32_LE: "utf-32",
@@ -78,9 +78,8 @@ def find(name: str, names: Sequence[str], kind: str, place: str, option: str | N
     found = matches(name, names)
     if not found:
         remedy = f"Rename one, or choose with the {option} option" if option else "Rename one"
-        raise OrtgradError(
-            f"There is no {kind} {quoted(name)} in {place}, only {listed(names)}. {remedy}."
-        )
+        there = listing(names, most=12)
+        raise OrtgradError(f"There is no {kind} {quoted(name)} in {place}, only {there}. {remedy}.")
     if len(found) > 1:
         raise OrtgradError(f"There is more than one {kind} {quoted(name)} in {place}. Rename one.")
     return found[0]

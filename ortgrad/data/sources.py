@@ -15,6 +15,7 @@ from ortgrad.data.dataset import Dataset, Stream
 from ortgrad.data.fields import Field
 from ortgrad.data.options import DataOptions
 from ortgrad.data.reading import require
+from ortgrad.files import reading
 
 _TABLES = (".csv", ".tsv", ".txt", ".parquet")
 _JSON_LINES = (".jsonl", ".ndjson", ".json")
@@ -28,13 +29,8 @@ def open_data(source: Any, fields: Sequence[Field], options: DataOptions | None 
     if isinstance(source, Dataset):
         return source
     if isinstance(source, str | os.PathLike):
-        try:
+        with reading(source):
             return _read(Path(source), fields, options)
-        except OSError as error:
-            raise OrtgradError(
-                f"Cannot read {quoted(error.filename or source)}: {error.strerror or error}. "
-                "Check the path."
-            ) from error
     if isinstance(source, Mapping):
         return from_arrays(source, fields, options, finite=False)
     if _is_array(source) or (isinstance(source, tuple) and all(map(_is_array, source))):

@@ -15,10 +15,11 @@ from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.data.arrays import from_arrays
 from ortgrad.data.dataset import Rows
 from ortgrad.data.delimited import Table, read_delimited
-from ortgrad.data.fields import Array, Field, listed
+from ortgrad.data.fields import Array, Field
 from ortgrad.data.numerals import Numerals, is_text
 from ortgrad.data.options import DataOptions
 from ortgrad.data.reading import find, matches
+from ortgrad.graph.names import listing
 
 _INDEX_NAMES = ("", "Unnamed: 0", "__index_level_0__")  # row numbers as pandas and R save them
 
@@ -49,7 +50,9 @@ def read_table(path: Path, fields: Sequence[Field], options: DataOptions) -> Row
         indices = columns.features(taken)
         values[needed[0].name] = columns.matrix(indices, needed[0])
         found = [table.names[index] for index in indices]
-        logging.getLogger("ortgrad").info("The features, in order, are %s.", listed(found))
+        logging.getLogger("ortgrad").info(
+            "The features, in order, are %s.", listing(found, most=12)
+        )
         if all(found) and len(set(found)) == len(found):
             options = replace(options, columns=found)
     else:
@@ -144,9 +147,10 @@ class _Columns:
     def _check_width(self, indices: list[int], width: int, field: Field) -> None:
         expected = _width(field)
         if not width or expected not in (None, width):
+            names = [self._table.names[index] for index in indices]
             raise OrtgradError(
                 f"{quoted(field.name)} takes {expected or 'some'} values per row, but {self._file} "
-                f"gives it {width}: {listed(self._table.names[index] for index in indices)}. "
+                f"gives it {width}: {listing(names, most=12)}. "
                 "Choose with the target and columns options."
             )
 

@@ -13,10 +13,11 @@ from tokenizers import Tokenizer
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.data.arrays import from_arrays
 from ortgrad.data.dataset import Rows
-from ortgrad.data.fields import Array, Field, Locate, converted, listed
+from ortgrad.data.fields import Array, Field, Locate, converted
 from ortgrad.data.labels import single_target
 from ortgrad.data.options import DataOptions
 from ortgrad.data.reading import find, matches, read_text
+from ortgrad.graph.names import listing
 
 _TOKEN_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 _TEXT_KEYS = (
@@ -42,7 +43,7 @@ def read_json_lines(path: Path, fields: Sequence[Field], options: DataOptions) -
     names = [field.name for field in inputs]
     if len(inputs) > 1 and ("input_ids" not in names or set(names) - set(_TOKEN_INPUTS)):
         raise OrtgradError(
-            f"The model needs {listed(names)}, but a tokenizer makes {listed(_TOKEN_INPUTS)}. "
+            f"The model needs {listing(names)}, but a tokenizer makes {listing(_TOKEN_INPUTS)}. "
             "Rename the model's inputs, or give the data as arrays."
         )
     # Where each field's values come from. A model's only input is the ids, whatever its name.
@@ -113,7 +114,7 @@ class _Records:
     def texts(self, keys: Sequence[str]) -> list[Any]:
         """Each record's text, or its pair of texts."""
         if len(keys) > 2:
-            raise OrtgradError(f"columns names {listed(keys)}. Give one key, or two for pairs.")
+            raise OrtgradError(f"columns names {listing(keys)}. Give one key, or two for pairs.")
         columns = [self.values(key, "columns") for key in keys]
         for key, column in zip(keys, columns, strict=True):
             for row, text in enumerate(column):

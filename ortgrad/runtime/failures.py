@@ -4,7 +4,7 @@ import re
 
 from onnxruntime.capi import _pybind_state as native
 
-from gradient_builders.errors import OrtgradError
+from gradient_builders.errors import OrtgradError, plain
 
 # The runtime has one class per status code, with no common base, and raises built-in ones too.
 FAILURES: tuple[type[Exception], ...] = (
@@ -28,8 +28,7 @@ _REMEDIES = {
 
 def reason(error: Exception) -> str:
     """The runtime's message on one printable line, without its C++ files and signatures."""
-    text = " ".join(_NOISE.sub("", str(error)).split())
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    return plain(" ".join(_NOISE.sub("", str(error)).split()))
 
 
 def failure(action: str, error: Exception) -> OrtgradError:

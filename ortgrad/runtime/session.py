@@ -14,6 +14,7 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from gradient_builders.errors import OrtgradError, quoted
+from ortgrad.graph.names import listing
 from ortgrad.runtime import arena, weights
 from ortgrad.runtime.binding import Binding
 from ortgrad.runtime.buffer import TYPE_NAMES, Buffer, as_buffer, dense
@@ -152,12 +153,14 @@ class Session:
 
     def check_input(self, name: str, tensor: Buffer | np.ndarray) -> None:
         if name not in self.inputs:
-            raise OrtgradError(f"The model has no input {quoted(name)}, only {_list(self.inputs)}.")
+            raise OrtgradError(
+                f"The model has no input {quoted(name)}, only {listing(self.inputs)}."
+            )
         self._check(name, tensor, self.inputs[name])
 
     def check_complete(self, inputs: Collection[str]) -> None:
         if missing := [name for name in self.required_inputs if name not in inputs]:
-            raise OrtgradError(f"The model needs a value for {_list(missing)}.")
+            raise OrtgradError(f"The model needs a value for {listing(missing)}.")
 
     def reads_in_place(self, name: str, device: Device) -> bool:
         """Whether the nodes that read this input run where its buffer is."""
@@ -192,7 +195,9 @@ class Session:
             raise failure("load the model", error) from error
         session.disable_fallback()
         if dropped := [name for name in providers if name not in session.get_providers()]:
-            raise OrtgradError(f"{_list(dropped)} did not start. Run `ortgrad doctor` to see why.")
+            raise OrtgradError(
+                f"{listing(dropped)} did not start. Run `ortgrad doctor` to see why."
+            )
         return session
 
     def _find_input_devices(self) -> dict[str, Device]:
@@ -228,7 +233,7 @@ class Session:
         names = list(self.outputs if outputs is None else dict.fromkeys(outputs))
         if unknown := [name for name in names if name not in self.outputs]:
             raise OrtgradError(
-                f"The model has no output {_list(unknown)}, only {_list(self.outputs)}."
+                f"The model has no output {listing(unknown)}, only {listing(self.outputs)}."
             )
         return names
 
@@ -250,8 +255,3 @@ def _dtype(type_name: str) -> np.dtype[Any] | None:
 def _is_foreign(dtype: np.dtype[Any] | None) -> bool:
     """Whether it is an extension of NumPy, as bfloat16 is, which the runtime cannot convert."""
     return dtype is not None and dtype.kind == "V"
-
-
-def _list(names: Collection[str], most: int = 8) -> str:
-    shown = ", ".join(map(quoted, itertools.islice(names, most)))
-    return shown if len(names) <= most else f"{shown} and {len(names) - most} more"

@@ -13,12 +13,12 @@ import numpy as np
 import onnx_ir as ir
 
 from gradient_builders.core import DataType, Node, Rewriter, Target, Tensor, weight
+from ortgrad.arguments import check_count
 from ortgrad.files import StrPath
 from ortgrad.graph.graph import Graph
 from ortgrad.runtime import CPU, Binding, Buffer, Device, Session, as_buffer, channel_block
 from ortgrad.runtime.device import CPU_PROVIDER
 from ortgrad.training.finish import Recomputation, finished
-from ortgrad.training.optimizer import check_count
 
 logger = logging.getLogger("ortgrad")
 

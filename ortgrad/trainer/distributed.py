@@ -18,6 +18,7 @@ import numpy as np
 
 from gradient_builders.core import Array
 from gradient_builders.errors import OrtgradError
+from ortgrad.arguments import check_count
 from ortgrad.data.batch import row_count
 from ortgrad.runtime import Buffer, Device, Providers, choose_device
 from ortgrad.trainer.backend import Backend, available_cores
@@ -26,7 +27,6 @@ from ortgrad.trainer.engine import Engine
 from ortgrad.trainer.feeding import Feeder
 from ortgrad.trainer.ranks import Ranks
 from ortgrad.trainer.state import State
-from ortgrad.training.optimizer import check_count
 
 try:
     import torch

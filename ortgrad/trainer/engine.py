@@ -28,7 +28,7 @@ UPDATE = "(update)"
 class Engine:
     """Fills an empty `State`, and moves it. `compute` makes gradients, and `apply` spends them.
 
-    Between the two, `updater.flat` holds all dense gradients, the loss and the loss's weight.
+    Between the two, `updater` holds all dense gradients, the loss and the loss's weight.
 
     Attributes:
         loss, weight, rate: Of the batch that was last applied.

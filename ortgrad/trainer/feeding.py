@@ -9,6 +9,7 @@ import numpy as np
 
 from gradient_builders.core import Tensor, dims
 from gradient_builders.errors import OrtgradError
+from ortgrad.arguments import check_count
 from ortgrad.data import (
     BatchChecker,
     DataOptions,
@@ -25,7 +26,6 @@ from ortgrad.graph.names import select
 from ortgrad.trainer.ranks import Ranks
 from ortgrad.training.classes import classes_of
 from ortgrad.training.losses.classification import CausalLM
-from ortgrad.training.optimizer import check_count
 from ortgrad.training.task import Task
 
 _DEFAULT_BATCH_SIZE = 32

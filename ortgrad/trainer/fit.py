@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from gradient_builders.errors import OrtgradError
+from ortgrad.arguments import check_count
 from ortgrad.data import Batch, Dataset, prefetch
 from ortgrad.files import StrPath
 from ortgrad.graph.names import select
@@ -17,7 +18,6 @@ from ortgrad.trainer.engine import Engine
 from ortgrad.trainer.feeding import Feeder
 from ortgrad.trainer.progress import Callback, Report
 from ortgrad.trainer.signals import deferred_signals
-from ortgrad.training.optimizer import check_count
 
 if TYPE_CHECKING:
     from ortgrad.trainer.trainer import Trainer

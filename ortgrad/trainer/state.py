@@ -6,9 +6,9 @@ import numpy as np
 
 from gradient_builders.core import Array
 from gradient_builders.errors import OrtgradError
+from ortgrad.arguments import check_number
 from ortgrad.runtime import Buffer, Device
 from ortgrad.trainer.progress import Progress
-from ortgrad.training.optimizer import check_number
 from ortgrad.training.precision import LossScale
 from ortgrad.training.step import Step
 from ortgrad.training.update import TOTAL_STEPS, rate_name

@@ -34,8 +34,8 @@ class Updater:
     scalars. `update` then sweeps each group's formula over that group's part of the buffers.
 
     Attributes:
-        flat: All dense gradients, and after them `loss`, `weight` and what `check` finds.
-        gradients: Views of `flat`, by parameter.
+        dense: All dense gradients, in one flat buffer.
+        gradients: Views of `dense`, by parameter.
         loss_scale: Under fp16, what `check` has made of it. Otherwise empty.
     """
 
@@ -44,11 +44,11 @@ class Updater:
         self._step, self._state, self._backend = step, state, backend
         task = step.task
         shapes = [task.shapes[name] for name in step.dense]
-        self.flat, views = Buffer.joined([*shapes, *[()] * 4], state.dtype, state.device)
+        flat, views = Buffer.joined([*shapes, *[()] * 4], state.dtype, state.device)
         self.gradients = dict(zip(step.dense, views, strict=False))
         self.loss, self.weight, squared_norm, rate = views[-4:]
-        self.dense = self.flat.view([self.flat.size - 4])
-        self._report = self.flat.view([4], self.dense.size)
+        self.dense = flat.view([flat.size - 4])
+        self._report = flat.view([4], self.dense.size)
         self._count = Buffer.zeros((), np.int64, state.device)
         self._buffers: dict[Tensor, Buffer] = {}
 

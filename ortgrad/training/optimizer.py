@@ -6,31 +6,15 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
 from dataclasses import KW_ONLY, dataclass, field, fields, replace
-from numbers import Integral, Real
 from typing import Any, Literal
 
 from gradient_builders.core import Tensor, op
 from gradient_builders.errors import OrtgradError, quoted
+from ortgrad.arguments import check_count, check_number
 from ortgrad.graph.names import select
 from ortgrad.training.pieces import Piece
 
 _FOR_ALL_GROUPS = ("groups", "schedule", "clip_norm", "clip_value")
-
-
-def check_number(name: str, value: object, least: float = 0, below: float = math.inf) -> None:
-    if not (isinstance(value, Real) and least <= float(value) < below):
-        limit = f" and below {below}" if below < math.inf else ""
-        raise OrtgradError(f"{name} is {value!r}. Give a number of at least {least}{limit}.")
-
-
-def check_count(name: str, value: object, least: int = 1) -> None:
-    if getattr(value, "shape", ()):  # as in fit(x, y)
-        raise OrtgradError(
-            f"{name} is an array. Give inputs and labels together, in one dict, and a whole "
-            f"number as {name}."
-        )
-    if not (isinstance(value, Integral) and least <= int(value) < 2**63):
-        raise OrtgradError(f"{name} is {value!r}. Give a whole number from {least} to 2**63 - 1.")
 
 
 @dataclass(frozen=True)

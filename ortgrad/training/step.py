@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 from gradient_builders.core import Rows, Tensor, emitting, zeros_like
 from gradient_builders.errors import OrtgradError, quoted
+from ortgrad.arguments import check_count
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import Patterns, listing, select
 from ortgrad.training.finish import Recomputation
-from ortgrad.training.optimizer import Optimizer, check_count
+from ortgrad.training.optimizer import Optimizer
 from ortgrad.training.task import Task
 from ortgrad.training.update import WEIGHT, distinct
 

@@ -23,6 +23,7 @@ from gradient_builders.core import (
     placeholder,
 )
 from gradient_builders.errors import OrtgradError
+from ortgrad.arguments import check_count, require
 from ortgrad.autodiff.grad import enclosing
 from ortgrad.autodiff.request import float_tensors
 from ortgrad.autodiff.walk import differentiate
@@ -32,9 +33,7 @@ from ortgrad.graph.parameters import find_parameters
 from ortgrad.graph.read import ModelLike
 from ortgrad.training.edits import load_edited
 from ortgrad.training.losses import LossLike, Objective, attach
-from ortgrad.training.losses.objective import require
 from ortgrad.training.modes import BatchNormMode, inference_mode, training_mode
-from ortgrad.training.optimizer import check_count
 from ortgrad.training.precision import LossScale, Precision, half_type
 
 _LARGEST_LITERAL = 64  # elements; the frozen weights that are worth folding are scales and the like

@@ -99,9 +99,9 @@ def test_bad_rows_are_named(table, rows, message):
     [
         ("\n\n", "empty"),
         ("1,2,0\n3,4,1\n", "no header"),
-        ("a,b,c\n1,2,0\n", 'no column "kind" .* only "a", "b", "c"'),
+        ("a,b,c\n1,2,0\n", 'no column "kind" .* only "a", "b" and "c"'),
         ("a,kind,kind\n1,2,0\n", "more than one column"),
-        ("id,a,b,kind\n7,1,2,0\n", 'takes 2 values per row, .* 3: "id", "a", "b"'),
+        ("id,a,b,kind\n7,1,2,0\n", 'takes 2 values per row, .* 3: "id", "a" and "b"'),
         ("a;b;kind\n1.200;2;0\n", "decimal option"),
         (CLEAN.encode("utf-16-le"), "not plain text"),
         ({"a": [1.0, None], "b": [1, 2], "kind": [0, 1]}, 'column "a", row 2 .* missing'),

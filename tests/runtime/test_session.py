@@ -81,7 +81,7 @@ def test_strings_sequences_and_foreign_byte_order_pass_through_run():
     ("inputs", "message"),
     [
         ({"a": ONE}, 'needs a value for "b"'),
-        ({"a": ONE, "b": ONE, "c": ONE}, 'no input "c", only "a", "b"'),
+        ({"a": ONE, "b": ONE, "c": ONE}, 'no input "c", only "a" and "b"'),
         ({"a": ONE, "b": np.ones(1)}, '"b" must be float32, not float64'),
         ({"a": ONE, "b": ONE[None]}, "Invalid rank for input: b"),
         ({"a": ONE.repeat(2), "b": ONE.repeat(3)}, "Add node. Name:'add'.*2 by 3"),

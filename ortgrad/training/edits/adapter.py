@@ -9,7 +9,7 @@ import safetensors
 
 from gradient_builders.core import Array
 from gradient_builders.errors import OrtgradError, quoted
-from ortgrad.files import StrPath
+from ortgrad.files import StrPath, reading
 from ortgrad.tensor_files import as_json, write_tensors
 from ortgrad.training.edits.head import Head
 from ortgrad.training.edits.lora import LoRA
@@ -34,7 +34,7 @@ class Adapter:
     @staticmethod
     def load(path: StrPath) -> "Adapter":
         try:
-            with safetensors.safe_open(path, "numpy") as file:
+            with reading(path), safetensors.safe_open(path, "numpy") as file:
                 edits = json.loads((file.metadata() or {})[_KEY])
                 if edits["version"] > _VERSION:
                     raise OrtgradError(
@@ -45,8 +45,6 @@ class Adapter:
             head = edits["head"] and Head(**edits["head"])
             classes = [str(label) for label in edits.get("classes") or ()]
             return Adapter(LoRA(**edits["lora"]), head, weights, classes)
-        except OSError as error:
-            raise OrtgradError(f"Cannot read {quoted(path)}: {quoted(error)}.") from error
         except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
             raise OrtgradError(
                 f"{quoted(path)} is damaged, or is not an adapter that ortgrad saved. "

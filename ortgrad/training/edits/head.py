@@ -10,10 +10,10 @@ import onnx_ir as ir
 
 from gradient_builders.core import Tensor
 from gradient_builders.errors import OrtgradError, quoted
+from ortgrad.arguments import require
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import listing, select
 from ortgrad.graph.surgery import Surgeon, all_values, remove_if_unused
-from ortgrad.training.losses.objective import require
 
 Pooling = Literal["mean", "first", "max", "none"]
 

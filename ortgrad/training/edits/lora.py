@@ -11,10 +11,10 @@ import onnx_ir as ir
 
 from gradient_builders.core import Array
 from gradient_builders.errors import OrtgradError
+from ortgrad.arguments import require, require_positive
 from ortgrad.graph.names import Namer, Patterns, select
 from ortgrad.graph.surgery import Surgeon, all_values, remove_if_unused, stored
 from ortgrad.training.edits.layers import Layer, find_layers, float_weight
-from ortgrad.training.losses.objective import require, require_positive
 
 
 @dataclass(frozen=True)

@@ -11,16 +11,9 @@ import numpy as np
 from gradient_builders.core import DataType, Tensor, constant, full, op
 from gradient_builders.errors import OrtgradError
 from gradient_builders.rules.cross_entropy import cross_entropy
+from ortgrad.arguments import require, require_positive
 from ortgrad.training.losses.logits import binary_logits, class_logits, softmax_axis, softplus
-from ortgrad.training.losses.objective import (
-    Loss,
-    Objective,
-    Target,
-    count_elements,
-    nonzero,
-    require,
-    require_positive,
-)
+from ortgrad.training.losses.objective import Loss, Objective, Target, count_elements, nonzero
 
 logger = logging.getLogger("ortgrad")
 

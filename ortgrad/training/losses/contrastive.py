@@ -8,15 +8,9 @@ import numpy as np
 from gradient_builders.core import Tensor, arange, op
 from gradient_builders.errors import OrtgradError
 from gradient_builders.formulas import widened
+from ortgrad.arguments import require_positive
 from ortgrad.training.losses.classification import CrossEntropy
-from ortgrad.training.losses.objective import (
-    Binding,
-    Loss,
-    Objective,
-    Target,
-    nonzero,
-    require_positive,
-)
+from ortgrad.training.losses.objective import Binding, Loss, Objective, Target, nonzero
 
 
 @dataclass(frozen=True, kw_only=True)

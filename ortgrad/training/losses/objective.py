@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from numbers import Real
 
 import numpy as np
 import numpy.typing as npt
@@ -217,13 +215,3 @@ class Loss(ABC):
 
     @abstractmethod
     def objective(self, scores: Tensor, target: Tensor) -> Objective: ...
-
-
-def require_positive(option: str, value: object) -> None:
-    holds = isinstance(value, Real) and 0 < float(value) < math.inf
-    require(holds, option, value, "a positive number")
-
-
-def require(holds: bool, option: str, value: object, expected: str) -> None:
-    if not holds:
-        raise OrtgradError(f"{option} is {value!r}, but must be {expected}.")

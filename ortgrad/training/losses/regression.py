@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from gradient_builders.core import Tensor, op
-from ortgrad.training.losses.objective import Loss, Objective, require_positive
+from ortgrad.arguments import require_positive
+from ortgrad.training.losses.objective import Loss, Objective
 
 
 @dataclass(frozen=True)
