@@ -126,6 +126,11 @@ class Models:
                 "onnxruntime-training trains only float32 weights, and this model's are float64. "
                 "Convert to the default format."
             )
+        if task.half:
+            raise OrtgradError(
+                "onnxruntime-training's files cannot hold a step in mixed precision. Leave out "
+                "precision, or convert to the default format."
+            )
         for name in task.batch_inputs:
             if name.endswith((_GRADIENT, _BUFFER, _DONE)):
                 raise OrtgradError(

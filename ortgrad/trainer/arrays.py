@@ -31,6 +31,12 @@ class Arrays(dict[str, Any]):
             self._on_assignment({name: value})
         super().__setitem__(name, value)
 
+    def update(self, *others: Any, **named: Any) -> None:
+        values = dict(*others, **named)
+        if self._on_assignment:  # dict's own would pass over `__setitem__`
+            self._on_assignment(values)
+        super().update(values)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return Arrays, (dict(self), self._shapes)  # a copy is tied to no trainer
 

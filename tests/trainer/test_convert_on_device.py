@@ -37,6 +37,9 @@ def test_other_refusals(tmp_path):
         ortgrad.convert(LINEAR, tmp_path, "mse", format="ort")
     with pytest.raises(ortgrad.OrtgradError, match="for a gradient"):
         ortgrad.convert(LINEAR, tmp_path, "mse", format="ort-training", target="y_grad")
+    for precision in ("fp16", "bf16"):
+        with pytest.raises(ortgrad.OrtgradError, match="mixed precision"):
+            ortgrad.convert(LINEAR, tmp_path, "mse", format="ort-training", precision=precision)
 
 
 def test_it_says_that_the_app_must_set_the_rate(tmp_path, caplog):

@@ -94,6 +94,12 @@ def test_parameters_are_copies_that_can_be_assigned():
     assert_same(made.parameters, expected)
 
 
+def test_updating_the_parameters_writes_them_back():
+    made = trainer()
+    made.parameters.update({"fc2.bias": np.arange(10)})
+    np.testing.assert_array_equal(made.parameters["fc2.bias"], np.arange(10))
+
+
 def test_groups_keep_their_proportions_when_the_rate_is_assigned():
     made = trainer(optimizer=optim.SGD(0.5, groups={"*.bias": {"lr": 1.0}}))
     made.learning_rate = 0.1
