@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeVar
 
 from gradient_builders.core.context import NodeContext
 from gradient_builders.core.node import Node
-from gradient_builders.core.schemas import OPSET
+from gradient_builders.core.schemas import OPSET, canonical_domain
 from gradient_builders.errors import OrtgradError
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -212,10 +212,6 @@ def _as_rule(rule: Rule | Callable[..., Any]) -> Rule:
     if not isinstance(rule, Rule) and not callable(rule):
         raise OrtgradError(f"A gradient rule is a function or an ortgrad.Rule, not {rule!r}.")
     return rule if isinstance(rule, Rule) else Rule(rule)
-
-
-def canonical_domain(domain: str) -> str:
-    return "" if domain == "ai.onnx" else domain
 
 
 def invoke(function: Callable[..., Any], ctx: NodeContext, arguments: Sequence[Any]) -> Any:

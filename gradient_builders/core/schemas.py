@@ -18,6 +18,14 @@ Schema = onnx.defs.OpSchema
 Attrs = Mapping[str, Any]
 
 
+def canonical_domain(domain: str) -> str:
+    return "" if domain == "ai.onnx" else domain
+
+
+def canonical_opsets(imports: Mapping[str, int]) -> dict[str, int]:
+    return {canonical_domain(domain): version for domain, version in imports.items()}
+
+
 @cache
 def find(op_type: str, domain: str = "", version: int = OPSET) -> Schema | None:
     try:

@@ -133,7 +133,7 @@ def _slice(
     first, last = _elements(starts), _elements(ends)
     along: Any = _elements(axes) if axes else first and range(len(first))
     if along is None or not all(isinstance(axis, int) for axis in along):
-        return tuple(dims.fresh() for _ in _shape(x))
+        return dims.unknown(len(_shape(x)))
     unknown: list[Element] = [None] * len(along)
     strides: Any = (_elements(steps) or unknown) if steps else [1] * len(along)
     sizes = list(_shape(x))
@@ -168,12 +168,14 @@ def _packed_matmul(attrs: Attrs, x: Spec, *_: Spec | None) -> Shape:
 
 
 @_shape_rule("com.microsoft::GatherBlockQuantized")
-def _packed_gather(attrs: Attrs, table: Spec, indices: Spec, *_: Spec | None) -> Shape:
+def _packed_gather(attrs: Attrs, table: Spec, indices: Spec, *_: Spec | None) -> Shape | None:
+    if indices.shape is None:
+        return None
     *leading, last = _shape(table)
     per_element = 8 // attrs.get("bits", 4) if table.dtype == DataType.UINT8 else 1
     sizes = (*leading, dims.product([last, per_element]))
     axis = attrs.get("gather_axis", 0) % len(sizes)
-    return (*sizes[:axis], *_shape(indices), *sizes[axis + 1 :])
+    return (*sizes[:axis], *indices.shape, *sizes[axis + 1 :])
 
 
 @_shape_rule("Einsum")
@@ -199,7 +201,7 @@ def _einsum(attrs: Attrs, *operands: Spec) -> Shape | None:
 def _conv(attrs: Attrs, x: Spec, w: Spec, *_: Spec | None) -> Shape | None:
     kernel = attrs.get("kernel_shape") or dims.static(w.shape and w.shape[2:])
     sizes = _shape(x)[2:]
-    counts = _window_counts(attrs, sizes, kernel) if kernel else [dims.fresh() for _ in sizes]
+    counts = _window_counts(attrs, sizes, kernel) if kernel else dims.unknown(len(sizes))
     return (_shape(x)[0], w.shape[0] if w.shape else dims.fresh(), *counts)
 
 
@@ -212,7 +214,7 @@ def _conv_transpose(attrs: Attrs, x: Spec, w: Spec, *_: Spec | None) -> Shape:
         return (_shape(x)[0], channels, *wanted[-rank:])
     kernel = attrs.get("kernel_shape") or dims.static(w.shape and w.shape[2:])
     if not kernel:
-        return (_shape(x)[0], channels, *(dims.fresh() for _ in sizes))
+        return (_shape(x)[0], channels, *dims.unknown(rank))
     pads = (auto_pad == "NOTSET" and attrs.get("pads")) or (0,) * 2 * rank
     result = [_shape(x)[0], channels]
     for axis, size in enumerate(sizes):
@@ -226,7 +228,7 @@ def _conv_transpose(attrs: Attrs, x: Spec, w: Spec, *_: Spec | None) -> Shape:
 
 @_shape_rule("MaxUnpool")
 def _max_unpool(attrs: Attrs, x: Spec, _: Spec, shape: Spec | None = None) -> Shape | None:
-    return None if shape is None else _sizes(shape) or tuple(dims.fresh() for _ in _shape(x))
+    return None if shape is None else _sizes(shape) or dims.unknown(len(_shape(x)))
 
 
 @_shape_rule("MaxPool", "AveragePool", "LpPool")

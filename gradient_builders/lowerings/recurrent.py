@@ -130,7 +130,7 @@ def recurrent(
     hidden = hidden_size or ctx.inputs[2].shape[2]
     if not isinstance(hidden, int):
         raise OrtgradError(f"{ctx.node} has no hidden_size. Export the model again.")
-    x = x if x.has_rank else x.assume(tuple(dims.fresh() for _ in range(3)))
+    x = x if x.has_rank else x.assume(dims.unknown(3))
     batch, width = x.shape[1:]
 
     def each_way(position: int, *shape: dims.Dim) -> Sequence[Any]:

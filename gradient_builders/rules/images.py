@@ -37,7 +37,7 @@ def col2im(ctx: Context, dy: Tensor) -> Tensor:
     window = Window.given(ctx.node, [block.slice(0, i, i + 1) for i in range(rank)])
     if rank != 2 and max(window.dilations) > 1:
         raise OrtgradError("The runtime gets dilations wrong unless the image has two axes.")
-    dy = dy.assume(tuple(dims.fresh() for _ in range(2 + rank)))
+    dy = dy.assume(dims.unknown(2 + rank))
     padded = pad(dy, window.before, window.after)
     places = window.positions(padded.sizes[2:], window.counts(dy.sizes[2:]))
     return op.Gather(op.Flatten(padded, axis=2), places, axis=1).reshape_like(x)

@@ -8,7 +8,7 @@ from gradient_builders.core import FusionContext, Node, Rewriter, Tensor
 from gradient_builders.core.registry import FUSIONS, invoke, lowerings_of
 from ortgrad.graph.dialect import Outputs, apply_lowerings, stand_in
 from ortgrad.graph.graph import Graph
-from ortgrad.graph.normalize import expand_schema_function
+from ortgrad.graph.translate import expand_schema_function
 
 
 def fuser(protected: Iterable[Tensor], rules: RuleBook, since: int = -1) -> Rewriter:

@@ -9,7 +9,7 @@ from gradient_builders.core.registry import invoke
 from gradient_builders.core.schemas import OPSET
 from gradient_builders.core.spec import type_name
 from gradient_builders.errors import OrtgradError, quoted
-from ortgrad.graph.normalize import settler
+from ortgrad.graph.translate import settler
 from ortgrad.graph.validate import making_sense_of
 
 

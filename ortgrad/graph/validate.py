@@ -11,7 +11,7 @@ import onnx
 import onnx_ir as ir
 
 from gradient_builders.core import schemas
-from gradient_builders.core.registry import canonical_domain
+from gradient_builders.core.schemas import canonical_domain, canonical_opsets
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.graph.limits import check_structure
 from ortgrad.graph.surgery import all_graphs, is_standard
@@ -48,8 +48,7 @@ def validate(model: ir.Model) -> None:
     check_structure(model)
     owners: list[ir.Model | ir.Function] = [model, *model.functions.values()]
     for owner in owners:
-        imports = {**model.opset_imports, **owner.opset_imports}
-        opsets = {canonical_domain(domain): version for domain, version in imports.items()}
+        opsets = canonical_opsets({**model.opset_imports, **owner.opset_imports})
         _check_opset(opsets.get(""))
         for node in owner.graph.all_nodes():
             if node.op_identifier() not in model.functions:

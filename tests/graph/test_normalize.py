@@ -180,3 +180,13 @@ def test_a_map_input_is_still_one_in_the_gradient_graph():
     built = ortgrad.gradient_graph(model, seed_with_ones=True)
     results = session(built.model)({"features": {"a": 3.0}})
     assert results[built.grads["fit.coefficients"]].tolist() == [[3, 0]]
+
+
+def test_a_packed_table_may_be_read_at_indices_of_unknown_rank():
+    source = """g (int64[] i, float[2, 16] x) => (float[] y) {
+        rows = com.microsoft.GatherBlockQuantized<bits = 8, block_size = 16>(table, i, scales)
+        y = Mul(x, rows)
+    }"""
+    model = parse(source, table=np.full((4, 16), 130, np.uint8), scales=np.ones((4, 1), np.float32))
+    model.opset_import.add(domain="com.microsoft", version=1)
+    assert ortgrad.gradient_graph(model, wrt="x").grads == {"x": "x_grad"}
