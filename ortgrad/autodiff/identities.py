@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from gradient_builders.core import Node, Tensor, op, vector
+from gradient_builders.core import DataType, Node, Tensor, op, vector
 from gradient_builders.core.node import producer, site
 from gradient_builders.core.ops import emit
 
@@ -131,3 +131,24 @@ def _plus_negated(node: Node) -> Tensor | None:
         if negation := producer(node.input(position), "Neg"):
             return node.input(1 - position) - negation.input()
     return None
+
+
+@_identity("MatMul")
+def _transposed_doubles(node: Node) -> Tensor | None:
+    """onnxruntime 1.19 would fuse the two into an operator that it lacks for float64."""
+    a, b = node.input(), node.input(1)
+    if a.dtype != DataType.DOUBLE:
+        return None
+    if producer(a, "Transpose"):
+        return -(-a @ b)
+    return -(a @ -b) if producer(b, "Transpose") else None
+
+
+@_identity("Clip")
+def _open_ended_halves(node: Node) -> Tensor | None:
+    """In float16, onnxruntime 1.19 takes a bound that is left out for 0."""
+    x, low, high = (*node.inputs, None, None)[:3]
+    if node.input().dtype != DataType.FLOAT16 or (low is not None and high is not None):
+        return None
+    most = float(DataType.FLOAT16.max)
+    return op.Clip(x, -most if low is None else low, most if high is None else high)
