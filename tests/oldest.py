@@ -4,10 +4,12 @@ import os
 import subprocess
 import sys
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 import onnx
+import pytest
 
 from tests.oracle import ON_OLDEST_RUNTIME, session
 
@@ -32,3 +34,13 @@ def forward_was_corrected_later(model, feed):
         with np.load(Path(folder, "outputs.npz")) as current:
             pairs = zip(session(model, False)(feed).values(), current.values(), strict=True)
             return not all(a.shape == b.shape and np.allclose(a, b, atol=1e-3) for a, b in pairs)
+
+
+@contextmanager
+def excused_if_the_forward_is_wrong(model, feed):
+    try:
+        yield
+    except Exception:
+        if forward_was_corrected_later(model, feed):
+            pytest.xfail("This runtime gets the forward model wrong, so it is no oracle.")
+        raise

@@ -115,5 +115,6 @@ def _lift_weights(
         del values[:]
         values.extend(kept)
     return Checkpoint(
-        *({name: x for name, x in arrays.items() if name in names} for names in (trained, frozen))
+        trained={name: x for name, x in arrays.items() if name in trained},
+        frozen={name: x for name, x in arrays.items() if name in frozen},
     )

@@ -106,9 +106,10 @@ class _Writer:
         scalars = ("Int64", progress.step), ("Float32", progress.initial_lr)
         return self._table(_GROUP, *scalars, self._vector(moments))
 
-    def _of_type(self, properties: Mapping[str, Any], kind: type) -> int:
+    def _of_type(self, properties: Mapping[str, float | str], kind: type) -> int:
+        number = "Int64" if kind is int else "Float32"
         return self._vector(
-            self._table(name, x if kind is str else ("Int64" if kind is int else "Float32", x))
+            self._table(name, x if isinstance(x, str) else (number, x))
             for name, x in properties.items()
             if isinstance(x, kind)
         )

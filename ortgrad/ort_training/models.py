@@ -77,7 +77,7 @@ class Models:
             _accumulate(graph, name, buffer, results[gradient], reset)
         graph.inputs.append(reset)
         if following:
-            inputs = {value.name: value for value in graph.inputs}
+            inputs = {value.name or "": value for value in graph.inputs}
             always = _flag(Namer([*inputs, *results])("ortgrad_overwrite"))
             always.const_value = ir.tensor(np.array([True]), name=always.name)
             graph.register_initializer(always)
@@ -93,7 +93,7 @@ class Models:
 
     def _model(
         self, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]
-    ) -> tuple[ir.Model, dict[str | None, ir.Value]]:
+    ) -> tuple[ir.Model, dict[str, ir.Value]]:
         """A model that computes all of `outputs` but gives only the loss, and their values."""
         task = self._task
         graph = Graph({name: inputs[name] for name in task.batch_inputs} | self._state, outputs)
@@ -105,7 +105,7 @@ class Models:
                 f"The model holds something that needs opset {opset}, and onnxruntime-training "
                 f"stops at {schemas.OPSET}. Convert to the default format."
             )
-        results = {value.name: value for value in model.graph.outputs}
+        results = {value.name or "": value for value in model.graph.outputs}
         model.graph.outputs.clear()
         model.graph.outputs.append(results[self.loss])
         return model, results

@@ -10,11 +10,9 @@ from tests.graphs import normal, parse
 LAST = {"float64": "Tanh", "float32": "Softplus"}
 
 
-def network(precision):
-    return parse(
-        f"m (float[n, 4] x) => (y) {{ z = MatMul(x, w)  h = Sin(z)  y = {LAST[precision]}(h) }}",
-        w=normal(4, 3),
-    )
+def network(precision, middle="Sin"):
+    body = f"z = MatMul(x, w)  h = {middle}(z)  y = {LAST[precision]}(h)"
+    return parse(f"m (float[n, 4] x) => (y) {{ {body} }}", w=normal(4, 3))
 
 
 def unary(body, shape="6"):
@@ -27,7 +25,8 @@ def statuses(report):
 
 @pytest.mark.parametrize("precision", LAST)
 def test_right_rules_pass_at_third_order(precision):
-    report = check_gradients(network(precision), order=3)
+    # Not Sin, whose gradient the oldest runtime cannot widen to float64.
+    report = check_gradients(network(precision, "Sigmoid"), order=3)
     assert statuses(report) == {(1, "passed"), (2, "passed"), (3, "passed")}
     assert report.findings[0].precision == precision
     assert [f.wrt for f in report.findings if f.order == 2] == ["x", "w", "y_grad"]

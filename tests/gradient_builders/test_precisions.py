@@ -6,6 +6,7 @@ import pytest
 import ortgrad
 from tests.gradient_builders.sample import Sample
 from tests.gradient_builders.samples import all_samples
+from tests.oldest import excused_if_the_forward_is_wrong
 from tests.oracle import (
     TOLERANCE,
     assert_close,
@@ -46,8 +47,9 @@ def test_float64_matches_finite_differences(name, device):
     forward, outputs = forward_or_skip(model, feed)
     seeds = random_seeds(outputs, np.random.default_rng(0))
     tolerance = max(TOLERANCE[seed.dtype.type] for seed in seeds.values())  # some stay float32
-    for x, actual in gradients(model, feed, seeds, device).items():
-        assert_close(actual, finite_differences(forward, feed, seeds, x), tolerance, x)
+    with excused_if_the_forward_is_wrong(model, feed):
+        for x, actual in gradients(model, feed, seeds, device).items():
+            assert_close(actual, finite_differences(forward, feed, seeds, x), tolerance, x)
 
 
 @pytest.mark.parametrize("name", SAMPLES)
@@ -56,9 +58,10 @@ def test_float16_matches_float32(name, device):
     model, feed = SAMPLES[name].model(True, np.float16), SAMPLES[name].feed(np.float16)
     seeds = random_seeds(forward_or_skip(model, feed)[1], np.random.default_rng(0))
     single = (converted(arrays, np.float16, np.float32) for arrays in (feed, seeds))
-    expected = gradients(SAMPLES[name].model(True), *single, device)
-    for x, actual in gradients(model, feed, seeds, device).items():
-        assert_close(actual.astype(np.float32), expected[x], HALF_TOLERANCE, x)
+    with excused_if_the_forward_is_wrong(model, feed):
+        expected = gradients(SAMPLES[name].model(True), *single, device)
+        for x, actual in gradients(model, feed, seeds, device).items():
+            assert_close(actual.astype(np.float32), expected[x], HALF_TOLERANCE, x)
 
 
 @pytest.mark.parametrize("op_type", ["ReduceMean", "ReduceMax"])

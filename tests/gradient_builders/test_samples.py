@@ -1,5 +1,6 @@
 """Every row of the table, against finite differences of its forward model."""
 
+from contextlib import nullcontext
 from functools import cache
 
 import numpy as np
@@ -9,7 +10,7 @@ import pytest
 import ortgrad
 from gradient_builders.status import Status, statuses
 from tests.gradient_builders.samples import all_samples
-from tests.oldest import forward_was_corrected_later
+from tests.oldest import excused_if_the_forward_is_wrong
 from tests.oracle import (
     TOLERANCE,
     assert_close,
@@ -38,12 +39,9 @@ def test_sample(name, device):
     models = [sample.model(), sample.model(dynamic=True)]
     forward = reference_forward(models[0]) if sample.reference else session(models[0], False)
     declare_output_ranks(models, forward(sample.feed()))
-    try:
+    excuse = excused_if_the_forward_is_wrong(models[0], sample.feed())
+    with nullcontext() if sample.reference else excuse:
         assert_gradients(models, sample.feed(), order=sample.order, forward=forward, device=device)
-    except Exception:
-        if not sample.reference and forward_was_corrected_later(models[0], sample.feed()):
-            pytest.xfail("This runtime gets the forward model wrong, so it is no oracle.")
-        raise
 
 
 @cache

@@ -4,6 +4,7 @@ import pytest
 
 from gradient_builders.errors import OrtgradError
 from ortgrad.runtime import CPU, Session, choose_device, diagnose, diagnosis
+from tests.oracle import ON_OLDEST_RUNTIME
 from tests.runtime.graphs import ADD
 
 
@@ -83,7 +84,10 @@ def test_providers_pass_through():
 def test_the_diagnosis_finds_the_wheel_and_mentions_telemetry(monkeypatch):
     monkeypatch.setenv("ORT_DISABLE_TELEMETRY", "1")
     found = diagnose()
-    assert [version.split("+")[0] for version in found.wheels.values()] == [found.version]
-    assert found.problems == found.notes == []
+    versions = [version.split("+")[0] for version in found.wheels.values()]
+    assert versions[0] == found.version
+    assert len(versions) == 1 + ON_OLDEST_RUNTIME  # that wheel lies in front of the current one
+    assert len(found.problems) == ON_OLDEST_RUNTIME
+    assert found.notes == []
     monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
     assert "ORT_DISABLE_TELEMETRY=1" in diagnose().notes[0]

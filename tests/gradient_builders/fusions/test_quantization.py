@@ -176,8 +176,9 @@ def test_a_packed_embedding_has_a_shape_and_no_parameters():
     )
     built = ortgrad.gradient_graph(model, seed_with_ones=True)
     assert list(built.grads) == ["w"]
+    y = session(model)({"x": X})["y"]
     results = session(built.model)({"x": X})
-    assert np.vdot(results["w_grad"], floats(3, 4)) == pytest.approx(results["y"].sum(), rel=1e-4)
+    assert np.vdot(results["w_grad"], floats(3, 4)) == pytest.approx(y.sum(), rel=1e-4)
     assert [d.dim_value for d in built.model.graph.output[0].type.tensor_type.shape.dim] == [2, 4]
 
 
