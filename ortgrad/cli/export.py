@@ -18,6 +18,9 @@ def export(
     state: Annotated[Path, option("--state", "FILE", "A converted step's state, or a checkpoint.")],
     out: Annotated[Path, typer.Option("--out", "-o", metavar="OUT", help="The model to write.")],
     edits: Edits,
+    random_seed: Annotated[
+        int, option("--random-seed", "N", "The run's, if new weights were frozen as drawn.")
+    ] = 0,
     as_json: options.Json = False,
 ) -> None:
     """Write weights that were trained elsewhere into the original model.
@@ -30,7 +33,7 @@ def export(
     """
     import ortgrad
 
-    weights = ortgrad.export_state(model, state, out, **edits.arguments())
+    weights = ortgrad.export_state(model, state, out, random_seed=random_seed, **edits.arguments())
     if as_json:
         print_json({"output": out, "weights": weights})
     else:

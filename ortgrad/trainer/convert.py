@@ -10,6 +10,7 @@ import numpy as np
 
 from gradient_builders.core import Array, Target
 from gradient_builders.errors import OrtgradError, quoted
+from ortgrad.arguments import check_count
 from ortgrad.files import StrPath, as_path
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import listing
@@ -32,7 +33,7 @@ VERSION = 1
 STEP_KEY = "ortgrad.step"
 _MODEL_KEY = "ortgrad.model"
 _FILES = {"onnx": ("step.onnx", "eval.onnx", "state.safetensors"), "ort-training": FILES}
-_REMEDY = "Give the model, and the head, LoRA and tying options, that it was trained with."
+_REMEDY = "Give the model, and the head, LoRA, tying and seed, that it was trained with."
 
 
 @dataclass(frozen=True)
@@ -116,10 +117,12 @@ def convert(
 def export_state(model: ModelLike, state: StrPath, path: StrPath, **edits: Any) -> list[str]:
     """Write the weights of a converted step's state, or of a checkpoint, into the original model.
 
-    `edits` are the `head`, `lora`, `tie`, `untie` and `input_shapes` that it was trained with.
+    `edits` are the `head`, `lora`, `tie`, `untie` and `input_shapes` that it was trained with,
+    and its `random_seed` if new weights were frozen as they were drawn.
     Returns the names of the weights.
     """
     check_destination(path, state, model)
+    check_count("random_seed", edits.get("random_seed", 0), least=0)
     graph, classes = load_edited(model, **edits), None
     if on_device.is_checkpoint(state):
         trained_on, arrays = None, on_device.Checkpoint.load(state).weights

@@ -126,3 +126,12 @@ def test_bad_options_are_status_2_and_write_nothing(flags, toml, message, capsys
     assert run(f"{TRAIN} --config run.toml {flags}") == 2
     assert message in capsys.readouterr().err
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+def test_export_draws_frozen_adapters_from_the_runs_seed(capsys):
+    edits = "--lora 2 --random-seed 3"
+    assert run(f"{TRAIN} {edits} --freeze *lora_A --checkpoint saved") == 0
+    assert run("export model.onnx --state saved -o again.onnx --lora 2") == 2
+    assert "seed" in capsys.readouterr().err
+    assert run(f"export model.onnx --state saved -o again.onnx {edits}") == 0
+    assert_same(stored("again.onnx"), stored("out.onnx"))

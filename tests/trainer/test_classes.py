@@ -75,6 +75,8 @@ def test_classes_follow_the_head_into_an_adapter_and_a_checkpoint(tmp_path):
     with ortgrad.Trainer(model, lora=tmp_path / "adapter", threads=1) as again:
         assert again.classes == new
         assert again.evaluate(data) == measures
+    with pytest.raises(ortgrad.OrtgradError, match="its own head, of 3 classes"):
+        ortgrad.Trainer(model, lora=tmp_path / "adapter", head=ortgrad.Head(4))
     ortgrad.export_state(model, tmp_path / "checkpoint", tmp_path / "resumed.onnx", **edits)
     assert classes_in(tmp_path / "resumed.onnx") == new
     ortgrad.export_state(model, tmp_path / "state.safetensors", tmp_path / "plain.onnx", **edits)

@@ -65,6 +65,11 @@ def load_edited(
     """
     saved = Adapter.load(lora) if isinstance(lora, str | os.PathLike) else None
     if saved:
+        if saved.head and isinstance(head, Head) and head.classes != saved.head.classes:
+            raise OrtgradError(
+                f"The adapter brings its own head, of {saved.head.classes} classes and not "
+                f"{head.classes}. Leave out head, or export the adapted model and give that one."
+            )
         lora, head = saved.lora, saved.head or head
     if not isinstance(head, Head | None) or not isinstance(lora, LoRA | None):
         raise OrtgradError(
