@@ -69,8 +69,7 @@ def pruned(grads: Sequence[Tensor], seeded: Set[int]) -> list[Tensor | None]:
 
     def visit(node: Node, _original: Node) -> list[Tensor] | None:
         if node.domain == _DOMAIN:
-            gradient, shape = node.inputs
-            assert gradient is not None and shape is not None
+            gradient, shape = node.input(0), node.input(1)
             if node.attrs["outputs"] & seeded:
                 return [gradient.assume(node.outputs[0].spec.shape)]
             zeros.add(zero := full(shape, 0, gradient.dtype))

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from gradient_builders.core import Node, Tensor
+from ortgrad.graph.validate import making_sense_of
 
 _KEEP_VALUES = ("Cast", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
 
@@ -20,11 +21,12 @@ def table_sizes(nodes: Iterable[Node], *, stored_only: bool = False) -> dict[Ten
     for node in nodes:
         if node.operator != "Gather":
             continue
-        table, indices = node.inputs
-        assert table is not None and indices is not None
+        table, indices = node.input(0), node.input(1)
         if not table.has_rank or (stored_only and table.data is None):
             continue
-        if isinstance(rows := table.shape[node.attr("axis")], int):
+        with making_sense_of(node.op_type, node.name):
+            rows = table.shape[node.attr("axis")]
+        if isinstance(rows, int):
             source = origin(indices)
             sizes[source] = min(rows, sizes.get(source, rows))
     return sizes

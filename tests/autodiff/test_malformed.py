@@ -4,6 +4,7 @@ import pytest
 
 import ortgrad
 from ortgrad.autodiff.simplify import simplifier
+from ortgrad.graph.lookups import table_sizes
 from ortgrad.graph.normalize import load
 from tests.graphs import normal, parse
 
@@ -33,3 +34,8 @@ def test_so_does_that_of_the_simplifier():
     graph = load(model("a = Transpose<perm = [1, 0, 2]>(x)  y = Transpose<perm = [3, 1, 0]>(a)"))
     with pytest.raises(ortgrad.OrtgradError, match='sense of the "Transpose" node'):
         graph.rewritten(simplifier())
+
+
+def test_so_does_that_of_the_search_for_tables():
+    with pytest.raises(ortgrad.OrtgradError, match='sense of the "Gather" node'):
+        table_sizes(load(model("y = Gather<axis = 3>(w, i)")).nodes)
