@@ -18,7 +18,7 @@ def _load_rules(files: list[Path] | None) -> list[Path]:
         from ortgrad.rule_files import load_rules
 
         load_rules(file)
-    return files or []  # typer 0.16 fails on None
+    return files or []  # an older typer fails on None
 
 
 Model = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file.")]
