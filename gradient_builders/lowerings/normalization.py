@@ -1,6 +1,7 @@
 """The normalisations that are LayerNormalization in another shape, or plain arithmetic."""
 
-from gradient_builders.core import NodeContext, Size, Tensor, full, lowering, op, upgrade
+from gradient_builders.core import NodeContext, Size, Tensor, dims, full, lowering, op, upgrade
+from gradient_builders.core.ops import emit
 from gradient_builders.formulas import moments, per_channel, widened
 
 
@@ -38,3 +39,15 @@ def lp_norm(ctx: NodeContext, x: Tensor, *, axis: int, p: int) -> Tensor:
     total = (abs(wide) if p == 1 else wide * wide).sum(axis, keepdims=True)
     total = op.Where(total.equal(0), float("inf"), total)  # a zero vector stays zero
     return (wide / (total if p == 1 else op.Sqrt(total))).cast(x.dtype)
+
+
+@lowering("BatchNormalization", "InstanceNormalization", when="read")
+def with_three_axes(ctx: NodeContext, x: Tensor, *parameters: Tensor) -> list[Tensor] | None:
+    """For an input of unknown rank. These treat all axes after the channels alike."""
+    if x.has_rank:
+        return None
+    node, merged = ctx.node, op.Reshape(x.unsqueeze(-1), [0, 0, -1]).assume(dims.unknown(3))
+    y, *statistics = emit(
+        node.op_type, [merged, *parameters], node.attrs, len(node.outputs)
+    ).outputs
+    return [y.reshape_like(x), *statistics]

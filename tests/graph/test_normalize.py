@@ -130,6 +130,7 @@ def test_a_batch_that_was_squeezed_away_in_tracing_is_no_scalar():
     [
         "u = Unsqueeze(h, one) c = Conv(u, kernel) y = Flatten(c)",
         "t = Transpose<perm = [1, 0]>(h) y = MatMul(h, t)",
+        "y = BatchNormalization(h, scale, scale, scale, scale)",
         'y = Einsum<equation = "bi,ci->bc">(h, h)',
     ],
 )
@@ -149,6 +150,7 @@ def test_an_operator_tells_the_rank_after_a_guarded_squeeze(reader):
         minus_one=np.array([-1]),
         end=np.array([2**63 - 1]),
         kernel=floats(2, 1, 2),
+        scale=np.float32([1, 2, 3]),
     )
     assert_gradients(model, {"x": floats(2, 4, 3)})
 
