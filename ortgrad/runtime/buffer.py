@@ -19,6 +19,7 @@ from ortgrad.runtime.device import CPU, Device
 from ortgrad.runtime.failures import FAILURES, failure
 
 _CACHE_LINE = 64
+_CUDA_ALIGNMENT = 256  # bytes, as cudaMalloc gives. cuDNN and vectorised kernels count on it.
 _HOST = CPU.native
 TYPE_NAMES = {f"tensor({t.name.lower()})": t for t in ir.DataType}
 
@@ -63,9 +64,11 @@ class Buffer:
     def joined(
         shapes: Iterable[Sequence[int]], dtype: DTypeLike, device: Device = CPU
     ) -> tuple[Buffer, list[Buffer]]:
-        """One flat buffer of zeros, and a view of it for each shape, with no gaps between them."""
+        """One flat buffer of zeros, and a view of it for each shape. On CUDA they have gaps."""
         shapes = list(shapes)
-        *starts, total = itertools.accumulate(map(math.prod, shapes), initial=0)
+        unit = _CUDA_ALIGNMENT // np.dtype(dtype).itemsize if device.kind == "cuda" else 1
+        rooms = (-(-math.prod(shape) // unit) * unit for shape in shapes)
+        *starts, total = itertools.accumulate(rooms, initial=0)
         flat = Buffer.zeros([total], dtype, device)
         return flat, [flat.view(shape, start) for shape, start in zip(shapes, starts, strict=True)]
 

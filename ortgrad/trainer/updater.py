@@ -1,6 +1,5 @@
 """The second half of a step: from gradients in flat buffers to new weights, in place."""
 
-import math
 from collections.abc import Mapping
 
 import numpy as np
@@ -19,7 +18,7 @@ from ortgrad.graph.graph import Graph
 from ortgrad.runtime import Binding, Buffer
 from ortgrad.trainer.backend import Backend, Sweep
 from ortgrad.trainer.state import Staged, State
-from ortgrad.training.update import Formula, UpdatePlan, with_rows
+from ortgrad.training.update import WEIGHT, Formula, UpdatePlan, with_rows
 
 _SUMMED_AT_ONCE = 1 << 20  # a longer sum of float32 squares loses digits
 
@@ -35,7 +34,7 @@ class Updater:
 
     Attributes:
         dense: All dense gradients, in one flat buffer.
-        gradients: Views of `dense`, by parameter.
+        gradients: Views of it, by parameter.
         loss_scale: Under fp16, what `check` has made of it. Otherwise empty.
     """
 
@@ -43,12 +42,9 @@ class Updater:
         step = state.step
         self._step, self._state, self._backend = step, state, backend
         task = step.task
-        shapes = [task.shapes[name] for name in step.dense]
-        flat, views = Buffer.joined([*shapes, *[()] * 4], state.dtype, state.device)
-        self.gradients = dict(zip(step.dense, views, strict=False))
-        self.loss, self.weight, squared_norm, rate = views[-4:]
-        self.dense = flat.view([flat.size - 4])
-        self._report = flat.view([4], self.dense.size)
+        self.dense, self.gradients = state.scratch({name: task.shapes[name] for name in step.dense})
+        self._report = Buffer.zeros([4], state.dtype, state.device)
+        self.loss, self.weight, squared_norm, rate = (self._report.view((), i) for i in range(4))
         self._count = Buffer.zeros((), np.int64, state.device)
         self._buffers: dict[Tensor, Buffer] = {}
 
@@ -141,7 +137,7 @@ class Updater:
     def _add_sweep(self, formula: Formula, start: int) -> int:
         names = [name for name in formula.parameters if name in self.gradients]
         slots = self._add_slots(formula, names)
-        size = sum(math.prod(self._step.task.shapes[name]) for name in names)
+        size = slots[WEIGHT].size
         if size:
             self._buffers[formula.gradient] = self.dense.view([size], start)
             self._buffers |= {formula.slots.now[slot]: flat for slot, flat in slots.items()}

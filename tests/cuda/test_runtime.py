@@ -65,7 +65,7 @@ def test_views_and_dlpack_copy_nothing_and_copies_move_only_their_bytes(dtype, c
     flat, (a, b) = Buffer.joined([(2, 3), (2, 3)], dtype, cuda)
     with trace() as seen:
         shared = Buffer.from_dlpack(b)
-        assert (shared.device, shared.native.data_ptr()) == (cuda, flat.address + a.nbytes)
+        assert (shared.device, shared.native.data_ptr()) == (cuda, flat.address + 256)
         a.copy_from(np.ones((2, 3), dtype))
         shared.copy_from(a)
         b.numpy()

@@ -118,6 +118,22 @@ def test_further_shapes_and_padded_batches_run_without_replay(monkeypatch, caplo
     assert "without a CUDA graph" in caplog.text
 
 
+def test_every_weight_and_gradient_is_aligned_and_lies_where_the_update_looks():
+    optimizer = optim.AdamW(groups={"*.bias": {"lr": 0.1}})
+    made = trainer(optimizer=optimizer, device="cuda")
+    gradients, state = made._engine.updater.gradients, made._state.buffers
+    assert all(buffer.address % 256 == 0 for buffer in (*gradients.values(), *state.values()))
+    swept = [b._inputs.values() for sweep in made._engine.updater._sweeps for b in sweep._bindings]
+    for name, gradient in gradients.items():
+        places = [
+            [view.address - b.address for b in inputs if 0 <= view.address - b.address < b.nbytes]
+            for inputs in swept
+            for view in (gradient, state[name])
+        ]
+        of_gradient, of_weight = filter(None, places)
+        assert of_gradient == of_weight
+
+
 def test_a_sparse_update_cannot_be_replayed():
     with pytest.raises(OrtgradError, match="cannot replay a sparse update"):
         trainer(embedding(), "mse", "sparse_adam", device="cuda", cuda_graph=True)
