@@ -5,24 +5,29 @@ from typing import Any
 
 import onnx_ir as ir
 
-from gradient_builders.core import Tensor, constant, dims, op, topological
+from gradient_builders.core import Tensor, constant, dims, emitting, op, topological
 from gradient_builders.core.node import site
 
 _FIXED = {"RNN": 3, "GRU": 3, "LSTM": 3, "SpaceToDepth": 4, "DepthToSpace": 4}
 
 
-def declared_rank(value: ir.Value, y: Tensor) -> int | None:
-    """The rank that the file declares for `y`, if that can be believed."""
-    if value.shape is None:
-        return None
-    if len(value.shape):
-        return len(value.shape)
-    # Some writers say "scalar" for "unknown", and so does an exporter that traced a batch of one
-    # through a Squeeze of all axes. Only an output needs its word to be taken, for the seed's sake.
+def as_declared_scalar(value: ir.Value, y: Tensor | None) -> Tensor | None:
+    """`y`, reshaped if only the file says that it is a scalar. Its seed needs that shape.
+
+    Some writers say "scalar" for "unknown". Taking their word would skip a sum in silence, where
+    the Reshape fails.
+    """
+    if y is None or y.has_rank or y.spec.kind != "tensor" or value.shape is None or value.shape:
+        return y
     if not value.is_graph_output() or site().body is not None:
-        return None
-    squeezes = (node for node in topological([y]) if node.op_type == "Squeeze")
-    return 0 if all(node.outputs[0].has_rank for node in squeezes) else None
+        return y
+    # An exporter that traced a batch of one through a Squeeze of all axes says so too.
+    if any(n.op_type == "Squeeze" and not n.outputs[0].has_rank for n in topological([y])):
+        return y
+    with emitting(name=value.name, internal=True):
+        scalar = y.reshape([]).assume(())
+    scalar.name = value.name
+    return scalar
 
 
 def with_pinned_axes(squeeze: ir.Node, inputs: list[Tensor | None]) -> list[Tensor | None]:

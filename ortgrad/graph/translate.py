@@ -34,7 +34,7 @@ from ortgrad.graph.definitions import schema_function
 from ortgrad.graph.dialect import Outputs
 from ortgrad.graph.graph import Origin
 from ortgrad.graph.names import Namer
-from ortgrad.graph.ranks import declared_rank, with_implied_ranks, with_pinned_axes
+from ortgrad.graph.ranks import as_declared_scalar, with_implied_ranks, with_pinned_axes
 from ortgrad.graph.validate import damaged, making_sense_of
 from ortgrad.graph.write import LITERAL_PREFIX
 
@@ -146,7 +146,7 @@ class Translator:
                     result.name = None  # so that a lowering need not compute it
             outputs = dialect.settled(node, self.rules, self.expand) or outputs
         _adopt(source, outputs, start, frame)
-        return outputs
+        return list(map(as_declared_scalar, source.outputs, outputs))
 
     def _constant(self, source: ir.Node, attrs: Mapping[str, Any], frame: Frame) -> Tensor:
         ((key, value),) = attrs.items()
@@ -215,12 +215,8 @@ def _adopt(source: ir.Node, outputs: Outputs, start: int, frame: Frame) -> None:
             declared = declared_spec(value)
             y.spec = replace(y.spec, dtype=declared.dtype, kind=declared.kind)
         # Exporters declare the sizes that they happened to trace, so only the rank is believed.
-        if (
-            not y.has_rank
-            and y.spec.kind == "tensor"
-            and (rank := declared_rank(value, y)) is not None
-        ):
-            y.spec = replace(y.spec, shape=dims.unknown(rank))
+        if not y.has_rank and value.shape and y.spec.kind == "tensor":
+            y.spec = replace(y.spec, shape=dims.unknown(len(value.shape)))
 
 
 def declared_spec(value: ir.Value, shape: Sequence[Any] | None = None) -> Spec:

@@ -10,7 +10,7 @@ from tests.graphs import normal, parse
 
 
 def model(body):
-    source = f"g (float[3, 1, 2] x, int64[3, 1, 2] i) => (float y) {{ {body} }}"
+    source = f"g (float[3, 1, 2] x, int64[3, 1, 2] i) => (float[n] y) {{ {body} }}"
     return parse(source, w=normal(1, 2, 2), v=normal(2))
 
 
@@ -22,7 +22,7 @@ def model(body):
         ("y = GroupNormalization<num_groups = 0>(x, v, v)", 'sense of the "GroupNormalization"'),
         ("y = Resize(x)", "neither scales nor sizes"),
         ('y = ScatterElements<reduction = "avg">(x, i, x)', 'no reduction "avg"'),
-        ("a = my.Warp(v)  y = Add(x, a)", 'sense of the "Add" node'),  # y is no scalar
+        ("a = my.Warp(v)  y = Add(x, a)", 'sense of the "Add" node'),  # y is no vector
     ],
 )
 def test_the_error_names_the_node(body, message):

@@ -117,6 +117,15 @@ def test_a_declared_scalar_gives_the_seed_its_shape():
     np.testing.assert_allclose(session(built.model)(feed)["x_grad"], 6 * X, rtol=1e-6)
 
 
+def test_an_output_that_is_wrongly_called_a_scalar_gives_no_wrong_gradient():
+    model = parse("g (float x, float[] a) => (float y) { y = Add(x, a) }")
+    run = session(ortgrad.gradient_graph(model, wrt="x", seed_with_ones=True).model)
+    feed = {"x": np.array(1, np.float32)}
+    assert run(feed | {"a": floats(1)})["x_grad"] == 1
+    with pytest.raises(Exception, match="Reshape"):  # it would be 3
+        run(feed | {"a": floats(3)})
+
+
 def test_a_batch_that_was_squeezed_away_in_tracing_is_no_scalar():
     model = onnx.parser.parse_model(
         f"{HEADER} g (float[n, 1] x, float b) => (float y) {{ s = Squeeze(x) y = Add(s, b) }}"
