@@ -45,7 +45,20 @@ def exporter_notes(graph: Graph) -> list[str]:
             "The exporter seems to have folded BatchNorm into the convolutions, so its statistics "
             "stay frozen. Use a small learning rate, or export the model in training mode."
         )
+    if (images := _images_of_open_size(graph)) is not None:
+        notes.append(
+            f"The input {quoted(images)} leaves its height and width open, so convolutions take "
+            "slower gradients. If all images have one size, pass input_shapes (--input-shape)."
+        )
     return notes
+
+
+def _images_of_open_size(graph: Graph) -> str | None:
+    for name, x in graph.inputs.items():
+        # Axis 2 is spatial, whether the channels come first or last.
+        if len(shape := x.spec.shape or ()) == 4 and not isinstance(shape[2], int):
+            return name if any(node.op_type == "Conv" for node in graph.nodes) else None
+    return None
 
 
 def copies(graph: Graph, *, exactly: bool) -> list[Copy]:
