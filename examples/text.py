@@ -1,0 +1,96 @@
+"""Fine-tune the published MiniLM file as a text classifier, from JSON Lines.
+
+The model is Xenova/all-MiniLM-L6-v2, untouched. The task is to tell from a docstring's first line
+which package of Python's standard library it is from (text by the Python Software Foundation and
+contributors). No PyTorch is needed.
+
+Run it from the repository's root: python -m examples.text [--quantized]
+"""
+
+import ast
+import json
+import sysconfig
+import zlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+from tokenizers import Tokenizer
+
+from examples.common import Rows, accuracies, flags, options, ortgrad
+from models import hub
+
+PACKAGES = "asyncio", "email", "importlib", "logging", "unittest"
+
+
+def summaries(package: str) -> Iterator[tuple[str, str]]:
+    """The name of each function and class, with the first line of its docstring."""
+    root = Path(sysconfig.get_path("stdlib"), package)
+    for path in sorted(root.glob("*.py")):
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            defines = isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef)
+            if defines and (text := ast.get_docstring(node)):
+                yield node.name, text.splitlines()[0]
+
+
+def write_docstrings(folder: Path) -> tuple[Path, Path]:
+    """A text appears once. Namesakes, whose texts are often alike, stay on one side."""
+    rows = {text: (name, package) for package in PACKAGES for name, text in summaries(package)}
+    train, held_out = folder / "docstrings.jsonl", folder / "docstrings.held-out.jsonl"
+    lines = {train: "", held_out: ""}
+    for text, (name, package) in rows.items():
+        part = held_out if zlib.crc32(name.encode()) % 4 == 0 else train
+        lines[part] += json.dumps({"text": text, "label": package}) + "\n"
+    for part, content in lines.items():
+        part.write_text(content)
+    return train, held_out
+
+
+def read_lines(path: Path) -> Rows:
+    with path.open(encoding="utf-8-sig") as file:
+        rows = [json.loads(line) for line in file if line.strip()]
+    return [(row["text"], str(row["label"])) for row in rows]
+
+
+def main(arguments: Sequence[str] | None = None) -> tuple[float, float]:
+    parser = options(__doc__, 'JSON Lines files, with "text" and a name as "label"')
+    parser.add_argument("--quantized", action="store_true", help="LoRA over the 8-bit file")
+    parser.add_argument("--max-length", type=int, default=24, help="in tokens")
+    given, others = parser.parse_known_args(arguments)
+    given.folder.mkdir(parents=True, exist_ok=True)
+    train, held_out = given.data or write_docstrings(given.folder)
+
+    if given.quantized:
+        model, method = hub.minilm_path("onnx/model_quantized.onnx"), flags(lora=8, lr=3e-3)
+        trained = given.folder / "minilm.quantized.trained.onnx"
+    else:
+        model, method = hub.minilm_path(), flags(lr=2e-4, group="head.*:lr=3e-3")
+        trained = given.folder / "minilm.trained.onnx"
+    vocabulary = hub.minilm_path("tokenizer.json")
+    settings = flags(data=train, tokenizer=vocabulary, max_length=given.max_length, head="auto")
+    settings += flags(schedule="linear", epochs=2, batch_size=16, out=trained)
+    ortgrad("train", model, *method, *settings, *others)
+
+    tokenizer = Tokenizer.from_file(str(vocabulary))
+    tokenizer.enable_truncation(given.max_length)
+    tokenizer.enable_padding()
+
+    def encode(texts: list[str]) -> dict[str, np.ndarray]:
+        rows = [(x.ids, x.attention_mask, x.type_ids) for x in tokenizer.encode_batch(texts)]
+        ids, mask, types = np.array(rows, np.int64).transpose(1, 0, 2)
+        return {"input_ids": ids, "attention_mask": mask, "token_type_ids": types}
+
+    def logits(session: onnxruntime.InferenceSession, texts: list[str]) -> np.ndarray:
+        return session.run(None, encode(texts))[0]
+
+    def embeddings(session: onnxruntime.InferenceSession, texts: list[str]) -> np.ndarray:
+        inputs = encode(texts)
+        sums = np.einsum("btf,bt->bf", session.run(None, inputs)[0], inputs["attention_mask"])
+        return sums / np.linalg.norm(sums, axis=1, keepdims=True)
+
+    return accuracies(model, trained, embeddings, logits, read_lines(train), read_lines(held_out))
+
+
+if __name__ == "__main__":
+    main()
