@@ -328,7 +328,7 @@ class Trainer:
         return self._inference.predict(self._feeder.input_batches(inputs, batch_size, data_options))
 
     def save_checkpoint(self, path: StrPath) -> None:
-        if not self.rank:
+        if self._writes(path):
             checkpoints.save(path, self._state, self._feeder.options)
 
     def load_checkpoint(self, path: StrPath) -> None:
@@ -338,7 +338,7 @@ class Trainer:
 
     def export(self, path: StrPath) -> None:
         """Write the user's own model with the new weights, adapters merged, in inference mode."""
-        if self.rank:
+        if not self._writes(path):
             return
         task = self._state.step.task
         model = exported(task.model, self._state.read(task.state, copy=False))
@@ -348,8 +348,14 @@ class Trainer:
     def export_adapter(self, path: StrPath) -> None:
         """Write only the LoRA adapters and the new head. `lora=path` applies them again."""
         task = self._state.step.task
-        if not self.rank:
+        if self._writes(path):
             save_adapter(task.model, self._state.read(task.state, copy=False), path, self.classes)
+
+    def _writes(self, path: StrPath) -> bool:
+        """Only the first rank writes, and never over the user's model."""
+        if not self.rank:
+            check_destination(path, self._state.step.task.path)
+        return not self.rank
 
     def end_profiling(self) -> Profile:
         """Where the time of the steps went. The first, which allocates memory, is left out."""

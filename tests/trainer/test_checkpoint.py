@@ -125,3 +125,12 @@ def test_a_kill_while_saving_leaves_the_last_checkpoint_whole(saved):
     assert saved.read_bytes() == before
     trainer(freeze="fc1.bias").fit(DATA, 2, validation=0.2, checkpoint=saved, resume=True)
     assert saved.read_bytes() != before
+
+
+@pytest.mark.parametrize("write", ["save_checkpoint", "export", "export_adapter"])
+def test_nothing_is_written_over_the_model(write, tmp_path):
+    path, contents = tmp_path / "model.onnx", mlp.build().SerializeToString()
+    path.write_bytes(contents)
+    with pytest.raises(OrtgradError, match="also an input"):
+        getattr(trainer(path), write)(path)
+    assert path.read_bytes() == contents
