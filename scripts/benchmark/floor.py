@@ -22,7 +22,7 @@ def best_rate() -> float:
 
 def count_flops(workload: Workload) -> int:
     """The operations in the matrix products and convolutions of one step."""
-    engine = Eager(workload)
+    engine = Eager(workload, "cpu")
     rules = {torch.ops.aten.convolution_backward: _convolution_backward}
     # PyTorch's fused LSTM and attention kernels hide their products from the counter.
     with (

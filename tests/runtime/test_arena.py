@@ -1,4 +1,6 @@
 import mmap
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -10,8 +12,8 @@ from tests.runtime.graphs import parse
 STATM = Path("/proc/self/statm")
 
 
-@pytest.mark.skipif(not STATM.exists(), reason="reads resident memory as Linux reports it")
-def test_sessions_share_one_peak_and_give_it_back():
+def taken_and_given_back():
+    """By three sessions, in units of what one of them needs."""
     size = 64 << 20
     text = "(float x, int64[1] n) => (float y) { e = Expand(x, n) y = ReduceMax<keepdims=0>(e) }"
     sessions = [Session(parse(text), threads=1) for _ in range(3)]
@@ -25,5 +27,13 @@ def test_sessions_share_one_peak_and_give_it_back():
         session.run({"x": np.float32(1), "n": np.array([size // 4])})
     peak = resident()
     release_memory()
-    assert peak - start < 1.5
-    assert peak - resident() > 0.5
+    return peak - start, peak - resident()
+
+
+@pytest.mark.skipif(not STATM.exists(), reason="reads resident memory as Linux reports it")
+def test_sessions_share_one_peak_and_give_it_back():
+    # In this process, other tests' sessions have grown the arena and may still hold parts of it.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+        taken, given_back = fresh.submit(taken_and_given_back).result()
+    assert taken < 1.5
+    assert given_back > 0.5
