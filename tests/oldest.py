@@ -36,6 +36,12 @@ def forward_was_corrected_later(model, feed):
             return not all(a.shape == b.shape and np.allclose(a, b, atol=1e-3) for a, b in pairs)
 
 
+def needs_empty_kernels():
+    """For a test that would hang or end the process, so that it cannot be tried first."""
+    if ON_OLDEST_RUNTIME:
+        pytest.xfail("This runtime's Conv, Einsum, Gemm and TopK do not take empty tensors.")
+
+
 @contextmanager
 def excused_if_the_forward_is_wrong(model, feed):
     try:

@@ -1,6 +1,7 @@
 import itertools
 
 import numpy as np
+import onnxruntime
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -108,6 +109,7 @@ def test_a_plain_call_saves_nothing():
     ],
 )
 def test_backward_uses_the_random_numbers_of_its_own_forward_pass(body):
+    onnxruntime.set_seed(2)  # 0 draws one mask twice, and the training wheel takes PyTorch's seed
     function = ortgrad.Function(parse(f"m (float[100] x) => (y) {{ {body} }}"), "x")
     ones = np.ones(100, np.float32)
     calls = [function.vjp({"x": ones}) for _ in range(2)]

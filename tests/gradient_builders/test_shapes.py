@@ -6,6 +6,7 @@ import pytest
 
 import ortgrad
 from tests.gradient_builders.sample import Fixed, Sample, floats, positive
+from tests.oldest import needs_empty_kernels
 from tests.oracle import assert_gradients, finite_differences, is_float, random_seeds, session
 
 X = floats(2, 3, 2)
@@ -79,6 +80,8 @@ def test_unknown_rank(sample):
 
 @pytest.mark.parametrize("sample", rows(X[:0]) + rows_with_rank(X[:0]), ids=lambda s: s.name)
 def test_empty_batch(sample):
+    if sample.name in ("Einsum", "Gemm", "MatMul", "TopK"):
+        needs_empty_kernels()
     check(sample.model(dynamic=True), sample.feed())
 
 

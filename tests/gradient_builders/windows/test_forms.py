@@ -10,6 +10,7 @@ from gradient_builders.core import emitting
 from gradient_builders.windows.blocked import DOMAIN
 from ortgrad.runtime import channel_block
 from tests.gradient_builders.sample import Fixed, Sample, floats
+from tests.oldest import needs_empty_kernels
 from tests.oracle import assert_close, session
 
 needs_blocks = pytest.mark.skipif(not channel_block(), reason="this CPU has no blocked kernels")
@@ -102,6 +103,7 @@ def test_a_depthwise_layer_blocks_each_tensor_once():
 
 @pytest.mark.parametrize("case", ["pointwise", "small", "huge", "depthwise"])
 def test_an_empty_batch_gives_the_weights_zeros(case):
+    needs_empty_kernels()
     sample, _ = layer(*CASES[case][0])
     built, feed = build(sample, block=0), sample.feed()
     dy = session(sample.model())(feed)["out0"][:0]
