@@ -116,6 +116,42 @@ def test_sparse_adam_is_pytorchs():
 
 
 @pytest.mark.parametrize(
+    "optimizer",
+    [
+        optim.SGD(0.1, weight_decay=0.1, maximize=True),
+        optim.SGD(0.1, 0.9, dampening=0.5, clip_value=0.5),
+        optim.SGD(0.1, 0.9, nesterov=True, clip_norm=0.5),
+        optim.Adam(0.1, weight_decay=0.1, amsgrad=True),
+        optim.AdamW(0.1),
+        optim.RMSprop(momentum=0.5, centered=True),
+        optim.Adagrad(0.1),
+        optim.Lion(0.1, (0.5, 0.0)),
+    ],
+    ids=lambda optimizer: type(optimizer).__name__,
+)
+def test_a_large_table_moves_by_rows_as_a_small_one_does_by_its_whole_gradient(optimizer):
+    small, large = (trainer(embedding(n), "mse", optimizer, threads=2) for n in (12, 2**18))
+    assert list(large._state.step.sparse) == ["table"] and not small._state.step.sparse
+    table = large.parameters["table"]
+    table[-4:] = table[8:12]  # which no batch reads
+    small.parameters["table"], large.parameters["table"] = table[:12], table
+    for seed in range(5):
+        assert large.step(token_batch(seed)) == pytest.approx(small.step(token_batch(seed)), 1e-5)
+    moved = large.parameters["table"][[*range(8), *range(-4, 0)]]
+    assert_same({**large.parameters, "table": moved}, small.parameters, 1e-5)
+
+
+def test_the_norm_of_many_gradients_counts_each_once():
+    size = 5 * 2**18 + 3
+    model = parse("g (float[N, M] x) => (float[N, M] y) {y = Mul(x, w)}", w=np.zeros(size, "f"))
+    made = trainer(model, "y", optim.SGD(1.0, clip_norm=0.5), threads=2)
+    gradient = np.linspace(1, 2, size, dtype=np.float32)
+    made.apply_gradients({"w": gradient})
+    expected = gradient * -0.5 / np.linalg.norm(gradient.astype(float))
+    np.testing.assert_allclose(made.parameters["w"], expected, 1e-4)
+
+
+@pytest.mark.parametrize(
     ("make", "message"),
     [
         (lambda: optim.SGD(lr=-1), "lr is -1"),

@@ -153,9 +153,10 @@ class Program:
 
 
 class Sweep:
-    """A graph that works element by element, run over flat buffers one chunk at a time.
+    """A graph that is run over flat buffers, one chunk at a time.
 
     Each thread takes whole chunks. Left to the runtime, threads would meet after every node.
+    An output is as long as the inputs, or has one element for each chunk. Scalars are shared.
     """
 
     def __init__(
@@ -164,22 +165,26 @@ class Sweep:
         graph: Graph,
         inputs: Mapping[str, Buffer],
         outputs: Mapping[str, Buffer],
+        chunk: int | None = None,
     ) -> None:
-        session, size = backend.in_place(graph), next(iter(outputs.values())).size
-        length, bindings = _CHUNK[backend.target], []
+        session, length = backend.in_place(graph), chunk or _CHUNK[backend.target]
+        inputs = {name: inputs[name] for name in session.inputs}
+        size = max(buffer.size for buffer in inputs.values())
+
+        def part(buffer: Buffer, start: int) -> Buffer:
+            if not buffer.shape:
+                return buffer
+            if buffer.size < size:
+                return buffer.view([1], start // length)
+            return buffer.view([min(length, size - start)], start)
+
+        self._backend = backend
+        self._bindings: list[Binding] = []
         for start in range(0, size, length):
-            shape = [min(length, size - start)]
-            views = {
-                b: b.view(shape, start) for b in {*inputs.values(), *outputs.values()} if b.shape
-            }
-            bindings.append(
-                session.bind(
-                    {name: views.get(inputs[name], inputs[name]) for name in session.inputs},
-                    {name: views[buffer] for name, buffer in outputs.items()},
-                )
-            )
-        self._backend, self._bindings = backend, bindings
-        self._helpers = min(backend.workers, len(bindings) // _CHUNKS_PER_THREAD) - 1
+            parts = {b: part(b, start) for b in {*inputs.values(), *outputs.values()}}
+            read, written = ({n: parts[b] for n, b in side.items()} for side in (inputs, outputs))
+            self._bindings.append(session.bind(read, written))
+        self._helpers = min(backend.workers, len(self._bindings) // _CHUNKS_PER_THREAD) - 1
 
     def run(self) -> None:
         if self._helpers < 1:

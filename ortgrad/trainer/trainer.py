@@ -140,7 +140,8 @@ class Trainer:
             precision=precision,
             random_seed=random_seed,
         )
-        step = Step(task, optimizer, materialize_grads, accumulate, recompute)
+        on_cpu = backend.target == "cpu"  # a GPU would wait while the host counts the rows
+        step = Step(task, optimizer, materialize_grads, accumulate, recompute, prefer_rows=on_cpu)
         self._feeder = Feeder(task)
         self._state = State(step, backend.device)
         engine = partial(GroupEngine, group=group, feeder=self._feeder) if distributed else Engine

@@ -1,6 +1,8 @@
 """The second half of a step: from gradients in flat buffers to new weights, in place."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 
@@ -11,6 +13,7 @@ from gradient_builders.core import (
     Spec,
     Tensor,
     dims,
+    op,
     placeholder,
     topological,
 )
@@ -20,17 +23,37 @@ from ortgrad.trainer.backend import Backend, Sweep
 from ortgrad.trainer.state import Staged, State
 from ortgrad.training.update import WEIGHT, Formula, UpdatePlan, with_rows
 
-_SUMMED_AT_ONCE = 1 << 20  # a longer sum of float32 squares loses digits
+# A much longer sum of float32 squares loses digits. On the CPU, threads share out the sums.
+_SUMMED_AT_ONCE = {"cpu": 1 << 18, "cuda": 1 << 20}
+
+_Place = TypeVar("_Place", bound=Buffer | None)
 
 RowBuffers = Mapping[str, tuple[Buffer, Buffer]]
 """For each parameter whose gradient is rows, their indices and values."""
 
 
+@dataclass(frozen=True)
+class _RowUpdate:
+    """Moves the rows that have a gradient. If the others move too, a sweep moves all in between."""
+
+    compute: Binding
+    sweep: Sweep | None
+    put: Binding
+
+    def run(self, indices: Buffer, values: Buffer) -> None:
+        self.compute.bind_inputs({"indices": indices, "values": values})
+        changed = {f"new{i}": rows for i, rows in enumerate(self.compute.run().values())}
+        if self.sweep:
+            self.sweep.run()
+        self.put.bind_inputs({"indices": indices, **changed})
+        self.put.run()
+
+
 class Updater:
     """Gives the parameters and the optimizer's slots their place in `state`, and moves them.
 
-    `check` is one small run. It reads the gradients once, for their norm, and works out the step's
-    scalars. `update` then sweeps each group's formula over that group's part of the buffers.
+    `check` reads the gradients once, for their norm, and works out the step's scalars. `update`
+    then sweeps each group's formula over that group's part of the buffers.
 
     Attributes:
         dense: All dense gradients, in one flat buffer.
@@ -48,10 +71,9 @@ class Updater:
         self._count = Buffer.zeros((), np.int64, state.device)
         self._buffers: dict[Tensor, Buffer] = {}
 
-        starts = range(0, self.dense.size, _SUMMED_AT_ONCE)
-        parts = [self.dense.view([min(_SUMMED_AT_ONCE, self.dense.size - i)], i) for i in starts]
-        self._rows = {name: self._rows_placeholder(name) for name in step.sparse}
-        gradients = [*map(self._input, parts), *(rows.values for rows in self._rows.values())]
+        self._norms: Sweep | None = None
+        gradients = [*map(self._input, self._norm_parts())]
+        gradients += [self._rows_placeholder(name, f"values of {name}") for name in step.sparse]
         plan = UpdatePlan(step.optimizer, step.groups, gradients, self._input(self._count))
         self._scalars = self._add_scalars(plan)
 
@@ -67,12 +89,12 @@ class Updater:
         self._counts = step.optimizer.schedule is not None
 
         self._sweeps: list[Sweep] = []
-        self._row_updates: dict[str, Binding] = {}
+        self._row_updates: dict[str, _RowUpdate] = {}
         start = 0
         for formula in plan.formulas:
             start += self._add_sweep(formula, start)
             for name in formula.parameters:
-                if name in self._rows:
+                if name in step.sparse:
                     self._add_row_update(formula, name)
 
     def check(self, rows: RowBuffers) -> list[float]:
@@ -81,6 +103,8 @@ class Updater:
             self._count.copy_from(np.array(self._state.steps))
         for name, (_, values) in rows.items():
             self._check.bind_inputs({f"values of {name}": values})
+        if self._norms:
+            self._norms.run()
         self._check.run()
         report: list[float] = self._report.numpy(copy=False).tolist()
         return report
@@ -90,9 +114,7 @@ class Updater:
         for sweep in self._sweeps:
             sweep.run()
         for name, (indices, values) in rows.items():
-            binding = self._row_updates[name]
-            binding.bind_inputs({"indices": indices, f"values of {name}": values})
-            binding.run()
+            self._row_updates[name].run(indices, values)
         self._scalars.commit()
         self._state.steps += 1
 
@@ -101,12 +123,21 @@ class Updater:
         self._buffers[x] = buffer
         return x
 
-    def _rows_placeholder(self, name: str) -> Rows:
-        count, shape = dims.fresh(), self._step.task.shapes[name]
-        return Rows(
-            placeholder(Spec(DataType.INT64, (count,)), "indices"),
-            placeholder(Spec(self._step.task.dtype, (count, *shape[1:])), f"values of {name}"),
-        )
+    def _rows_placeholder(self, parameter: str, name: str) -> Tensor:
+        task = self._step.task
+        return placeholder(Spec(task.dtype, (dims.fresh(), *task.shapes[parameter][1:])), name)
+
+    def _norm_parts(self) -> list[Buffer]:
+        """Buffers that together have the norm of `dense`, once `_norms` has run."""
+        dense, length = self.dense, _SUMMED_AT_ONCE[self._backend.target]
+        starts = range(0, dense.size, length)
+        if len(starts) < 2 or self._backend.target != "cpu":
+            return [dense.view([min(length, dense.size - i)], i) for i in starts]
+        norms = Buffer.zeros([len(starts)], dense.dtype)
+        part = placeholder(Spec(self._step.task.dtype, (dims.fresh(),)))
+        graph = Graph({"part": part}, {"norm": op.Sqrt(op.ReduceSumSquare(part))})
+        self._norms = Sweep(self._backend, graph, {"part": dense}, {"norm": norms}, length)
+        return [norms]
 
     def _add_scalars(self, plan: UpdatePlan) -> Staged:
         unique, scalars = self._step.task.unique, plan.scalars
@@ -140,23 +171,34 @@ class Updater:
         size = slots[WEIGHT].size
         if size:
             self._buffers[formula.gradient] = self.dense.view([size], start)
-            self._buffers |= {formula.slots.now[slot]: flat for slot, flat in slots.items()}
-            results = Rewriter(self._cut)(formula.slots.next.values())
-            written = {y: slots[slot] for slot, y in zip(formula.slots.next, results, strict=True)}
-            self._sweeps.append(Sweep(self._backend, *self._graph(written)))
+            self._sweeps.append(self._sweep(formula, formula.slots.next, slots))
         return size
 
+    def _sweep(
+        self, formula: Formula, following: Mapping[str, Tensor], slots: Mapping[str, Buffer]
+    ) -> Sweep:
+        self._buffers |= {formula.slots.now[slot]: flat for slot, flat in slots.items()}
+        results = Rewriter(self._cut)(following.values())
+        written = {y: slots[slot] for slot, y in zip(following, results, strict=True)}
+        return Sweep(self._backend, *self._graph(written))
+
     def _add_row_update(self, formula: Formula, name: str) -> None:
-        rows, shape = self._rows[name], self._step.task.shapes[name]
-        slots = {slot: flat.view(shape) for slot, flat in self._add_slots(formula, [name]).items()}
-        tables = {slot: self._input(buffer) for slot, buffer in slots.items()}
-        changed = formula.on(rows, tables)
-        results = Rewriter(self._cut)(with_rows(tables[s], rows.indices, changed[s]) for s in slots)
-        self._row_updates[name] = self._bind(dict(zip(results, slots.values(), strict=True)))
+        slots, shape = self._add_slots(formula, [name]), self._step.task.shapes[name]
+        views = {slot: flat.view(shape) for slot, flat in slots.items()}
+        tables = {slot: self._input(view) for slot, view in views.items()}
+        indices = placeholder(Spec(DataType.INT64, (dims.fresh(),)), "indices")
+        changed = formula.on(Rows(indices, self._rows_placeholder(name, "values")), tables)
+        compute = self._bind(dict.fromkeys(Rewriter(self._cut)(changed.values())))
+        rows = {slot: self._rows_placeholder(name, f"new{i}") for i, slot in enumerate(changed)}
+        put = self._bind({with_rows(tables[s], indices, x): views[s] for s, x in rows.items()})
+        sweep = None
+        if not formula.leaves_other_rows:
+            sweep = self._sweep(formula, formula.without_gradient(), slots)
+        self._row_updates[name] = _RowUpdate(compute, sweep, put)
 
     def _graph(
-        self, written: Mapping[Tensor, Buffer]
-    ) -> tuple[Graph, dict[str, Buffer], dict[str, Buffer]]:
+        self, written: Mapping[Tensor, _Place]
+    ) -> tuple[Graph, dict[str, Buffer], dict[str, _Place]]:
         """The graph that fills these buffers, and the buffers of its inputs and its outputs."""
         read = [*written, *(x for node in topological(written) for x in node.inputs)]
         sources = dict.fromkeys(x for x in read if x is not None and not x.node and x.data is None)
@@ -168,7 +210,7 @@ class Updater:
             {name: written[y] for name, y in outputs.items()},
         )
 
-    def _bind(self, written: Mapping[Tensor, Buffer]) -> Binding:
+    def _bind(self, written: Mapping[Tensor, Buffer | None]) -> Binding:
         graph, inputs, outputs = self._graph(written)
         session = self._backend.in_place(graph)
         return session.bind({n: inputs[n] for n in session.inputs if n in inputs}, outputs)

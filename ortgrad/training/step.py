@@ -1,6 +1,7 @@
 """A task's gradients, and which group of the optimizer takes each."""
 
 import logging
+import math
 from dataclasses import dataclass
 
 from gradient_builders.core import Rows, Tensor, emitting, zeros_like
@@ -14,6 +15,8 @@ from ortgrad.training.task import Task
 from ortgrad.training.update import WEIGHT, distinct
 
 logger = logging.getLogger("ortgrad")
+
+_LARGE_TABLE = 1 << 20  # elements; for fewer, sorting the rows costs more than their zeros do
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,7 @@ class Step:
         groups: Each group's optimizer, and those of its parameters that have a gradient.
         dense: Whole gradients, group after group.
         sparse: Gradients of embeddings as distinct rows, where the optimizer changes no others.
+            With `prefer_rows`, those of large embeddings under any optimizer.
         unreached: The parameters that have no gradient, and therefore no update of any kind.
     """
 
@@ -45,11 +49,12 @@ class Step:
         accumulate: int = 1,
         recompute: Patterns | None = None,
         *,
+        prefer_rows: bool = False,
         padded: bool = False,
     ) -> None:
         check_count("accumulate", accumulate)
         self.task, self.optimizer, self.accumulate = task, optimizer, accumulate
-        self._recompute = recompute or None
+        self._recompute, self._prefer_rows = recompute or None, prefer_rows
         if self._recompute not in (None, "auto"):
             nodes = dict.fromkeys(node.name for node in task.model.nodes)
             self._recompute = select(self._recompute, nodes, "node of the model")
@@ -75,7 +80,8 @@ class Step:
 
     def padded(self) -> "Step":
         """The same step, for a batch of which only the first rows count."""
-        return Step(self.task, self.optimizer, not self.unreached, self.accumulate, padded=True)
+        same = self.task, self.optimizer, not self.unreached, self.accumulate
+        return Step(*same, prefer_rows=self._prefer_rows, padded=True)
 
     def recomputation(self, outputs: GradientOutputs) -> Recomputation | None:
         if self._recompute is None:
@@ -109,7 +115,8 @@ class Step:
         weight, rows = self.task.state[name], self.backward.rows.get(name)
         if self.task.target == "cuda" and not optimizer.pieces():
             rows = None  # the result is the same, and counting rows would wait for the device
-        if rows and optimizer.leaves_other_rows and self.accumulate == 1:
+        is_preferred = self._prefer_rows and math.prod(self.task.shapes[name]) >= _LARGE_TABLE
+        if rows and (optimizer.leaves_other_rows or is_preferred) and self.accumulate == 1:
             self.sparse[name] = distinct(rows, weight)
         elif rows and optimizer.leaves_other_rows and optimizer.pieces():
             raise OrtgradError(

@@ -8,11 +8,13 @@ import numpy as np
 
 from gradient_builders.core import (
     DataType,
+    Node,
     Rewriter,
     Rows,
     Spec,
     Tensor,
     add_at,
+    constant,
     dims,
     emitting,
     full,
@@ -39,6 +41,7 @@ class Formula:
     parameters: Sequence[str]
     gradient: Tensor
     slots: Slots
+    leaves_other_rows: bool
 
     def on(self, gradient: Tensor | Rows, slots: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The next values of `slots`. For a gradient of distinct rows, those of the rows alone."""
@@ -47,6 +50,22 @@ class Formula:
             return self.on(gradient.values, rows)
         given = {self.slots.now[slot]: x for slot, x in slots.items()}
         results = Rewriter({self.gradient: gradient, **given})(self.slots.next.values())
+        return dict(zip(self.slots.next, results, strict=True))
+
+    def without_gradient(self) -> dict[str, Tensor]:
+        """The next values of the slots where the gradient is zero, with no pass to add that."""
+        zero = constant(0, self.gradient.dtype)
+
+        def visit(node: Node, _original: Node) -> list[Tensor] | None:
+            others = [x for x in node.inputs if x is not None and x is not zero]
+            if len(others) == len(node.inputs):
+                return None
+            if node.op_type in ("Mul", "Neg") and not any(x.rank for x in others):
+                return [zero]
+            # A slot itself cannot stand for the sum: it may be overwritten while that is needed.
+            return others if node.op_type == "Add" and others and others[0].node else None
+
+        results = Rewriter({self.gradient: zero}, visit)(self.slots.next.values())
         return dict(zip(self.slots.next, results, strict=True))
 
 
@@ -114,7 +133,7 @@ class UpdatePlan:
             key = f"{prefix}.{name}"
             self.scalars.initial[key], self.scalars.now[key] = scalars.initial[name], x
             self.scalars.write(key, scalars.next[name])
-        return Formula(parameters, gradient, slots)
+        return Formula(parameters, gradient, slots, optimizer.leaves_other_rows)
 
     def _clipped(self, gradient: Tensor) -> Tensor:
         if limit := self._optimizer.clip_norm:

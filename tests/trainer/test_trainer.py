@@ -53,7 +53,7 @@ def test_chunks_and_threads_change_nothing(monkeypatch):
 
     whole = trained()
     monkeypatch.setitem(backend._CHUNK, "cpu", 37)
-    monkeypatch.setattr(updater, "_SUMMED_AT_ONCE", 1000)
+    monkeypatch.setitem(updater._SUMMED_AT_ONCE, "cpu", 1000)
     assert_same(trained(threads=2), whole, 1e-6)
 
 
@@ -160,10 +160,11 @@ def test_plain_sgd_takes_an_embeddings_rows_with_the_same_result():
 
 
 def test_a_large_embedding_gets_a_whole_gradient_afresh_in_each_step():
-    small, large = (trainer(embedding(size), "mse", optim.SGD(0.01, 0.9)) for size in (12, 2**18))
+    optimizer = optim.SGD(0.01, 0.9)
+    small, large = (trainer(embedding(n), "mse", optimizer, accumulate=2) for n in (12, 2**18))
     start = large.parameters["table"]
     small.parameters["table"] = start[:12]
-    for seed in range(3):
+    for seed in range(6):
         assert large.step(token_batch(seed)) == small.step(token_batch(seed))
     np.testing.assert_array_equal(large.parameters["table"][8:], start[8:])
 
