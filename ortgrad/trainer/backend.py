@@ -1,7 +1,6 @@
 """From graphs to sessions, and running them on the trainer's buffers."""
 
 import logging
-import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -10,14 +9,14 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import onnx_ir as ir
 
-from gradient_builders.core import DataType, Node, Rewriter, Target, Tensor, weight
+from gradient_builders.core import DataType, Target
 from ortgrad.arguments import check_count
 from ortgrad.files import StrPath
 from ortgrad.graph.graph import Graph
 from ortgrad.runtime import CPU, Binding, Buffer, Device, Session, as_buffer, channel_block
 from ortgrad.runtime.device import CPU_PROVIDER
+from ortgrad.trainer.tuning import tuned
 from ortgrad.training.finish import Recomputation, finished
 
 logger = logging.getLogger("ortgrad")
@@ -25,7 +24,6 @@ logger = logging.getLogger("ortgrad")
 # On the CPU, the chunks of a weight, its gradient and its moments stay in the cache through all
 # passes of an update. On a GPU, chunks only bound the memory for intermediate results.
 _CHUNK = {"cpu": 1 << 16, "cuda": 1 << 24}
-_MANY_ZEROS = 1 << 20
 _CHUNKS_PER_THREAD = 2  # fewer do not repay waking it
 _MOST_CUDA_GRAPHS = 16  # each is kept for good
 
@@ -64,12 +62,12 @@ class Backend:
     ) -> Session:
         """Every graph that a trainer runs comes through here. Unread inputs are dropped."""
         options = {"threads": self.threads, "custom_ops": self.custom_ops, **options}
-        if recomputation:  # the runtime would merge the copies with their originals
-            options["disabled_optimizers"] = ["CommonSubexpressionElimination"]
-        if self.target == "cpu":
-            graph = graph.rewritten(Rewriter(visit=_unwritten_zeros, exact=True))
-        model = finished(graph, self.target, recomputation, half=half)
-        return Session(model, self.device, file_order=True, **options)
+        # These would merge recomputed nodes with their originals, and undo `tuned`.
+        disabled = ["CommonSubexpressionElimination"] if recomputation else []
+        disabled += ["GemmTransposeFusion"] if self.target == "cpu" else []
+        tune = tuned if self.target == "cpu" else None
+        model = finished(graph, self.target, recomputation, half=half, tune=tune)
+        return Session(model, self.device, file_order=True, disabled_optimizers=disabled, **options)
 
     def in_place(self, graph: Graph) -> Session:
         """For a part of the update, in which the runtime finds nothing to fuse or to share out."""
@@ -91,20 +89,6 @@ class Backend:
 
 def available_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def _unwritten_zeros(node: Node, _original: Node) -> list[Tensor] | None:
-    """An embedding's gradient starts from zeros, which the runtime would fold and keep for good.
-
-    Pages that are never written take no memory, and the session reads a weight where it lies.
-    """
-    if node.op_type != "Expand" or node.inputs[0] is None:
-        return None
-    fill, y = node.inputs[0].value, node.outputs[0]
-    sizes = [n if isinstance(n, int) else 0 for n in y.spec.shape or ()]
-    if fill is None or fill.any() or math.prod(sizes) < _MANY_ZEROS:
-        return None
-    return [weight("zeros", ir.Tensor(np.zeros(sizes, y.dtype.numpy())))]
 
 
 _Feed = tuple[Binding, dict[str, Buffer]]

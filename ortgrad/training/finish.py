@@ -6,7 +6,8 @@ from itertools import accumulate
 
 import onnx_ir as ir
 
-from gradient_builders.core import DataType, Node, Target, emitting, topological
+from gradient_builders.core import DataType, Node, Rewriter, Target, emitting, topological
+from gradient_builders.core.rewrite import Visit
 from ortgrad.autodiff.recompute import recomputing
 from ortgrad.autodiff.schedule import schedule
 from ortgrad.autodiff.simplify import simplifier
@@ -28,10 +29,12 @@ def finished(
     *,
     half: DataType | None = None,
     keep_inputs: Collection[str] = (),
+    tune: Visit | None = None,
 ) -> ir.Model:
     """The simplified model, with its nodes in the order in which they should run.
 
     Inputs that nothing reads are dropped, but for `keep_inputs`. `half` mixes precisions.
+    `tune` sees each node last, so that no simplification undoes what it does for speed.
     """
     with emitting(target=target):
         graph = graph.rewritten(simplifier())
@@ -39,6 +42,8 @@ def finished(
             graph = graph.rewritten(mixed_precision(half)).rewritten(simplifier())
         if recomputation:
             graph = _recomputing(graph, recomputation)
+        if tune:
+            graph = graph.rewritten(Rewriter(visit=tune, exact=True))
     order = schedule(graph.outputs.values())
     read = {*graph.outputs.values(), *(x for node in order for x in node.operands)}
     inputs = {name: x for name, x in graph.inputs.items() if x in read or name in keep_inputs}

@@ -25,6 +25,7 @@ from gradient_builders.core import (
 from gradient_builders.errors import OrtgradError
 from ortgrad.arguments import check_count, require
 from ortgrad.autodiff.grad import enclosing
+from ortgrad.autodiff.narrow import narrowed
 from ortgrad.autodiff.request import float_tensors
 from ortgrad.autodiff.walk import differentiate
 from ortgrad.graph.graph import Graph
@@ -159,12 +160,14 @@ class Task:
         with emitting(target=self.target, block=self._block):
             lift, scale = self._lifter(), self.loss_scale
             stop = [self._training.tensors[name] for name in self._stop]
-            loss, weight, *moved = lift([objective.loss, objective.weight, *self._moved.values()])
+            results = [objective.loss, objective.weight, *self._moved.values()]
+            lifted = narrowed(lift([*results, *stop]), self._rules)
+            (loss, weight, *moved), stop = lifted[: len(results)], lifted[len(results) :]
             derivative = differentiate(
                 [loss],
                 [scale.factor.cast(loss.dtype) if scale else constant(1, loss.dtype)],
                 [self.state[name] for name in self.parameters],
-                stop=lift(stop),
+                stop=stop,
                 keep=[weight, *moved],
                 rules=self._rules,
             )

@@ -1,0 +1,105 @@
+"""Computing only the position that is read, as when a classifier takes the first token.
+
+The layers before such a Gather work on each position alone, back to the last attention. For every
+other position their results are dropped and their gradients are zero.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from gradient_builders.catalogue import RuleBook
+from gradient_builders.core import Node, Rewriter, Tensor, emitting, op, topological
+from gradient_builders.core.ops import emit
+
+_ELEMENTWISE = frozenset(
+    "Add Sub Mul Div Pow Neg Sqrt Reciprocal Erf Gelu Relu Sigmoid Tanh Cast Identity".split()
+)
+
+
+class _Position(NamedTuple):
+    axis: int  # from the end, which broadcasting keeps
+    at: int
+
+
+def narrowed(outputs: Sequence[Tensor], rules: RuleBook) -> list[Tensor]:
+    """The same values, with each Gather of one position moved as early as it can go."""
+    plan = _plan(outputs, rules)
+    twins: dict[Tensor, Tensor] = {}  # with 1 along the axis
+
+    def visit(node: Node, original: Node) -> list[Tensor] | None:
+        if original.operator == "Gather" and original.input() in twins:
+            source = original.input()
+            assert source.node is not None
+            return [twins[source].squeeze(plan[source.node][0].axis)]
+        if original in plan:
+            position, cut = plan[original]
+            inputs = list(node.inputs)
+            for i in cut:
+                if (twin := twins.get(original.input(i))) is None:
+                    with emitting(name=node.name, internal=True):
+                        twin = op.Gather(node.input(i), [position.at], axis=position.axis)
+                inputs[i] = twin
+            with emitting(internal=node.internal):
+                made = emit(node.op_type, inputs, node.attrs, version=node.version, name=node.name)
+            twins[original.outputs[0]] = made.outputs[0]
+        return None
+
+    return Rewriter(visit=visit, exact=True)(outputs) if plan else list(outputs)
+
+
+def _plan(outputs: Sequence[Tensor], rules: RuleBook) -> dict[Node, tuple[_Position, list[int]]]:
+    """The nodes of which all readers want one position, and their inputs that have that axis."""
+    nodes = topological(outputs)
+    reads = Counter([*outputs, *(x for node in nodes for x in node.operands)])
+    wanted: defaultdict[Tensor, Counter[_Position]] = defaultdict(Counter)
+    plan = {}
+    for node in reversed(nodes):
+        y = node.outputs[0]
+        if rules.users_rule(node) or any(reads[other] for other in node.outputs[1:]):
+            continue
+        if position := _gathered(node):
+            wanted[node.input()][position] += 1
+        for position, count in wanted[y].items():
+            if count == reads[y] and (cut := _inputs_along(node, position.axis)):
+                plan[node] = position, cut
+                for i in cut:
+                    wanted[node.input(i)][position] += 1
+    return plan
+
+
+def _gathered(node: Node) -> _Position | None:
+    if node.operator != "Gather" or not node.input().spec.shape:
+        return None
+    index, rank = node.input(1).value, node.input().rank
+    if index is None or index.ndim:
+        return None
+    return _Position(node.attr("axis") % rank - rank, int(index))
+
+
+def _inputs_along(node: Node, axis: int) -> list[int] | None:
+    """None unless the node treats each position of the axis alone, and shapes prove it."""
+    inputs = [x for x in node.inputs if x is not None]
+    if len(inputs) < len(node.inputs) or not all(x.has_rank for x in inputs):
+        return None
+    if node.operator == "MatMul" and inputs[1].rank == 2:
+        inputs, mixed = inputs[:1], [-1]
+    elif node.operator == "LayerNormalization":
+        mixed = list(range(node.attr("axis") % inputs[0].rank, inputs[0].rank))
+    elif node.operator == "ReduceMean" and node.attr("keepdims") and len(inputs) == 2:
+        inputs, mixed = inputs[:1], [] if inputs[1].value is None else list(inputs[1].value)
+        if not mixed:
+            return None
+    elif node.operator in _ELEMENTWISE:
+        mixed = []
+    else:
+        return None
+    y = node.outputs[0]
+    if not all(x.is_float for x in inputs):
+        return None  # the gradient of a quantized model needs each Cast next to its integers
+    if any((other - axis) % y.rank == 0 for other in mixed):
+        return None
+    sizes = [x.shape[axis] if x.rank >= -axis else 1 for x in inputs]
+    if any(size not in (1, y.shape[axis]) for size in sizes):
+        return None
+    return [i for i, size in enumerate(sizes) if size != 1]

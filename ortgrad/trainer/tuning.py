@@ -1,0 +1,43 @@
+"""Forms that only suit the CPU provider's kernels, for graphs that a trainer runs itself."""
+
+import math
+
+import numpy as np
+import onnx_ir as ir
+
+from gradient_builders.core import DataType, Node, Tensor, emitting, op, weight
+from gradient_builders.core.node import site
+
+_MANY_ZEROS = 1 << 20
+_WIDE = 256  # columns
+
+
+def tuned(node: Node, _original: Node) -> list[Tensor] | None:
+    if node.operator == "Expand":
+        return _unwritten_zeros(node)
+    if node.operator == "Gemm" and node.attr("transA") and site().body is None:
+        return _transposed_once(node)
+    return None
+
+
+def _unwritten_zeros(node: Node) -> list[Tensor] | None:
+    """An embedding's gradient starts from zeros, which the runtime would fold and keep for good.
+
+    Pages that are never written take no memory, and the session reads a weight where it lies.
+    """
+    fill, y = node.input().value, node.outputs[0]
+    sizes = [n if isinstance(n, int) else 0 for n in y.spec.shape or ()]
+    if fill is None or fill.any() or math.prod(sizes) < _MANY_ZEROS:
+        return None
+    return [weight("zeros", ir.Tensor(np.zeros(sizes, y.dtype.numpy())))]
+
+
+def _transposed_once(node: Node) -> list[Tensor] | None:
+    """Gemm transposes its first factor again for every 128 columns of the result."""
+    y = node.outputs[0]
+    sizes = [n if isinstance(n, int) else 0 for n in y.spec.shape or [0]]
+    if y.dtype != DataType.FLOAT or min(sizes) < _WIDE:
+        return None
+    with emitting(name=node.name.rpartition("/")[0] or node.name, internal=True):
+        turned = op.Transpose(node.input(), perm=[1, 0])
+        return [op.Gemm(turned, *node.inputs[1:], **{**node.attrs, "transA": None})]
