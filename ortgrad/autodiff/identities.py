@@ -125,6 +125,12 @@ def _broadcast_without_expand(node: Node) -> Tensor | None:
     return None
 
 
+@_identity("Neg")
+def _negated_twice(node: Node) -> Tensor | None:
+    inner = producer(node.input(), "Neg")
+    return inner.input() if inner else None
+
+
 @_identity("Add")
 def _plus_negated(node: Node) -> Tensor | None:
     for position in (1, 0):

@@ -42,6 +42,8 @@ class Session:
     custom_ops: paths of compiled operator libraries.
     profile: record every run until `end_profiling`.
     cuda_graph: bindings whose outputs all have buffers are captured once and then replayed.
+    spin: whether its threads stay awake for a moment after a run. That speeds up runs which follow
+        one another closely, and slows down any other threads that want the cores.
     config: any other session configuration entries of the runtime.
     """
 
@@ -57,6 +59,7 @@ class Session:
         custom_ops: Iterable[str | os.PathLike[str]] = (),
         profile: bool = False,
         cuda_graph: bool = False,
+        spin: bool = False,
         config: Mapping[str, str] | None = None,
     ) -> None:
         self.device = choose_device(device)
@@ -67,7 +70,7 @@ class Session:
         if threads is not None and not (isinstance(threads, Integral) and threads >= 1):
             raise OrtgradError(f"threads must be at least 1, not {threads!r}.")
 
-        options = _options(config or {})
+        options = _options({"session.force_spinning_stop": str(int(not spin)), **(config or {})})
         options.intra_op_num_threads = threads or 0
         if not optimize:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -242,8 +245,7 @@ def _options(config: Mapping[str, str]) -> Any:
     options = ort.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
     arena.share(options)
-    # Each session has its own threads. Those of an idle one must not spin on the cores.
-    for key, value in {"session.force_spinning_stop": "1", **config}.items():
+    for key, value in config.items():
         options.add_session_config_entry(key, value)
     return options
 

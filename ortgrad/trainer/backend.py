@@ -83,6 +83,10 @@ class Backend:
     def pool(self) -> ThreadPoolExecutor:
         return ThreadPoolExecutor(self.workers, thread_name_prefix="ortgrad-update")
 
+    def shares_out(self, size: int) -> bool:
+        """Whether a sweep over so many elements would wake the pool."""
+        return self.workers > 1 and size > _CHUNK[self.target] * (2 * _CHUNKS_PER_THREAD - 1)
+
     def close(self) -> None:
         self.pool.shutdown()
 

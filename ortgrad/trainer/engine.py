@@ -41,8 +41,8 @@ class Engine:
     def __init__(self, state: State, backend: Backend, *, profile: bool = False) -> None:
         self.state, self.backend = state, backend
         self._step, self._task = step, task = state.step, state.step.task
-        self.loss = self.weight = self.rate = self._update_seconds = 0.0
-
+        self.loss = self.weight = self.rate = 0.0
+        self._update_seconds: list[float] | None = [] if profile else None
         self.overflowed = False
         if backend.cuda_graph and step.sparse:
             raise OrtgradError(
@@ -97,7 +97,8 @@ class Engine:
             state.pending += 1
             if state.pending >= self._step.accumulate:
                 self.flush()
-        self._update_seconds += time.perf_counter() - start
+        if self._update_seconds is not None:
+            self._update_seconds.append(time.perf_counter() - start)
         return True
 
     def flush(self) -> None:
@@ -131,7 +132,7 @@ class Engine:
     def end_profiling(self) -> Profile:
         """Each of the model's nodes is charged for its gradient too."""
         profile = self._program.session.end_profiling(skip=1)
-        update = {UPDATE: self._update_seconds * profile.runs / (profile.runs + 1)}
+        update, self._update_seconds = {UPDATE: sum((self._update_seconds or [])[1:])}, None
         names = {node.name for node in self._task.model.nodes} | {"loss"}
         by_owner: defaultdict[str, float] = defaultdict(float)
         for name, seconds in profile.by_node.items():
@@ -154,12 +155,16 @@ class Engine:
         outputs |= {names.statistics[name]: view for name, view in self._statistics.next.items()}
         self._row_outputs = names.rows
         replays = self.backend.cuda_graph and not padded  # the host reads the number of rows
+        # Waking a thread takes as long as a small model's products do.
+        size = sum(math.prod(self._task.shapes[name]) for name in self._task.parameters)
+        spins = self.backend.target == "cpu" and not self.backend.shares_out(size)
         session = self.backend.session(
             graph,
             self._step.recomputation(names),
             self._task.half,
             profile=profile,
             cuda_graph=replays,
+            spin=spins,
         )
         return Program(session, self.state.buffers, outputs)
 

@@ -33,6 +33,7 @@ CASES = {
         {"Shape": 1, "Expand": 1, "Sub": 1},
     ),
     "negated": (lambda a, b, **_: -a + b, {"Sub": 1}),
+    "negated twice": (lambda a, **_: op.Exp(op.Neg(-a)), {"Exp": 1}),
 }
 
 

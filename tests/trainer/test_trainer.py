@@ -10,7 +10,7 @@ import ortgrad
 from models import mlp
 from ortgrad import OrtgradError, optim
 from ortgrad.trainer import backend, updater
-from tests.graphs import parse
+from tests.graphs import normal, parse
 from tests.trainer.common import (
     DATA,
     assert_same,
@@ -167,6 +167,17 @@ def test_a_large_embedding_gets_a_whole_gradient_afresh_in_each_step():
     for seed in range(6):
         assert large.step(token_batch(seed)) == small.step(token_batch(seed))
     np.testing.assert_array_equal(large.parameters["table"][8:], start[8:])
+
+
+@pytest.mark.parametrize(("width", "transposes"), [(16, 0), (256, 1)])
+def test_a_wide_weight_gradient_transposes_its_factor_once(width, transposes):
+    text = f"g (float[N, {width}] x) => (y) {{y = MatMul(x, w)}}"
+    x, w = normal(5, width), normal(width, width)
+    made = trainer(parse(text, w=w), "mse", profile=True)
+    for _ in range(2):
+        gradient = made.gradients({"x": x, "target": np.zeros_like(x)})["w"]
+    np.testing.assert_allclose(gradient, x.T @ x @ w * 2 / x.size, atol=1e-5)
+    assert sum(name == "Transpose" for name in made.end_profiling().by_operator) == transposes
 
 
 def test_negative_and_positive_indices_of_one_row_are_added():
