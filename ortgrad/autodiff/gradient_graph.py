@@ -17,6 +17,7 @@ from ortgrad.autodiff.schedule import schedule
 from ortgrad.autodiff.simplify import simplifier
 from ortgrad.autodiff.walk import differentiate
 from ortgrad.files import StrPath
+from ortgrad.graph.collector import collector_paused
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import Namer, Patterns
 from ortgrad.graph.normalize import InputShapes
@@ -48,6 +49,7 @@ class GradientGraph:
     def model(self) -> onnx.ModelProto:
         return to_proto(self.to_ir())
 
+    @collector_paused()
     def to_ir(self) -> ir.Model:
         return to_ir(self._graph, schedule(self._graph.outputs.values()))
 
@@ -56,6 +58,7 @@ class GradientGraph:
         save(self.to_ir(), path)
 
 
+@collector_paused()
 def gradient_graph(
     model: ModelLike,
     of: Patterns | None = None,

@@ -13,6 +13,7 @@ from typing import Any, Literal, Self
 from gradient_builders.catalogue import Rules
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.files import StrPath
+from ortgrad.graph.collector import collector_paused
 from ortgrad.graph.names import Patterns
 from ortgrad.graph.normalize import InputShapes
 from ortgrad.graph.read import ModelLike
@@ -73,6 +74,7 @@ class Trainer:
         rank_timeout: How many seconds to wait for one of those.
     """
 
+    @collector_paused()
     def __init__(
         self,
         model: ModelLike,

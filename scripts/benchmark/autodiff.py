@@ -13,6 +13,7 @@ from onnx import helper, numpy_helper
 
 import ortgrad
 from scripts.benchmark.figures import Figure, report
+from scripts.benchmark.measure import elsewhere
 
 
 def fastest(rounds: int, *calls: Callable[[], object]) -> list[float]:
@@ -96,20 +97,21 @@ def minilm() -> Iterator[Figure]:
     yield Figure("Seconds to read MiniLM and build its gradient", seconds, most=2)
 
 
-def chains() -> Iterator[Figure]:
+def seconds_for_chain(length: int) -> float:
     x = helper.make_tensor_value_info("t0", onnx.TensorProto.FLOAT, ["batch", 8])
-    calls = []
-    for length in (50_000, 5_000):
-        nodes = [
-            helper.make_node("Tanh", [f"t{i}"], [f"t{i + 1}"])
-            if i % 2
-            else helper.make_node("Mul", [f"t{i}", "w"], [f"t{i + 1}"])
-            for i in range(length)
-        ]
-        calls.append(
-            partial(build, make_model(nodes, x, [f"t{length}"], {"w": floats(8)}), wrt="w")
-        )
-    long, short = fastest(2, *calls)
+    nodes = [
+        helper.make_node("Tanh", [f"t{i}"], [f"t{i + 1}"])
+        if i % 2
+        else helper.make_node("Mul", [f"t{i}", "w"], [f"t{i + 1}"])
+        for i in range(length)
+    ]
+    model = make_model(nodes, x, [f"t{length}"], {"w": floats(8)})
+    return fastest(1, partial(build, model, wrt="w"))[0]
+
+
+def chains() -> Iterator[Figure]:
+    """Each in a new process, so that neither pays for the other's objects."""
+    long, short = (elsewhere(seconds_for_chain, length) for length in (50_000, 5_000))
     what = f"Building 50,000 nodes ({long:.1f} s), over 5,000 ({short:.2f} s)"
     yield Figure(what, long / short, most=15)
 

@@ -1,9 +1,7 @@
 """What recomputation saves, and whether memory stays flat. The status is 1 if a goal is missed."""
 
-import multiprocessing
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +12,7 @@ from models.architecture import Architecture
 from models.zoo import ARCHITECTURES, MASK, token_ids, transformer
 from scripts.benchmark.engines import THREADS
 from scripts.benchmark.figures import Figure, report
+from scripts.benchmark.measure import elsewhere
 from scripts.benchmark.workloads import WORKLOADS
 
 TWELVE_LAYERS = transformer(
@@ -28,11 +27,6 @@ TWELVE_LAYERS = transformer(
     hidden_dropout_prob=0.0,
     attention_probs_dropout_prob=0.0,
 )
-
-
-def in_new_process(function: Callable, *arguments: object) -> object:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
 
 
 def resident_mb() -> float:
@@ -59,7 +53,7 @@ def activations_and_seconds(model: Path, recompute: str | None) -> tuple[float, 
 def recomputation() -> Iterator[Figure]:
     model = TWELVE_LAYERS.export()
     (full, fast), (less, slow) = (
-        in_new_process(activations_and_seconds, model, recompute) for recompute in (None, "auto")
+        elsewhere(activations_and_seconds, model, recompute) for recompute in (None, "auto")
     )
     what = f"Activations recomputed ({less:.0f} MB), over kept ({full:.0f} MB)"
     yield Figure(what, less / full, most=0.5)
@@ -83,7 +77,7 @@ def flat() -> Iterator[Figure]:
         ("the large MLP", WORKLOADS["mlp-large"].architecture, 256, False),
         ("a small GPT-2", ARCHITECTURES["gpt2"], 64, True),
     ):
-        ratio = in_new_process(growth, network, network.export(), rows, per_token)
+        ratio = elsewhere(growth, network, network.export(), rows, per_token)
         yield Figure(f"Memory of {name} after 1,000 steps, over that after 100", ratio, most=1.02)
 
 

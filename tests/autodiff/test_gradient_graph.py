@@ -1,3 +1,4 @@
+import gc
 import json
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -231,3 +232,14 @@ def test_high_derivatives_equal_pytorchs(order):
     outputs = session(built.model)(feed)
     for name, result in zip(shapes, results, strict=True):
         assert_allclose(outputs[built.grads[name]], result.detach(), rtol=0, atol=1e-9)
+
+
+@pytest.mark.parametrize("switch", [gc.enable, gc.disable])
+def test_a_failed_build_leaves_the_cycle_collector_as_it_was(switch):
+    switch()
+    try:
+        with pytest.raises(OrtgradError):
+            gradient_graph(b"")
+        assert gc.isenabled() == (switch is gc.enable)
+    finally:
+        gc.enable()
