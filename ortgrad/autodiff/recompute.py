@@ -1,7 +1,7 @@
 """Trading time for memory: the backward pass makes activations again rather than keep them.
 
 This only remaps tensors, so no rule knows of it. It comes after simplification, and the runtime's
-own CommonSubexpressionElimination must be off: either would merge the copies with the originals.
+own optimizers must be off: either would merge the copies with the originals.
 """
 
 import math

@@ -38,7 +38,7 @@ class Session:
     threads: for one operator; by default one per physical core.
     optimize: whether the runtime folds constants and fuses nodes.
     file_order: run nodes in the order written, which decides when activations die.
-    disabled_optimizers: by name. Recomputation needs "CommonSubexpressionElimination" here.
+    disabled_optimizers: those of the runtime to leave out, by name.
     custom_ops: paths of compiled operator libraries.
     profile: record every run until `end_profiling`.
     cuda_graph: bindings whose outputs all have buffers are captured once and then replayed.

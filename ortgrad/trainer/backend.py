@@ -16,7 +16,7 @@ from ortgrad.files import StrPath
 from ortgrad.graph.graph import Graph
 from ortgrad.runtime import CPU, Binding, Buffer, Device, Session, as_buffer, channel_block
 from ortgrad.runtime.device import CPU_PROVIDER
-from ortgrad.trainer.tuning import tuned
+from ortgrad.trainer.tuning import UNDOING_OPTIMIZERS, tuned
 from ortgrad.training.finish import Recomputation, finished
 
 logger = logging.getLogger("ortgrad")
@@ -62,12 +62,15 @@ class Backend:
     ) -> Session:
         """Every graph that a trainer runs comes through here. Unread inputs are dropped."""
         options = {"threads": self.threads, "custom_ops": self.custom_ops, **options}
-        # These would merge recomputed nodes with their originals, and undo `tuned`.
-        disabled = ["CommonSubexpressionElimination"] if recomputation else []
-        disabled += ["GemmTransposeFusion"] if self.target == "cpu" else []
-        tune = tuned if self.target == "cpu" else None
+        if recomputation:
+            # The runtime would merge the copies with their originals. It also runs a node that it
+            # has fused only when no other is ready, which is after all recomputation.
+            options["optimize"] = False
+        tune = None
+        if self.target == "cpu":
+            tune, options["disabled_optimizers"] = tuned, UNDOING_OPTIMIZERS
         model = finished(graph, self.target, recomputation, half=half, tune=tune)
-        return Session(model, self.device, file_order=True, disabled_optimizers=disabled, **options)
+        return Session(model, self.device, file_order=True, **options)
 
     def in_place(self, graph: Graph) -> Session:
         """For a part of the update, in which the runtime finds nothing to fuse or to share out."""

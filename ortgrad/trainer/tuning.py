@@ -8,6 +8,9 @@ import onnx_ir as ir
 from gradient_builders.core import DataType, Node, Tensor, emitting, op, weight
 from gradient_builders.core.node import site
 
+UNDOING_OPTIMIZERS = ("GemmTransposeFusion",)
+"""The runtime's, which a session of such a graph must leave out."""
+
 _MANY_ZEROS = 1 << 20
 _WIDE = 256  # columns
 

@@ -1,5 +1,6 @@
 import copy
 import gc
+import json
 import tracemalloc
 
 import numpy as np
@@ -242,6 +243,19 @@ def test_half_precision_weights_keep_small_updates(tmp_path):
         made.step({"x": np.ones((1, 1))})
     made.export(tmp_path / "out.onnx")
     assert stored(tmp_path / "out.onnx")["w"].tolist() == [np.float16(0.99)]
+
+
+def test_a_layer_is_recomputed_only_when_the_backward_pass_has_come_near():
+    layer = "t{0} = Transpose<perm=[0, 2, 1]>(h{0}) s{0} = MatMul(h{0}, t{0}) h{1} = Tanh(s{0})"
+    layers = " ".join(layer.format(i, i + 1) for i in range(16))
+    model = parse(f"g (float[N, 8, 8] x) => (h16) {{h0 = Mul(x, w) {layers}}}", w=normal(8, 8))
+    made = trainer(model, "mse", recompute="auto", profile=True)
+    made.step({"x": normal(2, 8, 8), "target": normal(2, 8, 8)})
+    events = json.loads(made.end_profiling().trace)
+    kernels = [e["args"]["op_name"] for e in events if e["name"].endswith("_kernel_time")]
+    repeats = [i for i, name in enumerate(kernels) if name == "Tanh"][16:]
+    assert len(repeats) >= 8
+    assert sum("MatMul" in name for name in kernels[repeats[-1] :]) <= 2 * 8  # half the layers'
 
 
 @pytest.mark.parametrize("recompute", ["auto", "relu"])
