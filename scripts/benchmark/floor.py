@@ -3,21 +3,28 @@
 import math
 import timeit
 
+import onnx.parser
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
+from ortgrad.runtime import Session, as_buffer
 from scripts.benchmark.engines import THREADS, Eager
 from scripts.benchmark.workloads import Workload
 
+_PRODUCT = """<ir_version: 10, opset_import: ["" : 21]>
+g (float[n, n] a, float[n, n] b) => (float[n, n] y) { y = MatMul(a, b) }"""
+
 
 def best_rate() -> float:
-    """Floating-point operations per second in a large matrix product."""
+    """Floating-point operations per second in a large matrix product, in the faster library."""
     torch.set_num_threads(THREADS)
     size = 1536
     a, b, product = torch.randn(3, size, size)
-    seconds = timeit.repeat(lambda: torch.mm(a, b, out=product), number=1, repeat=20)
-    return 2 * size**3 / min(seconds)
+    session = Session(onnx.parser.parse_model(_PRODUCT), threads=THREADS)
+    binding = session.bind({"a": a, "b": b}, {"y": as_buffer(product)})
+    calls = (lambda: torch.mm(a, b, out=product), binding.run)
+    return 2 * size**3 / min(min(timeit.repeat(call, number=1, repeat=20)) for call in calls)
 
 
 def count_flops(workload: Workload) -> int:
