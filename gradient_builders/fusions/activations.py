@@ -40,6 +40,15 @@ def gelu(ctx: FusionContext, *_: Tensor) -> Tensor | None:
     return None
 
 
+@fusion("MaxPool")
+def relu_after_pool(ctx: FusionContext, x: Tensor) -> Tensor | None:
+    """The two commute, in their gradients too, and the pool's result is the smaller tensor."""
+    relu = ctx.producer(x, "Relu")
+    if relu is None or len(ctx.outputs) > 1 or set(ctx.attrs["dilations"] or [1]) != {1}:
+        return None  # a dilated window can miss the image, and its maximum is then below 0
+    return op.Relu(op.MaxPool(relu.input(), **ctx.node.attrs))
+
+
 @fusion("Mul")
 def silu(ctx: FusionContext, *_: Tensor) -> tuple[Tensor, ...] | None:
     found = _SILU.match(ctx)

@@ -15,11 +15,11 @@ from typing import Any
 
 import numpy as np
 
-from gradient_builders.core import DataType, Size, Spec, Tensor, constant, dims, op, scan
+from gradient_builders.core import DataType, Size, Spec, Tensor, arange, constant, dims, op, scan
 from gradient_builders.core.dims import Dim
 from gradient_builders.core.node import site
 from gradient_builders.core.ops import emit
-from gradient_builders.core.sizes import larger
+from gradient_builders.core.sizes import larger, product
 from gradient_builders.formulas import pad
 from gradient_builders.windows.window import Window
 
@@ -40,10 +40,8 @@ def fits(x: Tensor, w: Tensor, window: Window, group: int) -> bool:
 
 
 def convolve(x: Tensor, w: Tensor, bias: Tensor | None, window: Window, group: int) -> Tensor:
-    block, (filters, depth, *_) = site().block, w.sizes
-    blocked = _filters_blocked(w)
-    if depth % block == 0:
-        blocked = blocked.reshape([filters * depth // block**2, block, -1, block]).swapaxes(1, 2)
+    block = site().block
+    blocked = _filters_blocked(_blocked(w) if w.size(1) % block == 0 else w)
     source = _blocked(x) if x.size(1) % block == 0 else x
     return _plain(_conv(source, blocked.reshape(w.sizes), window, group, bias))
 
@@ -61,12 +59,14 @@ def input_gradient(
     """A Conv of `dy`, spaced out with zeros to undo the stride, by the filter turned round."""
     block, (filters, depth, *kernel) = site().block, w.sizes
     if group == 1:
-        by_input = _blocked(w).reshape([filters // block, block, depth // block, -1, block])
-        turned, shape = by_input.transpose(2, 0, 3, 1, 4), [depth, filters, *kernel]
+        # Whole blocks move, and Gather copies those on all threads, where Transpose uses one.
+        places = arange(product([filters, depth, *kernel]) // block)
+        places = places.reshape([filters // block, block, depth // block, -1]).transpose(2, 0, 3, 1)
+        turned = op.Gather(_blocked(w).reshape([-1, block]), _reversed(places, 2))
+        turned = turned.reshape([depth, filters, *kernel])
     else:
-        turned = _filters_blocked(w).reshape([1, filters // block, -1, block])
-        shape = w.sizes
-    turned = op.Gather(turned, op.Range(turned.size(2) - 1, -1, -1), axis=2).reshape(shape)
+        turned = _filters_blocked(w).reshape([filters // block, -1, block])
+        turned = _reversed(turned, 1).reshape(w.sizes)
     return _plain(
         _conv(_spaced(_blocked(dy), window.strides), turned, window.reversed(sizes), group)
     )
@@ -90,6 +90,10 @@ def weight_gradient(x: Tensor, dy: Tensor, window: Window, group: int) -> Tensor
     (each,) = scan(body, [], [images, _blocked(dy)])
     dw = _plain(each.sum(0)).swapaxes(0, 1)
     return op.Slice(dw, [0, 0], window.kernel, [2, 3])
+
+
+def _reversed(x: Tensor, axis: int) -> Tensor:
+    return op.Gather(x, op.Range(x.size(axis) - 1, -1, -1), axis=axis)
 
 
 def _spaced(x: Tensor, strides: Sequence[int]) -> Tensor:

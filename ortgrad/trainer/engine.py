@@ -10,13 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from gradient_builders.core import Array
+from gradient_builders.core import Array, dims
 from gradient_builders.errors import OrtgradError
 from ortgrad.runtime import Buffer, Profile
 from ortgrad.trainer.accumulator import Accumulator
 from ortgrad.trainer.backend import Backend, Program
 from ortgrad.trainer.ranks import Ranks
 from ortgrad.trainer.state import Staged, State
+from ortgrad.trainer.tuning import before_reshaping
 from ortgrad.trainer.updater import RowBuffers, Updater
 from ortgrad.training.finish import owner
 from ortgrad.training.precision import LossScale
@@ -151,7 +152,11 @@ class Engine:
         graph, names = (self._step.padded() if padded else self._step).gradient_graph()
         outputs: dict[str, Buffer | None] = dict.fromkeys(graph.outputs)
         outputs |= {names.loss: self.updater.loss, names.weight: self.updater.weight}
-        outputs |= {names.dense[name]: view for name, view in self.updater.gradients.items()}
+        made = {name: before_reshaping(graph.outputs[name]) for name in names.dense.values()}
+        graph = replace(graph, outputs={**graph.outputs, **made})
+        for name, view in self.updater.gradients.items():
+            shape = dims.static(made[names.dense[name]].spec.shape)
+            outputs[names.dense[name]] = view.view(shape) if shape else view
         outputs |= {names.statistics[name]: view for name, view in self._statistics.next.items()}
         self._row_outputs = names.rows
         replays = self.backend.cuda_graph and not padded  # the host reads the number of rows

@@ -1,12 +1,12 @@
-"""Forms that only suit the CPU provider's kernels, for graphs that a trainer runs itself."""
+"""Forms that suit the runtime's kernels, for graphs that a trainer runs itself."""
 
 import math
 
 import numpy as np
 import onnx_ir as ir
 
-from gradient_builders.core import DataType, Node, Tensor, emitting, op, weight
-from gradient_builders.core.node import site
+from gradient_builders.core import DataType, Node, Tensor, dims, emitting, op, weight
+from gradient_builders.core.node import producer, site, source
 
 UNDOING_OPTIMIZERS = ("GemmTransposeFusion",)
 """The runtime's, which a session of such a graph must leave out."""
@@ -16,11 +16,18 @@ _WIDE = 256  # columns
 
 
 def tuned(node: Node, _original: Node) -> list[Tensor] | None:
+    """For the CPU."""
     if node.operator == "Expand":
         return _unwritten_zeros(node)
     if node.operator == "Gemm" and node.attr("transA") and site().body is None:
         return _transposed_once(node)
     return None
+
+
+def before_reshaping(y: Tensor) -> Tensor:
+    """The same numbers in the shape in which they are made. To reshape an output is to copy it."""
+    node = producer(source(y), "Reshape", "Squeeze", "Unsqueeze")
+    return node.input() if node and dims.static(node.input().spec.shape) else y
 
 
 def _unwritten_zeros(node: Node) -> list[Tensor] | None:

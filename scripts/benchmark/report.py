@@ -90,7 +90,8 @@ def draw(run: dict[str, Results], path: Path) -> None:
         drawn = axes.barh(
             rows, list(ratios.values()), height, color=_COLOURS[engine], label=TITLES[engine]
         )
-        axes.bar_label(drawn, fmt="%.2f×", padding=3, fontsize=8)
+        over_the_line = {"facecolor": "white", "linewidth": 0, "pad": 0.5}
+        axes.bar_label(drawn, fmt="%.2f×", padding=3, fontsize=8, bbox=over_the_line)
     axes.axvline(1, color="black", linewidth=0.8, linestyle="--", zorder=0)
     axes.set_yticks(range(len(run)), [WORKLOADS[workload].title for workload in run])
     axes.set_xlabel("Speed of a training step (eager PyTorch is 1; longer is faster)")

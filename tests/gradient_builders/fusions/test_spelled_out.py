@@ -74,3 +74,13 @@ class TestALearnedExponentThatStartsWhole:
     def test_it_learns_from_a_loss_that_holds_a_gradient(self):
         with ortgrad.Trainer(self.model, lambda y, x: ortgrad.grad(y, x).sum()) as trainer:
             assert_close(trainer.gradients({"x": self.x})["w"], self.mixed_derivative, 1e-6)
+
+
+@pytest.mark.parametrize(("wrt", "first"), [("x", "MaxPool"), (["x", "r"], "Relu")])
+def test_a_relu_moves_behind_a_pool_unless_it_is_asked_for(wrt, first):
+    model = parse(layers.RELU_AND_POOL.replace("()", "(float[1, 1, 6] x)", 1))
+    built = ortgrad.gradient_graph(model, wrt=wrt)
+    assert next(n.op_type for n in built.model.graph.node if n.input[:1] == ["x"]) == first
+    x = np.array([[[-1, 0, -2, 3, 3, 5]]], np.float32)
+    found = gradients(built, {"x": x}, y=np.array([[[1, 2, 3, 4]]], np.float32))
+    assert found["x"].ravel().tolist() == [0, 0, 0, 3, 0, 4]

@@ -34,7 +34,11 @@ def mask_with_a_dead_row():
     return np.array([[0, -np.inf, 1], [-np.inf] * 3, [0.5, 0, 0]], np.float32)
 
 
+RELU_AND_POOL = """g () => (float[?, ?, ?] y) {
+    r = Relu(x)  y = MaxPool<kernel_shape = [2], strides = [2], pads = [1, 1]>(r) }"""
+
 SAMPLES = [
+    Sample.text("relu-and-pool", RELU_AND_POOL, x=floats(2, 3, 6)),
     layer("spelled-gelu", GELU),
     layer("spelled-gelu", GELU.replace("root2", "two")),
     layer("spelled-gelu", TANH_GELU),
