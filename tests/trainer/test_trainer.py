@@ -324,3 +324,13 @@ def test_a_loss_can_hold_a_gradient_and_need_no_target():
     made, batch = trainer(model, slope_of_three, optim.SGD(0.25)), {"x": np.ones((2, 1))}
     assert made.step(batch) == 4
     assert made.evaluate(batch) == {"loss": 1}
+
+
+def test_gradients_that_are_one_input_in_other_shapes():
+    text = """g (float[6] x) => (float y) {
+        flat = Constant<value_ints = [6]>()  p = Reshape(a, flat)  q = Reshape(b, flat)
+        s = Add(p, q)  m = Mul(s, x)  y = ReduceSum<keepdims = 0>(m) }"""
+    x, made = normal(6), trainer(parse(text, a=normal(2, 3), b=normal(3, 2)), "y", train="?")
+    for _ in range(2):
+        x = x + 1
+        assert_same(made.gradients({"x": x}), {"a": x.reshape(2, 3), "b": x.reshape(3, 2)})
