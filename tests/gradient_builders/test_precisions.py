@@ -41,6 +41,7 @@ def converted(arrays, source, target):
     return {name: x.astype(target) if x.dtype == source else x for name, x in arrays.items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SAMPLES)
 def test_float64_matches_finite_differences(name, device):
     model, feed = SAMPLES[name].model(True, np.float64), SAMPLES[name].feed(np.float64)
@@ -52,6 +53,7 @@ def test_float64_matches_finite_differences(name, device):
             assert_close(actual, finite_differences(forward, feed, seeds, x), tolerance, x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SAMPLES)
 def test_float16_matches_float32(name, device):
     """Half precision is too coarse for finite differences, which vouch for the float32 graph."""

@@ -51,6 +51,7 @@ def for_each_target(name):
     return [ortgrad.gradient_graph(model, wrt=wrt, target=target) for target in ("cpu", "cuda")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SAMPLES)
 def test_rules_emit_only_operators_that_have_rules(name):
     own = operators(SAMPLES[name].model().graph)
@@ -63,6 +64,7 @@ def operators(graph):
     return {(node.domain, node.op_type) for node in graph.node}.union(*map(operators, subgraphs))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SAMPLES)
 def test_the_forms_chosen_for_cuda_give_the_same_gradients(name):
     """They are ordinary graphs, so the CPU can run them."""
