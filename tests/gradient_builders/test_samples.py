@@ -33,7 +33,12 @@ def declare_output_ranks(models, results):
             output.type.CopyFrom(onnx.helper.make_tensor_type_proto(kind, [None] * y.ndim))
 
 
-@pytest.mark.parametrize("name", SAMPLES)
+def with_later_rows_slow(names):
+    """The quick subset has the first row of each operator."""
+    return [pytest.param(n, marks=() if n.endswith("-0") else pytest.mark.slow) for n in names]
+
+
+@pytest.mark.parametrize("name", with_later_rows_slow(SAMPLES))
 def test_sample(name, device):
     sample = SAMPLES[name]
     models = [sample.model(), sample.model(dynamic=True)]

@@ -30,6 +30,7 @@ def taken_and_given_back():
     return peak - start, peak - resident()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not STATM.exists(), reason="reads resident memory as Linux reports it")
 def test_sessions_share_one_peak_and_give_it_back():
     # In this process, other tests' sessions have grown the arena and may still hold parts of it.
