@@ -86,9 +86,10 @@ class Backend:
     def pool(self) -> ThreadPoolExecutor:
         return ThreadPoolExecutor(self.workers, thread_name_prefix="ortgrad-update")
 
-    def shares_out(self, size: int) -> bool:
-        """Whether a sweep over so many elements would wake the pool."""
-        return self.workers > 1 and size > _CHUNK[self.target] * (2 * _CHUNKS_PER_THREAD - 1)
+    def helpers(self, size: int, chunk: int | None = None) -> int:
+        """How many of the pool's threads a sweep over so many elements wakes."""
+        chunks = len(range(0, size, chunk or _CHUNK[self.target]))
+        return max(min(self.workers, chunks // _CHUNKS_PER_THREAD) - 1, 0)
 
     def close(self) -> None:
         self.pool.shutdown()
@@ -175,10 +176,10 @@ class Sweep:
             parts = {b: part(b, start) for b in {*inputs.values(), *outputs.values()}}
             read, written = ({n: parts[b] for n, b in side.items()} for side in (inputs, outputs))
             self._bindings.append(session.bind(read, written))
-        self._helpers = min(backend.workers, len(self._bindings) // _CHUNKS_PER_THREAD) - 1
+        self._helpers = backend.helpers(size, length)
 
     def run(self) -> None:
-        if self._helpers < 1:
+        if not self._helpers:
             return _drain(self._bindings)
         queue = iter(self._bindings)
         helpers = [self._backend.pool.submit(_drain, queue) for _ in range(self._helpers)]

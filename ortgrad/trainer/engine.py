@@ -162,7 +162,7 @@ class Engine:
         replays = self.backend.cuda_graph and not padded  # the host reads the number of rows
         # Waking a thread takes as long as a small model's products do.
         size = sum(math.prod(self._task.shapes[name]) for name in self._task.parameters)
-        spins = self.backend.target == "cpu" and not self.backend.shares_out(size)
+        spins = self.backend.target == "cpu" and not self.backend.helpers(size)
         session = self.backend.session(
             graph,
             self._step.recomputation(names),

@@ -36,7 +36,7 @@ def _unwritten_zeros(node: Node) -> list[Tensor] | None:
     Pages that are never written take no memory, and the session reads a weight where it lies.
     """
     fill, y = node.input().value, node.outputs[0]
-    sizes = [n if isinstance(n, int) else 0 for n in y.spec.shape or ()]
+    sizes = dims.static(y.spec.shape) or ()
     if fill is None or fill.any() or math.prod(sizes) < _MANY_ZEROS:
         return None
     return [weight("zeros", ir.Tensor(np.zeros(sizes, y.dtype.numpy())))]
@@ -45,8 +45,7 @@ def _unwritten_zeros(node: Node) -> list[Tensor] | None:
 def _transposed_once(node: Node) -> list[Tensor] | None:
     """Gemm transposes its first factor again for every 128 columns of the result."""
     y = node.outputs[0]
-    sizes = [n if isinstance(n, int) else 0 for n in y.spec.shape or [0]]
-    if y.dtype != DataType.FLOAT or min(sizes) < _WIDE:
+    if y.dtype != DataType.FLOAT or min(dims.static(y.spec.shape) or [0]) < _WIDE:
         return None
     with emitting(name=node.name.rpartition("/")[0] or node.name, internal=True):
         turned = op.Transpose(node.input(), perm=[1, 0])
