@@ -63,6 +63,26 @@ def resnet(widths: Sequence[int], depth: int, classes: int, folded: bool = False
     return pooled_classifier(layers, width, classes, folded)
 
 
+def resnet50(classes: int) -> nn.Module:
+    """Bottleneck blocks, with the stride in the 3×3 convolution."""
+    width = 64
+    layers = [conv_norm(3, width, 7, 2), nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1)]
+    for inner, blocks, first_stride in ((64, 3, 1), (128, 4, 2), (256, 6, 2), (512, 3, 2)):
+        for stride in [first_stride] + [1] * (blocks - 1):
+            outputs = 4 * inner
+            body = nn.Sequential(
+                conv_norm(width, inner, 1),
+                nn.ReLU(inplace=True),
+                conv_norm(inner, inner, 3, stride),
+                nn.ReLU(inplace=True),
+                conv_norm(inner, outputs, 1),
+            )
+            shortcut = None if outputs == width else conv_norm(width, outputs, 1, stride)
+            layers += [Residual(body, shortcut), nn.ReLU(inplace=True)]
+            width = outputs
+    return pooled_classifier(layers, width, classes, folded=False)
+
+
 def mobilenet_v2(
     stem: int, stages: Sequence[Sequence[int]], features: int, classes: int, folded: bool = False
 ) -> nn.Module:
