@@ -1,24 +1,28 @@
-"""What was released stays: public_names.txt lists it.
+"""What was released stays: interface.txt lists the names, their arguments and the flags.
 
-After adding to the interface, list that too: python -m tests.test_public_names
+After adding to the interface, list that too: python -m tests.released.test_interface
 """
 
 import ast
+import enum
 import importlib
 import inspect
 import re
 from pathlib import Path
 
 import pytest
+import typer
 
 import ortgrad
+from ortgrad.cli import app
 
-ROOT = Path(__file__).parents[1]
-LIST = Path(__file__).with_name("public_names.txt")
+ROOT = Path(__file__).parents[2]
+LIST = Path(__file__).with_name("interface.txt")
 MODULES = ["ortgrad", *(f"ortgrad.{name}" for name in ("callbacks", "losses", "optim", "torch"))]
 # Their constructors are private.
 ONLY_NAMED = {"Arrays", "Backward", "Context", "Optimizer", "Tensor", "op"}
 WITH_MEMBERS = {"Callback", "Function", "GradientGraph", "OnnxModule", "Trainer"}
+COMPAT = ["api", "artifacts", "onnxblock", "onnxblock.blocks", "onnxblock.loss", "onnxblock.optim"]
 
 pytestmark = pytest.mark.slow  # ortgrad.torch imports PyTorch
 
@@ -32,7 +36,16 @@ def arguments(function):
     return " ".join([*positional, *(["*", *keywords] if keywords else [])])
 
 
-def interface():
+def members(path, owner):
+    names = (name for name in dir(owner) if not name.startswith("_"))
+    found = {name: inspect.getattr_static(owner, name) for name in names}
+    return {
+        f"{path}.{name}": arguments(getattr(owner, name)) if inspect.isroutine(x) else ""
+        for name, x in found.items()
+    }
+
+
+def python_names():
     found = {}
     for module in map(importlib.import_module, MODULES):
         for name in module.__all__:
@@ -45,6 +58,33 @@ def interface():
                     if not member.startswith("_"):
                         found[f"{path}.{member}"] = arguments(method) if callable(method) else ""
     return found
+
+
+def compat_names():
+    """Those that the migration guide lists."""
+    found, guide = {}, re.findall(r"`(\w+)`", (ROOT / "docs" / "migration.md").read_text())
+    for module in (importlib.import_module(f"ortgrad.compat.{name}") for name in COMPAT):
+        for name, value in vars(module).items():
+            is_own = getattr(value, "__module__", "").startswith(module.__name__)
+            if is_own and name in guide:
+                path = f"{module.__name__}.{name}"
+                is_enum = isinstance(value, enum.EnumType)
+                found[path] = " ".join(value.__members__) if is_enum else arguments(value)
+                found |= members(path, value) if inspect.isclass(value) and not is_enum else {}
+    return found
+
+
+def commands():
+    found = {}
+    for name, command in typer.main.get_command(app).commands.items():
+        words = [word for p in command.params for word in (*p.opts, *p.secondary_opts)]
+        flags = [word for word in words if word.startswith("-")]
+        found[f"ortgrad {name}"] = " ".join([*(w for w in words if w not in flags), "*", *flags])
+    return found
+
+
+def interface():
+    return python_names() | compat_names() | commands()
 
 
 def released():

@@ -1,0 +1,93 @@
+"""Short runs whose files a release writes, so that every later one can be shown to read them.
+
+It uses public names only. To pin a release, put its checkout first on the path:
+
+    PYTHONPATH=CHECKOUT python tests/released/runs.py tests/released/COMMIT
+"""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+import ortgrad
+from ortgrad import optim
+
+MODEL = """<ir_version: 10, opset_import: ["" : 21]>
+g (int64[N, 2] ids, float[N, 3] x) => (float[N, 2] logits) {
+    rows = Gather(table, ids)
+    flat = Flatten(rows)
+    mixed = MatMul(x, w1)
+    h = Add(flat, mixed)
+    n, m, v = BatchNormalization<training_mode=1>(h, scale, shift, mean, variance)
+    ratio = Constant<value_float=0.25>()
+    on = Constant<value=bool {1}>()
+    kept = Dropout(n, ratio, on)
+    hidden = Tanh(kept)
+    logits = Gemm<transB=1>(hidden, w2, b2)
+}"""
+SHAPES = {"table": (5, 2), "w1": (3, 4), "w2": (2, 4), "b2": (2,)}
+SHAPES |= dict.fromkeys(["scale", "shift", "mean", "variance"], (4,))
+
+OPTIMIZERS = {
+    "sgd": optim.SGD(0.1, momentum=0.9, groups={"b2": optim.Adam(0.01)}),
+    "adam": optim.Adam(0.01, amsgrad=True),
+    "adamw": optim.AdamW(0.01, schedule=optim.Schedule("cosine", 1, 6), clip_norm=0.5),
+    "sparse_adam": optim.SparseAdam(0.01),
+    "rmsprop": optim.RMSprop(momentum=0.5, centered=True),
+    "adagrad": optim.Adagrad(lr_decay=0.1),
+    "lion": optim.Lion(0.01),
+}
+ADAPTER = {"lora": ortgrad.LoRA(2, 4), "head": ortgrad.Head(3)}
+FIT = {"epochs": 3, "batch_size": 4, "validation": 0.25, "keep_best": True}
+
+_row = np.arange(16)
+DATA = {
+    "ids": np.stack([_row % 5, _row * 3 % 4], axis=1).astype(np.int64),
+    "x": np.sin(np.arange(48, dtype=np.float32)).reshape(16, 3),
+    "target": (_row % 3 % 2).astype(np.int64),
+}
+
+
+def model():
+    made = onnx.parser.parse_model(MODEL)
+    for salt, (name, shape) in enumerate(SHAPES.items()):
+        values = np.cos(salt + np.arange(np.prod(shape))) / 2 + (name in ("scale", "variance"))
+        array = values.reshape(shape).astype(np.float32)
+        made.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
+    return made
+
+
+def trainer(optimizer="adamw", **options):
+    return ortgrad.Trainer(model(), optimizer=optimizer, device="cpu", threads=1, **options)
+
+
+def stepped(made, count):
+    for _ in range(count):
+        made.step(DATA)
+    return made
+
+
+def long_run():
+    """It has every kind of state: moments, a loss scale, pending gradients and a best epoch."""
+    optimizer = optim.AdamW(0.01, schedule=optim.Schedule("linear"))
+    return trainer(optimizer, accumulate=2, precision="fp16", freeze="shift", random_seed=7)
+
+
+class CutShort(ortgrad.callbacks.Callback):
+    def on_step(self, trainer, report):
+        return report.batches == 4
+
+
+def write(folder):
+    for name, optimizer in OPTIMIZERS.items():
+        stepped(trainer(optimizer), 2).save_checkpoint(folder / f"{name}.safetensors")
+    checkpoint = folder / "cut_short.safetensors"
+    long_run().fit(DATA, **FIT, checkpoint=checkpoint, callbacks=[CutShort()])
+    stepped(trainer(**ADAPTER), 2).export_adapter(folder / "adapter.safetensors")
+    ortgrad.convert(model(), folder / "step", optimizer=OPTIMIZERS["adamw"])
+
+
+if __name__ == "__main__":
+    write(Path(sys.argv[1]))
