@@ -2,10 +2,10 @@
 
 Builds libraries that let the real CUDA provider of this Python's onnxruntime-gpu load with no GPU.
 With FOLDER on LD_LIBRARY_PATH, placement, fusions, copies and allocations are real. Kernels do
-nothing, so values and times are not. Conv, ConvTranspose and NonZero are placed but cannot run,
-and recurrent layers may fail to load.
+nothing, so values and times are not. There are two devices. A call fails where the driver's would:
+on a bad grid, on another device's stream, and on what a capture forbids or would leave out.
 
-Needs Linux, cc, nm, and the headers of CUDA 13 in $CUDA_HOME/include (default /usr/local/cuda).
+Needs Linux, cc, binutils, and the headers of the wheel's CUDA in $CUDA_HOME/include.
 """
 
 import importlib.util
@@ -19,7 +19,15 @@ import tempfile
 from collections import defaultdict
 from pathlib import Path
 
-DEVICE = Path(__file__).with_name("device.c")
+CORE = "libstand-ins.so"
+SOURCES = sorted(Path(__file__).parent.glob("*.c"))
+COMPUTES = (
+    r"cublas(?!Lt)\w*([gG]emm|geam|copy|scal)\w*|cudnn(\w+Forward\w*|\w+Execute|(Add|Reduce)Tensor)"
+)
+DECLARATIONS = """
+int new_handle(void **), library_call(const char *, void *);
+const char *error_text(void);
+"""
 
 
 def find_provider() -> Path:
@@ -38,14 +46,19 @@ def find_headers() -> Path:
     return headers
 
 
+def output(*command: str | Path) -> str:
+    return subprocess.check_output(command, text=True)
+
+
 def functions_by_library(provider: Path) -> dict[str, set[str]]:
-    """What the providers call, and ortgrad's own question to the driver."""
-    wanted = defaultdict(set, {"libcuda.so.1": {"cuDeviceGetCount"}})
-    wanted |= {"libcurand.so.10": set(), "libnvonnxparser.so.10": set()}  # linked, not called
+    """What the providers link with, and what they call in each."""
+    wanted = defaultdict(set, {"libcuda.so.1": set()})
     # Listing the kernels loads every provider, so TensorRT's must load too.
     tensorrt = provider.with_name("libonnxruntime_providers_tensorrt.so")
     for file, unversioned in ((provider, "libcuda.so.1"), (tensorrt, "libnvinfer.so.10")):
-        imports = subprocess.check_output(["nm", "--dynamic", "--undefined-only", file], text=True)
+        for library in re.findall(r"NEEDED +(lib(?:cu|nv)\S+)", output("objdump", "-p", file)):
+            wanted.setdefault(library, set())
+        imports = output("nm", "--dynamic", "--undefined-only", file)
         for name, library in re.findall(r" U ((?:_*cu|create|get[A-Z])\w+)(?:@(\S+))?", imports):
             wanted[library or unversioned].add(name)
     # cuDNN is opened later and searched by name, so its functions appear only as strings.
@@ -55,11 +68,13 @@ def functions_by_library(provider: Path) -> dict[str, set[str]]:
 
 
 def default_definition(name: str) -> str:
-    """Weak, so that a definition in device.c wins."""
+    """Weak, so that a definition in the C files wins."""
     if re.fullmatch(r"cu[a-z]\w*(Error|Status)(String|Name)", name):
         definition = f"const char *{name}(void) {{ return error_text(); }}"
     elif "Create" in name:
         definition = f"int {name}(void **handle) {{ return new_handle(handle); }}"
+    elif re.fullmatch(COMPUTES, name) and not re.match("cudnn(Get|Find)", name):
+        definition = f'int {name}(void *handle) {{ return library_call("{name}", handle); }}'
     else:
         definition = f"int {name}(void) {{ return 0; }}"
     return f"__attribute__((weak)) {definition}\n"
@@ -67,20 +82,25 @@ def default_definition(name: str) -> str:
 
 def build(folder: Path) -> None:
     provider, headers = find_provider(), find_headers()
-    for tool in ("cc", "nm"):
+    for tool in ("cc", "nm", "objdump"):
         if not shutil.which(tool):
             sys.exit(f"The stand-ins need {tool}: install a C compiler and binutils.")
     folder.mkdir(parents=True, exist_ok=True)
+    libraries = functions_by_library(provider)
     with tempfile.TemporaryDirectory() as scratch:
-        device, defaults, exports = (Path(scratch, n) for n in ("device.o", "rest.c", "exports"))
-        subprocess.run(["cc", "-c", "-fPIC", f"-I{headers}", DEVICE, "-o", device], check=True)
-        for library, names in functions_by_library(provider).items():
-            declarations = "int new_handle(void **); const char *error_text(void);\n"
-            defaults.write_text(declarations + "".join(map(default_definition, sorted(names))))
-            public = "global: " + "".join(f"{name}; " for name in names) if names else ""
-            exports.write_text(f"{library} {{ {public} local: *; }};")
-            link = ["-shared", "-fPIC", f"-Wl,-soname,{library},--version-script,{exports}"]
-            subprocess.run(["cc", *link, device, defaults, "-o", folder / library], check=True)
+        defaults, version = Path(scratch, "defaults.c"), Path(scratch, "version")
+        names = sorted(set().union(*libraries.values()))
+        defaults.write_text(DECLARATIONS + "".join(map(default_definition, names)))
+        # All code is in one library, since it shares its state. The others only lead to it.
+        link(folder / CORE, f"-I{headers}", "-pthread", "-Wl,-Bsymbolic", *SOURCES, defaults)
+        for library in libraries:
+            version.write_text(f"{library} {{}};")
+            options = f"-Wl,--version-script,{version},-rpath,$ORIGIN,--no-as-needed"
+            link(folder / library, options, folder / CORE)
+
+
+def link(library: Path, *arguments: str | Path) -> None:
+    output("cc", "-shared", "-fPIC", f"-Wl,-soname,{library.name}", *arguments, "-o", library)
 
 
 if __name__ == "__main__":

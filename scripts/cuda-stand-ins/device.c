@@ -1,53 +1,72 @@
-// A pretend GPU: its memory is the host's, and its kernels do nothing.
-// These are the calls whose results ONNX Runtime reads. build.py makes all others report success.
-#include <cuda_runtime_api.h>
+// The devices, the trace, errors, and kernel launches.
 #include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 
-enum { MAJOR = 8, MULTIPROCESSORS = 108, WARP = 32, BLOCK = 1024, SHARED_BYTES = 48 << 10 };
-static const size_t MEMORY = 16UL << 30;
-static enum cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
+#include "pretend.h"
 
-// Appends "event bytes" to the file that CUDA_STAND_INS_TRACE names at this moment.
-static cudaError_t record(const char *event, size_t bytes) {
+enum { MAJOR = 8, MULTIPROCESSORS = 108, WARP = 32, SHARED_BYTES = 48 << 10 };
+
+_Thread_local int current_device;
+
+// Appends a line to the file that CUDA_STAND_INS_TRACE names at this moment.
+cudaError_t record(const char *kind, const char *name, size_t bytes, int device,
+                   cudaStream_t stream) {
   const char *path = getenv("CUDA_STAND_INS_TRACE");
   FILE *file = path ? fopen(path, "a") : NULL;
   if (file) {
-    fprintf(file, "%s %zu\n", event, bytes);
+    fprintf(file, "%s %zu %d %zu %.300s\n", kind, bytes, device, (size_t)stream, name);
     fclose(file);
   }
   return cudaSuccess;
 }
 
-// Returns success, after storing a result.
-#define GIVE(target, value) return *(target) = (value), cudaSuccess
+// Errors. The runtime ignores some, so they are also printed and counted.
 
-// For build.py's constructors of streams, events, handles and descriptors, which need only differ.
-int new_handle(void **handle) { GIVE(handle, malloc(1)); }
-const char *error_text(void) { return "an error of the CUDA stand-ins"; }
+int stand_in_faults;
+static _Thread_local cudaError_t last_error;
+static _Thread_local char last_reason[300] = "an error of the CUDA stand-ins";
 
-// The device.
+cudaError_t fail(cudaError_t error, const char *name, const char *reason) {
+  snprintf(last_reason, sizeof last_reason, "%.150s %s", name, reason);
+  fprintf(stderr, "CUDA stand-ins: %s\n", last_reason);
+  record("fault", last_reason, 0, current_device, NULL);
+  stand_in_faults++;
+  return last_error = error;
+}
+
+const char *error_text(void) { return last_reason; }
+cudaError_t cudaPeekAtLastError(void) { return last_error; }
+cudaError_t cudaGetLastError(void) {
+  cudaError_t error = last_error;
+  last_error = cudaSuccess;
+  return error;
+}
+
+// The devices.
 
 int cuInit(unsigned flags) { return 0; }
-int cuDeviceGetCount(int *count) { GIVE(count, 1); }
-cudaError_t cudaGetDeviceCount(int *count) { GIVE(count, 1); }
-cudaError_t cudaGetDevice(int *index) { GIVE(index, 0); }
+int cuDeviceGetCount(int *count) { GIVE(count, DEVICES); }
+cudaError_t cudaGetDeviceCount(int *count) { GIVE(count, DEVICES); }
+cudaError_t cudaGetDevice(int *index) { GIVE(index, current_device); }
 cudaError_t cudaRuntimeGetVersion(int *version) { GIVE(version, CUDART_VERSION); }
 cudaError_t cudaDriverGetVersion(int *version) { GIVE(version, CUDART_VERSION); }
-cudaError_t cudaMemGetInfo(size_t *unused, size_t *total) { GIVE(unused, *total = MEMORY); }
+
+cudaError_t cudaSetDevice(int index) {
+  if (index < 0 || index >= DEVICES) return fail(cudaErrorInvalidDevice, __func__, "of no device");
+  current_device = index;
+  return record("set_device", __func__, 0, index, NULL);  // which makes a context there
+}
 
 cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *properties, int index) {
   struct cudaDeviceProp pretended = {
       .name = "No GPU",
       .major = MAJOR,
-      .totalGlobalMem = MEMORY,
+      .totalGlobalMem = DEVICE_BYTES,
       .multiProcessorCount = MULTIPROCESSORS,
       .warpSize = WARP,
-      .maxThreadsPerBlock = BLOCK,
-      .maxThreadsPerMultiProcessor = 2 * BLOCK,
-      .maxThreadsDim = {BLOCK, BLOCK, 64},
-      .maxGridSize = {0x7fffffff, 0xffff, 0xffff},
+      .maxThreadsPerBlock = MOST_THREADS,
+      .maxThreadsPerMultiProcessor = 2 * MOST_THREADS,
+      .maxThreadsDim = {MOST_THREADS, MOST_THREADS, 64},
+      .maxGridSize = {0x7fffffff, MOST_BLOCKS_YZ, MOST_BLOCKS_YZ},
       .regsPerBlock = 1 << 16,
       .sharedMemPerBlock = SHARED_BYTES,
       .sharedMemPerBlockOptin = 3 * SHARED_BYTES,
@@ -62,99 +81,64 @@ cudaError_t cudaDeviceGetAttribute(int *value, enum cudaDeviceAttr attribute, in
     case cudaDevAttrComputeCapabilityMinor: GIVE(value, 0);
     case cudaDevAttrMultiProcessorCount: GIVE(value, MULTIPROCESSORS);
     case cudaDevAttrWarpSize: GIVE(value, WARP);
-    default: GIVE(value, BLOCK);
+    case cudaDevAttrMaxGridDimX: GIVE(value, 0x7fffffff);
+    case cudaDevAttrMaxSharedMemoryPerBlock: GIVE(value, SHARED_BYTES);
+    default: GIVE(value, MOST_THREADS);
   }
 }
 
-// Memory. It starts as zeros, so that results which no kernel wrote are the same on every run.
+// Kernels. The compiler's own entry points have no public header.
 
-static cudaError_t allocate(const char *event, void **memory, size_t bytes) {
-  enum { ALIGNMENT = 256 };
-  char *block = calloc(bytes + ALIGNMENT, 1);
-  if (!block) return cudaErrorMemoryAllocation;
-  *memory = block + ALIGNMENT - (size_t)block % ALIGNMENT;
-  ((void **)*memory)[-1] = block;
-  return record(event, bytes);
-}
+enum { MOST_KERNELS = 1 << 17 };
+static struct kernel { const void *function; const char *name; } kernels[MOST_KERNELS];
+static _Thread_local cudaLaunchConfig_t pushed;
 
-cudaError_t cudaMalloc(void **memory, size_t bytes) { return allocate("allocate", memory, bytes); }
-cudaError_t cudaMallocHost(void **memory, size_t bytes) { return allocate("pin", memory, bytes); }
-cudaError_t cudaHostAlloc(void **memory, size_t bytes, unsigned flags) {
-  return cudaMallocHost(memory, bytes);
+static struct kernel *find_kernel(const void *function) {
+  size_t i = (size_t)function / 16 % MOST_KERNELS;
+  while (kernels[i].function && kernels[i].function != function) i = (i + 1) % MOST_KERNELS;
+  return &kernels[i];
 }
-
-cudaError_t cudaFree(void *memory) {
-  if (memory) free(((void **)memory)[-1]);
-  return cudaSuccess;
-}
-cudaError_t cudaFreeHost(void *memory) { return cudaFree(memory); }
-
-cudaError_t cudaMemcpy(void *to, const void *from, size_t bytes, enum cudaMemcpyKind kind) {
-  memmove(to, from, bytes);
-  switch (kind) {
-    case cudaMemcpyHostToDevice: return record("upload", bytes);
-    case cudaMemcpyDeviceToHost: return record("download", bytes);
-    case cudaMemcpyDeviceToDevice: return record("copy", bytes);
-    default: return record("other_copy", bytes);
-  }
-}
-cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, enum cudaMemcpyKind kind,
-                            cudaStream_t stream) {
-  return cudaMemcpy(to, from, bytes, kind);
-}
-
-cudaError_t cudaMemset(void *memory, int byte, size_t bytes) {
-  memset(memory, byte, bytes);
-  return cudaSuccess;
-}
-cudaError_t cudaMemsetAsync(void *memory, int byte, size_t bytes, cudaStream_t stream) {
-  return cudaMemset(memory, byte, bytes);
-}
-
-// Kernels. The compiler's own entry points have no public header; their arguments are not read.
 
 void *__cudaRegisterFatBinary(void) { return calloc(1, sizeof(void *)); }
+void __cudaRegisterFunction(void *binary, const void *function, char *unused, const char *name) {
+  *find_kernel(function) = (struct kernel){function, name};
+}
 int __cudaGetKernel(const void **kernel, const void *function) { GIVE(kernel, function); }
-int __cudaLaunchKernel(void) { return record("launch", 0); }
+
+int __cudaPushCallConfiguration(dim3 grid, dim3 block, size_t shared, cudaStream_t stream) {
+  GIVE(&pushed, ((cudaLaunchConfig_t){grid, block, shared, stream}));
+}
+int __cudaPopCallConfiguration(dim3 *grid, dim3 *block, size_t *shared, cudaStream_t *stream) {
+  *grid = pushed.gridDim, *block = pushed.blockDim, *shared = pushed.dynamicSmemBytes;
+  GIVE(stream, pushed.stream);
+}
+
+static bool within(dim3 size, unsigned x, unsigned y, unsigned z) {
+  return size.x && size.y && size.z && size.x <= x && size.y <= y && size.z <= z;
+}
+
 cudaError_t cudaLaunchKernel(const void *function, dim3 grid, dim3 block, void **arguments,
                              size_t shared, cudaStream_t stream) {
-  return record("launch", 0);
+  const char *name = find_kernel(function)->name ?: "a kernel";
+  if (!within(grid, 0x7fffffff, MOST_BLOCKS_YZ, MOST_BLOCKS_YZ) ||
+      !within(block, MOST_THREADS, MOST_THREADS, 64) ||
+      block.x * block.y * block.z > MOST_THREADS || shared > 3 * SHARED_BYTES) {
+    char reason[140];
+    snprintf(reason, sizeof reason, "has a bad grid: %ux%ux%u blocks of %ux%ux%u, sharing %zu bytes",
+             grid.x, grid.y, grid.z, block.x, block.y, block.z, shared);
+    return fail(cudaErrorInvalidConfiguration, name, reason);
+  }
+  return launch("launch", name, stream);
 }
+__typeof__(cudaLaunchKernel) __cudaLaunchKernel __attribute__((alias("cudaLaunchKernel")));
+__typeof__(cudaLaunchKernel) cudaLaunchCooperativeKernel __attribute__((alias("cudaLaunchKernel")));
+
+cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t *how, const void *function, void **args) {
+  return cudaLaunchKernel(function, how->gridDim, how->blockDim, args, how->dynamicSmemBytes,
+                          how->stream);
+}
+
 cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(
     int *blocks, const void *function, int threads, size_t shared, unsigned flags) {
   GIVE(blocks, 1);
-}
-
-// CUDA graphs.
-
-cudaError_t cudaStreamBeginCapture(cudaStream_t stream, enum cudaStreamCaptureMode mode) {
-  capture = cudaStreamCaptureStatusActive;
-  return record("capture", 0);
-}
-cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t *graph) {
-  capture = cudaStreamCaptureStatusNone;
-  return new_handle((void **)graph);
-}
-cudaError_t cudaStreamIsCapturing(cudaStream_t stream, enum cudaStreamCaptureStatus *status) {
-  GIVE(status, capture);
-}
-cudaError_t cudaGraphInstantiate(cudaGraphExec_t *ready, cudaGraph_t graph,
-                                 unsigned long long flags) {
-  return new_handle((void **)ready);
-}
-cudaError_t cudaGraphLaunch(cudaGraphExec_t ready, cudaStream_t stream) {
-  return record("replay", 0);
-}
-
-// TensorRT and cuDNN, whose headers are not needed for so little.
-
-int getInferLibVersion(void) { return 101400; }
-size_t cudnnGetVersion(void) { return 92400; }
-size_t cudnnGetCudartVersion(void) { return CUDART_VERSION; }
-int cudnnBackendCreateDescriptor(int type, void **descriptor) { return new_handle(descriptor); }
-int cudnnGetReductionWorkspaceSize(void *handle, void *op, void *x, void *y, size_t *bytes) {
-  GIVE(bytes, 0);
-}
-int cudnnGetReductionIndicesSize(void *handle, void *op, void *x, void *y, size_t *bytes) {
-  GIVE(bytes, 0);
 }

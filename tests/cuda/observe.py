@@ -4,6 +4,7 @@ python -m tests.cuda.observe placement MODEL...     exits with 1 if any has a Me
 python -m tests.cuda.observe kernels [OPERATOR...]  the CUDA kernels of opset 21, with types
 """
 
+import ctypes
 import os
 import sys
 import tempfile
@@ -11,6 +12,7 @@ from collections import Counter, defaultdict
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 from unittest import mock
 
 import onnx
@@ -64,30 +66,62 @@ def _describe(copy):
     return f"{names(copy.predecessors())} -> {copy.op_type} -> {names(copy.successors())}"
 
 
-@dataclass
-class Trace:
-    """Calls to CUDA in order, each as its size in bytes (0 for the last three)."""
+class Call(NamedTuple):
+    kind: str
+    bytes: int
+    device: int
+    stream: int  # 0 for the default stream, and where none applies
+    name: str  # of the function or the kernel; for a fault, what was wrong
 
-    upload: list[int]
-    download: list[int]
-    copy: list[int]  # within the device
-    other_copy: list[int]  # of a direction that was not given
-    allocate: list[int]
-    pin: list[int]
-    launch: list[int]  # of the runtime's own kernels, not of cuBLAS's or cuDNN's
-    capture: list[int]
-    replay: list[int]
+
+KINDS = {
+    "upload", "download", "copy", "other_copy", "fill",  # copy: within a device; other: the host
+    "allocate", "free", "pin", "unpin",
+    "launch", "library_call",  # of the runtime's own kernels; of cuBLAS and cuDNN
+    "wait", "stream_wait",  # by the host; by a stream
+    "capture", "end_capture", "replay", "set_device", "fault",
+}  # fmt: skip
+
+
+class Trace:
+    """Calls to CUDA, in order. Each kind is also an attribute: the sizes of those calls."""
+
+    def __init__(self):
+        self.calls = []
+
+    def __getattr__(self, kind):
+        if kind not in KINDS:
+            raise AttributeError(kind)
+        return [call.bytes for call in self.of(kind)]
+
+    def of(self, *kinds):
+        return [call for call in self.calls if call.kind in kinds]
+
+    @property
+    def devices(self):
+        return {call.device for call in self.calls}
 
 
 @contextmanager
 def trace():
     """Yields a `Trace`, which is filled in when the block ends."""
-    events = Trace(*([] for _ in Trace.__dataclass_fields__))
+    seen = Trace()
     with tempfile.NamedTemporaryFile("r") as file:
         with mock.patch.dict(os.environ, CUDA_STAND_INS_TRACE=file.name):
-            yield events
-        for event, size in map(str.split, file):
-            getattr(events, event).append(int(size))
+            yield seen
+        for line in file:
+            kind, *numbers, name = line.rstrip().split(maxsplit=4)
+            seen.calls.append(Call(kind, *map(int, numbers), name))
+
+
+def stand_ins():
+    """Their functions, to call as another library would: `stand_ins().cudaSetDevice(1)`."""
+    return ctypes.CDLL(str(Path(os.environ["CUDA_STAND_INS"], "libstand-ins.so")))
+
+
+def faults():
+    """How many calls the stand-ins have refused in this process."""
+    return ctypes.c_int.in_dll(stand_ins(), "stand_in_faults")
 
 
 def kernels(opset=21):

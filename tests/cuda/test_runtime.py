@@ -134,7 +134,7 @@ def test_a_cuda_graph_is_captured_once_for_each_binding_and_undoes_its_repeats(c
     with trace() as seen:
         binding.run()
     assert len(seen.copy) > 1  # the runtime's repeats
-    assert state.numpy().tolist() == [0, 1, 2, 3]  # and a pretended replay does nothing
+    assert state.numpy().tolist() == [1, 2, 3, 3]  # shifted once
     assert (len(seen.capture), len(seen.replay)) == (1, 2)
 
     with trace() as seen:
