@@ -21,6 +21,7 @@ from ortgrad.data.fields import (
     converted,
     shaped,
 )
+from ortgrad.data.frames import ColumnOrder
 from ortgrad.data.labels import encode_labels
 from ortgrad.data.options import DataOptions
 from ortgrad.files import reading
@@ -40,10 +41,12 @@ def from_arrays(
     values = by_name(values, fields, *options.targets[:1])
     columns: list[tuple[Field, Array]] = []
     constants: dict[str, Array] = {}
+    order = ColumnOrder(fields, options)
     for field in fields:
         if field.name not in values:
             continue
-        array = shaped(as_array(values[field.name], field), field, any_rows=True)
+        value = order.arranged(values[field.name], field)
+        array = shaped(as_array(value, field), field, any_rows=True)
         if field.target and array.dtype.kind in "OUT" and array.ndim and array.size == len(array):
             labels = ["" if label is None else str(label) for label in array.flat]
             numbers, classes = encode_labels(labels, field, options.classes, locate)

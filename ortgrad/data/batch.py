@@ -7,6 +7,8 @@ import numpy as np
 
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.data.fields import Field, as_array, converted, shaped, wrong_shape
+from ortgrad.data.frames import ColumnOrder
+from ortgrad.data.options import DataOptions
 from ortgrad.graph.names import listing
 
 LABEL_KEYS = ("labels", "label")  # what Hugging Face data calls the target
@@ -17,10 +19,14 @@ class BatchChecker:
     """Checks and converts batches. Arrays that are right, and device tensors, are not copied.
 
     NaN passes: looking for it would cost more than all the rest, and it shows in the loss.
-    With `any_rows`, a batch need not have the model's fixed batch size.
+    With `any_rows`, a batch need not have the model's fixed batch size. `options` say which
+    columns of a data frame to take.
     """
 
-    def __init__(self, fields: Sequence[Field], *, any_rows: bool = False) -> None:
+    def __init__(
+        self, fields: Sequence[Field], *, any_rows: bool = False, options: DataOptions | None = None
+    ) -> None:
+        self._order = ColumnOrder(fields, options or DataOptions())
         self._fields = {field.name: field for field in fields}
         self._any_rows = any_rows
         self._last_good_shape: dict[str, tuple[int, ...]] = {}
@@ -46,6 +52,7 @@ class BatchChecker:
 
     def _check_fully(self, value: Any, field: Field) -> tuple[Any, tuple[int, ...]]:
         if not _on_device(value):
+            value = self._order.arranged(value, field)
             array = shaped(as_array(value, field), field, any_rows=self._any_rows)
             return converted(array, field), array.shape
         if not field.fits(shape := _shape(value), any_rows=self._any_rows):

@@ -1,6 +1,6 @@
 """Cutting a data set into batches: order, position, validation split and shards."""
 
-import sys
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence, Sized
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +12,7 @@ import numpy as np
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.data.batch import BatchChecker, by_name, row_count
 from ortgrad.data.fields import Array, Field
+from ortgrad.data.loaders import fixed_order, samplers_of
 from ortgrad.data.options import DataOptions
 
 _SHUFFLE, _SPLIT = range(2)  # separate random streams of one seed
@@ -36,6 +37,8 @@ class Dataset(ABC):
     """What it was read with, and the classes and columns that were found."""
     in_memory: bool
     """Whether a batch costs so little that a prefetching thread would only slow it."""
+    can_prefetch = True
+    """Whether another thread may read it while an earlier batch is in use."""
 
     @property
     @abstractmethod
@@ -118,12 +121,14 @@ class Stream(Dataset):
     """An iterable of batches, which chooses their size and order itself."""
 
     in_memory = False
+    can_prefetch = False  # it may refill one buffer, or hold a connection that is bound to a thread
 
     def __init__(self, source: Iterable[Any], fields: Sequence[Field], options: DataOptions):
         self.options = options
         self._source = source
         self._fields = fields
-        self._check = BatchChecker(fields, any_rows=True)
+        self._check = BatchChecker(fields, any_rows=True, options=options)
+        self._has_warned = False
 
     @property
     def rows(self) -> None:
@@ -151,7 +156,7 @@ class Stream(Dataset):
         ranks: int = 1,
     ) -> Iterator[Batch]:
         position = 0
-        for number, given in enumerate(self._epoch(seed, epoch, ranks)):
+        for number, given in enumerate(self._epoch(seed, epoch, start, ranks)):
             try:
                 arrays = self._check(by_name(given, self._fields, *self.options.targets[:1]))
             except OrtgradError as error:
@@ -170,10 +175,9 @@ class Stream(Dataset):
                 "several passes give a list or a loader."
             )
 
-    def _epoch(self, seed: int | None, epoch: int, ranks: int) -> Iterator[Any]:
+    def _epoch(self, seed: int | None, epoch: int, start: int, ranks: int) -> Iterator[Any]:
         """The source's batches, in an order that the seed and the epoch fix where they can."""
-        sampler: Any = getattr(self._source, "sampler", None)
-        if ranks > 1 and getattr(sampler, "num_replicas", 1) > 1:
+        if ranks > 1 and any(getattr(s, "num_replicas", 1) > 1 for s in samplers_of(self._source)):
             raise OrtgradError(
                 "The loader shards its data, and so does ortgrad, which would drop rows. "
                 "Remove its DistributedSampler, and give every rank the same batches."
@@ -184,21 +188,17 @@ class Stream(Dataset):
                 f"A batch cannot be divided among ranks, because the first axis of "
                 f"{quoted(whole[0])} is not the batch. Give each rank its own batches with step."
             )
-        for part in (self._source, sampler, getattr(self._source, "dataset", None)):
-            if set_epoch := getattr(part, "set_epoch", None):
-                set_epoch(epoch)
-        torch = sys.modules.get("torch")
-        if seed is None or torch is None or getattr(sampler, "generator", True) is not None:
+        if seed is not None or ranks > 1:  # ranks must agree even where they do not shuffle
+            seed = int(_random(seed or 0, _SHUFFLE, epoch).randint(2**31 - 1))
+        with fixed_order(self._source, epoch, seed) as is_fixed:
+            if (start or ranks > 1) and not (is_fixed or self._has_warned):
+                self._has_warned = True
+                logging.getLogger("ortgrad").warning(
+                    "The data chooses its own order. Unless that is the same %s, some rows are "
+                    "used twice and others never. Let a set_epoch method decide it.",
+                    "on every rank" if ranks > 1 else "as before the run stopped",
+                )
             yield from self._source
-            return
-        # Left alone, this sampler would draw from PyTorch's global state, which no resumed run
-        # and no other rank shares.
-        sampler_seed = int(_random(seed, _SHUFFLE, epoch).randint(2**31 - 1))
-        sampler.generator = torch.Generator().manual_seed(sampler_seed)
-        try:
-            yield from self._source
-        finally:
-            sampler.generator = None
 
 
 def prefetch(batches: Iterable[Batch]) -> Generator[Batch, None, None]:

@@ -1,7 +1,8 @@
 """How to read a data file."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 from gradient_builders.errors import OrtgradError, quoted
 
@@ -37,12 +38,21 @@ class DataOptions:
     """Longer texts are cut. By default the model's fixed length, the tokenizer's own, or 512."""
     causal_lm: bool = False
     """The target is the text's own tokens."""
+    split_pairs: bool | None = None
+    """A pair of texts is two rows that belong together. By default so for the contrastive loss."""
+
+    image_range: Sequence[float] | None = None
+    """The values of black and white in images of more than 8 bits. By default found from them."""
+    feature_names: dict[str, list[str]] = field(default_factory=dict, hash=False)
+    """The columns that each key has had. Reading fills it in, and orders later columns by it."""
 
     def __post_init__(self) -> None:
         if self.decimal not in (None, ".", ","):
             raise OrtgradError(f'decimal is {quoted(self.decimal)}. Give "." or ",".')
         if self.image_crop is not None and not 0 < self.image_crop <= 1:
             raise OrtgradError(f"image_crop is {self.image_crop}. Give a part above 0, up to 1.")
+        if (ends := self.image_range) is not None and not (len(ends) == 2 and ends[0] < ends[1]):
+            raise OrtgradError(f"image_range is {ends}. Give black's value, then white's.")
         if self.max_length is not None and self.max_length < 1:
             raise OrtgradError(f"max_length is {self.max_length}. Give a positive number.")
         for option in ("classes", "columns"):
@@ -52,6 +62,10 @@ class DataOptions:
             if not names or len(set(names)) < len(names):
                 raise OrtgradError(f"{option} is empty or repeats a name. Give each name once.")
             object.__setattr__(self, option, names)
+
+    def copy(self) -> Self:
+        """The same options, with `feature_names` that reading can add to."""
+        return replace(self, feature_names=dict(self.feature_names or {}))
 
     @property
     def targets(self) -> list[str]:

@@ -25,7 +25,7 @@ _MOST_CLASSES = 1 << 20
 
 def open_data(source: Any, fields: Sequence[Field], options: DataOptions | None = None) -> Dataset:
     """Read and check a path, a mapping or tuple of arrays, or an iterable of batches."""
-    options = options or DataOptions()
+    options = options.copy() if options else DataOptions()
     if isinstance(source, Dataset):
         return source
     if isinstance(source, str | os.PathLike):

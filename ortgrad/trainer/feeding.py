@@ -20,12 +20,14 @@ from ortgrad.data import (
     pad_batch,
 )
 from ortgrad.data.batch import row_count
+from ortgrad.data.frames import is_frame, is_table
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.lookups import table_sizes
 from ortgrad.graph.names import select
 from ortgrad.trainer.ranks import Ranks
-from ortgrad.training.classes import classes_of
+from ortgrad.training.classes import classes_of, columns_of
 from ortgrad.training.losses.classification import CausalLM
+from ortgrad.training.losses.contrastive import Contrastive
 from ortgrad.training.task import Task
 
 _DEFAULT_BATCH_SIZE = 32
@@ -37,15 +39,12 @@ class Feeder:
     Attributes:
         fields: For a set of rows, whose keys all have the same length.
         batch_fields: For ready-made batches, where an axis with a name of its own has any length.
-        options: How files are read, with the classes and columns that earlier ones had.
     """
 
     def __init__(self, task: Task) -> None:
         self._rows_name = task.rows_name
-        self.options = DataOptions(
-            classes=classes_of(task.model),
-            causal_lm=task.loss == "causal_lm" or isinstance(task.loss, CausalLM),
-        )
+        is_contrastive = task.loss == "contrastive" or isinstance(task.loss, Contrastive)
+        self._splits_pairs = is_contrastive and bool(task.targets)
         inputs, ranges = task.model.inputs, _id_ranges(task.model)
         tensors = [*inputs.values(), *(target.tensor for target in task.targets.values())]
         batch = next((x.shape[0] for x in inputs.values() if x.spec.shape), None)
@@ -59,7 +58,23 @@ class Feeder:
             for field, x in zip(self.fields, tensors, strict=True)
         ]
         self.fixed_size = fixed_batch_size(self.fields)
-        self.check = BatchChecker(self.batch_fields, any_rows=True)
+        self.options = DataOptions(
+            classes=classes_of(task.model),
+            causal_lm=task.loss == "causal_lm" or isinstance(task.loss, CausalLM),
+            feature_names=columns_of(task.model),
+        )
+
+    @property
+    def options(self) -> DataOptions:
+        """How data is read, with the classes and columns that the training data had."""
+        return self._options
+
+    @options.setter
+    def options(self, options: DataOptions) -> None:
+        if options.split_pairs is None:
+            options = replace(options, split_pairs=self._splits_pairs)
+        self._options = options
+        self.check = BatchChecker(self.batch_fields, any_rows=True, options=options)
 
     def filled(self, arrays: dict[str, Any]) -> dict[str, Any]:
         """A short batch comes back padded, and with the number of its real rows."""
@@ -79,9 +94,8 @@ class Feeder:
     ) -> Dataset:
         changes = changes or {}
         select(changes, vars(self.options), "option", globs_over=())
-        fields = (
-            self.fields if isinstance(data, str | PathLike | Mapping | tuple) else self.batch_fields
-        )
+        are_rows = isinstance(data, str | PathLike | Mapping | tuple) or is_frame(data)
+        fields = self.fields if are_rows else self.batch_fields
         return open_data(
             data, fields if labelled else _unlabelled(fields), replace(self.options, **changes)
         )
@@ -98,8 +112,9 @@ class Feeder:
     ) -> Iterable[dict[str, Any]]:
         """Arrays stay one batch if they can, since they need not be rows at all."""
         are_arrays = isinstance(inputs, Mapping | tuple) or hasattr(inputs, "shape")
-        if are_arrays and batch_size is None and not changes:
-            batch = BatchChecker(_unlabelled(self.batch_fields), any_rows=True)(inputs)
+        fields = _unlabelled(self.batch_fields)
+        if are_arrays and batch_size is None and not (changes or is_table(inputs, fields)):
+            batch = BatchChecker(fields, any_rows=True, options=self.options.copy())(inputs)
             if not self.fixed_size or row_count(batch, self.fields) <= self.fixed_size:
                 return [self.filled(batch)]
         return self.batches(self.open(inputs, changes, labelled=False), batch_size, Ranks())

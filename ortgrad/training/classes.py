@@ -1,7 +1,8 @@
-"""The labels that a classifier's columns stand for."""
+"""The names that a model's metadata gives to its classes and to its inputs' columns."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import onnx_ir as ir
 
@@ -9,6 +10,7 @@ from ortgrad.graph.graph import Graph
 from ortgrad.graph.lookups import origin
 
 _KEY = "ortgrad.classes"  # in a model's metadata, as a JSON list
+_COLUMNS_KEY = "ortgrad.columns"  # a JSON object, with such a list for each key of a batch
 
 
 def set_classes(model: ir.Model, classes: Sequence[str] | None) -> None:
@@ -18,12 +20,27 @@ def set_classes(model: ir.Model, classes: Sequence[str] | None) -> None:
         model.metadata_props.pop(_KEY, None)
 
 
+def set_columns(model: ir.Model, columns: Mapping[str, Sequence[str]] | None) -> None:
+    if columns:
+        model.metadata_props[_COLUMNS_KEY] = json.dumps(columns)
+
+
 def classes_of(model: Graph) -> list[str] | None:
+    classes = _stored(model, _KEY)
+    return classes if isinstance(classes, list) else _own_labels(model)
+
+
+def columns_of(model: Graph) -> dict[str, list[str]]:
+    stored = _stored(model, _COLUMNS_KEY)
+    entries = stored.items() if isinstance(stored, dict) else ()
+    return {key: list(map(str, names)) for key, names in entries if isinstance(names, list)}
+
+
+def _stored(model: Graph, key: str) -> Any:
     try:
-        classes = json.loads(model.metadata.get(_KEY, "null"))
+        return json.loads(model.metadata.get(key, "null"))
     except ValueError:
         return None
-    return classes if isinstance(classes, list) else _own_labels(model)
 
 
 def _own_labels(model: Graph) -> list[str] | None:
