@@ -5,8 +5,10 @@ from collections.abc import Callable
 import numpy as np
 
 from gradient_builders.core import (
+    COMPOSITE,
     Context,
     DataType,
+    Node,
     Partial,
     Piece,
     Rows,
@@ -14,9 +16,12 @@ from gradient_builders.core import (
     Tensor,
     add_at,
     arange,
+    composite,
+    constant,
     full,
     gradient,
     op,
+    scalar,
     scatter_add,
     vector,
     zeros_like,
@@ -56,6 +61,24 @@ def gather(ctx: Context, dy: Tensor, *, axis: int) -> Tensor | Partial:
         if (np.diff(taken) == 1).all() and (axis or taken.size == 1):  # rows stay rows
             return Piece(slices, axis, int(taken[0]), int(taken[-1]) + 1)
     return Rows(flat, slices) if axis == 0 else add_at(zeros_like(x), flat, slices, axis)
+
+
+def padded_lookup(lookup: Node, row: int) -> Tensor:
+    """The result of a Gather of rows, through which no gradient reaches that row of the table."""
+    table, indices = lookup.input(), lookup.input(1).cast(DataType.INT64)
+    size = scalar(table.size(0))
+    positive = size + row if row < 0 else constant(row)
+    is_padding = indices.equal(positive) | indices.equal(positive - size)
+    if table.rank > 1:
+        is_padding = is_padding.unsqueeze(range(1 - table.rank, 0))
+    (y,) = composite("MaskGradient", lambda y, _: [op.Identity(y)], lookup.outputs[0], is_padding)
+    return y
+
+
+@gradient("MaskGradient", domain=COMPOSITE, wrt=[0])
+def mask_gradient(ctx: Context, dy: Tensor) -> Tensor:
+    # Not a product: the gradient is often infinite at a padding row, which is zeros.
+    return op.Where(ctx.inputs[1], 0, dy)
 
 
 @gradient("GatherElements", wrt=[0])

@@ -21,6 +21,7 @@ from ortgrad.graph.collector import collector_paused
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import Namer, Patterns
 from ortgrad.graph.normalize import InputShapes
+from ortgrad.graph.padding import PADDING_KEY, PaddingIdx, with_padding
 from ortgrad.graph.parameters import PARAMETERS_KEY
 from ortgrad.graph.read import ModelLike
 from ortgrad.graph.save import save
@@ -72,6 +73,7 @@ def gradient_graph(
     order: int = 1,
     weights_as_inputs: bool = False,
     input_shapes: InputShapes | None = None,
+    padding_idx: PaddingIdx | None = None,
     target: Target = "cpu",
 ) -> GradientGraph:
     """Build the graph that computes the gradients of `of` with respect to `wrt`.
@@ -88,13 +90,16 @@ def gradient_graph(
         order: How often to differentiate. Each time, `of` is the gradients of the time before.
         weights_as_inputs: Make the parameters, and any other weight in `wrt`, inputs of the graph.
         input_shapes: Shapes for inputs whose shape the model leaves out. A string names a size.
+        padding_idx: For embedding tables, the row that gets no gradient. By default, as recorded.
         target: Where the graph will run. This only chooses between equivalent forms.
     """
     check_order(order)
     if target not in ("cpu", "cuda"):
         raise OrtgradError(f'Unknown target {target!r}. Use "cpu" or "cuda".')
     with emitting(target=target):
-        request = Request.resolve(model, of, wrt, stop, rules, node_rules, input_shapes)
+        request = Request.resolve(
+            model, of, wrt, stop, rules, node_rules, input_shapes, padding_idx=padding_idx
+        )
         return build(request, order, materialize_grads, seed_with_ones, weights_as_inputs)
 
 
@@ -116,6 +121,8 @@ def build(
                 f"The derivative of order {order - remaining} already has {size:,} nodes, and the "
                 f"limit for going on is {MAX_NODES_TO_REPEAT:,}. Ask for a lower order."
             )
+        if remaining and PADDING_KEY in request.graph.metadata:  # simplifying dropped the masks
+            request = replace(request, graph=with_padding(request.graph))
     graph = request.graph
     if weights_as_inputs:
         graph = lifted(graph, [*request.parameters, *request.wrt])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from gradient_builders.catalogue import RuleBook, Rules
 from gradient_builders.core import Rewriter, Tensor, placeholder
@@ -11,6 +12,7 @@ from gradient_builders.errors import OrtgradError
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import Patterns, select
 from ortgrad.graph.normalize import InputShapes, load
+from ortgrad.graph.padding import PaddingIdx, with_padding
 from ortgrad.graph.parameters import find_parameters
 from ortgrad.graph.read import ModelLike
 
@@ -37,10 +39,16 @@ class Request:
         input_shapes: InputShapes | None = None,
         *,
         with_inputs: bool = False,
+        padding_idx: PaddingIdx | Literal[False] | None = None,
     ) -> Request:
-        """`wrt` is by default the parameters, and `with_inputs` the float inputs too."""
+        """`wrt` is by default the parameters, and `with_inputs` the float inputs too.
+
+        With `padding_idx=False` no row is left out, so the gradient is the true derivative.
+        """
         book = RuleBook(rules, node_rules)
         graph = load(model, book, input_shapes)
+        if padding_idx is not False:
+            graph = with_padding(graph, padding_idx)
         parameters = find_parameters(graph)
         if wrt is None:
             wrt = [*floats_among(graph.inputs if with_inputs else {}), *parameters]

@@ -26,6 +26,7 @@ from ortgrad.autodiff.request import Request
 from ortgrad.autodiff.simplify import simplifier
 from ortgrad.graph.names import Namer, Patterns, listing
 from ortgrad.graph.normalize import InputShapes
+from ortgrad.graph.padding import PaddingIdx
 from ortgrad.graph.read import ModelLike
 
 
@@ -34,6 +35,7 @@ class Options(TypedDict, total=False):
     rules: Rules | None
     node_rules: Rules | None
     input_shapes: InputShapes | None
+    padding_idx: PaddingIdx | None
 
 
 def jvp(

@@ -81,7 +81,7 @@ def check_gradients(
     checker = _Checker(session, tolerance, np.random.default_rng(random_seed))
     with emitting(target=chosen.kind):
         request = Request.resolve(
-            model, of, wrt, (), rules, node_rules, input_shapes, with_inputs=True
+            model, of, wrt, (), rules, node_rules, input_shapes, with_inputs=True, padding_idx=False
         )
         report = GradientCheck(checker.run(request, inputs or {}, order))
     if raise_on_failure and not report:

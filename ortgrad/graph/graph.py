@@ -22,6 +22,7 @@ class Graph:
     metadata: Mapping[str, str] = field(default_factory=dict)
     source: ir.Model | None = None  # a private copy of the user's model, as it was
     origins: Mapping[str, Origin] = field(default_factory=dict)  # of the weights, in `source`
+    node_origins: Mapping[str, ir.Node] = field(default_factory=dict)  # by the nodes' names here
 
     @property
     def nodes(self) -> list[Node]:

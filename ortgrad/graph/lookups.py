@@ -1,6 +1,6 @@
 """Following indices back to where they come from."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 from gradient_builders.core import Node, Tensor
 from ortgrad.graph.validate import making_sense_of
@@ -8,9 +8,9 @@ from ortgrad.graph.validate import making_sense_of
 _KEEP_VALUES = ("Cast", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
 
 
-def origin(x: Tensor) -> Tensor:
+def origin(x: Tensor, through: Container[str] = _KEEP_VALUES) -> Tensor:
     """The tensor whose values `x` holds, perhaps in another type or shape."""
-    while x.node and x.node.operator in _KEEP_VALUES and (source := x.node.inputs[0]) is not None:
+    while x.node and x.node.operator in through and (source := x.node.inputs[0]) is not None:
         x = source
     return x
 

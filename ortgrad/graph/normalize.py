@@ -60,7 +60,9 @@ def normalize(
     outputs = {
         y.name or "": tensor for y, tensor in zip(source.graph.outputs, results, strict=True)
     }
-    return Graph(inputs, outputs, tensors, dict(source.metadata_props), source, translator.origins)
+    node_origins = {name: node for (_, node), name in translator.node_names.items()}
+    metadata = dict(source.metadata_props)
+    return Graph(inputs, outputs, tensors, metadata, source, translator.origins, node_origins)
 
 
 def _resolve_names(rules: RuleBook, operators: Collection[str], nodes: Collection[str]) -> bool:
