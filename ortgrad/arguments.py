@@ -1,9 +1,27 @@
-"""Refusing a bad value of an option, by the option's name."""
+"""Refusing an unknown option, or a bad value of one, by the option's name."""
 
+import inspect
 import math
+from collections.abc import Callable, Iterable
 from numbers import Integral, Real
 
 from gradient_builders.errors import OrtgradError
+from ortgrad.graph.names import select
+
+
+def check_keywords(
+    function: Callable[..., object], given: Iterable[str], known: Iterable[str]
+) -> None:
+    """For a function that hands `**given` on, where Python would blame a private one."""
+    own = inspect.signature(function).parameters.values()
+    names = dict.fromkeys([*(p.name for p in own if p.kind != p.VAR_KEYWORD), *known])
+    select(given, names, f"option of {function.__name__}()", globs_over=())
+
+
+def keywords_of(function: Callable[..., object]) -> list[str]:
+    """Its keyword-only parameters."""
+    parameters = inspect.signature(function).parameters.values()
+    return [p.name for p in parameters if p.kind == p.KEYWORD_ONLY]
 
 
 def check_number(name: str, value: object, least: float = 0, below: float = math.inf) -> None:

@@ -10,8 +10,7 @@ from pathlib import Path
 
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.data.reading import require
-from ortgrad.files import StrPath, replacing, writing
-from ortgrad.graph.save import check_destination
+from ortgrad.files import StrPath, check_writable, replacing, writing
 from ortgrad.trainer.progress import Callback, Report
 from ortgrad.trainer.trainer import Trainer
 
@@ -20,6 +19,11 @@ __all__ = ["Callback", "JsonLog", "LossCurve", "Profiler", "ProgressBar", "Repor
 
 class _Recorder(Callback):
     on_every_rank = False
+
+    def _will_write(self, path: StrPath) -> Path:
+        check_writable(path)
+        self.output_files = [path]
+        return Path(path)
 
 
 class ProgressBar(_Recorder):
@@ -61,8 +65,7 @@ class JsonLog(_Recorder):
     """A line of JSON for each epoch, and for every so many batches. A resumed run continues it."""
 
     def __init__(self, path: StrPath, every: int = 1) -> None:
-        check_destination(path)
-        self._path, self._every = Path(path), max(every, 1)
+        self._path, self._every = self._will_write(path), max(every, 1)
 
     def on_start(self, trainer: Trainer, report: Report) -> None:
         with replacing(self._path) as temporary:
@@ -110,7 +113,7 @@ class TensorBoard(_Recorder):
 
     def __init__(self, folder: StrPath) -> None:
         require("tensorboard", "tensorboard")
-        check_destination(Path(folder, "events"))
+        check_writable(Path(folder, "events"))
         self._folder = folder
 
     def on_start(self, trainer: Trainer, report: Report) -> None:
@@ -139,8 +142,8 @@ class LossCurve(_Recorder):
     """A picture of the losses (.png, .svg or .pdf), drawn at the end. Needs `ortgrad[plot]`."""
 
     def __init__(self, path: StrPath) -> None:
-        check_destination(path)
-        self._path, self._format = path, Path(path).suffix.lower().lstrip(".")
+        self._path = self._will_write(path)
+        self._format = self._path.suffix.lower().lstrip(".")
         if self._format not in ("png", "svg", "pdf"):
             raise OrtgradError(f"Cannot draw {quoted(path)}. End its name in .png, .svg or .pdf.")
         require("matplotlib", "plot")
@@ -176,8 +179,7 @@ class Profiler(_Recorder):
     """
 
     def __init__(self, trace: StrPath, batches: int = 21) -> None:
-        check_destination(trace)
-        self._trace, self._left = Path(trace), batches
+        self._trace, self._left = self._will_write(trace), batches
         self.milliseconds: dict[str, dict[str, float]] = {}
 
     def on_step(self, trainer: Trainer, report: Report) -> None:

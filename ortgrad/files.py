@@ -1,14 +1,17 @@
 """Paths, their errors, and writing so that a failure never leaves a file half written."""
 
+import itertools
 import os
-import secrets
+import shutil
+import stat
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from gradient_builders.errors import OrtgradError, quoted
-
-StrPath = str | os.PathLike[str]
+from ortgrad.guard import Kind, protect, refuse_input, reserve
+from ortgrad.guard import StrPath as StrPath
+from ortgrad.scratch import clear_abandoned, scratch_in
 
 
 def as_path(path: StrPath) -> Path:
@@ -23,8 +26,12 @@ def as_paths(paths: StrPath | Iterable[StrPath] | None) -> list[Path]:
 
 
 @contextmanager
-def reading(path: StrPath) -> Iterator[None]:
-    """Put the system's failures in words for users. Of a folder, name the file at fault."""
+def reading(path: StrPath, kind: Kind = None) -> Iterator[None]:
+    """Protect an input, and put the system's failures in words for users.
+
+    Of a folder, the message names the file at fault, and the reader protects the files itself.
+    """
+    protect(as_path(path), kind=kind)
     try:
         yield
     except OSError as error:
@@ -46,37 +53,72 @@ def writing(path: StrPath) -> Iterator[None]:
         ) from error
 
 
-def check_writable(path: Path) -> None:
+def check_writable(path: StrPath) -> None:
     """Try to make a file there, since permissions do not tell for root or on every file system."""
+    final = real_path(path)
     with writing(path):
-        _refuse_special(path)
-        folder = next(parent for parent in path.absolute().parents if parent.exists())
-        trial = _temporary_in(folder)
-        trial.touch()
-        trial.unlink()
+        _refuse_special(final)
+        with scratch_in(next(parent for parent in final.parents if parent.exists())) as folder:
+            (folder / "trial").touch()
+
+
+def check_destination(path: StrPath, kind: Kind = None) -> None:
+    """Refuse, before any work is done, an output that cannot be written or that is taken."""
+    check_writable(path)
+    reserve(path, kind)
 
 
 @contextmanager
-def replacing(path: StrPath) -> Iterator[Path]:
-    """Yield a temporary path that is synced and renamed to `path` if the block succeeds."""
-    final = as_path(path)
-    temporary = _temporary_in(final.parent)
-    try:
-        with writing(final):
-            _refuse_special(final)
-            final.parent.mkdir(parents=True, exist_ok=True)
+def replacing(path: StrPath, kind: Kind = None) -> Iterator[Path]:
+    """Yield a temporary path that is synced and renamed to `path` if the block succeeds.
+
+    A link is followed, and a file that is there already hands on its mode and its owner.
+    """
+    final = real_path(path)
+    refuse_input(path, kind)
+    with writing(path):
+        _refuse_special(final)
+        final.parent.mkdir(parents=True, exist_ok=True)
+        clear_abandoned(final.parent)
+        with scratch_in(final.parent) as folder:
+            temporary = folder / "new"
+            temporary.touch()
+            like = (final if final.exists() else temporary).stat()
             yield temporary
             with temporary.open("rb+") as file:
                 os.fsync(file.fileno())
+            _set_permissions(temporary, like)
             temporary.replace(final)
-            _sync_folder(final.parent)
-    finally:
-        if os.path.lexists(temporary):
-            temporary.unlink()
+        _sync_folder(final.parent)
 
 
-def _temporary_in(folder: Path) -> Path:
-    return folder / f".ortgrad-{secrets.token_hex(6)}.tmp"
+def keep_beside(path: StrPath, label: str) -> Path:
+    """Give a file that is about to be replaced a second name, which no other file has."""
+    old = real_path(path)
+    labels = (f"{label}-{n}" if n > 1 else label for n in itertools.count(1))
+    names = (as_path(path).with_stem(f"{Path(path).stem}.{label}") for label in labels)
+    kept = next(name for name in names if not os.path.lexists(name))
+    try:
+        kept.hardlink_to(old)
+    except OSError:  # not every file system has hard links
+        with replacing(kept) as temporary:
+            shutil.copyfile(old, temporary)
+        _set_permissions(kept, old.stat())
+    return kept
+
+
+def real_path(path: StrPath) -> Path:
+    return Path(os.path.realpath(as_path(path)))
+
+
+def _set_permissions(path: Path, like: os.stat_result) -> None:
+    """As far as the user's rights and the file system allow."""
+    if hasattr(os, "chown"):
+        for owner, group in ((-1, like.st_gid), (like.st_uid, -1)):
+            with suppress(OSError):
+                os.chown(path, owner, group)
+    with suppress(OSError):
+        path.chmod(stat.S_IMODE(like.st_mode))
 
 
 def _refuse_special(path: Path) -> None:
@@ -86,7 +128,8 @@ def _refuse_special(path: Path) -> None:
 
 
 def _sync_folder(folder: Path) -> None:
-    if os.name == "posix":
+    """Windows and some file systems cannot. The file is in its place all the same."""
+    with suppress(OSError):
         descriptor = os.open(folder, os.O_RDONLY)
         try:
             os.fsync(descriptor)

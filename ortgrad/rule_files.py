@@ -4,12 +4,15 @@ import runpy
 
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.files import StrPath, as_path
+from ortgrad.guard import PROCESS, guarding, protect
 
 
 def load_rules(path: StrPath) -> None:
     """Run a Python file that calls `register_gradient`. Give only files that you trust."""
     if not as_path(path).is_file():
         raise OrtgradError(f"There is no file of rules at {quoted(path)}. Check the path.")
+    with guarding(PROCESS):
+        protect(path)
     try:
         runpy.run_path(str(path), run_name="ortgrad_rules")
     except Exception as error:

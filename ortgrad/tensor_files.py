@@ -11,6 +11,7 @@ import safetensors.numpy
 from gradient_builders.core import Array
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.files import StrPath, as_path, reading, replacing
+from ortgrad.guard import Kind
 
 
 def as_json(record: object) -> str:
@@ -18,22 +19,21 @@ def as_json(record: object) -> str:
     return json.dumps(record, default=lambda x: x.tolist() if hasattr(x, "tolist") else str(x))
 
 
-def write_tensors(path: StrPath, tensors: Mapping[str, Array], metadata: dict[str, str]) -> None:
-    with replacing(path) as temporary:
-        temporary.touch()
-        mode = temporary.stat().st_mode  # the library would make the file private to its owner
+def write_tensors(
+    path: StrPath, tensors: Mapping[str, Array], metadata: dict[str, str], kind: Kind = None
+) -> None:
+    with replacing(path, kind) as temporary:
         try:
             safetensors.numpy.save_file(dict(tensors), temporary, metadata)
         except safetensors.SafetensorError as error:
             raise OSError(str(error)) from error
-        temporary.chmod(mode)
 
 
 @contextmanager
-def open_tensors(path: StrPath) -> Iterator[Any]:
+def open_tensors(path: StrPath, kind: Kind = None) -> Iterator[Any]:
     """The open file, from which tensors are read one at a time."""
     try:
-        with reading(path):
+        with reading(path, kind):
             as_path(path).open("rb").close()  # the library's own errors do not say what is wrong
             with safetensors.safe_open(path, framework="numpy") as file:
                 yield file

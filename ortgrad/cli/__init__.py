@@ -15,6 +15,7 @@ import typer
 
 from gradient_builders.errors import OrtgradError, plain
 from ortgrad import __version__
+from ortgrad.guard import guarding
 
 COMMANDS = [
     "inspect",
@@ -69,7 +70,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     given = list(sys.argv[1:] if arguments is None else arguments)
     debug = "--debug" in given
     try:
-        with _messages_on_stderr(logging.DEBUG if debug else logging.INFO):
+        with _messages_on_stderr(logging.DEBUG if debug else logging.INFO), guarding():
             app([argument for argument in given if argument != "--debug"], prog_name="ortgrad")
     except SystemExit as done:
         return int(done.code or 0)

@@ -9,6 +9,7 @@ import typer
 from gradient_builders.errors import plain
 from ortgrad.cli import options
 from ortgrad.cli.output import bytes_text, print_json, print_table
+from ortgrad.guard import protect
 
 
 def grad(
@@ -44,10 +45,11 @@ def grad(
     from gradient_builders.core import dims, emitting
     from ortgrad.autodiff.gradient_graph import build, check_order, skipped_nodes
     from ortgrad.autodiff.request import Request
-    from ortgrad.graph.save import check_destination
+    from ortgrad.files import check_destination
 
     check_order(order)
-    check_destination(output, model, *rules or (), *custom_ops or ())
+    check_destination(output)
+    protect(model, *custom_ops or ())
     with emitting(target=options.target(device)):
         shapes = options.input_shapes(input_shape)
         request = Request.resolve(model, of, wrt, stop or (), input_shapes=shapes)

@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from gradient_builders.errors import OrtgradError, quoted
+from ortgrad.guard import protect
 
 
 def option(flag: str, metavar: str | None, text: str) -> Any:
@@ -49,6 +50,7 @@ def _read_config(context: typer.Context, path: Path | None) -> Path | None:
 
     from ortgrad.graph.names import select
 
+    protect(path)
     try:
         table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError, RecursionError) as error:

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
-from gradient_builders.errors import OrtgradError, plain, quoted
+from gradient_builders.errors import OrtgradError, plain
 from ortgrad.cli import options
 from ortgrad.cli.groups import Config, option, with_groups
 from ortgrad.cli.options import repeatable
@@ -163,6 +163,7 @@ def train(
     """
     from ortgrad import DivergedError, Trainer
     from ortgrad.callbacks import Profiler
+    from ortgrad.files import check_destination
     from ortgrad.trainer.signals import deferred_signals
 
     distributed = "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
@@ -171,11 +172,9 @@ def train(
         logging.getLogger("ortgrad").setLevel(logging.ERROR)
     fitting, data_options = run.arguments(out), reading.arguments()
     trace = out.parent / f"{out.stem}.trace.json" if profile else None
-    code = [goal.loss, *(goal.rules or ()), *(custom_ops or ())]
-    _check_files(
-        [out, fitting["checkpoint"], save_adapter, records.log, records.plot, trace],
-        [model, reading.data, run.validation, reading.tokenizer, edits.adapter, config, *code],
-    )
+    check_destination(fitting["checkpoint"], "checkpoint")
+    for path in filter(None, [out, save_adapter, records.log, records.plot, trace]):
+        check_destination(path)
     if save_adapter and edits.lora is None and not edits.adapter:
         raise OrtgradError("--save-adapter has no adapters to save. Add --lora RANK.")
     profiler = Profiler(trace) if trace else None
@@ -227,17 +226,6 @@ def train(
     for kind, table in times.items():
         rows = [(f"{ms:9.3f}", name) for name, ms in table.items()][:_PROFILE_ROWS]
         print_table(f"Milliseconds per step, {kind.replace('_', ' ')}", rows)
-
-
-def _check_files(outputs: list[Path | None], inputs: list[object]) -> None:
-    from ortgrad.graph.save import check_destination
-
-    seen = set()
-    for path in filter(None, outputs):
-        check_destination(path, *inputs)
-        if path.resolve() in seen:
-            raise OrtgradError(f"{quoted(path)} is named for two outputs. Give each its own path.")
-        seen.add(path.resolve())
 
 
 def _text(value: object) -> str:

@@ -1,8 +1,10 @@
 """Putting a model on disk, so that a failure at any moment leaves the old one whole."""
 
 import itertools
+import logging
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -10,10 +12,13 @@ import onnx
 import onnx_ir as ir
 
 from gradient_builders.errors import OrtgradError, quoted
-from ortgrad.files import StrPath, as_path, check_writable, replacing
+from ortgrad.files import StrPath, as_path, keep_beside, real_path, replacing
 from ortgrad.graph.external import all_tensors, map_tensors
 from ortgrad.graph.serde import to_proto
 from ortgrad.graph.write import shared
+from ortgrad.guard import Guard, guarding, is_protected
+
+logger = logging.getLogger("ortgrad")
 
 MOST_INLINE_BYTES = 2**31 - 2**27  # protobuf's limit, less room for the graph itself
 _LEAST_EXTERNAL_BYTES = 1024  # shape inference reads only what is in the model's own file
@@ -22,27 +27,33 @@ _ALIGNMENT = 2**16  # so that any system can map a large tensor
 
 def save(model: ir.Model, path: StrPath) -> None:
     """Weights that are too large for one file go into a second, `<name>.data`."""
-    path, model = as_path(path), model.clone()
+    final, model = real_path(path), model.clone()
     tensors = [_unwrapped(tensor) for tensor in all_tensors(model)]
     sources = {Path(t.path).resolve() for t in tensors if isinstance(t, ir.ExternalTensor)}
-    outdated = [file for file in _data_files(path) if file.resolve() not in sources]
+    outdated = [file for file in _own_data_files(final) if file.resolve() not in sources]
 
     if sum(map(_size, tensors)) <= MOST_INLINE_BYTES:
         map_tensors(model, _inline)
-        _write(model, path)
+        with replacing(path) as temporary:
+            _write(model, temporary)
     else:
-        # The old model's data stays until the new model has taken its place.
-        names = (f"{path.name}{f'.{n}' if n else ''}.data" for n in itertools.count())
-        data = next(file for name in names if not os.path.lexists(file := path.parent / name))
-        with replacing(data) as temporary, temporary.open("wb") as stream:
-            map_tensors(model, lambda tensor: _appended(tensor, stream, data.name))
-        try:
-            _write(model, path)
-        except OrtgradError:
-            data.unlink()
-            raise
+        _save_apart(model, path)
     for file in outdated:
-        file.unlink(missing_ok=True)
+        if not is_protected(file):
+            with suppress(OSError):  # Windows keeps a file that is mapped
+                file.unlink()
+
+
+def save_in_place(model: ir.Model, path: StrPath, guard: Guard) -> None:
+    """As `save`, but `path` may be the model that `guard` saw read, which is then kept beside."""
+    with guarding(guard):
+        if is_protected(as_path(path)) and not is_protected(path, "model"):
+            kept = keep_beside(path, "original")
+            guard.forget(path)
+            logger.warning(
+                "The model was read from %s, which is kept as %s.", *map(quoted, (path, kept))
+            )
+        save(model, path)
 
 
 def inline(model: ir.Model) -> onnx.ModelProto:
@@ -52,25 +63,27 @@ def inline(model: ir.Model) -> onnx.ModelProto:
     return to_proto(model)
 
 
-def check_destination(path: StrPath, *inputs: object) -> None:
-    """Refuse, before any work is done, a file that cannot be written or that is an input.
-
-    Those of `inputs` that are not paths are passed over.
-    """
-    path = as_path(path)
-    check_writable(path)
-    if not path.exists():
-        return
-    files = [Path(x) for x in inputs if isinstance(x, str | os.PathLike)]
-    if path.suffix != ".onnx":
-        files += [data for x in files if x.suffix == ".onnx" for data in _external_files(x)]
-    if any(os.path.exists(x) and path.samefile(x) for x in files):  # noqa: PTH110
-        raise OrtgradError(f"The output {quoted(path)} is also an input. Choose another path.")
+def _save_apart(model: ir.Model, path: StrPath) -> None:
+    """The data gets a free name, so that the old model's stays until that has been replaced."""
+    final = real_path(path)
+    names = (f"{final.name}{f'.{n}' if n else ''}.data" for n in itertools.count())
+    data = next(file for name in names if not os.path.lexists(file := final.parent / name))
+    try:
+        with replacing(path) as temporary, replacing(data) as weights, weights.open("wb") as stream:
+            map_tensors(model, lambda tensor: _appended(tensor, stream, data.name))
+            _write(model, temporary)
+    except OrtgradError:
+        with suppress(OSError):
+            data.unlink()
+        raise
+    if real_path(Path(path).parent) != final.parent:
+        logger.warning(
+            "%s is a link. Open the model as %s, where its data lies.", *map(quoted, (path, final))
+        )
 
 
 def _write(model: ir.Model, path: Path) -> None:
-    with replacing(path) as temporary:
-        temporary.write_bytes(to_proto(model).SerializeToString())
+    path.write_bytes(to_proto(model).SerializeToString())
 
 
 def _size(tensor: ir.TensorProtocol) -> int:
@@ -98,18 +111,24 @@ def _appended(tensor: ir.TensorProtocol, stream: BinaryIO, location: str) -> ir.
     )
 
 
-def _data_files(path: Path) -> list[Path]:
-    """The files that an earlier `save` wrote for the model that is now at `path`."""
+def _own_data_files(path: Path) -> set[Path]:
+    """The files named after the model at `path` that it reads, and no copy of it beside it does."""
     ours = re.compile(re.escape(path.name) + r"(\.\d+)?\.data")
     try:
-        files = [file for file in path.parent.iterdir() if ours.fullmatch(file.name)]
+        beside = [file for file in path.parent.iterdir() if file != path]
     except OSError:
-        return []
-    named = _external_files(path) if files else set()
-    return [file for file in files if file in named]
+        return set()
+    files = {file for file in beside if ours.fullmatch(file.name)}
+    files = files and files & _external_files(path)
+    for other in beside:
+        if files and ".onnx" in other.suffixes and other.suffix != ".data":
+            files -= set() if real_path(other) == path else _external_files(other)
+    return files
 
 
 def _external_files(path: Path) -> set[Path]:
+    if not path.is_file() or path.stat().st_size >= 2**31:
+        return set()
     try:
         weights = onnx.load_model_from_string(path.read_bytes()).graph.initializer
     except Exception:  # no model there; the class depends on protobuf's implementation

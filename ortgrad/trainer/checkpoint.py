@@ -42,12 +42,12 @@ def save(path: StrPath, state: State, data_options: DataOptions) -> None:
     text = as_json(record)
     checksum = _checksum(text, ((name, tensors[name]) for name in sorted(tensors)))
     metadata = {"format": _FORMAT, "version": str(VERSION), "trainer": text, "checksum": checksum}
-    write_tensors(path, tensors, metadata)
+    write_tensors(path, tensors, metadata, "checkpoint")
 
 
 def load(path: StrPath, state: State) -> DataOptions:
     """Nothing changes unless the whole file is sound and fits."""
-    with open_tensors(path) as file:
+    with open_tensors(path, "checkpoint") as file:
         record = verified_record(file, path)
         names, buffers = set(file.keys()), state.buffers
         best = {n: key for n in state.step.task.state if (key := _best_name(state, n)) in names}

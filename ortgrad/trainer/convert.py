@@ -10,12 +10,13 @@ import numpy as np
 
 from gradient_builders.core import Array, Target
 from gradient_builders.errors import OrtgradError, quoted
-from ortgrad.arguments import check_count
-from ortgrad.files import StrPath, as_path
+from ortgrad.arguments import check_count, check_keywords, keywords_of
+from ortgrad.files import StrPath, as_path, check_destination
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import listing
 from ortgrad.graph.read import ModelLike
-from ortgrad.graph.save import check_destination, save
+from ortgrad.graph.save import save
+from ortgrad.guard import guarding, protect
 from ortgrad.optim import Optimizer, as_optimizer
 from ortgrad.ort_training import checkpoint as on_device
 from ortgrad.ort_training.artifacts import FILES, write_artifacts
@@ -47,6 +48,7 @@ class Converted:
     optimizer: Path | None = None  # in the format "ort-training"
 
 
+@guarding()
 def convert(
     model: ModelLike,
     folder: StrPath,
@@ -64,13 +66,14 @@ def convert(
     `device` only chooses between equivalent forms. `options` are those of `Trainer` that say what
     to train: from `output` to `precision`, and `random_seed`.
     """
+    check_keywords(convert, options, [*keywords_of(Task), *keywords_of(load_edited)])
     if device not in ("cpu", "cuda"):
         raise OrtgradError(f'Unknown device {quoted(device)}. Use "cpu" or "cuda".')
     if format not in _FILES:
         raise OrtgradError(f"Unknown format {quoted(format)}. Use {listing(_FILES, 'or')}.")
     paths = [as_path(folder) / name for name in _FILES[format]]
     for path in paths:
-        check_destination(path, model)
+        check_destination(path)
     task = Task(model, loss, device, **options)
     step = Step(task, as_optimizer(optimizer), materialize_grads)
     if format == "ort-training":
@@ -114,6 +117,7 @@ def convert(
     return Converted(paths[0], paths[1], paths[2], names)
 
 
+@guarding()
 def export_state(model: ModelLike, state: StrPath, path: StrPath, **edits: Any) -> list[str]:
     """Write the weights of a converted step's state, or of a checkpoint, into the original model.
 
@@ -121,7 +125,9 @@ def export_state(model: ModelLike, state: StrPath, path: StrPath, **edits: Any) 
     and its `random_seed` if new weights were frozen as they were drawn.
     Returns the names of the weights.
     """
-    check_destination(path, state, model)
+    check_keywords(export_state, edits, keywords_of(load_edited))
+    check_destination(path)
+    protect(as_path(state))
     check_count("random_seed", edits.get("random_seed", 0), least=0)
     graph, classes = load_edited(model, **edits), None
     if on_device.is_checkpoint(state):

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
+
+from ortgrad.files import StrPath
 
 if TYPE_CHECKING:
     from ortgrad.trainer.trainer import Trainer
@@ -40,9 +43,11 @@ class Callback:
 
     Attributes:
         on_every_rank: In distributed training. Set it to False in one that only shows or writes.
+        output_files: What it writes. `fit` refuses to start if one of them is an input.
     """
 
     on_every_rank = True
+    output_files: Sequence[StrPath] = ()
 
     def on_start(self, trainer: Trainer, report: Report) -> None:
         return None

@@ -12,12 +12,14 @@ from typing import Any, Literal, Self
 
 from gradient_builders.catalogue import Rules
 from gradient_builders.errors import OrtgradError, quoted
-from ortgrad.files import StrPath
+from ortgrad.arguments import check_keywords
+from ortgrad.files import StrPath, as_path, as_paths, check_destination
 from ortgrad.graph.collector import collector_paused
 from ortgrad.graph.names import Patterns
 from ortgrad.graph.normalize import InputShapes
 from ortgrad.graph.read import ModelLike
-from ortgrad.graph.save import check_destination, save
+from ortgrad.graph.save import save
+from ortgrad.guard import guarding, innermost, protect, refuse_input
 from ortgrad.optim import Optimizer, as_optimizer
 from ortgrad.runtime import Profile, Providers, choose_device, release_memory
 from ortgrad.trainer import checkpoint as checkpoints
@@ -75,6 +77,7 @@ class Trainer:
     """
 
     @collector_paused()
+    @guarding()
     def __init__(
         self,
         model: ModelLike,
@@ -120,6 +123,8 @@ class Trainer:
         else:
             chosen = choose_device(device, providers=providers, tf32=tf32)
         backend = Backend(chosen, threads, custom_ops, cuda_graph)
+        self._guard = innermost()
+        protect(*as_paths(backend.custom_ops))
         task = Task(
             model,
             loss,
@@ -151,7 +156,7 @@ class Trainer:
         self._inference = Inference(task, backend, self._state.buffers)
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("_engine", "_feeder", "_inference", "_state"):
+        if name in ("_engine", "_feeder", "_guard", "_inference", "_state"):
             raise OrtgradError("This trainer is closed. Make a new one.")
         raise AttributeError(f"'Trainer' object has no attribute {name!r}")
 
@@ -279,6 +284,7 @@ class Trainer:
             data_options: How to read files, as docs/data.md lists. Later calls remember them.
         """
         state, feeder = self._state, self._feeder
+        check_keywords(self.fit, data_options, vars(feeder.options))
         options = FitOptions(
             epochs=epochs,
             batch_size=feeder.batch_size(batch_size, self._engine.ranks.size),
@@ -291,15 +297,19 @@ class Trainer:
             checkpoint=checkpoint,
             checkpoint_every=checkpoint_every,
         )
-        if checkpoint is not None:
-            check_destination(checkpoint, state.step.task.path, data, validation)
-        resumed = resume and self._resume(checkpoint)
-        rows = feeder.open(data, data_options)
-        feeder.options = rows.options
-        if isinstance(validation, Real):
-            rows, validation = rows.split(float(validation), state.seed)
-        elif validation is not None:
-            validation = feeder.open(validation)
+        # Callbacks run outside the guard, since what they read is no input of this run.
+        with guarding(self._guard), guarding():
+            if checkpoint is not None:
+                check_destination(checkpoint, "checkpoint")
+            for path in (path for callback in callbacks for path in callback.output_files):
+                check_destination(path)
+            resumed = resume and self._resume(checkpoint)
+            rows = feeder.open(data, data_options)
+            feeder.options = rows.options
+            if isinstance(validation, Real):
+                rows, validation = rows.split(float(validation), state.seed)
+            elif validation is not None:
+                validation = feeder.open(validation)
         state.begin_run(rows.rows, epochs, resumed=resumed)
         Loop(self, self._engine, feeder, rows, validation, options).run()
         return self.history
@@ -320,7 +330,9 @@ class Trainer:
         self, data: Any, batch_size: int | None = None, **data_options: Any
     ) -> dict[str, float]:
         """The loss and its metrics, such as "accuracy", over all of `data`, in inference mode."""
-        rows = self._feeder.open(data, data_options)
+        check_keywords(self.evaluate, data_options, vars(self._feeder.options))
+        with guarding(self._guard):
+            rows = self._feeder.open(data, data_options)
         ranks = self._engine.ranks
         return self._inference.evaluate(self._feeder.batches(rows, batch_size, ranks), ranks)
 
@@ -328,41 +340,45 @@ class Trainer:
         self, inputs: Any, batch_size: int | None = None, **data_options: Any
     ) -> dict[str, Any]:
         """The model's outputs, in inference mode. Arrays are one batch, without `batch_size`."""
-        return self._inference.predict(self._feeder.input_batches(inputs, batch_size, data_options))
+        check_keywords(self.predict, data_options, vars(self._feeder.options))
+        with guarding(self._guard):
+            batches = self._feeder.input_batches(inputs, batch_size, data_options)
+        return self._inference.predict(batches)
 
     def save_checkpoint(self, path: StrPath) -> None:
-        if self._writes(path):
-            checkpoints.save(path, self._state, self._feeder.options)
+        if not self.rank:
+            with guarding(self._guard):
+                checkpoints.save(path, self._state, self._feeder.options)
 
     def load_checkpoint(self, path: StrPath) -> None:
         self._engine.ranks.meet("load_checkpoint")  # rank 0 may still be writing it
-        self._feeder.options = checkpoints.load(path, self._state)
+        with guarding(self._guard):
+            self._feeder.options = checkpoints.load(path, self._state)
         self._engine.forget_batch()
 
     def export(self, path: StrPath) -> None:
         """Write the user's own model with the new weights, adapters merged, in inference mode."""
-        if not self._writes(path):
+        if self.rank:
             return
         task = self._state.step.task
         model = exported(task.model, self._state.read(task.state, copy=False))
         set_classes(model, self.classes)
-        save(model, path)
+        with guarding(self._guard):
+            save(model, path)
 
     def export_adapter(self, path: StrPath) -> None:
         """Write only the LoRA adapters and the new head. `lora=path` applies them again."""
+        if self.rank:
+            return
         task = self._state.step.task
-        if self._writes(path):
+        with guarding(self._guard):
+            refuse_input(as_path(path), "adapter")
             save_adapter(task.model, self._state.read(task.state, copy=False), path, self.classes)
-
-    def _writes(self, path: StrPath) -> bool:
-        """Only the first rank writes, and never over the user's model."""
-        if not self.rank:
-            check_destination(path, self._state.step.task.path)
-        return not self.rank
 
     def end_profiling(self) -> Profile:
         """Where the time of the steps went. The first, which allocates memory, is left out."""
-        return self._engine.end_profiling()
+        with guarding(self._guard):
+            return self._engine.end_profiling()
 
     def close(self) -> None:
         """Give back the memory and the threads."""

@@ -1,7 +1,6 @@
 """What is to be trained: a model, which of its weights, and on what loss."""
 
 import functools
-import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
@@ -88,7 +87,6 @@ class Task:
         check_count("random_seed", random_seed, least=0)
         self.target, self.loss, self.random_seed = built_for, loss, int(random_seed)
         require(isinstance(target, str), "target", type(target), "the label's key, a string")
-        self.path = given if isinstance(given, str | os.PathLike) else None
         self.half = half_type(precision)
         self.loss_scale = LossScale() if precision == "fp16" else None
         self._block = 0 if self.half else block  # see `Site`

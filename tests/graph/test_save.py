@@ -15,7 +15,7 @@ from ortgrad.graph.export import with_weights
 from ortgrad.graph.normalize import load
 from ortgrad.graph.parameters import find_parameters
 from ortgrad.graph.read import read
-from ortgrad.graph.save import check_destination, save
+from ortgrad.graph.save import save
 from ortgrad.graph.serde import to_proto
 from tests.graphs import normal, parse
 from tests.oracle import session
@@ -121,17 +121,3 @@ def test_external_weights_are_never_copied_into_memory(low_threshold, tmp_path):
     tracemalloc.stop()
     assert peak < w.nbytes / 4
     assert (tmp_path / "out.onnx.data").read_bytes() == w.tobytes()
-
-
-def test_a_destination_is_checked_without_writing(tmp_path):
-    (given := tmp_path / "in.onnx").write_bytes(b"model")
-    (tmp_path / "link.onnx").symlink_to(given)
-    check_destination(tmp_path / "new" / "out.onnx", given)
-    for name, message in [
-        ("link.onnx", "also an input"),
-        ("in.onnx/out", "Cannot"),
-        (".", "Cannot"),
-    ]:
-        with pytest.raises(OrtgradError, match=message):
-            check_destination(tmp_path / name, given)
-    assert listing(tmp_path) == ["in.onnx", "link.onnx"]

@@ -19,12 +19,14 @@ from gradient_builders.core import Array, Rewriter
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.files import StrPath
 from ortgrad.graph.export import with_weights, written_back
+from ortgrad.graph.external import all_tensors
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import Patterns, listing, select
 from ortgrad.graph.normalize import InputShapes, normalize
 from ortgrad.graph.notes import Copy, copies, exporter_notes, merged_initializers
 from ortgrad.graph.parameters import PARAMETERS_KEY, listed_parameters
 from ortgrad.graph.read import ModelLike, read
+from ortgrad.guard import protect
 from ortgrad.training.classes import set_classes
 from ortgrad.training.edits import untie as untying
 from ortgrad.training.edits.adapter import Adapter
@@ -48,8 +50,8 @@ class _Edited(Graph):
 def load_edited(
     model: ModelLike,
     rules: RuleBook | None = None,
-    input_shapes: InputShapes | None = None,
     *,
+    input_shapes: InputShapes | None = None,
     head: Head | None = None,
     lora: LoRA | StrPath | None = None,
     tie: bool = False,
@@ -76,6 +78,8 @@ def load_edited(
             "head is an ortgrad.Head, and lora an ortgrad.LoRA or an adapter's path."
         )
     source, rng = read(model), np.random.default_rng(random_seed)
+    protect(*(t.path for t in all_tensors(source) if isinstance(t, ir.ExternalTensor)))
+    protect(*[model] if isinstance(model, str | os.PathLike) else [], kind="model")
     as_graph = partial(normalize, rules=rules, input_shapes=input_shapes)
 
     _untie(source, untie)

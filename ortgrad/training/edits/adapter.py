@@ -29,12 +29,12 @@ class Adapter:
         edits = {"lora": asdict(self.lora), "head": self.head and asdict(self.head)}
         record = {"version": _VERSION, **edits, "classes": self.classes}
         arrays = {name: np.asarray(array, order="C") for name, array in self.weights.items()}
-        write_tensors(path, arrays, {_KEY: as_json(record)})
+        write_tensors(path, arrays, {_KEY: as_json(record)}, "adapter")
 
     @staticmethod
     def load(path: StrPath) -> "Adapter":
         try:
-            with reading(path), safetensors.safe_open(path, "numpy") as file:
+            with reading(path, "adapter"), safetensors.safe_open(path, "numpy") as file:
                 edits = json.loads((file.metadata() or {})[_KEY])
                 if edits["version"] > _VERSION:
                     raise OrtgradError(
