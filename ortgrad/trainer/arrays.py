@@ -59,7 +59,8 @@ def by_name(given: Any, shapes: Shapes, needed: Collection[str] = ()) -> dict[st
                 f"Got an array of shape {list(vector.shape)}. Give a dict by parameter name, or "
                 f"one vector of all {sum(sizes)} numbers."
             )
-        parts = zip(shapes.items(), np.split(vector, np.cumsum(sizes)[:-1]), strict=True)
+        ends = np.cumsum(sizes, dtype=np.int64)
+        parts = zip(shapes.items(), np.split(vector, ends[:-1]), strict=True)
         return {name: part.reshape(shape) for (name, shape), part in parts}
     select(map(str, given), shapes, "parameter that is being trained", globs_over=())
     arrays = {name: _numbers(name, value) for name, value in given.items() if value is not None}
