@@ -28,6 +28,7 @@ def grad(
         bool, typer.Option("--weights-as-inputs", help="Make the parameters inputs of the graph.")
     ] = False,
     stop: options.Stop = None,
+    padding_idx: options.PaddingIdx = None,
     rules: options.Rules = None,
     custom_ops: options.CustomOps = None,
     input_shape: options.InputShape = None,
@@ -51,8 +52,8 @@ def grad(
     check_destination(output)
     protect(model, *custom_ops or ())
     with emitting(target=options.target(device)):
-        shapes = options.input_shapes(input_shape)
-        request = Request.resolve(model, of, wrt, stop or (), input_shapes=shapes)
+        shapes, rows = options.input_shapes(input_shape), options.padding_idx(padding_idx)
+        request = Request.resolve(model, of, wrt, stop or (), input_shapes=shapes, padding_idx=rows)
         built = build(request, order, materialize_grads, ones, weights_as_inputs)
     written = built.to_ir()
     if custom_ops:

@@ -50,6 +50,10 @@ InputShape = Annotated[
     list[str] | None,
     repeatable("--input-shape", "NAME=SIZES", "The shape of an input, such as x=batch,3,224,224."),
 ]
+PaddingIdx = Annotated[
+    list[str] | None,
+    repeatable("--padding-idx", "TABLE=ROW", "An embedding's row that gets no gradient, or none."),
+]
 Device = Annotated[
     str, typer.Option("--device", metavar="DEVICE", help="auto, cpu, cuda or cuda:N.")
 ]
@@ -72,6 +76,19 @@ def input_shapes(given: Iterable[str] | None) -> dict[str, list[int | str]]:
             )
         shapes[name] = [int(size) if size.isdecimal() else size for size in sizes]
     return shapes
+
+
+def padding_idx(given: Iterable[str] | None) -> dict[str, int | None]:
+    """The values of `PaddingIdx`, as the library takes them."""
+    rows: dict[str, int | None] = {}
+    for text in given or ():
+        table, _, row = text.rpartition("=")
+        if not table or not (row == "none" or row.removeprefix("-").isdecimal()):
+            raise OrtgradError(
+                f"--padding-idx {quoted(text)} is not a table and a row. Write it as emb.weight=0."
+            )
+        rows[table] = None if row == "none" else int(row)
+    return rows
 
 
 def target(device: str) -> Literal["cpu", "cuda"]:

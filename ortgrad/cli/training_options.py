@@ -92,6 +92,7 @@ class Goal:
     ] = None
     freeze: Annotated[list[str] | None, repeatable("--freeze", "GLOB", "What not to train.")] = None
     stop: options.Stop = None
+    padding_idx: options.PaddingIdx = None
     rules: options.Rules = None
     materialize_grads: Annotated[
         bool, option("--materialize-grads", None, "Decay parameters that the loss does not reach.")
@@ -117,6 +118,7 @@ class Goal:
             "train": self.train or None,
             "freeze": self.freeze,
             "stop": self.stop or (),
+            "padding_idx": options.padding_idx(self.padding_idx),
             "materialize_grads": self.materialize_grads,
             "batch_norm": self.batch_norm,
             "dropout": self.dropout,

@@ -17,6 +17,7 @@ from ortgrad.files import StrPath, as_path, as_paths, check_destination
 from ortgrad.graph.collector import collector_paused
 from ortgrad.graph.names import Patterns
 from ortgrad.graph.normalize import InputShapes
+from ortgrad.graph.padding import PaddingIdx
 from ortgrad.graph.read import ModelLike
 from ortgrad.graph.save import save
 from ortgrad.guard import guarding, innermost, protect, refuse_input
@@ -53,7 +54,7 @@ class Trainer:
         target: The label's key in a batch.
         train: Names or globs of the weights to train. By default, all parameters.
         freeze: Names or globs to take away from those.
-        stop, rules, node_rules, input_shapes: As for `gradient_graph`.
+        stop, rules, node_rules, input_shapes, padding_idx: As for `gradient_graph`.
         materialize_grads: Give a parameter that the loss does not reach a gradient of zeros, and
             so weight decay. Otherwise it is left alone.
         head: A new output layer.
@@ -92,6 +93,7 @@ class Trainer:
         rules: Rules | None = None,
         node_rules: Rules | None = None,
         input_shapes: InputShapes | None = None,
+        padding_idx: PaddingIdx | None = None,
         materialize_grads: bool = False,
         head: Head | None = None,
         lora: LoRA | StrPath | None = None,
@@ -138,6 +140,7 @@ class Trainer:
             rules=rules,
             node_rules=node_rules,
             input_shapes=input_shapes,
+            padding_idx=padding_idx,
             head=head,
             lora=lora,
             tie=tie,

@@ -24,6 +24,7 @@ from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import Patterns, listing, select
 from ortgrad.graph.normalize import InputShapes, normalize
 from ortgrad.graph.notes import Copy, copies, exporter_notes, merged_initializers
+from ortgrad.graph.padding import PaddingIdx, with_padding
 from ortgrad.graph.parameters import PARAMETERS_KEY, listed_parameters
 from ortgrad.graph.read import ModelLike, read
 from ortgrad.guard import protect
@@ -56,6 +57,7 @@ def load_edited(
     lora: LoRA | StrPath | None = None,
     tie: bool = False,
     untie: bool | Patterns = False,
+    padding_idx: PaddingIdx | None = None,
     random_seed: int = 0,
 ) -> Graph:
     """The graph to train. With `lora`, its parameters are the adapters and the head alone.
@@ -106,7 +108,7 @@ def load_edited(
     tied = copies(graph, exactly=True) if tie else []
     if tie and not tied:
         logger.warning("No matrix is stored twice, so there is nothing to tie.")
-    graph = with_empty_caches(_tie(graph, tied))
+    graph = with_padding(with_empty_caches(_tie(graph, tied)), padding_idx)
     for note in [] if lora else exporter_notes(graph):
         logger.warning("%s", note)
     return _Edited(**vars(graph), head=head, lora=lora, branches=branches, tied=tied)
