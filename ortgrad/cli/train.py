@@ -24,7 +24,7 @@ _PROFILE_ROWS = 15
 class Data:
     data: Annotated[
         Path,
-        option("--data", "FILE", "An .npz, a table, JSON Lines, or a folder of .npy or images."),
+        option("--data", "FILE", "An .npz, a table, JSON Lines, or a folder of data files."),
     ]
     target: Annotated[
         list[str] | None, repeatable("--target", "COLUMN", "The label's column or key.")
@@ -48,10 +48,16 @@ class Data:
         list[float] | None, repeatable("--image-mean", "X", "For all channels, or for each.")
     ] = None
     image_std: Annotated[list[float] | None, repeatable("--image-std", "X", "Likewise.")] = None
+    image_range: Annotated[
+        list[float] | None, repeatable("--image-range", "X", "Black, then white, past 8 bits.")
+    ] = None
     tokenizer: Annotated[
         str | None, option("--tokenizer", "FILE|NAME", "A tokenizer.json, or a Hugging Face name.")
     ] = None
     max_length: Annotated[int | None, option("--max-length", "N", "In tokens.")] = None
+    split_pairs: Annotated[
+        bool | None, option("--split-pairs/--join-pairs", None, "Two texts as two rows, or as one.")
+    ] = None
 
     def arguments(self) -> dict[str, Any]:
         chosen = {n: v for n, v in given(**vars(self)).items() if v != [] and n != "data"}

@@ -22,7 +22,7 @@ from ortgrad.ort_training import checkpoint as on_device
 from ortgrad.ort_training.artifacts import FILES, write_artifacts
 from ortgrad.tensor_files import open_tensors, write_tensors
 from ortgrad.trainer import checkpoint
-from ortgrad.training.classes import set_classes
+from ortgrad.training.classes import set_classes, set_columns
 from ortgrad.training.edits import exported, load_edited
 from ortgrad.training.finish import finished
 from ortgrad.training.losses import LossLike
@@ -129,7 +129,7 @@ def export_state(model: ModelLike, state: StrPath, path: StrPath, **edits: Any) 
     check_destination(path)
     protect(as_path(state))
     check_count("random_seed", edits.get("random_seed", 0), least=0)
-    graph, classes = load_edited(model, **edits), None
+    graph, data = load_edited(model, **edits), {}
     if on_device.is_checkpoint(state):
         trained_on, arrays = None, on_device.Checkpoint.load(state).weights
         shapes = {name: array.shape for name, array in arrays.items()}
@@ -139,7 +139,7 @@ def export_state(model: ModelLike, state: StrPath, path: StrPath, **edits: Any) 
             trained_on = (file.metadata() or {}).get(_MODEL_KEY)
             if checkpoint.is_checkpoint(file):
                 record = checkpoint.verified_record(file, state)
-                trained_on, classes = record["model"], record["data"].get("classes")
+                trained_on, data = record["model"], record["data"]
             shapes = {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
             weights = _weights_in(shapes, file.get_tensor, graph, quoted(state))
     if trained_on not in (None, checkpoint.fingerprint(graph, weights)):
@@ -147,8 +147,9 @@ def export_state(model: ModelLike, state: StrPath, path: StrPath, **edits: Any) 
             f"{quoted(state)} is from another model: nodes or frozen weights differ. {_REMEDY}"
         )
     trained = exported(graph, weights)
-    if classes:
+    if classes := data.get("classes"):
         set_classes(trained, classes)
+    set_columns(trained, data.get("feature_names"))
     save(trained, path)
     return list(weights)
 

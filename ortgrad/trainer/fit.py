@@ -189,7 +189,7 @@ class Loop:
             ranks=self._ranks.size,
         )
         shares_cores = self._data.in_memory and self._state.device.kind == "cpu"
-        yield from batches if shares_cores else prefetch(batches)
+        yield from prefetch(batches) if self._data.can_prefetch and not shares_cores else batches
 
     def _train_batch(self, batch: Batch) -> None:
         engine, progress = self._engine, self._progress

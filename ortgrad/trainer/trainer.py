@@ -32,7 +32,7 @@ from ortgrad.trainer.fit import FitOptions, Loop
 from ortgrad.trainer.inference import Inference
 from ortgrad.trainer.progress import Callback, Report
 from ortgrad.trainer.state import State
-from ortgrad.training.classes import set_classes
+from ortgrad.training.classes import set_classes, set_columns
 from ortgrad.training.edits import Head, LoRA, exported, save_adapter
 from ortgrad.training.losses import LossLike
 from ortgrad.training.modes import BatchNormMode
@@ -274,7 +274,7 @@ class Trainer:
         """Train for some epochs, or finish a run that was cut short. Returns `history`.
 
         Args:
-            data: Arrays, an iterable of batches, or a path.
+            data: Arrays, a data frame, an iterable of batches, or a path.
             batch_size: By default the model's fixed size, or else 32.
             validation: More data, or the fraction of `data` to hold out.
             max_steps: Stop when `steps` has reached this.
@@ -366,6 +366,7 @@ class Trainer:
         task = self._state.step.task
         model = exported(task.model, self._state.read(task.state, copy=False))
         set_classes(model, self.classes)
+        set_columns(model, self._feeder.options.feature_names)
         with guarding(self._guard):
             save(model, path)
 
@@ -374,9 +375,12 @@ class Trainer:
         if self.rank:
             return
         task = self._state.step.task
+        weights = self._state.read(task.state, copy=False)
         with guarding(self._guard):
             refuse_input(as_path(path), "adapter")
-            save_adapter(task.model, self._state.read(task.state, copy=False), path, self.classes)
+            save_adapter(
+                task.model, weights, path, self.classes, self._feeder.options.feature_names
+            )
 
     def end_profiling(self) -> Profile:
         """Where the time of the steps went. The first, which allocates memory, is left out."""

@@ -28,7 +28,7 @@ from ortgrad.graph.padding import PaddingIdx, with_padding
 from ortgrad.graph.parameters import PARAMETERS_KEY, listed_parameters
 from ortgrad.graph.read import ModelLike, read
 from ortgrad.guard import protect
-from ortgrad.training.classes import set_classes
+from ortgrad.training.classes import set_classes, set_columns
 from ortgrad.training.edits import untie as untying
 from ortgrad.training.edits.adapter import Adapter
 from ortgrad.training.edits.caches import with_empty_caches
@@ -93,6 +93,8 @@ def load_edited(
         set_classes(source, None)  # they were those of the old outputs
     if saved and saved.classes:
         set_classes(source, saved.classes)
+    if saved:
+        set_columns(source, saved.columns)
     branches = add_lora(source, lora, rng, spare=added) if lora else []
     added += [name for branch in branches for name in (branch.down, branch.up)]
     graph = as_graph(source)
@@ -129,7 +131,11 @@ def exported(graph: Graph, weights: Mapping[str, Array], *, merge_lora: bool = T
 
 
 def save_adapter(
-    graph: Graph, weights: Mapping[str, Array], path: StrPath, classes: Sequence[str] | None = None
+    graph: Graph,
+    weights: Mapping[str, Array],
+    path: StrPath,
+    classes: Sequence[str] | None = None,
+    columns: Mapping[str, Sequence[str]] | None = None,
 ) -> None:
     """Write the adapters, the head and whatever else is in `weights`."""
     assert isinstance(graph, _Edited)
@@ -139,7 +145,7 @@ def save_adapter(
     added = listed_parameters(graph.metadata[PARAMETERS_KEY]) or []
     untrained = {name: data.numpy() for name in added if (data := stored[name].data) is not None}
     lora = replace(graph.lora, targets=list(dict.fromkeys(b.layer for b in graph.branches)))
-    Adapter(lora, graph.head, {**untrained, **weights}, classes).save(path)
+    Adapter(lora, graph.head, {**untrained, **weights}, classes, columns).save(path)
 
 
 def _untie(model: ir.Model, wanted: bool | Patterns) -> None:

@@ -24,10 +24,11 @@ class Adapter:
     head: Head | None
     weights: Mapping[str, Array]
     classes: Sequence[str] | None
+    columns: Mapping[str, Sequence[str]] | None = None
 
     def save(self, path: StrPath) -> None:
         edits = {"lora": asdict(self.lora), "head": self.head and asdict(self.head)}
-        record = {"version": _VERSION, **edits, "classes": self.classes}
+        record = {"version": _VERSION, **edits, "classes": self.classes, "columns": self.columns}
         arrays = {name: np.asarray(array, order="C") for name, array in self.weights.items()}
         write_tensors(path, arrays, {_KEY: as_json(record)}, "adapter")
 
@@ -44,7 +45,7 @@ class Adapter:
                 weights = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
             head = edits["head"] and Head(**edits["head"])
             classes = [str(label) for label in edits.get("classes") or ()]
-            return Adapter(LoRA(**edits["lora"]), head, weights, classes)
+            return Adapter(LoRA(**edits["lora"]), head, weights, classes, edits.get("columns"))
         except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
             raise OrtgradError(
                 f"{quoted(path)} is damaged, or is not an adapter that ortgrad saved. "
