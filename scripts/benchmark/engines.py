@@ -17,6 +17,8 @@ class Engine(ABC):
     opset: int | None = None  # None is the exporter's default
     environment: str | None = None  # None is the benchmark's own
     devices: tuple[str, ...] = ("cpu", "cuda")
+    precision = "fp32"  # with TF32 on CUDA
+    skipped = 0  # steps so far that made no update
 
     @abstractmethod
     def __init__(self, workload: Workload, device: str) -> None: ...
@@ -41,16 +43,22 @@ class Ortgrad(Engine):
         from ortgrad import Trainer, optim
 
         self.make_trainer, self.optimizer = Trainer, optim.AdamW(lr=LEARNING_RATE)
-        # TF32 is off, as it is for PyTorch below.
-        self.place = {"device": device, "tf32": False, "cuda_graph": self.cuda_graph}
+        self.options = {
+            "device": device,
+            "precision": self.precision,
+            "cuda_graph": self.cuda_graph,
+        }
 
     def start(self, model: Path) -> None:
         self.trainer = self.make_trainer(
-            model, loss="cross_entropy", optimizer=self.optimizer, threads=THREADS, **self.place
+            model, loss="cross_entropy", optimizer=self.optimizer, threads=THREADS, **self.options
         )
 
     def step(self, batch: Batch) -> float:
-        return self.trainer.step(batch)
+        before = self.trainer.steps
+        loss = self.trainer.step(batch)
+        self.skipped += self.trainer.steps == before
+        return loss
 
     def count_weights(self) -> int:
         return sum(weight.size for weight in self.trainer.parameters.values())
@@ -64,16 +72,20 @@ class Replayed(Ortgrad):
 
 
 class Eager(Engine):
-    """PyTorch with its fastest optimizer, the fused AdamW."""
+    """PyTorch with its fastest optimizer, the fused AdamW. On CUDA, images are channels last."""
 
     def __init__(self, workload: Workload, device: str) -> None:
         import torch
 
         torch.set_num_threads(THREADS)
-        torch.backends.cudnn.allow_tf32 = False
+        on_cuda = device != "cpu"
+        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = on_cuda
         torch.backends.cudnn.benchmark = True  # the runtime searches for the best kernel too
+        self.device = device
         self.as_tensor = lambda array: torch.from_numpy(array).to(device)
-        self.module = module = workload.architecture.module().to(device)
+        self.module = module = workload.architecture.module()
+        if on_cuda:
+            module.to(memory_format=torch.channels_last)
         self.optimizer = torch.optim.AdamW(module.parameters(), lr=LEARNING_RATE, fused=True)
 
         def loss(*batch: torch.Tensor) -> torch.Tensor:
@@ -81,10 +93,12 @@ class Eager(Engine):
             logits = module(*inputs)
             return torch.nn.functional.cross_entropy(logits.flatten(0, -2), target.flatten())
 
-        self.loss = loss
+        self.loss = (
+            torch.autocast("cuda", torch.bfloat16)(loss) if self.precision == "bf16" else loss
+        )
 
     def start(self, model: Path) -> None:
-        pass
+        self.module.to(self.device)
 
     def step(self, batch: Batch) -> float:
         loss = self.loss(*map(self.as_tensor, batch.values()))
@@ -103,6 +117,7 @@ class Compiled(Eager):
     def start(self, model: Path) -> None:
         import torch
 
+        super().start(model)
         self.loss = torch.compile(self.loss)
 
 
@@ -168,10 +183,22 @@ class OrtTraining(Engine):
         return self.module.get_parameters_size(trainable_only=True)
 
 
+def _mixed(engine: type[Engine], precision: str) -> type[Engine]:
+    return type(engine.__name__, (engine,), {"precision": precision, "devices": ("cuda",)})
+
+
 ENGINES: dict[str, type[Engine]] = {
     "ortgrad": Ortgrad,
+    "ortgrad-fp16": _mixed(Ortgrad, "fp16"),
+    "ortgrad-bf16": _mixed(Ortgrad, "bf16"),
     "replay": Replayed,
+    "replay-fp16": _mixed(Replayed, "fp16"),
+    "replay-bf16": _mixed(Replayed, "bf16"),
     "eager": Eager,
+    "eager-bf16": _mixed(Eager, "bf16"),
     "compile": Compiled,
+    "compile-bf16": _mixed(Compiled, "bf16"),
     "onnxruntime-training": OrtTraining,
 }
+OURS = [name for name, engine in ENGINES.items() if issubclass(engine, Ortgrad)]
+PYTORCH = [name for name, engine in ENGINES.items() if issubclass(engine, Eager)]

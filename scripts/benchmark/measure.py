@@ -2,18 +2,29 @@
 
 import math
 import multiprocessing
+import shutil
 import statistics
+import subprocess
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from scripts.benchmark.engines import ENGINES
+from scripts.benchmark.engines import ENGINES, OURS
 from scripts.benchmark.worker import EngineFailed, Worker
 from scripts.benchmark.workloads import WORKLOADS
 
 Results = dict[str, dict[str, Any]]  # by engine
+
+
+@dataclass(frozen=True)
+class Settings:
+    device: str
+    rounds: int
+    seconds: float  # of a round
+    timeout: float | None = None  # for each answer of an engine
 
 
 def elsewhere(function: Callable[..., Any], *arguments: object) -> Any:
@@ -22,15 +33,12 @@ def elsewhere(function: Callable[..., Any], *arguments: object) -> Any:
         return pool.submit(function, *arguments).result()
 
 
-def export(workloads: Sequence[str], engines: Sequence[str]) -> dict[str, dict[str, Path]]:
-    """The ONNX file for each workload and each engine that reads one."""
+def export(workload: str, engines: Sequence[str]) -> dict[str, Path]:
+    """The ONNX file for each engine that reads one."""
     return {
-        workload: {
-            engine: WORKLOADS[workload].architecture.export(opset=ENGINES[engine].opset).resolve()
-            for engine in engines
-            if ENGINES[engine].reads_onnx
-        }
-        for workload in workloads
+        engine: WORKLOADS[workload].architecture.export(opset=ENGINES[engine].opset).resolve()
+        for engine in engines
+        if ENGINES[engine].reads_onnx
     }
 
 
@@ -47,58 +55,92 @@ def floors(workloads: Sequence[str]) -> Results:
     }
 
 
-def race(
-    workload: str,
-    engines: Sequence[str],
-    models: dict[str, Path],
-    rounds: int,
-    seconds: float,
-    device: str,
-) -> Results:
-    """Time the engines in alternating rounds, so that a slow spell of the machine hits them all."""
-    results: Results = {engine: {} for engine in engines}
-    steps: dict[str, list[list[float]]] = {engine: [] for engine in engines}
-    workers: dict[str, Worker] = {}
-
-    def ask(engine: str, request: str, **arguments: object) -> Any:
-        try:
-            return workers[engine].ask(request, **arguments)
-        except EngineFailed as error:
-            results[engine] = {"error": str(error)}
-            del workers[engine]
-            return {}
-
+def race(workload: str, engines: Sequence[str], settings: Settings) -> Iterator[Results]:
+    """The engines' results, as they come."""
+    try:
+        models = elsewhere(export, workload, engines)
+    except Exception as error:
+        yield {engine: {"error": f"no export: {error}"} for engine in engines}
+        return
     with ExitStack() as stack:
+        workers = {
+            engine: stack.enter_context(
+                closing(Worker(engine, workload, models.get(engine), settings.device))
+            )
+            for engine in engines
+        }
+        heat = _Heat(workers, settings)
+        if settings.device == "cpu":
+            yield heat.run(engines)
+        else:  # one engine can need most of the card's memory
+            yield from (heat.run([engine]) for engine in engines)
+
+
+class _Heat:
+    """Workers that are timed in groups. One that fails drops out, and the others go on."""
+
+    def __init__(self, workers: dict[str, Worker], settings: Settings) -> None:
+        self._workers, self._settings = workers, settings
+        self._errors: Results = {}
+        for engine in workers:
+            self._ask(engine, "ready")
+
+    def run(self, engines: Sequence[str]) -> Results:
+        """In alternating rounds, so that a slow spell of the machine hits them all."""
+        settings = self._settings
+        idle_mb = None if settings.device == "cpu" else _gpu_memory_mb()
+        results = {engine: self._ask(engine, "start") for engine in engines}
+        rounds: dict[str, list[list[float]]] = {engine: [] for engine in engines}
+        for number in range(settings.rounds):
+            for engine in engines[:: -1 if number % 2 else 1]:
+                rounds[engine].append(self._ask(engine, "round", seconds=settings.seconds))
         for engine in engines:
-            workers[engine] = stack.enter_context(
-                Worker(engine, workload, models.get(engine), device)
-            )
-            results[engine].update(ask(engine, "start"))
-        for number in range(rounds):
-            for engine in list(workers)[:: -1 if number % 2 else 1]:
-                steps[engine].append(ask(engine, "round", seconds=seconds))
-        for engine in list(workers):
-            times = [time for one_round in steps[engine] for time in one_round]
-            results[engine].update(
-                median_ms=statistics.median(times),
-                round_medians_ms=list(map(statistics.median, steps[engine])),
-                steps=len(times),
-                **ask(engine, "finish"),
-            )
-    return results
+            if ending := self._ask(engine, "finish"):
+                times = [time for one_round in rounds[engine] for time in one_round]
+                results[engine].update(
+                    median_ms=statistics.median(times),
+                    round_medians_ms=list(map(statistics.median, rounds[engine])),
+                    steps=len(times),
+                    **ending,
+                )
+                if idle_mb is not None:  # both allocators keep their peak
+                    results[engine]["gpu_mb"] = _gpu_memory_mb() - idle_mb
+            self._workers[engine].close()
+        return {engine: self._errors.get(engine, results[engine]) for engine in engines}
+
+    def _ask(self, engine: str, request: str, **arguments: object) -> Any:
+        if engine not in self._errors:
+            try:
+                return self._workers[engine].ask(request, self._settings.timeout, **arguments)
+            except EngineFailed as error:
+                self._errors[engine] = {"error": str(error)}
+                self._workers[engine].close()
+        return None
 
 
-def faults(results: Results) -> Iterator[str]:
+def _gpu_memory_mb() -> float | None:
+    """What is in use on all cards together, if the driver's tool tells."""
+    if not shutil.which("nvidia-smi"):
+        return None
+    query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
+    sizes = subprocess.run(query, capture_output=True, text=True).stdout.split()
+    return sum(map(int, sizes)) * 2**20 / 1e6 if "".join(sizes).isdigit() else None
+
+
+def faults(results: Results, device: str = "cpu") -> Iterator[str]:
     """Whatever makes the comparison unfair. A peer that cannot train the model is no fault."""
-    ours = results.get("ortgrad", {})
-    if "error" in ours:
-        yield f"ortgrad failed: {ours['error']}"
-    if ours.get("imported_torch"):
-        yield "the ortgrad process imported PyTorch, which spoils its peak memory"
+    for engine, result in results.items():
+        if engine in OURS and "error" in result:
+            yield f"{engine} failed: {result['error']}"
+        if engine in OURS and result.get("imported_torch"):
+            yield f"the {engine} process imported PyTorch, which spoils its peak memory"
+        if 4 * result.get("skipped", 0) > result.get("steps", 0):  # fewer hardly move the median
+            yield f"{engine} skipped the update in {result['skipped']} of {result['steps']} steps"
     trained = {engine: result for engine, result in results.items() if "losses" in result}
     first_losses = {engine: result["losses"][0] for engine, result in trained.items()}
     losses = first_losses.values()
-    if not all(math.isclose(a, b, rel_tol=1e-4) for a in losses for b in losses):
+    tolerance = 1e-4 if device == "cpu" else 2e-2  # bfloat16 has 8 bits
+    if not all(math.isclose(a, b, rel_tol=tolerance) for a in losses for b in losses):
         yield f"the first losses differ: {first_losses}"
     weights = {engine: result["weights"] for engine, result in trained.items()}
     if len(set(weights.values())) > 1:

@@ -3,20 +3,30 @@
 import statistics
 from pathlib import Path
 
+from scripts.benchmark.engines import OURS, PYTORCH
 from scripts.benchmark.measure import Results
 from scripts.benchmark.workloads import WORKLOADS
 
 TITLES = {
     "ortgrad": "ortgrad",
+    "ortgrad-fp16": "ortgrad, fp16",
+    "ortgrad-bf16": "ortgrad, bf16",
     "replay": "ortgrad, replayed",
+    "replay-fp16": "ortgrad, fp16, replayed",
+    "replay-bf16": "ortgrad, bf16, replayed",
     "eager": "eager PyTorch",
+    "eager-bf16": "eager PyTorch, bf16",
     "compile": "torch.compile",
+    "compile-bf16": "torch.compile, bf16",
     "onnxruntime-training": "onnxruntime-training",
     "floor": "floor",
 }
 _COLOURS = {
     "ortgrad": "#0072b2",
     "replay": "#56b4e9",
+    "ortgrad-fp16": "#009e73",
+    "replay-fp16": "#7fcfb9",
+    "eager-bf16": "#d55e00",
     "compile": "#e69f00",
     "onnxruntime-training": "#999999",
 }
@@ -24,6 +34,7 @@ _DISTURBED = 0.1  # on a busy machine, threads that wait for each other slow dow
 _FIGURES = {
     "median_ms": "Median step, ms",
     "peak_mb": "Peak memory of the process, MB",
+    "gpu_mb": "Memory on the GPU, MB",
     "first_step_s": "Time to the first step, s",
 }
 
@@ -37,14 +48,28 @@ def speedups(run: dict[str, Results], engine: str) -> dict[str, float]:
     }
 
 
+def best_against_best(results: Results) -> str:
+    """Our fastest engine's speed over PyTorch's fastest, in any precision."""
+    ours, theirs = (
+        [results[engine]["median_ms"] for engine in side if "median_ms" in results.get(engine, {})]
+        for side in (OURS, PYTORCH)
+    )
+    return f"{min(theirs) / min(ours):.2f}×" if ours and theirs else ""
+
+
 def markdown(run: dict[str, Results]) -> str:
     ratios = speedups(run, "ortgrad")
+    timed = [engine for engine in TITLES if any(engine in results for results in run.values())]
     sections = []
     for figure, heading in _FIGURES.items():
-        engines = [e for e in next(iter(run.values())) if e != "floor" or figure == "median_ms"]
-        columns = {TITLES[e]: [_cell(run[w][e], figure) for w in run] for e in engines}
+        if not any(figure in result for results in run.values() for result in results.values()):
+            continue
+        engines = [e for e in timed if e != "floor" or figure == "median_ms"]
+        columns = {TITLES[e]: [_cell(run[w].get(e, {}), figure) for w in run] for e in engines}
         if ratios and figure == "median_ms":
             columns["speed over eager"] = [f"{ratios[w]:.2f}×" if w in ratios else "" for w in run]
+        if "eager-bf16" in timed and figure == "median_ms":
+            columns["best over PyTorch's best"] = list(map(best_against_best, run.values()))
         sections.append(_table({heading: [WORKLOADS[w].title for w in run], **columns}))
     if ratios:
         mean = statistics.geometric_mean(ratios.values())
@@ -65,6 +90,8 @@ def markdown(run: dict[str, Results]) -> str:
 def _cell(result: dict, figure: str) -> str:
     if "error" in result:
         return "fails"
+    if figure not in result:
+        return ""
     return f"{result[figure]:.0f}" if result[figure] >= 100 else f"{result[figure]:.3g}"
 
 

@@ -4,23 +4,24 @@ import itertools
 import json
 import os
 import resource
+import select
 import subprocess
 import sys
 import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from scripts.benchmark.engines import ENGINES, THREADS
 from scripts.benchmark.workloads import WORKLOADS
 
 ROOT = Path(__file__).resolve().parents[2]
-WARM_UP_STEPS = 2
+WARM_UP_STEPS = {"cpu": 2, "cuda": 8}  # on CUDA, fp16 first has to find its loss scale
 
 
 class EngineFailed(Exception):
-    """The process ended early. The message is the last line that it wrote."""
+    """The process hangs, or has ended early: then the message is the last line that it wrote."""
 
 
 class Worker:
@@ -40,23 +41,23 @@ class Worker:
             text=True,
         )
 
-    def ask(self, request: str, **arguments: object) -> Any:
+    def ask(self, request: str, timeout: float | None, **arguments: object) -> Any:
         """Call a method of `Timed` in the process."""
         with suppress(BrokenPipeError):  # its log says why
             print(json.dumps([request, arguments]), file=self._process.stdin, flush=True)
+        if not select.select([self._process.stdout], [], [], timeout)[0]:
+            raise EngineFailed(f"no answer within {timeout:g} s")
         if answer := self._process.stdout.readline():
             return json.loads(answer)
         self._log.seek(0)
         lines = self._log.read().strip().splitlines()
         raise EngineFailed(lines[-1] if lines else f"ended with status {self._process.wait()}")
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._process.kill()
-        self._process.communicate()
-        self._log.close()
+    def close(self) -> None:
+        if not self._log.closed:
+            self._process.kill()
+            self._process.communicate()
+            self._log.close()
 
 
 class Timed:
@@ -66,25 +67,31 @@ class Timed:
         self._engine = ENGINES[engine](WORKLOADS[workload], device)
         self._batches = itertools.cycle(WORKLOADS[workload].batches())
         self._model = Path(model)
+        self._warm_up_steps = WARM_UP_STEPS[device.partition(":")[0]]
         self._timed_s = self._queued_s = 0.0
+        self._skipped = 0
+
+    def ready(self) -> None:
+        """Answering is all: the libraries have been imported."""
 
     def start(self) -> dict[str, Any]:
         began = time.perf_counter()
         self._engine.start(self._model)
         first_loss = self._engine.step(next(self._batches))
         first_step = time.perf_counter() - began
-        later = [self._engine.step(next(self._batches)) for _ in range(WARM_UP_STEPS)]
+        later = [self._engine.step(next(self._batches)) for _ in range(self._warm_up_steps)]
         return {"first_step_s": first_step, "losses": [first_loss, *later]}
 
     def round(self, seconds: float) -> list[float]:
         """The milliseconds of each step in that many seconds, and of one step at least."""
-        queued_before = seconds_queued()
+        queued_before, skipped_before = seconds_queued(), self._engine.skipped
         ticks = [time.perf_counter()]
         while len(ticks) == 1 or ticks[-1] - ticks[0] < seconds:
             self._engine.step(next(self._batches))
             ticks.append(time.perf_counter())
         self._timed_s += ticks[-1] - ticks[0]
         self._queued_s += seconds_queued() - queued_before
+        self._skipped += self._engine.skipped - skipped_before
         return [1e3 * (end - start) for start, end in itertools.pairwise(ticks)]
 
     def finish(self) -> dict[str, Any]:
@@ -94,6 +101,7 @@ class Timed:
             "peak_mb": peak / 1e6,
             "weights": int(self._engine.count_weights()),  # after the peak, as it may copy them
             "queued_share": self._queued_s / (THREADS * self._timed_s),
+            "skipped": self._skipped,
             "imported_torch": "torch" in sys.modules,
         }
 

@@ -1,4 +1,4 @@
-"""What the benchmark trains: full-size networks in float32, with a dynamic batch and no dropout."""
+"""What the benchmark trains: full-size networks, with a dynamic batch and no dropout."""
 
 from dataclasses import dataclass
 
@@ -17,10 +17,13 @@ class Workload:
     classes: int
     target_shape: tuple[int, ...]  # its first dimension is the batch
     length: int = 0
+    padded: bool = True
 
     def batches(self) -> list[Batch]:
         """One input under many labels: a batch that can be learned ends in denormal gradients."""
         inputs = self.architecture.inputs(self.target_shape[0], self.length)
+        if not self.padded:
+            inputs[MASK.name][:] = 1
         targets = np.random.default_rng(1).integers(self.classes, size=(64, *self.target_shape))
         return [{**inputs, "target": target} for target in targets]
 
@@ -32,33 +35,26 @@ def _mlp(*widths: int, batch: int) -> Workload:
     )
 
 
-def _imagenet(title: str, factory: str, **config: object) -> Workload:
+def _imagenet(title: str, factory: str, batch: int = 8, **config: object) -> Workload:
     config["classes"] = 1000
     network = Architecture(factory, (images(224),), config, training=True, optimize=False)
-    return Workload(f"{title}, 8×3×224×224", network, 1000, (8,))
+    return Workload(f"{title}, {batch}×3×224×224", network, 1000, (batch,))
 
 
-_MINILM = transformer(
-    "BertForSequenceClassification",
-    token_ids(30522),
-    MASK,
-    token_ids(2, "token_type_ids"),
-    hidden_size=384,
-    intermediate_size=1536,
-    num_hidden_layers=6,
-    num_attention_heads=12,
-    hidden_dropout_prob=0.0,
-    attention_probs_dropout_prob=0.0,
-)
-_DISTILGPT2 = transformer(
-    "GPT2LMHeadModel",
-    token_ids(50257),
-    MASK,
-    optimize=False,  # folding would store the tied matrix twice
-    n_layer=6,
-    resid_pdrop=0.0,
-    embd_pdrop=0.0,
-    attn_pdrop=0.0,
+def _bert(**config: object) -> Architecture:
+    inputs = token_ids(30522), MASK, token_ids(2, "token_type_ids")
+    config |= {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+    return transformer("BertForSequenceClassification", *inputs, **config)
+
+
+def _gpt2(**config: object) -> Architecture:
+    config |= {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
+    # Folding would store the tied matrix twice.
+    return transformer("GPT2LMHeadModel", token_ids(50257), MASK, optimize=False, **config)
+
+
+_MINILM = _bert(
+    hidden_size=384, intermediate_size=1536, num_hidden_layers=6, num_attention_heads=12
 )
 _LSTM = Architecture(
     "networks.LstmClassifier",
@@ -66,7 +62,7 @@ _LSTM = Architecture(
     {"width": 128, "hidden": 256, "classes": 10},
 )
 
-WORKLOADS = {
+CPU_SIZED = {
     "mlp-small": _mlp(64, 128, 128, 10, batch=32),
     "mlp-large": _mlp(784, 1024, 1024, 10, batch=256),
     "resnet18": _imagenet("ResNet-18", "networks.resnet", widths=(64, 128, 256, 512), depth=2),
@@ -86,6 +82,15 @@ WORKLOADS = {
         features=1280,
     ),
     "minilm": Workload("MiniLM-L6, 16×64 tokens", _MINILM, 2, (16,), length=64),
-    "distilgpt2": Workload("DistilGPT-2, 4×64 tokens", _DISTILGPT2, 50257, (4, 64), length=64),
+    "distilgpt2": Workload("DistilGPT-2, 4×64 tokens", _gpt2(n_layer=6), 50257, (4, 64), length=64),
     "lstm": Workload("LSTM 128→256, 2 layers, 32×50", _LSTM, 10, (32,), length=50),
 }
+# Rows without padding let PyTorch drop the mask, and so use its fastest attention.
+GPU_SIZED = {
+    "resnet50": _imagenet("ResNet-50", "networks.resnet50", batch=128),
+    "bert-base": Workload("BERT-base, 32×512 tokens", _bert(), 2, (32,), 512, padded=False),
+    "gpt2": Workload(
+        "GPT-2, 4×2,048 tokens", _gpt2(n_positions=2048), 50257, (4, 2048), 2048, padded=False
+    ),
+}
+WORKLOADS = GPU_SIZED | CPU_SIZED

@@ -23,6 +23,7 @@ def result(**changes):
         (result(weights=9), "numbers of trained weights differ"),
         (result(imported_torch=True), "imported PyTorch"),
         ({"error": "no rule"}, "ortgrad failed: no rule"),
+        (result(steps=8, skipped=3), "skipped the update in 3 of 8"),
     ],
 )
 def test_an_unfair_comparison_is_a_fault(ours, fault):
@@ -51,6 +52,28 @@ def test_speeds_are_eager_times_over_ours():
     assert "| 1 | 8 | 8.00× |" in tables
     assert "| 2 | 1 | 0.50× |" in tables
     assert "over eager PyTorch: 2.00×" in tables
+
+
+def test_on_a_gpu_each_side_is_taken_at_its_best():
+    times = {"ortgrad": 9.0, "replay-fp16": 4.0, "eager": 12.0, "eager-bf16": 2.0}
+    results = {engine: result(median_ms=ms) for engine, ms in times.items()}
+    results["ortgrad-fp16"] = {"error": "out of memory"}
+    tables = report.markdown({"resnet50": results, "gpt2": {"ortgrad": result()}})
+    assert "| 9 | fails | 4 | 12 | 2 | 1.33× | 0.50× |" in tables
+    assert "tokens | 1 |  |  |  |  |  |  |" in tables  # a run that was cut short
+
+
+@pytest.mark.slow
+def test_an_engine_that_fails_hides_no_other():
+    (results,) = measure.race("mlp-small", ["replay", "ortgrad"], measure.Settings("cpu", 2, 0))
+    assert "needs a CUDA device" in results["replay"]["error"]
+    assert (results["ortgrad"]["steps"], results["ortgrad"]["skipped"]) == (2, 0)
+
+
+@pytest.mark.slow
+def test_a_silent_engine_is_given_up():
+    (results,) = measure.race("mlp-small", ["eager"], measure.Settings("cpu", 1, 0, timeout=0))
+    assert results == {"eager": {"error": "no answer within 0 s"}}
 
 
 @pytest.mark.slow
