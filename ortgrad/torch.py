@@ -8,15 +8,17 @@ from typing import Any
 from gradient_builders.catalogue import Rules
 from gradient_builders.errors import OrtgradError
 from ortgrad.autodiff.request import Request
-from ortgrad.files import StrPath, as_paths
+from ortgrad.files import StrPath
 from ortgrad.function.feeds import conformed, converted, is_numeric
-from ortgrad.function.passes import MAX_PATTERNS, Passes, Program
+from ortgrad.function.passes import MAX_PATTERNS, Passes, Program, session_options
 from ortgrad.graph.export import with_weights
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import Patterns, listing
 from ortgrad.graph.normalize import InputShapes
+from ortgrad.graph.padding import PaddingIdx
 from ortgrad.graph.read import ModelLike
-from ortgrad.graph.save import save
+from ortgrad.graph.save import save_in_place
+from ortgrad.guard import guarding, innermost, protect
 from ortgrad.runtime import Buffer, Device, Providers, choose_device
 
 try:
@@ -39,6 +41,7 @@ class OnnxModule(torch.nn.Module):
     The other arguments are those of `Function`.
     """
 
+    @guarding()
     def __init__(
         self,
         model: ModelLike,
@@ -49,6 +52,7 @@ class OnnxModule(torch.nn.Module):
         rules: Rules | None = None,
         node_rules: Rules | None = None,
         input_shapes: InputShapes | None = None,
+        padding_idx: PaddingIdx | None = None,
         providers: Providers | None = None,
         tf32: bool = True,
         threads: int | None = None,
@@ -57,7 +61,15 @@ class OnnxModule(torch.nn.Module):
         super().__init__()
         chosen = choose_device(str(device), providers=providers, tf32=tf32)
         request = Request.resolve(
-            model, None, train, stop, rules, node_rules, input_shapes, with_inputs=True
+            model,
+            None,
+            train,
+            stop,
+            rules,
+            node_rules,
+            input_shapes,
+            with_inputs=True,
+            padding_idx=padding_idx,
         )
         graph = request.graph
         ends = {**graph.inputs, **graph.outputs}
@@ -65,7 +77,8 @@ class OnnxModule(torch.nn.Module):
             raise OrtgradError(f"PyTorch has no tensor for {listing(others)}. Use a Function.")
         weights = graph.weights
         stored = {name: weights[name].data for name in request.wrt if name in weights}
-        options = {"threads": threads, "custom_ops": as_paths(custom_ops)}
+        self._guard, options = innermost(), session_options(threads, custom_ops)
+        protect(*options["custom_ops"])
         self._engine = _Engine(graph, request.lifted(stored), chosen, options)
         self._paths: dict[str, str] = {}
         for name, data in stored.items():
@@ -101,9 +114,10 @@ class OnnxModule(torch.nn.Module):
     def export(self, path: StrPath) -> None:
         """Write the original model with the present weights."""
         weights = {n: Buffer.from_dlpack(_shareable(w)) for n, w in self.onnx_weights().items()}
-        save(
+        save_in_place(
             with_weights(self._engine.source, {name: w.numpy() for name, w in weights.items()}),
             path,
+            self._guard,
         )
 
 

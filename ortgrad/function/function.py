@@ -10,11 +10,12 @@ import numpy as np
 from gradient_builders.catalogue import Rules
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.autodiff.request import Request
-from ortgrad.files import StrPath, as_paths
+from ortgrad.files import StrPath
 from ortgrad.function.feeds import conformed, converted
-from ortgrad.function.passes import Passes, Program, Values
+from ortgrad.function.passes import Passes, Program, Values, session_options
 from ortgrad.graph.names import Patterns, select
 from ortgrad.graph.normalize import InputShapes
+from ortgrad.graph.padding import PaddingIdx
 from ortgrad.graph.read import ModelLike
 from ortgrad.runtime import Buffer, Providers, choose_device
 
@@ -45,6 +46,7 @@ class Function:
         rules: Rules | None = None,
         node_rules: Rules | None = None,
         input_shapes: InputShapes | None = None,
+        padding_idx: PaddingIdx | None = None,
         providers: Providers | None = None,
         tf32: bool = True,
         threads: int | None = None,
@@ -52,8 +54,10 @@ class Function:
     ) -> None:
         self.device = choose_device(device, providers=providers, tf32=tf32)
         self.materialize_grads = materialize_grads
-        self._request = Request.resolve(model, None, wrt, stop, rules, node_rules, input_shapes)
-        self._options = {"threads": threads, "custom_ops": as_paths(custom_ops)}
+        self._request = Request.resolve(
+            model, None, wrt, stop, rules, node_rules, input_shapes, padding_idx=padding_idx
+        )
+        self._options = session_options(threads, custom_ops)
         self._passes = Passes(self._request, self.device, materialize_grads, self._options)
 
     @property

@@ -1,6 +1,6 @@
 """The sessions behind `Function` and `OnnxModule`. Tensors pass as buffers, and are not copied."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property, lru_cache, partial
 from typing import Any
 
@@ -10,15 +10,22 @@ from ortgrad.autodiff.request import Request
 from ortgrad.autodiff.schedule import schedule
 from ortgrad.autodiff.simplify import simplifier
 from ortgrad.autodiff.split import Split
+from ortgrad.files import StrPath, as_paths
 from ortgrad.function.feeds import converted, is_numeric
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.write import to_ir
-from ortgrad.runtime import Buffer, Device, Session
+from ortgrad.runtime import Buffer, Device, FrozenWeights, Session
 
 MAX_PATTERNS = 8
 """How many backward passes are kept, each for one set of outputs with a gradient."""
 
 Values = dict[str, Any]
+
+
+def session_options(threads: int | None, custom_ops: Iterable[StrPath]) -> dict[str, Any]:
+    """For all programs of one model."""
+    libraries = as_paths(custom_ops)
+    return {"threads": threads, "custom_ops": libraries, "frozen_weights": FrozenWeights()}
 
 
 class Program:

@@ -24,7 +24,8 @@ output to an input's buffer only when every reader of the input is an ancestor o
 or is that node and works element by element. Reshape, Identity and their like make no copy, so
 their readers count too. Leaving an output out does not skip its work.
 
-Sessions share their working memory on the CPU, and keep it until `release_memory()`.
+Sessions share their working memory on the CPU, and keep it until `release_memory()`. On CUDA
+each has its own, and those that are given one `FrozenWeights` share their weights.
 `diagnose()` describes the installed runtime. Every failure is an `OrtgradError`.
 """
 
@@ -34,6 +35,7 @@ from ortgrad.runtime.blocks import channel_block
 from ortgrad.runtime.buffer import Buffer, as_buffer
 from ortgrad.runtime.device import CPU, Device, Providers, choose_device
 from ortgrad.runtime.diagnosis import Diagnosis, Problem, diagnose
+from ortgrad.runtime.frozen import FrozenWeights
 from ortgrad.runtime.profile import Profile
 from ortgrad.runtime.session import Session
 
@@ -43,6 +45,7 @@ __all__ = [
     "Buffer",
     "Device",
     "Diagnosis",
+    "FrozenWeights",
     "Problem",
     "Profile",
     "Providers",

@@ -12,6 +12,7 @@ from typing import Any
 import onnx
 import onnxruntime as ort
 
+from ortgrad.runtime import cudart
 from ortgrad.runtime.device import CPU_PROVIDER
 from ortgrad.runtime.failures import FAILURES
 
@@ -29,6 +30,7 @@ def share(options: Any) -> None:
 
 def release_memory() -> None:
     """Give the unused working memory back to the system. Sessions take it again as they run."""
+    cudart.empty_cache()
     options, shrink = ort.SessionOptions(), ort.RunOptions()
     options.intra_op_num_threads = 1
     share(options)

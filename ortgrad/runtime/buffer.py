@@ -14,12 +14,10 @@ from numpy.typing import ArrayLike, DTypeLike
 from onnxruntime.capi._pybind_state import OrtValue
 
 from gradient_builders.errors import OrtgradError
-from ortgrad.runtime import dlpack
+from ortgrad.runtime import cudart, dlpack
 from ortgrad.runtime.device import CPU, Device
-from ortgrad.runtime.failures import FAILURES, failure
 
 _CACHE_LINE = 64
-_CUDA_ALIGNMENT = 256  # bytes, as cudaMalloc gives. cuDNN and vectorised kernels count on it.
 _HOST = CPU.native
 TYPE_NAMES = {f"tensor({t.name.lower()})": t for t in ir.DataType}
 
@@ -39,25 +37,22 @@ class Buffer:
     @staticmethod
     def empty(shape: Sequence[int], dtype: DTypeLike, device: Device = CPU) -> Buffer:
         dtype = _supported(np.dtype(dtype))
+        shape = tuple(map(int, shape))
         nbytes = math.prod(shape) * dtype.itemsize
         if device.kind == "cpu":
             # Large zeros cost nothing until written. Aligned, no vector load spans two lines.
             owner: Any = np.zeros(nbytes + _CACHE_LINE, np.uint8)
             address = -(-owner.ctypes.data // _CACHE_LINE) * _CACHE_LINE
         else:
-            try:
-                size = [max(nbytes, 1)]
-                owner = OrtValue.ortvalue_from_shape_and_type(size, np.uint8, device.native)
-            except FAILURES as error:
-                raise failure(f"allocate {nbytes:,} bytes on {device}", error) from error
-            address = owner.data_ptr()
-        return Buffer(dlpack.Memory(address, tuple(map(int, shape)), dtype, device, owner))
+            owner = cudart.Allocation(nbytes, device.index)
+            address = owner.address
+        return Buffer(dlpack.Memory(address, shape, dtype, device, owner))
 
     @staticmethod
     def zeros(shape: Sequence[int], dtype: DTypeLike, device: Device = CPU) -> Buffer:
         buffer = Buffer.empty(shape, dtype, device)
         if device.kind != "cpu":
-            buffer.copy_from(np.zeros(shape, dtype))
+            cudart.zero(buffer.address, buffer.nbytes, device.index)
         return buffer
 
     @staticmethod
@@ -66,7 +61,7 @@ class Buffer:
     ) -> tuple[Buffer, list[Buffer]]:
         """One flat buffer of zeros, and a view of it for each shape. On CUDA they have gaps."""
         shapes = list(shapes)
-        unit = _CUDA_ALIGNMENT // np.dtype(dtype).itemsize if device.kind == "cuda" else 1
+        unit = cudart.ALIGNMENT // np.dtype(dtype).itemsize if device.kind == "cuda" else 1
         rooms = (-(-math.prod(shape) // unit) * unit for shape in shapes)
         *starts, total = itertools.accumulate(rooms, initial=0)
         flat = Buffer.zeros([total], dtype, device)
@@ -83,11 +78,7 @@ class Buffer:
     @staticmethod
     def from_dlpack(tensor: Any) -> Buffer:
         """The same memory as a contiguous tensor of PyTorch, CuPy, JAX or the like."""
-        try:
-            capsule = tensor.__dlpack__()
-        except (BufferError, RuntimeError) as error:
-            raise OrtgradError(f"The tensor cannot be shared through DLPack: {error}") from error
-        return Buffer(dlpack.read(capsule))
+        return Buffer(dlpack.read(dlpack.request(tensor)))
 
     @staticmethod
     def from_native(value: Any, device: Device) -> Buffer:
@@ -109,10 +100,10 @@ class Buffer:
         """With `copy=False`, a buffer on the CPU gives its own memory, which later runs change."""
         if self.device.kind == "cpu":
             return self._array.copy() if copy else self._array
-        if self.size == 0:
-            return np.empty(self.shape, self.dtype)
-        data: np.ndarray = self._bytes.numpy()
-        return data.view(self.dtype).reshape(self.shape)
+        array = np.empty(self.shape, self.dtype)
+        if self.size:
+            self._transfer(array.ctypes.data, self.address, cudart.DEVICE_TO_HOST)
+        return array
 
     def item(self) -> Any:
         return self.numpy(copy=False).item()
@@ -128,14 +119,15 @@ class Buffer:
             return
         if isinstance(source, Buffer):
             if self.device.kind == source.device.kind == "cuda" and source.dtype == self.dtype:
-                self._bytes.update_inplace(source._bytes)
+                # On the source's device, whose stream is the one that waits for its producer.
+                source._transfer(self.address, source.address, cudart.DEVICE_TO_DEVICE)
                 return
             source = source.numpy(copy=False)
         if self.device.kind == "cpu":
             self._array[...] = source
         else:
             data = np.ascontiguousarray(source, self.dtype)
-            self._bytes.update_inplace(data.reshape(-1).view(np.uint8))
+            self._transfer(self.address, data.ctypes.data, cudart.HOST_TO_DEVICE)
 
     def to(self, device: Device) -> Buffer:
         """This buffer if it is there already, or else a copy."""
@@ -165,11 +157,8 @@ class Buffer:
     def _array(self) -> np.ndarray:
         return dlpack.unsigned_view(self._memory).view(self.dtype)
 
-    @cached_property
-    def _bytes(self) -> Any:
-        """The runtime copies only NumPy's own types, so every copy is made in bytes."""
-        flat = self._memory._replace(shape=(self.nbytes,), dtype=np.dtype(np.uint8))
-        return OrtValue.from_dlpack(dlpack.write(flat))
+    def _transfer(self, target: int, source: int, direction: int) -> None:
+        cudart.copy(target, source, self.nbytes, direction, self.device.index)
 
 
 def as_buffer(tensor: Any, device: Device | None = None) -> Buffer:

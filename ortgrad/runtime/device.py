@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
@@ -10,7 +11,7 @@ import onnxruntime as ort
 from onnxruntime.capi._pybind_state import OrtDevice
 
 from gradient_builders.errors import OrtgradError, quoted
-from ortgrad.runtime import diagnosis
+from ortgrad.runtime import cudart, diagnosis
 from ortgrad.runtime.diagnosis import CUDA_PROVIDER
 
 CPU_PROVIDER = "CPUExecutionProvider"
@@ -36,6 +37,13 @@ class Device:
     def native(self) -> Any:
         kind = OrtDevice.cpu() if self.kind == "cpu" else OrtDevice.cuda()
         return OrtDevice(kind, OrtDevice.default_memory(), self.index)
+
+    def idle(self) -> AbstractContextManager[None]:
+        """For a call to the runtime, whose stream waits for no other library's.
+
+        Those may still be writing its inputs, or reading outputs whose memory it will use again.
+        """
+        return cudart.idle(self.index) if self.kind == "cuda" else nullcontext()
 
 
 CPU = Device("cpu")
@@ -69,7 +77,7 @@ def choose_device(
         raise OrtgradError(f"The device {quoted(name)} contradicts device_id. Give only one.")
     if problem := diagnosis.cuda_problem():
         raise OrtgradError(f"CUDA was asked for and cannot be used. {problem}")
-    if not 0 <= index < (count := diagnosis.cuda_device_count()):
+    if not 0 <= index < (count := cudart.device_count()):
         raise OrtgradError(f"There is no cuda:{index}. The last GPU is cuda:{count - 1}.")
     chosen[CUDA_PROVIDER] = {"use_tf32": int(tf32), **given}
     return Device("cuda", index, chosen)

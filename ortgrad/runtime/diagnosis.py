@@ -1,26 +1,26 @@
 """What runtime is installed, and why CUDA cannot be had when it cannot."""
 
-import contextlib
 import ctypes
 import functools
 import importlib.metadata
-import io
 import os
 import re
 import shutil
 import subprocess
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import onnxruntime as ort
 
+from gradient_builders.errors import OrtgradError
+from ortgrad.runtime import cudart, fork
 from ortgrad.runtime.failures import FAILURES, reason
 
 CUDA_PROVIDER = "CUDAExecutionProvider"
 _WHEEL = re.compile(r"onnxruntime(-(gpu|training|training-cpu|directml|openvino|qnn|rocm))?")
-_DRIVER = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
+_OLDEST_FOR_CUDA = (1, 26)  # also the newest wheel for CUDA 12
+_FOR_CUDA_12 = "pip install 'onnxruntime-gpu[cuda,cudnn]==1.26.*'"
 
 
 @dataclass(frozen=True)
@@ -45,20 +45,23 @@ class Diagnosis:
 
 def diagnose() -> Diagnosis:
     wheels, problem = installed_wheels(), cuda_problem()
+    faults = [_clash(wheels) if len(wheels) > 1 else None, _outdated_wheel()]
     telemetry = "ONNX Runtime's wheels can send telemetry. Set ORT_DISABLE_TELEMETRY=1 to stop it."
     return Diagnosis(
         version=ort.__version__,
         wheels=wheels,
         providers=ort.get_available_providers(),
-        cuda_devices=0 if problem else cuda_device_count(),
+        cuda_devices=0 if problem else cudart.device_count(),
         cuda_problem=problem,
-        problems=[_clash(wheels)] if len(wheels) > 1 else [],
+        problems=[fault for fault in faults if fault],
         notes=[] if os.environ.get("ORT_DISABLE_TELEMETRY") == "1" else [telemetry],
     )
 
 
 def installed_wheels() -> dict[str, str]:
-    found = ((d.name or "", d) for d in importlib.metadata.distributions())
+    """Those in the folder of the imported package. Any others are shadowed, and do no harm."""
+    folder = str(Path(ort.__file__).parents[1])
+    found = ((d.name or "", d) for d in importlib.metadata.distributions(path=[folder]))
     named = ((name.lower().replace("_", "-"), d) for name, d in found)
     return {name: d.version for name, d in named if _WHEEL.fullmatch(name)}
 
@@ -80,11 +83,15 @@ def cuda_problem() -> Problem | None:
             f"The installed wheel, {name}, has no CUDA provider.",
             f"Run: pip uninstall -y {name} && pip install 'onnxruntime-gpu[cuda,cudnn]'",
         )
+    if outdated := _outdated_wheel():
+        return outdated
+    if cudart.is_lost:
+        return Problem(cudart.FORKED, cudart.USE_SPAWN)
     try:
-        count = cuda_device_count()
+        count = cudart.device_count()
     except OSError:
         return Problem(
-            f"The NVIDIA driver ({_DRIVER}) was not found.",
+            f"The NVIDIA driver ({cudart.DRIVER}) was not found.",
             "Install it, or start the container with --gpus all.",
         )
     if count == 0:
@@ -94,25 +101,39 @@ def cuda_problem() -> Problem | None:
     return _provider_problem()
 
 
-def cuda_device_count() -> int:
-    driver, count = ctypes.CDLL(_DRIVER), ctypes.c_int(0)
-    if driver.cuInit(0) == 0:
-        driver.cuDeviceGetCount(ctypes.byref(count))
-    return count.value
+fork.in_child(cuda_problem.cache_clear)
+
+
+def _outdated_wheel() -> Problem | None:
+    version = tuple(map(int, ort.__version__.split(".")[:2]))
+    if version >= _OLDEST_FOR_CUDA or not has_cuda_provider():
+        return None
+    return Problem(
+        f"ONNX Runtime {ort.__version__} is too old to train on CUDA, which needs 1.26 or newer.",
+        f"Run: {_FOR_CUDA_12} for CUDA 12, or pip install -U 'onnxruntime-gpu[cuda,cudnn]' "
+        "for CUDA 13.",
+    )
 
 
 def _provider_problem() -> Problem | None:
-    if hasattr(ort, "preload_dlls"):  # finds NVIDIA's pip packages, and prints what it misses
-        with contextlib.redirect_stdout(io.StringIO()):
-            ort.preload_dlls()
+    cudart.preload()
+    needed = cudart.wheel_version()
+    otherwise = f" With CUDA 12, run: {_FOR_CUDA_12}" if needed > 12 else ""
     if missing := _missing_libraries():
         return Problem(
             f"The CUDA provider needs {', '.join(missing)}, which could not be found.",
-            "Run: pip install 'onnxruntime-gpu[cuda,cudnn]', or set LD_LIBRARY_PATH.",
+            f"Run: pip install 'onnxruntime-gpu[cuda,cudnn]', or set LD_LIBRARY_PATH.{otherwise}",
         )
-    try:  # unlike making a session, allocating raises instead of settling for the CPU
-        ort.OrtValue.ortvalue_from_shape_and_type([1], np.uint8, "cuda", 0)
-    except FAILURES as error:
+    try:
+        if (driver := cudart.driver_version()) < needed:
+            return Problem(
+                f"This wheel needs CUDA {needed}, and the NVIDIA driver runs CUDA {driver}.",
+                f"Update the driver.{otherwise}",
+            )
+        # Unlike a session, this raises instead of settling for the CPU. Being empty, it makes no
+        # context on a GPU that may not be ours.
+        ort.OrtValue.ortvalue_from_shape_and_type([0], np.uint8, "cuda", 0)
+    except (OrtgradError, *FAILURES) as error:
         return Problem(
             f"The CUDA provider did not start ({reason(error)}).",
             "Check that the driver, CUDA and cuDNN have the versions that this wheel needs.",

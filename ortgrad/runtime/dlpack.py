@@ -5,6 +5,7 @@ exchange. A capsule is a small C struct, so reading and writing it here serves t
 """
 
 import ctypes
+import sys
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -12,10 +13,12 @@ import ml_dtypes
 import numpy as np
 
 from gradient_builders.errors import OrtgradError
+from ortgrad.runtime import cudart
 from ortgrad.runtime.device import CPU, Device
 
 DEVICE_CODES = {"cpu": 1, "cuda": 2}
 _PINNED_HOST = 3
+_LEGACY_DEFAULT_STREAM = 1
 _TYPE_CODES: dict[np.dtype[Any], int] = {
     **{np.dtype(f"i{size}"): 0 for size in (1, 2, 4, 8)},
     **{np.dtype(f"u{size}"): 1 for size in (1, 2, 4, 8)},
@@ -55,6 +58,21 @@ class _DLTensor(ctypes.Structure):
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
+
+
+def request(tensor: Any) -> object:
+    """A tensor's capsule. On a GPU, our copies will wait for the work that makes the tensor."""
+    try:
+        kind, index = getattr(tensor, "__dlpack_device__", lambda: (DEVICE_CODES["cpu"], 0))()
+        if kind != DEVICE_CODES["cuda"]:
+            return tensor.__dlpack__()
+        # PyTorch exports only from its current device, of which it keeps a record of its own.
+        torch = sys.modules.get("torch")
+        current = torch.cuda.device if torch and torch.is_tensor(tensor) else cudart.current
+        with current(index):
+            return tensor.__dlpack__(stream=_LEGACY_DEFAULT_STREAM)
+    except (BufferError, RuntimeError, ValueError) as error:
+        raise OrtgradError(f"The tensor cannot be shared through DLPack: {error}") from error
 
 
 def read(capsule: object) -> Memory:

@@ -2,10 +2,11 @@
 
 import json
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from ortgrad.files import replacing
+from ortgrad.guard import Guard, guarding, innermost
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,7 @@ class Profile:
     by_operator: dict[str, float]
     by_node: dict[str, float]
     trace: str  # JSON, for Perfetto or chrome://tracing
+    _guard: Guard = field(default_factory=innermost, repr=False, compare=False)
 
     @staticmethod
     def from_trace(trace: str, skip: int = 0) -> "Profile":
@@ -34,7 +36,7 @@ class Profile:
         return Profile(runs, _longest_first(by_operator), _longest_first(by_node), trace)
 
     def save_trace(self, path: str | Path) -> None:
-        with replacing(path) as temporary:
+        with guarding(self._guard), replacing(path) as temporary:
             temporary.write_text(self.trace, encoding="utf-8")
 
 

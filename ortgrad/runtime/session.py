@@ -15,12 +15,13 @@ import onnxruntime as ort
 
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.graph.names import listing
-from ortgrad.runtime import arena, weights
+from ortgrad.runtime import arena, fork, frozen, weights
 from ortgrad.runtime.binding import Binding
 from ortgrad.runtime.buffer import TYPE_NAMES, Buffer, as_buffer, dense
 from ortgrad.runtime.device import CPU, CPU_PROVIDER, Device, choose_device
 from ortgrad.runtime.diagnosis import CUDA_PROVIDER
 from ortgrad.runtime.failures import FAILURES, failure
+from ortgrad.runtime.frozen import FrozenWeights
 from ortgrad.runtime.profile import Profile
 
 _FATAL_ONLY = 4  # whatever else the runtime would log about a failure is in the exception
@@ -44,6 +45,7 @@ class Session:
     cuda_graph: bindings whose outputs all have buffers are captured once and then replayed.
     spin: whether its threads stay awake for a moment after a run. That speeds up runs which follow
         one another closely, and slows down any other threads that want the cores.
+    frozen_weights: on CUDA, where to keep large weights, which other sessions then share.
     config: any other session configuration entries of the runtime.
     """
 
@@ -60,6 +62,7 @@ class Session:
         profile: bool = False,
         cuda_graph: bool = False,
         spin: bool = False,
+        frozen_weights: FrozenWeights | None = None,
         config: Mapping[str, str] | None = None,
     ) -> None:
         self.device = choose_device(device)
@@ -87,16 +90,23 @@ class Session:
                 raise failure(f"load the operator library {quoted(library)}", error) from error
 
         model = ir.from_proto(model) if isinstance(model, onnx.ModelProto) else model
+        lifted: dict[str, frozen.Frozen] = {}
+        if frozen_weights and self.on_cuda:
+            model = model.clone()  # shares the tensors
+            lifted = frozen.lift(model.graph)
         data, self._weights = weights.serialize(model, options)
-        self.native = self._load(data, options, disabled_optimizers)
+        with self.device.idle():
+            self.native = self._load(data, options, disabled_optimizers)
+        fork.never_destroy_in_child(self)
 
-        required = self.native.get_inputs()
+        required = [value for value in self.native.get_inputs() if value.name not in lifted]
         inputs = [*required, *self.native.get_overridable_initializers()]
         self.required_inputs = dict.fromkeys(value.name for value in required).keys()
         # Names, in the graph's order, with their types: None for whatever is not a tensor.
         self.inputs = {value.name: _dtype(value.type) for value in inputs}
         self.outputs = {value.name: _dtype(value.type) for value in self.native.get_outputs()}
         self._input_devices = self._find_input_devices()
+        self._frozen = self._place(lifted, frozen_weights) if frozen_weights else {}
         self._graph_ids = itertools.count(1)
         self._run_options = self.run_options()
 
@@ -108,12 +118,11 @@ class Session:
         if any(_is_foreign(self.outputs[name]) for name in names):
             return {n: b.numpy(copy=False) for n, b in self.run_on_device(inputs, names).items()}
         self.check_complete(inputs)
-        held = {name: self._feed(name, tensor) for name, tensor in inputs.items()}
+        held = {name: self._feed(name, tensor) for name, tensor in inputs.items()} | self._frozen
         feeds = {n: ort.OrtValue(t.native) if isinstance(t, Buffer) else t for n, t in held.items()}
         try:
-            if self.on_cuda:  # another library may still be writing the inputs
-                self.native.io_binding().synchronize_inputs()
-            results = self.native.run(names, feeds, self._run_options) if names else []
+            with self.device.idle():
+                results = self.native.run(names, feeds, self._run_options) if names else []
         except FAILURES as error:
             raise failure("run the model", error) from error
         # In 1.19, an output that is also an input is a view of it.
@@ -142,7 +151,7 @@ class Session:
             if (buffer := outputs[name]) is not None:
                 self._check(name, buffer, self.outputs[name])
         binding = Binding(self, outputs, records=replay and self.cuda_graph)
-        binding.bind_inputs(inputs)
+        binding.bind_inputs({**inputs, **self._frozen})
         return binding
 
     def end_profiling(self, skip: int = 0) -> Profile:
@@ -155,6 +164,8 @@ class Session:
         return Profile.from_trace(trace, skip)
 
     def check_input(self, name: str, tensor: Buffer | np.ndarray) -> None:
+        if self._frozen.get(name) is tensor:
+            return
         if name not in self.inputs:
             raise OrtgradError(
                 f"The model has no input {quoted(name)}, only {listing(self.inputs)}."
@@ -208,9 +219,19 @@ class Session:
             return dict.fromkeys(self.inputs, CPU)
         if not hasattr(self.native, "get_input_memory_infos"):
             return {}
-        places = zip(self.required_inputs, self.native.get_input_memory_infos(), strict=True)
+        names = (value.name for value in self.native.get_inputs())
+        places = zip(names, self.native.get_input_memory_infos(), strict=True)
         devices = {"Cpu": CPU, "Cuda": self.device}
         return {name: devices[at.name] for name, at in places if at and at.name in devices}
+
+    def _place(self, lifted: dict[str, frozen.Frozen], shared: FrozenWeights) -> dict[str, Buffer]:
+        """Each weight, on the side where its readers run."""
+        on_host = {name: w for name, w in lifted.items() if self.reads_in_place(name, CPU)}
+        on_device = {name: w for name, w in lifted.items() if name not in on_host}
+        try:
+            return shared.on(CPU, on_host) | shared.on(self.device, on_device)
+        except (OSError, ValueError) as error:
+            raise OrtgradError(f"Cannot read the model: {error}") from error
 
     def _check(self, name: str, tensor: Buffer | np.ndarray, dtype: np.dtype[Any] | None) -> None:
         if dtype is None:

@@ -35,6 +35,15 @@ def serialize(model: ir.Model, options: Any) -> tuple[bytes, list[Buffer]]:
     return data, list(weights.values())
 
 
+def can_be_shared(weight: ir.Value) -> bool:
+    """Whether it is large, fits a buffer, and is only ever read."""
+    tensor = weight.const_value
+    if tensor is None or tensor.dtype.numpy() not in dlpack.DTYPES or tensor.nbytes < _LARGE:
+        return False
+    # In training mode, the CPU kernel writes its new statistics into its inputs.
+    return all(node.op_type != "BatchNormalization" for node in weight.consumers())
+
+
 def _detach_weights(model: ir.Model) -> dict[str, Buffer]:
     """Leave references to made-up files in place of large weights, and none to real files."""
     weights: dict[str, Buffer] = {}
@@ -45,7 +54,7 @@ def _detach_weights(model: ir.Model) -> dict[str, Buffer]:
             if not (value.uses() or value.is_graph_input() or value.is_graph_output()):
                 del graph.initializers[name]  # 1.19 drops it, then fails to attach its data
                 continue
-            if graph is model.graph and _is_large(tensor) and not _may_be_overwritten(value):
+            if graph is model.graph and can_be_shared(value):
                 shape, file = ir.Shape(tensor.shape.numpy()), _file(len(weights))
                 value.const_value = ir.ExternalTensor(
                     file, 0, tensor.nbytes, tensor.dtype, shape=shape, name=name
@@ -75,15 +84,6 @@ def _attach(weights: dict[str, Buffer], options: Any) -> None:
     options.add_external_initializers(list(values), list(values.values()))
     for name, value in values.items():
         options.add_initializer(name, value)
-
-
-def _is_large(tensor: ir.TensorProtocol) -> bool:
-    return tensor.dtype.numpy() in dlpack.DTYPES and tensor.nbytes >= _LARGE
-
-
-def _may_be_overwritten(value: ir.Value) -> bool:
-    """In training mode, the CPU kernel writes its new statistics into these inputs."""
-    return any(node.op_type == "BatchNormalization" for node in value.consumers())
 
 
 def _file(index: int) -> str:

@@ -3,8 +3,7 @@ import logging
 import pytest
 
 from gradient_builders.errors import OrtgradError
-from ortgrad.runtime import CPU, Session, choose_device, diagnose, diagnosis
-from tests.oracle import ON_OLDEST_RUNTIME
+from ortgrad.runtime import CPU, Session, choose_device, cudart, diagnose, diagnosis
 from tests.runtime.graphs import ADD
 
 
@@ -12,7 +11,7 @@ from tests.runtime.graphs import ADD
 def machine(monkeypatch):
     """Pretend that these wheels and this many GPUs (None: no driver) are installed."""
 
-    def install(*wheels, gpus=None):
+    def install(*wheels, gpus=None, version="1.26.0"):
         def count():
             if gpus is None:
                 raise OSError
@@ -20,7 +19,8 @@ def machine(monkeypatch):
 
         monkeypatch.setattr(diagnosis, "installed_wheels", lambda: dict.fromkeys(wheels, "1"))
         monkeypatch.setattr(diagnosis, "has_cuda_provider", lambda: "gpu" in wheels[-1])
-        monkeypatch.setattr(diagnosis, "cuda_device_count", count)
+        monkeypatch.setattr(cudart, "device_count", count)
+        monkeypatch.setattr(diagnosis.ort, "__version__", version)
         monkeypatch.setattr(diagnosis, "_provider_problem", lambda: None)
         diagnosis.cuda_problem.cache_clear()
 
@@ -47,6 +47,19 @@ def test_missing_cuda_is_an_error_that_names_the_cause(wheels, gpus, cause, mach
     assert "Running on the CPU" in caplog.text
     assert diagnose().cuda_devices == 0
     assert len(diagnose().problems) == len(wheels) - 1
+
+
+@pytest.mark.parametrize("version", ["1.19.2", "1.25.1"])
+def test_a_gpu_wheel_that_cannot_train_is_refused_with_the_remedy(version, machine, caplog):
+    machine("onnxruntime-gpu", gpus=1, version=version)
+    remedy = rf"{version} is too old.*==1\.26\.\*' for CUDA 12.*CUDA 13"
+    with pytest.raises(OrtgradError, match=remedy):
+        choose_device("cuda")
+    assert choose_device("auto") == CPU
+    assert "too old" in caplog.text
+    assert diagnose().problems == [diagnose().cuda_problem]
+    machine("onnxruntime", version=version)
+    assert diagnose().problems == []
 
 
 def test_cuda_devices_are_counted_and_configured(machine):
@@ -81,13 +94,18 @@ def test_providers_pass_through():
     assert Session(ADD, device, threads=1).native.get_providers() == ["CPUExecutionProvider"]
 
 
+def test_a_wheel_in_another_folder_is_no_clash(tmp_path, monkeypatch):
+    (info := tmp_path / "onnxruntime_gpu-1.26.0.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: onnxruntime-gpu\nVersion: 0.1\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert "0.1" not in diagnosis.installed_wheels().values()
+
+
 def test_the_diagnosis_finds_the_wheel_and_mentions_telemetry(monkeypatch):
     monkeypatch.setenv("ORT_DISABLE_TELEMETRY", "1")
     found = diagnose()
     versions = [version.split("+")[0] for version in found.wheels.values()]
-    assert versions[0] == found.version
-    assert len(versions) == 1 + ON_OLDEST_RUNTIME  # that wheel lies in front of the current one
-    assert len(found.problems) == ON_OLDEST_RUNTIME
-    assert found.notes == []
+    assert versions == [found.version]
+    assert found.problems == found.notes == []
     monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
     assert "ORT_DISABLE_TELEMETRY=1" in diagnose().notes[0]

@@ -1,0 +1,212 @@
+"""Memory and copies on a GPU, through the CUDA runtime library that the provider has loaded.
+
+ONNX Runtime's own Python calls do not serve: their arena rounds up to powers of two and never
+frees, and they copy and wait on whichever device happens to be current.
+
+All work goes to the legacy default stream, and has finished when a function returns.
+"""
+
+import contextlib
+import ctypes
+import functools
+import gc
+import io
+import sys
+import weakref
+from collections.abc import Iterator
+from ctypes import byref, c_int, c_size_t, c_void_p
+
+import onnxruntime as ort
+
+from gradient_builders.errors import OrtgradError
+from ortgrad.runtime import fork
+
+ALIGNMENT = 256
+"""In bytes, as cudaMalloc gives. cuDNN and vectorised kernels count on it."""
+HOST_TO_DEVICE, DEVICE_TO_HOST, DEVICE_TO_DEVICE = 1, 2, 3
+DRIVER = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
+
+# cudaMalloc and cudaFree are slow, so the latest freed blocks are kept for the next batch.
+_MOST_CACHED_BLOCKS, _MOST_CACHED_BYTES = 64, 1 << 28
+_cached: dict[int, tuple[int, int]] = {}  # by address, the device and the size; oldest first
+
+is_lost = False
+FORKED = "CUDA does not work in a process that was forked after its parent had started CUDA."
+USE_SPAWN = 'Start processes by spawning them, as with multiprocessing.get_context("spawn").'
+
+
+@functools.cache
+def preload() -> None:
+    """Find the libraries in NVIDIA's pip packages."""
+    if hasattr(ort, "preload_dlls"):
+        with contextlib.redirect_stdout(io.StringIO()):  # it prints what it misses
+            ort.preload_dlls()
+
+
+def device_count() -> int:
+    """Raises `OSError` if there is no driver."""
+    count = c_int(0)
+    _driver().cuDeviceGetCount(byref(count))  # fails, and leaves 0, if the driver did not start
+    return count.value
+
+
+def wheel_version() -> int:
+    """The major version of CUDA that the wheel was built for, or 0."""
+    return int((getattr(ort, "cuda_version", None) or "0").partition(".")[0])
+
+
+def driver_version() -> int:
+    """The newest major version of CUDA that the driver can run."""
+    version = c_int()
+    _call("cudaDriverGetVersion", byref(version))
+    return version.value // 1000
+
+
+@contextlib.contextmanager
+def current(device: int) -> Iterator[None]:
+    """Make a device this thread's current one, and afterwards the one that it was using."""
+    before, context = c_int(), c_void_p()
+    _call("cudaGetDevice", byref(before))
+    if before.value != device:
+        _driver().cuCtxGetCurrent(byref(context))
+        _call("cudaSetDevice", device)
+    try:
+        yield
+    finally:
+        if context:  # going back to a device that was not in use would make a context on it
+            _call("cudaSetDevice", before)
+
+
+@contextlib.contextmanager
+def idle(device: int) -> Iterator[None]:
+    """Make a device current, and wait for the work that other libraries have queued on it."""
+    with current(device):
+        _call("cudaDeviceSynchronize")
+        yield
+
+
+def copy(target: int, source: int, nbytes: int, direction: int, device: int) -> None:
+    with current(device):
+        _call("cudaMemcpy", c_void_p(target), c_void_p(source), c_size_t(nbytes), direction)
+        if direction != DEVICE_TO_HOST:  # only that direction has always finished
+            _call("cudaStreamSynchronize", None)
+
+
+def zero(address: int, nbytes: int, device: int) -> None:
+    with current(device):
+        _call("cudaMemset", c_void_p(address), 0, c_size_t(nbytes))
+        _call("cudaStreamSynchronize", None)
+
+
+class Allocation:
+    """Memory at `address` that lasts as long as this object."""
+
+    def __init__(self, nbytes: int, device: int) -> None:
+        size = _size_class(nbytes)
+        self.address = _reuse(device, size) or _allocate(device, size)
+        weakref.finalize(self, _retire, self.address, device, size).atexit = False
+
+
+def empty_cache() -> None:
+    """Give the driver all memory that no buffer uses."""
+    if _is_started():
+        gc.collect()  # a graph's tensors refer to each other, and some to buffers
+        _trim(0, 0)
+
+
+def _size_class(nbytes: int) -> int:
+    """Up to a sixteenth more, so that batches of nearly the same size can share a block."""
+    unit = 1 << max(nbytes.bit_length() - 5, 0) if nbytes <= _MOST_CACHED_BYTES else 1
+    unit = max(unit, ALIGNMENT)
+    return max(-(-nbytes // unit), 1) * unit
+
+
+def _allocate(device: int, size: int) -> int:
+    address = c_void_p()
+    with current(device):
+        if _runtime().cudaMalloc(byref(address), c_size_t(size)):
+            _runtime().cudaGetLastError()
+            empty_cache()
+            try:
+                _call("cudaMalloc", byref(address), c_size_t(size))
+            except OrtgradError as error:
+                raise OrtgradError(
+                    f"Could not allocate {size:,} bytes on cuda:{device}. {error} Close other "
+                    "trainers, train fewer weights, or use a smaller batch."
+                ) from error
+    return address.value or 0
+
+
+def _reuse(device: int, size: int) -> int | None:
+    # Finalizers change the cache at any moment. Whoever pops an entry owns its block.
+    for address, block in _cached.copy().items():
+        if block == (device, size) and _cached.pop(address, None):
+            with idle(device):  # a library that had it through DLPack may still be reading it
+                return address
+    return None
+
+
+def _retire(address: int, device: int, size: int) -> None:
+    if size > _MOST_CACHED_BYTES:
+        _free(address, device)
+    else:
+        _cached[address] = device, size
+        _trim(_MOST_CACHED_BLOCKS, _MOST_CACHED_BYTES)
+
+
+def _trim(blocks: int, nbytes: int) -> None:
+    """Keep the newest blocks that fit within both limits."""
+    for address, (device, size) in reversed(_cached.copy().items()):
+        blocks, nbytes = blocks - 1, nbytes - size
+        if min(blocks, nbytes) < 0 and _cached.pop(address, None):
+            _free(address, device)
+
+
+def _free(address: int, device: int) -> None:
+    # It fails only where the context is lost, and the memory with it.
+    with contextlib.suppress(OrtgradError), current(device):
+        _call("cudaFree", c_void_p(address))
+
+
+def _call(name: str, *arguments: object) -> None:
+    runtime = _runtime()
+    if status := getattr(runtime, name)(*arguments):
+        runtime.cudaGetLastError()  # or the provider would take it for its next kernel's
+        raise OrtgradError(f"{name} failed: {runtime.cudaGetErrorString(status).decode()}.")
+
+
+@functools.cache
+def _runtime() -> ctypes.CDLL:
+    if is_lost:
+        raise OrtgradError(f"{FORKED} {USE_SPAWN}")
+    preload()
+    major = wheel_version()
+    name = f"cudart64_{major}.dll" if sys.platform == "win32" else f"libcudart.so.{major}"
+    try:
+        runtime = ctypes.PyDLL(name)  # keeps the GIL, which can take milliseconds to get back
+    except OSError as error:
+        raise OrtgradError(
+            "The CUDA runtime could not be loaded. Move the tensors to the CPU, or run "
+            "`ortgrad doctor --device cuda` to see what is missing."
+        ) from error
+    runtime.cudaGetErrorString.restype = ctypes.c_char_p
+    return runtime
+
+
+@functools.cache
+def _driver() -> ctypes.CDLL:
+    driver = ctypes.PyDLL(DRIVER)
+    driver.cuInit(0)
+    return driver
+
+
+@fork.in_child
+def _lose_contexts() -> None:
+    global is_lost
+    is_lost |= _is_started()
+    _runtime.cache_clear()
+    _cached.clear()
+
+
+def _is_started() -> bool:
+    return bool(_runtime.cache_info().currsize)
