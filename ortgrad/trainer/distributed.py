@@ -60,7 +60,8 @@ class Group(Ranks):
     def __init__(self, device: Device, timeout: int) -> None:
         check_count("rank_timeout", timeout)
         self._timeout, limit = timeout, timedelta(seconds=timeout)
-        self._is_cuda = device.kind == "cuda"
+        self._is_cuda, self._index = device.kind == "cuda", device.index
+        self._process = os.getpid()
         if self._is_cuda and not (dist.is_nccl_available() and torch.cuda.is_available()):
             raise OrtgradError(
                 "Distributed training on CUDA needs a PyTorch with CUDA and NCCL. Install one, "
@@ -109,6 +110,8 @@ class Group(Ranks):
             dist.broadcast(tensor, 0, group=self._device)
 
     def close(self) -> None:
+        if os.getpid() != self._process:
+            return  # the connections are the parent's
         if dist.is_initialized():
             for group in {self._host, self._device}:
                 dist.destroy_process_group(group)
@@ -124,10 +127,15 @@ class Group(Ranks):
         with self._talking():
             yield from_dlpack(buffer)
             if self._is_cuda:  # the runtime's stream does not wait for PyTorch's
-                torch.cuda.synchronize()
+                torch.cuda.synchronize(self._index)
 
     @contextmanager
     def _talking(self) -> Iterator[None]:
+        if os.getpid() != self._process:
+            raise OrtgradError(
+                "A forked process cannot speak for its parent's rank. Use a distributed trainer "
+                "only in the process that made it."
+            )
         try:
             yield
         except RuntimeError as error:
@@ -157,7 +165,8 @@ def _join(limit: timedelta) -> None:
 class GroupEngine(Engine):
     """After `compute`, every rank holds the loss and the gradients of all ranks' rows together.
 
-    All that follows (the check, clipping, accumulation, the update) then needs no communication.
+    All that follows works element by element, and so gives every rank the same bits. The one sum
+    among it, the norm that clipping divides by, is taken from rank 0.
     """
 
     def __init__(
@@ -179,6 +188,8 @@ class GroupEngine(Engine):
         state.seed = int(high[0]) << 32 | int(low[0])
         for buffer in state.buffers.values():
             group.broadcast(buffer)
+        if self._step.optimizer.clip_norm:
+            self.updater.share_norm(lambda own: group.meet("the gradients' norm", own)[0][0])
 
     def compute(self, batch: Mapping[str, Any]) -> None:
         state, updater, group = self.state, self.updater, self._group

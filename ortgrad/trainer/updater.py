@@ -1,6 +1,6 @@
 """The second half of a step: from gradients in flat buffers to new weights, in place."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -85,7 +85,9 @@ class Updater:
             self._cut[x] = self._input(
                 results.setdefault(x, Buffer.zeros((), state.dtype, state.device))
             )
-        self._check = self._bind(results)
+        self._check = self._measure = self._bind(results)
+        self._results, self._squared_norm = results, plan.squared_norm
+        self._agree: Callable[[float], float] | None = None
         self._counts = step.optimizer.schedule is not None
 
         self._sweeps: list[Sweep] = []
@@ -97,14 +99,30 @@ class Updater:
                 if name in step.sparse:
                     self._add_row_update(formula, name)
 
+    def share_norm(self, agree: Callable[[float], float]) -> None:
+        """Have each check go on with what `agree` makes of the squared norm.
+
+        A GPU sums it with atomics, so equal gradients give norms that differ in their last bits.
+        """
+        results = dict(self._results)
+        norm = results.pop(self._squared_norm)
+        given = Rewriter({self._squared_norm: self._input(norm)})(results)
+        self._measure = self._bind({self._squared_norm: norm})
+        self._check = self._bind(dict(zip(given, results.values(), strict=True)))
+        self._agree = agree
+
     def check(self, rows: RowBuffers) -> list[float]:
         """The loss, its weight, the squared norm of the gradients, and the learning rate."""
         if self._counts:
             self._count.copy_from(np.array(self._state.steps))
         for name, (_, values) in rows.items():
-            self._check.bind_inputs({f"values of {name}": values})
+            self._measure.bind_inputs({f"values of {name}": values})
         if self._norms:
             self._norms.run()
+        if self._agree:
+            self._measure.run()
+            norm = self._results[self._squared_norm]
+            norm.copy_from(np.array(self._agree(norm.item())))
         self._check.run()
         report: list[float] = self._report.numpy(copy=False).tolist()
         return report

@@ -8,6 +8,7 @@ import os
 import signal
 import traceback
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -16,6 +17,8 @@ from models import mlp
 from ortgrad import OrtgradError, optim
 from ortgrad.callbacks import Callback, JsonLog
 from ortgrad.runtime import CPU
+from ortgrad.trainer import updater
+from tests.forks import in_a_fork
 from tests.trainer.common import (
     assert_same,
     embedding,
@@ -94,6 +97,27 @@ def accumulation_clipping_and_ignored_targets():
     options = {"optimizer": optim.SGD(0.1, momentum=0.9, clip_norm=0.5), "accumulate": 2}
     fitted_alike(options, data, epochs=2, batch_size=7, shuffle=False, validation=DATA)
     fitted_alike(options, [rows(data, 0, 5), rows(data, 4, 8), rows(data, 8, 9)], epochs=2)
+
+
+@scenario
+def clipping_keeps_ranks_equal_though_they_sum_in_different_orders():
+    with mock.patch.dict(updater._SUMMED_AT_ONCE, cpu=(1 << 18, 50)[RANK]):
+        made = together(optimizer=optim.SGD(1.0, clip_norm=0.01), accumulate=2)
+    made.fit(DATA, epochs=12, batch_size=5)
+    np.testing.assert_array_equal(*on_both(made.parameters.vector))
+
+
+@scenario
+def a_forked_child_is_refused_and_disturbs_nobody():
+    made = together()
+
+    def step():
+        with pytest.raises(OrtgradError, match="forked"):
+            made.step(DATA)
+        made.close()
+
+    in_a_fork(step)
+    assert np.isfinite(made.step(DATA))
 
 
 @scenario
