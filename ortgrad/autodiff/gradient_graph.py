@@ -27,6 +27,7 @@ from ortgrad.graph.read import ModelLike
 from ortgrad.graph.save import save
 from ortgrad.graph.serde import to_proto
 from ortgrad.graph.write import to_ir
+from ortgrad.guard import Guard, guarding, innermost
 
 # Each order makes a graph some times larger.
 MAX_ORDER = 8
@@ -45,6 +46,7 @@ class GradientGraph:
     seeds: dict[str, str]
     grads: dict[str, str | None]
     _graph: Graph = field(repr=False)
+    _guard: Guard = field(default_factory=innermost, repr=False, compare=False)
 
     @cached_property
     def model(self) -> onnx.ModelProto:
@@ -56,10 +58,12 @@ class GradientGraph:
 
     def save(self, path: StrPath) -> None:
         """Write the model, with its weights in a second file if they are too large for one."""
-        save(self.to_ir(), path)
+        with guarding(self._guard):
+            save(self.to_ir(), path)
 
 
 @collector_paused()
+@guarding()
 def gradient_graph(
     model: ModelLike,
     of: Patterns | None = None,

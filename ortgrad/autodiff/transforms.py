@@ -19,6 +19,7 @@ from gradient_builders.core import (
     zeros_like,
 )
 from gradient_builders.errors import OrtgradError
+from ortgrad.arguments import check_keywords
 from ortgrad.autodiff.grad import enclosing, pull_back
 from ortgrad.autodiff.gradient_graph import GradientGraph, labelled
 from ortgrad.autodiff.prepare import runnable
@@ -28,6 +29,7 @@ from ortgrad.graph.names import Namer, Patterns, listing
 from ortgrad.graph.normalize import InputShapes
 from ortgrad.graph.padding import PaddingIdx
 from ortgrad.graph.read import ModelLike
+from ortgrad.guard import guarding
 
 
 class Options(TypedDict, total=False):
@@ -38,6 +40,7 @@ class Options(TypedDict, total=False):
     padding_idx: PaddingIdx | None
 
 
+@guarding()
 def jvp(
     model: ModelLike,
     of: Patterns | None = None,
@@ -48,17 +51,20 @@ def jvp(
 
     `seeds` names the tangent input of each of `wrt`, and `grads` that output of each of `of`.
     """
-
-    def push_forward(ys: list[Tensor], xs: list[Tensor], tangents: list[Tensor]) -> list[Tensor]:
-        # A gradient is linear in its seeds, so its own gradient by them is the same at zero.
-        seeds = [placeholder(y.spec) for y in ys]
-        results = pull_back(pull_back(ys, seeds, xs), tangents, seeds)
-        return Rewriter(dict(zip(seeds, map(zeros_like, ys), strict=True)), exact=True)(results)
-
+    check_keywords(jvp, options, Options.__annotations__)
     request = Request.resolve(model, of, wrt, **options)
     return _transformed(request, push_forward, request.wrt, request.of, "tangent")
 
 
+def push_forward(ys: list[Tensor], xs: list[Tensor], tangents: list[Tensor]) -> list[Tensor]:
+    """The tangent of each of `ys`."""
+    # A gradient is linear in its seeds, so its own gradient by them is the same at zero.
+    seeds = [placeholder(y.spec) for y in ys]
+    results = pull_back(pull_back(ys, seeds, xs), tangents, seeds)
+    return Rewriter(dict(zip(seeds, map(zeros_like, ys), strict=True)), exact=True)(results)
+
+
+@guarding()
 def hvp(
     model: ModelLike,
     of: Patterns | None = None,
@@ -73,10 +79,12 @@ def hvp(
     def product(ys: list[Tensor], xs: list[Tensor], vector: list[Tensor]) -> list[Tensor]:
         return pull_back(pull_back(ys, [ones_like(y) for y in ys], xs), vector, xs)
 
+    check_keywords(hvp, options, Options.__annotations__)
     request = Request.resolve(model, of, wrt, **options)
     return _transformed(request, product, request.wrt, request.wrt, "hvp")
 
 
+@guarding()
 def jacobian(
     model: ModelLike,
     of: Patterns | None = None,
@@ -100,6 +108,7 @@ def jacobian(
         stacks = zip(loop(row, count, constant(True), []), xs, strict=True)
         return [s.reshape(op.Concat(op.Shape(y), op.Shape(x), axis=0)) for s, x in stacks]
 
+    check_keywords(jacobian, options, Options.__annotations__)
     request = Request.resolve(model, of, wrt, **options)
     if len(request.of) > 1:
         raise OrtgradError(f"A Jacobian is of one tensor. Choose among {listing(request.of)}.")

@@ -17,6 +17,7 @@ from ortgrad.graph.names import listing, select
 from ortgrad.graph.read import ModelLike, read
 from ortgrad.graph.save import inline, save
 from ortgrad.graph.serde import from_proto
+from ortgrad.guard import guarding
 from ortgrad.ort_training.checkpoint import Checkpoint
 
 __all__ = ["LossType", "OptimType", "generate_artifacts"]
@@ -34,6 +35,7 @@ class OptimType(Enum):
     SGD = 2
 
 
+@guarding()
 def generate_artifacts(
     model: ModelLike,
     requires_grad: Sequence[str] | None = None,

@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.graph.surgery import all_graphs
+from ortgrad.guard import protect
 
 
 def map_tensors(
@@ -59,6 +60,7 @@ def located(tensor: ir.TensorProtocol, path: Path | None) -> ir.TensorProtocol:
         size = None
     if size is None:
         raise OrtgradError(f"{what}, which is missing. Put that file beside the model.")
+    protect(file)
     start = tensor.offset or 0
     if start < 0 or tensor.length not in (None, tensor.nbytes) or start + tensor.nbytes > size:
         raise OrtgradError(

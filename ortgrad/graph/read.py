@@ -15,6 +15,7 @@ from ortgrad.graph.external import located, map_tensors
 from ortgrad.graph.limits import check_node_count
 from ortgrad.graph.serde import from_proto, to_proto
 from ortgrad.graph.validate import damaged, validate
+from ortgrad.guard import protect
 
 # It would print a damaged file's names as they are, ahead of our own error.
 logging.getLogger("onnx_ir").addHandler(logging.NullHandler())
@@ -87,6 +88,7 @@ def _clone(model: ir.Model) -> ir.Model:
 
 
 def _contents(path: Path) -> bytes:
+    protect(path, kind="model")
     try:
         status = path.stat()
         if stat.S_ISDIR(status.st_mode):

@@ -60,7 +60,7 @@ class Checkpoint:
                 f"{quoted(path)} would be over 2 GB, which ortgrad cannot write in this format. "
                 "Train fewer parameters."
             )
-        with replacing(path) as temporary:
+        with replacing(path, "checkpoint") as temporary:
             temporary.write_bytes(_Writer().checkpoint(self))
 
     @staticmethod

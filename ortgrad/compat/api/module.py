@@ -21,6 +21,7 @@ from ortgrad.graph.read import read
 from ortgrad.graph.save import inline, save
 from ortgrad.graph.serde import from_proto
 from ortgrad.graph.surgery import is_standard
+from ortgrad.guard import guarding
 from ortgrad.ort_training.models import ACCUMULATOR
 
 
@@ -116,7 +117,8 @@ class Module:
             if value.name in weights and value.uses():
                 value.const_value = ir.tensor(weights[value.name], name=value.name)
                 graph.register_initializer(value)
-        save(model, inference_model_uri)
+        with guarding(self.state.guard):
+            save(model, inference_model_uri)
 
     @property
     def _model(self) -> _Model:
@@ -153,7 +155,8 @@ class _Model:
     """`statistics` names, for each running statistic, the hidden output of its next value."""
 
     def __init__(self, path: StrPath, state: CheckpointState, options: dict[str, Any]) -> None:
-        self.path, model = path, read(path)
+        with guarding(state.guard):
+            self.path, model = path, read(path)
         graph, names = model.graph, [value.name or "" for value in model.graph.inputs]
         if any(node.op_type == ACCUMULATOR for node in graph):
             raise OrtgradError(

@@ -10,15 +10,18 @@ from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.compat.api.module import Module
 from ortgrad.files import StrPath
 from ortgrad.graph.read import read
+from ortgrad.guard import guarding
 from ortgrad.ort_training.checkpoint import Progress
 from ortgrad.ort_training.optimizer import ADAMW, CLIP, SGD, AdamWSettings
 
 
 class Optimizer:
     def __init__(self, optimizer_uri: StrPath, module: Module) -> None:
+        with guarding(module.state.guard):
+            model = read(optimizer_uri)
         nodes = {
             node.op_type: {name: attribute.value for name, attribute in node.attributes.items()}
-            for node in read(optimizer_uri).graph
+            for node in model.graph
         }
         if nodes.keys() - {CLIP} not in ({ADAMW}, {SGD}):
             raise OrtgradError(

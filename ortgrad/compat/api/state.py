@@ -11,6 +11,7 @@ import numpy as np
 from gradient_builders.core import Array
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.files import StrPath
+from ortgrad.guard import Guard, guarding, protect
 from ortgrad.ort_training.checkpoint import Checkpoint
 
 T = TypeVar("T")
@@ -74,6 +75,7 @@ class CheckpointState:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
+        self.guard = Guard()  # of its own file, and of the models that are trained with it
         self.properties = Properties(checkpoint.properties)
         self.parameters = Parameters(
             {n: Parameter(n, x, n in checkpoint.trained) for n, x in checkpoint.weights.items()}
@@ -81,11 +83,15 @@ class CheckpointState:
 
     @classmethod
     def load_checkpoint(cls, checkpoint_uri: StrPath) -> CheckpointState:
-        return cls(Checkpoint.load(checkpoint_uri))
+        state = cls(Checkpoint.load(checkpoint_uri))
+        with guarding(state.guard):
+            protect(checkpoint_uri, kind="checkpoint")
+        return state
 
     @staticmethod
     def save_checkpoint(
         state: CheckpointState, checkpoint_uri: StrPath, include_optimizer_state: bool = False
     ) -> None:
         progress = state.checkpoint.progress if include_optimizer_state else None
-        replace(state.checkpoint, progress=progress).save(checkpoint_uri)
+        with guarding(state.guard):
+            replace(state.checkpoint, progress=progress).save(checkpoint_uri)
