@@ -89,11 +89,19 @@ def finite_differences(forward, feed, seeds, name):
     return gradient
 
 
-def assert_close(actual, expected, tolerance, what=""):
+def rounding_noise(outputs, seeds, x):
+    """What rounding the outputs does to a finite difference, however small the gradient is."""
+    errors = [np.linalg.norm(seed * np.spacing(outputs[name])) for name, seed in seeds.items()]
+    return 2 * np.linalg.norm(np.nan_to_num(errors)) / STEP[x.dtype.type]
+
+
+def assert_close(actual, expected, tolerance, what="", noise=0.0):
+    """`tolerance` is relative to the largest element. `noise` is the reference's own error."""
     assert actual.shape == expected.shape, what
-    scale = np.abs(expected[np.isfinite(expected)]).max(initial=1.0)
+    scale = np.abs(expected[np.isfinite(expected)]).max(initial=0.0)
+    allowed = max(tolerance * scale, min(noise, tolerance))
     np.testing.assert_allclose(
-        actual, expected, rtol=0, atol=tolerance * scale, equal_nan=False, err_msg=what
+        actual, expected, rtol=0, atol=allowed, equal_nan=False, err_msg=what
     )
 
 
@@ -124,6 +132,8 @@ def assert_gradients(models, feed, wrt=None, *, order=1, forward=None, device="c
                 for name in wrt:
                     actual = results[built.grads[name]]
                     assert actual.dtype == feed[name].dtype
-                    assert_close(actual, expected[name], TOLERANCE[actual.dtype.type], f"d/d{name}")
+                    tolerance = TOLERANCE[actual.dtype.type]
+                    noise = rounding_noise(outputs, seeds, actual)
+                    assert_close(actual, expected[name], tolerance, f"d/d{name}", noise)
         models, forward = [built.model for built in graphs], None
         wrt = [*wrt, *graphs[0].seeds.values()]

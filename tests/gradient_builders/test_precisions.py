@@ -1,5 +1,7 @@
 """The table of samples in float64 and float16, wherever the runtime runs the forward model."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -13,19 +15,23 @@ from tests.oracle import (
     finite_differences,
     is_float,
     random_seeds,
+    rounding_noise,
     session,
 )
 
-SAMPLES = all_samples()
+SAMPLES = {name: sample for name, sample in all_samples().items() if not sample.reference}
 HALF_TOLERANCE = 2e-2  # relative to the largest element
+REFUSES_THE_TYPE = "NOT_IMPLEMENTED|Type Error|TypeInferenceError|not support double|MLFloat16"
 
 
-def forward_or_skip(model, feed):
+def forward_or_skip(sample, dtype):
     try:
-        forward = session(model, optimize=False)
-        return forward, forward(feed)
-    except Exception:
-        pytest.skip("the runtime cannot run the forward model in this type")
+        forward = session(sample.model(dtype=dtype), optimize=False)
+        return forward, forward(sample.feed(dtype))
+    except Exception as error:
+        if re.search(REFUSES_THE_TYPE, str(error)):
+            pytest.skip("the runtime cannot run the forward model in this type")
+        raise
 
 
 def gradients(model, feed, seeds, device):
@@ -45,12 +51,13 @@ def converted(arrays, source, target):
 @pytest.mark.parametrize("name", SAMPLES)
 def test_float64_matches_finite_differences(name, device):
     model, feed = SAMPLES[name].model(True, np.float64), SAMPLES[name].feed(np.float64)
-    forward, outputs = forward_or_skip(model, feed)
+    forward, outputs = forward_or_skip(SAMPLES[name], np.float64)
     seeds = random_seeds(outputs, np.random.default_rng(0))
     tolerance = max(TOLERANCE[seed.dtype.type] for seed in seeds.values())  # some stay float32
     with excused_if_the_forward_is_wrong(model, feed):
         for x, actual in gradients(model, feed, seeds, device).items():
-            assert_close(actual, finite_differences(forward, feed, seeds, x), tolerance, x)
+            expected = finite_differences(forward, feed, seeds, x)
+            assert_close(actual, expected, tolerance, x, rounding_noise(outputs, seeds, actual))
 
 
 @pytest.mark.slow
@@ -58,7 +65,7 @@ def test_float64_matches_finite_differences(name, device):
 def test_float16_matches_float32(name, device):
     """Half precision is too coarse for finite differences, which vouch for the float32 graph."""
     model, feed = SAMPLES[name].model(True, np.float16), SAMPLES[name].feed(np.float16)
-    seeds = random_seeds(forward_or_skip(model, feed)[1], np.random.default_rng(0))
+    seeds = random_seeds(forward_or_skip(SAMPLES[name], np.float16)[1], np.random.default_rng(0))
     single = (converted(arrays, np.float16, np.float32) for arrays in (feed, seeds))
     with excused_if_the_forward_is_wrong(model, feed):
         expected = gradients(SAMPLES[name].model(True), *single, device)

@@ -35,7 +35,9 @@ def stored(model):
 def assert_same(a, b, tolerance=0):
     assert a.keys() == b.keys()
     for name in a:
-        np.testing.assert_allclose(a[name], b[name], rtol=tolerance, atol=tolerance, err_msg=name)
+        np.testing.assert_allclose(
+            a[name], b[name], rtol=tolerance, atol=tolerance, equal_nan=False, err_msg=name
+        )
 
 
 def checkpoint_bytes(made, folder):
