@@ -81,7 +81,9 @@ class Feeder:
         if self.fixed_size is None:
             return arrays
         padded, rows = pad_batch(arrays, self.fields)
-        return arrays if rows == self.fixed_size else {**padded, self._rows_name: np.array(rows)}
+        if rows == self.fixed_size:
+            return arrays
+        return {**padded, self._rows_name: np.array(rows, np.int64)}
 
     def batch_size(self, wanted: int | None, ranks: int) -> int:
         if wanted is None:
