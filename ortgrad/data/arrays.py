@@ -80,7 +80,7 @@ def read_npz(path: Path, fields: Sequence[Field], options: DataOptions) -> Rows:
 def read_npy_folder(folder: Path, fields: Sequence[Field], options: DataOptions) -> Rows:
     arrays = {}
     for path in sorted(folder.glob("[!.]*.npy")):
-        with _loading(path):
+        with reading(path), _loading(path):
             arrays[path.stem] = np.lib.format.open_memmap(path, mode="r")
     return replace(_from_files(arrays, folder, fields, options), in_memory=False)
 

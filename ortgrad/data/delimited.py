@@ -4,7 +4,7 @@ import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,8 +15,9 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from gradient_builders.errors import OrtgradError, quoted
-from ortgrad.data.fields import Array
-from ortgrad.data.reading import loose, read_text, tidy
+from ortgrad.data.decoding import read_text
+from ortgrad.data.fields import Array, Locate
+from ortgrad.data.reading import loose, tidy
 
 _DELIMITERS = "\t;|,"  # on a tie the comma loses, as it may be a decimal mark
 _ROWS_SAMPLED = 100
@@ -26,8 +27,10 @@ _NUMBER = re.compile(r"[+-]?[\d.,]+(e[+-]?\d+)?", re.IGNORECASE)
 class Table(NamedTuple):
     names: list[str]
     columns: list[Any]
-    row_numbers: Array
-    """As a spreadsheet shows them, counting titles and empty rows."""
+    rows: int
+    source: str
+    """What messages call it."""
+    locate: Locate
     delimiter: str | None = None
 
 
@@ -42,10 +45,14 @@ class _Layout(NamedTuple):
 
 
 def read_delimited(path: Path, known_names: Sequence[str], encoding: str | None) -> Table:
-    """Every cell as trimmed text. `known_names` help to tell the header from titles above it."""
-    text = read_text(path, encoding)
+    """Every cell as trimmed text. `known_names` help to tell the header from titles above it.
+
+    Rows are numbered as a spreadsheet shows them, counting titles and empty rows.
+    """
+    content = read_text(path, encoding).encode()
+    content += b"\n\n"  # only an open quotation mark can swallow the empty row
     known = set(map(loose, known_names))
-    layouts = [layout for d in _DELIMITERS if (layout := _layout(text, d, known))]
+    layouts = [layout for d in _DELIMITERS if (layout := _layout(content, d, known))]
     if not layouts:
         raise OrtgradError(f"{quoted(path)} is empty. Give a header and at least one row.")
     layout = max(layouts, key=lambda layout: (layout.width > 1, *layout[:2]))
@@ -57,33 +64,44 @@ def read_delimited(path: Path, known_names: Sequence[str], encoding: str | None)
             "Add a first row that names the columns."
         )
 
-    columns, numbers = _parse(text, layout, path)
-    filled = [np.asarray(pc.not_equal(column, "")) for column in columns]
-    keep = np.any(filled, axis=0)
-    if len(names) < layout.width and filled[-1].any():
+    columns, numbers = _parse(content, layout, path)
+    del content
+    keep = np.zeros(len(numbers), bool)
+    for index in range(layout.width):  # in place, so that the table is never in memory twice
+        columns[index] = _trimmed(columns[index])
+        keep |= _filled(columns[index])
+    if len(names) < layout.width and (beyond := _filled(columns[-1])).any():
         counting = [str(number) for number in range(1, keep.sum() + 1)]
         if columns[0].filter(keep).to_pylist() != counting:
             raise OrtgradError(
-                f"Row {numbers[filled[-1].argmax()]} of {quoted(path)} has more cells than the "
+                f"Row {numbers[beyond.argmax()]} of {quoted(path)} has more cells than the "
                 "header has names. Name every column, and put cells that hold a "
                 f"{quoted(layout.delimiter)} in quotation marks."
             )
         names.insert(0, "")  # R gives its column of row numbers no name
     names += [""] * (layout.width - len(names))
-    used = [index for index in range(layout.width) if names[index] or filled[index].any()]
+    for index in range(layout.width):
+        columns[index] = columns[index].filter(keep)
+    used = [i for i in range(layout.width) if names[i] or _filled(columns[i]).any()]
+    numbers = numbers[keep]
     return Table(
         [names[index] for index in used],
-        [columns[index].filter(keep) for index in used],
-        numbers[keep],
+        [columns[index] for index in used],
+        len(numbers),
+        quoted(path),
+        lambda row: f"row {numbers[row]} of {quoted(path)}",
         layout.delimiter,
     )
 
 
-def _layout(text: str, delimiter: str, known: set[str]) -> _Layout | None:
+def _rows(lines: io.BytesIO, delimiter: str) -> Iterator[list[str]]:
+    return csv.reader(map(bytes.decode, lines), delimiter=delimiter, skipinitialspace=True)
+
+
+def _layout(content: bytes, delimiter: str, known: set[str]) -> _Layout | None:
     """How the file's first rows look if this is their delimiter."""
-    reader = csv.reader(io.StringIO(text[: 1 << 24]), delimiter=delimiter, skipinitialspace=True)
     try:
-        sample = list(islice(reader, _ROWS_SAMPLED))
+        sample = list(islice(_rows(io.BytesIO(content), delimiter), _ROWS_SAMPLED))
     except csv.Error:  # a cell too long to be one
         return None
     filled = {index: sum(bool(cell.strip()) for cell in row) for index, row in enumerate(sample)}
@@ -103,13 +121,10 @@ def _layout(text: str, delimiter: str, known: set[str]) -> _Layout | None:
     return _Layout(bool(named), count / widths.total(), delimiter, header, names, width)
 
 
-def _parse(text: str, layout: _Layout, path: Path) -> tuple[list[Any], Array]:
+def _parse(content: bytes, layout: _Layout, path: Path) -> tuple[list[Any], Array]:
     """The columns under the header, and each row's number."""
-    lines = io.StringIO(text)
-    reader = csv.reader(lines, delimiter=layout.delimiter, skipinitialspace=True)
-    for _ in range(layout.header_index + 1):
-        next(reader)
-    body = (lines.read() + "\n\n").encode()  # only an open quotation mark can swallow the empty row
+    lines = io.BytesIO(content)
+    list(islice(_rows(lines, layout.delimiter), layout.header_index + 1))
     first = layout.header_index + 2
     irregular: list[Any] = []
 
@@ -120,7 +135,7 @@ def _parse(text: str, layout: _Layout, path: Path) -> tuple[list[Any], Array]:
     names = [str(index) for index in range(layout.width)]
     try:
         table = pyarrow.csv.read_csv(
-            pa.BufferReader(body),
+            pa.BufferReader(pa.py_buffer(content)[lines.tell() :]),
             pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=1 << 24),
             pyarrow.csv.ParseOptions(
                 delimiter=layout.delimiter,
@@ -142,12 +157,15 @@ def _parse(text: str, layout: _Layout, path: Path) -> tuple[list[Any], Array]:
                 f"put cells that hold a {quoted(layout.delimiter)} in quotation marks."
             )
     numbers = first + np.arange(table.num_rows + len(irregular))
-    columns = [_trimmed(column.combine_chunks()) for column in table.columns]
     if not table.num_rows or any(column[-1].as_py() for column in table.columns):
         raise OrtgradError(
             f"A quotation mark in row {numbers[-1]} of {quoted(path)} is never closed. Close it."
         )
-    return columns, np.delete(numbers, [row.number - 1 for row in irregular])
+    return table.columns, np.delete(numbers, [row.number - 1 for row in irregular])
+
+
+def _filled(cells: Any) -> Array:
+    return np.asarray(pc.not_equal(cells, ""))
 
 
 def _trimmed(cells: Any) -> Any:

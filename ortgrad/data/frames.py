@@ -74,6 +74,8 @@ class ColumnOrder:
             logger.info("%s takes the columns %s.", quoted(field.name), listing(known, most=12))
         return positions
 
-    def remember(self, names: Sequence[str], field: Field) -> None:
-        if all(names) and len(set(names)) == len(names):
+    def remember(self, names: Sequence[str], field: Field) -> bool:
+        """Whether the names can tell the columns apart, and so are kept."""
+        if are_distinct := all(names) and len(set(names)) == len(names):
             self._known[field.name] = list(names)
+        return are_distinct

@@ -69,4 +69,5 @@ class DataOptions:
 
     @property
     def targets(self) -> list[str]:
-        return [self.target] if isinstance(self.target, str) else list(self.target or ())
+        names = [self.target] if isinstance(self.target, str | int) else self.target
+        return [] if names is None else list(map(str, names))  # pandas numbers unnamed columns

@@ -13,24 +13,32 @@ from ortgrad.data.arrays import from_arrays, read_npy_folder, read_npz
 from ortgrad.data.batch import by_name
 from ortgrad.data.dataset import Dataset, Stream
 from ortgrad.data.fields import Field
+from ortgrad.data.folders import files_in, report_unread
+from ortgrad.data.frames import is_table
 from ortgrad.data.options import DataOptions
 from ortgrad.data.reading import require
 from ortgrad.files import reading
+from ortgrad.guard import protect
 
-_TABLES = (".csv", ".tsv", ".txt", ".parquet")
+_DELIMITED = (".csv", ".tsv", ".txt")
 _JSON_LINES = (".jsonl", ".ndjson", ".json")
 _LFS_POINTER = b"version https://git-lfs"
 _MOST_CLASSES = 1 << 20
 
 
 def open_data(source: Any, fields: Sequence[Field], options: DataOptions | None = None) -> Dataset:
-    """Read and check a path, a mapping or tuple of arrays, or an iterable of batches."""
+    """Read and check a path, a data frame, arrays in a mapping or tuple, or batches."""
     options = options.copy() if options else DataOptions()
     if isinstance(source, Dataset):
         return source
     if isinstance(source, str | os.PathLike):
         with reading(source):
             return _read(Path(source), fields, options)
+    if is_table(source, fields):
+        require("pyarrow", "tables")
+        from ortgrad.data import columnar, tables
+
+        return tables.from_table(columnar.read_frame(source), fields, options)
     if isinstance(source, Mapping):
         return from_arrays(source, fields, options, finite=False)
     if _is_array(source) or (isinstance(source, tuple) and all(map(_is_array, source))):
@@ -38,8 +46,8 @@ def open_data(source: Any, fields: Sequence[Field], options: DataOptions | None 
     if isinstance(source, Iterable):
         return Stream(source, fields, options)
     raise OrtgradError(
-        f"The data is of type {type(source).__name__}. Give a path, a dict of arrays or an "
-        "iterable of batches, such as a DataLoader."
+        f"The data is of type {type(source).__name__}. Give a path, a data frame, a dict of arrays "
+        "or an iterable of batches, such as a DataLoader."
     )
 
 
@@ -65,12 +73,7 @@ def _is_array(value: Any) -> bool:
 def _read(path: Path, fields: Sequence[Field], options: DataOptions) -> Dataset:
     # A reader that needs an extra is imported only once that is known to be there.
     if path.is_dir():
-        if any(path.glob("[!.]*.npy")):
-            return read_npy_folder(path, fields, options)
-        require("PIL", "images")
-        from ortgrad.data.images import read_image_folder
-
-        return read_image_folder(path, fields, options)
+        return _read_folder(path, fields, options)
 
     with path.open("rb") as file:
         head = file.read(len(_LFS_POINTER))
@@ -81,11 +84,13 @@ def _read(path: Path, fields: Sequence[Field], options: DataOptions) -> Dataset:
     suffix = path.suffix.lower()
     if suffix == ".npz":
         return read_npz(path, fields, options)
-    if suffix in _TABLES:
+    if suffix in (*_DELIMITED, ".parquet"):
         require("pyarrow", "tables")
-        from ortgrad.data.tables import read_table
+        from ortgrad.data import columnar, tables
 
-        return read_table(path, fields, options)
+        if suffix in _DELIMITED:
+            return tables.read_csv(path, fields, options)
+        return tables.from_table(columnar.read_parquet(path), fields, options)
     if suffix in _JSON_LINES:
         require("tokenizers", "text")
         from ortgrad.data.text import read_json_lines
@@ -93,5 +98,26 @@ def _read(path: Path, fields: Sequence[Field], options: DataOptions) -> Dataset:
         return read_json_lines(path, fields, options)
     raise OrtgradError(
         f"{quoted(path)} is not a kind of data that ortgrad reads. Give an .npz, .csv, .tsv, "
-        ".parquet or .jsonl file, a folder of .npy files, or a folder of images per class."
+        ".parquet or .jsonl file, a folder of .npy or .parquet files, or a folder of images per "
+        "class."
     )
+
+
+def _read_folder(folder: Path, fields: Sequence[Field], options: DataOptions) -> Dataset:
+    if any(folder.glob("[!.]*.npy")):
+        return read_npy_folder(folder, fields, options)
+    files = files_in(folder)
+    # Writers of Parquet keep their markers and unfinished files under names such as _SUCCESS.
+    shown = [f for f in files if not any(part[0] == "_" for part in f.relative_to(folder).parts)]
+    parquet = [path for path in shown if path.suffix.lower() == ".parquet"]
+    if parquet and 2 * len(parquet) >= len(shown):  # not a table of notes among images
+        require("pyarrow", "tables")
+        from ortgrad.data import columnar, tables
+
+        protect(*parquet)
+        report_unread(folder, shown, parquet, "Parquet")
+        return tables.from_table(columnar.read_parquet_folder(folder, parquet), fields, options)
+    require("PIL", "images")
+    from ortgrad.data.images import read_image_folder
+
+    return read_image_folder(folder, files, fields, options)

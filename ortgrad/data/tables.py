@@ -1,4 +1,4 @@
-"""CSV, TSV and Parquet: giving a table's columns to the model's inputs and the target."""
+"""Giving a table's columns to the model's inputs and the target."""
 
 import logging
 import math
@@ -9,30 +9,32 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet
 
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.data.arrays import from_arrays
 from ortgrad.data.dataset import Rows
 from ortgrad.data.delimited import Table, read_delimited
 from ortgrad.data.fields import Array, Field
+from ortgrad.data.frames import ColumnOrder
 from ortgrad.data.numerals import Numerals, is_text
 from ortgrad.data.options import DataOptions
 from ortgrad.data.reading import find, matches
 from ortgrad.graph.names import listing
 
+logger = logging.getLogger("ortgrad")
+
 _INDEX_NAMES = ("", "Unnamed: 0", "__index_level_0__")  # row numbers as pandas and R save them
 
 
-def read_table(path: Path, fields: Sequence[Field], options: DataOptions) -> Rows:
-    if path.suffix.lower() == ".parquet":
-        table = _read_parquet(path)
-    else:
-        known = [*options.targets, *(options.columns or ()), *(field.name for field in fields)]
-        table = read_delimited(path, known, options.encoding)
-    if not len(table.row_numbers):
-        raise OrtgradError(f"{quoted(path)} is empty below its header. Give at least one row.")
-    columns = _Columns(table, path, options)
+def read_csv(path: Path, fields: Sequence[Field], options: DataOptions) -> Rows:
+    known = [*options.targets, *(options.columns or ()), *(field.name for field in fields)]
+    return from_table(read_delimited(path, known, options.encoding), fields, options)
+
+
+def from_table(table: Table, fields: Sequence[Field], options: DataOptions) -> Rows:
+    if not table.rows:
+        raise OrtgradError(f"The table in {table.source} is empty below its header. Give a row.")
+    columns, order = _Columns(table, options), ColumnOrder(fields, options)
 
     values: dict[str, Array] = {}
     taken = {index for name in options.targets for index in matches(name, table.names)}
@@ -43,58 +45,42 @@ def read_table(path: Path, fields: Sequence[Field], options: DataOptions) -> Row
             indices = [columns.find(name, "target") for name in names]
             values[field.name] = columns.target(indices, field)
             taken.update(indices)
+            if len(names) > 1:
+                order.remember(names, field)
 
     inputs = [field for field in fields if not field.target]
     needed = [field for field in inputs if not field.optional]
     if len(needed) == 1 and (options.columns or not columns.has_whole(needed[0])):
+        [field] = needed
         indices = columns.features(taken)
-        values[needed[0].name] = columns.matrix(indices, needed[0])
+        if positions := order.positions([table.names[index] for index in indices], field):
+            indices = [indices[position] for position in positions]
+        values[field.name] = columns.matrix(indices, field)
         found = [table.names[index] for index in indices]
-        logging.getLogger("ortgrad").info(
-            "The features, in order, are %s.", listing(found, most=12)
-        )
-        if all(found) and len(set(found)) == len(found):
+        logger.info("The features, in order, are %s.", listing(found, most=12))
+        if order.remember(found, field):
             options = replace(options, columns=found)
-    else:
+    elif inputs:
         for field in inputs:
             if not field.optional or matches(field.name, table.names):
-                values[field.name] = columns.matrix([columns.find(field.name)], field)
-    return from_arrays(values, fields, options, columns.locate)
-
-
-def _read_parquet(path: Path) -> Table:
-    try:
-        with pyarrow.parquet.ParquetFile(path) as file:
-            table = file.read(use_threads=False)
-        table.validate(full=True)
-        columns = [_plain(column.combine_chunks()) for column in table.columns]
-        return Table(table.column_names, columns, np.arange(1, table.num_rows + 1))
-    except (pa.ArrowException, OSError, ValueError) as error:
-        raise OrtgradError(
-            f"{quoted(path)} is damaged or is not Parquet: {quoted(error)}. Save it again."
-        ) from error
-
-
-def _plain(column: Any) -> Any:
-    """Categories and every kind of string as plain strings, and decimals as floats."""
-    if pa.types.is_dictionary(column.type):
-        column = column.dictionary_decode()
-    if column.type in (pa.string(), pa.large_string(), pa.string_view()):
-        return column.cast(pa.string()).fill_null("")
-    return column.cast(pa.float64()) if pa.types.is_decimal(column.type) else column
+                taken.add(index := columns.find(field.name))
+                values[field.name] = columns.matrix([index], field)
+        if unused := [name for index, name in enumerate(table.names) if index not in taken]:
+            logger.info("Leaving out %s: no input has that name.", listing(unused, most=12))
+        if options.columns:
+            logger.warning("columns is not used: each input takes the column of its own name.")
+    return from_arrays(values, fields, options, table.locate)
 
 
 class _Columns:
     """A table's columns as arrays."""
 
-    def __init__(self, table: Table, path: Path, options: DataOptions) -> None:
+    def __init__(self, table: Table, options: DataOptions) -> None:
         self._table = table
-        self._file = quoted(path)
+        self._file = table.source
+        self._locate = table.locate
         self._options = options
-        self._numerals = Numerals(table.columns, options.decimal, table.delimiter, self.locate)
-
-    def locate(self, row: int) -> str:
-        return f"row {self._table.row_numbers[row]} of {self._file}"
+        self._numerals = Numerals(table.columns, options.decimal, table.delimiter, table.locate)
 
     def find(self, name: str, option: str | None = None) -> int:
         return find(name, self._table.names, "column", self._file, option)
@@ -113,7 +99,7 @@ class _Columns:
         indices = [index for index in range(len(names)) if index not in taken]
         for index in {0, len(names) - 1}.intersection(indices):
             if names[index] in _INDEX_NAMES and (names[index] or index == 0):
-                logging.getLogger("ortgrad").info("Leaving out the index of %s.", self._file)
+                logger.info("Leaving out the index of %s.", self._file)
                 indices.remove(index)
         return indices
 
@@ -133,13 +119,19 @@ class _Columns:
 
     def matrix(self, indices: list[int], field: Field) -> Array:
         """The columns side by side, in the field's shape."""
-        rows = len(self._table.row_numbers)
-        expected = _width(field)
-        if not any(_is_list(self._table.columns[index]) for index in indices):
-            self._check_width(indices, len(indices), field)
+        rows, expected = self._table.rows, _width(field)
         read = self._strings if field.is_text else self._numbers
-        matrix = np.column_stack([read(index, field) for index in indices])
-        self._check_width(indices, matrix.shape[1], field)
+        has_lists = any(_is_list(self._table.columns[index]) for index in indices)
+        if not has_lists:
+            self._check_width(indices, len(indices), field)
+        if has_lists or field.target or field.is_integer or field.is_text:
+            matrix = np.column_stack([read(index, field) for index in indices])
+            self._check_width(indices, matrix.shape[1], field)
+        else:  # a column at a time, so that the table is never in memory as float64
+            matrix = np.empty((rows, len(indices)), field.dtype)
+            with np.errstate(over="ignore"):  # infinity is refused later, with its row
+                for position, index in enumerate(indices):
+                    matrix[:, position] = read(index, field)
         if expected and field.shape:
             return matrix.reshape(rows, *(field.size(a) or 1 for a in range(1, len(field.shape))))
         return matrix
@@ -167,7 +159,7 @@ class _Columns:
             while _is_list(column):
                 lengths = np.asarray(column.value_lengths().fill_null(0))
                 if (uneven := lengths != lengths[:1]).any():
-                    place = self.locate(int(uneven.argmax()) * rows // len(column))
+                    place = self._locate(int(uneven.argmax()) * rows // len(column))
                     raise OrtgradError(
                         f"The list in column {quoted(name)}, {place}, is not as long as the "
                         "first. Pad the lists to one length."
@@ -185,7 +177,7 @@ class _Columns:
         missing = np.isnan(numbers).reshape(rows, -1).any(axis=1)
         if missing.any() and (field.target or not self._options.allow_nan):
             raise OrtgradError(
-                f"The value in column {quoted(name)}, {self.locate(int(missing.argmax()))}, is "
+                f"The value in column {quoted(name)}, {self._locate(int(missing.argmax()))}, is "
                 "missing or NaN. Fill it in or remove that row."
             )
         return numbers

@@ -1,167 +1,117 @@
-"""Text in JSON Lines, tokenized for classification or causal language modelling."""
+"""Text in JSON Lines, for classification, embeddings or causal language modelling."""
 
-import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from tokenizers import Tokenizer
 
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.data.arrays import from_arrays
+from ortgrad.data.batch import fixed_batch_size
 from ortgrad.data.dataset import Rows
 from ortgrad.data.fields import Array, Field, Locate, converted
+from ortgrad.data.keys import completion_key, label_keys, with_text_keys
 from ortgrad.data.labels import single_target
 from ortgrad.data.options import DataOptions
-from ortgrad.data.reading import find, matches, read_text
+from ortgrad.data.records import Records
+from ortgrad.data.tokens import Encoder, Tokens
 from ortgrad.graph.names import listing
 
-_TOKEN_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
-_TEXT_KEYS = (
-    ("text", "text_pair"),
-    ("text1", "text2"),
-    ("sentence1", "sentence2"),
-    ("premise", "hypothesis"),
-    ("text",),
-    ("sentence",),
-)
-_FORM = 'Put one object on each line, such as {"text": "...", "label": "..."}.'
-_DEFAULT_MAX_LENGTH = 512
-_ENCODED_AT_ONCE = 1024
+logger = logging.getLogger("ortgrad")
+
+_TOKEN_INPUTS: dict[str, Callable[[Tokens], Array]] = {
+    "input_ids": lambda row: row.ids,
+    "attention_mask": lambda row: np.ones_like(row.ids),
+    "token_type_ids": lambda row: row.type_ids,
+    "position_ids": lambda row: np.arange(len(row.ids)),
+}
+_YES, _NO = {"1", "1.0", "True"}, {"0", "0.0", "False"}
 
 
 def read_json_lines(path: Path, fields: Sequence[Field], options: DataOptions) -> Rows:
-    records = _Records(path, options.encoding)
+    records = Records(path, options.encoding)
     target = single_target(fields, "JSON Lines text")
-    labels = _labels(records, None if options.causal_lm else target, options)
+    roles = _roles(fields)
+    if not roles:
+        return _labels(records, None if options.causal_lm else target, options)
+    options = with_text_keys(records, options)
+    keys, completion = list(options.columns or ()), completion_key(records, options)
+    per_line = len(keys) if options.split_pairs else 1
+    if per_line > 1 and target and not target.optional:
+        labels = _partners(records, target, options, per_line)
+    else:
+        labels = _labels(records, None if options.causal_lm or per_line > 1 else target, options)
+    if target and options.causal_lm:
+        roles[target] = "input_ids"
+
+    width = next(field.size(1) for field, role in roles.items() if role == "input_ids")
+    encoder = Encoder(options, width)
+    lines = list(zip(*map(records.texts, [*keys, completion] if completion else keys), strict=True))
+    texts = [(text,) for line in lines for text in line] if per_line > 1 else lines
+    tokens = encoder.encode(texts, completions=completion is not None)
+    _check_tokens(tokens, roles, lambda row: records.locate(row // per_line))
+    # A language model would learn to predict its first token from padding on the left.
+    pads_left = encoder.pads_left and not options.causal_lm
+    most_rows = fixed_batch_size(fields)
+
+    def take(indices: Array) -> dict[str, Array]:
+        if per_line > 1 and most_rows and len(indices) * per_line > most_rows:
+            raise OrtgradError(
+                f"The model was exported for {most_rows} rows, and each line makes {per_line}. "
+                f"Use a batch size of {most_rows // per_line}, or export a dynamic batch axis."
+            )
+        indices = (indices[:, None] * per_line + np.arange(per_line)).ravel()
+        rows = [tokens[index] for index in indices]
+        length = width or max((len(row.ids) for row in rows), default=1)
+        batch = {
+            field.name: _padded(rows, field, role, length, encoder.pad_id, pads_left)
+            for field, role in roles.items()
+        }
+        return batch | labels.take(indices)
+
+    return Rows(take, np.arange(len(records)), labels.options, in_memory=True)
+
+
+def _roles(fields: Sequence[Field]) -> dict[Field, str]:
+    """Where each input's values come from. A model's only input is the ids, whatever its name."""
     inputs = [f for f in fields if not f.target and (f.name in _TOKEN_INPUTS or not f.optional)]
-    if not inputs:
-        return labels
     names = [field.name for field in inputs]
     if len(inputs) > 1 and ("input_ids" not in names or set(names) - set(_TOKEN_INPUTS)):
         raise OrtgradError(
             f"The model needs {listing(names)}, but a tokenizer makes {listing(_TOKEN_INPUTS)}. "
             "Rename the model's inputs, or give the data as arrays."
         )
-    # Where each field's values come from. A model's only input is the ids, whatever its name.
-    roles = {field: field.name if len(inputs) > 1 else "input_ids" for field in inputs}
-    ids_field = next(field for field, role in roles.items() if role == "input_ids")
-    if target and options.causal_lm:
-        roles[target] = "input_ids"
-
-    keys = options.columns or _text_keys(records, options)
-    tokenizer, pad_id = _tokenizer(options, ids_field.size(1))
-    tokens = _encode(tokenizer, records.texts(keys), records.locate)
-    for field, role in roles.items():
-        _check_tokens([row[role] for row in tokens], field, records.locate)
-
-    def take(indices: Array) -> dict[str, Array]:
-        rows = [tokens[index] for index in indices]
-        length = ids_field.size(1) or max((len(row["input_ids"]) for row in rows), default=1)
-        batch = {}
-        for field, role in roles.items():
-            filling = pad_id if role == "input_ids" else 0
-            if field.target:
-                filling = -100 if field.ignore_index is None else field.ignore_index
-            batch[field.name] = array = np.full((len(rows), length), filling, field.dtype)
-            for padded, row in zip(array, rows, strict=True):
-                padded[: len(row[role])] = row[role]
-        return batch | labels.take(indices)
-
-    return Rows(take, np.arange(len(tokens)), replace(labels.options, columns=keys), in_memory=True)
+    return {field: field.name if len(inputs) > 1 else "input_ids" for field in inputs}
 
 
-class _Records:
-    """The objects of a JSON Lines file, or of one JSON array, and the place of each."""
-
-    def __init__(self, path: Path, encoding: str | None) -> None:
-        self._path = path
-        self._records: list[Any] = []
-        self._numbers: list[int] = []
-        text = read_text(path, encoding)
-        if text.lstrip().startswith("["):
-            self._unit = "item"
-            self._records = self._parse(text, 1)
-            self._numbers = list(range(1, len(self._records) + 1))
-        else:
-            self._unit = "line"
-            for number, line in enumerate(text.split("\n"), start=1):
-                if line := line.lstrip("\ufeff").strip():
-                    self._records.append(self._parse(line, number))
-                    self._numbers.append(number)
-        if not self._records:
-            raise OrtgradError(f"{quoted(path)} is empty. {_FORM}")
-        for row, record in enumerate(self._records):
-            if not isinstance(record, dict):
-                raise OrtgradError(f"There is no JSON object in {self.locate(row)}. {_FORM}")
-        self.first: dict[str, Any] = self._records[0]
-
-    def locate(self, row: int) -> str:
-        return f"{self._unit} {self._numbers[row]} of {quoted(self._path)}"
-
-    def values(self, key: str, option: str) -> list[Any]:
-        values = []
-        for row, record in enumerate(self._records):
-            spelled = key
-            if key not in record:
-                spelled = [*record][find(key, [*record], "key", self.locate(row), option)]
-            values.append(record[spelled])
-        return values
-
-    def texts(self, keys: Sequence[str]) -> list[Any]:
-        """Each record's text, or its pair of texts."""
-        if len(keys) > 2:
-            raise OrtgradError(f"columns names {listing(keys)}. Give one key, or two for pairs.")
-        columns = [self.values(key, "columns") for key in keys]
-        for key, column in zip(keys, columns, strict=True):
-            for row, text in enumerate(column):
-                # Half an emoji, as cutting a text in JavaScript leaves it, is no Unicode.
-                if not isinstance(text, str) or text.encode(errors="replace").decode() != text:
-                    raise OrtgradError(
-                        f"{quoted(key)} in {self.locate(row)} is {quoted(text)}, which is not "
-                        "valid text. Correct or remove that line."
-                    )
-        return columns[0] if len(keys) == 1 else list(zip(*columns, strict=True))
-
-    def _parse(self, text: str, first_line: int) -> Any:
-        try:
-            return json.loads(text, strict=False)
-        except (ValueError, RecursionError) as error:
-            line = first_line + getattr(error, "lineno", 1) - 1
-            problem = getattr(error, "msg", "too deep or too long")
-            raise OrtgradError(
-                f"Cannot read line {line} of {quoted(self._path)} as JSON: {problem}. {_FORM}"
-            ) from error
+def _padded(
+    rows: Sequence[Tokens], field: Field, role: str, length: int, pad_id: int, on_left: bool
+) -> Array:
+    filling = pad_id if role == "input_ids" else 0
+    if field.target:
+        filling = -100 if field.ignore_index is None else field.ignore_index
+    array = np.full((len(rows), length), filling, field.dtype)
+    for padded, row in zip(array, rows, strict=True):
+        start = length - len(row.ids) if on_left else 0
+        padded[start : start + len(row.ids)] = _TOKEN_INPUTS[role](row)
+        if field.target:
+            padded[: row.prompt_length] = filling
+    return array
 
 
-def _label_key(records: _Records, options: DataOptions) -> str:
-    usual = (key for key in ("label", "labels", "target") if matches(key, [*records.first]))
-    return options.targets[0] if options.targets else next(usual, "label")
-
-
-def _text_keys(records: _Records, options: DataOptions) -> Sequence[str]:
-    present = [*records.first]
-    for keys in _TEXT_KEYS:
-        if all(matches(key, present) for key in keys):
-            return keys
-    label = _label_key(records, options)
-    texts = [k for k in present if isinstance(records.first[k], str) and not matches(label, [k])]
-    return texts if len(texts) == 1 else ["text"]
-
-
-def _labels(records: _Records, target: Field | None, options: DataOptions) -> Rows:
-    key = _label_key(records, options)
-    if target is None or (target.optional and not matches(key, [*records.first])):
+def _labels(records: Records, target: Field | None, options: DataOptions) -> Rows:
+    keys = label_keys(records, options)
+    if target is None or (target.optional and not records.has(*keys)):
         return from_arrays({}, [], options)
-    if target.is_integer and len(target.shape or ()) > 1 and target.size(-1) != 1:
+    if target.is_integer and len(target.shape or ()) > 1 and target.size(-1) != len(keys):
         raise OrtgradError(
             "The loss needs a label for each token, which JSON Lines text gives only for "
             "language modelling. Use the causal_lm loss, or give the data as arrays."
         )
-    values = records.values(key, "target")
+    columns = [records.values(key, "target") for key in keys]
+    values = columns[0] if len(keys) == 1 else list(map(list, zip(*columns, strict=True)))
     first = values[0]
     for row, value in enumerate(values):
         if isinstance(first, list):
@@ -177,68 +127,44 @@ def _labels(records: _Records, target: Field | None, options: DataOptions) -> Ro
     return from_arrays({target.name: labels}, [target], options, records.locate)
 
 
-def _tokenizer(options: DataOptions, fixed_length: int | None) -> tuple[Any, int]:
-    """The tokenizer, set to cut and not to pad, and the id to pad with."""
-    if options.tokenizer is None:
-        raise OrtgradError(
-            "Text needs the tokenizer option. Give the model's tokenizer.json, or its name on "
-            "the Hugging Face hub."
-        )
-    path = Path(options.tokenizer)
-    try:
-        if path.exists() or path.suffix == ".json" or path.is_absolute():
-            tokenizer = Tokenizer.from_file(str(path / "tokenizer.json" if path.is_dir() else path))
+def _partners(records: Records, target: Field, options: DataOptions, per_line: int) -> Rows:
+    """A number for each text, equal for those that belong together. A third text has its own."""
+    numbers = np.arange(len(records) * per_line).reshape(-1, per_line)
+    keys = label_keys(records, options)
+    if not (options.targets or records.has(*keys)):
+        numbers[:, 1] = numbers[:, 0]
+    else:
+        values = list(map(str, records.values(keys[0], "target")))
+        if set(values) <= _YES | _NO:
+            match = np.array([value in _YES for value in values])
+            numbers[match, 1] = numbers[match, 0]
+            meaning = "1 says that a line's two texts belong together, and 0 that they do not"
         else:
-            tokenizer = Tokenizer.from_pretrained(str(options.tokenizer))
-    except Exception as error:  # the library raises nothing narrower
-        raise OrtgradError(
-            f"Cannot load the tokenizer {quoted(options.tokenizer)}: {quoted(error)}. Give a "
-            "tokenizer.json, its folder, or a name on the Hugging Face hub."
-        ) from error
-
-    own_length = (tokenizer.truncation or {}).get("max_length", _DEFAULT_MAX_LENGTH)
-    length = options.max_length or fixed_length or own_length
-    shortest = tokenizer.num_special_tokens_to_add(True) + 1
-    if not shortest <= length <= (fixed_length or length):
-        limit = f" and at most the model's {fixed_length}" if fixed_length else ""
-        raise OrtgradError(f"max_length is {length}. Give at least {shortest}{limit}.")
-    pad_ids = [(tokenizer.padding or {}).get("pad_id")]
-    pad_ids += map(tokenizer.token_to_id, ("[PAD]", "<pad>"))
-    tokenizer.enable_truncation(length)
-    tokenizer.no_padding()
-    return tokenizer, next((pad_id for pad_id in pad_ids if pad_id is not None), 0)
+            groups = _labels(records, target, replace(options, classes=None))
+            _, group = np.unique(groups.take(groups.indices)[target.name], return_inverse=True)
+            numbers[:, :2] = numbers.size + group[:, None]
+            meaning = "the texts of all lines with the same value belong together"
+        message = "In %s, %s. For one sequence per line, set split_pairs=False (--join-pairs)."
+        logger.warning(message, quoted(keys[0]), meaning)
+    return from_arrays({target.name: numbers.ravel()}, [target], options)
 
 
-def _encode(tokenizer: Any, texts: list[Any], locate: Locate) -> list[dict[str, Array]]:
-    counting = np.arange(min(tokenizer.truncation["max_length"], 1 << 20))
-    ones = np.ones_like(counting)
-    rows: list[dict[str, Array]] = []
-    cut = 0
-    for first in range(0, len(texts), _ENCODED_AT_ONCE):
-        try:
-            encodings = tokenizer.encode_batch(texts[first : first + _ENCODED_AT_ONCE])
-        except Exception as error:
+def _check_tokens(rows: Sequence[Tokens], roles: Mapping[Field, str], locate: Locate) -> None:
+    for index, row in enumerate(rows):
+        if not len(row.ids):
+            raise OrtgradError(f"The text in {locate(index)} is empty. Remove that line.")
+    for field, role in roles.items():
+        if field.shape is not None and len(field.shape) != 2:
             raise OrtgradError(
-                f"The tokenizer fails on the text: {quoted(error)}. Use the model's own tokenizer."
-            ) from error
-        for encoding in encodings:
-            if not (length := len(encoding)):
-                raise OrtgradError(f"The text in {locate(len(rows))} is empty. Remove that line.")
-            ids, types = np.array([encoding.ids, encoding.type_ids], np.int32)
-            values = (ids, ones[:length], types, counting[:length])
-            rows.append(dict(zip(_TOKEN_INPUTS, values, strict=True)))
-            cut += bool(encoding.overflowing)
-    if cut:
-        logging.getLogger("ortgrad").warning(
-            "%d of %d texts are cut to %d tokens (max_length).", cut, len(rows), len(counting)
+                f"{quoted(field.name)} has {len(field.shape)} axes, but tokens have two: batch and "
+                "sequence. Give this model's data as arrays."
+            )
+        converted(np.array([_TOKEN_INPUTS[role](row).max() for row in rows]), field, locate)
+    if idle := [index for index, row in enumerate(rows) if row.prompt_length >= len(row.ids)]:
+        logger.warning(
+            "%d of %d completions are empty or wholly cut off by max_length, and teach nothing. "
+            "The first is in %s.",
+            len(idle),
+            len(rows),
+            locate(idle[0]),
         )
-    return rows
-
-
-def _check_tokens(rows: list[Array], field: Field, locate: Locate) -> None:
-    if field.shape is not None and len(field.shape) != 2:
-        raise OrtgradError(
-            f"{quoted(field.name)} has {len(field.shape)} axes, but tokens have two: batch and "
-            "sequence. Give this model's data as arrays."
-        )
-    converted(np.array([row.max() for row in rows]), field, locate)

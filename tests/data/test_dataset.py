@@ -140,3 +140,35 @@ def test_a_batch_that_is_not_rows_is_not_divided_among_ranks():
     assert next(graphs.batches(1)).rows == 4
     with pytest.raises(OrtgradError, match=r"cannot be divided.*edges"):
         next(graphs.batches(1, ranks=2))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("argument", ["batch_sampler", "sampler"])
+def test_a_batch_sampler_gives_every_row_once(argument, caplog):
+    torch = pytest.importorskip("torch")
+    tools = torch.utils.data
+    tensors = tools.TensorDataset(*map(torch.from_numpy, arrays(20).values()))
+
+    def rows(sampler=None, **place):
+        batched = tools.BatchSampler(sampler or tools.RandomSampler(tensors), 4, drop_last=False)
+        size = 1 if argument == "batch_sampler" else None
+        loader = tools.DataLoader(tensors, size, **{argument: batched})
+        return np.concatenate(rows_of(open_data(loader, [X, LABEL]).batches(1, **place))).tolist()
+
+    assert rows(seed=0, start=8) == rows(seed=0)[8:]
+    for seed in (0, None):
+        shares = [rows(seed=seed, rank=rank, ranks=2) for rank in (0, 1)]
+        assert sorted(shares[0] + shares[1]) == list(range(20))
+    assert not caplog.text
+    rows(tools.RandomSampler(tensors, generator=torch.Generator()), seed=0, start=8)
+    assert "as before the run stopped" in caplog.text
+    with pytest.raises(OrtgradError, match="DistributedSampler"):
+        rows(tools.DistributedSampler(tensors, num_replicas=2, rank=0), ranks=2)
+
+
+def test_an_order_that_cannot_be_fixed_is_reported_where_it_matters(caplog):
+    list(stream().batches(1, ranks=2))
+    list(open_data(iter([arrays()]), [X, LABEL]).batches(1))
+    assert not caplog.text
+    list(open_data(iter([arrays()]), [X, LABEL]).batches(1, ranks=2))
+    assert "on every rank" in caplog.text

@@ -1,11 +1,12 @@
 import json
+import tracemalloc
 from dataclasses import asdict, replace
 
 import numpy as np
 import pytest
 
 from gradient_builders.errors import OrtgradError
-from ortgrad.data import DataOptions, Field, find_classes
+from ortgrad.data import DataOptions, Field, find_classes, open_data
 from tests.data.common import LABEL, X, read, write
 
 pa = pytest.importorskip("pyarrow")
@@ -172,3 +173,92 @@ def test_parquet(table):
 def test_classes_are_found_without_a_model(tmp_path):
     path = write(tmp_path / "data.tsv", SAME_TABLE["tabs"])
     assert find_classes(path, DataOptions(target="kind")) == ("café", "thé")
+
+
+@pytest.mark.parametrize(
+    ("saved_as", "given"),
+    [
+        ("utf-32", None),
+        ("utf-16-be", None),
+        ("utf-16-be", "utf-16"),
+        ("utf-8", "utf-8"),
+        ("mac-roman", "mac-roman"),
+    ],
+)
+def test_encodings(table, caplog, saved_as, given):
+    content = ("\ufeff" * saved_as.startswith("utf") + CLEAN).encode(saved_as)
+    assert table(content, encoding=given)[1].classes == ("café", "thé")
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("content", "given"),
+    [
+        (CLEAN.encode("cp1252"), "utf-8"),
+        (CLEAN.encode(), "no such encoding"),
+        (CLEAN.encode("utf-8-sig") + b"\xe9", None),
+        (CLEAN.encode("utf-16")[:-1], None),
+        (CLEAN.encode() + "、".encode("shift-jis"), None),
+    ],
+)
+def test_an_encoding_is_never_guessed(table, content, given):
+    with pytest.raises(OrtgradError, match="Cannot decode"):
+        table(content, encoding=given)
+
+
+def test_windows_1252_is_announced(table, caplog):
+    table(SAME_TABLE["windows"])
+    assert "read as Windows-1252" in caplog.text
+
+
+@pytest.mark.slow
+def test_a_csv_file_is_not_copied_many_times(tmp_path):
+    row = ",".join(["0.123456"] * 50) + ",1\n"
+    path = write(
+        tmp_path / "a.csv", ",".join([*map("x{}".format, range(50)), "target\n"]) + row * 9000
+    )
+    fields = [replace(X, shape=("batch", 50)), LABEL]
+    open_data(path, fields)  # imports
+    tracemalloc.start()
+    try:
+        open_data(path, fields)
+        _, peak = tracemalloc.get_traced_memory()  # Arrow's one copy of the cells is not traced
+    finally:
+        tracemalloc.stop()
+    assert peak < 2.5 * path.stat().st_size
+
+
+def test_a_partitioned_parquet_folder(tmp_path, caplog):
+    whole = pa.table({"a": [1.5, -2.25], "b": [1200, 3], "kind": ["thé", "café"]})
+    parquet.write_to_dataset(whole, tmp_path, partition_cols=["kind"])
+    write(tmp_path / "_SUCCESS", "")
+    write(tmp_path / "README.md", "Drinks")
+    batch, found = read(tmp_path, target="kind")
+    assert as_lists(batch) == {name: rows[::-1] for name, rows in EXPECTED.items()}
+    assert (found.classes, found.columns) == (("café", "thé"), ("a", "b"))
+    assert "README.md" in caplog.text
+
+
+def test_parquet_shards_are_matched_by_column_name(tmp_path):
+    parquet.write_table(pa.table({"a": [1], "b": [2], "target": [0]}), tmp_path / "0.parquet")
+    parquet.write_table(pa.table({"target": [1], "b": [4], "a": [0.5]}), tmp_path / "1.parquet")
+    assert as_lists(read(tmp_path)[0]) == {"x": [[1, 2], [0.5, 4]], "target": [0, 1]}
+    parquet.write_table(pa.table({"a": [1], "target": [0]}), tmp_path / "00.parquet")
+    with pytest.raises(OrtgradError, match=r'column "b", row 1 of .*00\.parquet.* missing'):
+        read(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        (["train-00000.parquet", "test-00000.parquet"], "splits"),
+        (["split=train/0.parquet", "split=validation/0.parquet"], "splits"),
+        (["0.parquet", "_delta_log/0.parquet"], "Delta"),
+    ],
+)
+def test_parquet_files_that_are_not_one_table(tmp_path, names, message):
+    for name in names:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        parquet.write_table(pa.table({"a": [1], "b": [2], "target": [0]}), tmp_path / name)
+    with pytest.raises(OrtgradError, match=message):
+        read(tmp_path)

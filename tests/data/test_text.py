@@ -1,3 +1,4 @@
+import json
 from dataclasses import replace
 
 import numpy as np
@@ -5,9 +6,9 @@ import pytest
 
 from gradient_builders.errors import OrtgradError
 from ortgrad.data import DataOptions, Field, open_data
-from tests.data.common import IDS, LABEL, read, save_tokenizer, write
+from tests.data.common import IDS, LABEL, VOCABULARY, read, save_tokenizer, write
 
-pytest.importorskip("tokenizers")
+tokenizers = pytest.importorskip("tokenizers")
 
 MASK, TYPES, POSITIONS = (
     Field(name, np.int32, IDS.shape)
@@ -113,3 +114,151 @@ def test_bad_lines_are_named(text, line, message):
 def test_bad_requests_are_refused(text, fields, options, message):
     with pytest.raises(OrtgradError, match=message):
         text(LINES, fields, **options)
+
+
+def lines(*records):
+    return "\n".join(map(json.dumps, records))
+
+
+def changed_tokenizer(folder, change):
+    tokenizer = tokenizers.Tokenizer.from_file(save_tokenizer(folder))
+    change(tokenizer)
+    tokenizer.save(path := str(folder / "changed.json"))
+    return tokenizer, path
+
+
+def test_objects_may_span_lines_and_files_may_be_joined(text):
+    spread = json.dumps(json.loads(FIRST), indent=2)
+    assert text(f"\ufeff{spread}\n\ufeff{SECOND}\n") == text(LINES)
+    with pytest.raises(OrtgradError, match=r"starts on line 5 .* line 6 column"):
+        text(f'{spread}\n{{"text": "bad",\n{SECOND}')
+
+
+def test_several_keys_make_a_vector_of_targets(text):
+    scores = Field("target", np.float32, ("batch", 2), target=True)
+    line = lines({"text": "bad", "u": 1, "v": 2.5})
+    assert text(line, [IDS, scores], target=["v", "u"])["target"] == [[2.5, 1]]
+
+
+def test_keys_that_are_left_out_are_named(text, caplog):
+    content = LINES + lines({"text": "film", "text_pair": "good", "label": "pos"})
+    text(content, columns=["text"])
+    assert not caplog.text
+    text(content)
+    assert 'from "text", leaving out "text_pair"' in caplog.text
+
+
+@pytest.mark.parametrize(
+    "chat",
+    [
+        {"messages": [{"role": "user", "content": "good"}], "source": "film"},
+        {"conversations": [{"from": "human", "value": "good"}], "id": "film"},
+        {"messages": [{"role": "user", "content": "good"}]},
+    ],
+)
+def test_chat_lines_do_not_train_on_another_key(text, chat):
+    with pytest.raises(OrtgradError, match="chat template"):
+        text(lines(chat), [IDS, TOKEN_LABELS], causal_lm=True)
+
+
+@pytest.mark.parametrize(
+    ("line", "options"),
+    [
+        ({"prompt": "very good", "completion": " bad film"}, {}),
+        ({"prompt": "very good", "completion": "bad film"}, {"target": "completion"}),
+        ({"prompt": "very good ", "completion": "bad film"}, {"target": "labels"}),
+        ({"q": "very good", "a": " bad film"}, {"target": "a"}),
+        ({"q": "very good", "a": " bad film", "id": "7"}, {"target": "a", "columns": ["q", "a"]}),
+    ],
+)
+def test_the_loss_covers_the_completion_alone(text, line, options):
+    assert text(lines(line), [IDS, TOKEN_LABELS], causal_lm=True, **options) == {
+        "input_ids": [[2, 6, 4, 5, 7, 3]],
+        "target": [[-100, -100, -100, 5, 7, 3]],
+    }
+
+
+def test_completions_that_are_cut(text, tmp_path, caplog):
+    line = lines({"prompt": "very very good", "completion": " bad film"})
+    given = {"fields": [IDS, TOKEN_LABELS], "causal_lm": True, "max_length": 5}
+    assert text(line, **given)["target"] == [[-100] * 5]
+    assert "1 of 1 completions are empty or wholly cut off" in caplog.text
+    _, path = changed_tokenizer(tmp_path, lambda t: t.enable_truncation(9, direction="left"))
+    assert text(line, tokenizer=path, **given) == {
+        "input_ids": [[2, 4, 5, 7, 3]],
+        "target": [[-100, -100, 5, 7, 3]],
+    }
+
+
+@pytest.mark.parametrize(
+    ("labels", "groups", "said"),
+    [
+        (None, [0, 0, 1, 1, 2, 2], ""),
+        ([1, 0, 1], [0, 0, 1, 2, 3, 3], "0 that they do not"),
+        ([7, 2, 7], [0, 0, 1, 1, 0, 0], "the same value belong together"),
+        (["b", "a", "b"], [0, 0, 1, 1, 0, 0], "the same value belong together"),
+    ],
+)
+def test_split_pairs_are_rows_that_belong_together(text, caplog, labels, groups, said):
+    words = [("good", "very"), ("bad", "film"), ("film", "good")]
+    records = [{"sentence1": a, "sentence2": b} for a, b in words]
+    for record, label in zip(records, labels or (), strict=False):
+        record["label"] = label
+    batch = text(lines(*records), [IDS, replace(LABEL, valid=None)], split_pairs=True)
+    assert batch["input_ids"] == [[2, word, 3] for word in (4, 6, 5, 7, 7, 4)]
+    np.testing.assert_array_equal(*(np.equal.outer(x, x) for x in (batch["target"], groups)))
+    assert said in caplog.text
+
+
+def test_a_negative_has_no_partner(text):
+    line = lines({"anchor": "good", "positive": "very", "negative": "bad"})
+    assert text(line, split_pairs=True)["target"] == [0, 0, 2]
+    with pytest.raises(OrtgradError, match="batch size of 1,"):
+        text(f"{line}\n{line}", [replace(IDS, shape=(4, 5))], split_pairs=True)
+
+
+@pytest.mark.parametrize("direction", ["left", "right"])
+@pytest.mark.parametrize("processor", ["bert", "roberta", "template", "none"])
+def test_texts_are_cut_as_the_tokenizer_cuts_them(text, tmp_path, direction, processor):
+    made = tokenizers.processors
+    processors = {
+        "bert": made.BertProcessing(("[SEP]", 3), ("[CLS]", 2)),
+        "roberta": made.RobertaProcessing(("[SEP]", 3), ("[CLS]", 2)),
+        "template": made.TemplateProcessing("$A [SEP]", "$A [SEP] $B:1", [("[SEP]", 3)]),
+        "none": made.Sequence([]),
+    }
+
+    def change(tokenizer):
+        tokenizer.post_processor = processors[processor]
+        tokenizer.enable_truncation(9, direction=direction)
+        tokenizer.enable_padding(direction=direction, pad_id=1)
+
+    tokenizer, path = changed_tokenizer(tmp_path, change)
+    rng = np.random.default_rng(0)
+    texts = [" ".join(rng.choice(VOCABULARY[4:], length)) for length in (1, 4, 9, 10, 11, 25, 30)]
+    for items in ([(a,) for a in texts], [(a, b) for a in texts for b in texts]):
+        content = lines(*(dict(zip(("text", "text_pair"), x, strict=False)) for x in items))
+        expected = tokenizer.encode_batch([x if len(x) == 2 else x[0] for x in items])
+        assert text(content, [IDS, MASK, TYPES], tokenizer=path) == {
+            "input_ids": [x.ids for x in expected],
+            "attention_mask": [x.attention_mask for x in expected],
+            "token_type_ids": [x.type_ids for x in expected],
+        }
+
+
+def test_a_tokenizer_may_cut_only_the_second_text(text, tmp_path):
+    _, path = changed_tokenizer(tmp_path, lambda t: t.enable_truncation(7, strategy="only_second"))
+    line = lines({"text": "very very good", "text_pair": "bad film film"})
+    assert text(line, [IDS], tokenizer=path)["input_ids"] == [[2, 6, 6, 4, 3, 5, 3]]
+
+
+def test_the_pieces_cut_from_a_pair_are_not_combined(text, monkeypatch):
+    post_process, pieces = tokenizers.Tokenizer.post_process, []
+
+    def counting(*arguments):
+        pieces.append(len((whole := post_process(*arguments)).overflowing))
+        return whole
+
+    monkeypatch.setattr(tokenizers.Tokenizer, "post_process", counting)
+    text(lines({"text": "good " * 2000, "text_pair": "bad " * 2000}), [IDS], max_length=32)
+    assert pieces[0] < 16  # of 19,000 or so

@@ -1,0 +1,87 @@
+"""The objects in a JSON or JSON Lines file."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from gradient_builders.errors import OrtgradError, quoted
+from ortgrad.data.decoding import read_text
+from ortgrad.data.reading import find, matches
+
+_FORM = 'Put one object on each line, such as {"text": "...", "label": "..."}.'
+_NEXT_VALUE = re.compile(r"[^\s\ufeff]")  # files that were joined keep their byte-order marks
+
+
+class Records:
+    """The objects, one after another or in an array, and the place of each.
+
+    Attributes:
+        first: The first object.
+        examples: Each key of any object, with its first value that is not empty.
+    """
+
+    def __init__(self, path: Path, encoding: str | None) -> None:
+        self._path = path
+        self._records: list[Any] = []
+        self._places: list[tuple[str, int]] = []
+        for line, value in self._parse(read_text(path, encoding)):
+            for record in value if isinstance(value, list) else [value]:
+                self._records.append(record)
+                self._places.append(("line", line) if record is value else ("item", len(self)))
+        if not self._records:
+            raise OrtgradError(f"{quoted(path)} is empty. {_FORM}")
+        self.examples: dict[str, Any] = {}
+        for row, record in enumerate(self._records):
+            if not isinstance(record, dict):
+                raise OrtgradError(f"There is no JSON object in {self.locate(row)}. {_FORM}")
+            for key, value in record.items():
+                self.examples[key] = self.examples.get(key) or value
+        self.first: dict[str, Any] = self._records[0]
+
+    def __len__(self) -> int:
+        return len(self._records)
+
+    def has(self, *keys: str) -> bool:
+        return all(matches(key, [*self.first]) for key in keys)
+
+    def locate(self, row: int) -> str:
+        unit, number = self._places[row]
+        return f"{unit} {number} of {quoted(self._path)}"
+
+    def values(self, key: str, option: str) -> list[Any]:
+        values = []
+        for row, record in enumerate(self._records):
+            spelled = key
+            if key not in record:
+                spelled = [*record][find(key, [*record], "key", self.locate(row), option)]
+            values.append(record[spelled])
+        return values
+
+    def texts(self, key: str) -> list[str]:
+        texts = self.values(key, "columns")
+        for row, text in enumerate(texts):
+            # Half an emoji, as cutting a text in JavaScript leaves it, is no Unicode.
+            if not isinstance(text, str) or text.encode(errors="replace").decode() != text:
+                raise OrtgradError(
+                    f"{quoted(key)} in {self.locate(row)} is {quoted(text)}, which is not "
+                    "valid text. Correct or remove that line."
+                )
+        return texts
+
+    def _parse(self, text: str) -> Iterator[tuple[int, Any]]:
+        """Each value, and the line that it starts on."""
+        decoder = json.JSONDecoder(strict=False)
+        line, start, end = 1, 0, 0
+        while found := _NEXT_VALUE.search(text, end):
+            line, start = line + text.count("\n", start, found.start()), found.start()
+            try:
+                value, end = decoder.raw_decode(text, start)
+            except (ValueError, RecursionError) as error:
+                problem = error if isinstance(error, json.JSONDecodeError) else "too deep or long"
+                raise OrtgradError(
+                    f"Cannot read what starts on line {line} of {quoted(self._path)} as JSON: "
+                    f"{problem}. {_FORM}"
+                ) from error
+            yield line, value

@@ -1,0 +1,132 @@
+"""Turning texts into tokens, cut as the model's own tokenizer would cut them."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from tokenizers import Encoding, Tokenizer
+
+from gradient_builders.errors import OrtgradError, quoted
+from ortgrad.data.fields import Array
+from ortgrad.data.options import DataOptions
+from ortgrad.guard import protect
+
+_DEFAULT_MAX_LENGTH = 512
+_ENCODED_AT_ONCE = 1 << 18  # characters; a token takes a few hundred bytes until it is stored
+
+
+class Tokens(NamedTuple):
+    """One sequence."""
+
+    ids: Array
+    type_ids: Array
+    prompt_length: int
+    """How many of the first tokens are given, and not to be predicted."""
+
+
+class Encoder:
+    """The tokenizer that the options name, with its way of cutting and padding."""
+
+    def __init__(self, options: DataOptions, fixed_length: int | None) -> None:
+        self._tokenizer = tokenizer = _load(options.tokenizer)
+        truncation, padding = tokenizer.truncation or {}, tokenizer.padding or {}
+        own_length = truncation.get("max_length", _DEFAULT_MAX_LENGTH)
+        self._length = length = options.max_length or fixed_length or own_length
+        shortest = tokenizer.num_special_tokens_to_add(True) + 1
+        if not shortest <= length <= (fixed_length or length):
+            limit = f" and at most the model's {fixed_length}" if fixed_length else ""
+            raise OrtgradError(f"max_length is {length}. Give at least {shortest}{limit}.")
+        self._side = truncation.get("direction", "right")
+        self._pair_strategy = truncation.get("strategy", "longest_first")
+        pad_ids = [padding.get("pad_id"), *map(tokenizer.token_to_id, ("[PAD]", "<pad>"))]
+        self.pad_id = next((pad_id for pad_id in pad_ids if pad_id is not None), 0)
+        self.pads_left = padding.get("direction") == "left"
+        tokenizer.no_padding()
+
+    def encode(self, texts: Sequence[Sequence[str]], *, completions: bool = False) -> list[Tokens]:
+        """Each item is one text or a pair. With `completions`, the second continues the first."""
+        is_pair = len(texts[0]) == 2 and not completions
+        strategy = self._pair_strategy if is_pair else "longest_first"
+        room = self._length - self._tokenizer.num_special_tokens_to_add(is_pair)
+        rows, cut = [], 0
+        try:
+            for chunk in _chunks(texts):
+                self._tokenizer.no_truncation()
+                parts = list(self._continued(chunk) if completions else self._separate(chunk))
+                self._tokenizer.enable_truncation(
+                    self._length, strategy=strategy, direction=self._side
+                )
+                for encodings, given in parts:
+                    excess = max(sum(map(len, encodings)) - room, 0)
+                    rows.append(self._finished(encodings, given - excess * (self._side == "left")))
+                    cut += bool(excess)
+        except Exception as error:  # the library raises nothing narrower
+            raise OrtgradError(
+                f"The tokenizer fails on the text: {quoted(error)}. Use the model's own tokenizer, "
+                "and a max_length that it can cut to."
+            ) from error
+        if cut:
+            message = "%d of %d texts are cut to %d tokens (max_length), on the %s."
+            logging.getLogger("ortgrad").warning(message, cut, len(rows), self._length, self._side)
+        return rows
+
+    def _bare(self, texts: Sequence[Any]) -> list[Any]:
+        return list(self._tokenizer.encode_batch(texts, add_special_tokens=False))
+
+    def _separate(self, chunk: Sequence[Sequence[str]]) -> Iterator[tuple[Sequence[Any], int]]:
+        sides = [self._bare([texts[0] for texts in chunk])]
+        if len(chunk[0]) == 2:  # after an empty text, so that it has a second text's type ids
+            sides.append(self._bare([("", texts[1]) for texts in chunk]))
+        return ((encodings, 0) for encodings in zip(*sides, strict=True))
+
+    def _continued(self, chunk: Sequence[Sequence[str]]) -> Iterator[tuple[Sequence[Any], int]]:
+        prompts = self._bare([prompt for prompt, _ in chunk])
+        wholes = self._bare([prompt + completion for prompt, completion in chunk])
+        for prompt, whole, (_, completion) in zip(prompts, wholes, chunk, strict=True):
+            # In use the model sees the prompt's own tokens, so none may span the seam.
+            if whole.ids[: len(prompt)] != prompt.ids:
+                whole = Encoding.merge([prompt, *self._bare([completion])])
+            yield [whole], len(prompt)
+
+    def _finished(self, encodings: Sequence[Any], given: int) -> Tokens:
+        # The library keeps every piece that it cuts off, and of a pair every combination of two
+        # pieces. Cutting twice leaves few. The longer text stays so, as it gets an odd token.
+        shortest = min(map(len, encodings))
+        for encoding in encodings:
+            encoding.truncate(self._length + 1 + (len(encoding) > shortest), direction=self._side)
+        whole = self._tokenizer.post_process(*encodings)
+        ids, type_ids = np.array([whole.ids, whole.type_ids], np.int32)
+        if given <= 0:
+            return Tokens(ids, type_ids, 0)
+        own = np.flatnonzero(np.logical_not(whole.special_tokens_mask))
+        return Tokens(ids, type_ids, int(own[given]) if given < len(own) else len(ids))
+
+
+def _chunks(texts: Sequence[Sequence[str]]) -> Iterator[Sequence[Sequence[str]]]:
+    first = size = 0
+    for end, item in enumerate(texts, start=1):
+        size += sum(map(len, item)) + 1
+        if size >= _ENCODED_AT_ONCE or end == len(texts):
+            yield texts[first:end]
+            first, size = end, 0
+
+
+def _load(name: str | None) -> Any:
+    if name is None:
+        raise OrtgradError(
+            "Text needs the tokenizer option. Give the model's tokenizer.json, or its name on "
+            "the Hugging Face hub."
+        )
+    path = Path(name)
+    protect(path, path / "tokenizer.json")
+    try:
+        if path.exists() or path.suffix == ".json" or path.is_absolute():
+            return Tokenizer.from_file(str(path / "tokenizer.json" if path.is_dir() else path))
+        return Tokenizer.from_pretrained(str(name))
+    except Exception as error:  # the library raises nothing narrower
+        raise OrtgradError(
+            f"Cannot load the tokenizer {quoted(name)}: {quoted(error)}. Give a "
+            "tokenizer.json, its folder, or a name on the Hugging Face hub."
+        ) from error
