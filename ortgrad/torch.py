@@ -3,14 +3,14 @@
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, NoReturn
 
 from gradient_builders.catalogue import Rules
 from gradient_builders.errors import OrtgradError
 from ortgrad.autodiff.request import Request
 from ortgrad.files import StrPath
 from ortgrad.function.feeds import conformed, converted, is_numeric
-from ortgrad.function.passes import MAX_PATTERNS, Passes, Program, session_options
+from ortgrad.function.passes import MAX_PATTERNS, Jvp, Passes, Program, session_options
 from ortgrad.graph.export import with_weights
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import Patterns, listing
@@ -23,10 +23,13 @@ from ortgrad.runtime import Buffer, Device, Providers, choose_device
 
 try:
     import torch
+    from torch.autograd import forward_ad
 except ImportError as error:
     raise ImportError("ortgrad.torch needs PyTorch: pip install 'ortgrad[torch]'") from error
 
 __all__ = ["OnnxModule"]
+
+Tensors = dict[str, torch.Tensor]
 
 
 class OnnxModule(torch.nn.Module):
@@ -91,16 +94,26 @@ class OnnxModule(torch.nn.Module):
         if len(args) > len(names) or not kwargs.keys().isdisjoint(names[: len(args)]):
             raise OrtgradError(f"Give each input once. They are {listing(names)}.")
         given = dict(zip(names, args, strict=False)) | kwargs | self.onnx_weights()
-        tensors = {name: torch.as_tensor(x) for name, x in given.items()}
+        duals = {name: torch.as_tensor(x) for name, x in given.items()}
+        tensors, tangents = _unpacked(duals)
         wrt = tuple(name for name, x in tensors.items() if x.requires_grad)
-        inputs = self._engine.plain.graph.inputs
-        feeds = conformed({name: _shareable(x) for name, x in tensors.items()}, inputs)
+        graph = self._engine.plain.graph
+        feeds = conformed({name: _shareable(x) for name, x in tensors.items()}, graph.inputs)
         if wrt and torch.is_grad_enabled():
+            moving = [duals[name] for name in tangents]
             outputs = _Bridge.apply(
-                self._engine.passes(wrt), feeds, list(tensors), *tensors.values()
+                self._engine.passes(wrt), feeds, moving, list(tensors), *tensors.values()
             )  # type: ignore[no-untyped-call]
         else:
             outputs = tuple(map(_tensor, self._engine.plain(feeds).values()))
+        if tangents:
+            seeds = {n: converted(n, _shareable(t), feeds[n].dtype) for n, t in tangents.items()}
+            found = self._engine.jvp(tuple(tangents))(feeds, seeds)
+            sources = (*tensors.values(), *tangents.values())
+            results = {n: _Tangent.apply(t, *sources) for n, t in found.items()}  # type: ignore[no-untyped-call]
+            outputs = tuple(
+                _packed(dict(zip(graph.outputs, outputs, strict=True)), results).values()
+            )
         return outputs[0] if len(outputs) == 1 else outputs
 
     def onnx_weights(self) -> dict[str, torch.Tensor]:
@@ -131,7 +144,11 @@ class _Engine:
         def passes(wrt: tuple[str, ...]) -> Passes:
             return Passes(replace(request, wrt=list(wrt)), device, False, options)
 
-        self.source, self.passes = source, passes
+        @lru_cache(MAX_PATTERNS)
+        def jvp(wrt: tuple[str, ...]) -> Jvp:
+            return Jvp(replace(request, wrt=list(wrt)), device, options)
+
+        self.source, self.passes, self.jvp = source, passes, jvp
         self.plain = Program.plain(request, device, options)
 
     def __deepcopy__(self, _memo: object) -> "_Engine":
@@ -141,7 +158,12 @@ class _Engine:
 class _Bridge(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, passes: Passes, feeds: dict[str, Buffer], names: list[str], *tensors: torch.Tensor
+        ctx: Any,
+        passes: Passes,
+        feeds: dict[str, Buffer],
+        duals: list[torch.Tensor],
+        names: list[str],
+        *tensors: torch.Tensor,
     ) -> tuple[torch.Tensor, ...]:
         ctx.set_materialize_grads(False)
         outputs, saved = passes.forward(feeds)
@@ -151,7 +173,7 @@ class _Bridge(torch.autograd.Function):
         # PyTorch frees these after the backward pass, and notices if they are changed before it.
         known = results | given
         ctx.save_for_backward(*(known[n] if n in known else _tensor(x) for n, x in saved.items()))
-        ctx.passes, ctx.outputs = passes, list(outputs)
+        ctx.passes, ctx.outputs, ctx.duals = passes, list(outputs), duals
         ctx.saved_types = {name: x.dtype for name, x in saved.items()}
         ctx.devices = {name: x.device for name, x in given.items()}
         return tuple(results.values())
@@ -163,16 +185,51 @@ class _Bridge(torch.autograd.Function):
                 "create_graph=True does not work through an OnnxModule. Wrap the model's "
                 "gradient_graph in one, or use ortgrad.grad in a Trainer's loss."
             )
+        if any(forward_ad.unpack_dual(x).tangent is not None for x in ctx.duals):
+            raise OrtgradError(
+                "An OnnxModule cannot give the tangents of its gradients. Call backward after "
+                "leaving dual_level, or use ortgrad.hvp."
+            )
         pairs = zip(ctx.saved_types.items(), ctx.saved_tensors, strict=True)
         saved = {name: converted(name, _shareable(x), dtype) for (name, dtype), x in pairs}
-        given = zip(ctx.outputs, seeds, strict=True)
-        grads = ctx.passes.backward(
-            saved, {name: Buffer.from_dlpack(_shareable(g)) for name, g in given if g is not None}
+
+        def pulled_back(given: Tensors) -> Tensors:
+            buffers = {name: Buffer.from_dlpack(_shareable(g)) for name, g in given.items()}
+            found = ctx.passes.backward(saved, buffers)
+            return {n: _tensor(found[n]).to(at) for n, at in ctx.devices.items() if n in found}
+
+        named = zip(ctx.outputs, seeds, strict=True)
+        primals, tangents = _unpacked({name: g for name, g in named if g is not None})
+        grads = pulled_back(primals)
+        if tangents:  # a gradient is linear in the outputs' gradients
+            grads = _packed(grads, pulled_back(tangents))
+        return None, None, None, None, *map(grads.get, ctx.devices)
+
+
+class _Tangent(torch.autograd.Function):
+    """Ties a tangent to what it depends on, so that a loss on it fails and is not ignored."""
+
+    @staticmethod
+    def forward(_ctx: Any, tangent: Buffer, *_sources: torch.Tensor) -> torch.Tensor:
+        return _tensor(tangent).clone()  # it may be the caller's own, where an input is an output
+
+    @staticmethod
+    def backward(_ctx: Any, *_seeds: torch.Tensor) -> NoReturn:
+        raise OrtgradError(
+            "The tangent of an OnnxModule has no backward pass. Detach it, or wrap the model's "
+            "ortgrad.jvp graph in an OnnxModule."
         )
-        results = (
-            _tensor(grads[n]).to(at) if n in grads else None for n, at in ctx.devices.items()
-        )
-        return None, None, None, *results
+
+
+def _unpacked(duals: Tensors) -> tuple[Tensors, Tensors]:
+    """The primals, and the tangents of those that have one in forward-mode autograd."""
+    parts = {name: forward_ad.unpack_dual(x) for name, x in duals.items()}
+    tangents = {name: x.tangent for name, x in parts.items() if x.tangent is not None}
+    return {name: x.primal for name, x in parts.items()}, tangents
+
+
+def _packed(primals: Tensors, tangents: Tensors) -> Tensors:
+    return primals | {name: forward_ad.make_dual(primals[name], t) for name, t in tangents.items()}
 
 
 def _register(root: torch.nn.Module, name: str, parameter: torch.nn.Parameter) -> str:

@@ -1,4 +1,5 @@
 import copy
+from contextlib import contextmanager
 
 import pytest
 from numpy.testing import assert_allclose
@@ -82,6 +83,69 @@ def test_what_would_be_wrong_is_refused(torch, wrap):
         torch.autograd.grad(module(x).sum(), x, create_graph=True)
     with pytest.raises(OrtgradError, match="each input once"):
         module(x, x=x)
+
+
+@pytest.mark.parametrize("mode", ["trained", "frozen", "no_grad"])
+def test_forward_mode_gives_pytorchs_tangents(mode, torch, wrap):
+    forward = torch.autograd.forward_ad
+    module = wrap(HEADS).requires_grad_(mode != "frozen")
+    with forward.dual_level(), torch.set_grad_enabled(mode != "no_grad"):
+        x, wa = (
+            forward.make_dual(torch.tensor(a), torch.tensor(normal(*a.shape, seed=9)))
+            for a in (X, A)
+        )
+        for weights in ({}, {"wa": wa}):
+            outputs = torch.func.functional_call(module, weights, (x,))
+            hidden = (x @ torch.tensor(W)).tanh()
+            expected = hidden @ weights.get("wa", torch.tensor(A)), (hidden @ torch.tensor(B)).sin()
+            for ours, theirs in zip(outputs, expected, strict=False):
+                for a, b in zip(*map(forward.unpack_dual, (ours, theirs)), strict=True):
+                    assert_allclose(a.detach(), b, atol=1e-5)
+
+
+def test_forward_and_reverse_mode_together_are_right_or_refused(torch, wrap):
+    forward, w = torch.autograd.forward_ad, torch.tensor(normal(3))
+    module = wrap(parse("m (float[3] x) => (y) { z = Mul(x, w)  y = Exp(z) }", w=w.numpy()))
+    x, v = torch.tensor(normal(3, seed=1)), torch.tensor(normal(3, seed=2))
+    slope = x * (x * w).exp()
+    with forward.dual_level():
+        (dual,) = torch.autograd.grad(module(x), module.w, forward.make_dual(x, v))
+        assert_allclose(forward.unpack_dual(dual).tangent, v * slope, atol=1e-5)
+        y = module(forward.make_dual(x, v))
+        with pytest.raises(OrtgradError, match="tangents of its gradients"):
+            y.sum().backward(retain_graph=True)
+        tangent = forward.unpack_dual(y).tangent
+    with pytest.raises(OrtgradError, match="has no backward pass"):
+        tangent.sum().backward()
+    y.sum().backward()
+    assert_allclose(module.w.grad, slope, atol=1e-5)
+    with pytest.raises(OrtgradError, match="DLPack"):
+        torch.func.jvp(module, (x,), (v,))
+
+
+def test_a_tensor_on_another_gpu_is_exported_from_there_to_our_stream(torch, monkeypatch):
+    """PyTorch refuses to export from any device but its current one, and waits only if asked."""
+    from ortgrad.runtime import Buffer
+
+    calls = []
+
+    class OnSecondGpu(torch.Tensor):
+        def __dlpack_device__(self):
+            return 2, 1
+
+        def __dlpack__(self, **options):
+            calls.append(options)
+            return X.__dlpack__()
+
+    @contextmanager
+    def device(index):
+        calls.append(index)
+        yield
+        calls.append("back")
+
+    monkeypatch.setattr(torch.cuda, "device", device)
+    Buffer.from_dlpack(torch.tensor(X).as_subclass(OnSecondGpu))
+    assert calls == [1, {"stream": 1}, "back"]
 
 
 def test_names_that_a_module_already_has(torch, wrap):
