@@ -11,6 +11,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 import onnx_ir as ir
 
+from gradient_builders.core.schemas import MICROSOFT
 from ortgrad.runtime.buffer import Buffer
 from ortgrad.runtime.device import Device
 from ortgrad.runtime.weights import can_be_shared
@@ -64,10 +65,7 @@ def lift(graph: ir.Graph) -> dict[str, Frozen]:
         graph.inputs.append(value)
 
     for name, value in list(graph.initializers.items()):
-        tensor = value.const_value
-        if tensor is None or tensor.dtype in _LEFT_TO_FOLD or not can_be_shared(value):
-            continue
-        if value.is_graph_input() or value.is_graph_output():
+        if (tensor := value.const_value) is None or not _can_be_fed(value, tensor.dtype):
             continue
         while isinstance(tensor, ir.LazyTensor):  # each written graph wraps it under its own name
             tensor = tensor.raw()
@@ -81,6 +79,13 @@ def lift(graph: ir.Graph) -> dict[str, Frozen]:
         if value.uses():
             as_input(value, Frozen(tensor, tensor.dtype))
     return lifted
+
+
+def _can_be_fed(weight: ir.Value, dtype: ir.DataType) -> bool:
+    if dtype in _LEFT_TO_FOLD or weight.is_graph_input() or weight.is_graph_output():
+        return False
+    # A custom operator may read its weights when it is loaded.
+    return can_be_shared(weight) and all(n.domain in ("", MICROSOFT) for n in weight.consumers())
 
 
 def _float_cast(node: ir.Node) -> ir.DataType | None:

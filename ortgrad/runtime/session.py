@@ -91,7 +91,9 @@ class Session:
 
         model = ir.from_proto(model) if isinstance(model, onnx.ModelProto) else model
         lifted: dict[str, frozen.Frozen] = {}
-        if frozen_weights and self.on_cuda:
+        # Other providers, such as TensorRT, compile weights into their kernels.
+        is_plain = self.device.providers.keys() <= {CUDA_PROVIDER, CPU_PROVIDER}
+        if frozen_weights and self.on_cuda and is_plain:
             model = model.clone()  # shares the tensors
             lifted = frozen.lift(model.graph)
         data, self._weights = weights.serialize(model, options)
@@ -195,7 +197,7 @@ class Session:
             cuda = providers.setdefault(CUDA_PROVIDER, {})
             if self.device.index:  # given the default, the runtime logs a needless warning
                 cuda["device_id"] = self.device.index
-            cuda.setdefault("enable_cuda_graph", int(self.cuda_graph))
+            cuda["enable_cuda_graph"] = int(self.cuda_graph)  # given, it would replay every session
         providers.setdefault(CPU_PROVIDER, {})
         try:
             session = ort.InferenceSession(
