@@ -89,7 +89,8 @@ def packed_matmul(
     if weight_prepacked or 8 % bits or 0 in packed.shape:
         return None
     blocks = math.ceil(K / block_size)
-    block_of = constant(np.arange(K) // block_size) if groups is None else groups.slice(0, 0, K)
+    columns = np.arange(K, dtype=np.int64)
+    block_of = constant(columns // block_size) if groups is None else groups.slice(0, 0, K)
 
     def unpacked(rows: Tensor, count: int) -> Tensor:
         shifted = op.BitShift(rows.reshape([N, -1, 1]), list(range(0, 8, bits)), direction="RIGHT")

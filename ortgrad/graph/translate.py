@@ -151,7 +151,8 @@ class Translator:
     def _constant(self, source: ir.Node, attrs: Mapping[str, Any], frame: Frame) -> Tensor:
         ((key, value),) = attrs.items()
         if key != "value":
-            value = ir.Tensor(np.asarray(value, np.float32 if "float" in key else None))
+            dtype = np.float32 if "float" in key else np.int64 if "int" in key else None
+            value = ir.Tensor(np.asarray(value, dtype))
         if value.dtype not in FLOATS or source.attributes[key].is_ref():
             return constant(value.numpy())
         return self._stored_tensor(source.outputs[0], (source, key), value, frame)
