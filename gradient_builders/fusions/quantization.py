@@ -16,14 +16,17 @@ from gradient_builders.core import (
     DataType,
     FusionContext,
     Node,
+    NodeContext,
     Tensor,
     arange,
     composite,
     constant,
     fusion,
     gradient,
+    lowering,
     op,
 )
+from gradient_builders.core.node import producer
 from gradient_builders.core.schemas import MICROSOFT
 from gradient_builders.core.spec import QUANTIZED
 from gradient_builders.formulas import biased
@@ -54,6 +57,31 @@ def pass_to_surrogate(ctx: Context, dy: Tensor) -> Tensor:
 @gradient("DynamicQuantizeLinear", nondifferentiable_outputs=[1, 2])
 def observed_range(ctx: Context, *_: Tensor | None) -> None:
     """The scale and zero point count as constants, as those of PyTorch's observers do."""
+
+
+@lowering("DequantizeLinear", when="read")
+def without_signed_levels(
+    ctx: NodeContext, q: Tensor, scale: Tensor, zero: Tensor | None = None
+) -> Tensor | None:
+    """The same values for int8 activations that are quantized per tensor, without int8.
+
+    Where a Reshape or the like reads them, onnxruntime 1.32 adds an int8 pair after it, changes
+    that pair's zero point to uint8 and then fails to load its own graph.
+    """
+    if q.data is not None or zero is None or (unsigned := _unsigned(zero)) is None:
+        return None
+    quantize = producer(q, "QuantizeLinear")
+    if quantize and len(quantize.inputs) > 2 and (own := _unsigned(quantize.input(2))) is not None:
+        return op.DequantizeLinear(op.QuantizeLinear(*quantize.inputs[:2], own), scale, unsigned)
+    centred = _floats(q) - _floats(zero).reshape([])
+    return (centred * _floats(scale).reshape([])).cast(ctx.outputs[0].dtype)
+
+
+def _unsigned(zero: Tensor) -> Tensor | None:
+    """The uint8 zero point that rounds and saturates as one stored int8 does."""
+    if zero.dtype != DataType.INT8 or zero.data is None or zero.data.size != 1:
+        return None
+    return constant(zero.data.numpy().astype(np.int64) + 128, DataType.UINT8)
 
 
 @fusion("Cast")

@@ -91,6 +91,42 @@ def test_integers_that_are_moved_on_the_way():
     assert_close(dx, seed.T, 1e-6)
 
 
+@pytest.mark.parametrize("between", ["i = Identity(q)", "i = Transpose<perm = [0, 1]>(q)", None])
+def test_signed_activations_that_are_moved_after_the_way_back(between):
+    """At opset 21 the runtime cannot optimize the model itself."""
+    dequantize = f"{between or ''} d = DequantizeLinear({'i' if between else 'q'}, s, z)"
+    body = f"q = QuantizeLinear(x, s, z) {dequantize} t = Transpose(d) y = Neg(t)"
+    seed, dx = gradients(model_of(body, X, s=f32(0.01), z=np.int8(-20)), {"x": X})
+    level = np.round(X / f32(0.01)) - 20
+    assert_close(dx, -seed.T * ((level >= -128) & (level <= 127)), 1e-6)
+
+
+def test_a_network_that_is_quantized_per_tensor_trains():
+    def pair(x):
+        return f"{x}_q = QuantizeLinear({x}, s, z) {x}_d = DequantizeLinear({x}_q, s, z)"
+
+    body = f"{pair('x')} {pair('k')} h = Conv(x_d, k_d) {pair('h')} y = Conv(h_d, last)"
+    x, k, last, target = (
+        floats(2, 2, 3, 3),
+        floats(4, 2, 1, 1),
+        floats(3, 4, 1, 1),
+        floats(2, 3, 3, 3),
+    )
+    model = model_of(body, x, k=k, last=last, s=f32(0.125), z=np.int8(3))
+
+    with ortgrad.Trainer(model, "mse", train=["k", "last"]) as trainer:
+        found = trainer.gradients({"x": x, "target": target})
+
+    def rounded(a):
+        return np.round(a * 8) / 8
+
+    h = rounded(np.einsum("nchw,oc->nohw", rounded(x), rounded(k)[..., 0, 0]))
+    dy = 2 * (np.einsum("nchw,oc->nohw", h, last[..., 0, 0]) - target) / target.size
+    dh = np.einsum("nohw,oc->nchw", dy, last[..., 0, 0])
+    assert_close(found["last"][..., 0, 0], np.einsum("nohw,nchw->oc", dy, h), 1e-5)
+    assert_close(found["k"][..., 0, 0], np.einsum("nohw,nchw->oc", dh, rounded(x)), 1e-5)
+
+
 W = RNG(0).integers(-60, 60, (4, 3)).astype(np.int8)
 W_SCALE, W_ZERO = f32([0.01, 0.02, 0.03]), np.array([1, -2, 0], np.int8)
 DYNAMIC = "q, s, z = DynamicQuantizeLinear(x) "
