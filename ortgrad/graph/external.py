@@ -1,13 +1,22 @@
 """Weights that lie in files beside the model."""
 
 from collections.abc import Callable
+from functools import cached_property
 from pathlib import Path
+from typing import Any
+from weakref import WeakValueDictionary
 
+import numpy as np
+import onnx
 import onnx_ir as ir
 
+from gradient_builders.core import Array
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.graph.surgery import all_graphs
 from ortgrad.guard import protect
+
+_MOST_MAPPED = 64  # Each mapping holds a file descriptor, and a process may have only 256.
+_mapped: WeakValueDictionary[object, Array] = WeakValueDictionary()
 
 
 def map_tensors(
@@ -67,7 +76,7 @@ def located(tensor: ir.TensorProtocol, path: Path | None) -> ir.TensorProtocol:
             f"{what}, which is cut short or belongs to another model: it has {size:,} bytes, and "
             f"{tensor.nbytes:,} are needed from byte {start:,}. Get both files again."
         )
-    return ir.ExternalTensor(
+    return _Slice(
         file.name,
         start,
         tensor.nbytes,
@@ -76,3 +85,45 @@ def located(tensor: ir.TensorProtocol, path: Path | None) -> ir.TensorProtocol:
         name=tensor.name or "",
         base_dir=file.parent,
     )
+
+
+class _Slice(ir.ExternalTensor):
+    """Shares its file's contents with the other tensors in it. onnx-ir would map them for each."""
+
+    def numpy(self) -> Array:
+        return self._elements
+
+    def __array__(self, dtype: Any = None) -> Array:
+        return np.asarray(self._elements, dtype)
+
+    def tobytes(self) -> bytes:
+        return self._bytes().tobytes()
+
+    @cached_property
+    def _elements(self) -> Array:
+        shape = self.shape.numpy()
+        if self.dtype.bitwidth >= 8:
+            return self._bytes().view(self.dtype.numpy().newbyteorder("<")).reshape(shape)
+        packed = onnx.TensorProto(data_type=self.dtype.value, dims=shape, raw_data=self.tobytes())
+        return ir.serde.TensorProtoTensor(packed).numpy()
+
+    def _bytes(self) -> Array:
+        return self._file[self.offset :][: self.nbytes]
+
+    @cached_property
+    def _file(self) -> Array:
+        return _contents(Path(self.path))
+
+
+def _contents(path: Path) -> Array:
+    """A file's bytes. They are mapped once for the process, or read if too many files are."""
+    status = path.stat()
+    key, size = (path, status.st_ino, status.st_mtime_ns, status.st_size), status.st_size
+    if (contents := _mapped.get(key)) is not None:
+        return contents
+    whole = ir.ExternalTensor(
+        path.name, 0, size, ir.DataType.UINT8, shape=ir.Shape([size]), name="", base_dir=path.parent
+    )
+    if len(_mapped) >= _MOST_MAPPED:
+        return np.frombuffer(whole.tobytes(), np.uint8)
+    return _mapped.setdefault(key, whole.numpy())
