@@ -4,9 +4,11 @@ import logging
 import re
 from dataclasses import replace
 
-from gradient_builders.core import Node, Rewriter, Size, Tensor, emitting, full, op, replay
+from gradient_builders.core import Node, Rewriter, Size, Tensor, emitting, full, nested, op, replay
+from gradient_builders.core.dims import Shape
 from ortgrad.graph.dialect import Outputs
 from ortgrad.graph.graph import Graph
+from ortgrad.graph.lookups import origin
 
 _CACHE = re.compile(r"past(_key_values?|_key|_value)?[._]\w*\d")
 _SWITCH = "use_cache_branch"  # of a file that holds the decoder both with and without its cache
@@ -22,9 +24,16 @@ def with_empty_caches(graph: Graph) -> Graph:
     if not caches or tokens is None or needs_contents:
         return graph
     filled = {}
+    joins = {
+        origin(x, ("Identity", "Cast")): node
+        for node in nested(graph.nodes)
+        if node.operator == "Concat"
+        for x in node.inputs
+        if x is not None
+    }
     with emitting(name="empty_cache"):
         for x in caches.values():
-            if (sizes := _empty_sizes(x, tokens)) is None:
+            if (sizes := _empty_sizes(x, tokens, joins.get(x))) is None:
                 return graph
             filled[x] = full(sizes, 0, x.dtype)
         if (switch := graph.inputs.get(_SWITCH)) is not None:
@@ -33,15 +42,26 @@ def with_empty_caches(graph: Graph) -> Graph:
     return replace(graph.rewritten(Rewriter(filled, _shorten)), inputs=rest)
 
 
-def _empty_sizes(cache: Tensor, tokens: Tensor) -> list[Size] | None:
+def _empty_sizes(cache: Tensor, tokens: Tensor, join: Node | None) -> list[Size] | None:
     """The last axis that is not fixed is time. One before it can only be the batch."""
-    free = [axis for axis, size in enumerate(cache.shape) if not isinstance(size, int)]
-    if len(free) not in (1, 2) or cache.shape[free[-1]] == tokens.shape[0]:
+    shape = cache.shape if join is None else _like_new_entries(cache, join)
+    free = [axis for axis, size in enumerate(shape) if not isinstance(size, int)]
+    if len(free) not in (1, 2) or shape[free[-1]] == tokens.shape[0]:
         return None
     return [
         size if isinstance(size, int) else 0 if axis == free[-1] else tokens.size(0)
-        for axis, size in enumerate(cache.shape)
+        for axis, size in enumerate(shape)
     ]
+
+
+def _like_new_entries(cache: Tensor, join: Node) -> Shape:
+    """The cache's shape, where a size that it only names is that of what `join` appends to it."""
+    shape, time = list(cache.shape), join.attr("axis") % cache.rank
+    for entries in join.inputs:
+        for axis, size in enumerate(() if entries is None else entries.spec.shape or ()):
+            if axis != time and axis < cache.rank and isinstance(size, int):
+                shape[axis] = size
+    return tuple(shape)
 
 
 def _shorten(node: Node, _original: Node) -> Outputs | None:
