@@ -52,6 +52,14 @@ def grad(
     return grads if isinstance(x, Sequence) else grads[0]
 
 
+def gradient_node(
+    y: Tensor, xs: Sequence[Tensor], rules: RuleBook, weights: Collection[Tensor]
+) -> list[Tensor]:
+    """The outputs of a Gradient node in a model's file. Any of `weights` may yet be trained."""
+    with enclosing(rules, parameters=weights):
+        return pull_back([y], [ones_like(y)], xs)
+
+
 def pull_back(ys: Sequence[Tensor], seeds: Sequence[Tensor], xs: Sequence[Tensor]) -> list[Tensor]:
     """The gradient of each of `xs`, in terms of the forward pass just as the caller has it."""
     rules, stop, parameters = _enclosing.get()

@@ -9,11 +9,13 @@ from typing import Literal
 from gradient_builders.catalogue import RuleBook, Rules
 from gradient_builders.core import Rewriter, Tensor, placeholder
 from gradient_builders.errors import OrtgradError
+from ortgrad.autodiff.grad import gradient_node
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import Patterns, select
 from ortgrad.graph.normalize import InputShapes, load
 from ortgrad.graph.padding import PaddingIdx, with_padding
 from ortgrad.graph.parameters import find_parameters
+from ortgrad.graph.ranks import forget_doubtful_ranks
 from ortgrad.graph.read import ModelLike
 
 
@@ -46,7 +48,8 @@ class Request:
         With `padding_idx=False` no row is left out, so the gradient is the true derivative.
         """
         book = RuleBook(rules, node_rules)
-        graph = load(model, book, input_shapes)
+        graph = load(model, book, input_shapes, gradient_node)
+        forget_doubtful_ranks(graph)
         if padding_idx is not False:
             graph = with_padding(graph, padding_idx)
         parameters = find_parameters(graph)

@@ -15,20 +15,29 @@ from ortgrad.graph.graph import Graph
 from ortgrad.graph.limits import check_constants
 from ortgrad.graph.names import Namer, select
 from ortgrad.graph.read import ModelLike, read
-from ortgrad.graph.translate import Frame, Translator, declared_spec
+from ortgrad.graph.translate import Differentiate, Frame, Translator, declared_spec
 
 InputShapes = Mapping[str, Sequence[int | str | None]]
 
 
 def load(
-    model: ModelLike, rules: RuleBook | None = None, input_shapes: InputShapes | None = None
+    model: ModelLike,
+    rules: RuleBook | None = None,
+    input_shapes: InputShapes | None = None,
+    differentiate: Differentiate | None = None,
 ) -> Graph:
-    """Read and normalise `model`. A node for which `rules` has a user's rule stays one node."""
-    return normalize(read(model), rules, input_shapes)
+    """Read and normalise `model`. A node for which `rules` has a user's rule stays one node.
+
+    `differentiate` computes the model's own Gradient nodes.
+    """
+    return normalize(read(model), rules, input_shapes, differentiate)
 
 
 def normalize(
-    source: ir.Model, rules: RuleBook | None = None, input_shapes: InputShapes | None = None
+    source: ir.Model,
+    rules: RuleBook | None = None,
+    input_shapes: InputShapes | None = None,
+    differentiate: Differentiate | None = None,
 ) -> Graph:
     """`load` for a model that has been read. The graph keeps `source` itself."""
     given = _checked(input_shapes or {})
@@ -39,13 +48,16 @@ def normalize(
     }
 
     rules = rules or RuleBook()
-    translator = Translator(rules, source.functions, Namer(_value_names(source.graph)))
+    translator = Translator(
+        rules, source.functions, Namer(_value_names(source.graph)), differentiate
+    )
     frame = Frame(canonical_opsets(source.opset_imports))
     results = translator.graph(source.graph, frame, *inputs.values())
     if rules.has_unresolved_names:
         operators = {node.operator for node in nested(topological(frame.values.values()))}
         if _resolve_names(rules, sorted(operators), dict.fromkeys(translator.node_names.values())):
-            return normalize(source, rules, input_shapes)  # they may have been lowered or inlined
+            # Those nodes may have been lowered or inlined.
+            return normalize(source, rules, input_shapes, differentiate)
 
     nodes = list(nested(topological(results)))
     check_constants(nodes)

@@ -1,14 +1,44 @@
 """Finding a rank that inference has lost, as after the If with which exporters guard a Squeeze."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import onnx_ir as ir
 
-from gradient_builders.core import Tensor, constant, dims, emitting, op, topological
+from gradient_builders.core import Node, Tensor, constant, dims, emitting, op, topological
 from gradient_builders.core.node import site
+from ortgrad.graph.graph import Graph
 
 _FIXED = {"RNN": 3, "GRU": 3, "LSTM": 3, "SpaceToDepth": 4, "DepthToSpace": 4}
+# Their gradients need no rank.
+_ANY_RANK = frozenset(
+    "Identity Cast Add Sub Mul Div Pow Neg Abs Exp Log Sqrt Clip Relu LeakyRelu Sigmoid Tanh "
+    "Softplus Softmax LogSoftmax".split()
+)
+
+
+def forget_doubtful_ranks(graph: Graph) -> None:
+    """Take back the declared rank of each output whose rank depends on the inputs' sizes.
+
+    An exporter declares that of one branch of its If, whichever the model takes.
+    """
+    nodes = graph.nodes
+    read = {x for node in nodes for x in node.operands}
+    doubtful: set[Node | None] = set()
+    for node in nodes:
+        inherited = (x is not None and not x.has_rank and x.node in doubtful for x in node.inputs)
+        if _has_two_ranks(node) or (node.operator in _ANY_RANK and any(inherited)):
+            doubtful.add(node)
+    for y in graph.outputs.values():
+        if y.node in doubtful and y not in read:
+            y.spec = replace(y.spec, shape=None)
+
+
+def _has_two_ranks(node: Node) -> bool:
+    if node.operator != "If" or len(node.outputs) != 1 or node.outputs[0].spec.kind != "tensor":
+        return False
+    return len({y.rank for body in node.bodies for y in body.outputs if y.has_rank}) > 1
 
 
 def as_declared_scalar(value: ir.Value, y: Tensor | None) -> Tensor | None:
@@ -21,8 +51,9 @@ def as_declared_scalar(value: ir.Value, y: Tensor | None) -> Tensor | None:
         return y
     if not value.is_graph_output() or site().body is not None:
         return y
-    # An exporter that traced a batch of one through a Squeeze of all axes says so too.
-    if any(n.op_type == "Squeeze" and not n.outputs[0].has_rank for n in topological([y])):
+    # An exporter that traced a batch of one through a Squeeze says so too.
+    unranked = (node for node in topological([y]) if not node.outputs[0].has_rank)
+    if any(node.op_type == "Squeeze" or _has_two_ranks(node) for node in unranked):
         return y
     with emitting(name=value.name, internal=True):
         scalar = y.reshape([]).assume(())

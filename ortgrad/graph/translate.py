@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -20,6 +20,7 @@ from gradient_builders.core import (
     constant,
     control,
     dims,
+    emitting,
     op,
     schemas,
     weight,
@@ -28,15 +29,20 @@ from gradient_builders.core.node import now
 from gradient_builders.core.ops import emit
 from gradient_builders.core.schemas import canonical_domain, canonical_opsets
 from gradient_builders.core.spec import FLOATS
-from gradient_builders.errors import quoted
+from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.graph import dialect
 from ortgrad.graph.definitions import schema_function
 from ortgrad.graph.dialect import Outputs
 from ortgrad.graph.graph import Origin
-from ortgrad.graph.names import Namer
+from ortgrad.graph.names import Namer, listing
 from ortgrad.graph.ranks import as_declared_scalar, with_implied_ranks, with_pinned_axes
 from ortgrad.graph.validate import damaged, making_sense_of
 from ortgrad.graph.write import LITERAL_PREFIX
+
+Differentiate = Callable[[Tensor, Sequence[Tensor], RuleBook, Collection[Tensor]], list[Tensor]]
+"""The gradients of the sum of a tensor by some others, given the rules and the model's weights."""
+
+_GRADIENT = ("ai.onnx.preview.training", "Gradient")
 
 
 def settler(since: int) -> Rewriter:
@@ -68,6 +74,7 @@ class Translator:
     rules: RuleBook
     functions: Mapping[ir.OperatorIdentifier, ir.Function]
     weight_name: Namer
+    differentiate: Differentiate | None = None  # without it, a Gradient node stays as it is
     node_name: Namer = field(default_factory=Namer)
     weights: dict[str, Tensor] = field(default_factory=dict)
     origins: dict[str, Origin] = field(default_factory=dict)
@@ -128,6 +135,9 @@ class Translator:
 
         if function := self.functions.get(source.op_identifier()):
             outputs = self._call(function, inputs, attrs, frame, identity)
+        elif (domain, op_type) == _GRADIENT and self.differentiate:
+            with emitting(name=name, internal=True):
+                outputs = self._gradient(self.differentiate, name, inputs, attrs, frame)
         elif graphs := {key: value for key, value in attrs.items() if isinstance(value, ir.Graph)}:
             bodies: Any = {key: partial(self.graph, graph, frame) for key, graph in graphs.items()}
             outputs = control.with_bodies(op_type, inputs, attrs, bodies, **identity).outputs
@@ -184,6 +194,29 @@ class Translator:
             return self.graph(function.graph, replace(inner, has_weights=False), *arguments)
 
         return control.call(function.name, inputs, inner.arguments, definition, **identity).outputs
+
+    def _gradient(
+        self,
+        differentiate: Differentiate,
+        name: str,
+        inputs: list[Tensor | None],
+        attrs: Mapping[str, Any],
+        frame: Frame,
+    ) -> Outputs:
+        """ONNX's Gradient: that of `y` by `xs`, where `xs` and `zs` have the inputs' values."""
+        known = {value.name: x for value, x in frame.values.items() if x is not None}
+        variables = [*attrs["xs"], *attrs.get("zs", ())]
+        if absent := [tensor for tensor in (*variables, attrs["y"]) if tensor not in known]:
+            raise OrtgradError(
+                f"The Gradient node {quoted(name)} names {listing(absent)}, which nothing before "
+                "it makes. Check the name, or move the node to the end of the graph."
+            )
+        y, xs = known[attrs["y"]], [known[variable] for variable in variables]
+        if xs != inputs:  # Each gets a tensor of its own, since one input may be given twice.
+            values = [op.Identity(x) for x in inputs]
+            (y,), xs = Rewriter(dict(zip(xs, values, strict=True)))([y]), values
+        grads = differentiate(y, xs[: len(attrs["xs"])], self.rules, self.weights.values())
+        return [op.Identity(gradient) for gradient in grads]
 
     def expand(self, node: Node) -> Outputs | None:
         function = schema_function(node)

@@ -164,6 +164,31 @@ def test_an_operator_tells_the_rank_after_a_guarded_squeeze(reader):
     assert_gradients(model, {"x": floats(2, 4, 3)})
 
 
+@pytest.mark.parametrize("rows", [1, 2])
+@pytest.mark.parametrize(("sizes", "declared"), [("n, 3", "[3]"), ("n", "")])
+@pytest.mark.parametrize("reader", ["Identity(h)", "Add(h, b)"])
+def test_an_output_may_have_the_rank_of_either_branch(rows, sizes, declared, reader):
+    """`x.squeeze(0)`, for which the exporter declares the rank of the branch that squeezes."""
+    model = parse(
+        f"""g (float[{sizes}] x, float b) => (float{declared} y) {{
+            size = Shape<end = 1>(x)
+            is_one = Equal(size, one)
+            h = If(is_one)<
+                then_branch = a () => (float[] less) {{ less = Squeeze(x, zero) }},
+                else_branch = b () => (float[] same) {{ same = Identity(x) }}>
+            y = {reader}
+        }}""",
+        one=np.array([1]),
+        zero=np.array([0]),
+    )
+    x = floats(rows, 3) if declared else floats(rows)
+    dy = np.asarray(x[0] if rows == 1 else x)
+    _, backward = ortgrad.Function(model, ["x", "b"]).vjp({"x": x, "b": 1})
+    found = backward({"y": dy})
+    np.testing.assert_array_equal(found["x"], x, strict=True)
+    assert found["b"] == pytest.approx(dy.sum() * ("b" in reader))
+
+
 @pytest.mark.parametrize(
     ("declared", "reader", "expected"),
     [("", "Gemm", lambda x, dy: x.T @ dy), ("<float[n, 3] s>", "Mul", lambda x, dy: x * dy)],
