@@ -22,9 +22,6 @@ class Twin:
     def __init__(self, module: nn.Module, model: onnx.ModelProto) -> None:
         self._module = module
         self._parameters = dict(module.named_parameters())
-        for layer in module.modules():
-            if isinstance(layer, nn.Embedding):
-                layer.padding_idx = None  # ONNX has no such thing, so that row trains too
         flat = nn.utils.parameters_to_vector(module.parameters()).detach().numpy()
         self._size = flat.size
         own = self._split(np.arange(flat.size, dtype=np.int32))
@@ -35,6 +32,11 @@ class Twin:
             if (at := layouts.get(value.tobytes())) is not None
         }
         """The positions of each tensor of the file that holds parameters."""
+        self.padding_idx = {
+            next(name for name, at in self.weights.items() if np.array_equal(at, own[key])): row
+            for key, row in _padding_rows(module).items()
+        }
+        """By the file's names. Only the dynamo exporter records it."""
 
     def run(self, inputs: Mapping[str, np.ndarray]) -> torch.Tensor:
         """The module's first output."""
@@ -65,6 +67,12 @@ class Twin:
         ends = np.cumsum([weight.numel() for weight in self._parameters.values()])
         parts = zip(self._parameters.items(), np.split(flat, ends[:-1]), strict=True)
         return {name: part.reshape(weight.shape) for (name, weight), part in parts}
+
+
+def _padding_rows(module: nn.Module) -> dict[str, int]:
+    names = {weight: name for name, weight in module.named_parameters()}
+    tables = (layer for layer in module.modules() if isinstance(layer, nn.Embedding))
+    return {names[t.weight]: t.padding_idx for t in tables if t.padding_idx is not None}
 
 
 def _stored_tensors(model: onnx.ModelProto) -> Iterator[tuple[str, np.ndarray]]:

@@ -24,9 +24,10 @@ def inspect(
     Example:
       ortgrad inspect model.onnx
     """
+    from ortgrad.autodiff.grad import gradient_node
     from ortgrad.graph.normalize import load
 
-    facts = _describe(load(model, input_shapes=options.input_shapes(input_shape)))
+    facts = _describe(load(model, None, options.input_shapes(input_shape), gradient_node))
     if as_json:
         print_json(facts)
         return
@@ -39,6 +40,7 @@ def inspect(
             f"{title} ({sum(w['elements'] for w in weights):,} numbers, {size})",
             ((name, w["type"], w["reason"]) for name, w in facts[key].items()),
         )
+    print_table("Padding rows", ((name, str(row)) for name, row in facts["padding_idx"].items()))
     print_table("Notes", ([note] for note in facts["notes"]))
     print_table("Parameters that get no gradient", ([name] for name in facts["unreached"]))
     print_table("Nodes without a gradient rule", (n.values() for n in facts["missing_rules"]))
@@ -46,7 +48,8 @@ def inspect(
 
 
 def _describe(graph: Graph) -> dict[str, Any]:
-    from ortgrad.graph.notes import exporter_notes
+    from ortgrad.graph.notes import exporter_notes, missing_option_notes
+    from ortgrad.graph.padding import padded_tables
     from ortgrad.graph.parameters import decide
 
     facts: dict[str, Any] = {
@@ -54,7 +57,8 @@ def _describe(graph: Graph) -> dict[str, Any]:
         "outputs": {name: str(y.spec) for name, y in graph.outputs.items()},
         "parameters": {},
         "constants": {},
-        "notes": exporter_notes(graph),
+        "padding_idx": padded_tables(graph),
+        "notes": [*exporter_notes(graph), *missing_option_notes(graph)],
     }
     for name, decision in decide(graph).items():
         weight = graph.tensors[name]

@@ -6,11 +6,14 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from gradient_builders.core.spec import FLOATS
 from gradient_builders.errors import quoted
+from ortgrad.graph.batch_norms import has_folded_batch_norm
 from ortgrad.graph.contents import is_uniform
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import listing
 from ortgrad.graph.parameters import is_made_up
+from ortgrad.graph.provenance import aten_call
 from ortgrad.graph.roles import roles
 from ortgrad.graph.surgery import is_standard
 
@@ -40,15 +43,40 @@ def exporter_notes(graph: Graph) -> list[str]:
             f"Several layers read {listing(merged)}: the exporter seems to have merged weights "
             "that were equal. Pass untie=True (--untie) to give each layer its own."
         )
-    if _has_folded_batch_norm(graph.source):
+    if has_folded_batch_norm(graph.source):
         notes.append(
-            "The exporter seems to have folded BatchNorm into the convolutions, so its statistics "
-            "stay frozen. Use a small learning rate, or export the model in training mode."
+            "The exporter seems to have folded BatchNorm into the layers before it, so its "
+            "statistics stay frozen. Use a small learning rate. Or export again with "
+            "optimize=False (with dynamo=False, do_constant_folding=False), and pass "
+            'batch_norm="update" (--batch-norm update).'
         )
     if (images := _images_of_open_size(graph)) is not None:
         notes.append(
             f"The input {quoted(images)} leaves its height and width open, so convolutions take "
             "slower gradients. If all images have one size, pass input_shapes (--input-shape)."
+        )
+    return notes
+
+
+def missing_option_notes(graph: Graph, *, batch_norm: bool = True, stop: bool = True) -> list[str]:
+    """What the file records of PyTorch's behaviour, and only these options would bring back."""
+    assert graph.source is not None
+    notes, calls = [], {node: aten_call(node) for node in graph.source.graph}
+    if batch_norm and any(
+        is_standard(node, "BatchNormalization")
+        and not node.attributes.get_int("training_mode")
+        and call.arguments[5:6] == ["True"]
+        for node, call in calls.items()
+    ):
+        notes.append(
+            "BatchNorm was in training mode, but the exporter wrote it in inference mode, so its "
+            'statistics stay frozen. Pass batch_norm="update" (--batch-norm update) or "frozen".'
+        )
+    results = (node.outputs[0] for node, call in calls.items() if call.name == "detach")
+    if stop and (detached := [y.name or "" for y in results if y.dtype in FLOATS]):
+        notes.append(
+            f"PyTorch detached {listing(detached)}, but in ONNX the gradient flows on. "
+            "Name such tensors in stop (--stop)."
         )
     return notes
 
@@ -110,9 +138,3 @@ def _is_merged(x: ir.Value) -> bool:
         return True
     is_vector = data.size in data.shape.numpy()
     return is_vector and not is_made_up(x.name or "") and is_uniform(data.numpy())
-
-
-def _has_folded_batch_norm(model: ir.Model) -> bool:
-    convolutions = [node for node in model.graph if is_standard(node, "Conv")]
-    biases = [n.inputs[2].name or "" for n in convolutions if len(n.inputs) > 2 and n.inputs[2]]
-    return any(name.startswith("onnx::Conv_") or name.endswith("weight_bias") for name in biases)

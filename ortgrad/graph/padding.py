@@ -24,7 +24,7 @@ PADDING_KEY = "ortgrad.padding_idx"
 
 def with_padding(graph: Graph, given: PaddingIdx | None = None) -> Graph:
     """`graph`, with no gradient for the padding rows that the file records or that are `given`."""
-    rows = padding_rows(graph, given)
+    rows = _rows(graph, given)
     metadata = {key: value for key, value in graph.metadata.items() if key != PADDING_KEY}
     if not rows:
         return replace(graph, metadata=metadata)
@@ -38,7 +38,12 @@ def with_padding(graph: Graph, given: PaddingIdx | None = None) -> Graph:
     return replace(graph.rewritten(Rewriter(visit=visit, exact=True)), metadata=metadata)
 
 
-def padding_rows(graph: Graph, given: PaddingIdx | None = None) -> dict[Node, int]:
+def padded_tables(graph: Graph) -> dict[str, int]:
+    """The padding rows that the file records, by the names of their tables."""
+    return {_table(node).name or node.name: row for node, row in _rows(graph).items()}
+
+
+def _rows(graph: Graph, given: PaddingIdx | None = None) -> dict[Node, int]:
     """The padding row of each lookup that has one."""
     lookups = [node for node in nested(graph.nodes) if _looks_up_rows(node)]
     listed = _listed(graph)

@@ -14,8 +14,17 @@ import onnx_ir as ir
 from gradient_builders.core import Array
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.graph import contents
+from ortgrad.graph.batch_norms import frozen_batch_norm_constants
 from ortgrad.graph.graph import Graph, Origin
-from ortgrad.graph.roles import FREQUENCY, INPUT_SCALING, QUANTIZATION, STATISTIC, Role, roles
+from ortgrad.graph.roles import (
+    FREQUENCY,
+    INPUT_SCALING,
+    OUTPUT,
+    QUANTIZATION,
+    STATISTIC,
+    Role,
+    roles,
+)
 
 PARAMETERS_KEY = "ortgrad.parameters"
 """Metadata of a graph that ortgrad wrote or edited: its parameters, as a JSON list."""
@@ -69,7 +78,8 @@ def decide(graph: Graph) -> dict[str, Decision]:
     has_layers = any(role.kind == "layer" for found in used.values() for role in found)
     signature = model.graph.metadata_props.get(_TORCH_SIGNATURE_KEY, "")
     declared = frozenset(re.findall(r"PARAMETER target='([^']*)'", signature))
-    judge = _Judge(model.producer_name == "pytorch", declared, has_layers)
+    frozen = set() if declared else frozen_batch_norm_constants(model)
+    judge = _Judge(model.producer_name == "pytorch", declared, has_layers, frozen)
     return {name: judge(origins[name], data, used[name]) for name, data in floats.items()}
 
 
@@ -108,6 +118,7 @@ class _Judge:
     from_pytorch: bool
     declared: frozenset[str]  # the module's parameters, which PyTorch's newer exporter lists
     has_layers: bool
+    of_frozen_batch_norms: set[ir.Value]
 
     def _torch_kind(self, value: ir.Value) -> str | None:
         if self.declared and (sources := value.metadata_props.get(_FOLDED_FROM_KEY)):
@@ -124,6 +135,8 @@ class _Judge:
             merged = "" if role.kind == "setting" else f", stored together with {role.text}"
             return Decision(False, fixed.text + merged)
         value = _value(origin)
+        if value in self.of_frozen_batch_norms and role.kind != "norm":
+            return Decision(False, "the scale or shift of a frozen BatchNorm")
         kind = value and self._torch_kind(value)
         if value is None or (role.kind == "setting" and kind != "PARAMETER"):
             return Decision(role.kind != "setting", role.text)
@@ -134,6 +147,10 @@ class _Judge:
         array = None if is_plain_layer or data.size > _MOST_READ else data.numpy()
         if array is not None and (formula := _formula(array, used, role)):
             return Decision(False, formula)
+        # The row of an empty EmbeddingBag is folded from the table, of which it has only the width.
+        is_folded = _FOLDED_FROM_KEY in value.metadata_props
+        if is_folded and used == {OUTPUT} and array is not None and not array.any():
+            return Decision(False, "a result that is all zeros")
         if kind:
             return Decision(kind == "PARAMETER", _TORCH_KINDS.get(kind, "a constant in PyTorch"))
         if is_named and role.kind not in ("layer", "norm") and _BUFFER.search(name):

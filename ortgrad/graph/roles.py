@@ -30,6 +30,7 @@ STATISTIC = Role("setting", "a running statistic")
 QUANTIZATION = Role("setting", "a quantization scale")
 INPUT_SCALING = Role("operand", "normalises the model's input")
 FREQUENCY = Role("operand", "leads into a sine or cosine")
+OUTPUT = Role("operand", "an output")
 
 _MOVES = frozenset(
     "Identity Cast CastLike Reshape Flatten Squeeze Unsqueeze Transpose Expand Tile Slice Split "
@@ -109,7 +110,7 @@ def roles(value: ir.Value, model: ir.Model) -> set[Role]:
     while pending:
         current = pending.pop()
         if current.is_graph_output():
-            found.add(Role("operand", "an output"))
+            found.add(OUTPUT)
         for node, position in current.uses():
             if onward := _passed_on(node, position, model):
                 pending += [y for y in onward if y not in seen]

@@ -39,6 +39,12 @@ def stored(value: ir.Value | None) -> ir.TensorProtocol | None:
     return attribute.as_tensor() if attribute and not attribute.is_ref() else None
 
 
+def behind_identity(x: ir.Value) -> ir.Value:
+    """The TorchScript exporter leaves an Identity in the place of a weight that equals another."""
+    node = x.producer()
+    return (node.inputs[0] if node and is_standard(node, "Identity") else None) or x
+
+
 def remove_if_unused(values: Iterable[ir.Value | None]) -> None:
     """Remove the weights and nodes that nothing needs now that `values` have lost a reader."""
     pending = list(values)

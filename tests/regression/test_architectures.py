@@ -25,7 +25,8 @@ def test_one_gradient_graph_matches_pytorch_at_every_size(name, exporter):
     path = architecture.export(exporter)
     twin = Twin(architecture.module(), onnx.load(path))
 
-    built = ortgrad.gradient_graph(path)
+    padding_idx = None if exporter == "dynamo" else twin.padding_idx
+    built = ortgrad.gradient_graph(path, padding_idx=padding_idx)
 
     assert_finds_exactly_the_parameters(built, twin)
     onnx.checker.check_model(built.model, full_check=True)

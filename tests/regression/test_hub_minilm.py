@@ -22,8 +22,8 @@ def twin():
 
 
 @pytest.fixture(scope="module")
-def built():
-    return ortgrad.gradient_graph(hub.minilm_path())
+def built(twin):
+    return ortgrad.gradient_graph(hub.minilm_path(), padding_idx=twin.padding_idx)
 
 
 @pytest.fixture(scope="module")

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import onnx_ir as ir
 
 from ortgrad.graph.parameters import TORCH_KIND_KEY, is_made_up
-from ortgrad.graph.surgery import Surgeon, is_standard
+from ortgrad.graph.surgery import Surgeon, behind_identity, is_standard
 from ortgrad.graph.write import shared
 
 _BATCH_NORM_INPUTS = ("input", "weight", "bias", "running_mean", "running_var")
@@ -17,7 +17,7 @@ def merged_statistics(model: ir.Model) -> list[ir.Value]:
     merged: dict[ir.Value, None] = {}
     for node in norms:
         for position in (3, 4):
-            x = _behind_identity(node.inputs[position])
+            x = (given := node.inputs[position]) and behind_identity(given)
             if x is None or not x.is_initializer():
                 continue
             # A layer that is called twice reads the same four tensors, each in the same place.
@@ -55,8 +55,3 @@ def _name(x: ir.Value, node: ir.Node, position: int) -> str:
         return f"{node.name or node.op_type}.{_BATCH_NORM_INPUTS[position]}"
     name = x.name or ""
     return name if is_made_up(name) else f"{node.name or node.op_type}.{name.rpartition('.')[2]}"
-
-
-def _behind_identity(x: ir.Value | None) -> ir.Value | None:
-    node = x and x.producer()
-    return node.inputs[0] if node and is_standard(node, "Identity") else x
