@@ -58,7 +58,7 @@ def test_no_docstring_is_both_trained_on_and_held_out(tmp_path):
 def test_minilm_learns_from_json_lines(variant, tmp_path):
     fewer = ["--epochs", "1", "--max-length", "12"]
     before, after = text.main(["--folder", str(tmp_path), *fewer, *variant])
-    assert after > before
+    assert after > max(before + 0.03, 0.8)  # a fair "before" is already far above guessing
 
 
 def test_lora_on_distilgpt2_follows_pytorch(tmp_path):
