@@ -35,10 +35,8 @@ def label_keys(records: Records, options: DataOptions) -> list[str]:
 
 def completion_key(records: Records, options: DataOptions) -> str | None:
     """The key of what a language model is to write after the text, if the lines have one."""
-    if not (options.causal_lm and options.targets and records.has(options.targets[0])):
-        return None
-    key = options.targets[0]
-    return None if matches(key, options.columns or ()) or not _texts(records, [key]) else key
+    named = _texts(records, options.targets) if options.causal_lm else []
+    return options.targets[0] if named and not matches(named[0], options.columns or ()) else None
 
 
 def with_text_keys(records: Records, options: DataOptions) -> DataOptions:
@@ -63,8 +61,10 @@ def with_text_keys(records: Records, options: DataOptions) -> DataOptions:
 
 def _found(records: Records, options: DataOptions) -> DataOptions:
     usual = (*_TEXTS, *(_MATCHING_TEXTS if options.split_pairs else ()))
-    keys: Sequence[str] | None = next((keys for keys in usual if records.has(*keys)), None)
-    if keys is None and options.causal_lm and records.has("prompt", "completion"):
+    # A first line that lacks a key must be reported, and not make another key the text.
+    present = (keys for test in (records.has, records.mentions) for keys in usual if test(*keys))
+    keys: Sequence[str] | None = next(present, None)
+    if keys is None and options.causal_lm and records.mentions("prompt", "completion"):
         keys = ["prompt"]
         if not _texts(records, options.targets):
             options = replace(options, target="completion")
@@ -90,7 +90,7 @@ def _found(records: Records, options: DataOptions) -> DataOptions:
 
 def _texts(records: Records, keys: Sequence[str]) -> list[str]:
     """Those of the keys that hold text."""
-    return [key for key, x in records.first.items() if isinstance(x, str) and matches(key, keys)]
+    return [k for k, x in records.examples.items() if isinstance(x, str) and matches(k, keys)]
 
 
 def _refuse_chat(records: Records) -> None:

@@ -19,7 +19,7 @@ class Records:
 
     Attributes:
         first: The first object.
-        examples: Each key of any object, with its first value that is not empty.
+        examples: Each key of any object, with its first value other than null or an empty list.
     """
 
     def __init__(self, path: Path, encoding: str | None) -> None:
@@ -37,14 +37,20 @@ class Records:
             if not isinstance(record, dict):
                 raise OrtgradError(f"There is no JSON object in {self.locate(row)}. {_FORM}")
             for key, value in record.items():
-                self.examples[key] = self.examples.get(key) or value
+                if self.examples.get(key) in (None, []):
+                    self.examples[key] = value
         self.first: dict[str, Any] = self._records[0]
 
     def __len__(self) -> int:
         return len(self._records)
 
     def has(self, *keys: str) -> bool:
+        """Whether the first object has them all."""
         return all(matches(key, [*self.first]) for key in keys)
+
+    def mentions(self, *keys: str) -> bool:
+        """Whether each is in some object."""
+        return all(matches(key, [*self.examples]) for key in keys)
 
     def locate(self, row: int) -> str:
         unit, number = self._places[row]

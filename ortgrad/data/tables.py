@@ -28,7 +28,9 @@ _INDEX_NAMES = ("", "Unnamed: 0", "__index_level_0__")  # row numbers as pandas 
 
 def read_csv(path: Path, fields: Sequence[Field], options: DataOptions) -> Rows:
     known = [*options.targets, *(options.columns or ()), *(field.name for field in fields)]
-    return from_table(read_delimited(path, known, options.encoding), fields, options)
+    rows = from_table(read_delimited(path, known, options.encoding), fields, options)
+    pa.default_memory_pool().release_unused()  # Arrow would keep the cells' room for itself
+    return rows
 
 
 def from_table(table: Table, fields: Sequence[Field], options: DataOptions) -> Rows:

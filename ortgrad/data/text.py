@@ -131,7 +131,7 @@ def _partners(records: Records, target: Field, options: DataOptions, per_line: i
     """A number for each text, equal for those that belong together. A third text has its own."""
     numbers = np.arange(len(records) * per_line).reshape(-1, per_line)
     keys = label_keys(records, options)
-    if not (options.targets or records.has(*keys)):
+    if not (options.targets or records.mentions(*keys)):
         numbers[:, 1] = numbers[:, 0]
     else:
         values = list(map(str, records.values(keys[0], "target")))

@@ -71,8 +71,8 @@ class Feeder:
 
     @options.setter
     def options(self, options: DataOptions) -> None:
-        if options.split_pairs is None:
-            options = replace(options, split_pairs=self._splits_pairs)
+        if options.split_pairs == self._splits_pairs:  # a checkpoint may go on with another loss
+            options = replace(options, split_pairs=None)
         self._options = options
         self.check = BatchChecker(self.batch_fields, any_rows=True, options=options)
 
@@ -98,9 +98,10 @@ class Feeder:
         select(changes, vars(self.options), "option", globs_over=())
         are_rows = isinstance(data, str | PathLike | Mapping | tuple) or is_frame(data)
         fields = self.fields if are_rows else self.batch_fields
-        return open_data(
-            data, fields if labelled else _unlabelled(fields), replace(self.options, **changes)
-        )
+        options = replace(self.options, **changes)
+        if options.split_pairs is None:
+            options = replace(options, split_pairs=self._splits_pairs)
+        return open_data(data, fields if labelled else _unlabelled(fields), options)
 
     def batches(
         self, data: Dataset, batch_size: int | None, ranks: Ranks

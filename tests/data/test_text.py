@@ -262,3 +262,18 @@ def test_the_pieces_cut_from_a_pair_are_not_combined(text, monkeypatch):
     monkeypatch.setattr(tokenizers.Tokenizer, "post_process", counting)
     text(lines({"text": "good " * 2000, "text_pair": "bad " * 2000}), [IDS], max_length=32)
     assert pieces[0] < 16  # of 19,000 or so
+
+
+@pytest.mark.parametrize(
+    ("whole", "lacking", "options"),
+    [
+        ({"sentence1": "good", "sentence2": "bad", "label": 0}, "sentence1", {}),
+        ({"sentence1": "good", "sentence2": "bad", "label": 0}, "label", {"split_pairs": True}),
+        ({"prompt": "good", "completion": " bad"}, "completion", {"causal_lm": True}),
+    ],
+)
+def test_a_first_line_that_lacks_a_key_does_not_decide(text, whole, lacking, options):
+    first = {key: value for key, value in whole.items() if key != lacking}
+    target = TOKEN_LABELS if "causal_lm" in options else LABEL
+    with pytest.raises(OrtgradError, match=f'no key "{lacking}" in line 1'):
+        text(lines(first, whole), [IDS, target], **options)
