@@ -23,7 +23,7 @@ def samplers_of(loader: Any) -> list[Any]:
 def fixed_order(loader: Any, epoch: int, seed: int | None) -> Iterator[bool]:
     """Let the epoch and the seed decide the order. Yields whether that is known to work."""
     samplers = samplers_of(loader)
-    parts = (loader, *samplers, getattr(loader, "dataset", None))
+    parts: tuple[Any, ...] = (loader, *samplers, getattr(loader, "dataset", None))
     told = [part for part in parts if hasattr(part, "set_epoch")]
     for part in told:
         part.set_epoch(epoch)

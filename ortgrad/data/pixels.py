@@ -122,7 +122,7 @@ class Pixels:
 
     def _on_background(self, image: Image.Image, path: Path) -> Image.Image:
         """The colour under a transparent pixel is arbitrary, and usually black."""
-        if image.getextrema()[3] == (255, 255):
+        if image.getchannel("A").getextrema() == (255, 255):
             return image
         self._warn("Transparent parts of %s and others become white, or black behind white.", path)
         on_white = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)

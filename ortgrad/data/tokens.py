@@ -1,7 +1,9 @@
 """Turning texts into tokens, cut as the model's own tokenizer would cut them."""
 
 import logging
+import operator
 from collections.abc import Iterator, Sequence
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -84,11 +86,12 @@ class Encoder:
     def _continued(self, chunk: Sequence[Sequence[str]]) -> Iterator[tuple[Sequence[Any], int]]:
         prompts = self._bare([prompt for prompt, _ in chunk])
         wholes = self._bare([prompt + completion for prompt, completion in chunk])
-        for prompt, whole, (_, completion) in zip(prompts, wholes, chunk, strict=True):
-            # In use the model sees the prompt's own tokens, so none may span the seam.
-            if whole.ids[: len(prompt)] != prompt.ids:
-                whole = Encoding.merge([prompt, *self._bare([completion])])
-            yield [whole], len(prompt)
+        for prompt, whole, (text, completion) in zip(prompts, wholes, chunk, strict=True):
+            given = sum(takewhile(bool, map(operator.eq, prompt.ids, whole.ids)))
+            # A last space belongs to the next word's token, but two words must not become one.
+            if given < len(prompt) and not text[-1].isspace():
+                whole, given = Encoding.merge([prompt, *self._bare([completion])]), len(prompt)
+            yield [whole], given
 
     def _finished(self, encodings: Sequence[Any], given: int) -> Tokens:
         # The library keeps every piece that it cuts off, and of a pair every combination of two

@@ -277,3 +277,15 @@ def test_a_first_line_that_lacks_a_key_does_not_decide(text, whole, lacking, opt
     target = TOKEN_LABELS if "causal_lm" in options else LABEL
     with pytest.raises(OrtgradError, match=f'no key "{lacking}" in line 1'):
         text(lines(first, whole), [IDS, target], **options)
+
+
+def test_a_prompts_last_space_goes_with_the_completions_first_word(text, tmp_path):
+    words = {"▁": 0, "▁good": 1, "▁film": 2}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "▁"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
+    tokenizer.save(path := str(tmp_path / "spaces.json"))
+    line = lines({"prompt": "good ", "completion": "film"})
+    assert text(line, [IDS, TOKEN_LABELS], causal_lm=True, tokenizer=path) == {
+        "input_ids": [[1, 2]],
+        "target": [[-100, 2]],
+    }
