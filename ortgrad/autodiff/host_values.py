@@ -18,7 +18,7 @@ _MOST_HOST_CONSTANT = 100  # elements; the runtime's own limit
 
 # How many leading inputs these read on the device. The rest are settings, which stay on the host.
 _DEVICE_INPUTS = {
-    **dict.fromkeys(["Range", "ConstantOfShape", "Shape", "Size"], 0),
+    **dict.fromkeys(["Range", "ConstantOfShape", "Shape"], 0),
     **dict.fromkeys(["Reshape", "Expand", "Squeeze", "Unsqueeze", "Slice", "Split", "Tile"], 1),
     **dict.fromkeys(["Pad", "Resize", "TopK", "CumSum", "Trilu", "OneHot"], 1),
 }
@@ -45,7 +45,7 @@ class _Sender:
         tensors = [x for x in (*node.inputs, *node.outputs) if x is not None]
         if node.domain or node.bodies or node.op_type in RANDOM:
             return None
-        if node.op_type in ("Shape", "Size"):
+        if node.op_type == "Shape":
             self._on_host.update(node.outputs)
         if all(x is None or x.data is not None or x in self._folded for x in node.inputs):
             self._folded.update(node.outputs)

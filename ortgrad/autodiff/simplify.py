@@ -6,6 +6,7 @@ from gradient_builders.core import COMPOSITE, Node, Rewriter, Tensor, constant, 
 from gradient_builders.core.node import RANDOM, now, site
 from gradient_builders.core.rewrite import inlined
 from gradient_builders.windows import blocked
+from ortgrad.autodiff.cuda_forms import cuda_forms
 from ortgrad.autodiff.host_values import without_host_copies
 from ortgrad.autodiff.identities import IDENTITIES
 from ortgrad.graph.validate import making_sense_of
@@ -17,8 +18,8 @@ def simplifier(*, keep_named: bool = False) -> Callable[[Iterable[Tensor]], list
     simplify = Rewriter(visit=_Simplifier(keep_named).visit, exact=True)
     if site().target == "cpu":
         return simplify
-    send = without_host_copies(keep_named=keep_named)
-    return lambda tensors: send(simplify(tensors))
+    adapt, send = cuda_forms(keep_named=keep_named), without_host_copies(keep_named=keep_named)
+    return lambda tensors: send(adapt(simplify(tensors)))
 
 
 class _Simplifier:

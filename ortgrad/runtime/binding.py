@@ -5,16 +5,26 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from gradient_builders.errors import OrtgradError, quoted
+import onnxruntime as ort
+
+from gradient_builders.errors import quoted
 from ortgrad.runtime.buffer import Buffer, as_buffer
-from ortgrad.runtime.failures import FAILURES, failure
+from ortgrad.runtime.failures import FAILURES, failure, reason
 
 if TYPE_CHECKING:
     from ortgrad.runtime.session import Session
 
+RECORDINGS_SURVIVE_OTHER_RUNS = tuple(map(int, ort.__version__.split(".")[:2])) >= (1, 32)
+"""In older wheels, another run of the session reuses or frees memory that a CUDA graph reads:
+the pinned table of Concat's and Split's pointers, and the ones that broadcast Gemm's bias."""
+
 
 class Binding:
-    """A session's inputs and outputs, tied to buffers. `Session.bind` makes one."""
+    """A session's inputs and outputs, tied to buffers. `Session.bind` makes one.
+
+    Attributes:
+        obstacle: Why it runs without the CUDA graph that it was to record, once that is known.
+    """
 
     def __init__(
         self, session: Session, outputs: Mapping[str, Buffer | None], *, records: bool
@@ -28,6 +38,8 @@ class Binding:
         self._outputs = dict(outputs)
         self._copied_inputs: dict[str, Buffer] = {}
         self._replays = False
+        self._read_by_host: list[tuple[Buffer, bytes]] = []  # with what was recorded
+        self.obstacle: str | None = None
 
         # The runtime hands back an input that is also an output, and ignores the output's buffer.
         self._echoed = [name for name in outputs if name in session.required_inputs]
@@ -54,7 +66,7 @@ class Binding:
                 self._copied_inputs[name] = buffer
             self._inputs[name] = buffer
             if self._replays:  # a replay keeps the addresses that it recorded
-                self._options, self._replays = self._session.run_options(), False
+                self._forget_recording()
 
     def run(self) -> dict[str, Buffer]:
         """Fill the bound outputs, and return new buffers for those that were bound to None."""
@@ -64,8 +76,11 @@ class Binding:
             results = self._echo() if self._echoed else {}
             if self._session.on_cuda:
                 self._native.synchronize_inputs()  # another library may still be writing them
+                if any(b.numpy().tobytes() != recorded for b, recorded in self._read_by_host):
+                    self._forget_recording()
                 if self._records and not self._replays:
-                    self._record()
+                    self.obstacle = self._find_obstacle() or self._record()
+                    self._records = not self.obstacle
             if self._computes:
                 self._execute(self._native, self._options)
         except FAILURES as error:
@@ -94,21 +109,34 @@ class Binding:
             target.copy_from(source)
         return results
 
-    def _record(self) -> None:
-        """Capture a CUDA graph. That runs the model several times, so undo what it wrote."""
+    def _find_obstacle(self) -> str | None:
+        """What a capture would leave out without failing."""
         if self._fresh:
-            return  # new memory on every run cannot be replayed
-        on_host = [name for name, b in self._outputs.items() if b and b.device.kind == "cpu"]
-        if crossing := [*self._copied_inputs, *on_host]:
-            raise OrtgradError(
-                f"A CUDA graph cannot replay the copy of {quoted(crossing[0])} between devices. "
-                f"Give it in a buffer on {self._session.device}, or turn cuda_graph off."
-            )
+            return f"{quoted(next(iter(self._fresh)))} gets new memory on every run"
+        places = self._session.native.get_output_memory_infos()
+        crossing = list(self._copied_inputs)
+        for name, made in zip(self._session.outputs, places, strict=True):
+            buffer = None if name in self._echoed else self._outputs.get(name)
+            if buffer is not None and (made.name != "Cuda" or buffer.device.kind != "cuda"):
+                crossing.append(name)
+        return f"{quoted(crossing[0])} is copied between host and device" if crossing else None
+
+    def _record(self) -> str | None:
+        """Capture a CUDA graph, or say why not. That runs the model several times, so undo it."""
         options = self._session.run_options(replay=True)
         saved = [(b, b.numpy()) for b in self._outputs.values() if b is not None]
         try:
             self._execute(self._native, options)
+        except FAILURES as error:
+            self._execute(self._native, self._options)  # fails too, unless the capture is to blame
+            return f"the capture failed ({reason(error)})"
         finally:
             for buffer, contents in saved:
                 buffer.copy_from(contents)
+        on_host = (b for b in self._inputs.values() if b.device.kind == "cpu")
+        self._read_by_host = [(b, b.numpy().tobytes()) for b in on_host]
         self._options, self._replays = options, True
+        return None
+
+    def _forget_recording(self) -> None:
+        self._options, self._replays, self._read_by_host = self._session.run_options(), False, []

@@ -1,6 +1,5 @@
 """From graphs to sessions, and running them on the trainer's buffers."""
 
-import logging
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -8,24 +7,20 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-import numpy as np
-
 from gradient_builders.core import DataType, Target
+from gradient_builders.errors import OrtgradError
 from ortgrad.arguments import check_count
 from ortgrad.files import StrPath
 from ortgrad.graph.graph import Graph
-from ortgrad.runtime import CPU, Binding, Buffer, Device, Session, as_buffer, channel_block
+from ortgrad.runtime import Binding, Buffer, Device, Session, channel_block
 from ortgrad.runtime.device import CPU_PROVIDER
 from ortgrad.trainer.tuning import UNDOING_OPTIMIZERS, tuned
 from ortgrad.training.finish import Recomputation, finished
-
-logger = logging.getLogger("ortgrad")
 
 # On the CPU, the chunks of a weight, its gradient and its moments stay in the cache through all
 # passes of an update. On a GPU, chunks only bound the memory for intermediate results.
 _CHUNK = {"cpu": 1 << 16, "cuda": 1 << 24}
 _CHUNKS_PER_THREAD = 2  # fewer do not repay waking it
-_MOST_CUDA_GRAPHS = 16  # each is kept for good
 
 
 @dataclass
@@ -40,6 +35,8 @@ class Backend:
     def __post_init__(self) -> None:
         if self.threads is not None:
             check_count("threads", self.threads)
+        if self.cuda_graph and self.device.kind != "cuda":
+            raise OrtgradError('cuda_graph needs a CUDA device. Use device="cuda", or turn it off.')
         if isinstance(self.custom_ops, str | os.PathLike):
             self.custom_ops = [self.custom_ops]
 
@@ -97,51 +94,6 @@ class Backend:
 
 def available_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-_Feed = tuple[Binding, dict[str, Buffer]]
-"""A binding, and the buffers that a batch is copied into."""
-
-
-class Program:
-    """A session that is tied to buffers, and takes its other inputs from each batch."""
-
-    def __init__(
-        self, session: Session, buffers: Mapping[str, Buffer], outputs: Mapping[str, Buffer | None]
-    ) -> None:
-        self.session, self._outputs = session, outputs
-        self._tied = {name: buffers[name] for name in session.inputs if name in buffers}
-        self._fed = [name for name in session.inputs if name not in buffers]
-        self._plain: _Feed = session.bind(self._tied, outputs, replay=False), {}
-        self._replayed: dict[object, _Feed] = {}
-
-    def run(self, batch: Mapping[str, Any]) -> dict[str, Buffer]:
-        """Returns the outputs that have no buffer. Copying a batch costs less than binding it."""
-        values = [x if isinstance(x := batch[n], np.ndarray) else as_buffer(x) for n in self._fed]
-        binding, staged = self._replay_for(values) if self.session.cuda_graph else self._plain
-        for name, value in zip(self._fed, values, strict=True):
-            buffer = staged.get(name)
-            if buffer is None or buffer.shape != value.shape:
-                buffer = staged[name] = self._staging(name, value.shape)
-                binding.bind_inputs({name: buffer})
-            buffer.copy_from(value)
-        return binding.run()
-
-    def _replay_for(self, values: Sequence[Any]) -> _Feed:
-        """A CUDA graph holds addresses and sizes, so each shape of batch has its own."""
-        shapes = tuple(value.shape for value in values)
-        if shapes not in self._replayed and len(self._replayed) < _MOST_CUDA_GRAPHS:
-            self._replayed[shapes] = self.session.bind(self._tied, self._outputs), {}
-            if len(self._replayed) == _MOST_CUDA_GRAPHS:
-                logger.warning("Batches of any further shape will run without a CUDA graph.")
-        return self._replayed.get(shapes, self._plain)
-
-    def _staging(self, name: str, shape: Sequence[int]) -> Buffer:
-        session, dtype = self.session, self.session.inputs[name]
-        assert dtype is not None
-        return Buffer.empty(
-            shape, dtype, CPU if session.reads_in_place(name, CPU) else session.device
-        )
 
 
 class Sweep:

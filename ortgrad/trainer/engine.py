@@ -5,16 +5,16 @@ import time
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from gradient_builders.core import Array, dims
-from gradient_builders.errors import OrtgradError
 from ortgrad.runtime import Buffer, Profile
 from ortgrad.trainer.accumulator import Accumulator
-from ortgrad.trainer.backend import Backend, Program
+from ortgrad.trainer.backend import Backend
+from ortgrad.trainer.program import Program
 from ortgrad.trainer.ranks import Ranks
 from ortgrad.trainer.state import Staged, State
 from ortgrad.trainer.tuning import before_reshaping
@@ -45,11 +45,6 @@ class Engine:
         self.loss = self.weight = self.rate = 0.0
         self._update_seconds: list[float] | None = [] if profile else None
         self.overflowed = False
-        if backend.cuda_graph and step.sparse:
-            raise OrtgradError(
-                "A CUDA graph cannot replay a sparse update, whose size changes with each batch. "
-                "Use Adam, or turn cuda_graph off."
-            )
 
         self.updater = Updater(state, backend)
         state.add({name: task.shapes[name] for name in step.unreached})
@@ -152,26 +147,28 @@ class Engine:
         graph, names = (self._step.padded() if padded else self._step).gradient_graph()
         outputs: dict[str, Buffer | None] = dict.fromkeys(graph.outputs)
         outputs |= {names.loss: self.updater.loss, names.weight: self.updater.weight}
-        made = {name: before_reshaping(graph.outputs[name]) for name in names.dense.values()}
+        made = {
+            name: before_reshaping(graph.outputs[name], self.backend.target)
+            for name in names.dense.values()
+        }
         graph = replace(graph, outputs={**graph.outputs, **made})
         for name, view in self.updater.gradients.items():
             shape = dims.static(made[names.dense[name]].spec.shape)
             outputs[names.dense[name]] = view.view(shape) if shape else view
         outputs |= {names.statistics[name]: view for name, view in self._statistics.next.items()}
         self._row_outputs = names.rows
-        replays = self.backend.cuda_graph and not padded  # the host reads the number of rows
         # Waking a thread takes as long as a small model's products do.
         size = sum(math.prod(self._task.shapes[name]) for name in self._task.parameters)
         spins = self.backend.target == "cpu" and not self.backend.helpers(size)
-        session = self.backend.session(
-            graph,
-            self._step.recomputation(names),
-            self._task.half,
+        load = partial(
+            self.backend.session,
+            recomputation=self._step.recomputation(names),
+            half=self._task.half,
             profile=profile,
-            cuda_graph=replays,
             spin=spins,
         )
-        return Program(session, self.state.buffers, outputs)
+        replay = self.backend.cuda_graph and not padded  # at most one batch of an epoch is
+        return Program(graph, load, self.state.buffers, outputs, replay=replay)
 
     def _as_rows(self, name: str, gradient: Array) -> tuple[Buffer, Buffer]:
         used = np.any(gradient != 0, axis=tuple(range(1, gradient.ndim)))

@@ -129,12 +129,19 @@ def kernels(opset=21):
     choose_device("cuda")
     found = defaultdict(lambda: defaultdict(set))
     for kernel in _pybind_state.get_all_opkernel_def():
-        first, last = kernel.version_range
-        if kernel.provider == CUDA and (kernel.domain or first <= opset <= last):
+        if kernel.provider == CUDA and (kernel.domain or _serves(kernel, opset)):
             types = found[f"{kernel.domain}::{kernel.op_name}".removeprefix("::")]
             for parameter, names in kernel.type_constraints.items():
                 types[parameter].update(n[7:-1] for n in names if n.startswith("tensor("))
     return {operator: dict(types) for operator, types in sorted(found.items())}
+
+
+def _serves(kernel, opset):
+    """A range with an open end does not reach past the operator's next version."""
+    first, last = kernel.version_range
+    if last < 2**31 - 1 or not onnx.defs.has(kernel.op_name, opset):
+        return first <= opset <= last
+    return first == onnx.defs.get_schema(kernel.op_name, opset).since_version
 
 
 def main(command=None, *arguments):
