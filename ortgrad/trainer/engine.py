@@ -61,14 +61,22 @@ class Engine:
 
     def compute(self, batch: Mapping[str, Any]) -> None:
         """The forward and the backward pass, on a batch from `Feeder.filled`. No state changes."""
-        task, state, self._computed = self._task, self.state, False
+        task, self._computed = self._task, False
         if self._is_random:
-            draw = self._first_draw + state.steps * self._step.accumulate + state.pending
-            batch = {**batch, task.seed_name: np.array(state.seed), task.draw_name: np.array(draw)}
+            batch = {**batch, **self.draw()}
         results = (self._padded_program if task.rows_name in batch else self._program).run(batch)
         if self._row_outputs:
             self._rows = {n: (results[i], results[v]) for n, (i, v) in self._row_outputs.items()}
         self._computed = True
+
+    def draw(self) -> dict[str, Array]:
+        """The inputs that decide the next batch's dropout masks."""
+        task, state = self._task, self.state
+        draw = self._first_draw + state.steps * self._step.accumulate + state.pending
+        return {
+            task.seed_name: np.array(state.seed, np.int64),
+            task.draw_name: np.array(draw, np.int64),
+        }
 
     def apply(self) -> bool:
         """Update, or add up for a later update. False means not finite, and nothing has changed."""
