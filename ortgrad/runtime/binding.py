@@ -70,17 +70,18 @@ class Binding:
 
     def run(self) -> dict[str, Buffer]:
         """Fill the bound outputs, and return new buffers for those that were bound to None."""
+        if not self._session.on_cuda:
+            return self._run()
+        with self._session.device.idle():
+            return self._run()
+
+    def _run(self) -> dict[str, Buffer]:
         try:
             for name, buffer in self._copied_inputs.items():
                 self._native.bind_ortvalue_input(name, buffer.native)
             results = self._echo() if self._echoed else {}
-            if self._session.on_cuda:
-                self._native.synchronize_inputs()  # another library may still be writing them
-                if any(b.numpy().tobytes() != recorded for b, recorded in self._read_by_host):
-                    self._forget_recording()
-                if self._records and not self._replays:
-                    self.obstacle = self._find_obstacle() or self._record()
-                    self._records = not self.obstacle
+            if self._records:
+                self._keep_recorded()
             if self._computes:
                 self._execute(self._native, self._options)
         except FAILURES as error:
@@ -108,6 +109,13 @@ class Binding:
                 results[name] = target
             target.copy_from(source)
         return results
+
+    def _keep_recorded(self) -> None:
+        if any(b.numpy().tobytes() != recorded for b, recorded in self._read_by_host):
+            self._forget_recording()
+        if not self._replays:
+            self.obstacle = self._find_obstacle() or self._record()
+            self._records = not self.obstacle
 
     def _find_obstacle(self) -> str | None:
         """What a capture would leave out without failing."""

@@ -6,6 +6,7 @@
 enum { MAJOR = 8, MULTIPROCESSORS = 108, WARP = 32, SHARED_BYTES = 48 << 10 };
 
 _Thread_local int current_device;
+static _Thread_local bool has_context;
 
 // Appends a line to the file that CUDA_STAND_INS_TRACE names at this moment.
 cudaError_t record(const char *kind, const char *name, size_t bytes, int device,
@@ -44,6 +45,7 @@ cudaError_t cudaGetLastError(void) {
 // The devices.
 
 int cuInit(unsigned flags) { return 0; }
+int cuCtxGetCurrent(void **context) { GIVE(context, has_context ? &current_device : NULL); }
 int cuDeviceGetCount(int *count) { GIVE(count, DEVICES); }
 cudaError_t cudaGetDeviceCount(int *count) { GIVE(count, DEVICES); }
 cudaError_t cudaGetDevice(int *index) { GIVE(index, current_device); }
@@ -52,7 +54,7 @@ cudaError_t cudaDriverGetVersion(int *version) { GIVE(version, CUDART_VERSION); 
 
 cudaError_t cudaSetDevice(int index) {
   if (index < 0 || index >= DEVICES) return fail(cudaErrorInvalidDevice, __func__, "of no device");
-  current_device = index;
+  current_device = index, has_context = true;
   return record("set_device", __func__, 0, index, NULL);  // which makes a context there
 }
 
@@ -136,6 +138,12 @@ __typeof__(cudaLaunchKernel) cudaLaunchCooperativeKernel __attribute__((alias("c
 cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t *how, const void *function, void **args) {
   return cudaLaunchKernel(function, how->gridDim, how->blockDim, args, how->dynamicSmemBytes,
                           how->stream);
+}
+
+// CUB chooses its kernels by this.
+cudaError_t cudaFuncGetAttributes(struct cudaFuncAttributes *found, const void *function) {
+  *found = (struct cudaFuncAttributes){.maxThreadsPerBlock = MOST_THREADS};
+  GIVE(&found->ptxVersion, found->binaryVersion = 10 * MAJOR);
 }
 
 cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(

@@ -150,9 +150,11 @@ def test_a_cuda_graph_is_captured_once_for_each_binding_and_undoes_its_repeats(c
         binding.run()
     assert len(seen.capture) == 1
 
-    binding.bind_inputs({"s": np.zeros(3, np.float32)})
-    with pytest.raises(OrtgradError, match='cannot replay the copy of "s"'):
+    binding.bind_inputs({"s": np.full(3, 7, np.float32)})
+    with trace() as seen:
         binding.run()
+    assert binding.obstacle == '"s" is copied between host and device'
+    assert (seen.replay, state.numpy().tolist()) == ([], [7, 7, 7, 3])
 
 
 def test_layer_normalization_keeps_the_statistics_that_its_gradient_reads(cuda):

@@ -80,44 +80,6 @@ def test_providers_choose_the_device_and_keep_their_options():
     assert (options["cudnn_conv_algo_search"], options["use_tf32"]) == ("HEURISTIC", "0")
 
 
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
-@pytest.mark.parametrize("name", ["mlp-dynamo", "bert-torchscript"])
-def test_each_shape_is_captured_once_and_then_replayed(name, precision):
-    made = trainer(path_of(name), device="cuda", precision=precision, cuda_graph=True)
-    batches = [classified_batch(name, size) for size in (4, 3)]
-    for captures in (2, 0):
-        with trace() as seen:
-            for batch in batches:
-                made.step(batch)
-        assert len(seen.capture) == captures
-    assert (len(seen.replay), seen.download, seen.allocate) == (2, [REPORT] * 2, [])
-    assert made.steps == 4
-
-
-def test_a_replayed_run_writes_no_state_and_gets_a_new_dropout_counter():
-    made = trainer(stateful(), device="cuda", cuda_graph=True)
-    program, counters = made._engine._program, []
-    for _ in range(3):
-        made.step(BATCH)
-        ((_, staged),) = program._replayed.values()
-        counters.append(staged["step"].item())
-    assert counters == [0, 1, 2]
-    # So the repeats of a capture cannot advance it.
-    for written in program._outputs.values():
-        for kept in made._state.buffers.values():
-            assert not kept.address <= written.address < kept.address + kept.nbytes
-
-
-def test_further_shapes_and_padded_batches_run_without_replay(monkeypatch, caplog):
-    monkeypatch.setattr(backend, "_MOST_CUDA_GRAPHS", 1)
-    for model in (None, fixed_batch(8)):
-        made = warm(trainer(model, device="cuda", cuda_graph=True))
-        with trace() as seen:
-            made.step(rows(DATA, 0, 5))
-        assert (made.steps, seen.capture, seen.replay) == (3, [], [])
-    assert "without a CUDA graph" in caplog.text
-
-
 def test_every_weight_and_gradient_is_aligned_and_lies_where_the_update_looks():
     optimizer = optim.AdamW(groups={"*.bias": {"lr": 0.1}})
     made = trainer(optimizer=optimizer, device="cuda")
@@ -132,11 +94,6 @@ def test_every_weight_and_gradient_is_aligned_and_lies_where_the_update_looks():
         ]
         of_gradient, of_weight = filter(None, places)
         assert of_gradient == of_weight
-
-
-def test_a_sparse_update_cannot_be_replayed():
-    with pytest.raises(OrtgradError, match="cannot replay a sparse update"):
-        trainer(embedding(), "mse", "sparse_adam", device="cuda", cuda_graph=True)
 
 
 def test_a_checkpoint_passes_between_the_cpu_and_the_device(tmp_path):

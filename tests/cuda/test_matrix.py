@@ -1,0 +1,85 @@
+"""Every network and every loss, in each precision, with and without replay, from end to end."""
+
+import numpy as np
+import pytest
+
+from models.zoo import ARCHITECTURES
+from ortgrad.training.losses import BY_NAME
+from tests.cuda.exports import path_of
+from tests.cuda.observe import trace
+from tests.runtime.graphs import parse
+from tests.trainer.common import trainer
+
+PRECISIONS = ["fp32", "fp16", "bf16"]
+ROWS, LENGTH = 10, 6  # two whole batches and a short one
+LABELS = {
+    "unet": (16, 16),
+    **dict.fromkeys(["lstm_tagger", "gpt2", "llama", "t5", "whisper"], (LENGTH,)),
+}
+DECODERS = ("gpt2", "llama")
+
+SCORES = np.ones((ROWS, 5), np.float32)
+TARGETS = {
+    **dict.fromkeys(BY_NAME, SCORES),
+    **dict.fromkeys(["cross_entropy", "contrastive"], np.zeros(ROWS, np.int64)),
+    "causal_lm": np.zeros((ROWS, LENGTH), np.int64),
+    "function": SCORES,
+    "model": SCORES,
+}
+OWN_LOSSES = {
+    "function": lambda y, target: abs(y - target).max(1).mean(),
+    "model": parse("""(float[N,5] y, float[N,5] target) => (float loss) {
+        d = Sub(y, target) loss = ReduceSumSquare<keepdims=0>(d) }"""),
+}
+
+pytestmark = [
+    pytest.mark.parametrize("precision", PRECISIONS),
+    pytest.mark.parametrize("replay", [False, True], ids=["plain", "replayed"]),
+]
+
+
+def run_through(made, data, folder):
+    """Returns the trace of one more step."""
+    with made:
+        with trace() as seen:
+            made.fit(data, batch_size=4)
+        assert made.steps == 3
+        assert "loss" in made.evaluate(data)
+        inputs = {name: x for name, x in data.items() if name != "target"}
+        assert [len(y) for y in made.predict(inputs).values()] == [ROWS]
+
+        made.save_checkpoint(folder / "state")
+        made.load_checkpoint(folder / "state")
+        with trace() as resumed:
+            made.step({name: x[:4] for name, x in data.items()})
+        assert made.steps == 4
+    assert resumed.capture == resumed.allocate == []
+    assert bool(resumed.replay) == bool(seen.replay)
+    return resumed
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_network(name, precision, replay, tmp_path, caplog):
+    network = ARCHITECTURES[name]
+    exporter = network.exporters[(PRECISIONS.index(precision) + replay) % len(network.exporters)]
+    labels = np.zeros((ROWS, *LABELS.get(name, ())), np.int64)
+    loss = "causal_lm" if name in DECODERS else "cross_entropy"
+    options = {"device": "cuda", "precision": precision, "cuda_graph": replay}
+    made = trainer(path_of(f"{name}-{exporter}"), loss, **options)
+    step = run_through(made, {**network.inputs(ROWS, LENGTH), "target": labels}, tmp_path)
+    if name == "lstm_tagger":
+        assert ("the subgraph of Scan" in caplog.text) == replay
+    else:  # only a step without copies can be recorded
+        assert (len(step.replay), step.download) == (replay, [16])
+
+
+@pytest.mark.parametrize("loss", TARGETS)
+def test_loss(loss, precision, replay, tmp_path):
+    axes, sizes = ("N,T", (ROWS, LENGTH)) if loss == "causal_lm" else ("N", (ROWS,))
+    text = f"(float[{axes},3] x) => (float[{axes},5] y) {{ y = MatMul(x, w) }}"
+    model = parse(text, w=np.ones((3, 5), np.float32))
+    options = {"device": "cuda", "precision": precision, "cuda_graph": replay}
+    made = trainer(model, OWN_LOSSES.get(loss, loss), **options)
+    data = {"x": np.ones((*sizes, 3), np.float32), "target": TARGETS[loss]}
+    step = run_through(made, data, tmp_path)
+    assert (len(step.replay), step.download) == (replay, [16])
