@@ -12,7 +12,7 @@ from gradient_builders.errors import OrtgradError
 from ortgrad.arguments import check_count
 from ortgrad.files import StrPath
 from ortgrad.graph.graph import Graph
-from ortgrad.runtime import Binding, Buffer, Device, Session, channel_block
+from ortgrad.runtime import Binding, Buffer, Device, FrozenWeights, Session, channel_block
 from ortgrad.runtime.device import CPU_PROVIDER
 from ortgrad.trainer.tuning import UNDOING_OPTIMIZERS, tuned
 from ortgrad.training.finish import Recomputation, finished
@@ -31,6 +31,8 @@ class Backend:
     threads: int | None = None
     custom_ops: Sequence[StrPath] = field(default_factory=list)
     cuda_graph: bool = False
+    _frozen: FrozenWeights = field(default_factory=FrozenWeights, init=False)
+    _pools: dict[int, ThreadPoolExecutor] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
         if self.threads is not None:
@@ -67,7 +69,7 @@ class Backend:
         if self.target == "cpu":
             tune, options["disabled_optimizers"] = tuned, UNDOING_OPTIMIZERS
         model = finished(graph, self.target, recomputation, half=half, tune=tune)
-        return Session(model, self.device, file_order=True, **options)
+        return Session(model, self.device, file_order=True, frozen_weights=self._frozen, **options)
 
     def in_place(self, graph: Graph) -> Session:
         """For a part of the update, in which the runtime finds nothing to fuse or to share out."""
@@ -79,9 +81,12 @@ class Backend:
             return 1
         return self.threads or min(available_cores(), 8)  # then memory is the limit
 
-    @cached_property
+    @property
     def pool(self) -> ThreadPoolExecutor:
-        return ThreadPoolExecutor(self.workers, thread_name_prefix="ortgrad-update")
+        """This process's own: a forked child inherits a pool, but not its threads."""
+        if (process := os.getpid()) not in self._pools:
+            self._pools[process] = ThreadPoolExecutor(self.workers, "ortgrad-update")
+        return self._pools[process]
 
     def helpers(self, size: int, chunk: int | None = None) -> int:
         """How many of the pool's threads a sweep over so many elements wakes."""

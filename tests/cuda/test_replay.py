@@ -126,7 +126,9 @@ def test_what_cannot_be_recorded_runs_and_says_why_once(nodes, cause, caplog):
 
 def test_after_a_capture_has_failed_the_step_runs(caplog):
     """NonZero waits for its count."""
-    made = replaying(after_a_product("i = NonZero(x) f = Cast<to=1>(i) t = ReduceSum(f) y = Add(h, t)"), "mse")
+    made = replaying(
+        after_a_product("i = NonZero(x) f = Cast<to=1>(i) t = ReduceSum(f) y = Add(h, t)"), "mse"
+    )
     assert ways(made, [batch_of()]) == ["record"]
     assert "the capture failed" in caplog.text
     faults().value = 0

@@ -6,12 +6,11 @@ import numpy as np
 import onnxruntime as ort
 import pytest
 
-from ortgrad import OrtgradError, optim
+from ortgrad import optim
 from ortgrad.runtime import Buffer
-from ortgrad.trainer import backend
 from tests.cuda.exports import NETWORKS, classified_batch, path_of
 from tests.cuda.observe import CUDA, trace
-from tests.trainer.common import DATA, embedding, fixed_batch, rows, stateful, trainer
+from tests.trainer.common import DATA, rows, stateful, trainer
 
 REPORT = 16  # bytes: the loss, its weight, the gradients' norm and the learning rate
 BATCH = rows(DATA, 0, 8)
