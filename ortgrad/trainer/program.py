@@ -19,6 +19,8 @@ from ortgrad.runtime import CPU, Binding, Buffer, Session, as_buffer, binding
 logger = logging.getLogger("ortgrad")
 
 _MOST_CUDA_GRAPHS = 16  # each is kept for good
+# Their kernels read a count back from the device, and a capture lets that pass.
+_SIZED_BY_DATA = ("NonZero", "Compress", "Unique", "NonMaxSuppression")
 
 _Feed = tuple[Binding, dict[str, Buffer]]
 """A binding, and the buffers that a batch is copied into."""
@@ -109,9 +111,11 @@ def _warn(obstacle: str) -> None:
 
 
 def _obstacle(node: Node) -> str | None:
-    """A kernel takes its seed as an argument, so a replay would draw the same numbers again."""
     if node.bodies:
         return f"the host runs the subgraph of {node}"
+    if node.operator in _SIZED_BY_DATA:
+        return f"the size that {node} gives depends on the data"
+    # A kernel takes its seed as an argument, so a replay would draw the same numbers again.
     is_idle = node.op_type == "Dropout" and not random_nodes([node])
     return None if is_idle or is_repeatable(node) else f"{node} may differ from run to run"
 

@@ -17,7 +17,6 @@ struct CUgraph_st {
     void *to;
     const void *from;
     size_t bytes;
-    int device;      // that held the target
     void *original;  // what a source on the host held
   } *copies;
 };
@@ -67,10 +66,12 @@ cudaError_t launch(const char *kind, const char *name, cudaStream_t stream) {
 cudaError_t copy_on(cudaStream_t stream, void *to, const void *from, size_t bytes, bool from_host) {
   LOCKED;
   if (!is_captured(stream)) return memmove(to, from, bytes), cudaSuccess;
+  if (owner(to, bytes) == HOST)  // the driver allows it, and the host goes on with an old value
+    return break_capture(cudaErrorStreamCaptureUnsupported, "A download", "during a capture");
   cudaGraph_t graph = capture.graph;
   void *original = from_host ? memcpy(malloc(bytes), from, bytes) : NULL;
   graph->copies = realloc(graph->copies, (graph->count + 1) * sizeof *graph->copies);
-  GIVE(&graph->copies[graph->count++], ((struct copy){to, from, bytes, owner(to, bytes), original}));
+  GIVE(&graph->copies[graph->count++], ((struct copy){to, from, bytes, original}));
 }
 
 // Streams.
@@ -163,7 +164,7 @@ cudaError_t cudaGraphInstantiate(cudaGraphExec_t *ready, cudaGraph_t graph,
 cudaError_t cudaGraphLaunch(cudaGraphExec_t ready, cudaStream_t stream) {
   cudaGraph_t graph = (cudaGraph_t)ready;
   for (struct copy *c = graph->copies; c < graph->copies + graph->count; c++) {
-    if (owner(c->to, c->bytes) != c->device || (!c->original && owner(c->from, c->bytes) == HOST))
+    if (owner(c->to, c->bytes) == HOST || (!c->original && owner(c->from, c->bytes) == HOST))
       return fail(cudaErrorIllegalAddress, __func__, "copies memory that has been freed");
     if (c->original && memcmp(c->original, c->from, c->bytes))
       return fail(cudaErrorIllegalAddress, __func__, "uploads host memory that has been reused");

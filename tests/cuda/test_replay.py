@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from ortgrad import OrtgradError
+from ortgrad.autodiff import cuda_forms
 from ortgrad.runtime import Buffer, Session
 from ortgrad.runtime.binding import RECORDINGS_SURVIVE_OTHER_RUNS
 from ortgrad.trainer import program
@@ -109,6 +110,7 @@ def test_a_binding_does_not_record_an_output_that_the_host_makes(cuda):
     ("nodes", "cause"),
     [
         ("r = RandomNormalLike(h) y = Add(h, r)", "may differ"),
+        ("i = NonZero(x) n = Size(i) t = Cast<to=1>(n) y = Add(h, t)", "on the data"),
         ("y = Tan(h)", "run on the host"),
         (
             """t = ReduceSum<keepdims=0>(x) c = Cast<to=9>(t)
@@ -117,18 +119,18 @@ def test_a_binding_does_not_record_an_output_that_the_host_makes(cuda):
             "subgraph of If",
         ),
     ],
-    ids=["random", "host", "branch"],
+    ids=["random", "count", "host", "branch"],
 )
 def test_what_cannot_be_recorded_runs_and_says_why_once(nodes, cause, caplog):
     assert ways(replaying(after_a_product(nodes), "mse"), [batch_of()] * 2) == ["run", "run"]
     assert caplog.text.count("without a CUDA graph") == caplog.text.count(cause) == 1
 
 
-def test_after_a_capture_has_failed_the_step_runs(caplog):
-    """NonZero waits for its count."""
-    made = replaying(
-        after_a_product("i = NonZero(x) f = Cast<to=1>(i) t = ReduceSum(f) y = Add(h, t)"), "mse"
-    )
+def test_after_a_capture_has_failed_the_step_runs(monkeypatch, caplog):
+    monkeypatch.delitem(cuda_forms._FORMS, "Size")  # which MaxPool's gradient has
+    pooled = """a = Constant<value_ints=[1]>() u = Unsqueeze(h, a)
+        p = MaxPool<kernel_shape=[3], pads=[1, 1]>(u) y = Flatten(p)"""
+    made = replaying(after_a_product(pooled), "mse")
     assert ways(made, [batch_of()]) == ["record"]
     assert "the capture failed" in caplog.text
     faults().value = 0
