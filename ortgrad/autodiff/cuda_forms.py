@@ -14,20 +14,20 @@ _MOST_ELEMENTS = 2**31  # of any tensor that cuDNN is given
 _FLOATS = (DataType.FLOAT16, DataType.FLOAT, DataType.DOUBLE)
 
 
-def cuda_forms(*, keep_named: bool = False, since: int = -1) -> Rewriter:
+def cuda_forms(*, keep_named: bool = False) -> Rewriter:
     """With `keep_named`, the model's own nodes keep their derivatives too."""
 
     def visit(node: Node, _original: Node) -> list[Tensor] | None:
-        is_reduction = node.operator.startswith("Reduce")
+        form = _FORMS.get(node.operator)
+        if form is _extremum and keep_named and not node.internal:
+            form = None  # a maximum shares its gradient among ties, and a gather does not
         with emitting(name=node.name, internal=True):
-            y = _FORMS[node.operator](node) if node.operator in _FORMS else None
-            if keep_named and is_reduction and not node.internal:
-                y = None  # a maximum shares its gradient among ties, and a gather does not
-            if y is None and is_reduction:
+            y = form(node) if form else None
+            if y is None and node.operator.startswith("Reduce"):
                 y = _with_kept_axes(node)
         return None if y is None else [y]
 
-    return Rewriter(visit=visit, exact=True, since=since)
+    return Rewriter(visit=visit, exact=True)
 
 
 def _size(node: Node) -> Tensor:

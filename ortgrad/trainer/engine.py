@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from gradient_builders.core import Array, dims
+from gradient_builders.core import Array, dims, emitting
+from ortgrad.autodiff.simplify import simplifier
 from ortgrad.runtime import Buffer, Profile
 from ortgrad.trainer.accumulator import Accumulator
 from ortgrad.trainer.backend import Backend
@@ -155,10 +156,10 @@ class Engine:
         graph, names = (self._step.padded() if padded else self._step).gradient_graph()
         outputs: dict[str, Buffer | None] = dict.fromkeys(graph.outputs)
         outputs |= {names.loss: self.updater.loss, names.weight: self.updater.weight}
-        made = {
-            name: before_reshaping(graph.outputs[name], self.backend.target)
-            for name in names.dense.values()
-        }
+        if self.backend.target == "cuda":  # where a bias's gradient then ends in a Squeeze
+            with emitting(target="cuda"):
+                graph = graph.rewritten(simplifier())
+        made = {name: before_reshaping(graph.outputs[name]) for name in names.dense.values()}
         graph = replace(graph, outputs={**graph.outputs, **made})
         for name, view in self.updater.gradients.items():
             shape = dims.static(made[names.dense[name]].spec.shape)

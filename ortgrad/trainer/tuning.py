@@ -5,9 +5,8 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from gradient_builders.core import DataType, Node, Target, Tensor, dims, emitting, op, weight
+from gradient_builders.core import DataType, Node, Tensor, dims, emitting, op, weight
 from gradient_builders.core.node import producer, site, source
-from ortgrad.autodiff.cuda_forms import cuda_forms
 
 UNDOING_OPTIMIZERS = ("GemmTransposeFusion",)
 """The runtime's, which a session of such a graph must leave out."""
@@ -25,10 +24,8 @@ def tuned(node: Node, _original: Node) -> list[Tensor] | None:
     return None
 
 
-def before_reshaping(y: Tensor, target: Target) -> Tensor:
+def before_reshaping(y: Tensor) -> Tensor:
     """The same numbers in the shape in which they are made. To reshape an output is to copy it."""
-    if target == "cuda" and (last := source(y).node):  # its form there may end in a Squeeze
-        (y,) = cuda_forms(since=last.serial - 1)([source(y)])
     node = producer(source(y), "Reshape", "Squeeze", "Unsqueeze")
     return node.input() if node and dims.static(node.input().spec.shape) else y
 

@@ -48,9 +48,11 @@ int cudnnSetTensorNdDescriptor(Handle *tensor, int type, int rank, const int *si
   GIVE(&tensor->rank, rank);
 }
 
-int cudnnGetTensorNdDescriptor(Handle *tensor, int most, int *type, int *rank, int *sizes) {
-  for (int i = 0; i < most; i++) sizes[i] = i < tensor->rank ? tensor->sizes[i] : 1;
-  GIVE(rank, tensor->rank);
+int cudnnGetTensorNdDescriptor(Handle *tensor, int most, int *type, int *rank, int *sizes,
+                               int *strides) {
+  for (int i = most - 1, stride = 1; i >= 0; stride *= sizes[i--])
+    sizes[i] = i < tensor->rank ? tensor->sizes[i] : 1, strides[i] = stride;
+  GIVE(rank, tensor->rank ?: most);
 }
 
 // PyTorch avoids cuDNN above this size too.

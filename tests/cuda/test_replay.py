@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from ortgrad import OrtgradError
-from ortgrad.autodiff import cuda_forms
 from ortgrad.runtime import Buffer, Session
 from ortgrad.runtime.binding import RECORDINGS_SURVIVE_OTHER_RUNS
 from ortgrad.trainer import program
@@ -13,6 +12,7 @@ from tests.runtime.graphs import parse
 from tests.trainer.common import DATA, embedding, fixed_batch, rows, stateful, token_batch, trainer
 
 W = np.ones((4, 4), np.float32)
+COUNTING = "i = NonZero(x) n = Size(i) t = Cast<to=1>(n) y = Add(h, t)"
 TRIANGLE = "(float[N,4] x, int64 k) => (float[N,4] y) { h = Trilu(x, k) y = MatMul(h, w) }"
 
 
@@ -110,7 +110,7 @@ def test_a_binding_does_not_record_an_output_that_the_host_makes(cuda):
     ("nodes", "cause"),
     [
         ("r = RandomNormalLike(h) y = Add(h, r)", "may differ"),
-        ("i = NonZero(x) n = Size(i) t = Cast<to=1>(n) y = Add(h, t)", "on the data"),
+        (COUNTING, "on the data"),
         ("y = Tan(h)", "run on the host"),
         (
             """t = ReduceSum<keepdims=0>(x) c = Cast<to=9>(t)
@@ -127,10 +127,8 @@ def test_what_cannot_be_recorded_runs_and_says_why_once(nodes, cause, caplog):
 
 
 def test_after_a_capture_has_failed_the_step_runs(monkeypatch, caplog):
-    monkeypatch.delitem(cuda_forms._FORMS, "Size")  # which MaxPool's gradient has
-    pooled = """a = Constant<value_ints=[1]>() u = Unsqueeze(h, a)
-        p = MaxPool<kernel_shape=[3], pads=[1, 1]>(u) y = Flatten(p)"""
-    made = replaying(after_a_product(pooled), "mse")
+    monkeypatch.setattr(program, "_SIZED_BY_DATA", ())  # the stand-ins refuse its download
+    made = replaying(after_a_product(COUNTING), "mse")
     assert ways(made, [batch_of()]) == ["record"]
     assert "the capture failed" in caplog.text
     faults().value = 0
