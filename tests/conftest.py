@@ -12,6 +12,7 @@ _SET_BY_SCRIPT = {
     "browser": "ORTGRAD_BROWSER",
 }
 collect_ignore = [folder for folder, name in _SET_BY_SCRIPT.items() if name not in os.environ]
+collect_ignore.append("gpu")  # scripts/gpu_check names its files
 
 
 def pytest_addoption(parser):

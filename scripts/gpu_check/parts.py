@@ -1,0 +1,46 @@
+"""What the check runs, most telling first."""
+
+from dataclasses import dataclass
+
+from scripts.benchmark.workloads import GPU_SIZED
+
+
+@dataclass(frozen=True)
+class Part:
+    title: str
+    seconds: int  # its share of the whole; what it leaves goes to the next
+    tests: tuple[str, ...] = ()  # of these, those that take the `device` fixture
+
+
+PARTS = {
+    "steps": Part(
+        "Steps of small models, with each loss, optimizer and precision",
+        70,
+        ("tests/gpu/test_steps.py",),
+    ),
+    "networks": Part(
+        "Each network's gradients and replayed steps, against the CPU's",
+        70,
+        ("tests/regression/test_device.py", "tests/gpu/test_networks.py"),
+    ),
+    "jobs": Part("`ortgrad train`, from file to file", 80, ("tests/gpu/test_jobs.py",)),
+    "operators": Part(
+        "Every operator, against finite differences on the CPU",
+        80,
+        ("tests/gradient_builders/test_samples.py",),
+    ),
+    "speed": Part("Speed beside PyTorch", 220),
+    "edges": Part(
+        "Buffers, kinks, and operators in float16 and float64",
+        20,
+        (
+            "tests/runtime",
+            "tests/function",
+            "tests/gradient_builders/test_dropout.py",
+            "tests/gradient_builders/test_kinks.py",
+            "tests/gradient_builders/test_precisions.py",
+        ),
+    ),
+}
+WORKLOADS = [*GPU_SIZED, "minilm"]  # on that one, launching kernels should take most of the time
+ENGINES = ["ortgrad", "ortgrad-fp16", "ortgrad-bf16", "replay-fp16", "eager", "eager-bf16"]

@@ -1,0 +1,79 @@
+"""The check's folder, and the report that sums it up."""
+
+import json
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from scripts.gpu_check.parts import PARTS
+
+_FAILURES_SHOWN = 15
+_WORST_FIRST = ("crashed", "error", "wrong")
+
+
+class Report:
+    """`report.md`, made of what the parts have written so far."""
+
+    def __init__(self, folder: Path, head: str, parts: list[str]) -> None:
+        self.records, self.log = folder / "tests.jsonl", folder / "log.txt"
+        self.outcomes = dict.fromkeys(parts, "not started")
+        self._folder, self._head = folder, head
+        folder.mkdir(parents=True, exist_ok=True)
+        for name in ("results.md", "results.json", "chart.png"):  # an earlier run's benchmark
+            (folder / name).unlink(missing_ok=True)
+        for path in (self.records, self.log):
+            path.write_text("")
+
+    def write(self) -> None:
+        sections = [self._head, *map(self.section, self.outcomes)]
+        (self._folder / "report.md").write_text("\n\n".join(sections) + "\n")
+
+    def section(self, part: str) -> str:
+        body = self._tests(part) if PARTS[part].tests else self._benchmark()
+        heading = f"## {part}: {self.outcomes[part]}\n\n{PARTS[part].title}."
+        return "\n\n".join(filter(None, [heading, *body]))
+
+    def _tests(self, part: str) -> list[str]:
+        planned, results = 0, {}
+        *lines, _unfinished = self.records.read_text().split("\n")
+        for record in map(json.loads, lines):
+            if record["part"] != part:
+                continue
+            planned = record.get("planned", planned)
+            # A worker that ends itself after a failure is also reported as a crash.
+            if "test" in record and "message" not in results.get(record["test"], {}):
+                results[record["test"]] = record
+        counts = Counter(result["outcome"] for result in results.values())
+        counts += Counter({"not run": planned - len(results)})
+        notes = [f"- `{_name(r)}`: {r['note']}" for r in results.values() if "note" in r]
+        summary = ", ".join(f"{count} {outcome}" for outcome, count in counts.items())
+        return [summary, "\n".join(sorted(notes)), self._failures(list(results.values()))]
+
+    def _failures(self, results: list[dict[str, Any]]) -> str:
+        failed = [r for outcome in _WORST_FIRST for r in results if r["outcome"] == outcome]
+        lines = [f"{r['outcome']}: {_name(r)}: {r['message']}" for r in failed[:_FAILURES_SHOWN]]
+        if len(failed) > len(lines):
+            lines.append(f"and {len(failed) - len(lines)} more in {self.records.name}")
+        return _verbatim(lines)
+
+    def _benchmark(self) -> list[str]:
+        try:
+            run = json.loads((self._folder / "results.json").read_text())
+            tables = (self._folder / "results.md").read_text().strip()
+        except (FileNotFoundError, json.JSONDecodeError):  # not written yet, or only half
+            return []
+        errors = [
+            f"{workload}: {engine} failed: {result['error']}"
+            for workload, results in run["results"].items()
+            for engine, result in results.items()
+            if "error" in result
+        ]
+        return [tables, _verbatim(list(dict.fromkeys(run["faults"] + errors)))]
+
+
+def _name(result: dict[str, Any]) -> str:
+    return result["test"].split("::")[-1]
+
+
+def _verbatim(lines: list[str]) -> str:
+    return "\n".join(f"    {line}" for line in lines)
