@@ -100,21 +100,22 @@ class OnnxModule(torch.nn.Module):
         graph = self._engine.plain.graph
         feeds = conformed({name: _shareable(x) for name, x in tensors.items()}, graph.inputs)
         if wrt and torch.is_grad_enabled():
-            moving = [duals[name] for name in tangents]
+            moving = {name: duals[name] for name in tangents}
             outputs = _Bridge.apply(
                 self._engine.passes(wrt), feeds, moving, list(tensors), *tensors.values()
             )  # type: ignore[no-untyped-call]
         else:
             outputs = tuple(map(_tensor, self._engine.plain(feeds).values()))
         if tangents:
-            seeds = {n: converted(n, _shareable(t), feeds[n].dtype) for n, t in tangents.items()}
-            found = self._engine.jvp(tuple(tangents))(feeds, seeds)
-            sources = (*tensors.values(), *tangents.values())
-            results = {n: _Tangent.apply(t, *sources) for n, t in found.items()}  # type: ignore[no-untyped-call]
-            outputs = tuple(
-                _packed(dict(zip(graph.outputs, outputs, strict=True)), results).values()
-            )
+            named = dict(zip(graph.outputs, outputs, strict=True))
+            outputs = tuple(_packed(named, self._jvp(tensors, feeds, tangents)).values())
         return outputs[0] if len(outputs) == 1 else outputs
+
+    def _jvp(self, tensors: Tensors, feeds: dict[str, Buffer], tangents: Tensors) -> Tensors:
+        given = {n: converted(n, _shareable(t), feeds[n].dtype) for n, t in tangents.items()}
+        found = self._engine.jvp(tuple(tangents))(feeds, given)
+        sources = (*tensors.values(), *tangents.values())
+        return {n: _Tangent.apply(t, *sources) for n, t in found.items()}  # type: ignore[no-untyped-call]
 
     def onnx_weights(self) -> dict[str, torch.Tensor]:
         """The parameters, by their names in the file."""
@@ -161,7 +162,7 @@ class _Bridge(torch.autograd.Function):
         ctx: Any,
         passes: Passes,
         feeds: dict[str, Buffer],
-        duals: list[torch.Tensor],
+        duals: Tensors,
         names: list[str],
         *tensors: torch.Tensor,
     ) -> tuple[torch.Tensor, ...]:
@@ -185,7 +186,7 @@ class _Bridge(torch.autograd.Function):
                 "create_graph=True does not work through an OnnxModule. Wrap the model's "
                 "gradient_graph in one, or use ortgrad.grad in a Trainer's loss."
             )
-        if any(forward_ad.unpack_dual(x).tangent is not None for x in ctx.duals):
+        if _unpacked(ctx.duals)[1]:  # they lose their tangents when their level ends
             raise OrtgradError(
                 "An OnnxModule cannot give the tangents of its gradients. Call backward after "
                 "leaving dual_level, or use ortgrad.hvp."
@@ -223,13 +224,13 @@ class _Tangent(torch.autograd.Function):
 
 def _unpacked(duals: Tensors) -> tuple[Tensors, Tensors]:
     """The primals, and the tangents of those that have one in forward-mode autograd."""
-    parts = {name: forward_ad.unpack_dual(x) for name, x in duals.items()}
+    parts = {name: forward_ad.unpack_dual(x) for name, x in duals.items()}  # type: ignore[no-untyped-call]
     tangents = {name: x.tangent for name, x in parts.items() if x.tangent is not None}
     return {name: x.primal for name, x in parts.items()}, tangents
 
 
 def _packed(primals: Tensors, tangents: Tensors) -> Tensors:
-    return primals | {name: forward_ad.make_dual(primals[name], t) for name, t in tangents.items()}
+    return primals | {name: forward_ad.make_dual(primals[name], t) for name, t in tangents.items()}  # type: ignore[no-untyped-call]
 
 
 def _register(root: torch.nn.Module, name: str, parameter: torch.nn.Parameter) -> str:

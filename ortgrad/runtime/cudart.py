@@ -138,12 +138,16 @@ def _allocate(device: int, size: int) -> int:
 
 
 def _reuse(device: int, size: int) -> int | None:
-    # Finalizers change the cache at any moment. Whoever pops an entry owns its block.
     for address, block in _cached.copy().items():
-        if block == (device, size) and _cached.pop(address, None):
+        if block == (device, size) and _claim(address):
             with idle(device):  # a library that had it through DLPack may still be reading it
                 return address
     return None
+
+
+def _claim(address: int) -> bool:
+    """Finalizers change the cache at any moment. Whoever pops an entry owns its block."""
+    return _cached.pop(address, None) is not None
 
 
 def _retire(address: int, device: int, size: int) -> None:
@@ -158,7 +162,7 @@ def _trim(blocks: int, nbytes: int) -> None:
     """Keep the newest blocks that fit within both limits."""
     for address, (device, size) in reversed(_cached.copy().items()):
         blocks, nbytes = blocks - 1, nbytes - size
-        if min(blocks, nbytes) < 0 and _cached.pop(address, None):
+        if min(blocks, nbytes) < 0 and _claim(address):
             _free(address, device)
 
 

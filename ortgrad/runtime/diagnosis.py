@@ -19,6 +19,7 @@ from ortgrad.runtime.failures import FAILURES, reason
 
 CUDA_PROVIDER = "CUDAExecutionProvider"
 _WHEEL = re.compile(r"onnxruntime(-(gpu|training|training-cpu|directml|openvino|qnn|rocm))?")
+_START_FAILURES: tuple[type[Exception], ...] = (OrtgradError, *FAILURES)
 _OLDEST_FOR_CUDA = (1, 26)  # also the newest wheel for CUDA 12
 _FOR_CUDA_12 = "pip install 'onnxruntime-gpu[cuda,cudnn]==1.26.*'"
 
@@ -133,7 +134,7 @@ def _provider_problem() -> Problem | None:
         # Unlike a session, this raises instead of settling for the CPU. Being empty, it makes no
         # context on a GPU that may not be ours.
         ort.OrtValue.ortvalue_from_shape_and_type([0], np.uint8, "cuda", 0)
-    except (OrtgradError, *FAILURES) as error:
+    except _START_FAILURES as error:
         return Problem(
             f"The CUDA provider did not start ({reason(error)}).",
             "Check that the driver, CUDA and cuDNN have the versions that this wheel needs.",
