@@ -84,7 +84,7 @@ class Run:
         str | None, option("--validation", "FILE|X", "More data, or the fraction to hold out.")
     ] = None
     monitor: Annotated[
-        str, option("--monitor", "NAME", "What the best epoch is best at: loss or accuracy.")
+        str, option("--monitor", "NAME", "What picks the best epoch: loss, accuracy, mae...")
     ] = "loss"
     patience: Annotated[
         int | None, option("--patience", "N", "Stop after N epochs without a better one.")

@@ -1,48 +1,99 @@
 """All of a trainer's state in one file. docs/file-formats.md describes it."""
 
-import hashlib
 import json
+import logging
 import zlib
-from collections.abc import Container, Iterable, Mapping
-from dataclasses import asdict
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import asdict, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from gradient_builders.core import Array, DataType
+from gradient_builders.core import Array
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.data import DataOptions
-from ortgrad.files import StrPath
-from ortgrad.graph.graph import Graph
+from ortgrad.files import StrPath, keep_beside, real_path, writing
+from ortgrad.graph.fingerprint import Fingerprint
+from ortgrad.graph.fingerprint import fingerprint as fingerprint
 from ortgrad.graph.names import listing
-from ortgrad.graph.surgery import all_nodes
+from ortgrad.guard import refuse_input
 from ortgrad.tensor_files import as_json, open_tensors, write_tensors
 from ortgrad.trainer.progress import Progress, Report
 from ortgrad.trainer.state import State
 from ortgrad.training.precision import LossScale
 
+logger = logging.getLogger("ortgrad")
+
 VERSION = 1
 _FORMAT = "ortgrad.checkpoint"
 
 
-def save(path: StrPath, state: State, data_options: DataOptions) -> None:
-    tensors = state.read(state.buffers, copy=False)
-    tensors |= {_best_name(state, name): array for name, array in state.best.items()}
-    record = {
-        "model": fingerprint(state.step.task.model, state.step.task.state),
-        "optimizer": _optimizer(state),
-        "parameters": state.step.task.parameters,
-        "steps": state.steps,
-        "pending": state.pending,
-        "random_seed": state.seed,
-        "learning_rate": state.learning_rate,
-        "progress": asdict(state.progress),
-        "data": asdict(data_options),
-    }
-    text = as_json(record)
-    checksum = _checksum(text, ((name, tensors[name]) for name in sorted(tensors)))
-    metadata = {"format": _FORMAT, "version": str(VERSION), "trainer": text, "checksum": checksum}
-    write_tensors(path, tensors, metadata, "checkpoint")
+class Writer:
+    """Saves one trainer's checkpoints, without doing again what an earlier save has done."""
+
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._history: list[Report] = []
+        self._reports: list[str] = []  # those of that history, as JSON
+        self._latest: tuple[object, int] = None, 0  # the stamp of the last file, and its steps
+
+    def save(self, path: StrPath, data_options: DataOptions) -> None:
+        state = self._state
+        tensors = state.read(state.buffers, copy=False)
+        tensors |= {_best_name(state, name): array for name, array in state.best.items()}
+        text = self._record(data_options)
+        checksum = _checksum(text, ((name, tensors[name]) for name in sorted(tensors)))
+        metadata = {
+            "format": _FORMAT,
+            "version": str(VERSION),
+            "trainer": text,
+            "checksum": checksum,
+        }
+        self._keep_longer_run(path)
+        write_tensors(path, tensors, metadata, "checkpoint")
+        self._latest = _stamp(path), state.steps
+
+    @cached_property
+    def _fingerprint(self) -> Fingerprint:
+        return fingerprint(self._state.step.task.model, self._state.step.task.state)
+
+    def _record(self, data_options: DataOptions) -> str:
+        state, history = self._state, self._state.progress.history
+        if history is not self._history:
+            self._history, self._reports = history, []
+        self._reports += [as_json(asdict(report)) for report in history[len(self._reports) :]]
+        record = {
+            **asdict(self._fingerprint),
+            "optimizer": _optimizer(state),
+            "parameters": state.step.task.parameters,
+            "steps": state.steps,
+            "pending": state.pending,
+            "random_seed": state.seed,
+            "learning_rate": state.learning_rate,
+            "data": asdict(data_options),
+            "progress": asdict(replace(state.progress, history=[])),
+        }
+        before, key, after = as_json(record).rpartition('"history": [')
+        return before + key + ", ".join(self._reports) + after
+
+    def _keep_longer_run(self, path: StrPath) -> None:
+        """Forgetting to resume must not cost the run that was to be resumed."""
+        if (stamp := _stamp(path)) is None:
+            return
+        steps = self._latest[1] if stamp == self._latest[0] else _steps_in(path)
+        if steps > self._state.steps:
+            refuse_input(path, "checkpoint")
+            with writing(path):
+                kept = keep_beside(path, f"step-{steps}")
+            logger.warning(
+                "%s held a longer run, of %d steps, which is kept as %s. To go on with that run, "
+                "give it as the checkpoint, with resume (--resume).",
+                quoted(path),
+                steps,
+                quoted(kept),
+            )
 
 
 def load(path: StrPath, state: State) -> DataOptions:
@@ -55,18 +106,25 @@ def load(path: StrPath, state: State) -> DataOptions:
         if problem := _misfit(record, shapes, state):
             raise OrtgradError(f"The checkpoint {quoted(path)} {problem}")
         history = [Report(**report) for report in record["progress"]["history"]]
+        record["progress"].pop("best_score", None)  # of version 0.1; the history tells it
         progress = Progress(**record["progress"] | {"history": history})
         data_options = DataOptions(**record["data"])
 
         state.learning_rate = record["learning_rate"]
+        defaults = state.loss_scale_defaults
         for name, buffer in buffers.items():
-            buffer.copy_from(
-                file.get_tensor(name) if name in names else state.loss_scale_defaults[name]
-            )
+            if name in names or name in defaults:
+                buffer.copy_from(file.get_tensor(name) if name in names else defaults[name])
         state.best = {name: file.get_tensor(key) for name, key in best.items()}
+        if state.best:
+            state.best |= state.read(n for n in state.step.task.state if n not in best)
     state.steps, state.pending = record["steps"], record["pending"]
     state.seed, state.progress = record["random_seed"], progress
     return data_options
+
+
+def stored_fingerprint(record: Any) -> Fingerprint:
+    return Fingerprint(record["model"], record.get("attributes"))
 
 
 def is_checkpoint(file: Any) -> bool:
@@ -102,7 +160,9 @@ def _misfit(record: Any, shapes: Mapping[str, tuple[int, ...]], state: State) ->
     for name in task.state:
         if shapes.get(name, ours[name]) != ours[name]:
             return another.format(f"{quoted(name)} is {list(shapes[name])}, not {list(ours[name])}")
-    if differing := sorted({*record["parameters"]} ^ {*task.parameters}):
+    # Version 0.1 froze new adapters that `train` did not name. They are still as they were drawn.
+    untouched = set() if "attributes" in record else {*task.implied} - {*record["parameters"]}
+    if differing := sorted({*record["parameters"]} ^ {*task.parameters} - untouched):
         return (
             f"trains other parameters, or another model: it and this trainer disagree on "
             f"{listing(differing)}. Give the train and freeze that it was made with."
@@ -113,14 +173,32 @@ def _misfit(record: Any, shapes: Mapping[str, tuple[int, ...]], state: State) ->
             f"{quoted(_optimizer(state))}. Give that one, or export its weights and start anew."
         )
     optional = {task.unique(LossScale.NAME), task.unique(LossScale.COUNT_NAME)}  # any precision
+    optional |= {name for name in ours if {name, name.rpartition(".")[0]} & untouched}
     if differing := sorted((shapes.keys() ^ ours.keys()) - optional):
         return (
             f"has another state: it and this trainer disagree on {listing(differing)}. Give the "
             "optimizer settings, batch_norm and accumulate that it was made with."
         )
-    if record["model"] != fingerprint(task.model, task.state):
-        return another.format("its nodes or its frozen weights differ")
+    own = fingerprint(task.model, task.state.keys() - untouched)
+    difference = own.difference(stored_fingerprint(record))
+    return difference and another.format(difference)
+
+
+def _stamp(path: StrPath) -> object:
+    """It changes whenever the file does. None, if there is no plain file."""
+    file = real_path(path)
+    with suppress(OSError):
+        if file.is_file():
+            status = file.stat()
+            return file, status.st_ino, status.st_size, status.st_mtime_ns
     return None
+
+
+def _steps_in(path: StrPath) -> int:
+    """Of the checkpoint there, in whichever version. Any other file has none."""
+    with suppress(OrtgradError, KeyError), open_tensors(path, "checkpoint") as file:
+        return int(json.loads(file.metadata()["trainer"])["steps"])
+    return 0
 
 
 def _best_name(state: State, name: str) -> str:
@@ -129,18 +207,6 @@ def _best_name(state: State, name: str) -> str:
 
 def _optimizer(state: State) -> str:
     return "+".join(type(optimizer).__name__ for optimizer, _ in state.step.groups)
-
-
-def fingerprint(model: Graph, trained: Container[str]) -> str:
-    """Of the model's nodes, and of the weights that no state replaces."""
-    assert model.source is not None
-    digest = hashlib.sha256()
-    for node in all_nodes(model.source):
-        digest.update(f"{node.op_type}{[x and x.name for x in node.inputs]}".encode())
-    for name, x in sorted(model.weights.items()):
-        if name not in trained and x.data is not None and x.dtype != DataType.STRING:
-            digest.update(f"{name}{zlib.crc32(x.data.tobytes())}".encode())
-    return digest.hexdigest()
 
 
 def _checksum(text: str, tensors: Iterable[tuple[str, Array]]) -> str:

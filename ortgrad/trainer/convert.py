@@ -12,6 +12,7 @@ from gradient_builders.core import Array, Target
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.arguments import check_count, check_keywords, keywords_of
 from ortgrad.files import StrPath, as_path, check_destination
+from ortgrad.graph.fingerprint import Fingerprint, fingerprint
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import listing
 from ortgrad.graph.read import ModelLike
@@ -33,6 +34,7 @@ from ortgrad.training.task import Task
 VERSION = 1
 STEP_KEY = "ortgrad.step"
 _MODEL_KEY = "ortgrad.model"
+_ATTRIBUTES_KEY = "ortgrad.attributes"
 _FILES = {"onnx": ("step.onnx", "eval.onnx", "state.safetensors"), "ort-training": FILES}
 _REMEDY = "Give the model, and the head, LoRA, tying and seed, that it was trained with."
 
@@ -112,7 +114,8 @@ def convert(
     ]
     for path, written in zip(paths, models, strict=False):
         save(written, path)
-    metadata[_MODEL_KEY] = checkpoint.fingerprint(task.model, task.state)
+    own = fingerprint(task.model, task.state)
+    metadata |= {_MODEL_KEY: own.model, _ATTRIBUTES_KEY: json.dumps(own.attributes)}
     write_tensors(paths[2], {name: x.initial for name, x in built.state.items()}, metadata)
     return Converted(paths[0], paths[1], paths[2], names)
 
@@ -136,22 +139,27 @@ def export_state(model: ModelLike, state: StrPath, path: StrPath, **edits: Any) 
         weights = _weights_in(shapes, arrays.__getitem__, graph, quoted(state))
     else:
         with open_tensors(state) as file:
-            trained_on = (file.metadata() or {}).get(_MODEL_KEY)
+            trained_on = _trained_on(file.metadata() or {})
             if checkpoint.is_checkpoint(file):
                 record = checkpoint.verified_record(file, state)
-                trained_on, data = record["model"], record["data"]
+                trained_on, data = checkpoint.stored_fingerprint(record), record["data"]
             shapes = {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
             weights = _weights_in(shapes, file.get_tensor, graph, quoted(state))
-    if trained_on not in (None, checkpoint.fingerprint(graph, weights)):
-        raise OrtgradError(
-            f"{quoted(state)} is from another model: nodes or frozen weights differ. {_REMEDY}"
-        )
+    if trained_on and (difference := fingerprint(graph, weights).difference(trained_on)):
+        raise OrtgradError(f"{quoted(state)} is from another model: {difference}. {_REMEDY}")
     trained = exported(graph, weights)
     if classes := data.get("classes"):
         set_classes(trained, classes)
     set_columns(trained, data.get("feature_names"))
     save(trained, path)
     return list(weights)
+
+
+def _trained_on(metadata: Mapping[str, str]) -> Fingerprint | None:
+    if _MODEL_KEY not in metadata:
+        return None
+    attributes = metadata.get(_ATTRIBUTES_KEY)
+    return Fingerprint(metadata[_MODEL_KEY], dict(json.loads(attributes)) if attributes else None)
 
 
 def _weights_in(

@@ -18,6 +18,7 @@ from ortgrad.trainer.engine import Engine
 from ortgrad.trainer.feeding import Feeder
 from ortgrad.trainer.progress import Callback, Report
 from ortgrad.trainer.signals import deferred_signals
+from ortgrad.training.metrics import score
 
 if TYPE_CHECKING:
     from ortgrad.trainer.trainer import Trainer
@@ -245,10 +246,10 @@ class Loop:
         return not self._must_stop("the end of an epoch")
 
     def _judge(self, value: float) -> None:
-        progress = self._progress
-        score = value if self._options.monitor == "loss" else -value
-        if score < (math.inf if progress.best_score is None else progress.best_score):
-            progress.best_score, progress.best_epoch = score, progress.epoch
+        progress, monitor = self._progress, self._options.monitor
+        best = progress.best.validation.get(monitor) if progress.best else None
+        if score(monitor, value) < (math.inf if best is None else score(monitor, best)):
+            progress.best_epoch = progress.epoch
             if self._options.keep_best:
                 self._state.best = self._state.read(self._state.step.task.state)
 

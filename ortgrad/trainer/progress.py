@@ -84,9 +84,13 @@ class Progress:
     skipped: int = 0
     skipped_in_a_row: int = 0
 
-    best_score: float | None = None
     best_epoch: int = 0
     history: list[Report] = field(default_factory=list)
+
+    @property
+    def best(self) -> Report | None:
+        position = self.best_epoch - self.first_epoch
+        return self.history[position - 1] if position else None
 
     def next_epoch(self) -> None:
         self.epoch += 1

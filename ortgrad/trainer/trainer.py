@@ -52,7 +52,8 @@ class Trainer:
         optimizer: A name, or one of `ortgrad.optim`.
         output: The tensor that the loss judges, where the model has several outputs.
         target: The label's key in a batch.
-        train: Names or globs of the weights to train. By default, all parameters.
+        train: Names or globs of the weights to train. By default, all parameters. With new
+            LoRA adapters, weights to train as well, unless it names some of the adapters.
         freeze: Names or globs to take away from those.
         stop, rules, node_rules, input_shapes, padding_idx: As for `gradient_graph`.
         materialize_grads: Give a parameter that the loss does not reach a gradient of zeros, and
@@ -157,9 +158,10 @@ class Trainer:
         engine = partial(GroupEngine, group=group, feeder=self._feeder) if distributed else Engine
         self._engine: Engine = engine(self._state, backend, profile=profile)
         self._inference = Inference(task, backend, self._state.buffers)
+        self._checkpoints = checkpoints.Writer(self._state)
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("_engine", "_feeder", "_guard", "_inference", "_state"):
+        if name in ("_checkpoints", "_engine", "_feeder", "_guard", "_inference", "_state"):
             raise OrtgradError("This trainer is closed. Make a new one.")
         raise AttributeError(f"'Trainer' object has no attribute {name!r}")
 
@@ -244,8 +246,7 @@ class Trainer:
     @property
     def best_epoch(self) -> Report | None:
         """The one of `history` that did best on the validation data."""
-        progress = self._state.progress
-        return next((r for r in progress.history if r.epoch == progress.best_epoch), None)
+        return self._state.progress.best
 
     @property
     def classes(self) -> list[str] | None:
@@ -278,7 +279,7 @@ class Trainer:
             batch_size: By default the model's fixed size, or else 32.
             validation: More data, or the fraction of `data` to hold out.
             max_steps: Stop when `steps` has reached this.
-            monitor: The validation measure that says which epoch is best.
+            monitor: The loss or the metric that says, on the validation data, which epoch is best.
             patience: Stop after this many epochs without a better one.
             keep_best: End with the best epoch's weights.
             checkpoint: Saved after each epoch, at the end, and on Ctrl-C and SIGTERM.
@@ -351,7 +352,7 @@ class Trainer:
     def save_checkpoint(self, path: StrPath) -> None:
         if not self.rank:
             with guarding(self._guard):
-                checkpoints.save(path, self._state, self._feeder.options)
+                self._checkpoints.save(path, self._feeder.options)
 
     def load_checkpoint(self, path: StrPath) -> None:
         self._engine.ranks.meet("load_checkpoint")  # rank 0 may still be writing it

@@ -1,15 +1,18 @@
 """Putting BatchNormalization and Dropout in training or inference mode."""
 
+import logging
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Literal, get_args
 
-from gradient_builders.core import Node, Rewriter, Tensor, constant, op
+from gradient_builders.core import Node, Rewriter, Tensor, constant, nested, op
 from gradient_builders.core.node import site
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.graph.dialect import Outputs, stand_in
 from ortgrad.graph.graph import Graph
 from ortgrad.training.dropout import is_dropout, with_masks
+
+logger = logging.getLogger("ortgrad")
 
 BatchNormMode = Literal["auto", "update", "frozen"]
 
@@ -34,12 +37,22 @@ def training_mode(
         raise OrtgradError(f'batch_norm is "auto", "update" or "frozen", not {batch_norm!r}.')
     if not isinstance(dropout, bool | None):
         raise OrtgradError(f"dropout is True or False, not {dropout!r}. The model holds the rates.")
+    if dropout and not any(map(is_dropout, nested(graph.nodes))):
+        logger.warning(
+            "dropout is on, but the model has no Dropout node, so nothing is dropped. Exporters "
+            "remove them in inference mode: export the model in training mode."
+        )
     if dropout is False:
         graph = graph.rewritten(Rewriter(visit=_without_dropout, exact=True))
     else:
         graph = graph.rewritten(with_masks(seed, step, everywhere=bool(dropout)))
     norms = _BatchNorms(batch_norm)
     graph = graph.rewritten(Rewriter(visit=norms.visit, exact=True))
+    if batch_norm == "update" and not norms.updates:
+        logger.warning(
+            'batch_norm is "update", but the model has no BatchNormalization node. An exporter '
+            "may have folded them into the layers before them."
+        )
     return graph, norms.updates
 
 

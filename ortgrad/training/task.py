@@ -1,9 +1,8 @@
 """What is to be trained: a model, which of its weights, and on what loss."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
 from typing import Any
 
 import onnx_ir as ir
@@ -28,9 +27,9 @@ from ortgrad.autodiff.narrow import narrowed
 from ortgrad.autodiff.request import float_tensors
 from ortgrad.autodiff.walk import differentiate
 from ortgrad.graph.graph import Graph
-from ortgrad.graph.names import Namer, Patterns, as_patterns, listing, select
-from ortgrad.graph.parameters import find_parameters
+from ortgrad.graph.names import Namer, Patterns, listing
 from ortgrad.graph.read import ModelLike
+from ortgrad.training.choice import choose_parameters
 from ortgrad.training.edits import load_edited
 from ortgrad.training.losses import LossLike, Objective, attach
 from ortgrad.training.modes import BatchNormMode, inference_mode, training_mode
@@ -59,6 +58,7 @@ class Task:
         dtype: Of all state: float32, or float64 if a weight is. Half-precision weights are trained
             as float32 copies, in which small updates are not rounded away.
         half: The type that a step's products run in, under mixed precision.
+        implied: The parameters that are trained although `train` leaves them out.
         state: An input for each parameter and each running statistic.
         unique: Turns a name into one that the model does not use, the same one each time.
     """
@@ -95,7 +95,7 @@ class Task:
             self.model = model = load_edited(given, rules=book, random_seed=random_seed, **edits)
         self._stop = list(float_tensors(model, stop))
         self._attach = functools.partial(attach, output=output, target=target, rules=book)
-        self.parameters = _chosen(model, train, freeze)
+        self.parameters, self.implied = choose_parameters(model, train, freeze)
 
         self.seed, self.draw, self.rows = (placeholder(Spec(DataType.INT64, ())) for _ in range(3))
         with emitting(target=built_for):
@@ -232,25 +232,3 @@ class Task:
             elif x.is_float and x.data.size <= _LARGEST_LITERAL:
                 replacements[x] = constant(x.data.numpy())
         return Rewriter(replacements, exact=True)
-
-
-def _chosen(model: Graph, train: Patterns | None, freeze: Patterns | None) -> list[str]:
-    floats = [name for name, x in model.weights.items() if x.is_float]
-    found = find_parameters(model)
-    picked = set(found if train is None else _matches(train, found, floats))
-    picked -= set(_matches(freeze or (), found, floats))
-    if not picked:
-        reason = "train and freeze leave none" if found else "the model has no parameters"
-        raise OrtgradError(
-            f"There is nothing to train: {reason}. `ortgrad inspect` lists the model's weights, "
-            "and train (--train) can name any of them."
-        )
-    return [name for name in floats if name in picked]
-
-
-def _matches(patterns: Patterns, parameters: list[str], floats: list[str]) -> Iterable[str]:
-    """A glob reaches other weights only if it matches no parameter."""
-    what = "float weight of the model"
-    for pattern in as_patterns(patterns, what):
-        among = parameters if any(fnmatchcase(name, pattern) for name in parameters) else floats
-        yield from select(pattern, floats, what, globs_over=among)

@@ -20,6 +20,7 @@ from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.files import StrPath
 from ortgrad.graph.export import with_weights, written_back
 from ortgrad.graph.external import all_tensors
+from ortgrad.graph.fingerprint import fingerprint
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import Patterns, listing, select
 from ortgrad.graph.normalize import InputShapes, normalize
@@ -35,9 +36,18 @@ from ortgrad.training.edits.caches import with_empty_caches
 from ortgrad.training.edits.head import Head, add_head, settled
 from ortgrad.training.edits.lora import Branch, LoRA, add_lora, merge
 
-__all__ = ["Head", "LoRA", "exported", "load_edited", "save_adapter"]
+__all__ = ["Head", "LoRA", "added_weights", "exported", "load_edited", "save_adapter"]
 
 logger = logging.getLogger("ortgrad")
+
+
+@dataclass(frozen=True)
+class Added:
+    """The names of the weights that edits brought, and of those among them that are untrained."""
+
+    head: Sequence[str] = ()
+    adapters: Sequence[str] = ()
+    drawn: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -46,6 +56,7 @@ class _Edited(Graph):
     lora: LoRA | None = None
     branches: Sequence[Branch] = ()
     tied: Sequence[Copy] = ()
+    added: Added = Added()
 
 
 def load_edited(
@@ -96,7 +107,8 @@ def load_edited(
     if saved:
         set_columns(source, saved.columns)
     branches = add_lora(source, lora, rng, spare=added) if lora else []
-    added += [name for branch in branches for name in (branch.down, branch.up)]
+    adapters = [name for branch in branches for name in (branch.down, branch.up)]
+    drawn = [name for name in added + adapters if not saved or name not in saved.weights]
     graph = as_graph(source)
     if saved:
         _check_fit(saved, graph, branches)
@@ -105,7 +117,8 @@ def load_edited(
     listed = [] if lora else listed_parameters(graph.metadata.get(PARAMETERS_KEY))
     if listed is not None:
         graph = replace(
-            graph, metadata={**graph.metadata, PARAMETERS_KEY: json.dumps(listed + added)}
+            graph,
+            metadata={**graph.metadata, PARAMETERS_KEY: json.dumps(listed + added + adapters)},
         )
     tied = copies(graph, exactly=True) if tie else []
     if tie and not tied:
@@ -113,18 +126,21 @@ def load_edited(
     graph = with_padding(with_empty_caches(_tie(graph, tied)), padding_idx)
     for note in [] if lora else exporter_notes(graph):
         logger.warning("%s", note)
-    return _Edited(**vars(graph), head=head, lora=lora, branches=branches, tied=tied)
+    if saved:
+        _warn_of_other_base(saved, graph)
+    new = Added(added, adapters, drawn)
+    return _Edited(**vars(graph), head=head, lora=lora, branches=branches, tied=tied, added=new)
+
+
+def added_weights(graph: Graph) -> Added:
+    assert isinstance(graph, _Edited)
+    return graph.added
 
 
 def exported(graph: Graph, weights: Mapping[str, Array], *, merge_lora: bool = True) -> ir.Model:
     """The user's model with the edits and these weights, in inference mode."""
     assert isinstance(graph, _Edited)
-    repeated = {
-        copy.name: weights[copy.original].T if copy.transposed else weights[copy.original]
-        for copy in graph.tied
-        if copy.original in weights
-    }
-    model = with_weights(graph, {**weights, **repeated})
+    model = with_weights(graph, _with_copies(graph, weights))
     if graph.lora and merge_lora:
         merge(model, graph.lora, graph.branches)
     return model
@@ -145,7 +161,18 @@ def save_adapter(
     added = listed_parameters(graph.metadata[PARAMETERS_KEY]) or []
     untrained = {name: data.numpy() for name in added if (data := stored[name].data) is not None}
     lora = replace(graph.lora, targets=list(dict.fromkeys(b.layer for b in graph.branches)))
-    Adapter(lora, graph.head, {**untrained, **weights}, classes, columns).save(path)
+    saved = untrained | _with_copies(graph, weights)
+    Adapter(lora, graph.head, saved, classes, columns, fingerprint(graph, saved)).save(path)
+
+
+def _with_copies(graph: _Edited, weights: Mapping[str, Array]) -> dict[str, Array]:
+    """The model's file still stores a tied matrix twice."""
+    repeated = {
+        copy.name: weights[copy.original].T if copy.transposed else weights[copy.original]
+        for copy in graph.tied
+        if copy.original in weights
+    }
+    return {**weights, **repeated}
 
 
 def _untie(model: ir.Model, wanted: bool | Patterns) -> None:
@@ -185,3 +212,14 @@ def _check_fit(adapter: Adapter, graph: Graph, branches: Sequence[Branch]) -> No
                 f"The adapter does not fit this model: they differ in {quoted(name)}. "
                 "Apply it to the model that it was trained on."
             )
+
+
+def _warn_of_other_base(adapter: Adapter, graph: Graph) -> None:
+    """It is no error, since an adapter may be meant for a quantized or a retrained copy."""
+    base = adapter.trained_on
+    if base and (difference := fingerprint(graph, adapter.weights).difference(base)):
+        logger.warning(
+            "The adapter was trained on another model, or with other tying: %s. Its results will "
+            "differ too.",
+            difference,
+        )

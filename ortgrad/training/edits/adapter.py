@@ -10,6 +10,7 @@ import safetensors
 from gradient_builders.core import Array
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.files import StrPath, reading
+from ortgrad.graph.fingerprint import Fingerprint
 from ortgrad.tensor_files import as_json, write_tensors
 from ortgrad.training.edits.head import Head
 from ortgrad.training.edits.lora import LoRA
@@ -25,10 +26,12 @@ class Adapter:
     weights: Mapping[str, Array]
     classes: Sequence[str] | None
     columns: Mapping[str, Sequence[str]] | None = None
+    trained_on: Fingerprint | None = None
 
     def save(self, path: StrPath) -> None:
         edits = {"lora": asdict(self.lora), "head": self.head and asdict(self.head)}
         record = {"version": _VERSION, **edits, "classes": self.classes, "columns": self.columns}
+        record["trained_on"] = self.trained_on and asdict(self.trained_on)
         arrays = {name: np.asarray(array, order="C") for name, array in self.weights.items()}
         write_tensors(path, arrays, {_KEY: as_json(record)}, "adapter")
 
@@ -45,7 +48,9 @@ class Adapter:
                 weights = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
             head = edits["head"] and Head(**edits["head"])
             classes = [str(label) for label in edits.get("classes") or ()]
-            return Adapter(LoRA(**edits["lora"]), head, weights, classes, edits.get("columns"))
+            lora, base = LoRA(**edits["lora"]), edits.get("trained_on")
+            base = base and Fingerprint(base["model"], dict(base["attributes"]))
+            return Adapter(lora, head, weights, classes, edits.get("columns"), base)
         except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
             raise OrtgradError(
                 f"{quoted(path)} is damaged, or is not an adapter that ortgrad saved. "
