@@ -153,6 +153,9 @@ def train(
     profile: Annotated[
         bool, option("--profile", None, "Time the first steps, and write a trace beside OUT.")
     ] = False,
+    detect_anomaly: Annotated[
+        bool, option("--detect-anomaly", None, "Stop at the first NaN, and name its node.")
+    ] = False,
     rank_timeout: Annotated[
         int, option("--rank-timeout", "SECONDS", "Under torchrun, the wait for a silent rank.")
     ] = 600,
@@ -198,6 +201,7 @@ def train(
         threads=threads,
         custom_ops=custom_ops or (),
         profile=profile and not is_quiet,
+        detect_anomaly=detect_anomaly,
         distributed=distributed,
         rank_timeout=rank_timeout,
         **goal.arguments(),

@@ -15,21 +15,25 @@ from ortgrad.data import Batch, Dataset, prefetch
 from ortgrad.files import StrPath
 from ortgrad.graph.names import select
 from ortgrad.trainer.engine import Engine
-from ortgrad.trainer.feeding import Feeder
 from ortgrad.trainer.progress import Callback, Report
 from ortgrad.trainer.signals import deferred_signals
 from ortgrad.training.metrics import score
 
 if TYPE_CHECKING:
+    from ortgrad.trainer.stepper import Stepper
     from ortgrad.trainer.trainer import Trainer
 
 logger = logging.getLogger("ortgrad")
 
 _MOST_SKIPPED_IN_A_ROW = 10
 
+FINDING_THE_CAUSE = (
+    "Trainer(detect_anomaly=True) (--detect-anomaly) names the first node that is not finite."
+)
+
 
 class DivergedError(OrtgradError):
-    """Too many batches had a loss or a gradient that is not finite."""
+    """Too many batches, or one under `detect_anomaly`, had a non-finite loss or gradient."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,12 +71,12 @@ class Loop:
         self,
         trainer: Trainer,
         engine: Engine,
-        feeder: Feeder,
+        stepper: Stepper,
         data: Dataset,
         validation: Dataset | None,
         options: FitOptions,
     ) -> None:
-        self._trainer, self._engine, self._feeder = trainer, engine, feeder
+        self._trainer, self._engine, self._stepper = trainer, engine, stepper
         self._data, self._validation, self._options = data, validation, options
         self._state = engine.state
         self._progress = progress = engine.state.progress
@@ -194,7 +198,7 @@ class Loop:
 
     def _train_batch(self, batch: Batch) -> None:
         engine, progress = self._engine, self._progress
-        engine.compute(self._feeder.filled(batch.arrays))
+        self._stepper.compute(batch.arrays)
         is_finite = engine.apply()
         progress.position, progress.rate = batch.position, engine.rate
         progress.batches += 1
@@ -210,7 +214,8 @@ class Loop:
             return
         progress.skipped += 1
         progress.skipped_in_a_row += 1
-        logger.warning("Skipped batch %d: its loss or gradient is not finite.", progress.batches)
+        message = "Skipped batch %d: its loss or gradient is not finite. %s"
+        logger.warning(message, progress.batches, FINDING_THE_CAUSE)
         if progress.skipped_in_a_row >= _MOST_SKIPPED_IN_A_ROW:
             self._diverge(f"the last {progress.skipped_in_a_row}")
 
@@ -218,7 +223,7 @@ class Loop:
         raise DivergedError(
             f"Training diverged at step {self._state.steps}: in {which} batches, the loss or a "
             "gradient was not finite. Lower the learning rate, clip the gradients, or look for "
-            "NaN and huge values in the data."
+            f"NaN and huge values in the data. {FINDING_THE_CAUSE}"
         )
 
     def _end_epoch(self) -> bool:

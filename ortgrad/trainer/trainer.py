@@ -28,10 +28,11 @@ from ortgrad.trainer.arrays import Arrays, by_name
 from ortgrad.trainer.backend import Backend
 from ortgrad.trainer.engine import Engine
 from ortgrad.trainer.feeding import Feeder
-from ortgrad.trainer.fit import FitOptions, Loop
+from ortgrad.trainer.fit import FINDING_THE_CAUSE, FitOptions, Loop
 from ortgrad.trainer.inference import Inference
 from ortgrad.trainer.progress import Callback, Report
 from ortgrad.trainer.state import State
+from ortgrad.trainer.stepper import Stepper
 from ortgrad.training.classes import set_classes, set_columns
 from ortgrad.training.edits import Head, LoRA, exported, save_adapter
 from ortgrad.training.losses import LossLike
@@ -41,6 +42,8 @@ from ortgrad.training.step import Step
 from ortgrad.training.task import Task
 
 logger = logging.getLogger("ortgrad")
+
+_PARTS = "_checkpoints", "_engine", "_feeder", "_guard", "_inference", "_state", "_stepper"
 
 
 class Trainer:
@@ -74,6 +77,8 @@ class Trainer:
         custom_ops: Compiled operator libraries that the model needs.
         random_seed: Decides the order of the data, dropout and new weights.
         profile: Time each node until `end_profiling`.
+        detect_anomaly: Raise `DivergedError` at the first batch whose loss or gradient is not
+            finite, and name the node at fault. Each step then copies its gradients to check them.
         distributed: Train together with the other processes that `torchrun` has started.
         rank_timeout: How many seconds to wait for one of those.
     """
@@ -113,6 +118,7 @@ class Trainer:
         custom_ops: Sequence[StrPath] = (),
         random_seed: int = 0,
         profile: bool = False,
+        detect_anomaly: bool = False,
         distributed: bool = False,
         rank_timeout: int = 600,
     ) -> None:
@@ -157,24 +163,24 @@ class Trainer:
         self._state = State(step, backend.device)
         engine = partial(GroupEngine, group=group, feeder=self._feeder) if distributed else Engine
         self._engine: Engine = engine(self._state, backend, profile=profile)
+        self._stepper = Stepper(self._engine, self._feeder, detect_anomaly=detect_anomaly)
         self._inference = Inference(task, backend, self._state.buffers)
         self._checkpoints = checkpoints.Writer(self._state)
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("_checkpoints", "_engine", "_feeder", "_guard", "_inference", "_state"):
+        if name in _PARTS:
             raise OrtgradError("This trainer is closed. Make a new one.")
         raise AttributeError(f"'Trainer' object has no attribute {name!r}")
 
     def step(self, batch: Any) -> float:
         """Train on one batch, and return its loss. One that is not finite changes nothing."""
-        self._engine.compute(self._feeder.filled(self._feeder.check(batch)))
+        self._stepper.compute(self._feeder.check(batch))
         return self._apply()
 
     def gradients(self, batch: Any) -> Arrays:
         """The first half of a step, which changes nothing. They are not clipped yet."""
-        engine = self._engine
-        engine.compute(self._feeder.filled(self._feeder.check(batch)))
-        found = engine.read_gradients()
+        self._stepper.compute(self._feeder.check(batch))
+        found = self._engine.read_gradients()
         return Arrays({name: found.get(name) for name in self._shapes}, self._shapes)
 
     def apply_gradients(self, gradients: Any) -> float:
@@ -189,6 +195,8 @@ class Trainer:
             message = "Skipped a step, because its loss or a gradient is not finite."
             if self._engine.overflowed:
                 message += " That is normal now and then in fp16: the loss scale has been halved."
+            else:
+                message += f" {FINDING_THE_CAUSE}"
             warnings.warn(message, RuntimeWarning, stacklevel=3)
         return self._engine.loss
 
@@ -315,7 +323,7 @@ class Trainer:
             elif validation is not None:
                 validation = feeder.open(validation)
         state.begin_run(rows.rows, epochs, resumed=resumed)
-        Loop(self, self._engine, feeder, rows, validation, options).run()
+        Loop(self, self._engine, self._stepper, rows, validation, options).run()
         return self.history
 
     def _resume(self, checkpoint: StrPath | None) -> bool:
