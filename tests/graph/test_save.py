@@ -121,3 +121,12 @@ def test_external_weights_are_never_copied_into_memory(low_threshold, tmp_path):
     tracemalloc.stop()
     assert peak < w.nbytes / 4
     assert (tmp_path / "out.onnx.data").read_bytes() == w.tobytes()
+
+
+def test_through_a_link_the_data_goes_beside_the_model_itself(low_threshold, tmp_path, caplog):
+    (link := tmp_path / "link.onnx").symlink_to("store/m.onnx")
+    for seed in range(2):
+        save(read(mlp.build(seed)), link)
+    assert listing(tmp_path / "store") == ["m.onnx", "m.onnx.1.data"] and link.is_symlink()
+    assert weights(onnx.load(tmp_path / "store" / "m.onnx")) == weights(mlp.build(1))
+    assert "is a link" in caplog.text
