@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import safetensors
@@ -23,10 +24,15 @@ def write_tensors(
     path: StrPath, tensors: Mapping[str, Array], metadata: dict[str, str], kind: Kind = None
 ) -> None:
     with replacing(path, kind) as temporary:
-        try:
-            safetensors.numpy.save_file(dict(tensors), temporary, metadata)
-        except safetensors.SafetensorError as error:
-            raise OSError(str(error)) from error
+        dump_tensors(temporary, tensors, metadata)
+
+
+def dump_tensors(temporary: Path, tensors: Mapping[str, Array], metadata: dict[str, str]) -> None:
+    """Into the path that `replacing` yields."""
+    try:
+        safetensors.numpy.save_file(dict(tensors), temporary, metadata)
+    except safetensors.SafetensorError as error:
+        raise OSError(str(error)) from error
 
 
 @contextmanager

@@ -50,7 +50,7 @@ def grad(
 
     check_order(order)
     check_destination(output)
-    protect(model, *custom_ops or ())
+    protect(*custom_ops or ())
     with emitting(target=options.target(device)):
         shapes, rows = options.input_shapes(input_shape), options.padding_idx(padding_idx)
         request = Request.resolve(model, of, wrt, stop or (), input_shapes=shapes, padding_idx=rows)

@@ -12,7 +12,7 @@ import onnx
 import onnx_ir as ir
 
 from gradient_builders.errors import OrtgradError, quoted
-from ortgrad.files import StrPath, as_path, keep_beside, real_path, replacing
+from ortgrad.files import StrPath, as_path, keep_beside, real_path, replacing, writing
 from ortgrad.graph.external import all_tensors, map_tensors
 from ortgrad.graph.serde import to_proto
 from ortgrad.graph.write import shared
@@ -48,7 +48,8 @@ def save_in_place(model: ir.Model, path: StrPath, guard: Guard) -> None:
     """As `save`, but `path` may be the model that `guard` saw read, which is then kept beside."""
     with guarding(guard):
         if is_protected(as_path(path)) and not is_protected(path, "model"):
-            kept = keep_beside(path, "original")
+            with writing(path):
+                kept = keep_beside(path, "original")
             guard.forget(path)
             logger.warning(
                 "The model was read from %s, which is kept as %s.", *map(quoted, (path, kept))

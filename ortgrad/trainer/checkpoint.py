@@ -14,12 +14,11 @@ import numpy as np
 from gradient_builders.core import Array
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.data import DataOptions
-from ortgrad.files import StrPath, keep_beside, real_path, writing
+from ortgrad.files import StrPath, keep_beside, real_path, replacing
 from ortgrad.graph.fingerprint import Fingerprint
 from ortgrad.graph.fingerprint import fingerprint as fingerprint
 from ortgrad.graph.names import listing
-from ortgrad.guard import refuse_input
-from ortgrad.tensor_files import as_json, open_tensors, write_tensors
+from ortgrad.tensor_files import as_json, dump_tensors, open_tensors
 from ortgrad.trainer.progress import Progress, Report
 from ortgrad.trainer.state import State
 from ortgrad.training.precision import LossScale
@@ -51,8 +50,9 @@ class Writer:
             "trainer": text,
             "checksum": checksum,
         }
-        self._keep_longer_run(path)
-        write_tensors(path, tensors, metadata, "checkpoint")
+        with replacing(path, "checkpoint") as temporary:
+            dump_tensors(temporary, tensors, metadata)
+            self._keep_longer_run(path)
         self._latest = _stamp(path), state.steps
 
     @cached_property
@@ -84,9 +84,7 @@ class Writer:
             return
         steps = self._latest[1] if stamp == self._latest[0] else _steps_in(path)
         if steps > self._state.steps:
-            refuse_input(path, "checkpoint")
-            with writing(path):
-                kept = keep_beside(path, f"step-{steps}")
+            kept = keep_beside(path, f"step-{steps}")
             logger.warning(
                 "%s held a longer run, of %d steps, which is kept as %s. To go on with that run, "
                 "give it as the checkpoint, with resume (--resume).",

@@ -90,7 +90,7 @@ def test_float16_may_lower_its_loss_scale_but_not_overflow_for_good():
         made.step(batch(30, 30))
     assert made.loss_scale == scale / 2
     made.parameters["w"] = 300 * np.eye(2)
-    with pytest.raises(DivergedError, match="forward pass of MatMul .* made an infinity"):
+    with pytest.raises(DivergedError, match=r"forward pass of MatMul .* made an infinity"):
         made.step(batch(300, 300))
 
 

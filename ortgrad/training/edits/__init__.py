@@ -91,8 +91,6 @@ def load_edited(
             "head is an ortgrad.Head, and lora an ortgrad.LoRA or an adapter's path."
         )
     source, rng = read(model), np.random.default_rng(random_seed)
-    protect(*(t.path for t in all_tensors(source) if isinstance(t, ir.ExternalTensor)))
-    protect(*[model] if isinstance(model, str | os.PathLike) else [], kind="model")
     as_graph = partial(normalize, rules=rules, input_shapes=input_shapes)
 
     _untie(source, untie)
