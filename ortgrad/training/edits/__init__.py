@@ -19,7 +19,6 @@ from gradient_builders.core import Array, Rewriter
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.files import StrPath
 from ortgrad.graph.export import with_weights, written_back
-from ortgrad.graph.external import all_tensors
 from ortgrad.graph.fingerprint import fingerprint
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import Patterns, listing, select
@@ -28,7 +27,6 @@ from ortgrad.graph.notes import Copy, copies, exporter_notes, merged_initializer
 from ortgrad.graph.padding import PaddingIdx, with_padding
 from ortgrad.graph.parameters import PARAMETERS_KEY, listed_parameters
 from ortgrad.graph.read import ModelLike, read
-from ortgrad.guard import protect
 from ortgrad.training.classes import set_classes, set_columns
 from ortgrad.training.edits import untie as untying
 from ortgrad.training.edits.adapter import Adapter
