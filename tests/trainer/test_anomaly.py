@@ -60,7 +60,7 @@ def test_a_weight_the_loss_and_a_padded_batch():
     with pytest.raises(DivergedError, match='The weight "w" holds a NaN'):
         detecting(model("y = Neg(h)", w=(np.nan, 1))).step(batch(1, 1))
     with pytest.raises(DivergedError, match=r'forward pass of Log \(node "loss/'):
-        detecting(model("y = Neg(h)"), lambda y, target: y.log() * target).step(batch(1, 1))
+        detecting(model("y = Neg(h)"), lambda y, target: op.Log(y) * target).step(batch(1, 1))
     with pytest.raises(DivergedError, match=r'backward pass of Acos \(node "loss/'):
         detecting(model("y = Neg(h)"), lambda y, target: op.Acos(y) * target).step(batch(1, 0))
     with pytest.raises(DivergedError, match="forward pass of Log"):
