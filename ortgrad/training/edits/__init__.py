@@ -59,8 +59,8 @@ class _Edited(Graph):
 
 def load_edited(
     model: ModelLike,
-    rules: RuleBook | None = None,
     *,
+    rules: RuleBook | None = None,
     input_shapes: InputShapes | None = None,
     head: Head | None = None,
     lora: LoRA | StrPath | None = None,
