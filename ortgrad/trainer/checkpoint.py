@@ -18,6 +18,7 @@ from ortgrad.files import StrPath, keep_beside, real_path, replacing
 from ortgrad.graph.fingerprint import Fingerprint
 from ortgrad.graph.fingerprint import fingerprint as fingerprint
 from ortgrad.graph.names import listing
+from ortgrad.graph.parameters import find_parameters
 from ortgrad.tensor_files import as_json, dump_tensors, open_tensors
 from ortgrad.trainer.progress import Progress, Report
 from ortgrad.trainer.state import State
@@ -161,6 +162,11 @@ def _misfit(record: Any, shapes: Mapping[str, tuple[int, ...]], state: State) ->
     # Version 0.1 froze new adapters that `train` did not name. They are still as they were drawn.
     untouched = set() if "attributes" in record else {*task.implied} - {*record["parameters"]}
     if differing := sorted({*record["parameters"]} ^ {*task.parameters} - untouched):
+        if {*differing}.isdisjoint([*task.parameters, *find_parameters(task.model)]):
+            return (  # as when an earlier version took a frozen BatchNorm's constants for some
+                "also trains weights that are not taken for parameters. Add them to your train, or "
+                f"else pass train={json.dumps(['*', *differing])} (a --train for each)."
+            )
         return (
             f"trains other parameters, or another model: it and this trainer disagree on "
             f"{listing(differing)}. Give the train and freeze that it was made with."

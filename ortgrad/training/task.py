@@ -1,6 +1,7 @@
 """What is to be trained: a model, which of its weights, and on what loss."""
 
 import functools
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -28,6 +29,7 @@ from ortgrad.autodiff.request import float_tensors
 from ortgrad.autodiff.walk import differentiate
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import Namer, Patterns, listing
+from ortgrad.graph.notes import missing_option_notes
 from ortgrad.graph.read import ModelLike
 from ortgrad.training.choice import choose_parameters
 from ortgrad.training.edits import load_edited
@@ -94,6 +96,9 @@ class Task:
         with emitting(target=built_for):
             self.model = model = load_edited(given, rules=book, random_seed=random_seed, **edits)
         self._stop = list(float_tensors(model, stop))
+        unset = {"batch_norm": batch_norm == "auto", "stop": not self._stop}
+        for note in missing_option_notes(model, **unset):
+            logging.getLogger("ortgrad").warning("%s", note)
         self._attach = functools.partial(attach, output=output, target=target, rules=book)
         self.parameters, self.implied = choose_parameters(model, train, freeze)
 

@@ -17,6 +17,7 @@ import onnx_ir as ir
 from gradient_builders.catalogue import RuleBook
 from gradient_builders.core import Array, Rewriter
 from gradient_builders.errors import OrtgradError, quoted
+from ortgrad.autodiff.grad import gradient_node
 from ortgrad.files import StrPath
 from ortgrad.graph.export import with_weights, written_back
 from ortgrad.graph.fingerprint import fingerprint
@@ -89,7 +90,9 @@ def load_edited(
             "head is an ortgrad.Head, and lora an ortgrad.LoRA or an adapter's path."
         )
     source, rng = read(model), np.random.default_rng(random_seed)
-    as_graph = partial(normalize, rules=rules, input_shapes=input_shapes)
+    as_graph = partial(
+        normalize, rules=rules, input_shapes=input_shapes, differentiate=gradient_node
+    )
 
     _untie(source, untie)
     added: list[str] = []
