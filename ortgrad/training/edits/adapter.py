@@ -30,8 +30,9 @@ class Adapter:
 
     def save(self, path: StrPath) -> None:
         edits = {"lora": asdict(self.lora), "head": self.head and asdict(self.head)}
-        record = {"version": _VERSION, **edits, "classes": self.classes, "columns": self.columns}
-        record["trained_on"] = self.trained_on and asdict(self.trained_on)
+        data = {"classes": self.classes, "columns": self.columns}
+        base = self.trained_on and asdict(self.trained_on)
+        record = {"version": _VERSION, **edits, **data, "trained_on": base}
         arrays = {name: np.asarray(array, order="C") for name, array in self.weights.items()}
         write_tensors(path, arrays, {_KEY: as_json(record)}, "adapter")
 
