@@ -79,6 +79,8 @@ class Binding:
         try:
             for name, buffer in self._copied_inputs.items():
                 self._native.bind_ortvalue_input(name, buffer.native)
+            if self._copied_inputs:
+                self._native.synchronize_inputs()  # those copies are asynchronous
             results = self._echo() if self._echoed else {}
             if self._records:
                 self._keep_recorded()

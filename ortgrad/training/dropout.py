@@ -101,7 +101,7 @@ def _is_short(sizes: Sequence[object]) -> bool:
 
 def _odd_numbers(key: Tensor, shape: Tensor, start: int) -> Tensor:
     positions = arange(op.ReduceProd(shape))
-    return (_mixed(positions + (key + start)) // 2**33 * 2 + 1).cast(DataType.INT32)
+    return (op.Div(_mixed(positions + (key + start)), 2**33) * 2 + 1).cast(DataType.INT32)
 
 
 def _mixed(counter: Tensor) -> Tensor:
@@ -110,7 +110,7 @@ def _mixed(counter: Tensor) -> Tensor:
     z = y + _GOLDEN
     for addend in (y, z, y):
         x = x * x + addend  # products wrap around
-        x = x * 2**32 + x // 2**32  # swaps the two halves
+        x = x * 2**32 + op.Div(x, 2**32)  # swaps the two halves
     return x * x + z
 
 

@@ -26,7 +26,7 @@ COMPUTES = (
 )
 DECLARATIONS = """
 int new_handle(void **), library_call(const char *, void *);
-const char *error_text(void);
+const char *error_text(unsigned);
 """
 
 
@@ -70,7 +70,7 @@ def functions_by_library(provider: Path) -> dict[str, set[str]]:
 def default_definition(name: str) -> str:
     """Weak, so that a definition in the C files wins."""
     if re.fullmatch(r"cu[a-z]\w*(Error|Status)(String|Name)", name):
-        definition = f"const char *{name}(void) {{ return error_text(); }}"
+        definition = f"const char *{name}(int code) {{ return error_text(code); }}"
     elif "Create" in name:
         definition = f"int {name}(void **handle) {{ return new_handle(handle); }}"
     elif re.fullmatch(COMPUTES, name) and not re.match("cudnn(Get|Find)", name):

@@ -22,19 +22,22 @@ cudaError_t record(const char *kind, const char *name, size_t bytes, int device,
 
 // Errors. The runtime ignores some, so they are also printed and counted.
 
+enum { MOST_ERRORS = 4000 };  // cuDNN's too
 int stand_in_faults;
 static _Thread_local cudaError_t last_error;
-static _Thread_local char last_reason[300] = "an error of the CUDA stand-ins";
+static char reasons[MOST_ERRORS][300];  // the latest for each code
 
 cudaError_t fail(cudaError_t error, const char *name, const char *reason) {
-  snprintf(last_reason, sizeof last_reason, "%.150s %s", name, reason);
-  fprintf(stderr, "CUDA stand-ins: %s\n", last_reason);
-  record("fault", last_reason, 0, current_device, NULL);
+  snprintf(reasons[error], sizeof *reasons, "%.150s %s", name, reason);
+  fprintf(stderr, "CUDA stand-ins: %s\n", reasons[error]);
+  record("fault", reasons[error], 0, current_device, NULL);
   stand_in_faults++;
   return last_error = error;
 }
 
-const char *error_text(void) { return last_reason; }
+const char *error_text(unsigned error) {
+  return error < MOST_ERRORS && *reasons[error] ? reasons[error] : "an error on the stand-ins";
+}
 cudaError_t cudaPeekAtLastError(void) { return last_error; }
 cudaError_t cudaGetLastError(void) {
   cudaError_t error = last_error;

@@ -33,7 +33,8 @@ size_t cudnnGetCudartVersion(void) { return CUDART_VERSION; }
 // Tensors.
 
 static int refuse(int status, const char *name, const char *reason) {
-  fail(cudaSuccess, name, reason);
+  fail(status, name, reason);
+  cudaGetLastError();  // which is for the runtime's errors only
   return status;
 }
 
