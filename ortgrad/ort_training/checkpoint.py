@@ -45,6 +45,7 @@ class Checkpoint:
     frozen: dict[str, Array]
     progress: Progress | None = None
     properties: dict[str, int | float | str] = field(default_factory=dict)
+    is_nominal: bool = False  # then the weights' names and types count, but not their contents
 
     @property
     def weights(self) -> dict[str, Array]:
@@ -52,7 +53,7 @@ class Checkpoint:
 
     def save(self, path: StrPath) -> None:
         moments = self.progress.moments.values() if self.progress else ()
-        if (
+        if not self.is_nominal and (
             sum(x.nbytes for named in (self.weights, *moments) for x in named.values())
             > _MOST_BYTES
         ):
@@ -64,14 +65,14 @@ class Checkpoint:
             temporary.write_bytes(_Writer().checkpoint(self))
 
     @staticmethod
-    def load(path: StrPath) -> Checkpoint:
+    def load(path: StrPath, *, accept_nominal: bool = False) -> Checkpoint:
         try:
             data = Path(path).read_bytes()
         except (OSError, ValueError) as error:
             reason = getattr(error, "strerror", None) or error
             raise OrtgradError(f"Cannot read {quoted(path)}: {reason}. Check the path.") from error
         try:
-            return _read(data)
+            return _read(data, accept_nominal)
         except (struct.error, ValueError, KeyError, TypeError) as error:
             raise OrtgradError(
                 f"Cannot read {quoted(path)} as a checkpoint of onnxruntime-training: "
@@ -94,7 +95,8 @@ class _Writer:
         self._builder = flatbuffers.Builder()
 
     def checkpoint(self, state: Checkpoint) -> bytearray:
-        module = self._table(self._tensors(state.trained), self._tensors(state.frozen))
+        weights = (self._tensors(x, state.is_nominal) for x in (state.trained, state.frozen))
+        module = self._table(*weights, ("Bool", state.is_nominal))
         groups = self._vector([self._group(state.progress)] if state.progress else [])
         properties = self._table(*(self._of_type(state.properties, t) for t in (int, float, str)))
         root = self._table(("Int32", _VERSION), module, groups, properties)
@@ -114,14 +116,14 @@ class _Writer:
             if isinstance(x, kind)
         )
 
-    def _tensors(self, arrays: Mapping[str, Array]) -> int:
+    def _tensors(self, arrays: Mapping[str, Array], is_nominal: bool = False) -> int:
         return self._vector(
             self._table(
                 name,
                 "",
-                self._builder.CreateNumpyVector(np.array(x.shape, np.int64)),
+                self._builder.CreateNumpyVector(np.array(() if is_nominal else x.shape, np.int64)),
                 ("Int32", onnx.helper.np_dtype_to_tensor_dtype(x.dtype)),
-                self._builder.CreateByteVector(x.tobytes()),
+                self._builder.CreateByteVector(b"" if is_nominal else x.tobytes()),
             )
             for name, x in arrays.items()
         )
@@ -169,11 +171,13 @@ class _Table:
         start, length = self._span(slot)
         return (_Table(self._data, start + 4 * i) for i in range(length))
 
-    def tensors(self, slot: int) -> dict[str, Array]:
-        return {tensor.text(0): tensor._tensor() for tensor in self.tables(slot)}
+    def tensors(self, slot: int, is_nominal: bool = False) -> dict[str, Array]:
+        return {tensor.text(0): tensor._tensor(is_nominal) for tensor in self.tables(slot)}
 
-    def _tensor(self) -> Array:
+    def _tensor(self, is_nominal: bool) -> Array:
         dtype = onnx.helper.tensor_dtype_to_np_dtype(self.number(3, "i"))
+        if is_nominal:
+            return np.empty(0, dtype)
         return self.array(4, "u1").view(dtype).reshape(self.array(2, "<i8")).copy()
 
     def _at(self, slot: int) -> int:
@@ -185,16 +189,19 @@ class _Table:
         return (self._table.Vector(offset), self._table.VectorLen(offset)) if offset else (0, 0)
 
 
-def _read(data: bytes) -> Checkpoint:
+def _read(data: bytes, accept_nominal: bool) -> Checkpoint:
     if data[4:8] != _MARK:
         raise ValueError("it is a file of another kind")
     root = _Table(data, 0)
     if (version := root.number(0, "i")) != _VERSION:
         raise ValueError(f"its version is {version}, not {_VERSION}")
     module = root.table(1)
-    if module is None or module.number(2, "?") or module.number(3, "?"):
+    is_nominal = bool(module and module.number(2, "?"))
+    if module is None or module.number(3, "?") or (is_nominal and not accept_nominal):
         raise ValueError("its weights are elsewhere, as when it is nominal or very large")
-    state = Checkpoint(module.tensors(0), module.tensors(1))
+    state = Checkpoint(
+        module.tensors(0, is_nominal), module.tensors(1, is_nominal), is_nominal=is_nominal
+    )
     for group in root.tables(2):
         moments = {entry.text(0): entry.tensors(1) for entry in group.tables(3)}
         state.progress = Progress(int(group.number(1, "q")), float(group.number(2, "f")), moments)

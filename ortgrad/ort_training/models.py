@@ -30,9 +30,9 @@ from ortgrad.training.finish import finished
 from ortgrad.training.step import Step
 
 ACCUMULATOR = "InPlaceAccumulatorV2"
-_RESET = "lazy_reset_grad"
+RESET = "lazy_reset_grad"
 # The API keeps to itself the inputs and outputs whose names end so.
-_GRADIENT, _BUFFER, _DONE = "_grad", "_grad.accumulation.buffer", "_grad.accumulation.out"
+_GRADIENT, BUFFER, DONE = "_grad", "_grad.accumulation.buffer", "_grad.accumulation.out"
 _MOST_DRAWS = 2**24  # they are counted in float32, the only type that the API copies
 
 
@@ -70,9 +70,9 @@ class Models:
 
         graph = model.graph
         graph.opset_imports.setdefault(DOMAIN, 1)
-        reset = _flag(_RESET)
+        reset = _flag(RESET)
         for name, gradient in gradients.items():
-            buffer = ir.val(name + _BUFFER, DataType.FLOAT, task.shapes[name])
+            buffer = ir.val(name + BUFFER, DataType.FLOAT, task.shapes[name])
             graph.inputs.append(buffer)
             _accumulate(graph, name, buffer, results[gradient], reset)
         graph.inputs.append(reset)
@@ -132,7 +132,7 @@ class Models:
                 "precision, or convert to the default format."
             )
         for name in task.batch_inputs:
-            if name.endswith((_GRADIENT, _BUFFER, _DONE)):
+            if name.endswith((_GRADIENT, BUFFER, DONE)):
                 raise OrtgradError(
                     f"onnxruntime-training would take the input {quoted(name)} for a gradient. "
                     "Give it another name."
@@ -147,7 +147,7 @@ def _accumulate(
     graph: ir.Graph, name: str, buffer: ir.Value, value: ir.Value, overwrite: ir.Value
 ) -> None:
     """Add `value` into `buffer` or put it there, as soon as it is made, so that it dies early."""
-    done = _flag(name + _DONE)
+    done = _flag(name + DONE)
     node = ir.Node(DOMAIN, ACCUMULATOR, [buffer, value, overwrite], outputs=[done], name=done.name)
     graph.insert_after(value.producer() or graph[-1], node)
     graph.outputs.append(done)

@@ -3,6 +3,7 @@
 import numpy as np
 import onnx
 import pytest
+from onnxruntime import OrtValue
 
 from models import mlp
 from ortgrad import OrtgradError
@@ -40,6 +41,62 @@ def test_gradients_add_up_until_they_are_reset(tmp_path):
     module(X, TARGET)
     module.eval()(X, TARGET)
     np.testing.assert_allclose(state.parameters["w"].grad, gradient, rtol=1e-5)
+
+
+def test_ort_values_are_answered_with_ort_values(tmp_path):
+    state, module, _ = load(tmp_path, linear(), ["w"], additional_output_names=["y"])
+
+    for training in (True, False):
+        loss, y = module.train(training)(*map(OrtValue.ortvalue_from_numpy, (X, TARGET)))
+
+        assert isinstance(loss, OrtValue) and loss.shape() == []
+        assert loss.numpy() == pytest.approx(np.mean((X @ W - TARGET) ** 2))
+        np.testing.assert_allclose(y.numpy(), X @ W, rtol=1e-5)
+    np.testing.assert_allclose(state.parameters["w"].grad, X.T @ (X @ W - TARGET) / 5, rtol=1e-5)
+
+
+def test_a_model_with_nothing_to_train_still_runs_in_both_modes(tmp_path):
+    model = parse(
+        "m (float[N, 3] x) => (float[N, 3] y) { y = Dropout(x, rate, on) }",
+        rate=np.float32(0.5),
+        on=np.array(True),
+    )
+    _, module, optimizer = load(tmp_path, model, None)
+
+    # Each element is dropped or doubled, and so is as far from itself as it is from 0.
+    assert module(X, X) == pytest.approx(np.mean(X**2))
+    optimizer.step()
+    assert module.eval()(X, X) == 0
+    assert module.get_contiguous_parameters().size == 0
+    assert onnx.load(tmp_path / "eval_model.onnx").graph.node[0].input == ["x", "rate", ""]
+
+
+def test_a_nominal_checkpoint_trains_once_it_is_given_values(tmp_path):
+    options = {"frozen_params": ["fc1.bias"], "nominal_checkpoint": True}
+    _, whole, _ = load(tmp_path, mlp.build(), ["fc2.weight"], LossType.L1Loss, **options)
+    assert (tmp_path / "nominal_checkpoint").stat().st_size < 300
+    state = CheckpointState.load_checkpoint(tmp_path / "nominal_checkpoint")
+    module = Module(tmp_path / "training_model.onnx", state)
+    optimizer = Optimizer(tmp_path / "optimizer_model.onnx", module)
+    batch, values = (normal(4, 64), normal(4, 10)), whole.get_contiguous_parameters()
+
+    assert "fc1.bias" in state.parameters and module.get_parameters_size(False) == values.size
+    for too_early in (
+        lambda: state.parameters["fc1.bias"],
+        lambda: module(*batch),
+        lambda: module.copy_buffer_to_parameters(values),
+        module.get_contiguous_parameters,
+        optimizer.step,
+    ):
+        with pytest.raises(OrtgradError, match="nominal"):
+            too_early()
+    module.copy_buffer_to_parameters(values, trainable_only=False)
+
+    assert module(*batch) == whole(*batch)
+    before, parameter = module.get_contiguous_parameters(True), state.parameters["fc2.weight"]
+    optimizer.step()
+    first_step = 1e-3 * parameter.grad / (np.abs(parameter.grad) + 1e-6 / np.sqrt(1 - 0.999))
+    np.testing.assert_allclose(parameter.data.ravel(), before - first_step.ravel(), atol=1e-6)
 
 
 def test_adamw_adds_its_epsilon_before_the_bias_is_corrected(tmp_path):
@@ -111,12 +168,12 @@ def test_parameters_go_out_and_come_back_as_one_vector(tmp_path):
     ("options", "message"),
     [
         ({"requires_grad": ["W"]}, "initializer"),
-        ({"requires_grad": []}, "nothing to train"),
         ({"frozen_params": ["w"]}, "both"),
         ({"loss": "mse"}, "LossType"),
         ({"optimizer": "sgd"}, "OptimType"),
         ({"additional_output_names": ["z"]}, "no tensor"),
         ({"ort_format": True}, "ort_format"),
+        ({"custom_op_library": "absent.so"}, "no library"),
     ],
 )
 def test_bad_arguments_write_nothing(tmp_path, options, message):

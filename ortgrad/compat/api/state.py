@@ -58,6 +58,18 @@ class _Named(Generic[T]):
 
 
 class Parameters(_Named[Parameter]):
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        weights, self._checkpoint = checkpoint.weights, checkpoint
+        super().__init__({n: Parameter(n, x, n in checkpoint.trained) for n, x in weights.items()})
+
+    def __getitem__(self, name: str) -> Parameter:
+        check_loaded(self._checkpoint)
+        return super().__getitem__(name)
+
+    def __iter__(self) -> Iterator[tuple[str, Parameter]]:
+        check_loaded(self._checkpoint)
+        return super().__iter__()
+
     def __setitem__(self, name: str, value: Array) -> None:
         self[name].data = value
 
@@ -77,13 +89,11 @@ class CheckpointState:
         self.checkpoint = checkpoint
         self.guard = Guard()  # of its own file, and of the models that are trained with it
         self.properties = Properties(checkpoint.properties)
-        self.parameters = Parameters(
-            {n: Parameter(n, x, n in checkpoint.trained) for n, x in checkpoint.weights.items()}
-        )
+        self.parameters = Parameters(checkpoint)
 
     @classmethod
     def load_checkpoint(cls, checkpoint_uri: StrPath) -> CheckpointState:
-        state = cls(Checkpoint.load(checkpoint_uri))
+        state = cls(Checkpoint.load(checkpoint_uri, accept_nominal=True))
         with guarding(state.guard):
             protect(checkpoint_uri, kind="checkpoint")
         return state
@@ -95,3 +105,11 @@ class CheckpointState:
         progress = state.checkpoint.progress if include_optimizer_state else None
         with guarding(state.guard):
             replace(state.checkpoint, progress=progress).save(checkpoint_uri)
+
+
+def check_loaded(checkpoint: Checkpoint) -> None:
+    if checkpoint.is_nominal:
+        raise OrtgradError(
+            "The checkpoint is nominal, so its parameters have no values yet. Give them all with "
+            "module.copy_buffer_to_parameters(buffer, trainable_only=False)."
+        )

@@ -1,19 +1,17 @@
 """A block takes names of tensors, adds nodes to the model, and returns the name of its result."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from gradient_builders.core.schemas import ML
 from gradient_builders.errors import OrtgradError, quoted
+from ortgrad.compat.onnxblock.context import current_base
 from ortgrad.graph.names import Namer
-
-_BASE: ContextVar[onnx.ModelProto] = ContextVar("base")
 
 __all__ = [
     "Abs",
@@ -24,25 +22,20 @@ __all__ = [
     "Constant",
     "Div",
     "InputLike",
+    "LabelEncoder",
+    "Linear",
     "Log",
     "Mul",
     "Neg",
     "PassThrough",
     "Pow",
+    "ReduceAllL2",
     "ReduceMean",
     "ReduceSum",
+    "SequenceConstruct",
     "Sigmoid",
     "Sub",
 ]
-
-
-@contextmanager
-def building_on(model: onnx.ModelProto) -> Iterator[None]:
-    token = _BASE.set(model)
-    try:
-        yield
-    finally:
-        _BASE.reset(token)
 
 
 def tensor_names(graph: onnx.GraphProto) -> set[str]:
@@ -69,10 +62,11 @@ class Block(ABC):
     def build(self, *args: Any, **kwargs: Any) -> Any: ...
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if (base := _BASE.get(None)) is None:
-            raise OrtgradError("A block has no model to add to. Give it to generate_artifacts.")
-        self.base = base
+        self.base = current_base()
         return self.build(*args, **kwargs)
+
+    def infer_shapes_on_base(self) -> onnx.ModelProto:
+        return onnx.shape_inference.infer_shapes(self.base)
 
     def _fresh(self, name: str) -> str:
         return Namer(tensor_names(self.base.graph))(name)
@@ -118,6 +112,9 @@ class Neg(_Operator): ...
 class Sigmoid(_Operator): ...
 
 
+class SequenceConstruct(_Operator): ...
+
+
 class Cast(Block):
     def __init__(self, to: int) -> None:
         self._to = to
@@ -137,6 +134,14 @@ class ReduceSum(Block):
 class ReduceMean(ReduceSum):
     def build(self, x: str) -> str:
         return self._node("ReduceMean", x, keepdims=self._keepdims)
+
+
+class ReduceAllL2(Block):
+    """The norm of several tensors together."""
+
+    def build(self, *inputs: str) -> str:
+        squares = (self._node("ReduceSumSquare", x, keepdims=0) for x in inputs)
+        return self._node("Sqrt", self._node("Sum", *squares))
 
 
 class Pow(Block):
@@ -181,3 +186,48 @@ class InputLike(Block):
         value.name = input_name or self._fresh("input")
         self.base.graph.input.append(value)
         return value.name
+
+
+class Linear(Block):
+    """A Gemm with new initializers, which NumPy's global generator draws from N(0, 1)."""
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        alpha: float = 1.0,
+        beta: float = 1.0,
+    ) -> None:
+        self._shapes = {"weight": [in_features, out_features]}
+        self._shapes |= {"bias": [out_features]} if bias else {}
+        self._alpha, self._beta = float(alpha), float(beta)
+
+    def build(self, x: str) -> str:
+        weights = {self._fresh(f"linear.{kind}"): shape for kind, shape in self._shapes.items()}
+        for name, shape in weights.items():
+            drawn = np.random.standard_normal(shape).astype(np.float32)
+            self.base.graph.initializer.append(numpy_helper.from_array(drawn, name))
+        return self._node("Gemm", x, *weights, alpha=self._alpha, beta=self._beta)
+
+
+class LabelEncoder(Block):
+    def __init__(
+        self,
+        default_float: float = 0.0,
+        default_int64: int = -1,
+        default_string: str = "_Unused",
+        **keys_and_values: Sequence[Any] | None,
+    ) -> None:
+        """The keywords are the operator's attributes, such as `keys_strings`, `values_int64s`."""
+        self._attributes: dict[str, Any] = {
+            "default_float": float(default_float),
+            "default_int64": default_int64,
+            "default_string": default_string,
+            **keys_and_values,
+        }
+
+    def build(self, x: str) -> str:
+        if all(opset.domain != ML for opset in self.base.opset_import):
+            self.base.opset_import.append(helper.make_opsetid(ML, 2))
+        return self._node("LabelEncoder", x, domain=ML, **self._attributes)

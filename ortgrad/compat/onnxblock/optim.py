@@ -1,9 +1,11 @@
 """The stock optimizers, with onnxruntime-training's defaults."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 import onnx
 
+from ortgrad.compat.onnxblock.context import current_base
 from ortgrad.ort_training.optimizer import AdamWSettings, optimizer_model
 
 __all__ = ["SGD", "AdamW", "ClipGradNorm"]
@@ -14,8 +16,18 @@ class ClipGradNorm:
     max_norm: float
 
 
+class _Optimizer(ABC):
+    @abstractmethod
+    def to_model_proto(self) -> onnx.ModelProto: ...
+
+    def __call__(self, parameters: object) -> str:
+        """Fill an `empty_base`. The model is the same for any parameters."""
+        current_base().CopyFrom(model := self.to_model_proto())
+        return str(model.graph.output[0].name)
+
+
 @dataclass
-class SGD:
+class SGD(_Optimizer):
     clip_grad: ClipGradNorm | None = None
 
     def to_model_proto(self) -> onnx.ModelProto:
@@ -23,7 +35,7 @@ class SGD:
 
 
 @dataclass
-class AdamW:
+class AdamW(_Optimizer):
     """In Hugging Face's form."""
 
     bias_correction: bool = True
