@@ -9,9 +9,10 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from onnxruntime.training import api
+from onnxruntime.training import api, onnxblock
 
 from models import mlp
+from ortgrad.compat.onnxblock import save_checkpoint
 from ortgrad.ort_training.checkpoint import Checkpoint
 from tests.oracle import session
 
@@ -64,3 +65,16 @@ def assert_each_reads_the_others_checkpoint(old, new):
         assert actual.keys() == expected.keys()
         for name in expected:
             np.testing.assert_allclose(actual[name], expected[name], atol=1e-4)
+
+
+def test_each_reads_the_others_nominal_checkpoint(tmp_path):
+    trained, *frozen = mlp.build().graph.initializer
+    onnxblock.save_checkpoint(([trained], frozen), tmp_path / "theirs", nominal_checkpoint=True)
+    save_checkpoint(([trained], frozen), tmp_path / "ours", nominal_checkpoint=True)
+
+    theirs = Checkpoint.load(tmp_path / "theirs", accept_nominal=True)
+    assert theirs.is_nominal and list(theirs.trained) == [trained.name]
+    ours = api.CheckpointState.load_checkpoint(tmp_path / "ours").parameters
+    assert all(x.name in ours for x in (trained, *frozen))
+    with pytest.raises(Exception, match="nominal"):
+        ours[trained.name]

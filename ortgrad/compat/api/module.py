@@ -18,9 +18,9 @@ from ortgrad.autodiff.grad import gradient_node
 from ortgrad.autodiff.request import Request
 from ortgrad.compat.api.state import CheckpointState, Parameters, check_loaded
 from ortgrad.compat.training_model import NEXT, differentiated, remove_accumulators
-from ortgrad.files import StrPath, as_paths
+from ortgrad.files import StrPath
+from ortgrad.function import passes
 from ortgrad.function.feeds import conformed
-from ortgrad.function.passes import Program
 from ortgrad.graph.names import listing, select
 from ortgrad.graph.normalize import load
 from ortgrad.graph.read import read
@@ -52,7 +52,7 @@ class Module:
         self.training, self.state, self._resets = True, state, False
         threads = getattr(session_options, "intra_op_num_threads", 0) or None
         self._device = choose_device(device)
-        self._options = {"threads": threads, "custom_ops": as_paths(custom_ops)}
+        self._options = passes.session_options(threads, custom_ops)
         self._train = _Model(train_model_uri, state, self._device, self._options, training=True)
         self._eval_model_uri = eval_model_uri
         if state.checkpoint.is_nominal:
@@ -221,7 +221,7 @@ class _Model:
         if training and not has_gradients:
             model = differentiated(model, list(trained), device.kind)
         self.graph = load(model, differentiate=gradient_node)
-        self._program = Program.plain(
+        self._program = passes.Program.plain(
             Request(self.graph, RuleBook(), [], [], [], []), device, options
         )
 
