@@ -65,5 +65,5 @@ def _folded_scale_and_shift(add: ir.Node) -> list[ir.Value]:
 
 
 def _first_producer(node: ir.Node, op_type: str) -> ir.Node | None:
-    producer = node.inputs[0] and node.inputs[0].producer()
+    producer = None if (x := node.inputs[0]) is None else x.producer()
     return producer if is_standard(producer, op_type) else None

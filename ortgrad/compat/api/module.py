@@ -103,7 +103,7 @@ class Module:
     def get_contiguous_parameters(self, trainable_only: bool = False) -> Flat:
         check_loaded(self.state.checkpoint)
         parts = [weight.ravel() for weight in self._weights(trainable_only)]
-        return np.concatenate(parts or [[]], dtype=np.float32).view(Flat)
+        return np.concatenate(parts or [np.empty(0)], dtype=np.float32).view(Flat)
 
     def copy_buffer_to_parameters(self, buffer: Any, trainable_only: bool = True) -> None:
         checkpoint = self.state.checkpoint
