@@ -38,8 +38,12 @@ class Device:
         kind = OrtDevice.cpu() if self.kind == "cpu" else OrtDevice.cuda()
         return OrtDevice(kind, OrtDevice.default_memory(), self.index)
 
+    def current(self) -> AbstractContextManager[None]:
+        """For a call to the runtime, which would leave its GPU as the thread's current one."""
+        return cudart.current(self.index) if self.kind == "cuda" else nullcontext()
+
     def idle(self) -> AbstractContextManager[None]:
-        """For a call to the runtime, whose stream waits for no other library's.
+        """As `current`, for a run. The runtime's stream waits for no other library's.
 
         Those may still be writing its inputs, or reading outputs whose memory it will use again.
         """

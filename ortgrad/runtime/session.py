@@ -97,7 +97,7 @@ class Session:
             model = model.clone()  # shares the tensors
             lifted = frozen.lift(model.graph)
         data, self._weights = weights.serialize(model, options)
-        with self.device.idle():
+        with self.device.current():
             self.native = self._load(data, options, disabled_optimizers)
         fork.never_destroy_in_child(self)
 
