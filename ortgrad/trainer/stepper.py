@@ -68,15 +68,12 @@ class Stepper:
             if math.isfinite(loss) and np.isfinite(sum(np.vdot(g, g) for g in gradients.values())):
                 return
         cause = self._cause(batch) if row_count(arrays, self._feeder.batch_fields) else None
-        if cause is None and math.isfinite(loss) and state.loss_scale > LossScale.LEAST:
-            return  # the loss scale was too high, and is about to be lowered
-        if (
-            cause is None
-            and math.isfinite(loss)
-            and all(np.isfinite(g).all() for g in gradients.values())
-        ):
-            largest = max(gradients, key=lambda name: np.abs(gradients[name]).max(initial=0))
-            cause = f"The gradient of {quoted(largest)} is so large that its norm overflows."
+        if cause is None and math.isfinite(loss):
+            if state.loss_scale > LossScale.LEAST:
+                return  # the loss scale was too high, and is about to be lowered
+            if all(np.isfinite(g).all() for g in gradients.values()):
+                largest = max(gradients, key=lambda name: np.abs(gradients[name]).max(initial=0))
+                cause = f"The gradient of {quoted(largest)} is so large that its norm overflows."
         raise DivergedError(
             f"The loss or a gradient of step {state.steps + 1} is not finite. "
             + (cause or "The cause is in another rank's rows, or does not recur in a second run.")

@@ -33,6 +33,7 @@ THROUGH_A_SEQUENCE = """a = Acosh(h) s = SequenceConstruct(a, h)
     first = Constant<value_int=0>() y = SequenceAt(s, first)"""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("nodes", "x", "cause"),
     [
@@ -56,6 +57,7 @@ def test_the_first_node_at_fault_is_named(nodes, x, cause):
     assert made.steps == 0 and made.parameters["w"].tolist() == [1, 2]
 
 
+@pytest.mark.slow
 def test_a_weight_the_loss_and_a_padded_batch():
     with pytest.raises(DivergedError, match='The weight "w" holds a NaN'):
         detecting(model("y = Neg(h)", w=(np.nan, 1))).step(batch(1, 1))
@@ -110,6 +112,7 @@ def test_a_skipped_step_says_how_to_find_the_cause(caplog):
     assert "--detect-anomaly" in caplog.text
 
 
+@pytest.mark.slow
 def test_the_flag(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     onnx.save(model("y = Log(h)"), "m.onnx")

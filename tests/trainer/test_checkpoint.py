@@ -162,6 +162,7 @@ def test_a_longer_run_is_kept_beside_the_checkpoint_that_replaces_it(tmp_path, c
     assert found == {"run.st": 0, "run.step-8.st": 8, "run.step-8-2.st": 8}
 
 
+@pytest.mark.slow
 def test_a_save_does_not_repeat_the_work_of_those_before_it(tmp_path):
     made = trainer(freeze="fc1.*")
     with (

@@ -35,6 +35,7 @@ def test_the_best_epoch_follows_the_metrics_direction(loss, monitor, best):
     assert made.evaluate(data)[monitor] == made.best_epoch.validation[monitor] == best(values)
 
 
+@pytest.mark.slow
 def test_every_metric_has_a_direction():
     text = "g (int64[N, T] input_ids) => (float[N, T, 4] y) { y = Gather(w, input_ids) }"
     models = {"causal_lm": parse(text, w=normal(4, 4))}
