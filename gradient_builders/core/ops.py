@@ -31,6 +31,8 @@ def constant(value: Any, dtype: DataType | None = None) -> Tensor:
         array = np.asarray(value)
         if array.dtype == np.float64 and not isinstance(value, np.ndarray):
             array = array.astype(np.float32 if array.size else np.int64)
+        elif array.dtype == np.int32 and not hasattr(value, "dtype"):  # NumPy 1 on Windows
+            array = array.astype(np.int64)
     data = ir.Tensor(array)
     return tensors.Tensor(Spec(data.dtype, array.shape, array), data=data)
 

@@ -143,7 +143,7 @@ _SYMBOLIC: dict[str, Callable[..., Any]] = {
     "Equal": _ufunc(np.frompyfunc(_equal, 2, 1)),
     "Where": _ufunc(np.where),
     "Concat": lambda _, attrs, *parts: np.concatenate(parts, attrs["axis"]),
-    "Gather": lambda _, attrs, x, at: np.take(x, at.astype(int), attrs.get("axis", 0)),
+    "Gather": lambda _, attrs, x, at: np.take(x, at.astype(np.int64), attrs.get("axis", 0)),
     "Expand": lambda shape, _, x, __: np.broadcast_to(x, shape),
     "Transpose": lambda _, attrs, x: x.transpose(attrs.get("perm")),
     "Slice": _slice,
