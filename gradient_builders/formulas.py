@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from gradient_builders.core import (
     DataType,
+    Node,
     Size,
     Tensor,
     arange,
@@ -13,13 +14,8 @@ from gradient_builders.core import (
     scalar,
     vector,
 )
-
-# Operators that hand an infinity on from a backward pass's division to the mask before it.
-_PASSING = frozenset(
-    "Add Sub Mul Neg Cast Identity Expand Reshape Flatten Squeeze Unsqueeze Transpose ReduceSum "
-    "Where Concat Split Slice Pad Gather GatherElements ScatterElements CumSum".split()
-)
-_SEARCHED_NODES = 24
+from gradient_builders.core.node import site
+from gradient_builders.core.traits import Trait, stored_number, traits
 
 
 def widened(x: Tensor) -> Tensor:
@@ -40,33 +36,40 @@ def masked(dy: Tensor, keep: Tensor) -> Tensor:
     """`dy` where `keep` holds, and zero elsewhere.
 
     On the CPU a product is several times as fast as Where, but 0 × inf is NaN. So Where is kept for
-    gradients that come from a pole, as in sqrt(relu(x)).
+    gradients that may come from a pole, which the reverse pass knows.
     """
-    return op.Where(keep, dy, 0) if _comes_from_pole(dy) else dy * keep.cast(dy.dtype)
+    return op.Where(keep, dy, 0) if site().singular else dy * keep.cast(dy.dtype)
 
 
-def _comes_from_pole(dy: Tensor) -> bool:
-    found = [dy]
-    for index, tensor in enumerate(found):
-        node = tensor.node
-        if index == _SEARCHED_NODES:
-            break
-        if node is None or not node.internal:
-            continue
-        inputs = [x for x in node.inputs if x is not None and x.is_float]
-        if node.op_type == "Pow" or (node.op_type == "Div" and not _is_count(inputs[-1])):
-            return True
-        if node.op_type in _PASSING or node.op_type == "Div":
-            found += inputs
-    return False
+def has_flat_root(x: Tensor) -> bool:
+    """Whether a root of `x` is given the slope 0 where `x` is 0, as PyTorch's norms are.
+
+    That is so for sums, and for whatever cannot be negative: 0 is then a subgradient.
+    """
+    return bool(traits(x) & (Trait.SUM | Trait.NONNEGATIVE)) and Trait.NONZERO not in traits(x)
 
 
-def _is_count(x: Tensor) -> bool:
-    """Whether a divisor is a constant or an integer, as that of a mean is."""
-    if x.node is None or x.value is not None:
-        return x.data is not None or x.value is not None
-    source = x.node.inputs[0] if x.node.op_type == "Cast" else None
-    return source is not None and not source.is_float
+def singular_input(node: Node) -> Tensor | None:
+    """The input of `node` that may take a value at which the gradient is infinite."""
+    match node.operator:
+        case "Asin" | "Acos" | "Acosh" | "Atanh" | "ReduceLogSum":
+            return node.input()
+        case "Pow" if (stored_number(node.input(1)) or 0) >= 1:
+            return None
+        case "Sqrt" | "Pow" if has_flat_root(node.input()):
+            return None
+        case "Sqrt" | "Pow" | "Log" | "Reciprocal" | "Div":
+            x = node.input(1 if node.op_type == "Div" else 0)
+            return None if Trait.NONZERO in traits(x) else x
+    return None
+
+
+def softplus(x: Tensor) -> Tensor:
+    if x.dtype != DataType.DOUBLE:
+        return op.Softplus(x)
+    # Softplus has no float64 kernel. The usual form with Relu and Abs has a wrong slope at zero.
+    positive = x > 0
+    return op.Where(positive, x, 0) + op.Log(1 + op.Exp(op.Where(positive, -x, x)))
 
 
 def product_of_others(

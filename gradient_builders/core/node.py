@@ -44,6 +44,7 @@ class Site:
     target: Target = "cpu"
     # The width of the CPU's blocked kernels, in a step that ortgrad runs itself. 0 forbids them.
     block: int = 0
+    singular: bool = False  # whether the gradient that a rule is given may be infinite
     body: int | None = None  # tells apart the subgraph being traced, if any
 
 

@@ -3,7 +3,7 @@
 from functools import reduce
 
 from gradient_builders.core import Context, Tensor, gradient, no_gradient, op
-from gradient_builders.formulas import masked
+from gradient_builders.formulas import has_flat_root, masked
 
 no_gradient("Ceil", "Floor", "Round", "Sign")
 
@@ -51,7 +51,9 @@ def power(ctx: Context, dy: Tensor) -> tuple[Tensor | None, Tensor | None]:
     (base, exponent), y = ctx.inputs, ctx.outputs[0]
     p = exponent.cast(base.dtype)
     # As in PyTorch: x**0 is flat in x even at 0, and 0**p is flat in p where p >= 0.
-    d_base = dy * (p * (base + (base.equal(0) & p.equal(0)).cast(base.dtype)) ** (p - 1))
+    is_root = has_flat_root(base)
+    flat = (base.equal(0) & (p < 1 if is_root else p.equal(0))).cast(base.dtype)
+    d_base = dy * ((p - p * flat if is_root else p) * (base + flat) ** (p - 1))
     d_exponent = dy * y * op.Log(base + (base.equal(0) & (p >= 0)).cast(base.dtype))
     return d_base, d_exponent.cast(exponent.dtype)
 

@@ -3,6 +3,7 @@
 import math
 
 from gradient_builders.core import Context, DataType, Tensor, gradient, op
+from gradient_builders.formulas import has_flat_root
 
 
 @gradient("Neg")
@@ -23,7 +24,8 @@ def reciprocal(ctx: Context, dy: Tensor) -> Tensor:
 
 @gradient("Sqrt")
 def sqrt(ctx: Context, dy: Tensor) -> Tensor:
-    return dy / (2 * ctx.outputs[0])
+    y = ctx.outputs[0]
+    return dy / (2 * (op.Where(y.equal(0), math.inf, y) if has_flat_root(ctx.inputs[0]) else y))
 
 
 @gradient("Exp")

@@ -18,7 +18,7 @@ from gradient_builders.core import (
     topological,
     zeros_like,
 )
-from gradient_builders.core.node import now
+from gradient_builders.core.node import now, site
 from gradient_builders.core.partial import add_all
 from ortgrad.autodiff.activity import (
     Activity,
@@ -26,6 +26,7 @@ from ortgrad.autodiff.activity import (
     differentiable_outputs,
     refuse_lost_gradients,
 )
+from ortgrad.autodiff.poles import singular_nodes
 from ortgrad.autodiff.prepare import Lowerer, fuser
 from ortgrad.autodiff.rule_call import MissingRules, call_rule
 
@@ -78,8 +79,12 @@ def differentiate(
     active, stops = activity(), {current[x] for x in stop}
     ends = [current[y] for y, _ in seeded]
     refuse_lost_gradients(topological(ends, since=since), ends, active.varied, stops, rules)
-    walk = (walk_type or Walk)(active, stops, rules)
-    walk.run([(current[y], current[seed]) for y, seed in seeded])
+    starts = [(current[y], current[seed]) for y, seed in seeded]
+    # Inside a rule, the gradients of `wrt` are not yet results: a mask may still follow.
+    results = [current[x] for x in wrt] if since < 0 else []
+    singular = singular_nodes(active, results, starts, rules, is_singular=site().singular)
+    walk = (walk_type or Walk)(active, stops, rules, singular)
+    walk.run(starts)
     found = [node for nodes in walk.missing.values() for node in nodes]
     if missing is not None:
         missing += found
@@ -120,8 +125,15 @@ def vjp(
 
 
 class Walk:
-    def __init__(self, activity: Activity, stop: Collection[Tensor], rules: RuleBook) -> None:
+    def __init__(
+        self,
+        activity: Activity,
+        stop: Collection[Tensor],
+        rules: RuleBook,
+        singular: Collection[Node],
+    ) -> None:
         self._activity, self._stop, self._rules = activity, stop, rules
+        self._singular = singular
         self._contributions: defaultdict[Tensor, list[Tensor | Partial]] = defaultdict(list)
         self._totals: dict[Tensor, Tensor] = {}
         self.missing: dict[Node, list[Node]] = {}  # by the node that is, or holds, them
@@ -131,7 +143,7 @@ class Walk:
         for y, seed in seeded:
             self._contributions[y].append(seed)
         for node in reversed(self._activity.path):
-            with emitting(name=f"{node.name}_grad", internal=True):
+            with emitting(name=f"{node.name}_grad", internal=True, singular=node in self._singular):
                 self._step(node, self._rules.rule(node))
 
     def total(self, x: Tensor) -> Tensor | None:

@@ -152,6 +152,20 @@ CASES = {
 }
 
 
+@pytest.mark.parametrize(
+    ("weight", "target"), [(None, [0.25, 0, 0.75]), ([1, 0, 1], [0.25, 0.5, 0.75])]
+)
+def test_a_class_masked_with_minus_infinity_adds_nothing_if_it_has_no_share(weight, target):
+    x, loss = (
+        np.float32([[0.3, -np.inf, 0.9]]),
+        losses.CrossEntropy(soft_targets=True, weight=weight),
+    )
+    found = evaluate(model("n,3"), loss, x=x, target=np.float32([target]))
+    expected = np.logaddexp(0.3, 0.9) - 0.25 * 0.3 - 0.75 * 0.9
+    np.testing.assert_allclose(found["loss"], expected, rtol=1e-6)
+    np.testing.assert_allclose(found["d_x"], softmax(x) - [0.25, 0, 0.75], atol=1e-6)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_value_and_gradient_are_pytorchs(name):

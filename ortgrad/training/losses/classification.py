@@ -1,6 +1,7 @@
 """Losses that read the output as logits."""
 
 import logging
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from numbers import Real
@@ -10,9 +11,10 @@ import numpy as np
 
 from gradient_builders.core import DataType, Tensor, constant, full, op
 from gradient_builders.errors import OrtgradError
+from gradient_builders.formulas import softplus
 from gradient_builders.rules.cross_entropy import cross_entropy
 from ortgrad.arguments import require, require_positive
-from ortgrad.training.losses.logits import binary_logits, class_logits, softmax_axis, softplus
+from ortgrad.training.losses.logits import binary_logits, class_logits, softmax_axis
 from ortgrad.training.losses.objective import Loss, Objective, Target, count_elements, nonzero
 
 logger = logging.getLogger("ortgrad")
@@ -109,16 +111,22 @@ class CrossEntropy(_OverClasses):
 
     def _of_probabilities(self, scores: Tensor, target: Tensor) -> Objective:
         axis, smoothing = self._axis, self.label_smoothing
-        weighted = self._weighted(scores)
-        losses = (weighted * target).sum(axis)
+        losses = self._weighted(scores, target).sum(axis)
         if smoothing:
-            losses = (1 - smoothing) * losses + smoothing * weighted.mean(axis)
+            losses = (1 - smoothing) * losses + smoothing * self._weighted(scores).mean(axis)
         mean = Objective.mean_of(-losses)
         return replace(mean, metrics={"accuracy": _agreement(scores, target, axis)})
 
-    def _weighted(self, scores: Tensor) -> Tensor:
+    def _weighted(self, scores: Tensor, shares: Tensor | None = None) -> Tensor:
+        """Log probabilities times `shares` and the class weights, where 0 × log 0 is 0."""
         log_p = op.LogSoftmax(scores, axis=self._axis)
-        return log_p if self.weight is None else log_p * self._class_weights(scores)
+        if self.weight is not None:
+            weights = self._class_weights(scores)
+            shares = weights if shares is None else shares * weights
+        if shares is None:
+            return log_p
+        # Both conditions, since a share of 0 has a gradient too if it is trained.
+        return op.Where(shares.equal(0) & log_p.equal(-math.inf), 0, log_p) * shares
 
     def _class_weights(self, scores: Tensor) -> Tensor:
         weights, classes = np.asarray(self.weight), scores.shape[self._axis]

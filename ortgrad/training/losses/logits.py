@@ -2,19 +2,17 @@
 
 import logging
 
-from gradient_builders.core import DataType, Node, Rewriter, Tensor, op, topological
+from gradient_builders.core import FusionContext, Node, Rewriter, Tensor, op, topological
 from gradient_builders.errors import OrtgradError
 from gradient_builders.formulas import widened
+from gradient_builders.fusions.logarithms import COPIES, MOVES, log_of_probabilities
 
 logger = logging.getLogger("ortgrad")
-
-_COPIES = ("Identity", "Cast")
-_MOVES = (*_COPIES, "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Gather")
 
 
 def class_logits(y: Tensor, axis: int) -> Tensor:
     """Scores whose softmax along `axis` is `y`, if that holds probabilities, and otherwise `y`."""
-    last = _source(y, _COPIES)
+    last = _source(y, COPIES)
     if last and last.op_type == "Softmax" and last.attr("axis") % y.rank == axis:
         logits: Tensor | None = _operand(last)
     elif last and last.op_type == "Sigmoid" and _is_mirrored(scores := _operand(last)):
@@ -26,13 +24,13 @@ def class_logits(y: Tensor, axis: int) -> Tensor:
 
 
 def softmax_axis(y: Tensor) -> int | None:
-    last = _source(y, _COPIES)
+    last = _source(y, COPIES)
     return last.attr("axis") if last and last.op_type in ("Softmax", "LogSoftmax") else None
 
 
 def binary_logits(y: Tensor) -> Tensor:
     """Scores whose sigmoid is `y`, if that holds probabilities, and otherwise `y`."""
-    last = _source(y, _MOVES)
+    last = _source(y, MOVES)
     if last and last.op_type == "Sigmoid":
         return _announced(y, Rewriter({last.outputs[0]: _operand(last)})([y])[0])
     if _logarithm(_before_normalising(y)) is not None:
@@ -43,14 +41,6 @@ def binary_logits(y: Tensor) -> Tensor:
     return widened(y)
 
 
-def softplus(x: Tensor) -> Tensor:
-    if x.dtype != DataType.DOUBLE:
-        return op.Softplus(x)
-    # Softplus has no float64 kernel. The usual form with Relu and Abs has a wrong slope at zero.
-    positive = (x > 0).cast(x.dtype)
-    return x * positive + op.Log(1 + op.Exp(x * (1 - 2 * positive)))
-
-
 def _announced(y: Tensor, logits: Tensor) -> Tensor:
     logger.info("%s holds probabilities, so the loss is taken from the logits before it.", y.label)
     return widened(logits)
@@ -58,30 +48,12 @@ def _announced(y: Tensor, logits: Tensor) -> Tensor:
 
 def _logarithm(y: Tensor) -> Tensor | None:
     """The logarithm of probabilities, computed from their logits."""
-    node = y.node
-    if node is None or node.domain or not node.inputs or not y.is_float:
-        return None
-    x = _operand(node)
-    if node.op_type == "Softmax":
-        return op.LogSoftmax(widened(x), axis=node.attr("axis"))
-    if node.op_type == "Sigmoid":
-        return -softplus(-widened(x))
-    if node.op_type == "Sub" and _is_one(x):
-        sigmoid = _source(_operand(node, 1), _COPIES)
-        is_complement = sigmoid is not None and sigmoid.op_type == "Sigmoid"
-        return -softplus(widened(_operand(sigmoid))) if sigmoid and is_complement else None
-    if node.op_type == "Concat":
-        parts = [_logarithm(_operand(node, i)) for i in range(len(node.inputs))]
-        return None if any(part is None for part in parts) else op.Concat(*parts, **node.attrs)
-    if node.op_type in _MOVES and (inner := _logarithm(x)) is not None:
-        moved = node.op_type not in _COPIES
-        return op[node.op_type](inner, *node.inputs[1:], **node.attrs) if moved else inner
-    return None
+    return log_of_probabilities(FusionContext(y.node, lambda _: False), y) if y.node else None
 
 
 def _is_mirrored(scores: Tensor) -> bool:
     """Whether these are `-z` and `z`, as scikit-learn's binary classifiers are exported."""
-    linear = _source(scores, _COPIES)
+    linear = _source(scores, COPIES)
     if linear is None or linear.op_type != "Gemm" or not linear.attr("transB"):
         return False
     stored = [_operand(linear, i).data for i in range(1, len(linear.inputs))]
@@ -91,7 +63,7 @@ def _is_mirrored(scores: Tensor) -> bool:
 
 def _before_normalising(y: Tensor) -> Tensor:
     """`p` if `y` is `p` divided by its sum, which makes no difference to a softmax of `log(p)`."""
-    last = _source(y, _COPIES)
+    last = _source(y, COPIES)
     if last is None or last.op_type != "Div" or (maker := _operand(last).node) is None:
         return y
     steps = {node.op_type for node in topological([_operand(last, 1)], since=maker.serial)}
@@ -108,7 +80,3 @@ def _operand(node: Node, position: int = 0) -> Tensor:
     x = node.inputs[position]
     assert x is not None
     return x
-
-
-def _is_one(x: Tensor) -> bool:
-    return x.data is not None and x.data.size == 1 and x.data.numpy().item() == 1
