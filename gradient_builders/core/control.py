@@ -1,10 +1,12 @@
 """Nodes that hold subgraphs, made from Python functions. Bodies may read any outer tensor."""
 
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
 
 from gradient_builders.core import dims, schemas
+from gradient_builders.core.fixpoint import Search
 from gradient_builders.core.node import Body, Node
 from gradient_builders.core.ops import emit, placeholder
 from gradient_builders.core.spec import DataType, Spec
@@ -132,17 +134,36 @@ _TRACERS: dict[str, Callable[..., _Traced]] = {
 }
 
 
+_tracing: ContextVar[Search[tuple[list[Spec], set[dims.Dim]]] | None] = ContextVar(
+    "tracing", default=None
+)
+
+
 def _trace_until_stable(body: Function, state: list[Spec]) -> tuple[Body, list[Spec]]:
     """Trace with what holds for the state in every iteration, found by weakening the first's."""
     header = [Spec(DataType.INT64, ()), Spec(DataType.BOOL, ())]
-    loosened: set[dims.Dim] = set()
+    search = Search.begin(_tracing, str([(spec.dtype, spec.kind) for spec in state]))
+    earlier, loosened = search.found or (state, set())
+    state = [_resumed(*pair, loosened) for pair in zip(state, earlier, strict=True)]
     while True:
-        traced = Body.trace(body, [placeholder(spec) for spec in header + state])
+        with search.attempt():
+            traced = Body.trace(body, [placeholder(spec) for spec in header + state])
         results = traced.outputs[1 : 1 + len(state)]
         weaker = [_weakened(s, y.spec, loosened) for s, y in zip(state, results, strict=True)]
         if weaker == state:
+            search.found = state, loosened
             return traced, [_renamed(spec, loosened.__contains__) for spec in state]
         state = weaker
+
+
+def _resumed(first: Spec, earlier: Spec, loosened: set[dims.Dim]) -> Spec:
+    """`first`, less what an earlier trace of the same loop has seen change."""
+    if first.empty or (earlier.shape is None and not earlier.empty):
+        return earlier
+    if first.shape is None or earlier.shape is None or len(first.shape) != len(earlier.shape):
+        return first
+    pairs = zip(earlier.shape, first.shape, strict=True)
+    return replace(first, shape=tuple(old if old in loosened else new for old, new in pairs))
 
 
 def _weakened(assumed: Spec, result: Spec, loosened: set[dims.Dim]) -> Spec:

@@ -5,9 +5,11 @@ What cannot be handed over is computed again from what can.
 """
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextvars import ContextVar
 
 from gradient_builders.core import dims
 from gradient_builders.core.context import Context
+from gradient_builders.core.fixpoint import Search
 from gradient_builders.core.node import Body, Node, now, random_nodes, topological
 from gradient_builders.core.ops import constant, placeholder
 from gradient_builders.core.rewrite import Rewriter, Visit, replay
@@ -19,6 +21,8 @@ from gradient_builders.errors import OrtgradError
 # Doing these again costs less than keeping their results.
 _VIEWS = frozenset({"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze"})
 _MEASURES = frozenset({"Shape", "Size", "SequenceLength"})
+
+_seeding: ContextVar[Search[set[int]] | None] = ContextVar("seeding", default=None)
 
 
 class Pullback:
@@ -63,9 +67,12 @@ class Pullback:
             if not (more := {x for x, i in state.items() if body.outputs[i] in reached} - varied):
                 break
             varied |= more
-        positions = set(seeded)
+        search = Search.begin(_seeding, ctx.node.name)
+        earlier = (i for x, i in state.items() if x in varied and i in (search.found or ()))
+        search.found = positions = {*seeded, *earlier}
         while True:
-            pullback = cls(ctx, body, varied, positions)
+            with search.attempt():
+                pullback = cls(ctx, body, varied, positions)
             carried = {i for x, i in state.items() if x in pullback.grads}
             if carried <= positions:
                 return pullback
