@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, overload
@@ -151,9 +152,17 @@ class Operator:
         key = (self._op_type, domain, version)
         if not domain:
             _check_against_schema(key, len(inputs), given)
+        if self._op_type in ("Mul", "Where") and not site().internal:
+            _warn_of_identity_test(inputs if self._op_type == "Mul" else inputs[:1])
         operands = _as_tensors(inputs, schemas.type_variables(*key))
         node = emit(self._op_type, operands, given, outputs or 1, domain=domain, version=version)
         return node.outputs if outputs else node.outputs[0]
+
+
+def coerced(op_type: str, *inputs: Operand) -> list[Tensor]:
+    """`inputs` as the tensors that `op[op_type]` would make of them."""
+    converted = _as_tensors(inputs, schemas.type_variables(op_type, "", OPSET))
+    return [x for x in converted if x is not None]
 
 
 def _check_against_schema(key: tuple[str, str, int], inputs: int, attrs: Attrs) -> None:
@@ -171,6 +180,14 @@ def _check_against_schema(key: tuple[str, str, int], inputs: int, attrs: Attrs) 
     if not schema.min_input <= inputs <= schema.max_input:
         raise OrtgradError(
             f"{op_type} cannot take {inputs} inputs. They are {[i.name for i in schema.inputs]}."
+        )
+
+
+def _warn_of_identity_test(masks: Sequence[object]) -> None:
+    if any(isinstance(mask, bool) for mask in masks):
+        logging.getLogger("ortgrad").warning(
+            "A mask is a plain True or False. If it comes from == or != on a tensor, those compare "
+            "identity: write x.equal(y) or ~x.equal(y)."
         )
 
 

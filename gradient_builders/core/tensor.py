@@ -8,6 +8,7 @@ from typing import Any
 import onnx_ir as ir
 
 import gradient_builders.core.ops as ops  # as a module, because the two need each other
+from gradient_builders.core import operators
 from gradient_builders.core.dims import Shape
 from gradient_builders.core.node import Node
 from gradient_builders.core.spec import FLOATS, Array, DataType, Spec
@@ -158,7 +159,7 @@ class Tensor:
         return self._reduce("ReduceSum", axes, keepdims)
 
     def mean(self, axes: Axes | None = None, *, keepdims: bool = False) -> Tensor:
-        return self._reduce("ReduceMean", axes, keepdims)
+        return operators.warn_if_truncated(self._reduce("ReduceMean", axes, keepdims), "The mean")
 
     def max(self, axes: Axes | None = None, *, keepdims: bool = False) -> Tensor:
         return self._reduce("ReduceMax", axes, keepdims)
@@ -191,23 +192,22 @@ class Tensor:
         return ops.op.Mul(other, self)
 
     def __truediv__(self, other: Operand) -> Tensor:
-        return ops.op.Div(self, other)
+        return operators.warn_if_truncated(ops.op.Div(self, other), "Division")
 
     def __rtruediv__(self, other: Operand) -> Tensor:
-        return ops.op.Div(other, self)
+        return operators.warn_if_truncated(ops.op.Div(other, self), "Division")
 
     def __floordiv__(self, other: Operand) -> Tensor:
-        """For sizes: it truncates, as ONNX does."""
-        return ops.op.Div(self, other)
+        return operators.floor_divide(self, other)
 
     def __rfloordiv__(self, other: Operand) -> Tensor:
-        return ops.op.Div(other, self)
+        return operators.floor_divide(other, self)
 
     def __pow__(self, other: Operand) -> Tensor:
-        return ops.op.Pow(self, other)
+        return operators.power(self, other)
 
     def __rpow__(self, other: Operand) -> Tensor:
-        return ops.op.Pow(other, self)
+        return operators.power(other, self)
 
     def __matmul__(self, other: Operand) -> Tensor:
         return ops.op.MatMul(self, other)
@@ -216,7 +216,10 @@ class Tensor:
         return ops.op.MatMul(other, self)
 
     def __mod__(self, other: Operand) -> Tensor:
-        return ops.op.Mod(self, other)
+        return operators.remainder(self, other)
+
+    def __rmod__(self, other: Operand) -> Tensor:
+        return operators.remainder(other, self)
 
     def __lt__(self, other: Operand) -> Tensor:
         return ops.op.Less(self, other)
@@ -231,10 +234,15 @@ class Tensor:
         return ops.op.GreaterOrEqual(self, other)
 
     def __and__(self, other: Operand) -> Tensor:
-        return ops.op.And(self, other)
+        return operators.logical("And", self, other)
 
     def __or__(self, other: Operand) -> Tensor:
-        return ops.op.Or(self, other)
+        return operators.logical("Or", self, other)
+
+    def __xor__(self, other: Operand) -> Tensor:
+        return operators.logical("Xor", self, other)
+
+    __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
 
     def __neg__(self) -> Tensor:
         return ops.op.Neg(self)
@@ -243,7 +251,7 @@ class Tensor:
         return ops.op.Abs(self)
 
     def __invert__(self) -> Tensor:
-        return ops.op.Not(self)
+        return ops.op["Not" if self.dtype == DataType.BOOL else "BitwiseNot"](self)
 
 
 Size = int | Tensor
