@@ -41,10 +41,9 @@ def check_structure(model: ir.Model) -> None:
                 if function not in measured:
                     measured[function] = measure(function.graph, [*path, function])
                 inner.append(measured[function])
-            traces = 2 if node.op_type in ("Loop", "Scan") else 1  # to find its state's shapes
-            count += traces * sum(nodes for nodes, _ in inner)
+            count += sum(nodes for nodes, _ in inner)
             depth = max([depth, *(levels + 1 for _, levels in inner)])
-        check_node_count(count, " once its functions and nested loops are expanded")
+        check_node_count(count, " once its functions are expanded")
         _check_depth(depth)
         return count, depth
 
