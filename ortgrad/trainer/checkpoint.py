@@ -15,8 +15,7 @@ from gradient_builders.core import Array
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.data import DataOptions
 from ortgrad.files import StrPath, keep_beside, real_path, replacing
-from ortgrad.graph.fingerprint import Fingerprint
-from ortgrad.graph.fingerprint import fingerprint as fingerprint
+from ortgrad.graph.fingerprint import Fingerprint, fingerprint
 from ortgrad.graph.names import listing
 from ortgrad.graph.parameters import find_parameters
 from ortgrad.tensor_files import as_json, dump_tensors, open_tensors
