@@ -43,6 +43,14 @@ def test_a_gradient_passes_through_the_node():
     np.testing.assert_allclose(found["w"], -W * np.sin(A * W) * A * B, rtol=1e-5)
 
 
+def test_a_trainer_fits_what_the_node_gives():
+    source = model('y = Gradient<xs = ["h"], zs = ["b"], y = "c">(h, b)')
+    with ortgrad.Trainer(source, "mse") as trainer:
+        found = trainer.gradients({"a": A, "b": B, "target": W})["w"]
+    dy = 2 * (np.cos(A * W) * B - W) / 3
+    np.testing.assert_allclose(found, -dy * np.sin(A * W) * A * B, rtol=1e-5)
+
+
 def test_a_name_that_the_model_lacks_is_refused():
     with pytest.raises(ortgrad.OrtgradError, match='names "loss"'):
         ortgrad.gradient_graph(model('y = Gradient<xs = ["a"], y = "loss">(a)'))

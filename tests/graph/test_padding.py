@@ -88,6 +88,7 @@ def test_the_gradient_check_compares_the_true_derivative():
     assert ortgrad.check_gradients(lookup(recorded=2), {"ids": IDS})
 
 
+@pytest.mark.slow
 def test_the_command_line_shows_and_takes_the_row(tmp_path, capsys):
     onnx.save(lookup(recorded=1), path := tmp_path / "m.onnx")
     main(["inspect", str(path), "--json"])

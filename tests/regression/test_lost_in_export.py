@@ -2,6 +2,8 @@
 
 import io
 import itertools
+import json
+import re
 import warnings
 
 import numpy as np
@@ -143,6 +145,23 @@ def test_a_frozen_batch_norm_has_no_parameters(dynamo, optimize, fresh):
 
     found = [graph.weights[name].data.numpy().ravel().tolist() for name in find_parameters(graph)]
     assert sorted(found) == sorted(weight.flatten().tolist() for weight in module.parameters())
+
+
+def test_a_checkpoint_that_trained_those_constants_says_what_to_pass(tmp_path):
+    module = with_fresh_weights(lambda: nn.Sequential(nn.Conv2d(1, 2, 1), FrozenNorm(False)))
+    model, path = exported(module, IMAGES, dynamo=False), tmp_path / "checkpoint"
+    with ortgrad.Trainer(model, "mse", train=[x.name for x in model.graph.initializer]) as before:
+        before.step((IMAGES, normal(4, 2, 4, 4)))
+        before.save_checkpoint(path)
+        expected = dict(before.parameters)
+
+    with ortgrad.Trainer(model, "mse") as plain, pytest.raises(ortgrad.OrtgradError) as refusal:
+        plain.load_checkpoint(path)
+
+    train = json.loads(re.search(r"train=(\[.*\])", str(refusal.value))[1])
+    with ortgrad.Trainer(model, "mse", train=train) as after:
+        after.load_checkpoint(path)
+        np.testing.assert_equal(dict(after.parameters), expected)
 
 
 class Bags(nn.Module):
