@@ -35,7 +35,7 @@ _REASONS: dict[Key, str] = {
     **{(ML, name): "its input is a map" for name in ("CastMap", "DictVectorizer")},
     **{
         (_TRAINING, name): "a part of a training step, not of a model"
-        for name in ("Adagrad", "Adam", "Gradient", "Momentum")
+        for name in ("Adagrad", "Adam", "Momentum")
     },
 }
 
@@ -73,7 +73,8 @@ def _status(key: Key, schema: Schema | None) -> Status:
     is_current = schema is not None and not schema.deprecated
     if any(not is_current or entry.opsets.stop > OPSET for entry in LOWERINGS.get(key, ())):
         return Status.LOWERED
-    if key in FUSIONS:  # those of quantized operators stand in for a lowering
+    # The fusions of quantized operators stand in for a lowering. Reading a model replaces Gradient.
+    if key in FUSIONS or key == (_TRAINING, "Gradient"):
         return Status.LOWERED
     if any(getattr(schema, f"has_{kind}function", False) for kind in ("", "context_dependent_")):
         return Status.FUNCTION
