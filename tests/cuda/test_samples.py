@@ -2,11 +2,16 @@
 
 from fnmatch import fnmatchcase
 
+import numpy as np
 import pytest
 
 import ortgrad
 from ortgrad import OrtgradError
-from tests.cuda.observe import placement
+from ortgrad.graph.normalize import load
+from ortgrad.runtime import Buffer, Session
+from ortgrad.trainer.backend import Backend
+from ortgrad.trainer.program import Program
+from tests.cuda.observe import faults, placement
 from tests.gradient_builders.samples import all_samples
 from tests.oracle import is_float
 
@@ -62,3 +67,19 @@ def test_the_gradient_adds_no_copy(name, dynamic):
     if placed.copies and (cause := excuse(name, dynamic)):
         pytest.xfail(cause)
     assert not placed.copies, placed
+
+
+@pytest.mark.parametrize("name", [name for name in SAMPLES if name.endswith("-0")])
+def test_what_is_captured_does_nothing_that_a_replay_would_leave_out(name, cuda):
+    """The driver lets some such calls pass, so they must be foreseen."""
+    sample, wrt = SAMPLES[name], [n for n, x in SAMPLES[name].feed().items() if is_float(x)]
+    built = ortgrad.gradient_graph(sample.model(), wrt=wrt, seed_with_ones=True, target="cuda")
+    try:
+        expected = Session(built.to_ir(), threads=1).run(sample.feed())
+    except OrtgradError:
+        pytest.skip("the runtime cannot run it")
+    outputs = {n: Buffer.from_numpy(np.asarray(y), cuda) for n, y in expected.items()}
+    program = Program(load(built.to_ir()), Backend(cuda, 1).session, outputs, outputs, replay=True)
+    if program.session.cuda_graph:
+        program.run(sample.feed())
+    assert not faults().value
