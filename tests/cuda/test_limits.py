@@ -6,6 +6,7 @@ import pytest
 
 import ortgrad
 from ortgrad import OrtgradError
+from tests.cuda.exports import NETWORKS, path_of
 from tests.cuda.observe import trace
 from tests.runtime.graphs import parse
 from tests.trainer.common import DATA, rows, trainer
@@ -68,3 +69,10 @@ def test_pooling_by_an_extremum_stays_on_the_device(operator):
     with trace() as seen:
         made.step({"x": np.ones((2, 5, 3), np.float32), "target": np.zeros(2, np.int64)})
     assert seen.replay
+
+
+def test_a_transformer_has_no_kernel_whose_grid_outgrows_the_limit():
+    inputs = NETWORKS["bert-dynamo"][0].inputs(MANY, 2)
+    with trainer(path_of("bert-dynamo"), device="cuda") as made:
+        made.step({**inputs, "target": np.zeros(MANY, np.int64)})
+        assert len(made.predict(inputs)["logits"]) == MANY
