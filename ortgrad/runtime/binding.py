@@ -60,7 +60,8 @@ class Binding:
             if buffer is self._inputs.get(name):
                 continue
             if self._session.reads_in_place(name, buffer.device):
-                self._native.bind_ortvalue_input(name, buffer.native)
+                with self._session.device.current():
+                    self._native.bind_ortvalue_input(name, buffer.native)
                 self._copied_inputs.pop(name, None)
             else:  # the runtime copies it when bound, and that copy would go stale
                 self._copied_inputs[name] = buffer

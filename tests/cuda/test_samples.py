@@ -11,7 +11,7 @@ from ortgrad.graph.normalize import load
 from ortgrad.runtime import Buffer, Session
 from ortgrad.trainer.backend import Backend
 from ortgrad.trainer.program import Program
-from tests.cuda.observe import faults, placement
+from tests.cuda.observe import placement, trace
 from tests.gradient_builders.samples import all_samples
 from tests.oracle import is_float
 
@@ -80,6 +80,8 @@ def test_what_is_captured_does_nothing_that_a_replay_would_leave_out(name, cuda)
         pytest.skip("the runtime cannot run it")
     outputs = {n: Buffer.from_numpy(np.asarray(y), cuda) for n, y in expected.items()}
     program = Program(load(built.to_ir()), Backend(cuda, 1).session, outputs, outputs, replay=True)
-    if program.session.cuda_graph:
+    if not program.session.cuda_graph:
+        pytest.skip("it is known not to be replayable")
+    with trace() as seen:
         program.run(sample.feed())
-    assert not faults().value
+    assert (len(seen.capture), seen.fault) == (1, [])
