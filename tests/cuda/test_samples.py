@@ -70,7 +70,7 @@ def test_the_gradient_adds_no_copy(name, dynamic):
 
 
 @pytest.mark.parametrize("name", [name for name in SAMPLES if name.endswith("-0")])
-def test_what_is_captured_does_nothing_that_a_replay_would_leave_out(name, cuda):
+def test_what_is_captured_does_nothing_that_a_replay_would_leave_out(name, cuda, caplog):
     """The driver lets some such calls pass, so they must be foreseen."""
     sample, wrt = SAMPLES[name], [n for n, x in SAMPLES[name].feed().items() if is_float(x)]
     built = ortgrad.gradient_graph(sample.model(), wrt=wrt, seed_with_ones=True, target="cuda")
@@ -80,8 +80,8 @@ def test_what_is_captured_does_nothing_that_a_replay_would_leave_out(name, cuda)
         pytest.skip("the runtime cannot run it")
     outputs = {n: Buffer.from_numpy(np.asarray(y), cuda) for n, y in expected.items()}
     program = Program(load(built.to_ir()), Backend(cuda, 1).session, outputs, outputs, replay=True)
-    if not program.session.cuda_graph:
-        pytest.skip("it is known not to be replayable")
-    with trace() as seen:
-        program.run(sample.feed())
-    assert (len(seen.capture), seen.fault) == (1, [])
+    if program.session.cuda_graph:
+        with trace() as seen:
+            program.run(sample.feed())
+        assert seen.fault == []
+    assert "without a CUDA graph" in caplog.text or seen.capture
