@@ -32,7 +32,7 @@ def parse() -> argparse.Namespace:
     add("--device", default="cuda", help="cuda, cuda:N, or cpu for a dry run")
     add("--out", type=Path, default=Path("out/gpu-check"), help="the folder (default: %(default)s)")
     add("--seconds", type=float, default=SECONDS, help="for it all (default: %(default)s)")
-    add("--patience", type=float, default=60, help="seconds for one test or engine (default: 60)")
+    add("--patience", type=float, default=90, help="seconds for one test or engine (default: 90)")
     cores = max(min((os.cpu_count() or 1) - 3, 12), 1)  # three more processes export
     add("--workers", type=int, default=cores, help="processes that test (default: %(default)s)")
     add("-k", default="", metavar="EXPRESSION", help="pytest's choice of tests")

@@ -43,4 +43,5 @@ PARTS = {
     ),
 }
 WORKLOADS = [*GPU_SIZED, "minilm"]  # on that one, launching kernels should take most of the time
-ENGINES = ["ortgrad", "ortgrad-fp16", "ortgrad-bf16", "replay-fp16", "eager", "eager-bf16"]
+# In pairs, so that a run that is cut short still compares.
+ENGINES = ["ortgrad-fp16", "eager-bf16", "ortgrad", "eager", "replay-fp16", "ortgrad-bf16"]
