@@ -15,7 +15,7 @@ from gradient_builders.core import (
     vector,
 )
 from gradient_builders.core.node import site
-from gradient_builders.core.traits import Trait, stored_number, traits
+from gradient_builders.core.properties import Property, properties, stored_number
 
 
 def widened(x: Tensor) -> Tensor:
@@ -46,7 +46,9 @@ def has_flat_root(x: Tensor) -> bool:
 
     That is so for sums, and for whatever cannot be negative: 0 is then a subgradient.
     """
-    return bool(traits(x) & (Trait.SUM | Trait.NONNEGATIVE)) and Trait.NONZERO not in traits(x)
+    return bool(
+        properties(x) & (Property.SUM | Property.NONNEGATIVE)
+    ) and Property.NONZERO not in properties(x)
 
 
 def singular_input(node: Node) -> Tensor | None:
@@ -60,7 +62,7 @@ def singular_input(node: Node) -> Tensor | None:
             return None
         case "Sqrt" | "Pow" | "Log" | "Reciprocal" | "Div":
             x = node.input(1 if node.op_type == "Div" else 0)
-            return None if Trait.NONZERO in traits(x) else x
+            return None if Property.NONZERO in properties(x) else x
     return None
 
 

@@ -8,7 +8,7 @@ import onnx
 
 import gradient_builders.catalogue  # noqa: F401 (it fills the registry)
 from gradient_builders.core import COMPOSITE
-from gradient_builders.core.registry import FUSIONS, LOWERINGS, RULES, USER_RULES, Key
+from gradient_builders.core.registry import LOWERINGS, PATTERNS, RULES, USER_RULES, Key
 from gradient_builders.core.schemas import ML, OPSET, Schema
 
 
@@ -54,7 +54,7 @@ def statuses() -> list[Entry]:
     for schema in sorted(onnx.defs.get_all_schemas_with_history(), key=lambda s: s.since_version):
         schemas[schema.domain, schema.name] = schema
     entries = []
-    for key in sorted({*schemas, *RULES, *FUSIONS, *LOWERINGS, *USER_RULES}):
+    for key in sorted({*schemas, *RULES, *PATTERNS, *LOWERINGS, *USER_RULES}):
         if key[0] != COMPOSITE:
             status = _status(key, schemas.get(key))
             reason = _REASONS.get(key, "") if status is Status.UNSUPPORTED else ""
@@ -73,8 +73,8 @@ def _status(key: Key, schema: Schema | None) -> Status:
     is_current = schema is not None and not schema.deprecated
     if any(not is_current or entry.opsets.stop > OPSET for entry in LOWERINGS.get(key, ())):
         return Status.LOWERED
-    # The fusions of quantized operators stand in for a lowering. Reading a model replaces Gradient.
-    if key in FUSIONS or key == (_TRAINING, "Gradient"):
+    # The patterns of quantized operators stand in for a lowering. Reading a model replaces Gradient.
+    if key in PATTERNS or key == (_TRAINING, "Gradient"):
         return Status.LOWERED
     if any(getattr(schema, f"has_{kind}function", False) for kind in ("", "context_dependent_")):
         return Status.FUNCTION

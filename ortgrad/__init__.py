@@ -13,15 +13,15 @@ _HOMES = {
     "Arrays": "ortgrad.trainer.arrays",
     "Backward": "ortgrad.function.function",
     "Context": "gradient_builders.core",
-    "Converted": "ortgrad.trainer.convert",
+    "Converted": "ortgrad.artifacts.convert",
     "DivergedError": "ortgrad.trainer.fit",
     "Finding": "ortgrad.check.report",
     "Function": "ortgrad.function.function",
     "GradientCheck": "ortgrad.check.report",
     "GradientCheckError": "ortgrad.check.report",
     "GradientGraph": "ortgrad.autodiff.gradient_graph",
-    "Head": "ortgrad.training.edits",
-    "LoRA": "ortgrad.training.edits",
+    "Head": "ortgrad.model.edits",
+    "LoRA": "ortgrad.model.edits",
     "OrtgradError": "gradient_builders.errors",
     "Profile": "ortgrad.runtime",
     "Rule": "gradient_builders.catalogue",
@@ -29,8 +29,8 @@ _HOMES = {
     "Trainer": "ortgrad.trainer.trainer",
     "callbacks": "ortgrad.callbacks",
     "check_gradients": "ortgrad.check.gradients",
-    "convert": "ortgrad.trainer.convert",
-    "export_state": "ortgrad.trainer.convert",
+    "convert": "ortgrad.artifacts.convert",
+    "export_state": "ortgrad.artifacts.convert",
     "grad": "ortgrad.autodiff.grad",
     "gradient_graph": "ortgrad.autodiff.gradient_graph",
     "hvp": "ortgrad.autodiff.transforms",
@@ -53,6 +53,9 @@ if TYPE_CHECKING:
     from ortgrad import callbacks as callbacks
     from ortgrad import losses as losses
     from ortgrad import optim as optim
+    from ortgrad.artifacts.convert import Converted as Converted
+    from ortgrad.artifacts.convert import convert as convert
+    from ortgrad.artifacts.convert import export_state as export_state
     from ortgrad.autodiff.grad import grad as grad
     from ortgrad.autodiff.gradient_graph import GradientGraph as GradientGraph
     from ortgrad.autodiff.gradient_graph import gradient_graph as gradient_graph
@@ -65,16 +68,13 @@ if TYPE_CHECKING:
     from ortgrad.check.report import GradientCheckError as GradientCheckError
     from ortgrad.function.function import Backward as Backward
     from ortgrad.function.function import Function as Function
+    from ortgrad.model.edits import Head as Head
+    from ortgrad.model.edits import LoRA as LoRA
     from ortgrad.rule_files import load_rules as load_rules
     from ortgrad.runtime import Profile as Profile
     from ortgrad.trainer.arrays import Arrays as Arrays
-    from ortgrad.trainer.convert import Converted as Converted
-    from ortgrad.trainer.convert import convert as convert
-    from ortgrad.trainer.convert import export_state as export_state
     from ortgrad.trainer.fit import DivergedError as DivergedError
     from ortgrad.trainer.trainer import Trainer as Trainer
-    from ortgrad.training.edits import Head as Head
-    from ortgrad.training.edits import LoRA as LoRA
 else:
     __all__ = sorted(_HOMES)
 

@@ -11,14 +11,14 @@ from ortgrad.autodiff.request import Request
 from ortgrad.files import StrPath
 from ortgrad.function.feeds import conformed, converted, is_numeric
 from ortgrad.function.passes import MAX_PATTERNS, Jvp, Passes, Program, session_options
-from ortgrad.graph.export import with_weights
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import Patterns, listing
 from ortgrad.graph.normalize import InputShapes
-from ortgrad.graph.padding import PaddingIdx
 from ortgrad.graph.read import ModelLike
 from ortgrad.graph.save import save_in_place
 from ortgrad.guard import guarding, innermost, protect
+from ortgrad.model.export import with_weights
+from ortgrad.model.padding import PaddingIdx
 from ortgrad.runtime import Buffer, Device, Providers, choose_device
 
 try:

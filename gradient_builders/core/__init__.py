@@ -1,7 +1,7 @@
 """What rules are written with. docs/architecture.md tells how the pieces fit."""
 
 from gradient_builders.core.broadcast import unbroadcast
-from gradient_builders.core.context import Context, FusionContext, NodeContext
+from gradient_builders.core.context import Context, NodeContext, PatternContext
 from gradient_builders.core.control import COMPOSITE, composite, cond, loop, scan
 from gradient_builders.core.node import Body, Node, Target, emitting, nested, topological
 from gradient_builders.core.ops import (
@@ -17,7 +17,7 @@ from gradient_builders.core.ops import (
     zeros_like,
 )
 from gradient_builders.core.partial import Partial, Piece, Rows, add_at, scatter_add
-from gradient_builders.core.registry import Rule, fusion, gradient, lowering, no_gradient, upgrade
+from gradient_builders.core.registry import Rule, gradient, lowering, no_gradient, pattern, upgrade
 from gradient_builders.core.rewrite import Rewriter, replay
 from gradient_builders.core.spec import Array, DataType, Spec
 from gradient_builders.core.tensor import END, Size, Tensor
@@ -29,10 +29,10 @@ __all__ = [
     "Body",
     "Context",
     "DataType",
-    "FusionContext",
     "Node",
     "NodeContext",
     "Partial",
+    "PatternContext",
     "Piece",
     "Rewriter",
     "Rows",
@@ -48,7 +48,6 @@ __all__ = [
     "constant",
     "emitting",
     "full",
-    "fusion",
     "gradient",
     "loop",
     "lowering",
@@ -56,6 +55,7 @@ __all__ = [
     "no_gradient",
     "ones_like",
     "op",
+    "pattern",
     "placeholder",
     "replay",
     "scalar",

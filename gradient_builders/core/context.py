@@ -78,8 +78,8 @@ class Context(NodeContext):
 
 
 @dataclass
-class FusionContext(NodeContext):
-    """The first argument of a fusion. It hides whatever the user has singled out."""
+class PatternContext(NodeContext):
+    """The first argument of a pattern. It hides whatever the user has singled out."""
 
     is_protected: Callable[[Tensor], bool]
 

@@ -75,7 +75,7 @@ Rules = Mapping[Any, Rule | Callable[..., Any]]
 RULES: dict[Key, Rule] = {}
 USER_RULES: dict[Key, Rule] = {}
 LOWERINGS: dict[Key, list[Lowering]] = {}
-FUSIONS: dict[Key, list[Callable[..., Any]]] = {}
+PATTERNS: dict[Key, list[Callable[..., Any]]] = {}
 
 
 def gradient(*op_types: str, domain: str = "", **options: Any) -> Callable[[F], F]:
@@ -148,15 +148,15 @@ def _lowering(op_types: Sequence[str], domain: str, when: When, opsets: range) -
     return register
 
 
-def fusion(*op_types: str, domain: str = "") -> Callable[[F], F]:
+def pattern(*op_types: str, domain: str = "") -> Callable[[F], F]:
     """Register a way to say several nodes at once, tried at the last of them before the walk.
 
-    It is called like a lowering, with a `FusionContext`, and returns None if nothing matches.
+    It is called like a lowering, with a `PatternContext`, and returns None if nothing matches.
     """
 
     def register(function: F) -> F:
         for op_type in op_types:
-            FUSIONS.setdefault((domain, op_type), []).append(function)
+            PATTERNS.setdefault((domain, op_type), []).append(function)
         return function
 
     return register

@@ -11,8 +11,8 @@ import gradient_builders.core.ops as ops  # as a module, because the two need ea
 from gradient_builders.core import operators
 from gradient_builders.core.dims import Shape
 from gradient_builders.core.node import Node
+from gradient_builders.core.properties import Property
 from gradient_builders.core.spec import FLOATS, Array, DataType, Spec
-from gradient_builders.core.traits import Trait
 from gradient_builders.errors import OrtgradError, quoted
 
 Axes = int | Sequence[int]
@@ -27,7 +27,7 @@ class Tensor:
     a placeholder for an input. `==` compares identity; `equal` compares elements.
     """
 
-    __slots__ = ("data", "name", "node", "spec", "traits")
+    __slots__ = ("data", "name", "node", "properties", "spec")
     __array_ufunc__ = None  # so that `array * tensor` comes here
 
     def __init__(
@@ -39,7 +39,7 @@ class Tensor:
         data: ir.TensorProtocol | None = None,
     ) -> None:
         self.spec, self.name, self.node, self.data = spec, name, node, data
-        self.traits: Trait | None = None  # found when `traits` is first asked
+        self.properties: Property | None = None  # found when `properties` is first asked
 
     def __repr__(self) -> str:
         return f"Tensor({self.label}, {self.spec})"

@@ -64,7 +64,7 @@ def refuse_lost_gradients(
     stop: Collection[Tensor],
     rules: RuleBook,
 ) -> None:
-    """Raise if `of` depends on quantized `varied` tensors by a way that no fusion has bridged.
+    """Raise if `of` depends on quantized `varied` tensors by a way that no pattern has bridged.
 
     The walk would see only integers there, and call the gradient zero.
     """

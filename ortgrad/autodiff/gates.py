@@ -11,12 +11,12 @@ from gradient_builders.catalogue import Rule
 from gradient_builders.core import Context, Node, Partial, Rewriter, Spec, Tensor, full, op
 from gradient_builders.core.ops import emit
 from ortgrad.autodiff.activity import differentiable_inputs
-from ortgrad.autodiff.walk import Walk
+from ortgrad.autodiff.reverse import ReversePass
 
 _DOMAIN = "ortgrad.gates"
 
 
-class GatedWalk(Walk):
+class GatedPass(ReversePass):
     """Outputs are known by their positions among the seeds."""
 
     def run(self, seeded: Iterable[tuple[Tensor, Tensor]]) -> None:
@@ -64,7 +64,7 @@ def _gate(gradient: Tensor, primal: Tensor, outputs: Set[int]) -> Tensor:
 
 
 def pruned(grads: Sequence[Tensor], seeded: Set[int]) -> list[Tensor | None]:
-    """The results of a `GatedWalk` when only some outputs have a seed. None is zero."""
+    """The results of a `GatedPass` when only some outputs have a seed. None is zero."""
     zeros: set[Tensor] = set()
 
     def visit(node: Node, _original: Node) -> list[Tensor] | None:

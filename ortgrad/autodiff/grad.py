@@ -9,7 +9,7 @@ from gradient_builders.catalogue import RuleBook
 from gradient_builders.core import Rewriter, Tensor, nested, ones_like, topological, zeros_like
 from gradient_builders.core.node import RANDOM, now
 from gradient_builders.errors import OrtgradError
-from ortgrad.autodiff.walk import differentiate
+from ortgrad.autodiff.reverse import differentiate
 
 _enclosing: ContextVar[tuple[RuleBook | None, Collection[Tensor], Collection[Tensor]]] = ContextVar(
     "enclosing", default=(None, (), ())

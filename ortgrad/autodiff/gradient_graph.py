@@ -13,21 +13,21 @@ from gradient_builders.core import Target, Tensor, emitting, ones_like, placehol
 from gradient_builders.errors import OrtgradError
 from ortgrad.autodiff.activity import Activity
 from ortgrad.autodiff.request import Request, lifted
-from ortgrad.autodiff.schedule import schedule
-from ortgrad.autodiff.simplify import simplifier
-from ortgrad.autodiff.walk import differentiate
+from ortgrad.autodiff.reverse import differentiate
+from ortgrad.compiler.schedule import schedule
+from ortgrad.compiler.simplify import simplifier
 from ortgrad.files import StrPath
 from ortgrad.graph.collector import collector_paused
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import Namer, Patterns
 from ortgrad.graph.normalize import InputShapes
-from ortgrad.graph.padding import PADDING_KEY, PaddingIdx, with_padding
-from ortgrad.graph.parameters import PARAMETERS_KEY
 from ortgrad.graph.read import ModelLike
 from ortgrad.graph.save import save
 from ortgrad.graph.serde import to_proto
 from ortgrad.graph.write import to_ir
 from ortgrad.guard import Guard, guarding, innermost
+from ortgrad.model.padding import PADDING_KEY, PaddingIdx, with_padding
+from ortgrad.model.parameters import PARAMETERS_KEY
 
 # Each order makes a graph some times larger.
 MAX_ORDER = 8

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 from gradient_builders.catalogue import RuleBook
 from gradient_builders.core import Node, Tensor, nested
-from gradient_builders.core.traits import MOVES, Trait, is_single, traits
+from gradient_builders.core.properties import MOVES, Property, is_single, properties
 from gradient_builders.formulas import singular_input
 from ortgrad.autodiff.activity import Activity
 
@@ -65,7 +65,7 @@ def _has_pole(node: Node, varied: Collection[Tensor], rules: RuleBook) -> bool:
             return True
         if (x := singular_input(inner)) is not None:
             # A zero among constants, or in a number that scales everything, is no accident.
-            is_scale = is_single(x) or Trait.FIXED in traits(x)
+            is_scale = is_single(x) or Property.FIXED in properties(x)
             if x in varied or not is_scale or (inner is not node and x.data is None):
                 return True
     return False

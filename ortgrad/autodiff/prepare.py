@@ -4,15 +4,15 @@ from collections.abc import Container, Iterable
 from functools import partial
 
 from gradient_builders.catalogue import RuleBook
-from gradient_builders.core import FusionContext, Node, Rewriter, Tensor
-from gradient_builders.core.registry import FUSIONS, invoke, lowerings_of
+from gradient_builders.core import Node, PatternContext, Rewriter, Tensor
+from gradient_builders.core.registry import PATTERNS, invoke, lowerings_of
 from ortgrad.graph.dialect import Outputs, apply_lowerings, stand_in
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.translate import expand_schema_function
 
 
-def fuser(protected: Iterable[Tensor], rules: RuleBook, since: int = -1) -> Rewriter:
-    """Applies fusions that bypass no `protected` tensor and no node with a user's rule."""
+def pattern_matcher(protected: Iterable[Tensor], rules: RuleBook, since: int = -1) -> Rewriter:
+    """Applies patterns that bypass no `protected` tensor and no node with a user's rule."""
     singled_out = set(protected)
 
     def is_protected(tensor: Tensor) -> bool:
@@ -24,9 +24,9 @@ def fuser(protected: Iterable[Tensor], rules: RuleBook, since: int = -1) -> Rewr
     def visit(node: Node, original: Node) -> Outputs | None:
         outputs = None
         if not rules.users_rule(node):
-            ctx = FusionContext(node, is_protected)
-            for fusion in FUSIONS.get((node.domain, node.op_type), ()):
-                outputs = outputs or stand_in(node, partial(invoke, fusion, ctx, node.inputs))
+            ctx = PatternContext(node, is_protected)
+            for pattern in PATTERNS.get((node.domain, node.op_type), ()):
+                outputs = outputs or stand_in(node, partial(invoke, pattern, ctx, node.inputs))
         for old, new in zip(original.outputs, outputs or node.outputs, strict=True):
             if old in singled_out and new is not None:
                 singled_out.add(new)

@@ -13,10 +13,10 @@ from ortgrad.autodiff.grad import gradient_node
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import Patterns, select
 from ortgrad.graph.normalize import InputShapes, load
-from ortgrad.graph.padding import PaddingIdx, with_padding
-from ortgrad.graph.parameters import find_parameters
 from ortgrad.graph.ranks import forget_doubtful_ranks
 from ortgrad.graph.read import ModelLike
+from ortgrad.model.padding import PaddingIdx, with_padding
+from ortgrad.model.parameters import find_parameters
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from gradient_builders.core.schemas import OPSET
 from gradient_builders.core.spec import type_name
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.graph.translate import settler
-from ortgrad.graph.validate import making_sense_of
+from ortgrad.graph.validate import node_errors
 
 
 class MissingRules(OrtgradError):
@@ -61,7 +61,7 @@ def call_rule(
     contributions: list[Tensor | Partial | None] = [None] * len(operands)
     for position, result in zip(positions, results, strict=False):
         if result is not None and ctx.needs_input_grad[position]:
-            with making_sense_of(node.op_type, node.name):
+            with node_errors(node.op_type, node.name):
                 contributions[position] = _checked(rule, node, position, result)
     return contributions
 

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 from gradient_builders.core import Rewriter, Tensor, placeholder, topological, zeros_like
 from gradient_builders.core.node import is_repeatable
-from ortgrad.autodiff.gates import GatedWalk, pruned
+from ortgrad.autodiff.gates import GatedPass, pruned
 from ortgrad.autodiff.request import Request
-from ortgrad.autodiff.simplify import simplifier
-from ortgrad.autodiff.walk import differentiate
+from ortgrad.autodiff.reverse import differentiate
+from ortgrad.compiler.simplify import simplifier
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import Namer
 
@@ -35,7 +35,7 @@ class Split:
             stop=request.tensors(request.stop),
             keep=graph.outputs.values(),
             rules=request.rules,
-            walk_type=GatedWalk,
+            pass_type=GatedPass,
         )
         grads = {
             name: zeros_like(derivative.forward[x]) if gradient is None else gradient

@@ -24,12 +24,12 @@ from ortgrad.autodiff.grad import enclosing, pull_back
 from ortgrad.autodiff.gradient_graph import GradientGraph, labelled
 from ortgrad.autodiff.prepare import runnable
 from ortgrad.autodiff.request import Request
-from ortgrad.autodiff.simplify import simplifier
+from ortgrad.compiler.simplify import simplifier
 from ortgrad.graph.names import Namer, Patterns, listing
 from ortgrad.graph.normalize import InputShapes
-from ortgrad.graph.padding import PaddingIdx
 from ortgrad.graph.read import ModelLike
 from ortgrad.guard import guarding
+from ortgrad.model.padding import PaddingIdx
 
 
 class Options(TypedDict, total=False):

@@ -15,9 +15,9 @@ from gradient_builders.errors import OrtgradError
 from gradient_builders.lowerings.kinks import DECISIONS, as_choice
 from ortgrad.autodiff.prepare import runnable
 from ortgrad.autodiff.request import Request
-from ortgrad.autodiff.simplify import simplifier
 from ortgrad.check.differences import Evaluate
 from ortgrad.check.precision import promote
+from ortgrad.compiler.simplify import simplifier
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import Namer
 from ortgrad.graph.write import to_ir

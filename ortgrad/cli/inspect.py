@@ -48,9 +48,9 @@ def inspect(
 
 
 def _describe(graph: Graph) -> dict[str, Any]:
-    from ortgrad.graph.notes import exporter_notes, missing_option_notes
-    from ortgrad.graph.padding import padded_tables
-    from ortgrad.graph.parameters import decide
+    from ortgrad.model.notes import exporter_notes, missing_option_notes
+    from ortgrad.model.padding import padded_tables
+    from ortgrad.model.parameters import decide
 
     facts: dict[str, Any] = {
         "inputs": {name: str(x.spec) for name, x in graph.inputs.items()},
@@ -76,8 +76,8 @@ def _obstacles(graph: Graph, parameters: list[str]) -> dict[str, Any]:
     """Of the gradient by the parameters or, where there are none, by the float inputs."""
     from gradient_builders.core import placeholder
     from ortgrad.autodiff.request import floats_among
+    from ortgrad.autodiff.reverse import differentiate
     from ortgrad.autodiff.rule_call import MissingRules
-    from ortgrad.autodiff.walk import differentiate
 
     found: dict[str, Any] = {"unreached": [], "missing_rules": [], "blocked": None}
     ys = [graph.outputs[name] for name in floats_among(graph.outputs)]

@@ -128,7 +128,7 @@ class Goal:
 
     def _loss(self) -> Any:
         from ortgrad.graph.names import select
-        from ortgrad.training.losses import BY_NAME
+        from ortgrad.losses.attach import BY_NAME
 
         changes = settings(self.loss_option, "--loss-option")
         changes |= given(label_smoothing=self.label_smoothing)

@@ -6,8 +6,9 @@ import onnx_ir as ir
 
 import ortgrad
 from gradient_builders.core import DataType, Target
-from ortgrad.graph.surgery import Surgeon, is_standard, remove_if_unused
-from ortgrad.ort_training.models import BUFFER, DONE, RESET
+from ortgrad.artifacts.ort_training.models import BUFFER, DONE, RESET
+from ortgrad.graph.traversal import is_standard
+from ortgrad.model.surgery import Surgeon, remove_if_unused
 
 NEXT = ".next_statistic"
 """Ends the name of the output that holds a running statistic's next value."""

@@ -15,8 +15,8 @@ from ortgrad.function.feeds import conformed, converted
 from ortgrad.function.passes import Passes, Program, Values, session_options
 from ortgrad.graph.names import Patterns, select
 from ortgrad.graph.normalize import InputShapes
-from ortgrad.graph.padding import PaddingIdx
 from ortgrad.graph.read import ModelLike
+from ortgrad.model.padding import PaddingIdx
 from ortgrad.runtime import Buffer, Providers, choose_device
 
 

@@ -9,10 +9,10 @@ from gradient_builders.core import emitting, placeholder
 from ortgrad.autodiff.grad import enclosing
 from ortgrad.autodiff.prepare import runnable
 from ortgrad.autodiff.request import Request
-from ortgrad.autodiff.schedule import schedule
-from ortgrad.autodiff.simplify import simplifier
 from ortgrad.autodiff.split import Split
 from ortgrad.autodiff.transforms import push_forward
+from ortgrad.compiler.schedule import schedule
+from ortgrad.compiler.simplify import simplifier
 from ortgrad.files import StrPath, as_paths
 from ortgrad.function.feeds import converted, is_numeric
 from ortgrad.graph.graph import Graph

@@ -19,7 +19,7 @@ from gradient_builders.core import (
 from gradient_builders.core.node import now
 from gradient_builders.core.registry import LOWERINGS, Lowering, invoke, lowerings_of, names_all_of
 from gradient_builders.errors import OrtgradError
-from ortgrad.graph.validate import making_sense_of
+from ortgrad.graph.validate import node_errors
 
 Outputs = Sequence[Tensor | None]
 
@@ -41,7 +41,7 @@ def apply_lowerings(node: Node, lowerings: Sequence[Lowering]) -> Outputs | None
 def stand_in(node: Node, make: Callable[[], Any]) -> Outputs | None:
     """Call `make` for tensors that take the place of the outputs of `node`."""
     start = now()
-    with making_sense_of(node.op_type, node.name), emitting(name=node.name, internal=True):
+    with node_errors(node.op_type, node.name), emitting(name=node.name, internal=True):
         result = make()
         if result is None:
             return None

@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from gradient_builders.core import Array
 from gradient_builders.errors import OrtgradError, quoted
-from ortgrad.graph.surgery import all_graphs
+from ortgrad.graph.traversal import all_graphs
 from ortgrad.guard import protect
 
 _MOST_MAPPED = 64  # Each mapping holds a file descriptor, and a process may have only 256.

@@ -3,7 +3,7 @@
 from collections.abc import Container, Iterable
 
 from gradient_builders.core import Node, Tensor
-from ortgrad.graph.validate import making_sense_of
+from ortgrad.graph.validate import node_errors
 
 _KEEP_VALUES = ("Cast", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
 
@@ -24,7 +24,7 @@ def table_sizes(nodes: Iterable[Node], *, stored_only: bool = False) -> dict[Ten
         table, indices = node.input(0), node.input(1)
         if not table.has_rank or (stored_only and table.data is None):
             continue
-        with making_sense_of(node.op_type, node.name):
+        with node_errors(node.op_type, node.name):
             rows = table.shape[node.attr("axis")]
         if isinstance(rows, int):
             source = origin(indices)

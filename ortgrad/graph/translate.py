@@ -36,7 +36,7 @@ from ortgrad.graph.dialect import Outputs
 from ortgrad.graph.graph import Origin
 from ortgrad.graph.names import Namer, listing
 from ortgrad.graph.ranks import as_declared_scalar, with_implied_ranks, with_pinned_axes
-from ortgrad.graph.validate import damaged, making_sense_of
+from ortgrad.graph.validate import damaged, node_errors
 from ortgrad.graph.write import LITERAL_PREFIX
 
 Differentiate = Callable[[Tensor, Sequence[Tensor], RuleBook, Collection[Tensor]], list[Tensor]]
@@ -93,7 +93,7 @@ class Translator:
             assert x.const_value is not None
             frame.values[x] = self._stored_tensor(x, x, x.const_value, frame)
         for node in graph:
-            with making_sense_of(node.op_type, node.name):
+            with node_errors(node.op_type, node.name):
                 frame.values.update(zip(node.outputs, self._node(node, frame), strict=False))
         return [self._lookup(y, frame) for y in graph.outputs]  # type: ignore[misc]
 

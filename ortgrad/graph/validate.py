@@ -14,7 +14,7 @@ from gradient_builders.core import schemas
 from gradient_builders.core.schemas import canonical_domain, canonical_opsets
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.graph.limits import check_structure
-from ortgrad.graph.surgery import all_graphs, is_standard
+from ortgrad.graph.traversal import all_graphs, is_standard
 
 _MOST_AXES = 64
 _CHECKED_ELEMENTS = 2**16  # checking a tensor's length copies it
@@ -26,7 +26,7 @@ def damaged(problem: str) -> OrtgradError:
 
 
 @contextmanager
-def making_sense_of(op_type: str, name: str | None) -> Iterator[None]:
+def node_errors(op_type: str, name: str | None) -> Iterator[None]:
     """Blame this node for what goes wrong in the block: `validate` cannot foresee every misfit."""
     try:
         yield

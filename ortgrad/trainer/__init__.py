@@ -1,4 +1,4 @@
-"""Running what `ortgrad.training` builds.
+"""Running what `ortgrad.step` builds.
 
 trainer      the public `Trainer`, with `arrays` for parameters and gradients by name
 feeding      what the model and its loss ask of a batch

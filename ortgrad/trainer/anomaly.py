@@ -11,11 +11,11 @@ from typing import Any
 from gradient_builders.core import DataType, Node, Tensor, emitting, op, topological
 from gradient_builders.errors import quoted
 from gradient_builders.formulas import widened
+from ortgrad.compiler.pipeline import owner
 from ortgrad.graph.graph import Graph
 from ortgrad.runtime import Session
+from ortgrad.step.step import Step
 from ortgrad.trainer.backend import Backend
-from ortgrad.training.finish import owner
-from ortgrad.training.step import Step
 
 _TESTS = {"a NaN": "IsNaN", "an infinity": "IsInf"}
 

@@ -10,12 +10,12 @@ from typing import Any
 from gradient_builders.core import DataType, Target
 from gradient_builders.errors import OrtgradError
 from ortgrad.arguments import check_count
+from ortgrad.compiler.pipeline import Recomputation, finished
+from ortgrad.compiler.tuning import UNDOING_OPTIMIZERS, tuned
 from ortgrad.files import StrPath
 from ortgrad.graph.graph import Graph
 from ortgrad.runtime import Binding, Buffer, Device, FrozenWeights, Session, channel_block
 from ortgrad.runtime.device import CPU_PROVIDER
-from ortgrad.trainer.tuning import UNDOING_OPTIMIZERS, tuned
-from ortgrad.training.finish import Recomputation, finished
 
 # On the CPU, the chunks of a weight, its gradient and its moments stay in the cache through all
 # passes of an update. On a GPU, chunks only bound the memory for intermediate results.

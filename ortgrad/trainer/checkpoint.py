@@ -15,13 +15,13 @@ from gradient_builders.core import Array
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.data import DataOptions
 from ortgrad.files import StrPath, keep_beside, real_path, replacing
-from ortgrad.graph.fingerprint import Fingerprint, fingerprint
 from ortgrad.graph.names import listing
-from ortgrad.graph.parameters import find_parameters
+from ortgrad.model.fingerprint import Fingerprint, fingerprint
+from ortgrad.model.parameters import find_parameters
+from ortgrad.step.loss_scale import LossScale
 from ortgrad.tensor_files import as_json, dump_tensors, open_tensors
 from ortgrad.trainer.progress import Progress, Report
 from ortgrad.trainer.state import State
-from ortgrad.training.precision import LossScale
 
 logger = logging.getLogger("ortgrad")
 

@@ -20,7 +20,7 @@ from gradient_builders.core import Array
 from gradient_builders.errors import OrtgradError
 from ortgrad.arguments import check_count
 from ortgrad.data.batch import row_count
-from ortgrad.graph.fingerprint import fingerprint
+from ortgrad.model.fingerprint import fingerprint
 from ortgrad.runtime import Buffer, Device, Providers, choose_device
 from ortgrad.trainer.backend import Backend, available_cores
 from ortgrad.trainer.engine import Engine

@@ -11,17 +11,17 @@ from typing import Any
 import numpy as np
 
 from gradient_builders.core import Array, dims, emitting
-from ortgrad.autodiff.simplify import simplifier
+from ortgrad.compiler.pipeline import owner
+from ortgrad.compiler.simplify import simplifier
+from ortgrad.compiler.tuning import before_reshaping
 from ortgrad.runtime import Buffer, Profile
+from ortgrad.step.loss_scale import LossScale
 from ortgrad.trainer.accumulator import Accumulator
 from ortgrad.trainer.backend import Backend
 from ortgrad.trainer.program import Program
 from ortgrad.trainer.ranks import Ranks
 from ortgrad.trainer.state import Staged, State
-from ortgrad.trainer.tuning import before_reshaping
 from ortgrad.trainer.updater import RowBuffers, Updater
-from ortgrad.training.finish import owner
-from ortgrad.training.precision import LossScale
 
 UPDATE = "(update)"
 """In a profile, the check and the update together."""

@@ -24,11 +24,11 @@ from ortgrad.data.frames import is_frame, is_table
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.lookups import table_sizes
 from ortgrad.graph.names import select
+from ortgrad.losses.classification import CausalLM
+from ortgrad.losses.contrastive import Contrastive
+from ortgrad.model.classes import classes_of, columns_of
+from ortgrad.step.task import Task
 from ortgrad.trainer.ranks import Ranks
-from ortgrad.training.classes import classes_of, columns_of
-from ortgrad.training.losses.classification import CausalLM
-from ortgrad.training.losses.contrastive import Contrastive
-from ortgrad.training.task import Task
 
 _DEFAULT_BATCH_SIZE = 32
 

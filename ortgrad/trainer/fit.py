@@ -14,10 +14,10 @@ from ortgrad.arguments import check_count
 from ortgrad.data import Batch, Dataset, prefetch
 from ortgrad.files import StrPath
 from ortgrad.graph.names import select
+from ortgrad.losses.metrics import score
 from ortgrad.trainer.engine import Engine
 from ortgrad.trainer.progress import Callback, Report
 from ortgrad.trainer.signals import deferred_signals
-from ortgrad.training.metrics import score
 
 if TYPE_CHECKING:
     from ortgrad.trainer.stepper import Stepper

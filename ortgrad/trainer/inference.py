@@ -10,9 +10,9 @@ import numpy as np
 
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.runtime import Buffer, Session
+from ortgrad.step.task import Task
 from ortgrad.trainer.backend import Backend
 from ortgrad.trainer.ranks import Ranks
-from ortgrad.training.task import Task
 
 
 class Inference:

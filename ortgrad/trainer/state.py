@@ -8,10 +8,10 @@ from gradient_builders.core import Array
 from gradient_builders.errors import OrtgradError
 from ortgrad.arguments import check_number
 from ortgrad.runtime import Buffer, Device
+from ortgrad.step.loss_scale import LossScale
+from ortgrad.step.step import Step
+from ortgrad.step.update import TOTAL_STEPS, rate_name
 from ortgrad.trainer.progress import Progress
-from ortgrad.training.precision import LossScale
-from ortgrad.training.step import Step
-from ortgrad.training.update import TOTAL_STEPS, rate_name
 
 Shapes = Mapping[str, Sequence[int]]
 

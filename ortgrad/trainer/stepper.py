@@ -11,12 +11,12 @@ from gradient_builders.core import Node
 from gradient_builders.core.node import source
 from gradient_builders.errors import quoted
 from ortgrad.data.batch import row_count
+from ortgrad.step.loss_scale import LossScale
+from ortgrad.step.task import Task
 from ortgrad.trainer.anomaly import Probed
 from ortgrad.trainer.engine import Engine
 from ortgrad.trainer.feeding import Feeder
 from ortgrad.trainer.fit import DivergedError
-from ortgrad.training.precision import LossScale
-from ortgrad.training.task import Task
 
 logger = logging.getLogger("ortgrad")
 

@@ -13,16 +13,23 @@ from typing import Any, Literal, Self
 from gradient_builders.catalogue import Rules
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.arguments import check_keywords
+from ortgrad.compiler.precision import Precision
 from ortgrad.files import StrPath, as_path, as_paths, check_destination
 from ortgrad.graph.collector import collector_paused
 from ortgrad.graph.names import Patterns
 from ortgrad.graph.normalize import InputShapes
-from ortgrad.graph.padding import PaddingIdx
 from ortgrad.graph.read import ModelLike
 from ortgrad.graph.save import save
 from ortgrad.guard import guarding, innermost, protect, refuse_input
+from ortgrad.losses.attach import LossLike
+from ortgrad.model.classes import set_classes, set_columns
+from ortgrad.model.edits import Head, LoRA, exported, save_adapter
+from ortgrad.model.modes import BatchNormMode
+from ortgrad.model.padding import PaddingIdx
 from ortgrad.optim import Optimizer, as_optimizer
 from ortgrad.runtime import Profile, Providers, choose_device, release_memory
+from ortgrad.step.step import Step
+from ortgrad.step.task import Task
 from ortgrad.trainer import checkpoint as checkpoints
 from ortgrad.trainer.arrays import Arrays, by_name
 from ortgrad.trainer.backend import Backend
@@ -33,13 +40,6 @@ from ortgrad.trainer.inference import Inference
 from ortgrad.trainer.progress import Callback, Report
 from ortgrad.trainer.state import State
 from ortgrad.trainer.stepper import Stepper
-from ortgrad.training.classes import set_classes, set_columns
-from ortgrad.training.edits import Head, LoRA, exported, save_adapter
-from ortgrad.training.losses import LossLike
-from ortgrad.training.modes import BatchNormMode
-from ortgrad.training.precision import Precision
-from ortgrad.training.step import Step
-from ortgrad.training.task import Task
 
 logger = logging.getLogger("ortgrad")
 

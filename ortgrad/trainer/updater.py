@@ -19,9 +19,9 @@ from gradient_builders.core import (
 )
 from ortgrad.graph.graph import Graph
 from ortgrad.runtime import Binding, Buffer
+from ortgrad.step.update import WEIGHT, Formula, UpdatePlan, with_rows
 from ortgrad.trainer.backend import Backend, Sweep
 from ortgrad.trainer.state import Staged, State
-from ortgrad.training.update import WEIGHT, Formula, UpdatePlan, with_rows
 
 # A much longer sum of float32 squares loses digits. On the CPU, threads share out the sums.
 _SUMMED_AT_ONCE = {"cpu": 1 << 18, "cuda": 1 << 20}

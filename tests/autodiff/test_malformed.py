@@ -3,7 +3,7 @@
 import pytest
 
 import ortgrad
-from ortgrad.autodiff.simplify import simplifier
+from ortgrad.compiler.simplify import simplifier
 from ortgrad.graph.lookups import table_sizes
 from ortgrad.graph.normalize import load
 from tests.graphs import normal, parse

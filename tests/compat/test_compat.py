@@ -7,10 +7,10 @@ from onnxruntime import OrtValue
 
 from models import mlp
 from ortgrad import OrtgradError
+from ortgrad.artifacts.convert import convert
 from ortgrad.compat import artifacts, onnxblock
 from ortgrad.compat.api import CheckpointState, LinearLRScheduler, Module, Optimizer
 from ortgrad.compat.artifacts import LossType, OptimType
-from ortgrad.trainer.convert import convert
 from tests.graphs import normal, parse
 from tests.oracle import session
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from models.zoo import ARCHITECTURES
-from ortgrad.training.losses import BY_NAME
+from ortgrad.losses.attach import BY_NAME
 from tests.cuda.exports import path_of
 from tests.cuda.observe import trace
 from tests.runtime.graphs import parse

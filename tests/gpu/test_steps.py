@@ -8,7 +8,7 @@ import pytest
 import ortgrad
 from models import mlp
 from ortgrad import optim
-from ortgrad.training.precision import LossScale
+from ortgrad.step.loss_scale import LossScale
 from tests.graphs import normal, parse
 from tests.regression.test_device import TOLERANCE
 from tests.trainer.common import (

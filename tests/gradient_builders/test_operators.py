@@ -9,9 +9,9 @@ import pytest
 import ortgrad
 from gradient_builders.core import DataType, Spec, constant, dims, placeholder
 from ortgrad.graph.normalize import load
+from tests.evaluation import built
 from tests.graphs import parse
 from tests.oracle import session
-from tests.training.evaluation import built
 
 A = np.array([7, -7, 7, -7, 6, 0, -1, 1])
 B = np.array([2, 2, -2, -2, -3, 5, 4, 3])

@@ -11,12 +11,12 @@ import ortgrad
 from models import mlp
 from ortgrad import OrtgradError
 from ortgrad.graph import save as saving
-from ortgrad.graph.export import with_weights
 from ortgrad.graph.normalize import load
-from ortgrad.graph.parameters import find_parameters
 from ortgrad.graph.read import read
 from ortgrad.graph.save import save
 from ortgrad.graph.serde import to_proto
+from ortgrad.model.export import with_weights
+from ortgrad.model.parameters import find_parameters
 from tests.graphs import normal, parse
 from tests.oracle import session
 

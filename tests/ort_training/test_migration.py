@@ -12,8 +12,8 @@ import pytest
 from onnxruntime.training import api, onnxblock
 
 from models import mlp
+from ortgrad.artifacts.ort_training.checkpoint import Checkpoint
 from ortgrad.compat.onnxblock import save_checkpoint
-from ortgrad.ort_training.checkpoint import Checkpoint
 from tests.oracle import session
 
 pytestmark = pytest.mark.slow

@@ -8,7 +8,7 @@ import pytest
 from models import mlp
 from models.zoo import ARCHITECTURES
 from ortgrad import optim
-from ortgrad.training.precision import LossScale
+from ortgrad.step.loss_scale import LossScale
 from tests.graphs import normal
 from tests.trainer.common import DATA, assert_same, rows, stateful, trainer
 

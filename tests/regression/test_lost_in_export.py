@@ -15,8 +15,8 @@ from torch import nn
 import ortgrad
 from models.pytorch import with_fresh_weights
 from ortgrad.graph.normalize import load
-from ortgrad.graph.notes import exporter_notes, missing_option_notes
-from ortgrad.graph.parameters import find_parameters
+from ortgrad.model.notes import exporter_notes, missing_option_notes
+from ortgrad.model.parameters import find_parameters
 from tests.graphs import normal
 
 pytestmark = pytest.mark.slow

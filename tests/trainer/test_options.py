@@ -8,9 +8,9 @@ import pytest
 import ortgrad
 from models import mlp
 from ortgrad import Head, LoRA, OrtgradError, callbacks, losses, optim
-from ortgrad.training.losses import BY_NAME
-from ortgrad.training.metrics import HIGHER_IS_BETTER
-from ortgrad.training.task import Task
+from ortgrad.losses.attach import BY_NAME
+from ortgrad.losses.metrics import HIGHER_IS_BETTER
+from ortgrad.step.task import Task
 from tests.graphs import normal, parse
 from tests.trainer.common import DATA, assert_same, rows, stateful, trainer
 

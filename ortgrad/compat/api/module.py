@@ -14,6 +14,7 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 from gradient_builders.catalogue import RuleBook
 from gradient_builders.core import Array, dims
 from gradient_builders.errors import OrtgradError, quoted
+from ortgrad.artifacts.ort_training.models import ACCUMULATOR, DONE
 from ortgrad.autodiff.grad import gradient_node
 from ortgrad.autodiff.request import Request
 from ortgrad.compat.api.state import CheckpointState, Parameters, check_loaded
@@ -27,7 +28,6 @@ from ortgrad.graph.read import read
 from ortgrad.graph.save import inline, save
 from ortgrad.graph.serde import from_proto
 from ortgrad.guard import guarding
-from ortgrad.ort_training.models import ACCUMULATOR, DONE
 from ortgrad.runtime import Buffer, Device, choose_device
 from ortgrad.runtime.ort_values import as_ort_value, is_ort_value
 

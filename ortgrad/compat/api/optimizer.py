@@ -7,12 +7,12 @@ import numpy as np
 
 from gradient_builders.core import Array
 from gradient_builders.errors import OrtgradError, quoted
+from ortgrad.artifacts.ort_training.checkpoint import Progress
+from ortgrad.artifacts.ort_training.optimizer import ADAMW, CLIP, SGD, AdamWSettings
 from ortgrad.compat.api.module import Module
 from ortgrad.files import StrPath
 from ortgrad.graph.read import read
 from ortgrad.guard import guarding
-from ortgrad.ort_training.checkpoint import Progress
-from ortgrad.ort_training.optimizer import ADAMW, CLIP, SGD, AdamWSettings
 
 
 class Optimizer:

@@ -10,9 +10,9 @@ import numpy as np
 
 from gradient_builders.core import Array
 from gradient_builders.errors import OrtgradError, quoted
+from ortgrad.artifacts.ort_training.checkpoint import Checkpoint
 from ortgrad.files import StrPath
 from ortgrad.guard import Guard, guarding, protect
-from ortgrad.ort_training.checkpoint import Checkpoint
 
 T = TypeVar("T")
 

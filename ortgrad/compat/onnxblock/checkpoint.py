@@ -4,8 +4,8 @@ import onnx
 from onnx import numpy_helper
 
 from gradient_builders.errors import OrtgradError, quoted
+from ortgrad.artifacts.ort_training.checkpoint import Checkpoint
 from ortgrad.files import StrPath
-from ortgrad.ort_training.checkpoint import Checkpoint
 
 Parameters = tuple[list[onnx.TensorProto], list[onnx.TensorProto]]
 """The trained ones, and the frozen ones."""

@@ -11,12 +11,12 @@ from gradient_builders.errors import OrtgradError
 from ortgrad.compat.onnxblock.blocks import Block, description
 from ortgrad.compat.onnxblock.checkpoint import Parameters
 from ortgrad.compat.training_model import add_accumulators, differentiated
-from ortgrad.graph.export import to_inference_mode
 from ortgrad.graph.names import listing, select
 from ortgrad.graph.read import read
 from ortgrad.graph.save import inline
 from ortgrad.graph.serde import from_proto
-from ortgrad.graph.surgery import all_nodes, is_standard
+from ortgrad.graph.traversal import all_nodes, is_standard
+from ortgrad.model.export import to_inference_mode
 
 
 class ForwardBlock(Block):

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import onnx
 
+from ortgrad.artifacts.ort_training.optimizer import AdamWSettings, optimizer_model
 from ortgrad.compat.onnxblock.context import current_base
-from ortgrad.ort_training.optimizer import AdamWSettings, optimizer_model
 
 __all__ = ["SGD", "AdamW", "ClipGradNorm"]
 

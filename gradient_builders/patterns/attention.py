@@ -1,0 +1,50 @@
+"""The parts of attention that exporters spell out in a slow or unsafe way."""
+
+import math
+
+from gradient_builders.core import PatternContext, Tensor, composite, op, pattern
+from gradient_builders.core.matching import Named, call
+
+_SOFTMAX = call("Softmax", Named("x")).named("softmax")
+_NAN_TO_ZERO = call("Where", call("IsNaN", _SOFTMAX), 0, _SOFTMAX)
+
+
+@pattern("Where")
+def safe_softmax(ctx: PatternContext, *_: Tensor) -> tuple[Tensor, ...] | None:
+    """A softmax that gives 0 for a fully masked row. Node by node, its gradient would be NaN.
+
+    As one node it has the rule of Softmax.
+    """
+    found = _NAN_TO_ZERO.match(ctx)
+    if not found or not (softmax := found["softmax"].node):
+        return None
+    x, axis = found["x"], softmax.attr("axis")
+    if x.has_rank and not x.same_shape(ctx.outputs[0]):
+        return None
+    if axis == -1 and (masked := _scores_and_mask(ctx, x)):
+        return (_masked_softmax(*masked),)
+
+    def definition(x: Tensor) -> list[Tensor]:
+        y = op.Softmax(x, axis=axis)
+        return [op.Where(op.IsNaN(y), 0, y)]
+
+    return composite("SafeSoftmax", definition, x, axis=axis)
+
+
+def _scores_and_mask(ctx: PatternContext, x: Tensor) -> tuple[Tensor, Tensor] | None:
+    add = ctx.producer(x, "Add")
+    scores, mask = add.inputs if add else (None, None)
+    if scores is None or mask is None or not ctx.producer(scores, "MatMul"):
+        return None
+    return (scores, mask) if mask.has_rank and mask.rank else None
+
+
+def _masked_softmax(scores: Tensor, mask: Tensor) -> Tensor:
+    # The mask alone tells which rows are dead, and it is much smaller than the scores.
+    alive = (mask > -math.inf).cast(mask.dtype).max(-1, keepdims=True)
+    finite = op.Where(alive > 0, mask, 0)
+
+    def definition(x: Tensor, alive: Tensor) -> list[Tensor]:
+        return [op.Softmax(x, axis=-1) * alive]
+
+    return composite("SafeSoftmax", definition, scores + finite, alive, axis=-1)[0]

@@ -1,0 +1,1 @@
+"""Training steps that are written for other runtimes."""

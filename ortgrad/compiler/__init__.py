@@ -1,0 +1,1 @@
+"""From a graph that says what to compute to a model that computes it well."""

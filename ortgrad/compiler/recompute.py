@@ -1,0 +1,83 @@
+"""Trading time for memory: the backward pass makes activations again rather than keep them.
+
+This only remaps tensors, so no rule knows of it. It comes after simplification, and the runtime's
+own optimizers must be off: either would merge the copies with the originals.
+"""
+
+import math
+from collections.abc import Collection, Iterable, Sequence
+from itertools import accumulate, pairwise
+
+from gradient_builders.core import Node, Rewriter, Tensor, topological
+from gradient_builders.core.node import is_repeatable
+from ortgrad.compiler.schedule import estimated_bytes, schedule
+
+_READS_NO_DATA = ("Shape", "Size")
+
+
+def recomputing(
+    forward: Collection[Tensor], gradients: Sequence[Tensor], only: Collection[Node] | None = None
+) -> list[Tensor]:
+    """`gradients`, keeping of the pass that makes `forward` only what crosses a few cuts.
+
+    With `only`, the results of all other nodes are kept too.
+    """
+    nodes = schedule(forward)
+    in_forward = set(nodes)
+    backward = [node for node in topological(gradients) if node not in in_forward]
+    saved = {x for node in backward if node.op_type not in _READS_NO_DATA for x in node.operands}
+    last_read = {x: i for i, node in enumerate(nodes) for x in node.operands if x is not None}
+    cuts = _cuts(nodes, saved, last_read)
+    if only is None:
+        cuts.pop()  # the last stretch is needed again at once
+
+    dropped = {
+        y
+        for start, stop in pairwise(cuts)
+        for node in nodes[start:stop]
+        if _is_activation(node) and is_repeatable(node) and (only is None or node in only)
+        for y in node.outputs
+        if last_read.get(y, start) < stop and y not in forward
+    }
+    kept = {y: y for node in nodes for y in node.outputs if y not in dropped}
+    sizes = (node for node in backward if node.op_type in _READS_NO_DATA)
+    kept |= {y: y for node in sizes if node.inputs[0] in dropped for y in node.outputs}
+    return Rewriter(kept, exact=True, copy=True)(gradients)
+
+
+def _is_activation(node: Node) -> bool:
+    """Whether it works on floats, rather than on shapes."""
+    reads_floats = any(x is not None and x.is_float for x in node.operands)
+    return reads_floats and node.op_type not in _READS_NO_DATA
+
+
+def _cuts(
+    nodes: Sequence[Node], saved: Collection[Tensor | None], last_read: dict[Tensor, int]
+) -> list[int]:
+    """Positions, from 0 to the end, that part the saved bytes evenly where little crosses."""
+    change = [0.0] * (len(nodes) + 1)
+    for position, node in enumerate(nodes):
+        for y in node.outputs:
+            if y in last_read:
+                change[position + 1] += estimated_bytes(y)
+                change[last_read[y] + 1] -= estimated_bytes(y)
+    crossing = list(accumulate(change))
+    held = [0.0, *accumulate(_bytes(y for y in node.outputs if y in saved) for node in nodes)]
+    # With k stretches, k crossings and one stretch are in memory at once.
+    typical = sorted(crossing)[len(crossing) // 4]
+    count = max(round(math.sqrt(held[-1] / max(typical, 1.0))), 2)
+    stretch = max(held[-1], 1.0) / count
+    best: dict[int, int] = {}
+    for position in range(1, len(nodes)):
+        nearest = round(held[position] / stretch)
+        if 0 < nearest < count:
+            best[nearest] = min(
+                best.get(nearest, position),
+                position,
+                key=lambda p: crossing[p] + abs(held[p] - nearest * stretch) / count,
+            )
+    return [0, *best.values(), len(nodes)]
+
+
+def _bytes(tensors: Iterable[Tensor]) -> float:
+    return sum(map(estimated_bytes, tensors))

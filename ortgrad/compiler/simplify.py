@@ -1,0 +1,62 @@
+"""Making a graph smaller with exact rewrites: folding, sharing and a few identities."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+from gradient_builders.core import COMPOSITE, Node, Rewriter, Tensor, constant, emitting
+from gradient_builders.core.node import RANDOM, now, site
+from gradient_builders.core.rewrite import inlined
+from gradient_builders.windows import blocked
+from ortgrad.compiler.cuda_forms import cuda_forms
+from ortgrad.compiler.host_values import without_host_copies
+from ortgrad.compiler.identities import IDENTITIES
+from ortgrad.graph.validate import node_errors
+from ortgrad.graph.write import literal_key
+
+
+def simplifier(*, keep_named: bool = False) -> Callable[[Iterable[Tensor]], list[Tensor]]:
+    """With `keep_named`, the model's own tensors stay, and can be differentiated by name later."""
+    simplify = Rewriter(visit=_Simplifier(keep_named).visit, exact=True)
+    if site().target == "cpu":
+        return simplify
+    adapt, send = cuda_forms(keep_named=keep_named), without_host_copies(keep_named=keep_named)
+    return lambda tensors: send(adapt(simplify(tensors)))
+
+
+class _Simplifier:
+    def __init__(self, keep_named: bool) -> None:
+        self._keep_named = keep_named
+        self._seen: dict[object, Sequence[Tensor]] = {}
+
+    def visit(self, node: Node, _original: Node) -> Sequence[Tensor] | None:
+        start = now()
+        with emitting(name=node.name.rpartition("/")[0] or node.name, internal=True):
+            if node.domain == COMPOSITE:
+                return self._again(inlined(node), start)
+            if node.domain == blocked.DOMAIN:
+                return self._seen.setdefault((site().body, node.domain, _key(node)), node.outputs)
+            if node.domain or node.op_type in RANDOM or node.bodies or node.outputs[0].spec.empty:
+                return None
+            key = (site().body, _key(node))
+            if self._keep_named and any(y.name for y in node.outputs):
+                self._seen.setdefault(key, node.outputs)
+                return None
+            if (value := node.outputs[0].value) is not None:
+                return [constant(value)]
+            if key not in self._seen:
+                identities = (rewrite(node) for rewrite in IDENTITIES.get(node.op_type, ()))
+                with node_errors(node.op_type, node.name):
+                    simpler = next((y for y in identities if y is not None), None)
+                self._seen[key] = node.outputs if simpler is None else self._again([simpler], start)
+            return self._seen[key]
+
+    def _again(self, outputs: Sequence[Tensor], since: int) -> list[Tensor]:
+        return Rewriter(visit=self.visit, exact=True, since=since)(outputs)
+
+
+def _key(node: Node) -> object:
+    """Equal for nodes that compute the same."""
+    spec = node.outputs[0].spec
+    if spec.value is not None and spec.value.dtype == object and None not in spec.value.flat:
+        return spec, tuple(spec.value.flat)  # the same run-time sizes, however they were found
+    inputs = tuple(literal_key(x) if x is not None and x.is_literal else x for x in node.inputs)
+    return node.op_type, inputs, frozenset(node.attrs.items()), len(node.outputs)

@@ -1,0 +1,81 @@
+"""Putting a loss on a model. docs/losses.md describes each."""
+
+import os
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+
+from gradient_builders.catalogue import RuleBook
+from gradient_builders.core import Tensor, emitting
+from gradient_builders.errors import OrtgradError
+from ortgrad.graph.graph import Graph
+from ortgrad.graph.names import select
+from ortgrad.graph.read import Built, ModelLike
+from ortgrad.losses import custom
+from ortgrad.losses.classification import (
+    BCEWithLogits,
+    CausalLM,
+    CrossEntropy,
+    KLDivergence,
+)
+from ortgrad.losses.contrastive import Contrastive
+from ortgrad.losses.objective import Binding, Loss, Objective, TargetInput
+from ortgrad.losses.regression import L1, MSE, Huber
+
+__all__ = ["BY_NAME", "Loss", "LossLike", "Objective", "TargetInput", "attach"]
+
+LossLike = str | Loss | Callable[..., Any] | ModelLike
+
+BY_NAME: dict[str, Callable[..., Loss]] = {
+    "cross_entropy": CrossEntropy,
+    "soft_cross_entropy": partial(CrossEntropy, soft_targets=True),
+    "causal_lm": CausalLM,
+    "bce_with_logits": BCEWithLogits,
+    "mse": MSE,
+    "l1": L1,
+    "huber": Huber,
+    "kl_div": KLDivergence,
+    "contrastive": Contrastive,
+}
+
+
+def attach(
+    graph: Graph,
+    loss: LossLike,
+    *,
+    output: str | None = None,
+    target: str = "target",
+    rows: Tensor | None = None,
+    rules: RuleBook | None = None,
+) -> Objective:
+    """The loss of `graph`, and the targets that it reads.
+
+    Args:
+        loss: A name in `BY_NAME`, a `Loss`, a function, an ONNX model, or a tensor's name.
+        output: The tensor to judge. By default the only float output, or the one called "logits".
+        target: The name of the label's input.
+        rows: An int64 scalar. Only that many rows of a padded batch count.
+        rules: The user's rules, for a loss that is an ONNX model.
+    """
+    binding = Binding(graph, output, target, rows)
+    with emitting(name="loss"):
+        if isinstance(loss, str) and loss in BY_NAME:
+            loss = BY_NAME[loss]()
+        elif isinstance(loss, type) and issubclass(loss, Loss):
+            loss = loss()
+        if isinstance(loss, Loss):
+            return loss.bind(binding)
+        if isinstance(loss, str) and (loss in graph.tensors or not loss.endswith(".onnx")):
+            if loss not in graph.tensors:
+                select(loss, [*BY_NAME, *graph.outputs], "loss or output", globs_over=())
+            return custom.of_tensor(loss, binding)
+        if isinstance(loss, str | os.PathLike | bytes | onnx.ModelProto | ir.Model | Built):
+            return custom.of_model(loss, binding, rules)
+        if callable(loss):
+            return custom.of_function(loss, binding)
+    raise OrtgradError(
+        f"A loss is a name, one of ortgrad.losses, a function or an ONNX model, not {loss!r}."
+    )

@@ -1,0 +1,213 @@
+"""Losses that read the output as logits."""
+
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from numbers import Real
+from typing import Literal, Self
+
+import numpy as np
+
+from gradient_builders.core import DataType, Tensor, constant, full, op
+from gradient_builders.errors import OrtgradError
+from gradient_builders.formulas import softplus
+from gradient_builders.rules.cross_entropy import cross_entropy
+from ortgrad.arguments import require, require_positive
+from ortgrad.losses.logits import binary_logits, class_logits, softmax_axis
+from ortgrad.losses.objective import Loss, Objective, Target, count_elements, nonzero
+
+logger = logging.getLogger("ortgrad")
+
+
+@dataclass(frozen=True, kw_only=True)
+class _OverClasses(Loss):
+    axis: int | None = None
+
+    def prepared(self, output: Tensor) -> tuple[Self, Tensor]:
+        axis = _class_axis(output) if self.axis is None else self.axis
+        if not -output.rank <= axis < output.rank or output.shape[axis] == 1:
+            raise OrtgradError(
+                f"{type(self).__name__} needs a score for each of several classes along axis "
+                f"{axis}, but {output.label} is {output.spec}. Give the right axis, or use "
+                "bce_with_logits for one score and mse for a number."
+            )
+        axis %= output.rank
+        return replace(self, axis=axis), class_logits(output, axis)
+
+    @property
+    def _axis(self) -> int:
+        assert self.axis is not None
+        return self.axis
+
+
+def _class_axis(y: Tensor) -> int:
+    if (axis := softmax_axis(y)) is not None:
+        return axis
+    if y.rank < 3:
+        return -1
+    first, last = y.shape[1], y.shape[-1]
+    if isinstance(first, int) != isinstance(last, int):
+        return 1 if isinstance(first, int) else -1
+    is_square_image_first = y.shape[1] == y.shape[2] != last
+    axis = -1 if y.rank == 3 or is_square_image_first else 1
+    logger.info("The classes of %s, %s, are taken to lie along axis %d.", y.label, y.spec, axis)
+    return axis
+
+
+@dataclass(frozen=True, kw_only=True)
+class CrossEntropy(_OverClasses):
+    """PyTorch's cross entropy, for one label per row, token or pixel.
+
+    Attributes:
+        axis: The class axis. By default it is inferred from the output's shape.
+        weight: One weight for each class.
+        ignore_index: A label that does not count.
+        label_smoothing: The share of each label that is spread evenly over the classes.
+        soft_targets: Whether the target holds class probabilities, in the output's shape.
+    """
+
+    weight: Sequence[float] | None = None
+    ignore_index: int = -100
+    label_smoothing: float = 0.0
+    soft_targets: bool = False
+
+    def __post_init__(self) -> None:
+        is_share = isinstance(self.label_smoothing, Real) and 0 <= self.label_smoothing <= 1
+        require(is_share, "label_smoothing", self.label_smoothing, "a number from 0 to 1")
+        if self.weight is not None:
+            weights = np.asarray(self.weight, float)
+            is_valid = weights.ndim == 1 and bool((weights >= 0).all())
+            require(is_valid, "weight", self.weight, "a list of numbers that are not negative")
+            object.__setattr__(self, "weight", tuple(weights.tolist()))
+
+    def target(self, scores: Tensor) -> Target:
+        if self.soft_targets:
+            return super().target(scores)
+        shape = list(scores.shape)
+        classes = shape.pop(self._axis)
+        valid = range(classes) if isinstance(classes, int) else None
+        return Target(np.int64, shape, valid, self.ignore_index)
+
+    def objective(self, scores: Tensor, target: Tensor) -> Objective:
+        if self.soft_targets:
+            return self._of_probabilities(scores, target)
+        axis, smoothing = self._axis, self.label_smoothing
+        given = target.unsqueeze(axis)
+        ignored = given.equal(self.ignore_index)
+        labels = op.Where(ignored, 0, given)
+        counted = op.Where(ignored, constant(0, scores.dtype), 1.0)
+        weights = counted
+        if self.weight is not None:
+            weights = counted * op.Gather(self._class_weights(scores).reshape([-1]), labels)
+        total = weights.sum()
+        share = weights / nonzero(total)
+        loss = cross_entropy(scores, labels, ignored, -share, axis)
+        if smoothing:
+            spread = op.Where(ignored, 0.0, self._weighted(scores).mean(axis, keepdims=True))
+            loss = (1 - smoothing) * loss - smoothing * spread.sum() / nonzero(total)
+        hits = op.ArgMax(scores, axis=axis).equal(given).cast(scores.dtype) * counted
+        return Objective(loss, total, {"accuracy": (hits.sum(), counted.sum())})
+
+    def _of_probabilities(self, scores: Tensor, target: Tensor) -> Objective:
+        axis, smoothing = self._axis, self.label_smoothing
+        losses = self._weighted(scores, target).sum(axis)
+        if smoothing:
+            losses = (1 - smoothing) * losses + smoothing * self._weighted(scores).mean(axis)
+        mean = Objective.mean_of(-losses)
+        return replace(mean, metrics={"accuracy": _agreement(scores, target, axis)})
+
+    def _weighted(self, scores: Tensor, shares: Tensor | None = None) -> Tensor:
+        """Log probabilities times `shares` and the class weights, where 0 × log 0 is 0."""
+        log_p = op.LogSoftmax(scores, axis=self._axis)
+        if self.weight is not None:
+            weights = self._class_weights(scores)
+            shares = weights if shares is None else shares * weights
+        if shares is None:
+            return log_p
+        # Both conditions, since a share of 0 has a gradient too if it is trained.
+        return op.Where(shares.equal(0) & log_p.equal(-math.inf), 0, log_p) * shares
+
+    def _class_weights(self, scores: Tensor) -> Tensor:
+        weights, classes = np.asarray(self.weight), scores.shape[self._axis]
+        if isinstance(classes, int):
+            require(len(weights) == classes, "weight", self.weight, f"{classes} numbers long")
+        return constant(weights.reshape(-1, *[1] * (scores.rank - self._axis - 1)), scores.dtype)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CausalLM(CrossEntropy):
+    """Cross entropy of each token's logits with the next token. The target is not shifted."""
+
+    axis: int | None = -1
+
+    def objective(self, scores: Tensor, target: Tensor) -> Objective:
+        if self.soft_targets or self._axis != scores.rank - 1 or scores.rank < 3:
+            raise OrtgradError(
+                "CausalLM needs logits of the shape [batch, tokens, vocabulary] and token ids, but "
+                f"the output is {scores.spec}. Name the logits with output, or use cross_entropy."
+            )
+        # Shifting the logits in place of the labels would copy them, and their gradient too.
+        nothing_follows = full([*target.sizes[:-1], 1], self.ignore_index, DataType.INT64)
+        following = op.Concat(target.slice(-1, 1), nothing_follows, axis=-1)
+        return super().objective(scores, following.assume(target.shape))
+
+
+@dataclass(frozen=True, kw_only=True)
+class KLDivergence(_OverClasses):
+    """The divergence from a teacher's distribution, times `temperature` squared.
+
+    Attributes:
+        axis: The class axis. The mean is over all the others.
+        temperature: What both sides' logits are divided by.
+        teacher: Whether the target holds the teacher's "logits" or its "probabilities".
+    """
+
+    temperature: float = 1.0
+    teacher: Literal["logits", "probabilities"] = "logits"
+
+    def __post_init__(self) -> None:
+        require_positive("temperature", self.temperature)
+        kinds = ("logits", "probabilities")
+        require(self.teacher in kinds, "teacher", self.teacher, '"logits" or "probabilities"')
+
+    def objective(self, scores: Tensor, target: Tensor) -> Objective:
+        axis, temperature = self._axis, self.temperature
+        teacher = target if self.teacher == "logits" else op.Log(target)
+        log_p = op.LogSoftmax(teacher / temperature, axis=axis)
+        log_q = op.LogSoftmax(scores / temperature, axis=axis)
+        p = op.Exp(log_p)
+        terms = p * op.Where(p.equal(0.0), 0.0, log_p - log_q)
+        mean = Objective.mean_of(terms.sum(axis) * temperature**2)
+        return replace(mean, metrics={"agreement": _agreement(scores, target, axis)})
+
+
+def _agreement(scores: Tensor, target: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+    hits = op.ArgMax(scores, axis=axis).equal(op.ArgMax(target, axis=axis)).cast(scores.dtype)
+    return hits.sum(), count_elements(hits)
+
+
+@dataclass(frozen=True, kw_only=True)
+class BCEWithLogits(Loss):
+    """Binary cross entropy of each score with a target between 0 and 1.
+
+    Attributes:
+        pos_weight: The weight of positive examples: one number, or one for each label.
+    """
+
+    pos_weight: float | Sequence[float] | None = None
+
+    def prepared(self, output: Tensor) -> tuple[Self, Tensor]:
+        return self, binary_logits(output)
+
+    def objective(self, scores: Tensor, target: Tensor) -> Objective:
+        if_positive = softplus(-scores)
+        if self.pos_weight is not None:
+            weights = np.asarray(self.pos_weight, float)
+            fits = weights.size == 1 or weights.shape == scores.shape[-1:]
+            require(fits, "pos_weight", self.pos_weight, f"one number or {scores.shape[-1:]}")
+            weights = weights.reshape(()) if weights.size == 1 else weights
+            if_positive = if_positive * (1 + target * (weights - 1))
+        mean = Objective.mean_of((1 - target) * scores + if_positive)
+        hits = (scores > 0).equal(target > 0.5).cast(scores.dtype)
+        return replace(mean, metrics={"accuracy": (hits.sum(), mean.weight)})

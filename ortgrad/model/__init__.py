@@ -1,0 +1,1 @@
+"""The user's model: its parameters, the edits made for training, and its export."""

@@ -1,0 +1,224 @@
+"""Changing a model for training, and exporting the result. See docs/changing-the-model.md.
+
+What the exported file must hold too (a head, adapters, untied weights) is done to the user's own
+model, which is then read as any other. What only training needs is done to the `Graph`.
+"""
+
+import json
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+import onnx_ir as ir
+
+from gradient_builders.catalogue import RuleBook
+from gradient_builders.core import Array, Rewriter
+from gradient_builders.errors import OrtgradError, quoted
+from ortgrad.autodiff.grad import gradient_node
+from ortgrad.files import StrPath
+from ortgrad.graph.graph import Graph
+from ortgrad.graph.names import Patterns, listing, select
+from ortgrad.graph.normalize import InputShapes, normalize
+from ortgrad.graph.read import ModelLike, read
+from ortgrad.model.classes import set_classes, set_columns
+from ortgrad.model.edits import untie as untying
+from ortgrad.model.edits.adapter import Adapter
+from ortgrad.model.edits.caches import with_empty_caches
+from ortgrad.model.edits.head import Head, add_head, settled
+from ortgrad.model.edits.lora import Branch, LoRA, add_lora, merge
+from ortgrad.model.export import with_weights, written_back
+from ortgrad.model.fingerprint import fingerprint
+from ortgrad.model.notes import Copy, copies, exporter_notes, merged_initializers
+from ortgrad.model.padding import PaddingIdx, with_padding
+from ortgrad.model.parameters import PARAMETERS_KEY, listed_parameters
+
+__all__ = ["Head", "LoRA", "added_weights", "exported", "load_edited", "save_adapter"]
+
+logger = logging.getLogger("ortgrad")
+
+
+@dataclass(frozen=True)
+class Added:
+    """The names of the weights that edits brought, and of those among them that are untrained."""
+
+    head: Sequence[str] = ()
+    adapters: Sequence[str] = ()
+    drawn: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class _Edited(Graph):
+    head: Head | None = None
+    lora: LoRA | None = None
+    branches: Sequence[Branch] = ()
+    tied: Sequence[Copy] = ()
+    added: Added = Added()
+
+
+def load_edited(
+    model: ModelLike,
+    *,
+    rules: RuleBook | None = None,
+    input_shapes: InputShapes | None = None,
+    head: Head | None = None,
+    lora: LoRA | StrPath | None = None,
+    tie: bool = False,
+    untie: bool | Patterns = False,
+    padding_idx: PaddingIdx | None = None,
+    random_seed: int = 0,
+) -> Graph:
+    """The graph to train. With `lora`, its parameters are the adapters and the head alone.
+
+    Args:
+        lora: New adapters, or the path of saved ones, which bring their head with them.
+        tie: Train a matrix that is stored twice as one.
+        untie: Give each reader a copy of these weights, or of those that an exporter merged.
+    """
+    saved = Adapter.load(lora) if isinstance(lora, str | os.PathLike) else None
+    if saved:
+        if saved.head and isinstance(head, Head) and head.classes != saved.head.classes:
+            raise OrtgradError(
+                f"The adapter brings its own head, of {saved.head.classes} classes and not "
+                f"{head.classes}. Leave out head, or export the adapted model and give that one."
+            )
+        lora, head = saved.lora, saved.head or head
+    if not isinstance(head, Head | None) or not isinstance(lora, LoRA | None):
+        raise OrtgradError(
+            "head is an ortgrad.Head, and lora an ortgrad.LoRA or an adapter's path."
+        )
+    source, rng = read(model), np.random.default_rng(random_seed)
+    as_graph = partial(
+        normalize, rules=rules, input_shapes=input_shapes, differentiate=gradient_node
+    )
+
+    _untie(source, untie)
+    added: list[str] = []
+    if head:
+        before = as_graph(source)
+        head = settled(head, before)
+        added = add_head(source, head, before.tensors[head.on or ""], rng)
+        set_classes(source, None)  # they were those of the old outputs
+    if saved and saved.classes:
+        set_classes(source, saved.classes)
+    if saved:
+        set_columns(source, saved.columns)
+    branches = add_lora(source, lora, rng, spare=added) if lora else []
+    adapters = [name for branch in branches for name in (branch.down, branch.up)]
+    drawn = [name for name in added + adapters if not saved or name not in saved.weights]
+    graph = as_graph(source)
+    if saved:
+        _check_fit(saved, graph, branches)
+        graph = as_graph(written_back(graph, saved.weights))
+
+    listed = [] if lora else listed_parameters(graph.metadata.get(PARAMETERS_KEY))
+    if listed is not None:
+        graph = replace(
+            graph,
+            metadata={**graph.metadata, PARAMETERS_KEY: json.dumps(listed + added + adapters)},
+        )
+    tied = copies(graph, exactly=True) if tie else []
+    if tie and not tied:
+        logger.warning("No matrix is stored twice, so there is nothing to tie.")
+    graph = with_padding(with_empty_caches(_tie(graph, tied)), padding_idx)
+    for note in [] if lora else exporter_notes(graph):
+        logger.warning("%s", note)
+    if saved:
+        _warn_of_other_base(saved, graph)
+    new = Added(added, adapters, drawn)
+    return _Edited(**vars(graph), head=head, lora=lora, branches=branches, tied=tied, added=new)
+
+
+def added_weights(graph: Graph) -> Added:
+    assert isinstance(graph, _Edited)
+    return graph.added
+
+
+def exported(graph: Graph, weights: Mapping[str, Array], *, merge_lora: bool = True) -> ir.Model:
+    """The user's model with the edits and these weights, in inference mode."""
+    assert isinstance(graph, _Edited)
+    model = with_weights(graph, _with_copies(graph, weights))
+    if graph.lora and merge_lora:
+        merge(model, graph.lora, graph.branches)
+    return model
+
+
+def save_adapter(
+    graph: Graph,
+    weights: Mapping[str, Array],
+    path: StrPath,
+    classes: Sequence[str] | None = None,
+    columns: Mapping[str, Sequence[str]] | None = None,
+) -> None:
+    """Write the adapters, the head and whatever else is in `weights`."""
+    assert isinstance(graph, _Edited)
+    if graph.lora is None:
+        raise OrtgradError("There is no adapter to save. Train with lora=ortgrad.LoRA() (--lora).")
+    stored = graph.weights
+    added = listed_parameters(graph.metadata[PARAMETERS_KEY]) or []
+    untrained = {name: data.numpy() for name in added if (data := stored[name].data) is not None}
+    lora = replace(graph.lora, targets=list(dict.fromkeys(b.layer for b in graph.branches)))
+    saved = untrained | _with_copies(graph, weights)
+    Adapter(lora, graph.head, saved, classes, columns, fingerprint(graph, saved)).save(path)
+
+
+def _with_copies(graph: _Edited, weights: Mapping[str, Array]) -> dict[str, Array]:
+    """The model's file still stores a tied matrix twice."""
+    repeated = {
+        copy.name: weights[copy.original].T if copy.transposed else weights[copy.original]
+        for copy in graph.tied
+        if copy.original in weights
+    }
+    return {**weights, **repeated}
+
+
+def _untie(model: ir.Model, wanted: bool | Patterns) -> None:
+    initializers = model.graph.initializers
+    if isinstance(wanted, bool):
+        chosen = merged_initializers(model) if wanted else []
+    else:
+        chosen = [initializers[name] for name in select(wanted, initializers, "initializer")]
+    if statistics := [x for x in untying.merged_statistics(model) if x not in chosen]:
+        logger.info(
+            "The exporter merged running statistics with equal tensors (%s). "
+            "Each layer gets its own again.",
+            listing([x.name or "" for x in statistics]),
+        )
+    if chosen or statistics:
+        untying.untie(model, chosen + statistics)
+
+
+def _tie(graph: Graph, tied: Sequence[Copy]) -> Graph:
+    if not tied:
+        return graph
+    originals = (graph.tensors[copy.original] for copy in tied)
+    replaced = {
+        graph.tensors[copy.name]: x.mT if copy.transposed else x
+        for copy, x in zip(tied, originals, strict=True)
+    }
+    graph, gone = graph.rewritten(Rewriter(replaced, exact=True)), {copy.name for copy in tied}
+    return replace(graph, tensors={n: x for n, x in graph.tensors.items() if n not in gone})
+
+
+def _check_fit(adapter: Adapter, graph: Graph, branches: Sequence[Branch]) -> None:
+    stored = graph.weights
+    for name in [*adapter.weights, *(name for b in branches for name in (b.down, b.up))]:
+        given, ours = adapter.weights.get(name), stored.get(name)
+        if given is None or ours is None or given.shape != ours.shape:
+            raise OrtgradError(
+                f"The adapter does not fit this model: they differ in {quoted(name)}. "
+                "Apply it to the model that it was trained on."
+            )
+
+
+def _warn_of_other_base(adapter: Adapter, graph: Graph) -> None:
+    """It is no error, since an adapter may be meant for a quantized or a retrained copy."""
+    base = adapter.trained_on
+    if base and (difference := fingerprint(graph, adapter.weights).difference(base)):
+        logger.warning(
+            "The adapter was trained on another model, or with other tying: %s. Its results will "
+            "differ too.",
+            difference,
+        )

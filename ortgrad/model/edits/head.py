@@ -1,0 +1,195 @@
+"""A new last layer, written in the model's own opset."""
+
+import logging
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Literal, get_args
+
+import numpy as np
+import onnx_ir as ir
+
+from gradient_builders.core import Tensor
+from gradient_builders.errors import OrtgradError, quoted
+from ortgrad.arguments import require
+from ortgrad.graph.graph import Graph
+from ortgrad.graph.names import listing, select
+from ortgrad.graph.traversal import all_values
+from ortgrad.model.surgery import Surgeon, remove_if_unused
+
+Pooling = Literal["mean", "first", "max", "none"]
+
+OUTPUT = "logits"
+_AFTER_LAST_LAYER = "Identity Cast Reshape Flatten Squeeze Softmax LogSoftmax Sigmoid".split()
+_AXES_BECOME_INPUT = {"ReduceSum": 13, "Unsqueeze": 13, "ReduceMean": 18, "ReduceMax": 18}
+
+
+@dataclass(frozen=True)
+class Head:
+    """A new linear layer, whose `logits` take the place of the model's outputs.
+
+    Attributes:
+        classes: The number of results.
+        on: The tensor that it reads. By default the input of the model's own last linear layer or,
+            if it does not end in one, its first float output.
+        pooling: How tokens or pixels become one vector. "none" gives a result for each.
+        axis: The axis of the features. By default 1 for images and otherwise the last.
+        mask: The input that marks real tokens. By default the one named like `attention_mask`.
+        features: The size of `axis`, for a model that does not tell it.
+    """
+
+    classes: int
+    on: str | None = None
+    pooling: Pooling | Literal["auto"] = "auto"
+    axis: int | None = None
+    mask: str | None = None
+    features: int | None = None
+
+    def __post_init__(self) -> None:
+        is_count = isinstance(self.classes, int | np.integer) and self.classes > 0
+        require(is_count, "classes", self.classes, "a positive whole number")
+        choices = ("auto", *get_args(Pooling))
+        require(self.pooling in choices, "pooling", self.pooling, listing(choices, "or"))
+
+
+def settled(head: Head, graph: Graph) -> Head:
+    """`head` with every choice made."""
+    assert graph.source is not None
+    inner = [name for name, x in graph.tensors.items() if x.is_float and x.data is None]
+    names = select(head.on or _default_tensor(graph), inner, "float tensor of the model")
+    if len(names) > 1:
+        raise OrtgradError(f"{quoted(head.on)} matches {listing(names)}. Name one of them.")
+    x = graph.tensors[names[0]]
+    if x.rank < 2:
+        raise OrtgradError(f"{x.label} is {x.spec}. A head needs a batch axis and features.")
+    declared = next(v.shape for v in all_values(graph.source) if v.name == names[0])
+    sizes: list[Any] = list(x.shape)
+    if declared is not None and len(declared) == x.rank:  # a layer's width is never a traced size
+        sizes = [n if isinstance(n, int) else m for n, m in zip(sizes, declared, strict=True)]
+
+    axis = _feature_axis(sizes) if head.axis is None else head.axis
+    require(0 < abs(axis) < x.rank, "axis", axis, f"an axis of {x.spec} other than the batch")
+    axis %= x.rank
+    if not isinstance(features := head.features or sizes[axis], int):
+        raise OrtgradError(
+            f"The size of axis {axis} of {x.label}, {x.spec}, is not known. "
+            "Give it with features, or name another axis."
+        )
+    pooling = "none" if x.rank == 2 else "mean" if head.pooling == "auto" else head.pooling
+    mask = _mask(head, graph) if (x.rank, axis) == (3, 2) and pooling in ("mean", "max") else None
+    return replace(head, on=names[0], pooling=pooling, axis=axis, mask=mask, features=features)
+
+
+def _default_tensor(graph: Graph) -> str:
+    floats = {name: y for name, y in graph.outputs.items() if y.is_float}
+    if not floats:
+        raise OrtgradError("The model has no float output. Name a tensor for the head with on.")
+    name, y = next(iter(floats.items()))
+    while y.node is not None:
+        computed = [x for x in y.node.inputs if x is not None and x.is_float and not _is_fixed(x)]
+        if len(computed) != 1:
+            break
+        if y.node.op_type in ("Gemm", "MatMul") and computed[0].name in graph.tensors:
+            return computed[0].name or name
+        if y.node.op_type not in (*_AFTER_LAST_LAYER, "Add"):
+            break
+        y = computed[0]
+    return name
+
+
+def _is_fixed(x: Tensor) -> bool:
+    if x.node and x.node.op_type in ("Identity", "Transpose", "Cast", "DequantizeLinear"):
+        return all(operand is None or _is_fixed(operand) for operand in x.node.inputs)
+    return x.data is not None
+
+
+def _feature_axis(sizes: list[Any]) -> int:
+    first, last = isinstance(sizes[1], int), isinstance(sizes[-1], int)
+    if first != last:
+        return 1 if first else -1
+    return -1 if len(sizes) < 4 or sizes[1] == sizes[2] != sizes[-1] else 1
+
+
+def _mask(head: Head, graph: Graph) -> str | None:
+    masks = [name for name, x in graph.inputs.items() if len(x.spec.shape or (0, 0)) == 2]
+    if head.mask is not None:
+        return select(head.mask, masks, "input of the shape [batch, tokens]", globs_over=())[0]
+    masks = [name for name in masks if name.endswith(("attention_mask", "input_mask"))]
+    if len(masks) > 1:
+        raise OrtgradError(f"The model has the masks {listing(masks)}. Choose one with mask.")
+    return masks[0] if masks else None
+
+
+def add_head(model: ir.Model, head: Head, like: Tensor, rng: np.random.Generator) -> list[str]:
+    """Put a settled `head` on the tensor that `like` describes, and name its weights."""
+    assert head.axis is not None and head.features is not None
+    graph, dtype = model.graph, like.dtype.numpy()
+    values = {
+        value.name: value for value in (*graph.inputs, *(y for n in graph for y in n.outputs))
+    }
+    old_outputs, were_read = list(graph.outputs), [x for x in graph.inputs if x.uses()]
+    surgeon = Surgeon(model)
+    node = partial(_node, surgeon)
+
+    x = values[head.on]
+    others = [axis for axis in range(1, like.rank) if axis != head.axis]
+    if head.pooling != "none":
+        x = _pooled(surgeon, x, values[head.mask] if head.mask else None, head, others, like)
+    order = [0, *others, head.axis] if head.pooling == "none" else []
+    is_moved = order != sorted(order)
+    bound = head.features**-0.5  # as PyTorch starts a linear layer
+    weight, bias = (
+        surgeon.weight(f"head.{name}", rng.uniform(-bound, bound, shape).astype(dtype))
+        for name, shape in (("weight", (head.features, head.classes)), ("bias", head.classes))
+    )
+    y = node("MatMul", node("Transpose", x, perm=order) if is_moved else x, weight)
+    y = node("Add", y, bias)
+    y = node("Transpose", y, perm=np.argsort(order).tolist()) if is_moved else y
+
+    sizes = [n if isinstance(n, int) else None for n in like.shape]
+    sizes[head.axis] = head.classes
+    shape: list[Any] = sizes if head.pooling == "none" else [sizes[0], head.classes]
+    batch = next((x.shape[0] for x in were_read if x.shape and not x.is_initializer()), None)
+    y.type, y.shape = ir.TensorType(like.dtype), ir.Shape([shape[0] or batch, *shape[1:]])
+    graph.outputs[:] = [y]
+    remove_if_unused(old_outputs)
+    graph.inputs[:] = [x for x in graph.inputs if x.uses() or x not in were_read]
+    for value in all_values(model):
+        if value.name == OUTPUT:
+            value.name = surgeon.name(f"{OUTPUT}_before_head")
+    y.name = OUTPUT
+    logging.getLogger("ortgrad").info(
+        "The new head reads %s, with the pooling %s.", quoted(head.on), quoted(head.pooling)
+    )
+    return [weight.name or "", bias.name or ""]
+
+
+def _pooled(
+    surgeon: Surgeon, x: ir.Value, mask: ir.Value | None, head: Head, axes: list[int], like: Tensor
+) -> ir.Value:
+    node = partial(_node, surgeon)
+    if head.pooling == "first":
+        zero = surgeon.weight("head.first", np.array(0, np.int64))
+        for axis in reversed(axes):
+            x = node("Gather", x, zero, axis=axis)
+        return x
+    if mask is None:
+        return node(
+            "ReduceMean" if head.pooling == "mean" else "ReduceMax", x, axes=axes, keepdims=0
+        )
+
+    def number(value: float) -> ir.Value:
+        return node("Constant", value=ir.Tensor(np.array(value, like.dtype.numpy())))
+
+    mask = node("Unsqueeze", mask, axes=[2])
+    if head.pooling == "max":
+        hidden = node("Where", node("Cast", mask, to=int(ir.DataType.BOOL)), x, number(-6e4))
+        return node("ReduceMax", hidden, axes=axes, keepdims=0)
+    mask = node("Cast", mask, to=int(like.dtype))
+    tokens = node("Max", node("ReduceSum", mask, axes=axes, keepdims=1), number(1))
+    return node("ReduceSum", node("Mul", x, node("Div", mask, tokens)), axes=axes, keepdims=0)
+
+
+def _node(surgeon: Surgeon, op_type: str, *inputs: ir.Value, **attrs: Any) -> ir.Value:
+    if surgeon.opset >= _AXES_BECOME_INPUT.get(op_type, np.inf):
+        inputs += (surgeon.weight("head.axes", np.array(attrs.pop("axes"), np.int64)),)
+    return surgeon.node(surgeon.model.graph, f"head/{op_type}", op_type, *inputs, **attrs)

@@ -1,0 +1,111 @@
+"""Putting BatchNormalization and Dropout in training or inference mode."""
+
+import logging
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Literal, get_args
+
+from gradient_builders.core import Node, Rewriter, Tensor, constant, nested, op
+from gradient_builders.core.node import site
+from gradient_builders.errors import OrtgradError, quoted
+from ortgrad.graph.dialect import Outputs, stand_in
+from ortgrad.graph.graph import Graph
+from ortgrad.model.dropout import is_dropout, with_masks
+
+logger = logging.getLogger("ortgrad")
+
+BatchNormMode = Literal["auto", "update", "frozen"]
+
+
+def training_mode(
+    graph: Graph,
+    *,
+    batch_norm: BatchNormMode = "auto",
+    dropout: bool | None = None,
+    seed: Tensor,
+    step: Tensor,
+) -> tuple[Graph, dict[str, Tensor]]:
+    """The graph to train, and the next value of each running statistic by its weight's name.
+
+    Args:
+        batch_norm: "update" normalises by the batch and updates the running statistics, "frozen"
+            normalises by those, and "auto" leaves each node as it was exported.
+        dropout: Whether every Dropout node drops, or none. By default, as each was exported.
+        seed: An integer scalar. With `step`, another, it decides every mask.
+    """
+    if batch_norm not in get_args(BatchNormMode):
+        raise OrtgradError(f'batch_norm is "auto", "update" or "frozen", not {batch_norm!r}.')
+    if not isinstance(dropout, bool | None):
+        raise OrtgradError(f"dropout is True or False, not {dropout!r}. The model holds the rates.")
+    if dropout and not any(map(is_dropout, nested(graph.nodes))):
+        logger.warning(
+            "dropout is on, but the model has no Dropout node, so nothing is dropped. Exporters "
+            "remove them in inference mode: export the model in training mode."
+        )
+    if dropout is False:
+        graph = graph.rewritten(Rewriter(visit=_without_dropout, exact=True))
+    else:
+        graph = graph.rewritten(with_masks(seed, step, everywhere=bool(dropout)))
+    norms = _BatchNorms(batch_norm)
+    graph = graph.rewritten(Rewriter(visit=norms.visit, exact=True))
+    if batch_norm == "update" and not norms.updates:
+        logger.warning(
+            'batch_norm is "update", but the model has no BatchNormalization node. An exporter '
+            "may have folded them into the layers before them."
+        )
+    return graph, norms.updates
+
+
+def inference_mode(graph: Graph) -> Graph:
+    def visit(node: Node, original: Node) -> Outputs | None:
+        return _without_dropout(node, original) or _BatchNorms("frozen").visit(node, original)
+
+    return graph.rewritten(Rewriter(visit=visit, exact=True))
+
+
+def _without_dropout(node: Node, _original: Node) -> Outputs | None:
+    if not is_dropout(node):
+        return None
+    x = node.inputs[0]
+    return stand_in(node, lambda: [x, op.Expand(constant(True), op.Shape(x))])
+
+
+@dataclass
+class _BatchNorms:
+    mode: BatchNormMode
+    updates: dict[str, Tensor] = field(default_factory=dict)
+
+    def visit(self, node: Node, _original: Node) -> Outputs | None:
+        if node.op_type != "BatchNormalization" or node.domain:
+            return None
+        is_training = bool(node.attr("training_mode"))
+        if self.mode == "update" or (self.mode == "auto" and is_training):
+            return stand_in(node, partial(self._updating, node))
+        return stand_in(node, partial(_frozen, node)) if is_training else None
+
+    def _updating(self, node: Node) -> tuple[Tensor, ...]:
+        running = [(_stored_name(x, node), x) for x in node.inputs[3:] if x is not None]
+        before = [self.updates.get(name, x) for name, x in running]  # a layer may be called twice
+        attrs = {**node.attrs, "training_mode": 1}
+        outputs = op.BatchNormalization(*node.inputs[:3], *before, outputs=3, **attrs)
+        self.updates |= {name: y for (name, _), y in zip(running, outputs[1:], strict=True)}
+        return outputs
+
+
+def _frozen(node: Node) -> list[Tensor | None]:
+    return [op.BatchNormalization(*node.inputs, epsilon=node.attr("epsilon")), *node.inputs[3:]]
+
+
+def _stored_name(statistic: Tensor, node: Node) -> str:
+    x: Tensor | None = statistic
+    while x is not None and x.node and x.node.op_type in ("Identity", "Cast"):
+        x = x.node.inputs[0]
+    if site().body is not None:
+        problem = "lies in a subgraph"
+    elif x is None or x.node or not x.name or x.dtype != statistic.dtype:
+        problem = f"computes {quoted(statistic.name)} rather than storing it"
+    else:
+        return x.name
+    raise OrtgradError(
+        f'{node} {problem}, so its running statistics cannot be updated. Use batch_norm="frozen".'
+    )

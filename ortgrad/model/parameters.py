@@ -1,0 +1,212 @@
+"""Telling a model's parameters from its other constants.
+
+A file does not say which is which. The evidence, from strongest to weakest, is how a tensor is
+used, whether its numbers follow a formula, what the exporter recorded, and its name.
+"""
+
+import json
+import re
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from gradient_builders.core import Array
+from gradient_builders.errors import OrtgradError, quoted
+from ortgrad.graph.graph import Graph, Origin
+from ortgrad.model import contents
+from ortgrad.model.batch_norms import frozen_batch_norm_constants
+from ortgrad.model.roles import (
+    FREQUENCY,
+    INPUT_SCALING,
+    OUTPUT,
+    QUANTIZATION,
+    STATISTIC,
+    Role,
+    roles,
+)
+
+PARAMETERS_KEY = "ortgrad.parameters"
+"""Metadata of a graph that ortgrad wrote or edited: its parameters, as a JSON list."""
+
+TORCH_KIND_KEY = "pkg.torch.export.graph_signature.InputSpec.kind"
+
+_TORCH_SIGNATURE_KEY = "pkg.torch.export.ExportedProgram.graph_signature"
+_FOLDED_FROM_KEY = "pkg.onnxscript.optimizer.folded_from"
+_TORCH_KINDS = {"PARAMETER": "a parameter in PyTorch", "BUFFER": "a buffer in PyTorch"}
+_MOST_READ = 2**23  # elements; what is larger is an embedding or a layer, and stays on the disk
+_MADE_UP = re.compile(
+    r"^(onnx::\w+_|val_|_?v_?|const_?(fold_opt|axes|starts)?_*|ortshared_.*)?\d+(_\d+)?$"
+    r"|Constant|_output_\d+$|^const_|/(Const|[xy])(_\d+)?:0$"
+)
+_LEARNED = re.compile(
+    r"(^|[._/])(weights?|bias|gamma|beta|kernel|coefficient|intercepts|[wb])(_?\d+)?(:0)?$"
+    r"|ReadVariableOp",
+    re.IGNORECASE,
+)
+_LEARNED_SCALAR = re.compile(r"(^|[._/])(logit_scale|temperature|alpha)$")
+_BUFFER = re.compile(
+    r"(^|[._/])((running_|moving_|pixel_)?(mean|std|var|variance)|inv_freq|mask|eps|epsilon"
+    r"|(cos|sin)_cached?|freqs_(cos|sin)|anchors?|anchor_grid)(:0)?$"
+)
+
+
+@dataclass(frozen=True)
+class Decision:
+    is_parameter: bool
+    reason: str
+
+
+def find_parameters(graph: Graph) -> list[str]:
+    return [name for name, decision in decide(graph).items() if decision.is_parameter]
+
+
+def decide(graph: Graph) -> dict[str, Decision]:
+    """A decision for each float weight."""
+    floats = {
+        name: x.data for name, x in graph.weights.items() if x.is_float and x.data is not None
+    }
+    if (listed := listed_parameters(graph.metadata.get(PARAMETERS_KEY))) is not None:
+        return {
+            name: Decision(name in listed, f"{'' if name in listed else 'not '}listed in the file")
+            for name in floats
+        }
+    model = graph.source
+    assert model is not None
+    origins = {name: graph.origins.get(name) for name in floats}
+    used = {name: _roles(origin, model) for name, origin in origins.items()}
+    has_layers = any(role.kind == "layer" for found in used.values() for role in found)
+    signature = model.graph.metadata_props.get(_TORCH_SIGNATURE_KEY, "")
+    declared = frozenset(re.findall(r"PARAMETER target='([^']*)'", signature))
+    frozen = set() if declared else frozen_batch_norm_constants(model)
+    judge = _Judge(model.producer_name == "pytorch", declared, has_layers, frozen)
+    return {name: judge(origins[name], data, used[name]) for name, data in floats.items()}
+
+
+def listed_parameters(text: str | None) -> list[str] | None:
+    try:
+        return None if text is None else [str(name) for name in json.loads(text)]
+    except (ValueError, TypeError, RecursionError) as error:
+        raise OrtgradError(
+            f"The model's metadata {quoted(PARAMETERS_KEY)} is not a JSON list. Remove that entry."
+        ) from error
+
+
+def is_made_up(name: str) -> bool:
+    """Whether an exporter chose this name, rather than the model's author."""
+    return bool(_MADE_UP.search(name))
+
+
+def _value(origin: Origin | None) -> ir.Value | None:
+    if isinstance(origin, tuple):
+        return origin[0].outputs[0] if origin[0].op_type == "Constant" else None
+    return origin
+
+
+def _roles(origin: Origin | None, model: ir.Model) -> set[Role]:
+    if (value := _value(origin)) is not None:
+        return roles(value, model)
+    if isinstance(origin, tuple) and origin[1] in ("coefficients", "intercepts"):
+        return {Role("layer", f"the {origin[1]} of a {origin[0].op_type}")}
+    if isinstance(origin, tuple) and origin[0].op_type == "Scaler":
+        return {Role("setting", INPUT_SCALING.text)}
+    return {Role("setting", "a constant of an operator")}
+
+
+@dataclass(frozen=True)
+class _Judge:
+    from_pytorch: bool
+    declared: frozenset[str]  # the module's parameters, which PyTorch's newer exporter lists
+    has_layers: bool
+    of_frozen_batch_norms: set[ir.Value]
+
+    def _torch_kind(self, value: ir.Value) -> str | None:
+        if self.declared and (sources := value.metadata_props.get(_FOLDED_FROM_KEY)):
+            is_learned = not self.declared.isdisjoint(re.findall(r"'([^']*)'", sources))
+            return "PARAMETER" if is_learned else "CONSTANT"
+        return value.metadata_props.get(TORCH_KIND_KEY)
+
+    def __call__(self, origin: Origin | None, data: ir.TensorProtocol, used: set[Role]) -> Decision:
+        if not used or not data.size:
+            return Decision(False, "it is empty" if used else "nothing reads it")
+        order = ("layer", "norm", "table", "state", "operand", "setting")
+        role = min(used, key=lambda role: (order.index(role.kind), role.text))
+        for fixed in used & {STATISTIC, QUANTIZATION}:
+            merged = "" if role.kind == "setting" else f", stored together with {role.text}"
+            return Decision(False, fixed.text + merged)
+        value = _value(origin)
+        if value in self.of_frozen_batch_norms and role.kind != "norm":
+            return Decision(False, "the scale or shift of a frozen BatchNorm")
+        kind = value and self._torch_kind(value)
+        if value is None or (role.kind == "setting" and kind != "PARAMETER"):
+            return Decision(role.kind != "setting", role.text)
+
+        name = value.name or ""
+        is_named = value.is_initializer() and not is_made_up(name)
+        is_plain_layer = role.kind == "layer" and value.is_initializer() and data.size > 1
+        array = None if is_plain_layer or data.size > _MOST_READ else data.numpy()
+        if array is not None and (formula := _formula(array, used, role)):
+            return Decision(False, formula)
+        # The row of an empty EmbeddingBag is folded from the table, of which it has only the width.
+        is_folded = _FOLDED_FROM_KEY in value.metadata_props
+        if is_folded and used == {OUTPUT} and array is not None and not array.any():
+            return Decision(False, "a result that is all zeros")
+        if kind:
+            return Decision(kind == "PARAMETER", _TORCH_KINDS.get(kind, "a constant in PyTorch"))
+        if is_named and role.kind not in ("layer", "norm") and _BUFFER.search(name):
+            return Decision(False, "named like a statistic, a mask or a table")
+        if _LEARNED.search(name) and (is_named or not self.from_pytorch):
+            return Decision(True, "named like a weight" if role.kind == "operand" else role.text)
+        if array is None:
+            return Decision(True, role.text)
+        if role == INPUT_SCALING and self.has_layers:
+            return Decision(False, role.text)
+        if array.size == 1:
+            return self._of_one_number(value, array, role)
+        return self._of_many(value, array, role)
+
+    def _of_one_number(self, value: ir.Value, array: Array, role: Role) -> Decision:
+        name = value.name or ""
+        if 0 < abs(float(array.item())) <= 1e-4 and contents.is_round(array):
+            return Decision(False, "an epsilon")
+        if value.is_initializer():
+            if role.kind == "layer" and array.ndim:
+                return Decision(True, role.text)
+            if not is_made_up(name) and not self.declared:
+                # PyTorch's older exporter stores a plain number in a Constant node.
+                if self.from_pytorch or _LEARNED_SCALAR.search(name):
+                    return Decision(True, "a scalar that the model's author named")
+                if array.ndim and not contents.is_round(array):
+                    return Decision(True, "a named number that is not round")
+        elif role.kind == "layer" and array.ndim and not contents.is_round(array):
+            return Decision(True, role.text)
+        return Decision(False, "a scalar constant")
+
+    def _of_many(self, value: ir.Value, array: Array, role: Role) -> Decision:
+        is_named = not is_made_up(value.name or "") and not self.declared
+        if contents.is_uniform(array):
+            # That exporter makes initializers only of parameters, and of what it folds them into.
+            is_folded = self.from_pytorch and not self.declared and value.is_initializer()
+            if role.kind == "state" and not (is_named and self.from_pytorch):
+                return Decision(False, "a constant initial state")
+            if not (is_named or (is_folded and "Constant" not in (value.name or ""))):
+                return Decision(False, "a filler: all its elements are equal")
+        elif role.kind not in ("layer", "norm") and not is_named and contents.is_whole(array):
+            return Decision(False, "a table of whole numbers")
+        elif role.kind == "operand" and self.from_pytorch and not value.is_initializer():
+            return Decision(False, "a constant in the module's code")
+        return Decision(True, role.text)
+
+
+def _formula(array: Array, used: set[Role], role: Role) -> str | None:
+    """What the numbers are, if they are plainly not learned."""
+    with np.errstate(all="ignore"):
+        if role.kind in ("operand", "table") and contents.is_mask(array):
+            return "a mask"
+        if not np.isfinite(array).all():
+            return "it holds infinities or NaN"
+        if FREQUENCY in used and contents.are_frequencies(array):
+            return "rotary or sinusoidal frequencies"
+        if role.kind in ("operand", "table") and contents.is_sinusoidal(array):
+            return "a rotary or sinusoidal table"
+    return None

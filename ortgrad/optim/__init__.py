@@ -1,0 +1,166 @@
+"""Optimizers, with PyTorch's argument names, defaults and arithmetic.
+
+All of them also take `groups`, `schedule`, `clip_norm`, `clip_value` and `maximize`: see
+`Optimizer`.
+"""
+
+from dataclasses import dataclass
+
+from gradient_builders.errors import OrtgradError
+from ortgrad.graph.names import select
+from ortgrad.optim import transformations as pieces
+from ortgrad.optim.base import Optimizer, Schedule
+from ortgrad.optim.transformations import Piece
+
+__all__ = [
+    "SGD",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Lion",
+    "Optimizer",
+    "RMSprop",
+    "Schedule",
+    "SparseAdam",
+]
+
+
+def _when(condition: object, piece: Piece) -> list[Piece]:
+    return [piece] if condition else []
+
+
+@dataclass(frozen=True)
+class SGD(Optimizer):
+    """Without momentum and weight decay, it touches only an embedding's rows in the batch."""
+
+    momentum: float = 0.0
+    dampening: float = 0.0
+    weight_decay: float = 0.0
+    nesterov: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.nesterov and (self.dampening or not self.momentum):
+            raise OrtgradError("nesterov needs a momentum, such as 0.9, and no dampening.")
+
+    def pieces(self) -> list[Piece]:
+        velocity = pieces.momentum(self.momentum, self.dampening, nesterov=self.nesterov)
+        return [
+            *_when(self.weight_decay, pieces.l2_penalty(self.weight_decay)),
+            *_when(self.momentum, velocity),
+        ]
+
+    @property
+    def leaves_other_rows(self) -> bool:
+        return not self.pieces()
+
+
+@dataclass(frozen=True)
+class Adam(Optimizer):
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+    weight_decay: float = 0.0
+    amsgrad: bool = False
+
+    def pieces(self) -> list[Piece]:
+        return [
+            *_when(self.weight_decay, pieces.l2_penalty(self.weight_decay)),
+            pieces.adam(self.betas, self.eps, amsgrad=self.amsgrad),
+        ]
+
+
+@dataclass(frozen=True)
+class AdamW(Adam):
+    weight_decay: float = 1e-2
+
+    def pieces(self) -> list[Piece]:
+        return [
+            *_when(self.weight_decay, pieces.decoupled_decay(self.weight_decay)),
+            pieces.adam(self.betas, self.eps, amsgrad=self.amsgrad),
+        ]
+
+
+@dataclass(frozen=True)
+class SparseAdam(Optimizer):
+    """Adam on only an embedding's rows in the batch. Of any other weight, all rows are used."""
+
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+
+    def pieces(self) -> list[Piece]:
+        return [pieces.adam(self.betas, self.eps, raw_eps=True)]
+
+    @property
+    def leaves_other_rows(self) -> bool:
+        return True
+
+
+@dataclass(frozen=True)
+class RMSprop(Optimizer):
+    lr: float = 1e-2
+    alpha: float = 0.99
+    eps: float = 1e-8
+    weight_decay: float = 0.0
+    momentum: float = 0.0
+    centered: bool = False
+
+    def pieces(self) -> list[Piece]:
+        return [
+            *_when(self.weight_decay, pieces.l2_penalty(self.weight_decay)),
+            pieces.root_mean_square(self.alpha, self.eps, centered=self.centered),
+            *_when(self.momentum, pieces.momentum(self.momentum)),
+        ]
+
+
+@dataclass(frozen=True)
+class Adagrad(Optimizer):
+    lr: float = 1e-2
+    lr_decay: float = 0.0
+    weight_decay: float = 0.0
+    initial_accumulator_value: float = 0.0
+    eps: float = 1e-10
+
+    def pieces(self) -> list[Piece]:
+        return [
+            *_when(self.weight_decay, pieces.l2_penalty(self.weight_decay)),
+            *_when(self.lr_decay, pieces.inverse_time_decay(self.lr_decay)),
+            pieces.root_sum_square(self.initial_accumulator_value, self.eps),
+        ]
+
+
+@dataclass(frozen=True)
+class Lion(Optimizer):
+    """From "Symbolic Discovery of Optimization Algorithms" (Chen et al., 2023)."""
+
+    lr: float = 1e-4
+    betas: tuple[float, float] = (0.9, 0.99)
+    weight_decay: float = 0.0
+
+    def pieces(self) -> list[Piece]:
+        return [
+            *_when(self.weight_decay, pieces.decoupled_decay(self.weight_decay)),
+            pieces.sign_momentum(self.betas),
+        ]
+
+
+_BY_NAME: dict[str, Optimizer] = {
+    "sgd": SGD(),
+    "adam": Adam(),
+    "adamw": AdamW(),
+    "sparse_adam": SparseAdam(),
+    "rmsprop": RMSprop(),
+    "adagrad": Adagrad(),
+    "lion": Lion(),
+}
+
+
+def as_optimizer(optimizer: str | Optimizer) -> Optimizer:
+    """An optimizer as it is, or the one of this name with its defaults."""
+    if isinstance(optimizer, Optimizer):
+        return optimizer
+    if not isinstance(optimizer, str):
+        raise OrtgradError(
+            f"The optimizer is of type {type(optimizer).__name__}. Give a name, or one made "
+            "from ortgrad.optim, such as ortgrad.optim.AdamW(lr=1e-3)."
+        )
+    return _BY_NAME[select(optimizer.lower(), _BY_NAME, "optimizer", globs_over=())[0]]

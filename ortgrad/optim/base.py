@@ -1,0 +1,136 @@
+"""What all optimizers share: groups, a schedule and clipping."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping
+from dataclasses import KW_ONLY, dataclass, field, fields, replace
+from typing import Any, Literal
+
+from gradient_builders.core import Tensor, op
+from gradient_builders.errors import OrtgradError, quoted
+from ortgrad.arguments import check_count, check_number
+from ortgrad.graph.names import select
+from ortgrad.optim.transformations import Piece
+
+_FOR_ALL_GROUPS = ("groups", "schedule", "clip_norm", "clip_value")
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """A factor on the learning rate: it rises from 0 over `warmup_steps`, then falls to 0.
+
+    Without `total_steps`, `Trainer.fit` sets it to the step at which its run will end.
+    """
+
+    decay: Literal["constant", "linear", "cosine"] = "constant"
+    warmup_steps: int = 0
+    total_steps: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.decay not in ("constant", "linear", "cosine"):
+            raise OrtgradError(
+                f'There is no schedule {quoted(self.decay)}. Use "constant", "linear" or "cosine".'
+            )
+        check_count("warmup_steps", self.warmup_steps, 0)
+        if self.total_steps is not None:
+            check_count("total_steps", self.total_steps, max(self.warmup_steps, 1))
+
+    def factor(self, step: Tensor, total: Tensor) -> Tensor:
+        """For the step that follows `step` others. Both arguments are floats."""
+        warmup = float(self.warmup_steps)
+        rise = op.Min(step / warmup, 1.0) if warmup else op.Min(step + 1, 1.0)
+        if self.decay == "constant":
+            return rise
+        progress = op.Min(op.Max(step - warmup, 0.0) / op.Max(total - warmup, 1.0), 1.0)
+        if self.decay == "linear":
+            return rise * (1 - progress)
+        root = op.Sin((1 - progress) * (math.pi / 2))  # 1.19 has no Cos for float64
+        return rise * root * root
+
+
+@dataclass(frozen=True)
+class Optimizer(ABC):
+    """Settings only: the state belongs to a `Trainer`, so one optimizer can serve several.
+
+    Attributes:
+        lr: The learning rate.
+        maximize: Climb the loss.
+        groups: For names or globs of parameters, the settings that differ there, or another
+            optimizer. The first match decides.
+        schedule: A factor on every group's learning rate.
+        clip_norm: Scale all gradients together, so that their norm is at most this.
+        clip_value: After that, cut each element to this size.
+    """
+
+    lr: float = 1e-3
+    _: KW_ONLY
+    maximize: bool = False
+    groups: Mapping[str, Mapping[str, Any] | Optimizer] = field(default_factory=dict)
+    schedule: Schedule | None = None
+    clip_norm: float | None = None
+    clip_value: float | None = None
+
+    def __post_init__(self) -> None:
+        for setting in fields(self):
+            name, value = setting.name, getattr(self, setting.name)
+            if name == "betas":
+                if not (isinstance(value, Collection) and len(value) == 2):
+                    raise OrtgradError(f"betas is {value!r}. Give two numbers.")
+                for beta in value:
+                    check_number("One of betas", beta, below=1)
+            elif name in ("clip_norm", "clip_value"):
+                if value is not None:
+                    check_number(name, value, least=1e-30)
+            elif isinstance(setting.default, float):
+                check_number(name, value, below=1 if name in ("alpha", "dampening") else math.inf)
+        if not isinstance(self.schedule, Schedule | None):
+            raise OrtgradError(f"schedule is {self.schedule!r}. Give an ortgrad.optim.Schedule.")
+        if not isinstance(self.groups, Mapping):
+            raise OrtgradError('groups must map globs to settings, as in {"*.bias": {"lr": 0.1}}.')
+        for pattern in self.groups:
+            self._of_group(pattern)
+
+    @abstractmethod
+    def pieces(self) -> list[Piece]:
+        """The chain that turns a gradient into an update."""
+
+    @property
+    def leaves_other_rows(self) -> bool:
+        """Whether it changes only the rows of an embedding that the batch has read."""
+        return False
+
+    @property
+    def has_open_schedule(self) -> bool:
+        """Whether its schedule has yet to be told when training ends."""
+        schedule = self.schedule
+        return schedule is not None and schedule.decay != "constant" and not schedule.total_steps
+
+    def changed(self, settings: Mapping[str, Any]) -> Optimizer:
+        known = [setting.name for setting in fields(self)]
+        select(settings, known, f"setting of {type(self).__name__}", globs_over=())
+        return replace(self, **settings)
+
+    def divide(self, parameters: Collection[str]) -> list[tuple[Optimizer, list[str]]]:
+        """Each group's optimizer and parameters, starting with those that no glob matches."""
+        left, groups = dict.fromkeys(parameters), []
+        for pattern in self.groups:
+            names = [name for name in select(pattern, parameters, "parameter") if name in left]
+            left = dict.fromkeys(name for name in left if name not in names)
+            groups.append((self._of_group(pattern), names))
+        return [(self, list(left)), *groups]
+
+    def _of_group(self, pattern: str) -> Optimizer:
+        given = self.groups[pattern]
+        if not isinstance(given, Optimizer | Mapping):
+            raise OrtgradError(
+                f"The group {quoted(pattern)} is {given!r}. Give settings, or an optimizer."
+            )
+        settings = vars(given) if isinstance(given, Optimizer) else given
+        if shared := [name for name in _FOR_ALL_GROUPS if settings.get(name)]:
+            raise OrtgradError(
+                f"The group {quoted(pattern)} sets {shared[0]}, which holds for all groups. "
+                "Set it on the optimizer itself."
+            )
+        return given if isinstance(given, Optimizer) else self.changed({**given, "groups": {}})

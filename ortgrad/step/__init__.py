@@ -1,0 +1,1 @@
+"""A training step as a graph, and the layout of its state."""

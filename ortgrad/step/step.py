@@ -1,0 +1,128 @@
+"""A task's gradients, and which group of the optimizer takes each."""
+
+import logging
+import math
+from dataclasses import dataclass
+
+from gradient_builders.core import Rows, Tensor, emitting, zeros_like
+from gradient_builders.errors import OrtgradError, quoted
+from ortgrad.arguments import check_count
+from ortgrad.compiler.pipeline import Recomputation
+from ortgrad.graph.graph import Graph
+from ortgrad.graph.names import Patterns, listing, select
+from ortgrad.optim.base import Optimizer
+from ortgrad.step.task import Task
+from ortgrad.step.update import WEIGHT, distinct
+
+logger = logging.getLogger("ortgrad")
+
+_LARGE_TABLE = 1 << 20  # elements; for fewer, sorting the rows costs more than their zeros do
+
+
+@dataclass(frozen=True)
+class GradientOutputs:
+    """The names of a gradient graph's outputs."""
+
+    loss: str
+    weight: str
+    dense: dict[str, str]
+    rows: dict[str, tuple[str, str]]  # indices and values
+    statistics: dict[str, str]
+
+
+class Step:
+    """The symbolic half of a training step, up to the gradients.
+
+    Attributes:
+        groups: Each group's optimizer, and those of its parameters that have a gradient.
+        dense: Whole gradients, group after group.
+        sparse: Gradients of embeddings as distinct rows, where the optimizer changes no others.
+            With `prefer_rows`, those of large embeddings under any optimizer.
+        unreached: The parameters that have no gradient, and therefore no update of any kind.
+    """
+
+    def __init__(
+        self,
+        task: Task,
+        optimizer: Optimizer,
+        materialize_grads: bool = False,
+        accumulate: int = 1,
+        recompute: Patterns | None = None,
+        *,
+        prefer_rows: bool = False,
+        padded: bool = False,
+    ) -> None:
+        check_count("accumulate", accumulate)
+        self.task, self.optimizer, self.accumulate = task, optimizer, accumulate
+        self._recompute, self._prefer_rows = recompute or None, prefer_rows
+        if self._recompute not in (None, "auto"):
+            nodes = dict.fromkeys(node.name for node in task.model.nodes)
+            self._recompute = select(self._recompute, nodes, "node of the model")
+        groups = optimizer.divide(task.parameters)
+        self.backward = backward = task.differentiate(padded=padded)
+        if not backward.grads:
+            raise OrtgradError(
+                f"The loss depends on none of the parameters ({listing(task.parameters)}), so "
+                "there is nothing to train. Check output, train, freeze and stop."
+            )
+        without = [name for name in task.parameters if name not in backward.grads]
+        self.unreached = [] if materialize_grads else without
+        if self.unreached and not padded:
+            logger.warning("The loss does not reach %s: left unchanged.", listing(self.unreached))
+        self.groups = [(o, [n for n in names if n not in self.unreached]) for o, names in groups]
+
+        self.dense: dict[str, Tensor] = {}
+        self.sparse: dict[str, Rows] = {}
+        for own, names in self.groups:
+            for name in names:
+                with emitting(name=f"{name}_grad", internal=True, target=task.target):
+                    self._add(name, own)
+
+    def padded(self) -> "Step":
+        """The same step, for a batch of which only the first rows count."""
+        same = self.task, self.optimizer, not self.unreached, self.accumulate
+        return Step(*same, prefer_rows=self._prefer_rows, padded=True)
+
+    def recomputation(self, outputs: GradientOutputs) -> Recomputation | None:
+        if self._recompute is None:
+            return None
+        forward = [outputs.loss, outputs.weight, *outputs.statistics.values()]
+        return Recomputation(forward, None if self._recompute == "auto" else set(self._recompute))
+
+    def state_name(self, parameter: str, slot: str) -> str:
+        return parameter if slot == WEIGHT else self.task.unique(f"{parameter}.{slot}")
+
+    def gradient_graph(self) -> tuple[Graph, GradientOutputs]:
+        outputs: dict[str, Tensor] = {}
+
+        def output(wanted: str, y: Tensor) -> str:
+            outputs[name := self.task.unique(wanted)] = y
+            return name
+
+        names = GradientOutputs(
+            output("loss", self.backward.loss),
+            output("loss_weight", self.backward.weight),
+            {name: output(f"{name}_grad", y) for name, y in self.dense.items()},
+            {
+                name: (output(f"{name}_rows", rows.indices), output(f"{name}_grad", rows.values))
+                for name, rows in self.sparse.items()
+            },
+            {name: output(f"{name}.next", y) for name, y in self.backward.statistics.items()},
+        )
+        return Graph(self.backward.inputs, outputs), names
+
+    def _add(self, name: str, optimizer: Optimizer) -> None:
+        weight, rows = self.task.state[name], self.backward.rows.get(name)
+        if self.task.target == "cuda" and not optimizer.pieces():
+            rows = None  # the result is the same, and counting rows would wait for the device
+        is_preferred = self._prefer_rows and math.prod(self.task.shapes[name]) >= _LARGE_TABLE
+        if rows and (optimizer.leaves_other_rows or is_preferred) and self.accumulate == 1:
+            self.sparse[name] = distinct(rows, weight)
+        elif rows and optimizer.leaves_other_rows and optimizer.pieces():
+            raise OrtgradError(
+                f"{type(optimizer).__name__} cannot accumulate the rows of {quoted(name)}. "
+                "Use a larger batch instead, or Adam."
+            )
+        else:
+            gradient = self.backward.grads.get(name)
+            self.dense[name] = zeros_like(weight) if gradient is None else gradient

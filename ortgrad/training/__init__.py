@@ -1,1 +1,0 @@
-"""Losses, optimizers and the training step, all as graphs."""
