@@ -73,7 +73,7 @@ def _status(key: Key, schema: Schema | None) -> Status:
     is_current = schema is not None and not schema.deprecated
     if any(not is_current or entry.opsets.stop > OPSET for entry in LOWERINGS.get(key, ())):
         return Status.LOWERED
-    # The patterns of quantized operators stand in for a lowering. Reading a model replaces Gradient.
+    # The patterns of quantized operators stand in for a lowering. Reading replaces Gradient.
     if key in PATTERNS or key == (_TRAINING, "Gradient"):
         return Status.LOWERED
     if any(getattr(schema, f"has_{kind}function", False) for kind in ("", "context_dependent_")):

@@ -73,6 +73,7 @@ class OnnxModule(torch.nn.Module):
             input_shapes,
             with_inputs=True,
             padding_idx=padding_idx,
+            target=chosen.kind,
         )
         graph = request.graph
         ends = {**graph.inputs, **graph.outputs}

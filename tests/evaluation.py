@@ -8,9 +8,9 @@ from gradient_builders.catalogue import RuleBook
 from gradient_builders.core import constant
 from ortgrad.autodiff.prepare import runnable
 from ortgrad.autodiff.reverse import differentiate
-from ortgrad.compiler.simplify import simplifier
+from ortgrad.compiler.options import CompileOptions
+from ortgrad.compiler.pipeline import compile
 from ortgrad.graph.serde import to_proto
-from ortgrad.graph.write import to_ir
 from tests.oracle import session
 
 
@@ -18,7 +18,7 @@ def built(graph, outputs, *more_inputs):
     """A model with the inputs of `graph`, and further placeholders, that gives `outputs`."""
     inputs = {**graph.inputs, **{x.name: x for x in more_inputs}}
     graph = runnable(replace(graph, inputs=inputs, outputs=outputs, tensors={}), RuleBook())
-    return to_proto(to_ir(graph.rewritten(simplifier())))
+    return to_proto(compile(graph, CompileOptions()).to_ir())
 
 
 def with_gradients(graph, objective, wrt, *more_inputs, metrics=True):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, cast
 
 from gradient_builders.core import ops, schemas
-from gradient_builders.core.node import Node, Target, site
+from gradient_builders.core.node import Node, Target
 from gradient_builders.core.tensor import Tensor
 
 Vjp = Callable[
@@ -43,11 +43,6 @@ class NodeContext:
         node = self.node
         return {**schemas.defaults(node.op_type, node.domain, node.version), **node.attrs}
 
-    @property
-    def target(self) -> Target:
-        """Where the graph is meant to run. It may choose between forms that are equivalent."""
-        return site().target
-
 
 @dataclass
 class Context(NodeContext):
@@ -61,6 +56,9 @@ class Context(NodeContext):
 
     opset: int = schemas.OPSET
     """The one that `ctx.op` speaks."""
+
+    target: Target = "cpu"
+    """Where the graph is meant to run. A rule may choose between forms that are equivalent."""
 
     replacement: Sequence[Tensor] | None = field(default=None, init=False)
 

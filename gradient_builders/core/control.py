@@ -45,7 +45,10 @@ def scan(
 def composite(
     op_type: str, function: Function, *inputs: Tensor, **attrs: Any
 ) -> tuple[Tensor, ...]:
-    """`function(*inputs)` as one node, whose gradient is the rule for `op_type` in `COMPOSITE`."""
+    """`function(*inputs)` as one node, until the compiler gives it a form.
+
+    Its gradient is the rule for `op_type` in `COMPOSITE`, or without one that of `function`.
+    """
     return call(op_type, inputs, attrs, function, domain=COMPOSITE, version=1).outputs
 
 

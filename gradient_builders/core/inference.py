@@ -12,12 +12,12 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from gradient_builders import traits
 from gradient_builders.core import dims, schemas, shapes, values
 from gradient_builders.core.dims import Dim
 from gradient_builders.core.schemas import Attrs
 from gradient_builders.core.spec import FLOATS, DataType, Kind, Spec
 
-_COMPARISONS = frozenset({"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"})
 _Known = tuple[Spec, bytes | None] | None
 _Inferred = tuple[DataType, tuple[Dim | None, ...] | None, Kind]
 
@@ -74,7 +74,7 @@ def _by_shape_rule(
 
 def _result_type(op_type: str, attrs: Attrs, inputs: Sequence[Spec | None]) -> DataType:
     """The type of the first output where a shape rule applies, and a fair guess elsewhere."""
-    if op_type in _COMPARISONS:
+    if op_type in traits.COMPARISON:
         return DataType.BOOL
     if op_type in ("Shape", "Size"):
         return DataType.INT64

@@ -13,6 +13,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal
 
+from gradient_builders import traits
 from gradient_builders.core import schemas
 from gradient_builders.core.schemas import Attrs
 from gradient_builders.errors import OrtgradError, quoted
@@ -22,10 +23,6 @@ if TYPE_CHECKING:
 
 Target = Literal["cpu", "cuda"]
 
-RANDOM = frozenset(
-    {"Bernoulli", "Dropout", "Multinomial"}
-    | {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
-)
 
 _serials = itertools.count()
 
@@ -41,9 +38,6 @@ class Site:
 
     name: str = ""  # the prefix of their names
     internal: bool = False  # whether they are ortgrad's own work, which users' rules leave alone
-    target: Target = "cpu"
-    # The width of the CPU's blocked kernels, in a step that ortgrad runs itself. 0 forbids them.
-    block: int = 0
     singular: bool = False  # whether the gradient that a rule is given may be infinite
     body: int | None = None  # tells apart the subgraph being traced, if any
 
@@ -182,9 +176,11 @@ def random_nodes(nodes: Iterable[Node]) -> list[Node]:
         is_off = training is None or (training.value is not None and not training.value.any())
         return node.op_type == "Dropout" and is_off
 
-    return [node for node in nested(nodes) if node.op_type in RANDOM and not is_idle(node)]
+    return [node for node in nested(nodes) if node.op_type in traits.RANDOM and not is_idle(node)]
 
 
 def is_repeatable(node: Node) -> bool:
     """Whether a second run surely gives the same. An unknown operator may draw numbers too."""
-    return all(n.op_type not in RANDOM and (n.schema or n.definition) for n in nested([node]))
+    return all(
+        n.op_type not in traits.RANDOM and (n.schema or n.definition) for n in nested([node])
+    )

@@ -11,6 +11,7 @@ from enum import Flag, auto
 from functools import reduce
 from typing import TYPE_CHECKING
 
+from gradient_builders import traits
 from gradient_builders.core.node import Node
 from gradient_builders.core.spec import DataType
 
@@ -28,10 +29,6 @@ class Property(Flag):
 
 
 # Each element of the result is one of the first input's.
-MOVES = frozenset(
-    "Identity Reshape Flatten Squeeze Unsqueeze Transpose Expand Tile Slice Split Gather "
-    "GatherElements GatherND".split()
-)
 _SUMS = frozenset("ReduceSum ReduceMean AveragePool GlobalAveragePool CumSum MatMul Einsum".split())
 _NEVER_NEGATIVE = frozenset(
     "Abs Relu Exp Sigmoid HardSigmoid Softplus Softmax ReduceL1 ReduceL2 ReduceSumSquare".split()
@@ -91,7 +88,7 @@ def _sign(node: Node, inputs: list[Property]) -> Property:
     """Products and powers can underflow, so they are never known to be other than zero."""
     first, shared = inputs[0] & Property.POSITIVE, reduce(operator.and_, inputs) & Property.POSITIVE
     match node.op_type:
-        case name if name in MOVES:
+        case name if name in traits.MOVEMENT:
             return first
         case name if name in _NEVER_NEGATIVE:
             return Property.NONNEGATIVE
@@ -132,7 +129,7 @@ def _of_largest(inputs: list[Property]) -> Property:
 
 
 def _sum(node: Node, inputs: list[Property]) -> Property:
-    if node.op_type in MOVES or node.op_type == "Cast":
+    if node.op_type in traits.MOVEMENT or node.op_type == "Cast":
         return inputs[0] & Property.SUM
     if node.op_type in ("Mul", "Div"):
         pairs = [(0, 1), (1, 0)] if node.op_type == "Mul" else [(0, 1)]

@@ -7,6 +7,7 @@ What cannot be handed over is computed again from what can.
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 
+from gradient_builders import traits
 from gradient_builders.core import dims
 from gradient_builders.core.context import Context
 from gradient_builders.core.fixpoint import Search
@@ -19,8 +20,6 @@ from gradient_builders.core.tensor import Tensor, carries_gradient
 from gradient_builders.errors import OrtgradError
 
 # Doing these again costs less than keeping their results.
-_VIEWS = frozenset({"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze"})
-_MEASURES = frozenset({"Shape", "Size", "SequenceLength"})
 
 _seeding: ContextVar[Search[set[int]] | None] = ContextVar("seeding", default=None)
 
@@ -105,7 +104,7 @@ class Pullback:
 
     def available(self, can_keep: Callable[[Tensor], bool]) -> set[Tensor]:
         """What the forward half can hand over: the body's inputs, and results worth keeping."""
-        nodes = (node for node in self.nodes(self.outputs) if node.op_type not in _VIEWS)
+        nodes = (node for node in self.nodes(self.outputs) if node.op_type not in traits.VIEW)
         results = (y for node in nodes for y in node.outputs)
         return {*self._inputs, *(y for y in results if y.value is None and can_keep(y))}
 
@@ -114,7 +113,7 @@ class Pullback:
     ) -> list[Tensor]:
         """What computing `wanted` reads of the forward half. A size stands in for its tensor."""
         known = {*self._inputs, *(y for node in self.nodes(self.outputs) for y in node.outputs)}
-        measures = (node for node in self.nodes(wanted) if node.op_type in _MEASURES)
+        measures = (node for node in self.nodes(wanted) if node.op_type in traits.SHAPE_ONLY)
         sizes = (node.outputs[0] for node in measures if node.inputs[0] in known)
         kept = {*self.available(can_keep), *filter(can_keep, sizes)}
         if drawn := random_nodes(self.nodes(wanted, stop={*kept, *self._constants(wanted)})):

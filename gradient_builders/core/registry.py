@@ -4,10 +4,10 @@ import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, get_args
 
 from gradient_builders.core.context import NodeContext
-from gradient_builders.core.node import Node
+from gradient_builders.core.node import Node, Target
 from gradient_builders.core.schemas import OPSET, canonical_domain
 from gradient_builders.errors import OrtgradError
 
@@ -170,7 +170,12 @@ def lowerings_of(node: Node) -> list[Lowering]:
 class RuleBook:
     """The rules in force for one call: a node's own, its operator's, a registered one, ours."""
 
-    def __init__(self, rules: Rules | None = None, node_rules: Rules | None = None) -> None:
+    def __init__(
+        self, rules: Rules | None = None, node_rules: Rules | None = None, target: Target = "cpu"
+    ) -> None:
+        if target not in get_args(Target):
+            raise OrtgradError(f'Unknown target {target!r}. Use "cpu" or "cuda".')
+        self.target = target  # users' rules may ask
         if not all(isinstance(table or {}, Mapping) for table in (rules, node_rules)):
             raise OrtgradError(
                 'Give rules and node_rules as dicts, such as {"Relu": rule}. '

@@ -49,7 +49,7 @@ class Rewriter:
         start, node = now(), original
         changed = any(x is not None and self[x] is not x for x in original.operands)
         if changed or self._copy or (self._visit and original.bodies):
-            node = self._remade(original)
+            node = self._remade(original, [None if x is None else self[x] for x in original.inputs])
             self._inherit(original.outputs, node.outputs, start)
         results = self._visit(node, original) if self._visit else None
         if results is not None:
@@ -65,8 +65,7 @@ class Rewriter:
                 if self._exact:
                     new.spec = new.spec.refined(old.spec)
 
-    def _remade(self, node: Node) -> Node:
-        inputs = [None if x is None else self[x] for x in node.inputs]
+    def _remade(self, node: Node, inputs: Sequence[Tensor | None]) -> Node:
         identity: dict[str, Any] = {
             "domain": node.domain,
             "version": node.version,
@@ -102,6 +101,11 @@ def replay(
     """Make the nodes of `body` again, here, on other inputs and perhaps other outer tensors."""
     replace = {**(captures or {}), **dict(zip(body.inputs, inputs, strict=True))}
     return Rewriter(replace, visit, exact=exact, copy=True, since=body.since)(body.outputs)
+
+
+def with_inputs(node: Node, inputs: Sequence[Tensor | None]) -> tuple[Tensor, ...]:
+    """The outputs of a node like `node`, which reads `inputs`."""
+    return Rewriter()._remade(node, inputs).outputs
 
 
 def inlined(node: Node) -> list[Tensor]:

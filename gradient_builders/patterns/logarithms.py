@@ -2,11 +2,11 @@
 
 import math
 
+from gradient_builders import traits
 from gradient_builders.core import PatternContext, Tensor, op, pattern
 from gradient_builders.formulas import softplus, widened
 
-COPIES = ("Identity", "Cast")
-MOVES = (*COPIES, "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Gather")
+MOVES = traits.COPY | traits.MOVEMENT - {"Split"}
 
 
 @pattern("Log")
@@ -32,7 +32,7 @@ def log_of_probabilities(
     parts = []
     for position in range(len(node.inputs) if node.op_type == "Concat" else 1):
         part = log_of_probabilities(ctx, node.input(position), complement=complement)
-        if part is None or node.op_type in COPIES:
+        if part is None or node.op_type in traits.COPY:
             return part
         parts.append(part)
     if len({part.dtype for part in parts}) > 1:

@@ -10,6 +10,7 @@ from typing import cast
 
 import numpy as np
 
+from gradient_builders import traits
 from gradient_builders.core import (
     COMPOSITE,
     Context,
@@ -31,10 +32,7 @@ from gradient_builders.core.schemas import MICROSOFT
 from gradient_builders.core.spec import QUANTIZED
 from gradient_builders.formulas import biased
 
-_MOVEMENTS = (
-    *("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Gather"),
-    *("Expand", "Tile", "DepthToSpace", "MaxPool"),
-)
+_MOVEMENTS = traits.MOVEMENT - {"Split"} | {"DepthToSpace", "MaxPool"}
 _PRODUCTS = {
     "MatMulInteger": "MatMul",
     "ConvInteger": "Conv",

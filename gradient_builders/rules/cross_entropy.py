@@ -21,13 +21,14 @@ def cross_entropy(
 @gradient("CrossEntropy", domain=COMPOSITE, wrt=[0, 3])
 def cross_entropy_gradient(ctx: Context, dy: Tensor, *, axis: int) -> tuple[Tensor, Tensor]:
     logits, labels, ignored, factors = ctx.inputs
-    at_label = factors * dy
-    # This LogSoftmax is the forward pass's, once equal nodes are shared.
-    everywhere = op.Exp(op.LogSoftmax(logits, axis=axis)) * -at_label
-    return (
-        scatter_add(everywhere, labels, at_label, axis),
-        _log_likelihood(logits, labels, ignored, axis) * dy,
-    )
+
+    def definition(x: Tensor, labels: Tensor, at_label: Tensor) -> list[Tensor]:
+        # This LogSoftmax is the forward pass's, once equal nodes are shared.
+        everywhere = op.Exp(op.LogSoftmax(x, axis=axis)) * -at_label
+        return [scatter_add(everywhere, labels, at_label, axis)]
+
+    (dx,) = composite("CrossEntropyGradient", definition, logits, labels, factors * dy, axis=axis)
+    return dx, _log_likelihood(logits, labels, ignored, axis) * dy
 
 
 def _log_likelihood(logits: Tensor, labels: Tensor, ignored: Tensor, axis: int) -> Tensor:

@@ -30,13 +30,20 @@ def layer_norm(
 ) -> tuple[Tensor, Tensor, Tensor]:
     x, scale, dtype = widened(ctx.inputs[0]), widened(ctx.inputs[1]), ctx.inputs[0].dtype
     axes = range(axis, 0 if axis < 0 else x.rank)
-    if ctx.target == "cpu" and x.dtype == stash_type == DataType.FLOAT == dtype:
-        # SkipLayerNormFusion would drop these outputs, but not while `x` has a second reader.
-        _, mean, rstd = outputs = op.LayerNormalization(*ctx.inputs, outputs=3, **ctx.node.attrs)
-        ctx.replace_outputs(outputs[: len(ctx.outputs)])
-    else:
+
+    def statistics(x: Tensor) -> list[Tensor]:
         mean, variance = moments(x, axes)
-        rstd = op.Reciprocal(op.Sqrt(variance + epsilon))
+        return [mean, op.Reciprocal(op.Sqrt(variance + epsilon))]
+
+    def with_statistics(*inputs: Tensor) -> list[Tensor]:
+        return [op.LayerNormalization(*inputs, **ctx.node.attrs), *statistics(inputs[0])]
+
+    if dtype == stash_type == DataType.FLOAT:
+        outputs = composite("LayerNorm", with_statistics, *ctx.inputs, axis=axis, epsilon=epsilon)
+        ctx.replace_outputs(outputs[: len(ctx.outputs)])
+        _, mean, rstd = outputs
+    else:
+        mean, rstd = statistics(x)
 
     dy = zeros_like(ctx.inputs[0]) if dy is None else dy
     centred, scaled = x - mean, widened(dy) * rstd

@@ -17,7 +17,7 @@ from gradient_builders.core import (
 )
 from gradient_builders.core.sizes import product
 from gradient_builders.formulas import pad
-from gradient_builders.windows import direct
+from gradient_builders.windows import convolution
 from gradient_builders.windows.window import Window
 
 
@@ -52,7 +52,7 @@ def average_pool(ctx: Context, dy: Tensor) -> Tensor:
         return _spread(dy / product(window.kernel), x, window)
     # What a window at the edge is divided by differs between runtimes, so ask this one.
     ones = full([1, 1, *x.sizes[2:]], 1, x.dtype)
-    inside = direct.convolve(ones, _box(window, x), window.fitted(x.sizes[2:], dy.sizes[2:]))
+    inside = convolution.convolve(ones, _box(window, x), window.fitted(x.sizes[2:], dy.sizes[2:]))
     share = op.AveragePool(ones, **ctx.node.attrs) / op.Max(inside, 1)
     return _spread(dy * op.Where(inside > 0.5, share, 0), x, window)
 
@@ -99,7 +99,9 @@ def _spread(dy: Tensor, x: Tensor, window: Window) -> Tensor:
     batch, channels, *counts = dy.sizes
     if not _tiles(window):
         planes = dy.reshape([batch * channels, 1, *counts])
-        return direct.input_gradient(planes, _box(window, x), x.sizes[2:], window).reshape_like(x)
+        return convolution.input_gradient(
+            planes, _box(window, x), x.sizes[2:], window, 1
+        ).reshape_like(x)
     apart = dy.unsqueeze(range(3, 2 + 2 * window.rank, 2))
     repeated = op.Expand(apart, [n for length in window.kernel for n in (1, length)])
     whole = repeated.reshape([batch, channels, *window.extents(counts)])

@@ -1,1 +1,1 @@
-"""Sliding windows: their geometry, and the forms that a convolution and its gradients can take."""
+"""Sliding windows: their geometry, and the gradients of a convolution."""

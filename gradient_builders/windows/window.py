@@ -141,6 +141,10 @@ class Window:
         return all(isinstance(pad, int) and pad >= 0 for pad in self.pads)
 
     @property
+    def is_fixed(self) -> bool:
+        return self.is_plain and all(isinstance(n, int) for n in self.kernel)
+
+    @property
     def unpadded(self) -> Self:
         return replace(self, before=(0,) * self.rank, after=(0,) * self.rank)
 

@@ -14,7 +14,8 @@ from ortgrad.arguments import check_count, check_keywords, keywords_of
 from ortgrad.artifacts.ort_training import checkpoint as on_device
 from ortgrad.artifacts.ort_training.artifacts import FILES, write_artifacts
 from ortgrad.artifacts.standalone import Standalone
-from ortgrad.compiler.pipeline import finished
+from ortgrad.compiler.options import CompileOptions
+from ortgrad.compiler.pipeline import compile
 from ortgrad.files import StrPath, as_path, check_destination
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import listing
@@ -99,19 +100,12 @@ def convert(
         if y.spec.kind == "tensor" and name not in {*evaluation.inputs, *evaluation.outputs}
     }
     evaluation = replace(evaluation, outputs={**evaluation.outputs, **predictions})
-    models = [
-        finished(
-            replace(built.graph, metadata=metadata),
-            device,
-            half=task.half,
-            keep_inputs=built.graph.inputs,
-        ),
-        finished(
-            replace(evaluation, metadata=metadata),
-            device,
-            keep_inputs={*task.batch_inputs, *task.state},
-        ),
+    kept = {*task.batch_inputs, *task.state}
+    graphs = [
+        (built.graph, CompileOptions(device, half=task.half)),
+        (evaluation, CompileOptions(device, keep_inputs=kept)),
     ]
+    models = [compile(replace(graph, metadata=metadata), how).to_ir() for graph, how in graphs]
     for path, written in zip(paths, models, strict=False):
         save(written, path)
     own = fingerprint(task.model, task.state)

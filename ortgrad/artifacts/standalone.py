@@ -38,7 +38,7 @@ class Standalone:
             )
         self._step, task = step, step.task
         self.state: dict[str, Carried] = {}
-        with emitting(name="optimizer", internal=True, target=task.target):
+        with emitting(name="optimizer", internal=True):
             self._carry_all()
         self.loss = task.unique("loss")
         self.next = {name: task.unique(f"{name}.next") for name in self.state}

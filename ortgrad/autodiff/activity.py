@@ -2,13 +2,14 @@
 
 from collections.abc import Collection, Iterable, Sequence
 
+from gradient_builders import traits
 from gradient_builders.catalogue import Rule, RuleBook
 from gradient_builders.core import DataType, Node, Tensor
 from gradient_builders.core.spec import QUANTIZED
 from gradient_builders.core.tensor import carries_gradient
 from gradient_builders.errors import OrtgradError
 
-_SIZES_AND_PLACES = ("Shape", "Size", "ArgMax", "ArgMin", "NonZero")
+_SIZES_AND_PLACES = traits.SHAPE_ONLY | {"ArgMax", "ArgMin", "NonZero"}
 
 
 def _inputs_in_wrt(node: Node, rule: Rule | None) -> list[Tensor]:

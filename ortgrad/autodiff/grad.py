@@ -5,9 +5,10 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import overload
 
+from gradient_builders import traits
 from gradient_builders.catalogue import RuleBook
 from gradient_builders.core import Rewriter, Tensor, nested, ones_like, topological, zeros_like
-from gradient_builders.core.node import RANDOM, now
+from gradient_builders.core.node import now
 from gradient_builders.errors import OrtgradError
 from ortgrad.autodiff.reverse import differentiate
 
@@ -80,7 +81,7 @@ def pull_back(ys: Sequence[Tensor], seeds: Sequence[Tensor], xs: Sequence[Tensor
     pairs = zip(xs, derivative.grads, strict=True)
     grads = restore(zeros_like(tensor) if g is None else g for tensor, g in pairs)
     for node in nested(topological(grads, since=start)):
-        if node.op_type in RANDOM:
+        if node.op_type in traits.RANDOM:
             raise OrtgradError(
                 f"This derivative would have to draw the random numbers of {node} a second time. "
                 "Make them an input of the model, or put it in inference mode."

@@ -9,13 +9,12 @@ import onnx
 import onnx_ir as ir
 
 from gradient_builders.catalogue import Rules
-from gradient_builders.core import Target, Tensor, emitting, ones_like, placeholder, zeros_like
+from gradient_builders.core import Target, Tensor, ones_like, placeholder, zeros_like
 from gradient_builders.errors import OrtgradError
 from ortgrad.autodiff.activity import Activity
 from ortgrad.autodiff.request import Request, lifted
 from ortgrad.autodiff.reverse import differentiate
 from ortgrad.compiler.schedule import schedule
-from ortgrad.compiler.simplify import simplifier
 from ortgrad.files import StrPath
 from ortgrad.graph.collector import collector_paused
 from ortgrad.graph.graph import Graph
@@ -98,13 +97,18 @@ def gradient_graph(
         target: Where the graph will run. This only chooses between equivalent forms.
     """
     check_order(order)
-    if target not in ("cpu", "cuda"):
-        raise OrtgradError(f'Unknown target {target!r}. Use "cpu" or "cuda".')
-    with emitting(target=target):
-        request = Request.resolve(
-            model, of, wrt, stop, rules, node_rules, input_shapes, padding_idx=padding_idx
-        )
-        return build(request, order, materialize_grads, seed_with_ones, weights_as_inputs)
+    request = Request.resolve(
+        model,
+        of,
+        wrt,
+        stop,
+        rules,
+        node_rules,
+        input_shapes,
+        padding_idx=padding_idx,
+        target=target,
+    )
+    return build(request, order, materialize_grads, seed_with_ones, weights_as_inputs)
 
 
 def build(
@@ -172,8 +176,7 @@ def extend(
         outputs=forward(graph.outputs) | outputs,
         tensors=graph.weights | inputs | forward(graph.outputs) | named | outputs,
     )
-    simpler = graph.rewritten(simplifier(keep_named=True))
-    return replace(request, graph=simpler, of=list(outputs)), seed_names, grads
+    return replace(request, graph=request.compiled(graph), of=list(outputs)), seed_names, grads
 
 
 def labelled(

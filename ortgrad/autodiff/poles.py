@@ -5,18 +5,17 @@ Masks multiply, which is fast but makes NaN of 0 × inf. Under these gradients t
 
 from collections.abc import Collection, Iterable, Sequence
 
+from gradient_builders import traits
 from gradient_builders.catalogue import RuleBook
 from gradient_builders.core import Node, Tensor, nested
-from gradient_builders.core.properties import MOVES, Property, is_single, properties
+from gradient_builders.core.properties import Property, is_single, properties
 from gradient_builders.formulas import singular_input
 from ortgrad.autodiff.activity import Activity
 
 # If any element of their output gradient is not finite, neither is the gradient of each input.
-_UNMASKED = MOVES | frozenset(
-    "MatMul Gemm Einsum Conv ConvTranspose Add Sub Mul Div Neg Cast Exp Tanh Sigmoid Gelu Softmax "
-    "LogSoftmax ReduceSum ReduceMean GlobalAveragePool BatchNormalization "
-    "LayerNormalization".split()
-)
+_UNMASKED = traits.MOVEMENT | traits.MATMUL | traits.ARITHMETIC | traits.SOFTMAX
+_UNMASKED |= {"Einsum", "Neg", "Cast", "Exp", "Tanh", "Sigmoid", "Gelu", "ReduceSum", "ReduceMean"}
+_UNMASKED |= {"GlobalAveragePool", "BatchNormalization", "LayerNormalization"}
 
 
 def singular_nodes(
@@ -50,7 +49,7 @@ def singular_nodes(
             infinite.update(x for x in node.operands if x is not None)
         elif not given.isdisjoint(outputs):
             found.add(node)
-            if node.operator in MOVES or node.operator in ("Cast", "Concat"):
+            if node.operator in traits.MOVEMENT or node.operator in ("Cast", "Concat"):
                 given.update(x for x in node.operands if x is not None)
     return found
 

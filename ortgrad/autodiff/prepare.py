@@ -4,8 +4,9 @@ from collections.abc import Container, Iterable
 from functools import partial
 
 from gradient_builders.catalogue import RuleBook
-from gradient_builders.core import Node, PatternContext, Rewriter, Tensor
+from gradient_builders.core import COMPOSITE, Node, PatternContext, Rewriter, Tensor
 from gradient_builders.core.registry import PATTERNS, invoke, lowerings_of
+from gradient_builders.core.rewrite import inlined
 from ortgrad.graph.dialect import Outputs, apply_lowerings, stand_in
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.translate import expand_schema_function
@@ -53,7 +54,7 @@ class Lowerer(Rewriter):
         due = [entry for entry in lowerings_of(node) if on_path or entry.when != "differentiated"]
         outputs = apply_lowerings(node, due)
         if outputs is None and on_path and self._rules.rule(node) is None:
-            outputs = expand_schema_function(node)
+            outputs = inlined(node) if node.domain == COMPOSITE else expand_schema_function(node)
         self.changed |= outputs is not None
         return outputs
 

@@ -7,9 +7,11 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from gradient_builders.catalogue import RuleBook, Rules
-from gradient_builders.core import Rewriter, Tensor, placeholder
+from gradient_builders.core import Rewriter, Target, Tensor, placeholder
 from gradient_builders.errors import OrtgradError
 from ortgrad.autodiff.grad import gradient_node
+from ortgrad.compiler.options import CompileOptions
+from ortgrad.compiler.pipeline import compile
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import Patterns, select
 from ortgrad.graph.normalize import InputShapes, load
@@ -42,12 +44,13 @@ class Request:
         *,
         with_inputs: bool = False,
         padding_idx: PaddingIdx | Literal[False] | None = None,
+        target: Target = "cpu",
     ) -> Request:
         """`wrt` is by default the parameters, and `with_inputs` the float inputs too.
 
         With `padding_idx=False` no row is left out, so the gradient is the true derivative.
         """
-        book = RuleBook(rules, node_rules)
+        book = RuleBook(rules, node_rules, target)
         graph = load(model, book, input_shapes, gradient_node)
         forget_doubtful_ranks(graph)
         if padding_idx is not False:
@@ -70,6 +73,10 @@ class Request:
     @property
     def stored_parameters(self) -> list[Tensor]:
         return [x for name in self.parameters if (x := self.graph.tensors.get(name)) is not None]
+
+    def compiled(self, graph: Graph) -> Graph:
+        """`graph` for the target, in a form that can be written or differentiated again."""
+        return compile(graph, CompileOptions(self.rules.target, keep_named=True)).graph
 
     def lifted(self, names: Collection[str]) -> Request:
         """The same request, of a graph in which the weights among `names` are inputs."""

@@ -186,6 +186,7 @@ class ReversePass:
             self._needs(node, rule),
             partial(vjp, rules=self._rules, missing=inside),
             rule.opset,
+            self._rules.target,
         )
         contributions = self.call(rule, ctx, seeds)
         if inside:  # a body may have been traced several times

@@ -3,12 +3,14 @@
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 
+from gradient_builders import traits
 from gradient_builders.core import Rewriter, Tensor, placeholder, topological, zeros_like
 from gradient_builders.core.node import is_repeatable
 from ortgrad.autodiff.gates import GatedPass, pruned
 from ortgrad.autodiff.request import Request
 from ortgrad.autodiff.reverse import differentiate
-from ortgrad.compiler.simplify import simplifier
+from ortgrad.compiler.options import CompileOptions
+from ortgrad.compiler.pipeline import compile
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import Namer
 
@@ -46,12 +48,13 @@ class Split:
 
         outputs = {name: derivative.forward[y] for name, y in graph.outputs.items()}
         crossing = _crossing(graph.inputs.values(), outputs.values(), grads.values())
-        simplify = simplifier()
-        outputs = dict(zip(outputs, simplify(outputs.values()), strict=True))
+        both = Graph(graph.inputs, outputs, {str(i): x for i, x in enumerate(crossing)})
+        both = compile(both, CompileOptions(request.rules.target)).graph
+        outputs = dict(both.outputs)
         names = {x: name for name, x in (outputs | dict(graph.inputs)).items()}
         inputs: dict[str, Tensor] = {}
         replacements = {}
-        for x, simpler in zip(crossing, simplify(crossing), strict=True):
+        for x, simpler in zip(crossing, both.tensors.values(), strict=True):
             if simpler.data is not None:  # a fixed shape, say
                 replacements[x] = simpler
                 continue
@@ -69,9 +72,7 @@ class Split:
         """The backward pass for seeds of these outputs alone. It leaves out what is then zero."""
         positions = {position for position, name in enumerate(self.seeds) if name in seeded}
         pairs = zip(self.grads.values(), pruned(self._grads, positions), strict=True)
-        graph = Graph({}, {name: g for name, g in pairs if g is not None}).rewritten(simplifier())
-        read = {*graph.outputs.values(), *(x for node in graph.nodes for x in node.operands)}
-        return replace(graph, inputs={name: x for name, x in self._inputs.items() if x in read})
+        return Graph(self._inputs, {name: g for name, g in pairs if g is not None})
 
 
 def _crossing(
@@ -84,7 +85,7 @@ def _crossing(
             varying.update(node.outputs)
     # Of a tensor that is read for its shape, the shape is enough.
     for node in topological(grads, stop=varying):
-        if node.operator in ("Shape", "Size") and node.inputs[0] in varying:
+        if node.operator in traits.SHAPE_ONLY and node.inputs[0] in varying:
             varying.update(node.outputs)
     read = [x for node in topological(grads, stop=varying) for x in node.operands]
     return [x for x in dict.fromkeys([*read, *grads]) if x in varying]

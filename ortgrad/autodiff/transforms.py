@@ -10,6 +10,7 @@ from typing import TypedDict, Unpack
 from gradient_builders.catalogue import Rules
 from gradient_builders.core import (
     Rewriter,
+    Target,
     Tensor,
     constant,
     loop,
@@ -24,7 +25,6 @@ from ortgrad.autodiff.grad import enclosing, pull_back
 from ortgrad.autodiff.gradient_graph import GradientGraph, labelled
 from ortgrad.autodiff.prepare import runnable
 from ortgrad.autodiff.request import Request
-from ortgrad.compiler.simplify import simplifier
 from ortgrad.graph.names import Namer, Patterns, listing
 from ortgrad.graph.normalize import InputShapes
 from ortgrad.graph.read import ModelLike
@@ -38,6 +38,7 @@ class Options(TypedDict, total=False):
     node_rules: Rules | None
     input_shapes: InputShapes | None
     padding_idx: PaddingIdx | None
+    target: Target
 
 
 @guarding()
@@ -133,5 +134,5 @@ def _transformed(
     names = {name: new_name(f"{name}_{suffix}") for name in results}
     outputs = {**graph.outputs, **dict(zip(names.values(), values, strict=True))}
     graph = replace(graph, inputs={**graph.inputs, **seeds}, outputs=outputs, tensors={})
-    graph = runnable(graph, request.rules).rewritten(simplifier(keep_named=True))
+    graph = request.compiled(runnable(graph, request.rules))
     return labelled(graph, request.parameters, seed_names, dict(names))

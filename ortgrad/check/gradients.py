@@ -79,11 +79,19 @@ def check_gradients(
     chosen = choose_device(device, tf32=False)
     session = partial(Session, device=chosen, threads=threads, custom_ops=as_paths(custom_ops))
     checker = _Checker(session, tolerance, np.random.default_rng(random_seed))
-    with emitting(target=chosen.kind):
-        request = Request.resolve(
-            model, of, wrt, (), rules, node_rules, input_shapes, with_inputs=True, padding_idx=False
-        )
-        report = GradientCheck(checker.run(request, inputs or {}, order))
+    request = Request.resolve(
+        model,
+        of,
+        wrt,
+        (),
+        rules,
+        node_rules,
+        input_shapes,
+        with_inputs=True,
+        padding_idx=False,
+        target=chosen.kind,
+    )
+    report = GradientCheck(checker.run(request, inputs or {}, order))
     if raise_on_failure and not report:
         raise GradientCheckError(report)
     return report

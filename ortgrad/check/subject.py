@@ -17,7 +17,6 @@ from ortgrad.autodiff.prepare import runnable
 from ortgrad.autodiff.request import Request
 from ortgrad.check.differences import Evaluate
 from ortgrad.check.precision import promote
-from ortgrad.compiler.simplify import simplifier
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import Namer
 from ortgrad.graph.write import to_ir
@@ -70,7 +69,7 @@ def computing(request: Request, names: list[str]) -> Graph:
     """The graph with these tensors as its outputs."""
     outputs = dict(zip(names, request.tensors(names), strict=True))
     graph = replace(request.graph, outputs=outputs, tensors={})
-    return runnable(graph, request.rules).rewritten(simplifier(keep_named=True))
+    return request.compiled(runnable(graph, request.rules))
 
 
 def _with_decisions_as_inputs(graph: Graph, rules: RuleBook) -> tuple[Graph, Graph]:

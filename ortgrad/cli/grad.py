@@ -43,7 +43,7 @@ def grad(
     Example:
       ortgrad grad model.onnx -o gradient.onnx --of logits --wrt "fc2.*"
     """
-    from gradient_builders.core import dims, emitting
+    from gradient_builders.core import dims
     from ortgrad.autodiff.gradient_graph import build, check_order, skipped_nodes
     from ortgrad.autodiff.request import Request
     from ortgrad.files import check_destination
@@ -51,10 +51,17 @@ def grad(
     check_order(order)
     check_destination(output)
     protect(*custom_ops or ())
-    with emitting(target=options.target(device)):
-        shapes, rows = options.input_shapes(input_shape), options.padding_idx(padding_idx)
-        request = Request.resolve(model, of, wrt, stop or (), input_shapes=shapes, padding_idx=rows)
-        built = build(request, order, materialize_grads, ones, weights_as_inputs)
+    shapes, rows = options.input_shapes(input_shape), options.padding_idx(padding_idx)
+    request = Request.resolve(
+        model,
+        of,
+        wrt,
+        stop or (),
+        input_shapes=shapes,
+        padding_idx=rows,
+        target=options.target(device),
+    )
+    built = build(request, order, materialize_grads, ones, weights_as_inputs)
     written = built.to_ir()
     if custom_ops:
         from ortgrad.runtime import Session

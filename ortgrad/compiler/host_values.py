@@ -9,8 +9,9 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 
+from gradient_builders import traits
 from gradient_builders.core import DataType, Node, Rewriter, Tensor, emitting, op, scalar
-from gradient_builders.core.node import RANDOM, site
+from gradient_builders.core.node import site
 from gradient_builders.core.ops import emit
 
 _MOST_SENT = 8  # elements, each of which takes a kernel
@@ -19,8 +20,8 @@ _MOST_HOST_CONSTANT = 100  # elements; the runtime's own limit
 # How many leading inputs these read on the device. The rest are settings, which stay on the host.
 _DEVICE_INPUTS = {
     **dict.fromkeys(["Range", "ConstantOfShape", "Shape"], 0),
-    **dict.fromkeys(["Reshape", "Expand", "Squeeze", "Unsqueeze", "Slice", "Split", "Tile"], 1),
-    **dict.fromkeys(["Pad", "Resize", "TopK", "CumSum", "Trilu", "OneHot"], 1),
+    **dict.fromkeys(traits.MOVEMENT - traits.GATHER, 1),
+    **dict.fromkeys([*traits.REDUCTION, "Pad", "Resize", "TopK", "CumSum", "Trilu", "OneHot"], 1),
 }
 
 
@@ -43,7 +44,7 @@ class _Sender:
 
     def visit(self, node: Node, _original: Node) -> Sequence[Tensor] | None:
         tensors = [x for x in (*node.inputs, *node.outputs) if x is not None]
-        if node.domain or node.bodies or node.op_type in RANDOM:
+        if node.domain or node.bodies or node.op_type in traits.RANDOM:
             return None
         if node.op_type == "Shape":
             self._on_host.update(node.outputs)
@@ -89,8 +90,7 @@ class _Sender:
 
 
 def _divided(node: Node) -> tuple[Sequence[Tensor | None], Sequence[Tensor | None]]:
-    is_reduction = node.op_type.startswith("Reduce")
-    count = 1 if is_reduction else _DEVICE_INPUTS.get(node.op_type, len(node.inputs))
+    count = _DEVICE_INPUTS.get(node.op_type, len(node.inputs))
     return node.inputs[:count], node.inputs[count:]
 
 

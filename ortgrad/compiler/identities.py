@@ -2,14 +2,13 @@
 
 from collections.abc import Callable
 
+from gradient_builders import traits
 from gradient_builders.core import DataType, Node, Tensor, op, vector
 from gradient_builders.core.node import producer, site
 from gradient_builders.core.ops import emit
 
 Identity = Callable[[Node], Tensor | None]
 IDENTITIES: dict[str, list[Identity]] = {}
-
-_RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 
 
 def _identity(*op_types: str) -> Callable[[Identity], Identity]:
@@ -32,14 +31,14 @@ def _cast_to_same_type(node: Node) -> Tensor | None:
     return node.input() if node.input().dtype == node.outputs[0].dtype else None
 
 
-@_identity(*_RESHAPES, "Expand")
+@_identity(*traits.RESHAPE, "Expand")
 def _same_shape(node: Node) -> Tensor | None:
     return node.input() if node.input().same_shape(node.outputs[0]) else None
 
 
-@_identity(*_RESHAPES)
+@_identity(*traits.RESHAPE)
 def _reshape_undone(node: Node) -> Tensor | None:
-    inner = producer(node.input(), *_RESHAPES)
+    inner = producer(node.input(), *traits.RESHAPE)
     return inner.input() if inner and inner.input().same_shape(node.outputs[0]) else None
 
 
@@ -114,7 +113,7 @@ def _product_with_transposed_matrix(node: Node) -> Tensor | None:
     return product.reshape([*x.sizes[:-1], matrix.size(0)])
 
 
-@_identity("Add", "Sub", "Mul", "Div")
+@_identity(*traits.ARITHMETIC)
 def _broadcast_without_expand(node: Node) -> Tensor | None:
     for position in (0, 1):
         expand = producer(node.input(position), "Expand")

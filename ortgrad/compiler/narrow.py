@@ -8,13 +8,10 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from gradient_builders import traits
 from gradient_builders.catalogue import RuleBook
 from gradient_builders.core import Node, Rewriter, Tensor, emitting, op, topological
 from gradient_builders.core.ops import emit
-
-_ELEMENTWISE = frozenset(
-    "Add Sub Mul Div Pow Neg Sqrt Reciprocal Erf Gelu Relu Sigmoid Tanh Cast Identity".split()
-)
 
 
 class _Position(NamedTuple):
@@ -90,7 +87,7 @@ def _inputs_along(node: Node, axis: int) -> list[int] | None:
         inputs, mixed = inputs[:1], [] if inputs[1].value is None else list(inputs[1].value)
         if not mixed:
             return None
-    elif node.operator in _ELEMENTWISE:
+    elif node.operator in traits.ELEMENTWISE:
         mixed = []
     else:
         return None

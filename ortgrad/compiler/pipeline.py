@@ -1,15 +1,18 @@
-"""The last transformations of a training graph, on its way to a session or a file."""
+"""The passes, in order. Every graph that is run or written comes through `compile`."""
 
-from collections.abc import Collection
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from functools import partial
+from typing import Any
 
 import onnx_ir as ir
 
-from gradient_builders.core import DataType, Node, Rewriter, Target, emitting, topological
-from gradient_builders.core.rewrite import Visit
+from gradient_builders.core import Rewriter
+from ortgrad.compiler.checkpointing import checkpointed
+from ortgrad.compiler.forms import cpu, cuda, lowered
+from ortgrad.compiler.host_values import without_host_copies
+from ortgrad.compiler.options import CompileOptions
 from ortgrad.compiler.precision import mixed_precision
-from ortgrad.compiler.recompute import recomputing
 from ortgrad.compiler.schedule import schedule
 from ortgrad.compiler.simplify import simplifier
 from ortgrad.graph.graph import Graph
@@ -17,50 +20,54 @@ from ortgrad.graph.write import to_ir
 
 
 @dataclass(frozen=True)
-class Recomputation:
-    forward: Collection[str]  # the outputs that the forward pass makes
-    nodes: Collection[str] | None  # names in the model; None leaves the choice to ortgrad
+class Compiled:
+    graph: Graph
+    options: CompileOptions
+
+    def to_ir(self) -> ir.Model:
+        """The model, with its nodes in the order in which they should run."""
+        return to_ir(self.graph, schedule(self.graph.outputs.values()))
+
+    @property
+    def session_options(self) -> dict[str, Any]:
+        """What keeps the runtime from undoing the passes."""
+        return {
+            "file_order": True,
+            "disabled_optimizers": cpu.UNDOING_OPTIMIZERS if _is_tuned(self.options) else (),
+            # It would merge recomputed nodes with their originals. It also runs a node that it has
+            # fused only when no other is ready, which is after all recomputation.
+            "optimize": self.options.checkpointing is None,
+        }
 
 
-def finished(
-    graph: Graph,
-    target: Target,
-    recomputation: Recomputation | None = None,
-    *,
-    half: DataType | None = None,
-    keep_inputs: Collection[str] = (),
-    tune: Visit | None = None,
-) -> ir.Model:
-    """The simplified model, with its nodes in the order in which they should run.
-
-    Inputs that nothing reads are dropped, but for `keep_inputs`. `half` mixes precisions.
-    `tune` sees each node last, so that no simplification undoes what it does for speed.
-    """
-    with emitting(target=target):
-        graph = graph.rewritten(simplifier())
-        if half:
-            graph = graph.rewritten(mixed_precision(half)).rewritten(simplifier())
-        if recomputation:
-            graph = _recomputing(graph, recomputation)
-        if tune:
-            graph = graph.rewritten(Rewriter(visit=tune, exact=True))
-    order = schedule(graph.outputs.values())
-    read = {*graph.outputs.values(), *(x for node in order for x in node.operands)}
-    inputs = {name: x for name, x in graph.inputs.items() if x in read or name in keep_inputs}
-    return to_ir(replace(graph, inputs=inputs), order)
+def compile(graph: Graph, options: CompileOptions) -> Compiled:
+    for rewriter in _lowering_passes(options):
+        graph = graph.rewritten(rewriter)
+    # No pass from here on merges equal nodes.
+    if options.checkpointing:  # what is worth keeping depends on the forms
+        graph = checkpointed(graph, options.checkpointing)
+    if _is_tuned(options):
+        graph = graph.rewritten(Rewriter(visit=cpu.tuned, exact=True))
+    return Compiled(_without_unread_inputs(graph, options), options)
 
 
-def owner(node_name: str, names: Collection[str]) -> str | None:
-    """Which of the model's nodes a node was made for: it has that name, and perhaps more."""
-    prefixes = [*accumulate(node_name.split("/"), "{}/{}".format)][::-1]
-    return next((n for p in prefixes for n in (p, p.removesuffix("_grad")) if n in names), None)
+def _lowering_passes(options: CompileOptions) -> Iterator[Rewriter]:
+    keep_named = options.keep_named
+    if options.half:
+        yield simplifier(keep_named=keep_named)
+        yield mixed_precision(options.half, options.target)
+    yield simplifier(partial(lowered, options=options), keep_named=keep_named)
+    if options.target == "cuda":
+        yield cuda.cuda_forms(keep_named=keep_named)
+        yield without_host_copies(keep_named=keep_named)
 
 
-def _recomputing(graph: Graph, wanted: Recomputation) -> Graph:
-    forward = [graph.outputs[name] for name in wanted.forward]
-    gradients = {name: y for name, y in graph.outputs.items() if name not in wanted.forward}
-    only: set[Node] | None = None
-    if wanted.nodes is not None:
-        only = {node for node in topological(forward) if owner(node.name, wanted.nodes) is not None}
-    remade = recomputing(forward, list(gradients.values()), only)
-    return replace(graph, outputs={**graph.outputs, **dict(zip(gradients, remade, strict=True))})
+def _is_tuned(options: CompileOptions) -> bool:
+    return options.own_session and options.target == "cpu"
+
+
+def _without_unread_inputs(graph: Graph, options: CompileOptions) -> Graph:
+    if (kept := options.keep_inputs) is None:
+        return graph
+    read = {*graph.outputs.values(), *(x for node in graph.nodes for x in node.operands)}
+    return replace(graph, inputs={n: x for n, x in graph.inputs.items() if x in read or n in kept})

@@ -9,22 +9,21 @@ from typing import Literal
 
 import numpy as np
 
-from gradient_builders.core import DataType, Node, Rewriter, Tensor, emitting
-from gradient_builders.core.node import site
+from gradient_builders import traits
+from gradient_builders.core import DataType, Node, Rewriter, Target, Tensor, emitting
 from gradient_builders.core.ops import emit
+from gradient_builders.core.rewrite import with_inputs
 from gradient_builders.errors import OrtgradError, quoted
 
 Precision = Literal["fp32", "fp16", "bf16"]
 _HALF_TYPES = {"fp32": None, "fp16": DataType.FLOAT16, "bf16": DataType.BFLOAT16}
 
-_PRODUCTS = {"MatMul", "Gemm", "Conv", "ConvTranspose"}
-_VIEWS = {"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"}
-_COMPARISONS = {"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
 # These round nothing, so they may as well run in the type that their operands already have.
-_EXACT = {*_VIEWS, *_COMPARISONS, "Shape", "Size", "Concat", "Split", "Slice", "Gather", "Pad"}
-_EXACT |= {"Expand", "Where", "Neg", "Relu", "Clip", "MaxPool"}
-_EXACT -= {"Transpose"}  # a Cast between it and a MatMul can crash MatmulTransposeFusion
-_NO_BFLOAT16_KERNEL = {"Conv", "ConvTranspose", "Clip", "MaxPool", *_COMPARISONS}  # on CUDA
+# Transpose is not among them: a Cast between it and a MatMul can crash MatmulTransposeFusion.
+_EXACT = traits.RESHAPE | traits.COMPARISON | traits.SHAPE_ONLY
+_EXACT |= {"Concat", "Split", "Slice", "Gather", "Pad", "Expand"}
+_EXACT |= {"Where", "Neg", "Relu", "Clip", "MaxPool"}
+_NO_BFLOAT16_KERNEL = traits.CONVOLUTION | traits.COMPARISON | {"Clip", "MaxPool"}  # on CUDA
 
 
 def half_type(precision: str) -> DataType | None:
@@ -33,45 +32,49 @@ def half_type(precision: str) -> DataType | None:
     return _HALF_TYPES[precision]
 
 
-def mixed_precision(half: DataType) -> Rewriter:
+def mixed_precision(half: DataType, target: Target) -> Rewriter:
     """The CPU lacks the kernels, so there the same nodes get rounded operands and results."""
+    kernel = half if target == "cuda" else DataType.FLOAT
 
     def visit(node: Node, _original: Node) -> list[Tensor] | None:
         if not _runs_in_half(node, half):
             return None
-        kernel = half if site().target == "cuda" else DataType.FLOAT
         with emitting(name=node.name, internal=True):
             inputs = [
                 _rounded(x, half, kernel) if x is not None and _is_single(x) else x
                 for x in node.inputs
             ]
-            results = emit(node.op_type, inputs, node.attrs, len(node.outputs), name=node.name)
-            return [y.cast(half).cast(DataType.FLOAT) if y.is_float else y for y in results.outputs]
+            results = with_inputs(node, inputs)
+            return [y.cast(half).cast(DataType.FLOAT) if y.is_float else y for y in results]
 
     return Rewriter(visit=visit, exact=True)
 
 
 def _runs_in_half(node: Node, half: DataType) -> bool:
     floats = [x for x in node.inputs if x is not None and x.is_float]
-    if node.domain or not floats or not all(map(_is_single, floats)):
+    if not floats or not all(map(_is_single, floats)):
         return False
-    if half == DataType.BFLOAT16 and node.op_type in _NO_BFLOAT16_KERNEL:
+    if half == DataType.BFLOAT16 and node.operator in _NO_BFLOAT16_KERNEL:
         return False
-    if node.op_type in _PRODUCTS:
+    if node.operator in traits.MATMUL:
         return not _is_outer_product(node)
     others = [x for x in floats if _before_cast(x).dtype != half]
     if len(others) == len(floats):
         return False
-    if node.op_type == "Add":
+    if node.operator == "Add":
         return all(_is_bias(x, half) for x in others)
-    if node.op_type == "Mul":
+    if node.operator == "Mul":
         return any(map(_is_mask, others))
-    return node.op_type in _EXACT and all(_survives_rounding(x, half) for x in others)
+    return node.operator in _EXACT and all(_survives_rounding(x, half) for x in others)
 
 
 def _rounded(x: Tensor, half: DataType, kernel: DataType) -> Tensor:
     """A view is taken after the cast, so that the two passes share one copy of half the size."""
-    if x.node and x.node.operator in _VIEWS and (viewed := x.node.inputs[0]) is not None:
+    if (
+        x.node
+        and x.node.operator in (*traits.RESHAPE, "Transpose")
+        and (viewed := x.node.inputs[0]) is not None
+    ):
         inputs = [_rounded(viewed, half, kernel), *x.node.inputs[1:]]
         return emit(x.node.op_type, inputs, x.node.attrs).outputs[0].assume(x.spec.shape)
     source = _before_cast(x)
@@ -94,7 +97,7 @@ def _is_mask(x: Tensor) -> bool:
 def _is_outer_product(node: Node) -> bool:
     """It gains nothing, and it is how rotary angles are made, from positions too large to round."""
     a, b = (() if x is None else x.spec.shape or () for x in node.inputs[:2])
-    return node.op_type == "MatMul" and (a[-1:] == (1,) or b[-2:-1] == (1,))
+    return node.operator == "MatMul" and (a[-1:] == (1,) or b[-2:-1] == (1,))
 
 
 def _is_bias(x: Tensor, half: DataType) -> bool:

@@ -1,40 +1,47 @@
 """Making a graph smaller with exact rewrites: folding, sharing and a few identities."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
+from gradient_builders import traits
 from gradient_builders.core import COMPOSITE, Node, Rewriter, Tensor, constant, emitting
-from gradient_builders.core.node import RANDOM, now, site
-from gradient_builders.core.rewrite import inlined
-from gradient_builders.windows import blocked
-from ortgrad.compiler.cuda_forms import cuda_forms
-from ortgrad.compiler.host_values import without_host_copies
+from gradient_builders.core.node import now, site
+from ortgrad.compiler.forms import nchwc
 from ortgrad.compiler.identities import IDENTITIES
 from ortgrad.graph.validate import node_errors
 from ortgrad.graph.write import literal_key
 
+Lower = Callable[[Node], Sequence[Tensor] | None]
 
-def simplifier(*, keep_named: bool = False) -> Callable[[Iterable[Tensor]], list[Tensor]]:
-    """With `keep_named`, the model's own tensors stay, and can be differentiated by name later."""
-    simplify = Rewriter(visit=_Simplifier(keep_named).visit, exact=True)
-    if site().target == "cpu":
-        return simplify
-    adapt, send = cuda_forms(keep_named=keep_named), without_host_copies(keep_named=keep_named)
-    return lambda tensors: send(adapt(simplify(tensors)))
+_PURE_DOMAINS = (COMPOSITE, nchwc.DOMAIN)
+
+
+def simplifier(lower: Lower | None = None, *, keep_named: bool = False) -> Rewriter:
+    """What `lower` makes of a node is simplified in its place. Without it, composites stay.
+
+    With `keep_named`, the model's own tensors stay, and can be differentiated by name later.
+    """
+    return Rewriter(visit=_Simplifier(lower, keep_named).visit, exact=True)
 
 
 class _Simplifier:
-    def __init__(self, keep_named: bool) -> None:
-        self._keep_named = keep_named
+    def __init__(self, lower: Lower | None, keep_named: bool) -> None:
+        self._lower, self._keep_named = lower, keep_named
         self._seen: dict[object, Sequence[Tensor]] = {}
 
     def visit(self, node: Node, _original: Node) -> Sequence[Tensor] | None:
         start = now()
-        with emitting(name=node.name.rpartition("/")[0] or node.name, internal=True):
-            if node.domain == COMPOSITE:
-                return self._again(inlined(node), start)
-            if node.domain == blocked.DOMAIN:
+        made_for = node.name.rpartition("/")[0] if node.internal else ""
+        with emitting(name=made_for or node.name, internal=True):
+            if self._lower and (form := self._lower(node)) is not None:
+                return self._again(form, start)
+            if node.domain in _PURE_DOMAINS:
                 return self._seen.setdefault((site().body, node.domain, _key(node)), node.outputs)
-            if node.domain or node.op_type in RANDOM or node.bodies or node.outputs[0].spec.empty:
+            if (
+                node.domain
+                or node.op_type in traits.RANDOM
+                or node.bodies
+                or node.outputs[0].spec.empty
+            ):
                 return None
             key = (site().body, _key(node))
             if self._keep_named and any(y.name for y in node.outputs):

@@ -55,7 +55,15 @@ class Function:
         self.device = choose_device(device, providers=providers, tf32=tf32)
         self.materialize_grads = materialize_grads
         self._request = Request.resolve(
-            model, None, wrt, stop, rules, node_rules, input_shapes, padding_idx=padding_idx
+            model,
+            None,
+            wrt,
+            stop,
+            rules,
+            node_rules,
+            input_shapes,
+            padding_idx=padding_idx,
+            target=self.device.kind,
         )
         self._options = session_options(threads, custom_ops)
         self._passes = Passes(self._request, self.device, materialize_grads, self._options)

@@ -5,19 +5,18 @@ from dataclasses import replace
 from functools import cached_property, lru_cache, partial
 from typing import Any
 
-from gradient_builders.core import emitting, placeholder
+from gradient_builders.core import placeholder
 from ortgrad.autodiff.grad import enclosing
 from ortgrad.autodiff.prepare import runnable
 from ortgrad.autodiff.request import Request
 from ortgrad.autodiff.split import Split
 from ortgrad.autodiff.transforms import push_forward
-from ortgrad.compiler.schedule import schedule
-from ortgrad.compiler.simplify import simplifier
+from ortgrad.compiler.options import CompileOptions
+from ortgrad.compiler.pipeline import compile
 from ortgrad.files import StrPath, as_paths
 from ortgrad.function.feeds import converted, is_numeric
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import Namer
-from ortgrad.graph.write import to_ir
 from ortgrad.runtime import Buffer, Device, FrozenWeights, Session
 
 MAX_PATTERNS = 8
@@ -36,19 +35,18 @@ class Program:
     """A graph that is loaded when it is first run, and that picks its inputs from those given."""
 
     def __init__(self, graph: Graph, device: Device, options: Mapping[str, Any]) -> None:
-        self.graph, self._device, self._options = graph, device, options
+        self._compiled = compile(graph, CompileOptions(device.kind, keep_inputs=()))
+        self.graph, self._device, self._options = self._compiled.graph, device, options
 
     @staticmethod
     def plain(request: Request, device: Device, options: Mapping[str, Any]) -> "Program":
         """The model alone."""
-        with emitting(target=device.kind):
-            graph = runnable(request.graph, request.rules).rewritten(simplifier())
-        return Program(graph, device, options)
+        return Program(runnable(request.graph, request.rules), device, options)
 
     @cached_property
     def _session(self) -> Session:
-        model = to_ir(self.graph, schedule(self.graph.outputs.values()))
-        return Session(model, self._device, file_order=True, **self._options)
+        options = {**self._compiled.session_options, **self._options}
+        return Session(self._compiled.to_ir(), self._device, **options)
 
     def __call__(self, values: Mapping[str, Any]) -> Values:
         inputs, outputs = self.graph.inputs, self.graph.outputs
@@ -68,8 +66,7 @@ class Passes:
     def __init__(
         self, request: Request, device: Device, materialize_grads: bool, options: Mapping[str, Any]
     ) -> None:
-        with emitting(target=device.kind):
-            self._split = Split(request, materialize_grads)
+        self._split = Split(request, materialize_grads)
         self._outputs = list(request.graph.outputs)
         self._forward = Program(self._split.forward, device, options)
         self.backward_for: Callable[[frozenset[str]], Program] = lru_cache(MAX_PATTERNS)(
@@ -100,7 +97,7 @@ class Jvp:
         names = zip(self._inputs.values(), xs, strict=True)
         given = {name: placeholder(x.spec, name) for name, x in names}
         stop = request.tensors(request.stop)
-        with emitting(target=device.kind), enclosing(request.rules, stop):
+        with enclosing(request.rules, stop):
             found = push_forward(request.tensors(request.of), xs, list(given.values()))
         outputs = dict(zip(self._outputs.values(), found, strict=True))
         graph = replace(graph, inputs={**graph.inputs, **given}, outputs=outputs, tensors={})
@@ -114,5 +111,4 @@ class Jvp:
 def _backward(
     split: Split, device: Device, options: Mapping[str, Any], seeded: frozenset[str]
 ) -> Program:
-    with emitting(target=device.kind):
-        return Program(split.backward(seeded), device, options)
+    return Program(split.backward(seeded), device, options)

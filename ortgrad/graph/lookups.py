@@ -2,13 +2,12 @@
 
 from collections.abc import Container, Iterable
 
+from gradient_builders import traits
 from gradient_builders.core import Node, Tensor
 from ortgrad.graph.validate import node_errors
 
-_KEEP_VALUES = ("Cast", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
 
-
-def origin(x: Tensor, through: Container[str] = _KEEP_VALUES) -> Tensor:
+def origin(x: Tensor, through: Container[str] = traits.COPY | traits.VIEW) -> Tensor:
     """The tensor whose values `x` holds, perhaps in another type or shape."""
     while x.node and x.node.operator in through and (source := x.node.inputs[0]) is not None:
         x = source

@@ -3,6 +3,7 @@
 import difflib
 from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
+from itertools import accumulate
 from typing import Any
 
 from gradient_builders.errors import OrtgradError, quoted
@@ -73,3 +74,9 @@ class Namer:
             self._next_suffix[wanted] += 1
         self._next_suffix[name] = 1
         return name
+
+
+def owner(node_name: str, names: Collection[str]) -> str | None:
+    """Which of the model's nodes a node was made for: it has that name, and perhaps more."""
+    prefixes = [*accumulate(node_name.split("/"), "{}/{}".format)][::-1]
+    return next((n for p in prefixes for n in (p, p.removesuffix("_grad")) if n in names), None)

@@ -6,16 +6,13 @@ from typing import Any
 
 import onnx_ir as ir
 
+from gradient_builders import traits
 from gradient_builders.core import Node, Tensor, constant, dims, emitting, op, topological
 from gradient_builders.core.node import site
 from ortgrad.graph.graph import Graph
 
 _FIXED = {"RNN": 3, "GRU": 3, "LSTM": 3, "SpaceToDepth": 4, "DepthToSpace": 4}
 # Their gradients need no rank.
-_ANY_RANK = frozenset(
-    "Identity Cast Add Sub Mul Div Pow Neg Abs Exp Log Sqrt Clip Relu LeakyRelu Sigmoid Tanh "
-    "Softplus Softmax LogSoftmax".split()
-)
 
 
 def forget_doubtful_ranks(graph: Graph) -> None:
@@ -28,7 +25,9 @@ def forget_doubtful_ranks(graph: Graph) -> None:
     doubtful: set[Node | None] = set()
     for node in nodes:
         inherited = (x is not None and not x.has_rank and x.node in doubtful for x in node.inputs)
-        if _has_two_ranks(node) or (node.operator in _ANY_RANK and any(inherited)):
+        if _has_two_ranks(node) or (
+            node.operator in traits.ELEMENTWISE | traits.SOFTMAX and any(inherited)
+        ):
             doubtful.add(node)
     for y in graph.outputs.values():
         if y.node in doubtful and y not in read:
@@ -103,6 +102,6 @@ def _implied_ranks(
     if op_type in ("Conv", "ConvTranspose", "GridSample", "Concat"):
         alike = inputs if op_type == "Concat" else inputs[:2]
         return [next((x.rank for x in alike if x is not None and x.has_rank), None)] * len(alike)
-    if op_type in ("MaxPool", "AveragePool", "LpPool"):
+    if op_type in traits.POOL:
         return [len(attrs["kernel_shape"]) + 2]
     return []

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from gradient_builders import traits
 from gradient_builders.catalogue import RuleBook
 from gradient_builders.core import Node, Rewriter, Tensor, constant, topological
 from gradient_builders.core.node import now
@@ -128,7 +129,7 @@ def _call(apply: Callable[[Arguments], Any], arguments: Arguments, label: str) -
 
 def _refuse_outer_product(node: Node, label: str) -> None:
     """[N] with [N, 1] gives [N, N], which is almost never meant."""
-    if node.internal or node.op_type not in ("Add", "Sub", "Mul", "Div"):
+    if node.internal or node.op_type not in traits.ARITHMETIC:
         return
     shapes = sorted((x.spec.shape or () for x in node.inputs if x is not None), key=len)
     vector, column = shapes

@@ -1,18 +1,20 @@
 """Getting behind a final Softmax or Sigmoid, whose logarithm would underflow."""
 
 import logging
+from collections.abc import Container
 
+from gradient_builders import traits
 from gradient_builders.core import Node, PatternContext, Rewriter, Tensor, op, topological
 from gradient_builders.errors import OrtgradError
 from gradient_builders.formulas import widened
-from gradient_builders.patterns.logarithms import COPIES, MOVES, log_of_probabilities
+from gradient_builders.patterns.logarithms import MOVES, log_of_probabilities
 
 logger = logging.getLogger("ortgrad")
 
 
 def class_logits(y: Tensor, axis: int) -> Tensor:
     """Scores whose softmax along `axis` is `y`, if that holds probabilities, and otherwise `y`."""
-    last = _source(y, COPIES)
+    last = _source(y, traits.COPY)
     if last and last.op_type == "Softmax" and last.attr("axis") % y.rank == axis:
         logits: Tensor | None = _operand(last)
     elif last and last.op_type == "Sigmoid" and _is_mirrored(scores := _operand(last)):
@@ -24,7 +26,7 @@ def class_logits(y: Tensor, axis: int) -> Tensor:
 
 
 def softmax_axis(y: Tensor) -> int | None:
-    last = _source(y, COPIES)
+    last = _source(y, traits.COPY)
     return last.attr("axis") if last and last.op_type in ("Softmax", "LogSoftmax") else None
 
 
@@ -53,7 +55,7 @@ def _logarithm(y: Tensor) -> Tensor | None:
 
 def _is_mirrored(scores: Tensor) -> bool:
     """Whether these are `-z` and `z`, as scikit-learn's binary classifiers are exported."""
-    linear = _source(scores, COPIES)
+    linear = _source(scores, traits.COPY)
     if linear is None or linear.op_type != "Gemm" or not linear.attr("transB"):
         return False
     stored = [_operand(linear, i).data for i in range(1, len(linear.inputs))]
@@ -63,14 +65,14 @@ def _is_mirrored(scores: Tensor) -> bool:
 
 def _before_normalising(y: Tensor) -> Tensor:
     """`p` if `y` is `p` divided by its sum, which makes no difference to a softmax of `log(p)`."""
-    last = _source(y, COPIES)
+    last = _source(y, traits.COPY)
     if last is None or last.op_type != "Div" or (maker := _operand(last).node) is None:
         return y
     steps = {node.op_type for node in topological([_operand(last, 1)], since=maker.serial)}
     return _operand(last) if steps - {"Abs", "Equal", "Where"} == {"ReduceSum"} else y
 
 
-def _source(y: Tensor, through: tuple[str, ...]) -> Node | None:
+def _source(y: Tensor, through: Container[str]) -> Node | None:
     while y.node and not y.node.domain and y.node.op_type in through and _operand(y.node).is_float:
         y = _operand(y.node)
     return y.node if y.node and not y.node.domain else None

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from numbers import Integral
 
+from gradient_builders import traits
 from gradient_builders.core import Node, Rewriter, Tensor, nested
 from gradient_builders.errors import OrtgradError, quoted
 from gradient_builders.rules.indexing import padded_lookup
@@ -70,7 +71,7 @@ def _looks_up_rows(node: Node) -> bool:
 
 
 def _table(lookup: Node) -> Tensor:
-    return origin(lookup.input(), ("Identity", "Cast", "QuantizeLinear", "DequantizeLinear"))
+    return origin(lookup.input(), (*traits.COPY, "QuantizeLinear", "DequantizeLinear"))
 
 
 def _recorded(graph: Graph, lookup: Node) -> int | None:

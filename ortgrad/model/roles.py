@@ -6,6 +6,7 @@ from typing import Literal
 
 import onnx_ir as ir
 
+from gradient_builders import traits
 from gradient_builders.core.schemas import MICROSOFT
 from gradient_builders.core.spec import FLOATS
 from ortgrad.graph.traversal import is_standard
@@ -33,12 +34,8 @@ INPUT_SCALING = Role("operand", "normalises the model's input")
 FREQUENCY = Role("operand", "leads into a sine or cosine")
 OUTPUT = Role("operand", "an output")
 
-_MOVES = frozenset(
-    "Identity Cast CastLike Reshape Flatten Squeeze Unsqueeze Transpose Expand Tile Slice Split "
-    "Concat".split()
-)
-_PRODUCTS = ("MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum", "FusedMatMul", "FusedGemm")
-_ARITHMETIC = ("Add", "Sub", "Mul", "Div")
+_MOVES = traits.MOVEMENT - traits.GATHER | {"Cast", "CastLike", "Concat"}
+_MATMULS = traits.MATMUL | {"Einsum", "FusedMatMul", "FusedGemm"}
 _NEARBY = 8  # how many nodes a search passes
 
 
@@ -68,7 +65,7 @@ _SLOTS = {
     ),
     **_slots(
         Role("table", "an embedding"),
-        **dict.fromkeys(["Gather", "GatherND", "GatherElements"], (0,)),
+        **dict.fromkeys(traits.GATHER, (0,)),
         EmbedLayerNormalization=(2, 3, 4),
     ),
     **_slots(Role("state", "an initial state"), RNN=(5,), GRU=(5,), LSTM=(5, 6)),
@@ -98,8 +95,8 @@ _SLOTS = {
     ),
     **_slots(
         Role("setting", "only compared or measured"),
-        **dict.fromkeys(["Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"], (0, 1)),
-        **dict.fromkeys(["Shape", "Size"], (0,)),
+        **dict.fromkeys(traits.COMPARISON, (0, 1)),
+        **dict.fromkeys(traits.SHAPE_ONLY, (0,)),
         CastLike=(1,),
     ),
 }
@@ -145,7 +142,7 @@ def _role(node: ir.Node, position: int) -> Role:
     if op_type == "Attention":
         is_projection = node.domain == MICROSOFT and position in (1, 2)
         return _SLOTS["MatMul", 1] if is_projection else Role("operand", "an attention bias")
-    if op_type in _ARITHMETIC and len(node.inputs) == 2:
+    if op_type in traits.ARITHMETIC and len(node.inputs) == 2:
         other = node.inputs[1 - position]
         sources = list(_upstream(other, ("Cast", "Reshape", "Identity", "Mul")))
         if op_type == "Mul" and _is_quantized(sources):
@@ -177,7 +174,7 @@ def _is_quantized(sources: list[ir.Node]) -> bool:
 
 
 def _has_weights(node: ir.Node) -> bool:
-    return node.op_type in _PRODUCTS and any(stored(x) is not None for x in node.inputs)
+    return node.op_type in _MATMULS and any(stored(x) is not None for x in node.inputs)
 
 
 def _leads_to_sine(node: ir.Node) -> bool:
@@ -193,8 +190,8 @@ def _leads_to_sine(node: ir.Node) -> bool:
 def _scales_input(node: ir.Node, position: int) -> bool:
     """`x - mean`, `x / deviation`, or a product of one of these, where `x` is the data itself."""
     other = node.inputs[1 - position]
-    chain = [node, *_upstream(other, (*_MOVES, *_ARITHMETIC))]
-    if any(n.op_type not in (*_MOVES, *_ARITHMETIC) for n in chain):
+    chain = [node, *_upstream(other, (*_MOVES, *traits.ARITHMETIC))]
+    if any(n.op_type not in (*_MOVES, *traits.ARITHMETIC) for n in chain):
         return False
     if any(sum(stored(x) is None for x in n.inputs) > 1 for n in chain):
         return False

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from gradient_builders.core import Rows, Tensor, emitting, zeros_like
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.arguments import check_count
-from ortgrad.compiler.pipeline import Recomputation
+from ortgrad.compiler.options import Checkpointing
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import Patterns, listing, select
 from ortgrad.optim.base import Optimizer
@@ -75,7 +75,7 @@ class Step:
         self.sparse: dict[str, Rows] = {}
         for own, names in self.groups:
             for name in names:
-                with emitting(name=f"{name}_grad", internal=True, target=task.target):
+                with emitting(name=f"{name}_grad", internal=True):
                     self._add(name, own)
 
     def padded(self) -> "Step":
@@ -83,11 +83,11 @@ class Step:
         same = self.task, self.optimizer, not self.unreached, self.accumulate
         return Step(*same, prefer_rows=self._prefer_rows, padded=True)
 
-    def recomputation(self, outputs: GradientOutputs) -> Recomputation | None:
+    def checkpointing(self, outputs: GradientOutputs) -> Checkpointing | None:
         if self._recompute is None:
             return None
         forward = [outputs.loss, outputs.weight, *outputs.statistics.values()]
-        return Recomputation(forward, None if self._recompute == "auto" else set(self._recompute))
+        return Checkpointing(forward, None if self._recompute == "auto" else set(self._recompute))
 
     def state_name(self, parameter: str, slot: str) -> str:
         return parameter if slot == WEIGHT else self.task.unique(f"{parameter}.{slot}")

@@ -71,7 +71,6 @@ class Task:
         given: ModelLike,
         loss: LossLike,
         built_for: Target = "cpu",
-        block: int = 0,
         *,
         output: str | None = None,
         target: str = "target",
@@ -92,10 +91,8 @@ class Task:
         require(isinstance(target, str), "target", type(target), "the label's key, a string")
         self.half = half_type(precision)
         self.loss_scale = LossScale() if precision == "fp16" else None
-        self._block = 0 if self.half else block  # see `Site`
-        self._rules = book = RuleBook(rules, node_rules)
-        with emitting(target=built_for):
-            self.model = model = load_edited(given, rules=book, random_seed=random_seed, **edits)
+        self._rules = book = RuleBook(rules, node_rules, built_for)
+        self.model = model = load_edited(given, rules=book, random_seed=random_seed, **edits)
         self._stop = list(float_tensors(model, stop))
         unset = {"batch_norm": batch_norm == "auto", "stop": not self._stop}
         for note in missing_option_notes(model, **unset):
@@ -104,10 +101,9 @@ class Task:
         self.parameters, self.implied = choose_parameters(model, train, freeze)
 
         self.seed, self.draw, self.rows = (placeholder(Spec(DataType.INT64, ())) for _ in range(3))
-        with emitting(target=built_for):
-            self._training, self._moved = training_mode(
-                model, batch_norm=batch_norm, dropout=dropout, seed=self.seed, step=self.draw
-            )
+        self._training, self._moved = training_mode(
+            model, batch_norm=batch_norm, dropout=dropout, seed=self.seed, step=self.draw
+        )
         self.statistics = list(self._moved)
         if both := [name for name in self.parameters if name in self._moved]:
             raise OrtgradError(
@@ -161,23 +157,22 @@ class Task:
 
     def differentiate(self, *, padded: bool = False) -> Backward:
         objective = self._attached(self._training, padded=True) if padded else self._objective
-        with emitting(target=self.target, block=self._block):
-            lift, scale = self._lifter(), self.loss_scale
-            stop = [self._training.tensors[name] for name in self._stop]
-            results = [objective.loss, objective.weight, *self._moved.values()]
-            lifted = narrowed(lift([*results, *stop]), self._rules)
-            (loss, weight, *moved), stop = lifted[: len(results)], lifted[len(results) :]
-            derivative = differentiate(
-                [loss],
-                [scale.factor.cast(loss.dtype) if scale else constant(1, loss.dtype)],
-                [self.state[name] for name in self.parameters],
-                stop=stop,
-                keep=[weight, *moved],
-                rules=self._rules,
-            )
-            loss, weight, *moved = (
-                derivative.forward[y].cast(self.dtype) for y in (loss, weight, *moved)
-            )
+        lift, scale = self._lifter(), self.loss_scale
+        stop = [self._training.tensors[name] for name in self._stop]
+        results = [objective.loss, objective.weight, *self._moved.values()]
+        lifted = narrowed(lift([*results, *stop]), self._rules)
+        (loss, weight, *moved), stop = lifted[: len(results)], lifted[len(results) :]
+        derivative = differentiate(
+            [loss],
+            [scale.factor.cast(loss.dtype) if scale else constant(1, loss.dtype)],
+            [self.state[name] for name in self.parameters],
+            stop=stop,
+            keep=[weight, *moved],
+            rules=self._rules,
+        )
+        loss, weight, *moved = (
+            derivative.forward[y].cast(self.dtype) for y in (loss, weight, *moved)
+        )
         found = list(zip(self.parameters, derivative.grads, derivative.rows, strict=True))
         grads = {name: whole for name, whole, _ in found if whole is not None}
         rows = {name: some for name, _, some in found if some is not None}
@@ -205,13 +200,12 @@ class Task:
 
     @functools.cached_property
     def _inference(self) -> Graph:
-        with emitting(target=self.target):
-            return inference_mode(self.model)
+        return inference_mode(self.model)
 
     def _attached(self, graph: Graph, *, padded: bool) -> Objective:
         stop = [graph.tensors[name] for name in self._stop]
         parameters = [graph.tensors[name] for name in self.parameters]
-        with emitting(target=self.target), enclosing(self._rules, stop, parameters):
+        with enclosing(self._rules, stop, parameters):
             objective = self._attach(graph, self.loss, rows=self.rows if padded else None)
         if objective.counts_padding:
             raise OrtgradError(
@@ -225,8 +219,7 @@ class Task:
         return {**self.model.inputs, **targets, self.rows_name: self.rows, **self.state}
 
     def _lifted(self, graph: Graph) -> Graph:
-        with emitting(target=self.target):
-            return replace(graph.rewritten(self._lifter()), source=self.model.source)
+        return replace(graph.rewritten(self._lifter()), source=self.model.source)
 
     def _lifter(self) -> Rewriter:
         """Trained weights become inputs, and small frozen ones literals, so that they fold."""

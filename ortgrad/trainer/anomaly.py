@@ -11,8 +11,8 @@ from typing import Any
 from gradient_builders.core import DataType, Node, Tensor, emitting, op, topological
 from gradient_builders.errors import quoted
 from gradient_builders.formulas import widened
-from ortgrad.compiler.pipeline import owner
 from ortgrad.graph.graph import Graph
+from ortgrad.graph.names import owner
 from ortgrad.runtime import Session
 from ortgrad.step.step import Step
 from ortgrad.trainer.backend import Backend
@@ -53,7 +53,7 @@ class Probed:
 
     @cached_property
     def _session(self) -> Session:
-        with emitting(name="probe", internal=True, target=self._task.target):
+        with emitting(name="probe", internal=True):
             counts = {
                 name: getattr(op, _TESTS[fault])(widened(x)).cast(DataType.FLOAT).sum()
                 for (x, fault), name in self._probes.items()

@@ -10,8 +10,8 @@ from typing import Any
 from gradient_builders.core import DataType, Target
 from gradient_builders.errors import OrtgradError
 from ortgrad.arguments import check_count
-from ortgrad.compiler.pipeline import Recomputation, finished
-from ortgrad.compiler.tuning import UNDOING_OPTIMIZERS, tuned
+from ortgrad.compiler.options import Checkpointing, CompileOptions
+from ortgrad.compiler.pipeline import compile
 from ortgrad.files import StrPath
 from ortgrad.graph.graph import Graph
 from ortgrad.runtime import Binding, Buffer, Device, FrozenWeights, Session, channel_block
@@ -46,30 +46,21 @@ class Backend:
     def target(self) -> Target:
         return self.device.kind
 
-    @property
-    def block(self) -> int:
-        """The width of the blocked convolution kernels, if the CPU provider runs every node."""
-        alone = self.device.kind == "cpu" and self.device.providers.keys() <= {CPU_PROVIDER}
-        return channel_block() if alone else 0
-
     def session(
         self,
         graph: Graph,
-        recomputation: Recomputation | None = None,
+        checkpointing: Checkpointing | None = None,
         half: DataType | None = None,
         **options: Any,
     ) -> Session:
         """Every graph that a trainer runs comes through here. Unread inputs are dropped."""
-        options = {"threads": self.threads, "custom_ops": self.custom_ops, **options}
-        if recomputation:
-            # The runtime would merge the copies with their originals. It also runs a node that it
-            # has fused only when no other is ready, which is after all recomputation.
-            options["optimize"] = False
-        tune = None
-        if self.target == "cpu":
-            tune, options["disabled_optimizers"] = tuned, UNDOING_OPTIMIZERS
-        model = finished(graph, self.target, recomputation, half=half, tune=tune)
-        return Session(model, self.device, file_order=True, frozen_weights=self._frozen, **options)
+        on_cpu_alone = self.target == "cpu" and self.device.providers.keys() <= {CPU_PROVIDER}
+        block = channel_block() if on_cpu_alone else 0
+        how = CompileOptions(self.target, True, block, half, checkpointing, keep_inputs=())
+        compiled = compile(graph, how)
+        own = {"threads": self.threads, "custom_ops": self.custom_ops}
+        options = compiled.session_options | own | options
+        return Session(compiled.to_ir(), self.device, frozen_weights=self._frozen, **options)
 
     def in_place(self, graph: Graph) -> Session:
         """For a part of the update, in which the runtime finds nothing to fuse or to share out."""

@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from gradient_builders.core import Array, dims, emitting
-from ortgrad.compiler.pipeline import owner
-from ortgrad.compiler.simplify import simplifier
-from ortgrad.compiler.tuning import before_reshaping
+from gradient_builders.core import Array, dims
+from ortgrad.compiler.forms.cpu import before_reshaping
+from ortgrad.compiler.options import CompileOptions
+from ortgrad.compiler.pipeline import compile
+from ortgrad.graph.names import owner
 from ortgrad.runtime import Buffer, Profile
 from ortgrad.step.loss_scale import LossScale
 from ortgrad.trainer.accumulator import Accumulator
@@ -157,8 +158,7 @@ class Engine:
         outputs: dict[str, Buffer | None] = dict.fromkeys(graph.outputs)
         outputs |= {names.loss: self.updater.loss, names.weight: self.updater.weight}
         if self.backend.target == "cuda":  # where a bias's gradient then ends in a Squeeze
-            with emitting(target="cuda"):
-                graph = graph.rewritten(simplifier())
+            graph = compile(graph, CompileOptions("cuda")).graph
         made = {name: before_reshaping(graph.outputs[name]) for name in names.dense.values()}
         graph = replace(graph, outputs={**graph.outputs, **made})
         for name, view in self.updater.gradients.items():
@@ -171,7 +171,7 @@ class Engine:
         spins = self.backend.target == "cpu" and not self.backend.helpers(size)
         load = partial(
             self.backend.session,
-            recomputation=self._step.recomputation(names),
+            checkpointing=self._step.checkpointing(names),
             half=self._task.half,
             profile=profile,
             spin=spins,

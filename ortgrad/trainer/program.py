@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from gradient_builders import traits
 from gradient_builders.core import DataType, Node, Spec, Tensor, emitting, placeholder
 from gradient_builders.core.node import is_repeatable, random_nodes
 from gradient_builders.errors import OrtgradError
@@ -20,7 +21,6 @@ logger = logging.getLogger("ortgrad")
 
 _MOST_CUDA_GRAPHS = 16  # each is kept for good
 # Their kernels read a count back from the device, and a capture lets that pass.
-_SIZED_BY_DATA = ("NonZero", "Compress", "Unique", "NonMaxSuppression")
 
 _Feed = tuple[Binding, dict[str, Buffer]]
 """A binding, and the buffers that a batch is copied into."""
@@ -113,7 +113,7 @@ def _warn(obstacle: str) -> None:
 def _obstacle(node: Node) -> str | None:
     if node.bodies:
         return f"the host runs the subgraph of {node}"
-    if node.operator in _SIZED_BY_DATA:
+    if node.operator in traits.SIZED_BY_DATA:
         return f"the size that {node} gives depends on the data"
     # A kernel takes its seed as an argument, so a replay would draw the same numbers again.
     is_idle = node.op_type == "Dropout" and not random_nodes([node])
@@ -127,7 +127,7 @@ def _with_outputs_on_the_device(graph: Graph, name: str) -> Graph:
     """
     varying: set[Tensor | None] = set(graph.inputs.values())
     for node in graph.nodes:
-        if node.operator not in ("Shape", "Size") and not varying.isdisjoint(node.operands):
+        if node.operator not in traits.SHAPE_ONLY and not varying.isdisjoint(node.operands):
             varying.update(node.outputs)
     one = placeholder(Spec(DataType.FLOAT, ()), name)
     with emitting(name="outputs", internal=True):

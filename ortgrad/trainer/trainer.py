@@ -138,7 +138,6 @@ class Trainer:
             model,
             loss,
             backend.target,
-            backend.block,
             output=output,
             target=target,
             train=train,

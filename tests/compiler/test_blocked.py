@@ -6,7 +6,7 @@ import pytest
 from onnx import numpy_helper
 
 import ortgrad
-from gradient_builders.windows.blocked import DOMAIN
+from ortgrad.compiler.forms.nchwc import DOMAIN
 from ortgrad.runtime import channel_block
 from ortgrad.trainer import backend
 from tests.oracle import assert_close, session

@@ -9,7 +9,7 @@ import pytest
 
 from gradient_builders.core import DataType, Spec, nested, ones_like, op, placeholder
 from ortgrad.autodiff.reverse import differentiate
-from ortgrad.compiler.recompute import recomputing
+from ortgrad.compiler.checkpointing import recomputing
 from ortgrad.compiler.schedule import schedule
 from ortgrad.compiler.simplify import simplifier
 from ortgrad.graph.graph import Graph

@@ -127,7 +127,7 @@ def test_what_cannot_be_recorded_runs_and_says_why_once(nodes, cause, caplog):
 
 
 def test_after_a_capture_has_failed_the_step_runs(monkeypatch, caplog):
-    monkeypatch.setattr(program, "_SIZED_BY_DATA", ())  # the stand-ins refuse its download
+    monkeypatch.setattr(program.traits, "SIZED_BY_DATA", ())  # the stand-ins refuse its download
     made = replaying(after_a_product(COUNTING), "mse")
     assert ways(made, [batch_of()]) == ["record"]
     assert "the capture failed" in caplog.text

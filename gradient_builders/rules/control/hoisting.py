@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
+from gradient_builders import traits
 from gradient_builders.core import Node, Tensor, op
 from gradient_builders.core.node import producer, source
 from gradient_builders.core.pullback import Pullback
@@ -10,8 +11,6 @@ Slice = tuple[Tensor, int]
 """A tensor of the body, and the direction in which a stack holds the forward iterations."""
 
 Iteration = Callable[[dict[Tensor, Tensor]], list[Tensor]]
-
-_ELEMENTWISE = frozenset({"Add", "Sub", "Mul", "Div", "Neg"})
 
 
 def without_invariants(
@@ -46,7 +45,11 @@ def gather_coefficients(step: Pullback, stackable: Collection[Tensor]) -> set[Te
     def visit(node: Node, _: Node) -> list[Tensor] | None:
         y = node.outputs[0]
         varying = [x for x in node.inputs if x is None or not (x.is_literal and x.shape == ())]
-        if node.operator in _ELEMENTWISE and varying and all(is_known(x, y) for x in varying):
+        if (
+            node.operator in (*traits.ARITHMETIC, "Neg")
+            and varying
+            and all(is_known(x, y) for x in varying)
+        ):
             known.add(y)
         for product, b in _operands_of_product(y):
             for dy, a in _operands_of_product(source(product)):

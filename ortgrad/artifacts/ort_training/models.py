@@ -24,7 +24,8 @@ from gradient_builders.core import (
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.artifacts.ort_training.checkpoint import Checkpoint
 from ortgrad.artifacts.ort_training.optimizer import DOMAIN
-from ortgrad.compiler.pipeline import finished
+from ortgrad.compiler.options import CompileOptions
+from ortgrad.compiler.pipeline import compile
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import Namer
 from ortgrad.step.step import Step
@@ -47,7 +48,7 @@ class Models:
         self._loss, self._state, self._next = backward.loss, dict(task.state), backward.statistics
         arrays = {name: task.stored(name).astype(np.float32) for name in task.state}
         self._draws: dict[Tensor, Tensor] = {}
-        with emitting(name="accumulate", internal=True, target=task.target):
+        with emitting(name="accumulate", internal=True):
             self._grads = {
                 name: backward.grads[name] if name in backward.grads else zeros_like(x)
                 for name, x in task.state.items()
@@ -97,9 +98,8 @@ class Models:
         """A model that computes all of `outputs` but gives only the loss, and their values."""
         task = self._task
         graph = Graph({name: inputs[name] for name in task.batch_inputs} | self._state, outputs)
-        with emitting(target=task.target):
-            graph = replace(graph.rewritten(Rewriter(self._draws)), source=task.model.source)
-        model = finished(graph, task.target, keep_inputs=graph.inputs)
+        graph = replace(graph.rewritten(Rewriter(self._draws)), source=task.model.source)
+        model = compile(graph, CompileOptions(task.target)).to_ir()
         if (opset := model.opset_imports[""]) > schemas.OPSET:
             raise OrtgradError(
                 f"The model holds something that needs opset {opset}, and onnxruntime-training "

@@ -4,6 +4,7 @@ import logging
 import re
 from dataclasses import replace
 
+from gradient_builders import traits
 from gradient_builders.core import Node, Rewriter, Size, Tensor, emitting, full, nested, op, replay
 from gradient_builders.core.dims import Shape
 from ortgrad.graph.dialect import Outputs
@@ -25,7 +26,7 @@ def with_empty_caches(graph: Graph) -> Graph:
         return graph
     filled = {}
     joins = {
-        origin(x, ("Identity", "Cast")): node
+        origin(x, traits.COPY): node
         for node in nested(graph.nodes)
         if node.operator == "Concat"
         for x in node.inputs

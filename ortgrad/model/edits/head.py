@@ -8,6 +8,7 @@ from typing import Any, Literal, get_args
 import numpy as np
 import onnx_ir as ir
 
+from gradient_builders import traits
 from gradient_builders.core import Tensor
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.arguments import require
@@ -19,7 +20,7 @@ from ortgrad.model.surgery import Surgeon, remove_if_unused
 Pooling = Literal["mean", "first", "max", "none"]
 
 OUTPUT = "logits"
-_AFTER_LAST_LAYER = "Identity Cast Reshape Flatten Squeeze Softmax LogSoftmax Sigmoid".split()
+_AFTER_LAST_LAYER = traits.COPY | traits.VIEW | traits.SOFTMAX | {"Sigmoid", "Add"}
 _AXES_BECOME_INPUT = {"ReduceSum": 13, "Unsqueeze": 13, "ReduceMean": 18, "ReduceMax": 18}
 
 
@@ -90,14 +91,14 @@ def _default_tensor(graph: Graph) -> str:
             break
         if y.node.op_type in ("Gemm", "MatMul") and computed[0].name in graph.tensors:
             return computed[0].name or name
-        if y.node.op_type not in (*_AFTER_LAST_LAYER, "Add"):
+        if y.node.op_type not in _AFTER_LAST_LAYER:
             break
         y = computed[0]
     return name
 
 
 def _is_fixed(x: Tensor) -> bool:
-    if x.node and x.node.op_type in ("Identity", "Transpose", "Cast", "DequantizeLinear"):
+    if x.node and x.node.op_type in (*traits.COPY, "Transpose", "DequantizeLinear"):
         return all(operand is None or _is_fixed(operand) for operand in x.node.inputs)
     return x.data is not None
 

@@ -1,4 +1,4 @@
-"""Weight gradients as matrix products, which beat sliding a kernel as large as the image."""
+"""Weight gradients as matmuls, which beat sliding a kernel as large as the image."""
 
 from gradient_builders.core import Tensor, op
 from gradient_builders.core.sizes import product
@@ -14,8 +14,8 @@ def pointwise_weight_gradient(x: Tensor, dy: Tensor) -> Tensor:
     return (_planes(dy) @ _planes(x).mT).sum(0).unsqueeze(range(2, x.rank))
 
 
-def patches_weight_gradient(x: Tensor, dy: Tensor, window: Window) -> Tensor:
-    """One product of `dy` and a copy of every window.
+def weight_gradient(x: Tensor, dy: Tensor, window: Window) -> Tensor:
+    """One matmul of `dy` and a copy of every window.
 
     With the batch last, the copy moves runs of numbers and the result needs no transposing.
     """

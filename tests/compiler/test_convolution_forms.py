@@ -1,13 +1,16 @@
 """Each form of a convolution's gradients: where it is chosen, and that its values are right."""
 
 import itertools
+from functools import partial
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import ortgrad
-from gradient_builders.core import emitting
-from gradient_builders.windows.blocked import DOMAIN
+from ortgrad.autodiff import request
+from ortgrad.compiler.forms.nchwc import DOMAIN
+from ortgrad.compiler.options import CompileOptions
 from ortgrad.runtime import channel_block
 from tests.gradient_builders.sample import Fixed, Sample, floats
 from tests.oldest import needs_empty_kernels
@@ -42,7 +45,8 @@ def by_definition(x, w, dy, *, strides, pads, group, dilations):
 def build(sample, block):
     model = sample.model()
     model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "batch"
-    with emitting(block=block):
+    options = partial(CompileOptions, channel_block=block)
+    with mock.patch.object(request, "CompileOptions", options):
         return ortgrad.gradient_graph(model, wrt=["in0", "in1"])
 
 

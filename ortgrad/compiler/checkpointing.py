@@ -1,4 +1,4 @@
-"""Trading time for memory: the backward pass makes activations again rather than keep them.
+"""Activation checkpointing: the backward pass computes activations again rather than keep them.
 
 This only remaps tensors, so no rule knows of it. It comes after simplification, and the runtime's
 own optimizers must be off: either would merge the copies with the originals.
@@ -6,13 +6,26 @@ own optimizers must be off: either would merge the copies with the originals.
 
 import math
 from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
 from itertools import accumulate, pairwise
 
+from gradient_builders import traits
 from gradient_builders.core import Node, Rewriter, Tensor, topological
 from gradient_builders.core.node import is_repeatable
+from ortgrad.compiler.options import Checkpointing
 from ortgrad.compiler.schedule import estimated_bytes, schedule
+from ortgrad.graph.graph import Graph
+from ortgrad.graph.names import owner
 
-_READS_NO_DATA = ("Shape", "Size")
+
+def checkpointed(graph: Graph, wanted: Checkpointing) -> Graph:
+    forward = [graph.outputs[name] for name in wanted.forward]
+    gradients = {name: y for name, y in graph.outputs.items() if name not in wanted.forward}
+    only: set[Node] | None = None
+    if wanted.nodes is not None:
+        only = {node for node in topological(forward) if owner(node.name, wanted.nodes) is not None}
+    remade = recomputing(forward, list(gradients.values()), only)
+    return replace(graph, outputs={**graph.outputs, **dict(zip(gradients, remade, strict=True))})
 
 
 def recomputing(
@@ -25,7 +38,7 @@ def recomputing(
     nodes = schedule(forward)
     in_forward = set(nodes)
     backward = [node for node in topological(gradients) if node not in in_forward]
-    saved = {x for node in backward if node.op_type not in _READS_NO_DATA for x in node.operands}
+    saved = {x for node in backward if node.op_type not in traits.SHAPE_ONLY for x in node.operands}
     last_read = {x: i for i, node in enumerate(nodes) for x in node.operands if x is not None}
     cuts = _cuts(nodes, saved, last_read)
     if only is None:
@@ -40,7 +53,7 @@ def recomputing(
         if last_read.get(y, start) < stop and y not in forward
     }
     kept = {y: y for node in nodes for y in node.outputs if y not in dropped}
-    sizes = (node for node in backward if node.op_type in _READS_NO_DATA)
+    sizes = (node for node in backward if node.op_type in traits.SHAPE_ONLY)
     kept |= {y: y for node in sizes if node.inputs[0] in dropped for y in node.outputs}
     return Rewriter(kept, exact=True, copy=True)(gradients)
 
@@ -48,7 +61,7 @@ def recomputing(
 def _is_activation(node: Node) -> bool:
     """Whether it works on floats, rather than on shapes."""
     reads_floats = any(x is not None and x.is_float for x in node.operands)
-    return reads_floats and node.op_type not in _READS_NO_DATA
+    return reads_floats and node.op_type not in traits.SHAPE_ONLY
 
 
 def _cuts(

@@ -6,6 +6,7 @@ They do not depend on the installed wheel, since a written file may run on any.
 import math
 from collections.abc import Callable
 
+from gradient_builders import traits
 from gradient_builders.core import DataType, Node, Rewriter, Tensor, emitting, op
 from gradient_builders.formulas import per_channel, widened
 
@@ -23,7 +24,7 @@ def cuda_forms(*, keep_named: bool = False) -> Rewriter:
             form = None  # a maximum shares its gradient among ties, and a gather does not
         with emitting(name=node.name, internal=True):
             y = form(node) if form else None
-            if y is None and node.operator.startswith("Reduce"):
+            if y is None and node.operator in traits.REDUCTION:
                 y = _with_kept_axes(node)
         return None if y is None else [y]
 

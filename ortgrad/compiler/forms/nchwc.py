@@ -1,4 +1,4 @@
-"""Convolutions on the CPU's blocked kernels, for steps that ortgrad runs itself.
+"""Convolutions on the CPU's NCHWc kernels, for graphs that ortgrad runs itself.
 
 The runtime gives these kernels only to constant weights. They keep channels in blocks as wide as
 a vector register: a tensor of shape [N, C, H, W] lies in memory as [N, C/b, H, W, b]. A filter of
@@ -17,7 +17,6 @@ import numpy as np
 
 from gradient_builders.core import DataType, Size, Spec, Tensor, arange, constant, dims, op, scan
 from gradient_builders.core.dims import Dim
-from gradient_builders.core.node import site
 from gradient_builders.core.ops import emit
 from gradient_builders.core.sizes import larger, product
 from gradient_builders.formulas import pad
@@ -25,11 +24,13 @@ from gradient_builders.windows.window import Window
 
 DOMAIN = "com.microsoft.nchwc"
 
+Shape = Sequence[Dim]
 
-def fits(x: Tensor, w: Tensor, window: Window, group: int) -> bool:
-    """Whether these kernels may be used here, and can run this Conv."""
-    block, sizes = site().block, dims.static((*x.shape[1:], *w.shape))
-    if not block or not sizes or window.rank != 2 or x.dtype != DataType.FLOAT:
+
+def fits(x: Shape, w: Shape, window: Window, group: int, block: int) -> bool:
+    """Whether these kernels can run the Conv of an image and a filter of these shapes."""
+    sizes = dims.static((*x[1:], *w))
+    if not block or not sizes or window.rank != 2:
         return False
     channels, _, _, filters, *_ = sizes
     if filters % block or not window.is_plain or 0 in sizes:
@@ -39,25 +40,28 @@ def fits(x: Tensor, w: Tensor, window: Window, group: int) -> bool:
     return group == channels == filters
 
 
-def convolve(x: Tensor, w: Tensor, bias: Tensor | None, window: Window, group: int) -> Tensor:
-    block = site().block
+def convolve(
+    x: Tensor, w: Tensor, bias: Tensor | None, window: Window, group: int, block: int
+) -> Tensor:
     blocked = _filters_blocked(_blocked(w) if w.size(1) % block == 0 else w)
     source = _blocked(x) if x.size(1) % block == 0 else x
     return _plain(_conv(source, blocked.reshape(w.sizes), window, group, bias))
 
 
-def fits_input_gradient(x: Tensor, window: Window, group: int) -> bool:
+def fits_input_gradient(
+    channels: int, sizes: Sequence[int], window: Window, group: int, block: int
+) -> bool:
     # Spacing `dy` out multiplies the arithmetic, of which only a depthwise Conv has little.
-    if group == 1 and (x.size(1) % site().block or window.strides != (1, 1)):
+    if group == 1 and (channels % block or window.strides != (1, 1)):
         return False
-    return window.reversed(x.sizes[2:]).is_plain
+    return window.reversed(sizes).is_plain
 
 
 def input_gradient(
-    dy: Tensor, w: Tensor, sizes: Sequence[Size], window: Window, group: int
+    dy: Tensor, w: Tensor, sizes: Sequence[Size], window: Window, group: int, block: int
 ) -> Tensor:
     """A Conv of `dy`, spaced out with zeros to undo the stride, by the filter turned round."""
-    block, (filters, depth, *kernel) = site().block, w.sizes
+    filters, depth, *kernel = w.sizes
     if group == 1:
         # Whole blocks move, and Gather copies those on all threads, where Transpose uses one.
         places = arange(product([filters, depth, *kernel]) // block)
@@ -67,9 +71,8 @@ def input_gradient(
     else:
         turned = _filters_blocked(w).reshape([filters // block, -1, block])
         turned = _reversed(turned, 1).reshape(w.sizes)
-    return _plain(
-        _conv(_spaced(_blocked(dy), window.strides), turned, window.reversed(sizes), group)
-    )
+    spaced = _spaced(_blocked(dy), window.strides, block)
+    return _plain(_conv(spaced, turned, window.reversed(sizes), group))
 
 
 def weight_gradient(x: Tensor, dy: Tensor, window: Window, group: int) -> Tensor:
@@ -96,12 +99,12 @@ def _reversed(x: Tensor, axis: int) -> Tensor:
     return op.Gather(x, op.Range(x.size(axis) - 1, -1, -1), axis=axis)
 
 
-def _spaced(x: Tensor, strides: Sequence[int]) -> Tensor:
+def _spaced(x: Tensor, strides: Sequence[int], block: int) -> Tensor:
     """Blocked `x`, with zeros after each row and each column."""
     if tuple(strides) == (1, 1):
         return x
     sizes = [n * stride for n, stride in zip(dims.static(x.shape[2:]) or (), strides, strict=True)]
-    mask = np.zeros([*sizes, site().block], np.float32)
+    mask = np.zeros([*sizes, block], np.float32)
     mask[:: strides[0], :: strides[1]] = 1
     repeated = _node("Upsample", [x], (*x.shape[:2], *sizes), scales=(1, 1, *strides))
     return (repeated.reshape([-1, mask.size]) * constant(mask.ravel())).reshape(repeated.sizes)

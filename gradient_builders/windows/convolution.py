@@ -1,9 +1,13 @@
-"""The gradients of any convolution, as convolutions."""
+"""The gradients of any convolution, as convolutions.
+
+Where attributes can describe the window, each is one composite node, for which the compiler may
+have a faster form: ConvInputGradient(dy, w, *open sizes) and ConvWeightGradient(x, dy).
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
-from gradient_builders.core import Size, Tensor, dims, op
+from gradient_builders.core import Size, Tensor, composite, dims, op, scalar
 from gradient_builders.formulas import pad
 from gradient_builders.windows.window import Window
 
@@ -14,9 +18,32 @@ def convolve(x: Tensor, w: Tensor, window: Window, group: int = 1) -> Tensor:
 
 
 def input_gradient(
-    dy: Tensor, w: Tensor, sizes: Sequence[Size], window: Window, group: int = 1
+    dy: Tensor, w: Tensor, sizes: Sequence[Size], window: Window, group: int
 ) -> Tensor:
     """`sizes` are those of the input's spatial axes."""
+    if not window.is_fixed:
+        return _transposed(dy, w, sizes, window, group)
+    fixed = tuple(n if isinstance(n, int) else None for n in sizes)
+
+    def definition(dy: Tensor, w: Tensor, *given: Tensor) -> list[Tensor]:
+        rest = iter(given)
+        return [_transposed(dy, w, [next(rest) if n is None else n for n in fixed], window, group)]
+
+    given = [scalar(n) for n in sizes if not isinstance(n, int)]
+    attrs = {"window": window, "group": group, "sizes": fixed}
+    return composite("ConvInputGradient", definition, dy, w, *given, **attrs)[0]
+
+
+def weight_gradient(x: Tensor, dy: Tensor, window: Window, group: int) -> Tensor:
+    def definition(x: Tensor, dy: Tensor) -> list[Tensor]:
+        return [_correlated(x, dy, window, group)]
+
+    if not window.is_fixed:
+        return definition(x, dy)[0]
+    return composite("ConvWeightGradient", definition, x, dy, window=window, group=group)[0]
+
+
+def _transposed(dy: Tensor, w: Tensor, sizes: Sequence[Size], window: Window, group: int) -> Tensor:
     window = window.fitted(sizes, dy.sizes[2:])
     if dims.static(window.pads) is not None:
         # CUDA takes only symmetric pads, and every provider only output_padding below the stride.
@@ -29,7 +56,7 @@ def input_gradient(
     return pad(whole, [-n for n in window.before], [-n for n in window.after])
 
 
-def weight_gradient(x: Tensor, dy: Tensor, window: Window, group: int = 1) -> Tensor:
+def _correlated(x: Tensor, dy: Tensor, window: Window, group: int) -> Tensor:
     """Slides `dy` over `x`, with the batch in the place of the channels."""
     if group == 1:
         by_channel = x.swapaxes(0, 1)

@@ -5,6 +5,7 @@ import math
 import numpy as np
 import onnx_ir as ir
 
+from gradient_builders import traits
 from gradient_builders.core import DataType, Node, Tensor, dims, emitting, op, weight
 from gradient_builders.core.node import producer, site, source
 
@@ -26,7 +27,7 @@ def tuned(node: Node, _original: Node) -> list[Tensor] | None:
 
 def before_reshaping(y: Tensor) -> Tensor:
     """The same numbers in the shape in which they are made. To reshape an output is to copy it."""
-    node = producer(source(y), "Reshape", "Squeeze", "Unsqueeze")
+    node = producer(source(y), *traits.RESHAPE)
     return node.input() if node and dims.static(node.input().spec.shape) else y
 
 

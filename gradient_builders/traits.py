@@ -1,0 +1,49 @@
+"""What kind of operator each one is. Passes ask this table, and keep no lists of their own.
+
+The sets hold values of `Node.operator`. An operator that is in none is treated as opaque.
+"""
+
+
+def _named(names: str) -> frozenset[str]:
+    return frozenset(names.split())
+
+
+# Each element of the only output depends on the same element of each input, after broadcasting.
+COPY = _named("Identity Cast")
+ARITHMETIC = _named("Add Sub Mul Div")
+COMPARISON = _named("Equal Less LessOrEqual Greater GreaterOrEqual")
+ELEMENTWISE = (COPY | ARITHMETIC | COMPARISON) | _named(
+    "Neg Abs Sign Floor Ceil Round Mod Pow Sqrt Reciprocal Exp Log Erf Sum Mean Min Max Clip "
+    "Sin Cos Tan Asin Acos Atan Sinh Cosh Tanh Asinh Acosh Atanh "
+    "Relu LeakyRelu PRelu ThresholdedRelu Elu Selu Celu Gelu Mish Shrink "
+    "Sigmoid HardSigmoid HardSwish Softplus Softsign "
+    "Where Not And Or Xor IsNaN IsInf BitShift BitwiseNot BitwiseAnd BitwiseOr BitwiseXor"
+)
+
+# Each element of an output is one of the first input. The other inputs say which.
+RESHAPE = _named("Reshape Flatten Squeeze Unsqueeze")
+VIEW = RESHAPE | {"Identity"}  # the elements keep their order
+GATHER = _named("Gather GatherElements GatherND")
+MOVEMENT = VIEW | GATHER | _named("Transpose Expand Tile Slice Split")
+
+# These read the shape of their input, and none of its elements.
+SHAPE_ONLY = _named("Shape Size SequenceLength")
+
+# The axes are their second input, and `keepdims` an attribute.
+REDUCTION = frozenset(
+    f"Reduce{kind}" for kind in "Sum Mean Max Min Prod L1 L2 SumSquare LogSum LogSumExp".split()
+)
+POOL = _named("MaxPool AveragePool LpPool")
+SOFTMAX = _named("Softmax LogSoftmax")
+
+# Sums of products of their first two inputs.
+CONVOLUTION = _named("Conv ConvTranspose ortgrad::ConvInputGradient ortgrad::ConvWeightGradient")
+MATMUL = CONVOLUTION | _named("MatMul Gemm")
+
+# Two runs may differ, so these are never merged, folded or computed again.
+RANDOM = _named(
+    "Bernoulli Dropout Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike"
+)
+
+# The shape of the output depends on the elements of an input.
+SIZED_BY_DATA = _named("NonZero Compress Unique NonMaxSuppression")

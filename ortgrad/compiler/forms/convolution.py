@@ -1,0 +1,61 @@
+"""Choosing the form of a convolution and of its gradients. All give the same numbers."""
+
+from contextlib import suppress
+
+from gradient_builders.core import DataType, Node, Tensor
+from gradient_builders.core.sizes import fixed, product
+from gradient_builders.errors import OrtgradError
+from gradient_builders.windows.window import Window
+from ortgrad.compiler.forms import im2col, nchwc
+from ortgrad.compiler.options import CompileOptions
+
+# In windows per image. Copies of all the windows of a larger image would take too much memory.
+MOST_FOR_IM2COL = 64 * 64
+# With fewer, summing a weight gradient for each image costs more than the NCHWc kernel saves.
+FEWEST_FOR_NCHWC = 20 * 20
+
+
+def forward(node: Node, options: CompileOptions) -> list[Tensor] | None:
+    """A constant filter is left to the runtime, which then chooses these kernels itself."""
+    x, w, bias = node.input(0), node.input(1), (*node.inputs, None)[2]
+    block, group = _block(x, options), node.attr("group")
+    if block and w.data is None and not node.internal and x.has_rank and w.has_rank:
+        with suppress(OrtgradError):  # the runtime alone knows where the windows lie
+            window = Window.over(x, node, w.sizes[2:])
+            if not window.is_pointwise and nchwc.fits(x.shape, w.shape, window, group, block):
+                return [nchwc.convolve(x, w, bias, window, group, block)]
+    return None
+
+
+def input_gradient(node: Node, options: CompileOptions) -> list[Tensor] | None:
+    dy, w = node.input(0), node.input(1)
+    window, group, sizes = (node.attrs[name] for name in ("window", "group", "sizes"))
+    if window.is_pointwise:
+        return [im2col.pointwise_input_gradient(dy, w)] if group == 1 else None
+    block, depth = _block(dy, options), w.shape[1]
+    if not block or None in sizes or not isinstance(depth, int):
+        return None
+    if nchwc.fits((1, depth * group, *sizes), w.shape, window, group, block) and (
+        nchwc.fits_input_gradient(depth * group, sizes, window, group, block)
+    ):
+        return [nchwc.input_gradient(dy, w, sizes, window, group, block)]
+    return None
+
+
+def weight_gradient(node: Node, options: CompileOptions) -> list[Tensor] | None:
+    x, dy, window, group = node.input(0), node.input(1), node.attrs["window"], node.attrs["group"]
+    if window.is_pointwise and group == 1:
+        return [im2col.pointwise_weight_gradient(x, dy)]
+    windows = fixed(product(dy.sizes[2:]), otherwise=MOST_FOR_IM2COL + 1)
+    is_worth_it = not window.is_pointwise and (group > 1 or windows >= FEWEST_FOR_NCHWC)
+    if is_worth_it and nchwc.fits(
+        x.shape, node.outputs[0].shape, window, group, _block(x, options)
+    ):
+        return [nchwc.weight_gradient(x, dy, window, group)]
+    if group == 1 and windows <= MOST_FOR_IM2COL:
+        return [im2col.weight_gradient(x, dy, window)]
+    return None
+
+
+def _block(x: Tensor, options: CompileOptions) -> int:
+    return options.channel_block if x.dtype == DataType.FLOAT and not options.half else 0

@@ -1,0 +1,36 @@
+"""What the compiler is told."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from gradient_builders.core import DataType, Target
+
+
+@dataclass(frozen=True)
+class Checkpointing:
+    """Activation checkpointing: the backward pass computes activations again."""
+
+    forward: Collection[str]  # the outputs that the forward pass makes
+    nodes: Collection[str] | None  # names in the model; None leaves the choice to ortgrad
+
+
+@dataclass(frozen=True)
+class CompileOptions:
+    """By default the result can be written to a file: it is right in any session, anywhere.
+
+    Attributes:
+        target: Where the graph will run.
+        own_session: Whether ortgrad runs it, with the session options that `Compiled` asks for.
+        channel_block: The width of the runtime's NCHWc kernels. 0 forbids them.
+        half: The type that matmuls run in, for mixed precision.
+        keep_named: Whether the model's own tensors stay, to be differentiated by name later.
+        keep_inputs: The inputs that stay even if nothing reads them. None keeps all.
+    """
+
+    target: Target = "cpu"
+    own_session: bool = False
+    channel_block: int = 0
+    half: DataType | None = None
+    checkpointing: Checkpointing | None = None
+    keep_named: bool = False
+    keep_inputs: Collection[str] | None = None
