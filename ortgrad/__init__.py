@@ -6,7 +6,7 @@ docs/api.md lists the public names. Everything else is private, and may change i
 import importlib
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+from ortgrad.version import __version__ as __version__
 
 # Names load on first use, so that `ortgrad --help` does not wait for onnx and its runtime.
 _HOMES = {

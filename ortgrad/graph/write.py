@@ -6,40 +6,51 @@ from typing import Any
 
 import onnx_ir as ir
 
-from gradient_builders.core import Body, Node, Spec, Tensor, dims, nested, schemas
+from gradient_builders.core import Body, DataType, Node, Spec, Tensor, dims, nested, schemas
+from gradient_builders.core.spec import type_name
 from gradient_builders.errors import OrtgradError
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import Namer
+from ortgrad.version import __version__
 
 LITERAL_PREFIX = "ortgrad_literal"
+_MOST_SPELLED = 8  # elements of a literal that its name lists
 
 # Their later outputs cost time, and leaving them out does not change the first.
 _OPTIONAL_EXTRAS = frozenset({"MaxPool", "LayerNormalization"})
 
 
-def to_ir(graph: Graph, order: Sequence[Node] | None = None) -> ir.Model:
-    """The model, with its nodes in `order` if that is given. Weights are shared, not copied."""
+def to_ir(graph: Graph, order: Sequence[Node] | None = None, *, shapes: bool = False) -> ir.Model:
+    """The model, with its nodes in `order` if that is given. Weights are shared, not copied.
+
+    With `shapes`, every inner tensor carries its inferred type and shape, for people to read.
+    """
     nodes = graph.nodes if order is None else order
     everything = list(nested(nodes))
     opsets = {"": schemas.OPSET}
     for node in everything:
         version = node.schema.since_version if node.schema and not node.domain else node.version
         opsets[node.domain] = max(opsets.get(node.domain, 1), version)
-    writer = _Writer(graph, everything, opsets)
+    writer = _Writer(graph, everything, opsets, shapes)
     main = writer.main(nodes)
     keeps_newer = opsets[""] > schemas.OPSET
     return ir.Model(
         main,
         ir_version=graph.source.ir_version if keeps_newer and graph.source else schemas.IR_VERSION,
         producer_name="ortgrad",
+        producer_version=__version__,
         functions=writer.functions,
         metadata_props=dict(graph.metadata),
     )
 
 
 class _Writer:
-    def __init__(self, graph: Graph, nodes: list[Node], opsets: dict[str, int]) -> None:
-        self._graph, self._opsets = graph, opsets
+    def __init__(
+        self, graph: Graph, nodes: list[Node], opsets: dict[str, int], shapes: bool
+    ) -> None:
+        self._graph, self._opsets, self._shapes = graph, opsets, shapes
+        self._outputs = set(graph.outputs.values())
+        self._size_name = _size_namer(x.spec for x in graph.inputs.values())
         self.functions: list[ir.Function] = []
         self._values: dict[Tensor, ir.Value] = {}
         self._literals: dict[object, ir.Value] = {}
@@ -74,10 +85,9 @@ class _Writer:
             if graph.source
             else {}
         )
-        size_name = _size_namer(x.spec for x in graph.inputs.values())
         for name, x in graph.inputs.items():
             self._values[x] = ir.Value(name=name)
-            _describe(self._values[x], x.spec, size_name, declared.get(name))
+            _describe(self._values[x], x.spec, self._size_name, declared.get(name))
         written = [self._node(node) for node in nodes]
         outputs = []
         for name, y in graph.outputs.items():
@@ -101,7 +111,7 @@ class _Writer:
         if tensor.is_literal:
             key = literal_key(tensor)
             if key not in self._literals:
-                self._literals[key] = self._store(tensor, self._value_name(LITERAL_PREFIX))
+                self._literals[key] = self._store(tensor, self._value_name(_literal_name(tensor)))
             return self._literals[key]
         if tensor not in self._values:
             if tensor.data is None:
@@ -128,8 +138,10 @@ class _Writer:
             value = ir.Value(
                 name="" if left_out else self._names.get(y) or self._value_name(f"{name}_out")
             )
-            if node.schema is None and y.has_rank and y not in self._graph.outputs.values():
-                _describe(value, y.spec, _declared_size)  # for whoever reads this file next
+            is_opaque = node.schema is None and y.has_rank  # the next reader could not infer it
+            is_shown = self._shapes and y.dtype != DataType.UNDEFINED and not y.spec.empty
+            if (is_opaque or is_shown) and y not in self._outputs:
+                _describe(value, y.spec, self._size_name)
             self._values[y] = value
         attributes = [
             ir.AttrGraph(key, self._subgraph(value, f"{name}/{key}"))
@@ -191,6 +203,18 @@ class _Writer:
             ir.Function(node.domain, node.op_type, overload, graph=graph, attributes=formals)
         )
         return overload
+
+
+def _literal_name(literal: Tensor) -> str:
+    """Its type and contents, as in `ortgrad_literal_int64[0,-1]`, or else its shape."""
+    assert literal.data is not None
+    array = literal.data.numpy()
+    if array.size > _MOST_SPELLED or literal.dtype == DataType.STRING:
+        contents = "_" + "x".join(map(str, array.shape))
+    else:
+        numbers = ",".join(map(str, array.flat))
+        contents = f"[{numbers}]" if array.ndim else f"_{numbers}"
+    return f"{LITERAL_PREFIX}_{type_name(literal.dtype)}{contents}"
 
 
 def literal_key(literal: Tensor) -> object:
