@@ -14,7 +14,7 @@ _HOMES = {
     "Backward": "ortgrad.function.function",
     "Context": "gradient_builders.core",
     "Converted": "ortgrad.artifacts.convert",
-    "DivergedError": "ortgrad.trainer.fit",
+    "DivergedError": "ortgrad.trainer.stepper",
     "Finding": "ortgrad.check.report",
     "Function": "ortgrad.function.function",
     "GradientCheck": "ortgrad.check.report",
@@ -73,7 +73,7 @@ if TYPE_CHECKING:
     from ortgrad.rule_files import load_rules as load_rules
     from ortgrad.runtime import Profile as Profile
     from ortgrad.trainer.arrays import Arrays as Arrays
-    from ortgrad.trainer.fit import DivergedError as DivergedError
+    from ortgrad.trainer.stepper import DivergedError as DivergedError
     from ortgrad.trainer.trainer import Trainer as Trainer
 else:
     __all__ = sorted(_HOMES)

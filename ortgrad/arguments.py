@@ -1,12 +1,15 @@
-"""Refusing an unknown option, or a bad value of one, by the option's name."""
+"""Gathering options into records, and refusing an unknown or a bad one by its name."""
 
 import inspect
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from numbers import Integral, Real
+from typing import Any, TypeVar
 
 from gradient_builders.errors import OrtgradError
 from ortgrad.graph.names import select
+
+_Record = TypeVar("_Record")
 
 
 def check_keywords(
@@ -18,10 +21,10 @@ def check_keywords(
     select(given, names, f"option of {function.__name__}()", globs_over=())
 
 
-def keywords_of(function: Callable[..., object]) -> list[str]:
-    """Its keyword-only parameters."""
-    parameters = inspect.signature(function).parameters.values()
-    return [p.name for p in parameters if p.kind == p.KEYWORD_ONLY]
+def pick(record: Callable[..., _Record], arguments: Mapping[str, Any], **more: Any) -> _Record:
+    """A record of options, made of those among a public function's arguments that it declares."""
+    given, names = {**arguments, **more}, inspect.signature(record).parameters
+    return record(**{name: given[name] for name in names if name in given})
 
 
 def check_number(name: str, value: object, least: float = 0, below: float = math.inf) -> None:

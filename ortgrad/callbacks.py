@@ -11,7 +11,8 @@ from pathlib import Path
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.data.reading import require
 from ortgrad.files import StrPath, check_writable, replacing, writing
-from ortgrad.trainer.progress import Callback, Report
+from ortgrad.trainer.callback import Callback
+from ortgrad.trainer.progress import Report
 from ortgrad.trainer.trainer import Trainer
 
 __all__ = ["Callback", "JsonLog", "LossCurve", "Profiler", "ProgressBar", "Report", "TensorBoard"]

@@ -7,10 +7,12 @@ from typing import Any, NoReturn
 
 from gradient_builders.catalogue import Rules
 from gradient_builders.errors import OrtgradError
+from ortgrad.arguments import pick
+from ortgrad.autodiff.options import GradientOptions
 from ortgrad.autodiff.request import Request
 from ortgrad.files import StrPath
 from ortgrad.function.feeds import conformed, converted, is_numeric
-from ortgrad.function.passes import MAX_PATTERNS, Jvp, Passes, Program, session_options
+from ortgrad.function.passes import MAX_PATTERNS, Jvp, Passes, Program
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import Patterns, listing
 from ortgrad.graph.normalize import InputShapes
@@ -19,7 +21,12 @@ from ortgrad.graph.save import save_in_place
 from ortgrad.guard import guarding, innermost, protect
 from ortgrad.model.export import with_weights
 from ortgrad.model.padding import PaddingIdx
-from ortgrad.runtime import Buffer, Device, Providers, choose_device
+from ortgrad.runtime import (
+    Buffer,
+    Providers,
+    SessionOptions,
+    session_options,
+)
 
 try:
     import torch
@@ -62,32 +69,22 @@ class OnnxModule(torch.nn.Module):
         custom_ops: Iterable[StrPath] = (),
     ) -> None:
         super().__init__()
-        chosen = choose_device(str(device), providers=providers, tf32=tf32)
-        request = Request.resolve(
-            model,
-            None,
-            train,
-            stop,
-            rules,
-            node_rules,
-            input_shapes,
-            with_inputs=True,
-            padding_idx=padding_idx,
-            target=chosen.kind,
-        )
+        options = pick(session_options, locals(), device=str(device))
+        how = pick(GradientOptions, locals(), target=options.device.kind)
+        request = Request.resolve(model, None, train, how, with_inputs=True)
         graph = request.graph
         ends = {**graph.inputs, **graph.outputs}
         if others := [name for name, x in ends.items() if not is_numeric(x)]:
             raise OrtgradError(f"PyTorch has no tensor for {listing(others)}. Use a Function.")
         weights = graph.weights
         stored = {name: weights[name].data for name in request.wrt if name in weights}
-        self._guard, options = innermost(), session_options(threads, custom_ops)
-        protect(*options["custom_ops"])
-        self._engine = _Engine(graph, request.lifted(stored), chosen, options)
+        self._guard = innermost()
+        protect(*options.custom_ops)
+        self._engine = _Engine(graph, request.lifted(stored), options)
         self._paths: dict[str, str] = {}
         for name, data in stored.items():
             assert data is not None
-            values = _tensor(Buffer.from_numpy(data.numpy())).to(str(chosen))
+            values = _tensor(Buffer.from_numpy(data.numpy())).to(str(options.device))
             self._paths[name] = _register(self, name, torch.nn.Parameter(values))
 
     def forward(self, *args: torch.Tensor, **kwargs: torch.Tensor) -> Any:
@@ -139,19 +136,17 @@ class OnnxModule(torch.nn.Module):
 class _Engine:
     """The graphs and sessions. They hold no parameter, so copies of a module share them."""
 
-    def __init__(
-        self, source: Graph, request: Request, device: Device, options: dict[str, Any]
-    ) -> None:
+    def __init__(self, source: Graph, request: Request, options: SessionOptions) -> None:
         @lru_cache(MAX_PATTERNS)
         def passes(wrt: tuple[str, ...]) -> Passes:
-            return Passes(replace(request, wrt=list(wrt)), device, False, options)
+            return Passes(replace(request, wrt=list(wrt)), False, options)
 
         @lru_cache(MAX_PATTERNS)
         def jvp(wrt: tuple[str, ...]) -> Jvp:
-            return Jvp(replace(request, wrt=list(wrt)), device, options)
+            return Jvp(replace(request, wrt=list(wrt)), options)
 
         self.source, self.passes, self.jvp = source, passes, jvp
-        self.plain = Program.plain(request, device, options)
+        self.plain = Program.plain(request, options)
 
     def __deepcopy__(self, _memo: object) -> "_Engine":
         return self

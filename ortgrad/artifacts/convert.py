@@ -10,7 +10,8 @@ import numpy as np
 
 from gradient_builders.core import Array, Target
 from gradient_builders.errors import OrtgradError, quoted
-from ortgrad.arguments import check_count, check_keywords, keywords_of
+from ortgrad.arguments import check_keywords
+from ortgrad.artifacts import checkpoint_file
 from ortgrad.artifacts.ort_training import checkpoint as on_device
 from ortgrad.artifacts.ort_training.artifacts import FILES, write_artifacts
 from ortgrad.artifacts.standalone import Standalone
@@ -24,13 +25,13 @@ from ortgrad.graph.save import save
 from ortgrad.guard import guarding, protect
 from ortgrad.losses.attach import LossLike
 from ortgrad.model.classes import set_classes, set_columns
-from ortgrad.model.edits import exported, load_edited
+from ortgrad.model.edits import exported
 from ortgrad.model.fingerprint import Fingerprint, fingerprint
 from ortgrad.optim import Optimizer, as_optimizer
+from ortgrad.step.options import EDIT_KEYWORDS, KEYWORDS, TaskOptions
 from ortgrad.step.step import Step
 from ortgrad.step.task import Task
 from ortgrad.tensor_files import open_tensors, write_tensors
-from ortgrad.trainer import checkpoint
 
 VERSION = 1
 STEP_KEY = "ortgrad.step"
@@ -69,7 +70,7 @@ def convert(
     `device` only chooses between equivalent forms. `options` are those of `Trainer` that say what
     to train: from `output` to `precision`, and `random_seed`.
     """
-    check_keywords(convert, options, [*keywords_of(Task), *keywords_of(load_edited)])
+    check_keywords(convert, options, KEYWORDS)
     if device not in ("cpu", "cuda"):
         raise OrtgradError(f'Unknown device {quoted(device)}. Use "cpu" or "cuda".')
     if format not in _FILES:
@@ -77,7 +78,8 @@ def convert(
     paths = [as_path(folder) / name for name in _FILES[format]]
     for path in paths:
         check_destination(path)
-    task = Task(model, loss, device, **options)
+    wanted = TaskOptions.among(options, device)
+    task = Task(wanted.load(model), loss, wanted)
     step = Step(task, as_optimizer(optimizer), materialize_grads)
     if format == "ort-training":
         return Converted(paths[0], paths[1], paths[2], write_artifacts(step, *paths), paths[3])
@@ -110,7 +112,7 @@ def convert(
         save(written, path)
     own = fingerprint(task.model, task.state)
     metadata |= {_MODEL_KEY: own.model, _ATTRIBUTES_KEY: json.dumps(own.attributes)}
-    write_tensors(paths[2], {name: x.initial for name, x in built.state.items()}, metadata)
+    write_tensors(paths[2], built.initial, metadata)
     return Converted(paths[0], paths[1], paths[2], names)
 
 
@@ -122,11 +124,10 @@ def export_state(model: ModelLike, state: StrPath, path: StrPath, **edits: Any) 
     and its `random_seed` if new weights were frozen as they were drawn.
     Returns the names of the weights.
     """
-    check_keywords(export_state, edits, keywords_of(load_edited))
+    check_keywords(export_state, edits, EDIT_KEYWORDS)
     check_destination(path)
     protect(as_path(state))
-    check_count("random_seed", edits.get("random_seed", 0), least=0)
-    graph, data = load_edited(model, **edits), {}
+    graph, data = TaskOptions.among(edits).load(model), {}
     if on_device.is_checkpoint(state):
         trained_on, arrays = None, on_device.Checkpoint.load(state).weights
         shapes = {name: array.shape for name, array in arrays.items()}
@@ -134,9 +135,9 @@ def export_state(model: ModelLike, state: StrPath, path: StrPath, **edits: Any) 
     else:
         with open_tensors(state) as file:
             trained_on = _trained_on(file.metadata() or {})
-            if checkpoint.is_checkpoint(file):
-                record = checkpoint.verified_record(file, state)
-                trained_on, data = checkpoint.stored_fingerprint(record), record["data"]
+            if checkpoint_file.is_checkpoint(file):
+                record = checkpoint_file.verified_record(file, state)
+                trained_on, data = checkpoint_file.stored_fingerprint(record), record["data"]
             shapes = {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
             weights = _weights_in(shapes, file.get_tensor, graph, quoted(state))
     if trained_on and (difference := fingerprint(graph, weights).difference(trained_on)):

@@ -11,7 +11,9 @@ import onnx_ir as ir
 from gradient_builders.catalogue import Rules
 from gradient_builders.core import Target, Tensor, ones_like, placeholder, zeros_like
 from gradient_builders.errors import OrtgradError
+from ortgrad.arguments import pick
 from ortgrad.autodiff.activity import Activity
+from ortgrad.autodiff.options import GradientOptions
 from ortgrad.autodiff.request import Request, lifted
 from ortgrad.autodiff.reverse import differentiate
 from ortgrad.compiler.schedule import schedule
@@ -97,17 +99,7 @@ def gradient_graph(
         target: Where the graph will run. This only chooses between equivalent forms.
     """
     check_order(order)
-    request = Request.resolve(
-        model,
-        of,
-        wrt,
-        stop,
-        rules,
-        node_rules,
-        input_shapes,
-        padding_idx=padding_idx,
-        target=target,
-    )
+    request = Request.resolve(model, of, wrt, pick(GradientOptions, locals()))
     return build(request, order, materialize_grads, seed_with_ones, weights_as_inputs)
 
 

@@ -4,20 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
-from typing import Literal
 
-from gradient_builders.catalogue import RuleBook, Rules
-from gradient_builders.core import Rewriter, Target, Tensor, placeholder
+from gradient_builders.catalogue import RuleBook
+from gradient_builders.core import Rewriter, Tensor, placeholder
 from gradient_builders.errors import OrtgradError
-from ortgrad.autodiff.grad import gradient_node
+from ortgrad.autodiff.options import GradientOptions
 from ortgrad.compiler.options import CompileOptions
 from ortgrad.compiler.pipeline import compile
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import Patterns, select
-from ortgrad.graph.normalize import InputShapes, load
 from ortgrad.graph.ranks import forget_doubtful_ranks
-from ortgrad.graph.read import ModelLike
-from ortgrad.model.padding import PaddingIdx, with_padding
+from ortgrad.graph.read import ModelLike, read
+from ortgrad.model.padding import with_padding
 from ortgrad.model.parameters import find_parameters
 
 
@@ -37,24 +35,15 @@ class Request:
         model: ModelLike,
         of: Patterns | None = None,
         wrt: Patterns | None = None,
-        stop: Patterns = (),
-        rules: Rules | None = None,
-        node_rules: Rules | None = None,
-        input_shapes: InputShapes | None = None,
+        options: GradientOptions | None = None,
         *,
         with_inputs: bool = False,
-        padding_idx: PaddingIdx | Literal[False] | None = None,
-        target: Target = "cpu",
     ) -> Request:
-        """`wrt` is by default the parameters, and `with_inputs` the float inputs too.
-
-        With `padding_idx=False` no row is left out, so the gradient is the true derivative.
-        """
-        book = RuleBook(rules, node_rules, target)
-        graph = load(model, book, input_shapes, gradient_node)
+        """`wrt` is by default the parameters, and `with_inputs` the float inputs too."""
+        options = options or GradientOptions()
+        graph = options.normalize(read(model))
         forget_doubtful_ranks(graph)
-        if padding_idx is not False:
-            graph = with_padding(graph, padding_idx)
+        graph = with_padding(graph, options.padding_idx)
         parameters = find_parameters(graph)
         if wrt is None:
             wrt = [*floats_among(graph.inputs if with_inputs else {}), *parameters]
@@ -65,7 +54,8 @@ class Request:
             raise OrtgradError(
                 "There is no parameter to differentiate by. Name an input or a weight with wrt."
             )
-        return Request(graph, book, parameters, ys, xs, list(float_tensors(graph, stop)))
+        stop = list(float_tensors(graph, options.stop))
+        return Request(graph, options.book, parameters, ys, xs, stop)
 
     def tensors(self, names: Collection[str]) -> list[Tensor]:
         return [self.graph.tensors[name] for name in names]

@@ -5,12 +5,10 @@ The arguments are those of `gradient_graph`.
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TypedDict, Unpack
+from typing import Any
 
-from gradient_builders.catalogue import Rules
 from gradient_builders.core import (
     Rewriter,
-    Target,
     Tensor,
     constant,
     loop,
@@ -23,37 +21,23 @@ from gradient_builders.errors import OrtgradError
 from ortgrad.arguments import check_keywords
 from ortgrad.autodiff.grad import enclosing, pull_back
 from ortgrad.autodiff.gradient_graph import GradientGraph, labelled
+from ortgrad.autodiff.options import GradientOptions
 from ortgrad.autodiff.prepare import runnable
 from ortgrad.autodiff.request import Request
 from ortgrad.graph.names import Namer, Patterns, listing
-from ortgrad.graph.normalize import InputShapes
 from ortgrad.graph.read import ModelLike
 from ortgrad.guard import guarding
-from ortgrad.model.padding import PaddingIdx
-
-
-class Options(TypedDict, total=False):
-    stop: Patterns
-    rules: Rules | None
-    node_rules: Rules | None
-    input_shapes: InputShapes | None
-    padding_idx: PaddingIdx | None
-    target: Target
 
 
 @guarding()
 def jvp(
-    model: ModelLike,
-    of: Patterns | None = None,
-    wrt: Patterns | None = None,
-    **options: Unpack[Options],
+    model: ModelLike, of: Patterns | None = None, wrt: Patterns | None = None, **options: Any
 ) -> GradientGraph:
     """How `of` changes as `wrt` moves along tangents: the Jacobian times a vector.
 
     `seeds` names the tangent input of each of `wrt`, and `grads` that output of each of `of`.
     """
-    check_keywords(jvp, options, Options.__annotations__)
-    request = Request.resolve(model, of, wrt, **options)
+    request = _request(jvp, model, of, wrt, options)
     return _transformed(request, push_forward, request.wrt, request.of, "tangent")
 
 
@@ -67,10 +51,7 @@ def push_forward(ys: list[Tensor], xs: list[Tensor], tangents: list[Tensor]) -> 
 
 @guarding()
 def hvp(
-    model: ModelLike,
-    of: Patterns | None = None,
-    wrt: Patterns | None = None,
-    **options: Unpack[Options],
+    model: ModelLike, of: Patterns | None = None, wrt: Patterns | None = None, **options: Any
 ) -> GradientGraph:
     """The Hessian of the sum of `of`, times a vector.
 
@@ -80,17 +61,13 @@ def hvp(
     def product(ys: list[Tensor], xs: list[Tensor], vector: list[Tensor]) -> list[Tensor]:
         return pull_back(pull_back(ys, [ones_like(y) for y in ys], xs), vector, xs)
 
-    check_keywords(hvp, options, Options.__annotations__)
-    request = Request.resolve(model, of, wrt, **options)
+    request = _request(hvp, model, of, wrt, options)
     return _transformed(request, product, request.wrt, request.wrt, "hvp")
 
 
 @guarding()
 def jacobian(
-    model: ModelLike,
-    of: Patterns | None = None,
-    wrt: Patterns | None = None,
-    **options: Unpack[Options],
+    model: ModelLike, of: Patterns | None = None, wrt: Patterns | None = None, **options: Any
 ) -> GradientGraph:
     """The derivative of each element of one tensor `of` by each element of `wrt`.
 
@@ -109,11 +86,21 @@ def jacobian(
         stacks = zip(loop(row, count, constant(True), []), xs, strict=True)
         return [s.reshape(op.Concat(op.Shape(y), op.Shape(x), axis=0)) for s, x in stacks]
 
-    check_keywords(jacobian, options, Options.__annotations__)
-    request = Request.resolve(model, of, wrt, **options)
+    request = _request(jacobian, model, of, wrt, options)
     if len(request.of) > 1:
         raise OrtgradError(f"A Jacobian is of one tensor. Choose among {listing(request.of)}.")
     return _transformed(request, rows, [], request.wrt, "jacobian")
+
+
+def _request(
+    caller: Callable[..., object],
+    model: ModelLike,
+    of: Patterns | None,
+    wrt: Patterns | None,
+    options: dict[str, Any],
+) -> Request:
+    check_keywords(caller, options, GradientOptions.__annotations__)
+    return Request.resolve(model, of, wrt, GradientOptions(**options))
 
 
 def _transformed(

@@ -13,21 +13,22 @@ from gradient_builders.catalogue import Rules
 from gradient_builders.core import Array, DataType, Node, Rewriter, Tensor, emitting, placeholder
 from gradient_builders.core.spec import type_name
 from gradient_builders.errors import OrtgradError, quoted
-from ortgrad.arguments import check_count
+from ortgrad.arguments import check_count, pick
 from ortgrad.autodiff.gradient_graph import check_order, extend
+from ortgrad.autodiff.options import GradientOptions
 from ortgrad.autodiff.request import Request
 from ortgrad.check.differences import Projection
 from ortgrad.check.inputs import completed
 from ortgrad.check.judge import Judge, Status
 from ortgrad.check.report import Finding, GradientCheck, GradientCheckError
 from ortgrad.check.subject import Subject, computing
-from ortgrad.files import StrPath, as_paths
+from ortgrad.files import StrPath
 from ortgrad.function.feeds import conformed
 from ortgrad.graph.names import Namer, Patterns
 from ortgrad.graph.normalize import InputShapes
 from ortgrad.graph.read import ModelLike
 from ortgrad.graph.write import to_ir
-from ortgrad.runtime import Buffer, Session, choose_device
+from ortgrad.runtime import Buffer, Session, session_options
 
 logger = logging.getLogger("ortgrad")
 
@@ -76,21 +77,11 @@ def check_gradients(
     if not isinstance(inputs, Mapping | None):
         raise OrtgradError("Give the inputs as a dict by name, or none to have them made up.")
     check_count("random_seed", random_seed, least=0)
-    chosen = choose_device(device, tf32=False)
-    session = partial(Session, device=chosen, threads=threads, custom_ops=as_paths(custom_ops))
+    options = replace(pick(session_options, locals(), tf32=False), frozen_weights=None)
+    how = pick(GradientOptions, locals(), padding_idx=False, target=options.device.kind)
+    request = Request.resolve(model, of, wrt, how, with_inputs=True)
+    session = partial(Session, **vars(options))
     checker = _Checker(session, tolerance, np.random.default_rng(random_seed))
-    request = Request.resolve(
-        model,
-        of,
-        wrt,
-        (),
-        rules,
-        node_rules,
-        input_shapes,
-        with_inputs=True,
-        padding_idx=False,
-        target=chosen.kind,
-    )
     report = GradientCheck(checker.run(request, inputs or {}, order))
     if raise_on_failure and not report:
         raise GradientCheckError(report)

@@ -45,6 +45,7 @@ def grad(
     """
     from gradient_builders.core import dims
     from ortgrad.autodiff.gradient_graph import build, check_order, skipped_nodes
+    from ortgrad.autodiff.options import GradientOptions
     from ortgrad.autodiff.request import Request
     from ortgrad.files import check_destination
 
@@ -52,15 +53,8 @@ def grad(
     check_destination(output)
     protect(*custom_ops or ())
     shapes, rows = options.input_shapes(input_shape), options.padding_idx(padding_idx)
-    request = Request.resolve(
-        model,
-        of,
-        wrt,
-        stop or (),
-        input_shapes=shapes,
-        padding_idx=rows,
-        target=options.target(device),
-    )
+    how = GradientOptions(stop or (), None, None, shapes, rows, options.target(device))
+    request = Request.resolve(model, of, wrt, how)
     built = build(request, order, materialize_grads, ones, weights_as_inputs)
     written = built.to_ir()
     if custom_ops:

@@ -9,15 +9,17 @@ import numpy as np
 
 from gradient_builders.catalogue import Rules
 from gradient_builders.errors import OrtgradError, quoted
+from ortgrad.arguments import pick
+from ortgrad.autodiff.options import GradientOptions
 from ortgrad.autodiff.request import Request
 from ortgrad.files import StrPath
 from ortgrad.function.feeds import conformed, converted
-from ortgrad.function.passes import Passes, Program, Values, session_options
+from ortgrad.function.passes import Passes, Program, Values
 from ortgrad.graph.names import Patterns, select
 from ortgrad.graph.normalize import InputShapes
 from ortgrad.graph.read import ModelLike
 from ortgrad.model.padding import PaddingIdx
-from ortgrad.runtime import Buffer, Providers, choose_device
+from ortgrad.runtime import Buffer, Providers, session_options
 
 
 class Function:
@@ -52,21 +54,11 @@ class Function:
         threads: int | None = None,
         custom_ops: Iterable[StrPath] = (),
     ) -> None:
-        self.device = choose_device(device, providers=providers, tf32=tf32)
-        self.materialize_grads = materialize_grads
-        self._request = Request.resolve(
-            model,
-            None,
-            wrt,
-            stop,
-            rules,
-            node_rules,
-            input_shapes,
-            padding_idx=padding_idx,
-            target=self.device.kind,
-        )
-        self._options = session_options(threads, custom_ops)
-        self._passes = Passes(self._request, self.device, materialize_grads, self._options)
+        self._options = pick(session_options, locals())
+        self.device, self.materialize_grads = self._options.device, materialize_grads
+        how = pick(GradientOptions, locals(), target=self.device.kind)
+        self._request = Request.resolve(model, None, wrt, how)
+        self._passes = Passes(self._request, materialize_grads, self._options)
 
     @property
     def wrt(self) -> list[str]:
@@ -90,7 +82,7 @@ class Function:
 
     @cached_property
     def _plain(self) -> Program:
-        return Program.plain(self._request, self.device, self._options)
+        return Program.plain(self._request, self._options)
 
     def _private(self, value: Any) -> Any:
         if not isinstance(value, Buffer):

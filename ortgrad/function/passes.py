@@ -1,6 +1,6 @@
 """The sessions behind `Function` and `OnnxModule`. Tensors pass as buffers, and are not copied."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property, lru_cache, partial
 from typing import Any
@@ -13,11 +13,10 @@ from ortgrad.autodiff.split import Split
 from ortgrad.autodiff.transforms import push_forward
 from ortgrad.compiler.options import CompileOptions
 from ortgrad.compiler.pipeline import compile
-from ortgrad.files import StrPath, as_paths
 from ortgrad.function.feeds import converted, is_numeric
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import Namer
-from ortgrad.runtime import Buffer, Device, FrozenWeights, Session
+from ortgrad.runtime import Buffer, Session, SessionOptions
 
 MAX_PATTERNS = 8
 """How many backward passes are kept, each for one set of outputs with a gradient."""
@@ -25,28 +24,22 @@ MAX_PATTERNS = 8
 Values = dict[str, Any]
 
 
-def session_options(threads: int | None, custom_ops: Iterable[StrPath]) -> dict[str, Any]:
-    """For all programs of one model."""
-    libraries = as_paths(custom_ops)
-    return {"threads": threads, "custom_ops": libraries, "frozen_weights": FrozenWeights()}
-
-
 class Program:
     """A graph that is loaded when it is first run, and that picks its inputs from those given."""
 
-    def __init__(self, graph: Graph, device: Device, options: Mapping[str, Any]) -> None:
-        self._compiled = compile(graph, CompileOptions(device.kind, keep_inputs=()))
-        self.graph, self._device, self._options = self._compiled.graph, device, options
+    def __init__(self, graph: Graph, options: SessionOptions) -> None:
+        self._compiled = compile(graph, CompileOptions(options.device.kind, keep_inputs=()))
+        self.graph, self._options = self._compiled.graph, options
 
     @staticmethod
-    def plain(request: Request, device: Device, options: Mapping[str, Any]) -> "Program":
+    def plain(request: Request, options: SessionOptions) -> "Program":
         """The model alone."""
-        return Program(runnable(request.graph, request.rules), device, options)
+        return Program(runnable(request.graph, request.rules), options)
 
     @cached_property
     def _session(self) -> Session:
-        options = {**self._compiled.session_options, **self._options}
-        return Session(self._compiled.to_ir(), self._device, **options)
+        compiled = self._compiled
+        return Session(compiled.to_ir(), **compiled.session_options, **vars(self._options))
 
     def __call__(self, values: Mapping[str, Any]) -> Values:
         inputs, outputs = self.graph.inputs, self.graph.outputs
@@ -63,14 +56,12 @@ class Program:
 
 
 class Passes:
-    def __init__(
-        self, request: Request, device: Device, materialize_grads: bool, options: Mapping[str, Any]
-    ) -> None:
+    def __init__(self, request: Request, materialize_grads: bool, options: SessionOptions) -> None:
         self._split = Split(request, materialize_grads)
         self._outputs = list(request.graph.outputs)
-        self._forward = Program(self._split.forward, device, options)
+        self._forward = Program(self._split.forward, options)
         self.backward_for: Callable[[frozenset[str]], Program] = lru_cache(MAX_PATTERNS)(
-            partial(_backward, self._split, device, options)
+            partial(_backward, self._split, options)
         )
 
     def forward(self, feeds: Values) -> tuple[Values, Values]:
@@ -89,7 +80,7 @@ class Passes:
 class Jvp:
     """Forward mode: from the inputs and a tangent for each of `wrt`, that of each float output."""
 
-    def __init__(self, request: Request, device: Device, options: Mapping[str, Any]) -> None:
+    def __init__(self, request: Request, options: SessionOptions) -> None:
         graph, xs = request.graph, request.tensors(request.wrt)
         new_name = Namer(graph.tensors)
         self._inputs = {name: new_name(f"{name}_tangent") for name in request.wrt}
@@ -101,14 +92,12 @@ class Jvp:
             found = push_forward(request.tensors(request.of), xs, list(given.values()))
         outputs = dict(zip(self._outputs.values(), found, strict=True))
         graph = replace(graph, inputs={**graph.inputs, **given}, outputs=outputs, tensors={})
-        self._program = Program.plain(replace(request, graph=graph), device, options)
+        self._program = Program.plain(replace(request, graph=graph), options)
 
     def __call__(self, feeds: Values, tangents: Mapping[str, Buffer]) -> dict[str, Buffer]:
         results = self._program(feeds | {self._inputs[n]: t for n, t in tangents.items()})
         return {name: results[tangent] for name, tangent in self._outputs.items()}
 
 
-def _backward(
-    split: Split, device: Device, options: Mapping[str, Any], seeded: frozenset[str]
-) -> Program:
-    return Program(split.backward(seeded), device, options)
+def _backward(split: Split, options: SessionOptions, seeded: frozenset[str]) -> Program:
+    return Program(split.backward(seeded), options)

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 from numbers import Integral
+from typing import Literal
 
 from gradient_builders import traits
 from gradient_builders.core import Node, Rewriter, Tensor, nested
@@ -23,8 +24,10 @@ PADDING_KEY = "ortgrad.padding_idx"
 """Metadata of a graph that ortgrad wrote: a JSON object with the row for each Gather's name."""
 
 
-def with_padding(graph: Graph, given: PaddingIdx | None = None) -> Graph:
+def with_padding(graph: Graph, given: PaddingIdx | Literal[False] | None = None) -> Graph:
     """`graph`, with no gradient for the padding rows that the file records or that are `given`."""
+    if given is False:  # not even the rows that the file records
+        return graph
     rows = _rows(graph, given)
     metadata = {key: value for key, value in graph.metadata.items() if key != PADDING_KEY}
     if not rows:

@@ -36,6 +36,7 @@ from ortgrad.runtime.buffer import Buffer, as_buffer
 from ortgrad.runtime.device import CPU, Device, Providers, choose_device
 from ortgrad.runtime.diagnosis import Diagnosis, Problem, diagnose
 from ortgrad.runtime.frozen import FrozenWeights
+from ortgrad.runtime.options import SessionOptions, session_options
 from ortgrad.runtime.profile import Profile
 from ortgrad.runtime.session import Session
 
@@ -50,9 +51,11 @@ __all__ = [
     "Profile",
     "Providers",
     "Session",
+    "SessionOptions",
     "as_buffer",
     "channel_block",
     "choose_device",
     "diagnose",
     "release_memory",
+    "session_options",
 ]

@@ -1,22 +1,34 @@
 """Running a session again and again on the same buffers."""
 
-from __future__ import annotations
-
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Collection, Mapping
+from typing import Any, Protocol
 
 import onnxruntime as ort
 
 from gradient_builders.errors import quoted
 from ortgrad.runtime.buffer import Buffer, as_buffer
+from ortgrad.runtime.device import Device
 from ortgrad.runtime.failures import FAILURES, failure, reason
-
-if TYPE_CHECKING:
-    from ortgrad.runtime.session import Session
 
 RECORDINGS_SURVIVE_OTHER_RUNS = tuple(map(int, ort.__version__.split(".")[:2])) >= (1, 32)
 """In older wheels, another run of the session reuses or frees memory that a CUDA graph reads:
 the pinned table of Concat's and Split's pointers, and the ones that broadcast Gemm's bias."""
+
+
+class Bindable(Protocol):
+    """What a binding needs of its `Session`."""
+
+    native: Any
+    device: Device
+    on_cuda: bool
+    outputs: dict[str, Any]
+
+    @property
+    def required_inputs(self) -> Collection[str]: ...
+    def check_input(self, name: str, tensor: Buffer) -> None: ...
+    def check_complete(self, inputs: Collection[str]) -> None: ...
+    def reads_in_place(self, name: str, device: Device) -> bool: ...
+    def run_options(self, *, replay: bool = False) -> Any: ...
 
 
 class Binding:
@@ -27,7 +39,7 @@ class Binding:
     """
 
     def __init__(
-        self, session: Session, outputs: Mapping[str, Buffer | None], *, records: bool
+        self, session: Bindable, outputs: Mapping[str, Buffer | None], *, records: bool
     ) -> None:
         self._session, self._records = session, records
         self._native = session.native.io_binding()._iobinding

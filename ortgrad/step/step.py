@@ -11,6 +11,7 @@ from ortgrad.compiler.options import Checkpointing
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import Patterns, listing, select
 from ortgrad.optim.base import Optimizer
+from ortgrad.step.backward import backward_pass
 from ortgrad.step.task import Task
 from ortgrad.step.update import WEIGHT, distinct
 
@@ -55,11 +56,12 @@ class Step:
         check_count("accumulate", accumulate)
         self.task, self.optimizer, self.accumulate = task, optimizer, accumulate
         self._recompute, self._prefer_rows = recompute or None, prefer_rows
+        self._settings = optimizer, materialize_grads, accumulate, recompute
         if self._recompute not in (None, "auto"):
             nodes = dict.fromkeys(node.name for node in task.model.nodes)
             self._recompute = select(self._recompute, nodes, "node of the model")
         groups = optimizer.divide(task.parameters)
-        self.backward = backward = task.differentiate(padded=padded)
+        self.backward = backward = backward_pass(task, padded=padded)
         if not backward.grads:
             raise OrtgradError(
                 f"The loss depends on none of the parameters ({listing(task.parameters)}), so "
@@ -78,6 +80,10 @@ class Step:
                 with emitting(name=f"{name}_grad", internal=True):
                     self._add(name, own)
 
+    def of(self, task: Task) -> "Step":
+        """The same step, for another task."""
+        return Step(task, *self._settings, prefer_rows=self._prefer_rows)
+
     def padded(self) -> "Step":
         """The same step, for a batch of which only the first rows count."""
         same = self.task, self.optimizer, not self.unreached, self.accumulate
@@ -91,6 +97,9 @@ class Step:
 
     def state_name(self, parameter: str, slot: str) -> str:
         return parameter if slot == WEIGHT else self.task.unique(f"{parameter}.{slot}")
+
+    def gradient_name(self, parameter: str) -> str:
+        return self.task.unique(f"{parameter}_grad")
 
     def gradient_graph(self) -> tuple[Graph, GradientOutputs]:
         outputs: dict[str, Tensor] = {}

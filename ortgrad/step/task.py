@@ -2,117 +2,70 @@
 
 import functools
 import logging
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
 
-import onnx_ir as ir
-
-from gradient_builders.catalogue import RuleBook, Rules
-from gradient_builders.core import (
-    Array,
-    DataType,
-    Rewriter,
-    Rows,
-    Spec,
-    Target,
-    Tensor,
-    constant,
-    emitting,
-    placeholder,
-)
+from gradient_builders.core import DataType, Rewriter, Spec, Tensor, constant, placeholder
 from gradient_builders.errors import OrtgradError
-from ortgrad.arguments import check_count, require
 from ortgrad.autodiff.grad import enclosing
 from ortgrad.autodiff.request import float_tensors
-from ortgrad.autodiff.reverse import differentiate
-from ortgrad.compiler.narrow import narrowed
-from ortgrad.compiler.precision import Precision, half_type
+from ortgrad.compiler.precision import half_type
 from ortgrad.graph.graph import Graph
-from ortgrad.graph.names import Namer, Patterns, listing
-from ortgrad.graph.read import ModelLike
+from ortgrad.graph.names import Namer, listing
 from ortgrad.losses.attach import LossLike, Objective, attach
 from ortgrad.model.choice import choose_parameters
-from ortgrad.model.edits import load_edited
-from ortgrad.model.modes import BatchNormMode, inference_mode, training_mode
+from ortgrad.model.modes import inference_mode, training_mode
 from ortgrad.model.notes import missing_option_notes
 from ortgrad.step.loss_scale import LossScale
+from ortgrad.step.options import TaskOptions
 
 _LARGEST_LITERAL = 64  # elements; the frozen weights that are worth folding are scales and the like
 
 
-@dataclass(frozen=True)
-class Backward:
-    """A batch's loss and gradients, in the type of the state."""
-
-    inputs: dict[str, Tensor]
-    loss: Tensor
-    weight: Tensor  # what the loss's mean divided by
-    grads: dict[str, Tensor]  # of the parameters that the loss reaches
-    rows: dict[str, Rows]  # some of the same gradients, in another form
-    statistics: dict[str, Tensor]  # the next running statistics
-
-
 class Task:
-    """Makes the graphs for training, evaluating and predicting. All read the state as inputs.
+    """A model with its loss, for training, evaluating and predicting on a state of inputs.
 
     Attributes:
         model: The user's model, with any edits.
         dtype: Of all state: float32, or float64 if a weight is. Half-precision weights are trained
             as float32 copies, in which small updates are not rounded away.
         half: The type that a step's products run in, under mixed precision.
+        training, objective: The model in training mode, and its loss.
+        moved: The next value of each running statistic.
         implied: The parameters that are trained although `train` leaves them out.
         state: An input for each parameter and each running statistic.
         unique: Turns a name into one that the model does not use, the same one each time.
     """
 
-    def __init__(
-        self,
-        given: ModelLike,
-        loss: LossLike,
-        built_for: Target = "cpu",
-        *,
-        output: str | None = None,
-        target: str = "target",
-        train: Patterns | None = None,
-        freeze: Patterns | None = None,
-        stop: Patterns = (),
-        rules: Rules | None = None,
-        node_rules: Rules | None = None,
-        batch_norm: BatchNormMode = "auto",
-        dropout: bool | None = None,
-        precision: Precision = "fp32",
-        random_seed: int = 0,
-        **edits: Any,
-    ) -> None:
-        """`Trainer` describes the options. `edits` are those of `load_edited`."""
-        check_count("random_seed", random_seed, least=0)
-        self.target, self.loss, self.random_seed = built_for, loss, int(random_seed)
-        require(isinstance(target, str), "target", type(target), "the label's key, a string")
+    def __init__(self, model: Graph, loss: LossLike, options: TaskOptions) -> None:
+        """`model` comes from `options.load`."""
+        self.model, self.loss, self.options = model, loss, options
+        self.target, self.rules = options.gradients.target, options.gradients.book
+        self.random_seed, precision = int(options.edits.random_seed), options.precision
         self.half = half_type(precision)
         self.loss_scale = LossScale() if precision == "fp16" else None
-        self._rules = book = RuleBook(rules, node_rules, built_for)
-        self.model = model = load_edited(given, rules=book, random_seed=random_seed, **edits)
-        self._stop = list(float_tensors(model, stop))
-        unset = {"batch_norm": batch_norm == "auto", "stop": not self._stop}
+        self.stop = list(float_tensors(model, options.gradients.stop))
+        unset = {"batch_norm": options.batch_norm == "auto", "stop": not self.stop}
         for note in missing_option_notes(model, **unset):
             logging.getLogger("ortgrad").warning("%s", note)
-        self._attach = functools.partial(attach, output=output, target=target, rules=book)
-        self.parameters, self.implied = choose_parameters(model, train, freeze)
+        self.parameters, self.implied = choose_parameters(model, options.train, options.freeze)
 
         self.seed, self.draw, self.rows = (placeholder(Spec(DataType.INT64, ())) for _ in range(3))
-        self._training, self._moved = training_mode(
-            model, batch_norm=batch_norm, dropout=dropout, seed=self.seed, step=self.draw
+        self.training, self.moved = training_mode(
+            model,
+            batch_norm=options.batch_norm,
+            dropout=options.dropout,
+            seed=self.seed,
+            step=self.draw,
         )
-        self.statistics = list(self._moved)
-        if both := [name for name in self.parameters if name in self._moved]:
+        self.statistics = list(self.moved)
+        if both := [name for name in self.parameters if name in self.moved]:
             raise OrtgradError(
                 f"BatchNorm updates {listing(both)} itself. Leave that out of train, or use "
                 'batch_norm="frozen".'
             )
-        self._objective = self._attached(self._training, padded=False)
-        self.targets = self._objective.targets
-        self.measures = ["loss", *self._objective.metrics]
+        self.objective = self.attach(self.training, padded=False)
+        self.targets = self.objective.targets
+        self.measures = ["loss", *self.objective.metrics]
         if taken := [name for name in self.targets if name in model.weights]:
             raise OrtgradError(
                 f"The model has a weight {listing(taken)}. Give the label another name with target."
@@ -132,68 +85,18 @@ class Task:
         self.shapes = {name: tuple(map(int, x.shape)) for name, x in weights.items()}  # type: ignore[arg-type]
         self.state = {n: placeholder(Spec(self.dtype, x.shape), n) for n, x in weights.items()}
 
-    def stored(self, name: str) -> Array:
-        """A weight as the model holds it."""
-        data = self.model.tensors[name].data
-        assert data is not None
-        return data.numpy()
-
-    def hand_over(self, name: str, put: Callable[[Array], None], get: Callable[[], Array]) -> None:
-        """Give a weight a new home, and drop the model's copy of it."""
-        x, origin, stored = (
-            self.model.tensors[name],
-            self.model.origins.get(name),
-            self.stored(name),
-        )
-        put(stored)
-        dtype, shape = stored.dtype, ir.Shape(stored.shape)
-        x.data = ir.LazyTensor(lambda: ir.Tensor(get().astype(dtype)), x.dtype, shape, name=name)
-        if (
-            isinstance(origin, ir.Value)
-            and origin.const_value
-            and origin.const_value.shape == shape
-        ):
-            x.data.name, origin.const_value = origin.name, x.data
-
-    def differentiate(self, *, padded: bool = False) -> Backward:
-        objective = self._attached(self._training, padded=True) if padded else self._objective
-        lift, scale = self._lifter(), self.loss_scale
-        stop = [self._training.tensors[name] for name in self._stop]
-        results = [objective.loss, objective.weight, *self._moved.values()]
-        lifted = narrowed(lift([*results, *stop]), self._rules)
-        (loss, weight, *moved), stop = lifted[: len(results)], lifted[len(results) :]
-        derivative = differentiate(
-            [loss],
-            [scale.factor.cast(loss.dtype) if scale else constant(1, loss.dtype)],
-            [self.state[name] for name in self.parameters],
-            stop=stop,
-            keep=[weight, *moved],
-            rules=self._rules,
-        )
-        loss, weight, *moved = (
-            derivative.forward[y].cast(self.dtype) for y in (loss, weight, *moved)
-        )
-        found = list(zip(self.parameters, derivative.grads, derivative.rows, strict=True))
-        grads = {name: whole for name, whole, _ in found if whole is not None}
-        rows = {name: some for name, _, some in found if some is not None}
-        inputs = {**self._inputs(objective), self.seed_name: self.seed, self.draw_name: self.draw}
-        if scale:
-            inputs[self.unique(scale.NAME)] = scale.factor
-            with emitting(name=scale.NAME, internal=True):
-                grads = {name: scale.unscaled(gradient) for name, gradient in grads.items()}
-                rows = {n: Rows(r.indices, scale.unscaled(r.values)) for n, r in rows.items()}
-        statistics = dict(zip(self.statistics, moved, strict=True))
-        return Backward(inputs, loss, weight, grads, rows, statistics)
+    def with_parameters(self, names: list[str]) -> "Task":
+        return Task(self.model, self.loss, replace(self.options, train=names))
 
     def evaluation(self, *, padded: bool = False) -> tuple[Graph, dict[str, tuple[str, str]]]:
         """A graph in inference mode, and its outputs for each measure: a mean, and its weight."""
-        objective = self._attached(self._inference, padded=padded)
+        objective = self.attach(self._inference, padded=padded)
         measures = {"loss": (objective.loss, objective.weight)}
         for name, (total, count) in objective.metrics.items():
             measures[name] = total / (count + count.equal(0).cast(count.dtype)), count
         names = {name: (self.unique(name), self.unique(f"{name}_weight")) for name in measures}
         outputs = {n: y for key in names for n, y in zip(names[key], measures[key], strict=True)}
-        return self._lifted(Graph(self._inputs(objective), outputs)), names
+        return self._lifted(Graph(self.inputs(objective), outputs)), names
 
     def prediction(self) -> Graph:
         return self._lifted(Graph({**self.model.inputs, **self.state}, self._inference.outputs))
@@ -202,11 +105,18 @@ class Task:
     def _inference(self) -> Graph:
         return inference_mode(self.model)
 
-    def _attached(self, graph: Graph, *, padded: bool) -> Objective:
-        stop = [graph.tensors[name] for name in self._stop]
+    def attach(self, graph: Graph, *, padded: bool) -> Objective:
+        output, label, rows = (
+            self.options.output,
+            self.options.target,
+            self.rows if padded else None,
+        )
+        stop = [graph.tensors[name] for name in self.stop]
         parameters = [graph.tensors[name] for name in self.parameters]
-        with enclosing(self._rules, stop, parameters):
-            objective = self._attach(graph, self.loss, rows=self.rows if padded else None)
+        with enclosing(self.rules, stop, parameters):
+            objective = attach(
+                graph, self.loss, output=output, target=label, rules=self.rules, rows=rows
+            )
         if objective.counts_padding:
             raise OrtgradError(
                 "The batch is shorter than the model's fixed batch size, and this loss cannot "
@@ -214,14 +124,14 @@ class Task:
             )
         return objective
 
-    def _inputs(self, objective: Objective) -> dict[str, Tensor]:
+    def inputs(self, objective: Objective) -> dict[str, Tensor]:
         targets = {name: target.tensor for name, target in objective.targets.items()}
         return {**self.model.inputs, **targets, self.rows_name: self.rows, **self.state}
 
     def _lifted(self, graph: Graph) -> Graph:
-        return replace(graph.rewritten(self._lifter()), source=self.model.source)
+        return replace(graph.rewritten(self.lifter()), source=self.model.source)
 
-    def _lifter(self) -> Rewriter:
+    def lifter(self) -> Rewriter:
         """Trained weights become inputs, and small frozen ones literals, so that they fold."""
         replacements = {}
         for name, x in self.model.weights.items():

@@ -1,9 +1,8 @@
 """From graphs to sessions, and running them on the trainer's buffers."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor, wait
-from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -12,9 +11,14 @@ from gradient_builders.errors import OrtgradError
 from ortgrad.arguments import check_count
 from ortgrad.compiler.options import Checkpointing, CompileOptions
 from ortgrad.compiler.pipeline import compile
-from ortgrad.files import StrPath
 from ortgrad.graph.graph import Graph
-from ortgrad.runtime import Binding, Buffer, Device, FrozenWeights, Session, channel_block
+from ortgrad.runtime import (
+    Binding,
+    Buffer,
+    Session,
+    SessionOptions,
+    channel_block,
+)
 from ortgrad.runtime.device import CPU_PROVIDER
 
 # On the CPU, the chunks of a weight, its gradient and its moments stay in the cache through all
@@ -23,28 +27,17 @@ _CHUNK = {"cpu": 1 << 16, "cuda": 1 << 24}
 _CHUNKS_PER_THREAD = 2  # fewer do not repay waking it
 
 
-@dataclass
 class Backend:
     """Where and how a trainer's graphs run."""
 
-    device: Device
-    threads: int | None = None
-    custom_ops: Sequence[StrPath] = field(default_factory=list)
-    cuda_graph: bool = False
-    _frozen: FrozenWeights = field(default_factory=FrozenWeights, init=False)
-    _pools: dict[int, ThreadPoolExecutor] = field(default_factory=dict, init=False)
-
-    def __post_init__(self) -> None:
-        if self.threads is not None:
-            check_count("threads", self.threads)
-        if self.cuda_graph and self.device.kind != "cuda":
+    def __init__(self, options: SessionOptions, cuda_graph: bool = False) -> None:
+        if options.threads is not None:
+            check_count("threads", options.threads)
+        self.options, self.device, self.cuda_graph = options, options.device, cuda_graph
+        self.target: Target = self.device.kind
+        if cuda_graph and self.target != "cuda":
             raise OrtgradError('cuda_graph needs a CUDA device. Use device="cuda", or turn it off.')
-        if isinstance(self.custom_ops, str | os.PathLike):
-            self.custom_ops = [self.custom_ops]
-
-    @property
-    def target(self) -> Target:
-        return self.device.kind
+        self._pools: dict[int, ThreadPoolExecutor] = {}
 
     def session(
         self,
@@ -58,9 +51,7 @@ class Backend:
         block = channel_block() if on_cpu_alone else 0
         how = CompileOptions(self.target, True, block, half, checkpointing, keep_inputs=())
         compiled = compile(graph, how)
-        own = {"threads": self.threads, "custom_ops": self.custom_ops}
-        options = compiled.session_options | own | options
-        return Session(compiled.to_ir(), self.device, frozen_weights=self._frozen, **options)
+        return Session(compiled.to_ir(), **compiled.session_options | vars(self.options) | options)
 
     def in_place(self, graph: Graph) -> Session:
         """For a part of the update, in which the runtime finds nothing to fuse or to share out."""
@@ -70,7 +61,7 @@ class Backend:
     def workers(self) -> int:
         if self.device.kind != "cpu":
             return 1
-        return self.threads or min(available_cores(), 8)  # then memory is the limit
+        return self.options.threads or min(available_cores(), 8)  # then memory is the limit
 
     @property
     def pool(self) -> ThreadPoolExecutor:

@@ -2,31 +2,34 @@
 
 import json
 import logging
-import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import cached_property
 from typing import Any
 
-import numpy as np
-
-from gradient_builders.core import Array
 from gradient_builders.errors import OrtgradError, quoted
+from ortgrad.artifacts.checkpoint_file import (
+    FORMAT,
+    VERSION,
+    checksum,
+    stored_fingerprint,
+    verified_record,
+)
 from ortgrad.data import DataOptions
 from ortgrad.files import StrPath, keep_beside, real_path, replacing
 from ortgrad.graph.names import listing
 from ortgrad.model.fingerprint import Fingerprint, fingerprint
 from ortgrad.model.parameters import find_parameters
+from ortgrad.step.layout import Layout
 from ortgrad.step.loss_scale import LossScale
+from ortgrad.step.step import Step
+from ortgrad.step.task import Task
 from ortgrad.tensor_files import as_json, dump_tensors, open_tensors
 from ortgrad.trainer.progress import Progress, Report
 from ortgrad.trainer.state import State
 
 logger = logging.getLogger("ortgrad")
-
-VERSION = 1
-_FORMAT = "ortgrad.checkpoint"
 
 
 class Writer:
@@ -41,15 +44,10 @@ class Writer:
     def save(self, path: StrPath, data_options: DataOptions) -> None:
         state = self._state
         tensors = state.read(state.buffers, copy=False)
-        tensors |= {_best_name(state, name): array for name, array in state.best.items()}
+        tensors |= {state.step.state_name(name, "best"): x for name, x in state.best.items()}
         text = self._record(data_options)
-        checksum = _checksum(text, ((name, tensors[name]) for name in sorted(tensors)))
-        metadata = {
-            "format": _FORMAT,
-            "version": str(VERSION),
-            "trainer": text,
-            "checksum": checksum,
-        }
+        crc = checksum(text, ((name, tensors[name]) for name in sorted(tensors)))
+        metadata = {"format": FORMAT, "version": str(VERSION), "trainer": text, "checksum": crc}
         with replacing(path, "checkpoint") as temporary:
             dump_tensors(temporary, tensors, metadata)
             self._keep_longer_run(path)
@@ -66,7 +64,7 @@ class Writer:
         self._reports += [as_json(asdict(report)) for report in history[len(self._reports) :]]
         record = {
             **asdict(self._fingerprint),
-            "optimizer": _optimizer(state),
+            "optimizer": _optimizer(state.step),
             "parameters": state.step.task.parameters,
             "steps": state.steps,
             "pending": state.pending,
@@ -94,25 +92,35 @@ class Writer:
             )
 
 
-def load(path: StrPath, state: State) -> DataOptions:
-    """Nothing changes unless the whole file is sound and fits."""
+def load(path: StrPath, state: State, rebuild: Callable[[Step], State]) -> DataOptions:
+    """Nothing changes unless the whole file is sound and fits.
+
+    If it trains more than `state` does, and may, it is loaded into the state that `rebuild` makes.
+    """
     with open_tensors(path, "checkpoint") as file:
-        record = verified_record(file, path)
-        names, buffers = set(file.keys()), state.buffers
-        best = {n: key for n in state.step.task.state if (key := _best_name(state, n)) in names}
+        record, names, step = verified_record(file, path), set(file.keys()), state.step
+        if extra := _extra_parameters(record, step.task):
+            step = step.of(step.task.with_parameters([*step.task.parameters, *extra]))
+        best = {n: key for n in step.task.state if (key := step.state_name(n, "best")) in names}
         shapes = {n: tuple(file.get_slice(n).get_shape()) for n in names - set(best.values())}
-        if problem := _misfit(record, shapes, state):
+        if problem := _misfit(record, shapes, Layout(step) if extra else state.layout):
             raise OrtgradError(f"The checkpoint {quoted(path)} {problem}")
         history = [Report(**report) for report in record["progress"]["history"]]
         record["progress"].pop("best_score", None)  # of version 0.1; the history tells it
         progress = Progress(**record["progress"] | {"history": history})
         data_options = DataOptions(**record["data"])
 
+        if extra:
+            logger.warning(
+                "%s also trains %s, so this trainer now does too.", quoted(path), listing(extra)
+            )
+            state = rebuild(step)
         state.learning_rate = record["learning_rate"]
-        defaults = state.loss_scale_defaults
-        for name, buffer in buffers.items():
-            if name in names or name in defaults:
-                buffer.copy_from(file.get_tensor(name) if name in names else defaults[name])
+        for name, buffer in state.buffers.items():
+            if name in names:
+                buffer.copy_from(file.get_tensor(name))
+            elif state.layout.entries[name].role == "loss_scale":
+                buffer.copy_from(state.layout.initial(name))
         state.best = {name: file.get_tensor(key) for name, key in best.items()}
         if state.best:
             state.best |= state.read(n for n in state.step.task.state if n not in best)
@@ -121,37 +129,17 @@ def load(path: StrPath, state: State) -> DataOptions:
     return data_options
 
 
-def stored_fingerprint(record: Any) -> Fingerprint:
-    return Fingerprint(record["model"], record.get("attributes"))
+def _extra_parameters(record: Any, task: Task) -> list[str]:
+    """Those to follow the checkpoint in, as when version 0.1 trained a frozen BatchNorm."""
+    if task.options.train is not None or task.options.freeze:
+        return []
+    floats = {name for name, x in task.model.weights.items() if x.is_float}
+    return [name for name in record["parameters"] if name in floats and name not in task.state]
 
 
-def is_checkpoint(file: Any) -> bool:
-    return bool((file.metadata() or {}).get("format") == _FORMAT)
-
-
-def verified_record(file: Any, path: StrPath) -> Any:
-    metadata = file.metadata()
-    if not is_checkpoint(file):
-        raise OrtgradError(
-            f"{quoted(path)} holds tensors, but is no checkpoint of ortgrad's. Give a file that "
-            "save_checkpoint or --checkpoint wrote."
-        )
-    if (version := metadata.get("version")) != str(VERSION):
-        raise OrtgradError(
-            f"The checkpoint {quoted(path)} has format version {quoted(version)}, and this ortgrad "
-            f"reads version {VERSION}. It is from a newer release: upgrade ortgrad."
-        )
-    text = metadata.get("trainer", "")
-    tensors = ((name, file.get_tensor(name)) for name in sorted(file.keys()))
-    if _checksum(text, tensors) != metadata.get("checksum"):
-        raise OrtgradError(
-            f"The checkpoint {quoted(path)} is damaged: its checksum is wrong. Use another copy."
-        )
-    return json.loads(text)
-
-
-def _misfit(record: Any, shapes: Mapping[str, tuple[int, ...]], state: State) -> str | None:
-    task, ours = state.step.task, {n: b.shape for n, b in state.buffers.items()}
+def _misfit(record: Any, shapes: Mapping[str, tuple[int, ...]], layout: Layout) -> str | None:
+    step, task = layout.step, layout.step.task
+    ours = {name: entry.shape for name, entry in layout.saved.items()}
     another = "is from another model: {}. Give the model and the options that it was made with."
     if strange := [name for name in record["parameters"] if name not in task.model.weights]:
         return another.format(f"this one has no {listing(strange, 'or')}")
@@ -162,7 +150,7 @@ def _misfit(record: Any, shapes: Mapping[str, tuple[int, ...]], state: State) ->
     untouched = set() if "attributes" in record else {*task.implied} - {*record["parameters"]}
     if differing := sorted({*record["parameters"]} ^ {*task.parameters} - untouched):
         if {*differing}.isdisjoint([*task.parameters, *find_parameters(task.model)]):
-            return (  # as when an earlier version took a frozen BatchNorm's constants for some
+            return (
                 "also trains weights that are not taken for parameters. Add them to your train, or "
                 f"else pass train={json.dumps(['*', *differing])} (a --train for each)."
             )
@@ -170,10 +158,10 @@ def _misfit(record: Any, shapes: Mapping[str, tuple[int, ...]], state: State) ->
             f"trains other parameters, or another model: it and this trainer disagree on "
             f"{listing(differing)}. Give the train and freeze that it was made with."
         )
-    if record["optimizer"] != _optimizer(state):
+    if record["optimizer"] != _optimizer(step):
         return (
             f"was made with the optimizer {quoted(record['optimizer'])}, not "
-            f"{quoted(_optimizer(state))}. Give that one, or export its weights and start anew."
+            f"{quoted(_optimizer(step))}. Give that one, or export its weights and start anew."
         )
     optional = {task.unique(LossScale.NAME), task.unique(LossScale.COUNT_NAME)}  # any precision
     optional |= {name for name in ours if {name, name.rpartition(".")[0]} & untouched}
@@ -204,17 +192,5 @@ def _steps_in(path: StrPath) -> int:
     return 0
 
 
-def _best_name(state: State, name: str) -> str:
-    return state.step.state_name(name, "best")
-
-
-def _optimizer(state: State) -> str:
-    return "+".join(type(optimizer).__name__ for optimizer, _ in state.step.groups)
-
-
-def _checksum(text: str, tensors: Iterable[tuple[str, Array]]) -> str:
-    checksum = zlib.crc32(text.encode())
-    for name, array in tensors:
-        checksum = zlib.crc32(f"{name}{array.dtype}{list(array.shape)}".encode(), checksum)
-        checksum = zlib.crc32(array.ravel().view(np.uint8).data, checksum)
-    return f"{checksum:08x}"
+def _optimizer(step: Step) -> str:
+    return "+".join(type(optimizer).__name__ for optimizer, _ in step.groups)

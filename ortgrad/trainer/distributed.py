@@ -1,7 +1,7 @@
 """Data-parallel training on torch.distributed. docs/distributed.md describes it.
 
 Every rank holds the whole state and makes the same update, from the same averaged gradients.
-Each transfer of tensors follows a `Group.meet`, whose message always has the same length. So
+Each transfer of tensors follows a `barrier`, whose message always has the same length. So
 ranks that are out of step get an error, where the transfer itself would crash or mix up data.
 """
 
@@ -11,6 +11,7 @@ import os
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
@@ -19,14 +20,20 @@ import numpy as np
 from gradient_builders.core import Array
 from gradient_builders.errors import OrtgradError
 from ortgrad.arguments import check_count
+from ortgrad.data import Field
 from ortgrad.data.batch import row_count
 from ortgrad.model.fingerprint import fingerprint
-from ortgrad.runtime import Buffer, Device, Providers, choose_device
-from ortgrad.trainer.backend import Backend, available_cores
-from ortgrad.trainer.engine import Engine
-from ortgrad.trainer.feeding import Feeder
-from ortgrad.trainer.ranks import Ranks
+from ortgrad.runtime import (
+    Buffer,
+    Device,
+    Providers,
+    SessionOptions,
+    choose_device,
+)
+from ortgrad.trainer.backend import available_cores
+from ortgrad.trainer.ranks import Distribution, ProcessGroup
 from ortgrad.trainer.state import State
+from ortgrad.trainer.updater import RowBuffers, Updater
 
 try:
     import torch
@@ -38,23 +45,22 @@ except ImportError as error:
     ) from error
 
 _MESSAGE_LENGTH = 32
-_DRAWS_PER_RANK = 1 << 40
 _LAUNCH_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 
-def local_device(name: str, providers: Providers | None, tf32: bool) -> Device:
-    """Each rank on a machine takes a GPU of its own, unless it is told which."""
-    device = choose_device(name, providers=providers, tf32=tf32)
-    if device.kind == "cuda" and name in ("auto", "cuda") and "LOCAL_RANK" in os.environ:
-        return choose_device(f"cuda:{os.environ['LOCAL_RANK']}", providers=providers, tf32=tf32)
-    return device
+def local_options(
+    options: SessionOptions, device: str, providers: Providers | None, tf32: bool
+) -> SessionOptions:
+    """Each rank on a machine takes a GPU of its own and a share of the cores, unless told which."""
+    chosen, threads = options.device, options.threads
+    if chosen.kind == "cuda" and device in ("auto", "cuda") and "LOCAL_RANK" in os.environ:
+        chosen = choose_device(f"cuda:{os.environ['LOCAL_RANK']}", providers=providers, tf32=tf32)
+    if threads is None:
+        threads = max(available_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1)
+    return replace(options, device=chosen, threads=threads)
 
 
-def local_threads() -> int:
-    return max(available_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1)
-
-
-class Group(Ranks):
+class TorchGroup(ProcessGroup):
     """All processes of the job. Numbers travel by Gloo, and buffers on a GPU by NCCL."""
 
     def __init__(self, device: Device, timeout: int) -> None:
@@ -77,7 +83,7 @@ class Group(Ranks):
                 torch.cuda.set_device(device.index)
                 self._device = dist.new_group(backend="nccl", timeout=limit)
 
-    def meet(self, place: str, *numbers: float) -> Sequence[Sequence[float]]:
+    def barrier(self, place: str, *numbers: float) -> Sequence[Sequence[float]]:
         table = np.zeros((_MESSAGE_LENGTH, self.size))
         table[: 1 + len(numbers), self.rank] = zlib.crc32(place.encode()), *numbers
         places, *columns = self._summed(table)[: 1 + len(numbers)].tolist()
@@ -91,7 +97,7 @@ class Group(Ranks):
 
     def union(self, indices: Array) -> Array:
         """The sorted indices that any rank has."""
-        [counts] = self.meet("an embedding's rows", len(indices))
+        [counts] = self.barrier("an embedding's rows", len(indices))
         joined, start = np.zeros(int(sum(counts)), np.int64), int(sum(counts[: self.rank]))
         joined[start : start + len(indices)] = indices
         return np.unique(self._summed(joined))
@@ -162,64 +168,69 @@ def _join(limit: timedelta) -> None:
     atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
 
 
-class GroupEngine(Engine):
-    """After `compute`, every rank holds the loss and the gradients of all ranks' rows together.
+class DataParallel(Distribution):
+    """After `reduce`, every rank holds the loss and the gradients of all ranks' rows together.
 
     All that follows works element by element, and so gives every rank the same bits. The one sum
     among it, the norm that clipping divides by, is taken from rank 0.
     """
 
-    def __init__(
-        self, state: State, backend: Backend, group: Group, feeder: Feeder, **options: Any
-    ) -> None:
-        super().__init__(state, backend, **options)
-        self.ranks = self._group = group
-        self._fields = feeder.batch_fields
-        self._first_draw = group.rank * _DRAWS_PER_RANK
+    group: TorchGroup
 
-        task, shapes = self._task, {name: b.shape for name, b in state.buffers.items()}
-        model = f"{fingerprint(task.model, task.state)}{shapes}{state.dtype}{[*self._step.sparse]}"
+    def __init__(self, group: TorchGroup, fields: Sequence[Field]) -> None:
+        self.group, self._fields = group, fields
+
+    def start(self, state: State, updater: Updater) -> None:
+        self._state, self._updater = state, updater
+        group, step, task = self.group, state.step, state.step.task
+        shapes = {name: entry.shape for name, entry in state.layout.saved.items()}
+        model = f"{fingerprint(task.model, task.state)}{shapes}{state.dtype}{[*step.sparse]}"
         halves = divmod(state.seed, 1 << 32)  # a float64 cannot hold a whole one
-        high, low = group.meet(
+        high, low = group.barrier(
             f"a new trainer (model and state {zlib.crc32(model.encode()):08x}, "
-            f"accumulate {self._step.accumulate}, on {state.device.kind})",
+            f"accumulate {step.accumulate}, on {state.device.kind})",
             *halves,
         )
         state.seed = int(high[0]) << 32 | int(low[0])
         for buffer in state.buffers.values():
             group.broadcast(buffer)
-        if self._step.optimizer.clip_norm:
-            self.updater.share_norm(lambda own: group.meet("the gradients' norm", own)[0][0])
+        if step.optimizer.clip_norm:
+            updater.share_norm(lambda own: group.barrier("the gradients' norm", own)[0][0])
 
-    def compute(self, batch: Mapping[str, Any]) -> None:
-        state, updater, group = self.state, self.updater, self._group
-        rows = int(batch.get(self._task.rows_name, row_count(batch, self._fields)))
-        loss = weight = 0.0
-        if rows:
-            super().compute(batch)
-            loss, weight = updater.loss.item(), updater.weight.item()
-        self._computed = False
+    def has_work(self, batch: Mapping[str, Any]) -> bool:
+        return self._row_count(batch) > 0
+
+    def reduce(self, batch: Mapping[str, Any], sparse: RowBuffers) -> RowBuffers:
+        state, updater, group, rows = self._state, self._updater, self.group, self._row_count(batch)
+        loss, weight = (updater.loss.item(), updater.weight.item()) if rows else (0.0, 0.0)
         place = f"step {state.steps} with the learning rate {state.learning_rate}"
-        all_rows, total, loss_sum = map(sum, group.meet(place, rows, weight, loss * weight))
+        all_rows, total, loss_sum = map(sum, group.barrier(place, rows, weight, loss * weight))
         divisor = total or math.inf  # where no target counts, the loss and the gradients are zero
         updater.loss.copy_from(np.array(loss_sum / divisor))
         updater.weight.copy_from(np.array(total))
         share = weight / divisor if rows else None
-        if self._step.dense:
+        if state.step.dense:
             group.average(updater.dense, share)
-        self._rows = {name: self._average_rows(name, share) for name in self._step.sparse}
-        if self._statistics.next:
-            group.average(self._statistics.flat, rows / all_rows if rows else None)
-        self._computed = True
+        joint = {name: self._average_rows(name, sparse, share) for name in state.step.sparse}
+        if state.statistics.next:
+            group.average(state.statistics.flat, rows / all_rows if rows else None)
+        return joint
 
-    def _average_rows(self, name: str, share: float | None) -> tuple[Buffer, Buffer]:
+    def _row_count(self, batch: Mapping[str, Any]) -> int:
+        return int(batch.get(self._state.step.task.rows_name, row_count(batch, self._fields)))
+
+    def _average_rows(
+        self, name: str, sparse: RowBuffers, share: float | None
+    ) -> tuple[Buffer, Buffer]:
         """Only the rows that some rank has read travel."""
-        state = self.state
-        own = np.zeros(0, np.int64) if share is None else self._rows[name][0].numpy()
-        union = self._group.union(own)
-        values = Buffer.zeros([len(union), *self._task.shapes[name][1:]], state.dtype, state.device)
+        state = self._state
+        own = np.zeros(0, np.int64) if share is None else sparse[name][0].numpy()
+        union = self.group.union(own)
+        values = Buffer.zeros(
+            [len(union), *state.buffers[name].shape[1:]], state.dtype, state.device
+        )
         if len(own):
             places = torch.from_numpy(np.searchsorted(union, own))
-            from_dlpack(values)[places] = from_dlpack(self._rows[name][1])
-        self._group.average(values, share)
+            from_dlpack(values)[places] = from_dlpack(sparse[name][1])
+        self.group.average(values, share)
         return Buffer.from_numpy(union, state.device), values

@@ -20,16 +20,17 @@ from ortgrad.step.loss_scale import LossScale
 from ortgrad.trainer.accumulator import Accumulator
 from ortgrad.trainer.backend import Backend
 from ortgrad.trainer.program import Program
-from ortgrad.trainer.ranks import Ranks
-from ortgrad.trainer.state import Staged, State
+from ortgrad.trainer.ranks import Distribution
+from ortgrad.trainer.state import State
 from ortgrad.trainer.updater import RowBuffers, Updater
 
 UPDATE = "(update)"
 """In a profile, the check and the update together."""
+_DRAWS_PER_RANK = 1 << 40  # of the numbers that decide dropout's masks
 
 
 class Engine:
-    """Fills an empty `State`, and moves it. `compute` makes gradients, and `apply` spends them.
+    """Moves a `State`. `compute` makes gradients, and `apply` spends them.
 
     Between the two, `updater` holds all dense gradients, the loss and the loss's weight.
 
@@ -38,43 +39,42 @@ class Engine:
         overflowed: Whether that batch was skipped for a loss scale that has now been lowered.
     """
 
-    ranks = Ranks()
-    _first_draw = 0  # of the numbers that decide dropout's masks
-
-    def __init__(self, state: State, backend: Backend, *, profile: bool = False) -> None:
+    def __init__(
+        self, state: State, backend: Backend, distribution: Distribution, *, profile: bool = False
+    ) -> None:
         self.state, self.backend = state, backend
+        self.distribution, self.group = distribution, distribution.group
         self._step, self._task = step, task = state.step, state.step.task
         self.loss = self.weight = self.rate = 0.0
         self._update_seconds: list[float] | None = [] if profile else None
         self.overflowed = False
 
         self.updater = Updater(state, backend)
-        state.add({name: task.shapes[name] for name in step.unreached})
-        self._statistics = Staged(state, {name: task.shapes[name] for name in task.statistics})
-        self._sum = Accumulator(state, self.updater.dense, backend) if step.accumulate > 1 else None
-        for name in task.state:
-            task.hand_over(name, state.buffers[name].copy_from, state.buffers[name].numpy)
+        self._sum = Accumulator(state, backend) if step.accumulate > 1 else None
 
         self._program = self._bound(padded=False, profile=profile)
         self._is_random = task.seed_name in self._program.session.inputs
         self._has_open_schedule = step.optimizer.has_open_schedule
         self._rows: RowBuffers = {}
         self._computed = False
+        distribution.start(state, self.updater)
 
     def compute(self, batch: Mapping[str, Any]) -> None:
         """The forward and the backward pass, on a batch from `Feeder.filled`. No state changes."""
-        task, self._computed = self._task, False
-        if self._is_random:
-            batch = {**batch, **self.draw()}
-        results = (self._padded_program if task.rows_name in batch else self._program).run(batch)
-        if self._row_outputs:
+        self._computed = False
+        if self.distribution.has_work(batch):
+            program = self._padded_program if self._task.rows_name in batch else self._program
+            results = program.run({**batch, **self.draw()} if self._is_random else batch)
             self._rows = {n: (results[i], results[v]) for n, (i, v) in self._row_outputs.items()}
+        self._rows = self.distribution.reduce(batch, self._rows)
         self._computed = True
 
     def draw(self) -> dict[str, Array]:
         """The inputs that decide the next batch's dropout masks."""
         task, state = self._task, self.state
-        draw = self._first_draw + state.steps * self._step.accumulate + state.pending
+        draw = (
+            self.group.rank * _DRAWS_PER_RANK + state.steps * self._step.accumulate + state.pending
+        )
         return {
             task.seed_name: np.array(state.seed, np.int64),
             task.draw_name: np.array(draw, np.int64),
@@ -91,11 +91,11 @@ class Engine:
         is_scale_suspect = computed and math.isfinite(self.loss) and not math.isfinite(squared_norm)
         self.overflowed = is_scale_suspect and state.loss_scale > LossScale.LEAST
         if computed:
-            self.updater.loss_scale.commit()
+            state.scale.commit()
         if not (math.isfinite(self.loss) and math.isfinite(squared_norm)):
             return False
         if computed:
-            self._statistics.commit()
+            state.statistics.commit()
         if self._sum is None:
             self.updater.update(self._rows)
         else:
@@ -164,7 +164,7 @@ class Engine:
         for name, view in self.updater.gradients.items():
             shape = dims.static(made[names.dense[name]].spec.shape)
             outputs[names.dense[name]] = view.view(shape) if shape else view
-        outputs |= {names.statistics[name]: view for name, view in self._statistics.next.items()}
+        outputs |= {names.statistics[n]: view for n, view in self.state.statistics.next.items()}
         self._row_outputs = names.rows
         # Waking a thread takes as long as a small model's products do.
         size = sum(math.prod(self._task.shapes[name]) for name in self._task.parameters)

@@ -28,7 +28,7 @@ from ortgrad.losses.classification import CausalLM
 from ortgrad.losses.contrastive import Contrastive
 from ortgrad.model.classes import classes_of, columns_of
 from ortgrad.step.task import Task
-from ortgrad.trainer.ranks import Ranks
+from ortgrad.trainer.ranks import ProcessGroup
 
 _DEFAULT_BATCH_SIZE = 32
 
@@ -104,10 +104,10 @@ class Feeder:
         return open_data(data, fields if labelled else _unlabelled(fields), options)
 
     def batches(
-        self, data: Dataset, batch_size: int | None, ranks: Ranks
+        self, data: Dataset, batch_size: int | None, group: ProcessGroup
     ) -> Iterator[dict[str, Any]]:
-        size = self.batch_size(batch_size, ranks.size)
-        shares = data.batches(size, rank=ranks.rank, ranks=ranks.size)
+        size = self.batch_size(batch_size, group.size)
+        shares = data.batches(size, rank=group.rank, ranks=group.size)
         return (self.filled(share.arrays) for share in shares if share.rows)
 
     def input_batches(
@@ -120,7 +120,7 @@ class Feeder:
             batch = BatchChecker(fields, any_rows=True, options=self.options.copy())(inputs)
             if not self.fixed_size or row_count(batch, self.fields) <= self.fixed_size:
                 return [self.filled(batch)]
-        return self.batches(self.open(inputs, changes, labelled=False), batch_size, Ranks())
+        return self.batches(self.open(inputs, changes, labelled=False), batch_size, ProcessGroup())
 
 
 def _unlabelled(fields: list[Field]) -> list[Field]:

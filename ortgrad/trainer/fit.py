@@ -1,13 +1,11 @@
 """The loop over epochs."""
 
-from __future__ import annotations
-
 import logging
 import math
 from collections.abc import Generator, Iterable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from gradient_builders.errors import OrtgradError
 from ortgrad.arguments import check_count
@@ -15,25 +13,14 @@ from ortgrad.data import Batch, Dataset, prefetch
 from ortgrad.files import StrPath
 from ortgrad.graph.names import select
 from ortgrad.losses.metrics import score
-from ortgrad.trainer.engine import Engine
-from ortgrad.trainer.progress import Callback, Report
+from ortgrad.trainer.callback import Callback
+from ortgrad.trainer.progress import Report
 from ortgrad.trainer.signals import deferred_signals
-
-if TYPE_CHECKING:
-    from ortgrad.trainer.stepper import Stepper
-    from ortgrad.trainer.trainer import Trainer
+from ortgrad.trainer.stepper import FINDING_THE_CAUSE, DivergedError, Stepper
 
 logger = logging.getLogger("ortgrad")
 
 _MOST_SKIPPED_IN_A_ROW = 10
-
-FINDING_THE_CAUSE = (
-    "Trainer(detect_anomaly=True) (--detect-anomaly) names the first node that is not finite."
-)
-
-
-class DivergedError(OrtgradError):
-    """Too many batches, or one under `detect_anomaly`, had a non-finite loss or gradient."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,19 +56,19 @@ class Loop:
 
     def __init__(
         self,
-        trainer: Trainer,
-        engine: Engine,
+        trainer: Any,  # the `Trainer`, which callbacks are handed
         stepper: Stepper,
         data: Dataset,
         validation: Dataset | None,
         options: FitOptions,
     ) -> None:
+        engine = stepper.engine
         self._trainer, self._engine, self._stepper = trainer, engine, stepper
         self._data, self._validation, self._options = data, validation, options
         self._state = engine.state
         self._progress = progress = engine.state.progress
-        self._ranks = engine.ranks
-        self._callbacks = [c for c in options.callbacks if c.on_every_rank or not self._ranks.rank]
+        self._group = engine.group
+        self._callbacks = [c for c in options.callbacks if c.on_every_rank or not self._group.rank]
         self._stopped = False  # by a callback
         self._signal = 0  # that some rank has received
         self._total_batches: int | None = None
@@ -107,7 +94,7 @@ class Loop:
 
     def run(self) -> None:
         options = self._options
-        self._ranks.meet(self._plan())
+        self._group.barrier(self._plan())
         with deferred_signals() as self._signals:
             try:
                 self._train()
@@ -143,7 +130,7 @@ class Loop:
             self._must_stop("the end of fit")
             if self._signal or options.checkpoint_every != 0:
                 self._save()
-            self._ranks.meet("the last checkpoint")  # a launcher ends all ranks when one exits
+            self._group.barrier("the last checkpoint")  # a launcher ends all ranks when one exits
 
     def _plan(self) -> str:
         """What all ranks must have in common."""
@@ -155,7 +142,7 @@ class Loop:
     def _must_stop(self, place: str) -> bool:
         """Whether a callback or a signal has said so, on any rank."""
         signal = self._signals[0] if self._signals else 0
-        stops, signals = self._ranks.meet(place, self._stopped, signal)
+        stops, signals = self._group.barrier(place, self._stopped, signal)
         self._stopped, self._signal = any(stops), int(max(signals))
         return self._stopped or bool(self._signal)
 
@@ -190,8 +177,8 @@ class Loop:
             seed=self._state.seed if self._options.shuffle else None,
             epoch=self._progress.epoch,
             start=self._progress.position,
-            rank=self._ranks.rank,
-            ranks=self._ranks.size,
+            rank=self._group.rank,
+            ranks=self._group.size,
         )
         shares_cores = self._data.in_memory and self._state.device.kind == "cpu"
         yield from prefetch(batches) if self._data.can_prefetch and not shares_cores else batches

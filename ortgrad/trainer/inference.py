@@ -12,7 +12,7 @@ from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.runtime import Buffer, Session
 from ortgrad.step.task import Task
 from ortgrad.trainer.backend import Backend
-from ortgrad.trainer.ranks import Ranks
+from ortgrad.trainer.ranks import ProcessGroup
 
 
 class Inference:
@@ -22,7 +22,9 @@ class Inference:
         self._task, self._backend, self._state = task, backend, state
         self._evaluators: dict[bool, tuple[Session, dict[str, tuple[str, str]]]] = {}
 
-    def evaluate(self, batches: Iterable[Mapping[str, Any]], ranks: Ranks) -> dict[str, float]:
+    def evaluate(
+        self, batches: Iterable[Mapping[str, Any]], group: ProcessGroup
+    ) -> dict[str, float]:
         """Each measure over all of the data, whatever the sizes of the batches."""
         sums: defaultdict[str, float] = defaultdict(float)
         weights: defaultdict[str, float] = defaultdict(float)
@@ -37,7 +39,7 @@ class Inference:
                 weights[name] += float(results[weight])
         measures = {}
         for name in self._task.measures:
-            total, count = map(sum, ranks.meet("an evaluation", sums[name], weights[name]))
+            total, count = map(sum, group.barrier("an evaluation", sums[name], weights[name]))
             measures[name] = total / count if count else math.nan
         return measures
 

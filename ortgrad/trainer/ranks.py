@@ -1,20 +1,37 @@
-"""The processes that train one model together."""
+"""The processes that train one model together. Here, one on its own; `distributed` has several."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ortgrad.trainer.state import State
+from ortgrad.trainer.updater import RowBuffers, Updater
 
 
-class Ranks:
-    """A process on its own. `distributed.Group` is the same for several.
-
-    Attributes:
-        rank: This process's number, from 0 to below `size`.
-    """
+class ProcessGroup:
+    """Who takes part. `rank` is this process's number, from 0 to below `size`."""
 
     rank, size = 0, 1
 
-    def meet(self, place: str, *numbers: float) -> Sequence[Sequence[float]]:
+    def barrier(self, place: str, *numbers: float) -> Sequence[Sequence[float]]:
         """Wait until all have come to the same place. For each number, every rank's value."""
         return [(number,) for number in numbers]
 
     def close(self) -> None:
         return
+
+
+class Distribution:
+    """How a group shares the work of a step. An `Engine` is given one."""
+
+    def __init__(self) -> None:
+        self.group = ProcessGroup()
+
+    def start(self, state: State, updater: Updater) -> None:
+        """Make the ranks agree on a new state."""
+
+    def has_work(self, batch: Mapping[str, Any]) -> bool:
+        return True
+
+    def reduce(self, batch: Mapping[str, Any], sparse: RowBuffers) -> RowBuffers:
+        """Combine the ranks' results of a batch, in place. Returns the joint sparse gradients."""
+        return sparse

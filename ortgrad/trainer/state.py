@@ -1,26 +1,32 @@
 """All that lasts from one step to the next, which is what a checkpoint holds."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
 from gradient_builders.core import Array
 from gradient_builders.errors import OrtgradError
 from ortgrad.arguments import check_number
+from ortgrad.model.weights import hand_over
 from ortgrad.runtime import Buffer, Device
+from ortgrad.runtime.cudart import ALIGNMENT
+from ortgrad.step.layout import LOSS_SCALE, SCALARS, STATISTICS, Layout
 from ortgrad.step.loss_scale import LossScale
 from ortgrad.step.step import Step
 from ortgrad.step.update import TOTAL_STEPS, rate_name
 from ortgrad.trainer.progress import Progress
 
-Shapes = Mapping[str, Sequence[int]]
-
 
 class State:
-    """Named buffers of one type on the device, and a few counts on the host.
+    """A `Layout`'s buffers on the device, and a few counts on the host.
+
+    It takes over the weights that it holds, so the model keeps no copy of them.
 
     Attributes:
-        buffers: Views of a few flat buffers, so that an update need not know where one ends.
+        flat: The layout's flat buffers, so that an update need not know where a tensor ends.
+        buffers: A view of them for each tensor that lasts.
+        gradients: The same for the dense gradients, by parameter.
+        statistics, scalars, scale: What a step writes before it is known to be sound.
         steps: The updates made so far.
         pending: The batches whose gradients have been added up for the next one.
         best: The weights of the best epoch, if `fit` is to end with them.
@@ -28,25 +34,26 @@ class State:
 
     def __init__(self, step: Step, device: Device) -> None:
         self.step, self.device, self.dtype = step, device, step.task.dtype.numpy()
-        self.buffers: dict[str, Buffer] = {}
+        self.layout = layout = Layout(step, ALIGNMENT if device.kind == "cuda" else 1)
+        self.flat = {
+            n: Buffer.zeros([size], self.dtype, device) for n, size in layout.sizes.items()
+        }
+        views = {n: view for b, flat in self.flat.items() for n, view in _views(layout, b, flat)}
+        self.buffers = {name: views[name] for name in layout.saved}
+        self.gradients = {name: views[step.gradient_name(name)] for name in step.dense}
+        self.statistics, self.scalars, self.scale = (
+            Staged(layout, name, self.flat[name]) for name in (STATISTICS, SCALARS, LOSS_SCALE)
+        )
+        for name, entry in layout.saved.items():
+            if entry.initial != 0:
+                self.buffers[name].copy_from(layout.initial(name))
+            if entry.initial is None:
+                hand_over(step.task.model, name, self.buffers[name].numpy)
         self.seed = step.task.random_seed
         self.steps = self.pending = 0
         self.progress = Progress()
         self.best: dict[str, Array] = {}
         self._learning_rate = float(step.optimizer.lr)
-
-    def add(self, shapes: Shapes, initial: float = 0.0) -> Buffer:
-        """Make room for more tensors, and return the flat buffer that holds them."""
-        flat, views = self.scratch(shapes)
-        if initial:
-            flat.copy_from(np.broadcast_to(np.array(initial, self.dtype), flat.shape))
-        self.buffers |= views
-        return flat
-
-    def scratch(self, shapes: Shapes) -> tuple[Buffer, dict[str, Buffer]]:
-        """A flat buffer and its views, which are no part of the state."""
-        flat, views = Buffer.joined(shapes.values(), self.dtype, self.device)
-        return flat, dict(zip(shapes, views, strict=True))
 
     def read(self, names: Iterable[str], *, copy: bool = True) -> dict[str, Array]:
         return {name: self.buffers[name].numpy(copy=copy) for name in names}
@@ -62,13 +69,6 @@ class State:
     @property
     def loss_scale(self) -> float:
         return float(self.scalar(LossScale.NAME).item()) if self.step.task.loss_scale else 1.0
-
-    @property
-    def loss_scale_defaults(self) -> dict[str, Array]:
-        """The loss scale's part of the state as it starts, which is nothing but under fp16."""
-        task = self.step.task
-        initial = task.loss_scale.initial if task.loss_scale else {}
-        return {task.unique(name): np.array(x) for name, x in initial.items()}
 
     @property
     def learning_rate(self) -> float:
@@ -113,10 +113,15 @@ class State:
 class Staged:
     """Small state whose next values wait in a twin buffer until the step is known to be sound."""
 
-    def __init__(self, state: State, shapes: Shapes) -> None:
-        self._now = state.add(shapes)
-        self.flat, self.next = state.scratch(shapes)
+    def __init__(self, layout: Layout, buffer: str, now: Buffer) -> None:
+        self._now, self.flat = now, Buffer.zeros(now.shape, now.dtype, now.device)
+        self.next = dict(_views(layout, buffer, self.flat))
 
     def commit(self) -> None:
         if self.next:
             self._now.copy_from(self.flat)
+
+
+def _views(layout: Layout, buffer: str, flat: Buffer) -> list[tuple[str, Buffer]]:
+    held = (entry for entry in layout.entries.values() if entry.buffer == buffer)
+    return [(entry.name, flat.view(entry.shape, entry.offset)) for entry in held]

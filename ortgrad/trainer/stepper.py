@@ -9,23 +9,30 @@ import numpy as np
 
 from gradient_builders.core import Node
 from gradient_builders.core.node import source
-from gradient_builders.errors import quoted
+from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.data.batch import row_count
 from ortgrad.step.loss_scale import LossScale
 from ortgrad.step.task import Task
 from ortgrad.trainer.anomaly import Probed
 from ortgrad.trainer.engine import Engine
 from ortgrad.trainer.feeding import Feeder
-from ortgrad.trainer.fit import DivergedError
 
 logger = logging.getLogger("ortgrad")
+
+FINDING_THE_CAUSE = (
+    "Trainer(detect_anomaly=True) (--detect-anomaly) names the first node that is not finite."
+)
+
+
+class DivergedError(OrtgradError):
+    """Too many batches, or one under `detect_anomaly`, had a non-finite loss or gradient."""
 
 
 class Stepper:
     """What `step`, `gradients` and `fit` all do with a batch. Each warning is given once."""
 
     def __init__(self, engine: Engine, feeder: Feeder, *, detect_anomaly: bool) -> None:
-        self._engine, self._feeder, self._detects = engine, feeder, detect_anomaly
+        self.engine, self._feeder, self._detects = engine, feeder, detect_anomaly
         self._task = task = engine.state.step.task
         self._probed: dict[bool, Probed] = {}
         norms = _updating_norms(task)
@@ -36,7 +43,7 @@ class Stepper:
         batch = self._feeder.filled(arrays)
         if self._needs_rows or self._sees_padding:
             self._check_rows(arrays, batch)
-        self._engine.compute(batch)
+        self.engine.compute(batch)
         if self._detects:
             self._refuse_anomaly(arrays, batch)
 
@@ -62,7 +69,7 @@ class Stepper:
             self._sees_padding = None
 
     def _refuse_anomaly(self, arrays: Mapping[str, Any], batch: Mapping[str, Any]) -> None:
-        engine, state = self._engine, self._engine.state
+        engine, state = self.engine, self.engine.state
         loss, gradients = engine.updater.loss.item(), engine.read_gradients()
         with np.errstate(all="ignore"):
             if math.isfinite(loss) and np.isfinite(sum(np.vdot(g, g) for g in gradients.values())):
@@ -80,7 +87,7 @@ class Stepper:
         )
 
     def _cause(self, batch: Mapping[str, Any]) -> str | None:
-        engine, task, step = self._engine, self._task, self._engine.state.step
+        engine, task, step = self.engine, self._task, self.engine.state.step
         if (padded := task.rows_name in batch) not in self._probed:
             self._probed[padded] = Probed(step.padded() if padded else step, engine.backend)
         unscaled = {task.unique(LossScale.NAME): np.array(LossScale.LEAST, engine.state.dtype)}

@@ -12,9 +12,9 @@ from typing import Any, Literal, Self
 
 from gradient_builders.catalogue import Rules
 from gradient_builders.errors import OrtgradError, quoted
-from ortgrad.arguments import check_keywords
+from ortgrad.arguments import check_keywords, pick
 from ortgrad.compiler.precision import Precision
-from ortgrad.files import StrPath, as_path, as_paths, check_destination
+from ortgrad.files import StrPath, as_path, check_destination
 from ortgrad.graph.collector import collector_paused
 from ortgrad.graph.names import Patterns
 from ortgrad.graph.normalize import InputShapes
@@ -27,19 +27,27 @@ from ortgrad.model.edits import Head, LoRA, exported, save_adapter
 from ortgrad.model.modes import BatchNormMode
 from ortgrad.model.padding import PaddingIdx
 from ortgrad.optim import Optimizer, as_optimizer
-from ortgrad.runtime import Profile, Providers, choose_device, release_memory
+from ortgrad.runtime import (
+    Profile,
+    Providers,
+    release_memory,
+    session_options,
+)
+from ortgrad.step.options import TaskOptions
 from ortgrad.step.step import Step
 from ortgrad.step.task import Task
 from ortgrad.trainer import checkpoint as checkpoints
 from ortgrad.trainer.arrays import Arrays, by_name
 from ortgrad.trainer.backend import Backend
+from ortgrad.trainer.callback import Callback
 from ortgrad.trainer.engine import Engine
 from ortgrad.trainer.feeding import Feeder
-from ortgrad.trainer.fit import FINDING_THE_CAUSE, FitOptions, Loop
+from ortgrad.trainer.fit import FitOptions, Loop
 from ortgrad.trainer.inference import Inference
-from ortgrad.trainer.progress import Callback, Report
+from ortgrad.trainer.progress import Report
+from ortgrad.trainer.ranks import Distribution
 from ortgrad.trainer.state import State
-from ortgrad.trainer.stepper import Stepper
+from ortgrad.trainer.stepper import FINDING_THE_CAUSE, Stepper
 
 logger = logging.getLogger("ortgrad")
 
@@ -122,49 +130,33 @@ class Trainer:
         distributed: bool = False,
         rank_timeout: int = 600,
     ) -> None:
-        optimizer = as_optimizer(optimizer)
+        arguments, optimizer = dict(locals()), as_optimizer(optimizer)
+        session, distribution = pick(session_options, arguments), Distribution()
         if distributed:
-            from ortgrad.trainer.distributed import Group, GroupEngine, local_device, local_threads
+            from ortgrad.trainer.distributed import DataParallel, TorchGroup, local_options
 
-            chosen = local_device(device, providers, tf32)
-            threads = local_threads() if threads is None else threads
-            group = Group(chosen, rank_timeout)  # first, so that a later failure reaches the others
-        else:
-            chosen = choose_device(device, providers=providers, tf32=tf32)
-        backend = Backend(chosen, threads, custom_ops, cuda_graph)
-        self._guard = innermost()
-        protect(*as_paths(backend.custom_ops))
-        task = Task(
-            model,
-            loss,
-            backend.target,
-            output=output,
-            target=target,
-            train=train,
-            freeze=freeze,
-            stop=stop,
-            rules=rules,
-            node_rules=node_rules,
-            input_shapes=input_shapes,
-            padding_idx=padding_idx,
-            head=head,
-            lora=lora,
-            tie=tie,
-            untie=untie,
-            batch_norm=batch_norm,
-            dropout=dropout,
-            precision=precision,
-            random_seed=random_seed,
-        )
+            session = local_options(session, device, providers, tf32)
+            # It comes first, so that a later failure reaches the others.
+            group = TorchGroup(session.device, rank_timeout)
+        backend = Backend(session, cuda_graph)
+        self._guard, self._profile, self._detects = innermost(), profile, detect_anomaly
+        protect(*session.custom_ops)
+        options = TaskOptions.among(arguments, backend.target)
+        task = Task(options.load(model), loss, options)
         on_cpu = backend.target == "cpu"  # a GPU would wait while the host counts the rows
         step = Step(task, optimizer, materialize_grads, accumulate, recompute, prefer_rows=on_cpu)
         self._feeder = Feeder(task)
-        self._state = State(step, backend.device)
-        engine = partial(GroupEngine, group=group, feeder=self._feeder) if distributed else Engine
-        self._engine: Engine = engine(self._state, backend, profile=profile)
-        self._stepper = Stepper(self._engine, self._feeder, detect_anomaly=detect_anomaly)
-        self._inference = Inference(task, backend, self._state.buffers)
-        self._checkpoints = checkpoints.Writer(self._state)
+        if distributed:
+            distribution = DataParallel(group, self._feeder.batch_fields)
+        self._assemble(backend, distribution, step)
+
+    def _assemble(self, backend: Backend, distribution: Distribution, step: Step) -> State:
+        self._state = state = State(step, backend.device)
+        self._engine = Engine(state, backend, distribution, profile=self._profile)
+        self._stepper = Stepper(self._engine, self._feeder, detect_anomaly=self._detects)
+        self._inference = Inference(step.task, backend, state.buffers)
+        self._checkpoints = checkpoints.Writer(state)
+        return state
 
     def __getattr__(self, name: str) -> Any:
         if name in _PARTS:
@@ -238,7 +230,7 @@ class Trainer:
     @property
     def rank(self) -> int:
         """This process's number in distributed training. Only rank 0 writes files."""
-        return self._engine.ranks.rank
+        return self._engine.group.rank
 
     @property
     def unreached(self) -> list[str]:
@@ -294,20 +286,10 @@ class Trainer:
             resume: Go on from `checkpoint` if it exists, until its run has had `epochs` in all.
             data_options: How to read files, as docs/data.md lists. Later calls remember them.
         """
-        state, feeder = self._state, self._feeder
+        feeder = self._feeder
         check_keywords(self.fit, data_options, vars(feeder.options))
-        options = FitOptions(
-            epochs=epochs,
-            batch_size=feeder.batch_size(batch_size, self._engine.ranks.size),
-            shuffle=shuffle,
-            max_steps=max_steps,
-            monitor=monitor,
-            patience=patience,
-            keep_best=keep_best,
-            callbacks=callbacks,
-            checkpoint=checkpoint,
-            checkpoint_every=checkpoint_every,
-        )
+        batch_size = feeder.batch_size(batch_size, self._engine.group.size)
+        options = pick(FitOptions, locals())
         # Callbacks run outside the guard, since what they read is no input of this run.
         with guarding(self._guard), guarding():
             if checkpoint is not None:
@@ -318,18 +300,18 @@ class Trainer:
             rows = feeder.open(data, data_options)
             feeder.options = rows.options
             if isinstance(validation, Real):
-                rows, validation = rows.split(float(validation), state.seed)
+                rows, validation = rows.split(float(validation), self._state.seed)
             elif validation is not None:
                 validation = feeder.open(validation)
-        state.begin_run(rows.rows, epochs, resumed=resumed)
-        Loop(self, self._engine, self._stepper, rows, validation, options).run()
+        self._state.begin_run(rows.rows, epochs, resumed=resumed)
+        Loop(self, self._stepper, rows, validation, options).run()
         return self.history
 
     def _resume(self, checkpoint: StrPath | None) -> bool:
         if checkpoint is None:
             raise OrtgradError("resume needs a file to go on from. Give checkpoint.")
         exists = Path(checkpoint).exists()
-        self._engine.ranks.meet(f"resuming {'from a' if exists else 'without a'} checkpoint")
+        self._engine.group.barrier(f"resuming {'from a' if exists else 'without a'} checkpoint")
         if not exists:
             logger.warning("There is no %s yet, so the run starts afresh.", quoted(checkpoint))
             return False
@@ -344,8 +326,8 @@ class Trainer:
         check_keywords(self.evaluate, data_options, vars(self._feeder.options))
         with guarding(self._guard):
             rows = self._feeder.open(data, data_options)
-        ranks = self._engine.ranks
-        return self._inference.evaluate(self._feeder.batches(rows, batch_size, ranks), ranks)
+        group = self._engine.group
+        return self._inference.evaluate(self._feeder.batches(rows, batch_size, group), group)
 
     def predict(
         self, inputs: Any, batch_size: int | None = None, **data_options: Any
@@ -362,9 +344,10 @@ class Trainer:
                 self._checkpoints.save(path, self._feeder.options)
 
     def load_checkpoint(self, path: StrPath) -> None:
-        self._engine.ranks.meet("load_checkpoint")  # rank 0 may still be writing it
+        self._engine.group.barrier("load_checkpoint")  # rank 0 may still be writing it
         with guarding(self._guard):
-            self._feeder.options = checkpoints.load(path, self._state)
+            rebuild = partial(self._assemble, self._engine.backend, self._engine.distribution)
+            self._feeder.options = checkpoints.load(path, self._state, rebuild)
         self._engine.forget_batch()
 
     def export(self, path: StrPath) -> None:
@@ -399,7 +382,7 @@ class Trainer:
         """Give back the memory and the threads."""
         if "_engine" in vars(self):
             self._engine.backend.close()
-            self._engine.ranks.close()
+            self._engine.group.close()
             vars(self).clear()
             release_memory()
 

@@ -19,9 +19,10 @@ from gradient_builders.core import (
 )
 from ortgrad.graph.graph import Graph
 from ortgrad.runtime import Binding, Buffer
+from ortgrad.step.layout import GRADIENTS
 from ortgrad.step.update import WEIGHT, Formula, UpdatePlan, with_rows
 from ortgrad.trainer.backend import Backend, Sweep
-from ortgrad.trainer.state import Staged, State
+from ortgrad.trainer.state import State
 
 # A much longer sum of float32 squares loses digits. On the CPU, threads share out the sums.
 _SUMMED_AT_ONCE = {"cpu": 1 << 18, "cuda": 1 << 20}
@@ -50,7 +51,7 @@ class _RowUpdate:
 
 
 class Updater:
-    """Gives the parameters and the optimizer's slots their place in `state`, and moves them.
+    """Moves the parameters and the optimizer's slots in `state`.
 
     `check` reads the gradients once, for their norm, and works out the step's scalars. `update`
     then sweeps each group's formula over that group's part of the buffers.
@@ -58,14 +59,13 @@ class Updater:
     Attributes:
         dense: All dense gradients, in one flat buffer.
         gradients: Views of it, by parameter.
-        loss_scale: Under fp16, what `check` has made of it. Otherwise empty.
     """
 
     def __init__(self, state: State, backend: Backend) -> None:
         step = state.step
         self._step, self._state, self._backend = step, state, backend
         task = step.task
-        self.dense, self.gradients = state.scratch({name: task.shapes[name] for name in step.dense})
+        self.dense, self.gradients = state.flat[GRADIENTS], state.gradients
         self._report = Buffer.zeros([4], state.dtype, state.device)
         self.loss, self.weight, squared_norm, rate = (self._report.view((), i) for i in range(4))
         self._count = Buffer.zeros((), np.int64, state.device)
@@ -75,11 +75,14 @@ class Updater:
         gradients = [*map(self._input, self._norm_parts())]
         gradients += [self._rows_placeholder(name, f"values of {name}") for name in step.sparse]
         plan = UpdatePlan(step.optimizer, step.groups, gradients, self._input(self._count))
-        self._scalars = self._add_scalars(plan)
+        self._buffers |= {x: state.scalar(name) for name, x in plan.scalars.now.items()}
 
         results = {plan.squared_norm: squared_norm, plan.rate: rate}
-        results |= {y: self._scalars.next[task.unique(n)] for n, y in plan.scalars.next.items()}
-        self.loss_scale = self._add_loss_scale(plan, results)
+        results |= {y: state.scalars.next[task.unique(n)] for n, y in plan.scalars.next.items()}
+        if scale := task.loss_scale:
+            for name, y in scale.next(self._input(self.loss), plan.squared_norm).items():
+                self._buffers[scale.now[name]] = state.scalar(name)
+                results[y] = state.scale.next[task.unique(name)]
         self._cut: dict[Tensor, Tensor] = {}
         for x in _scalars_read(plan):
             self._cut[x] = self._input(
@@ -92,12 +95,14 @@ class Updater:
 
         self._sweeps: list[Sweep] = []
         self._row_updates: dict[str, _RowUpdate] = {}
-        start = 0
-        for formula in plan.formulas:
-            start += self._add_sweep(formula, start)
-            for name in formula.parameters:
-                if name in step.sparse:
-                    self._add_row_update(formula, name)
+        for segment in state.layout.segments:
+            formula = plan.formulas[segment.formula]
+            slots = {slot: state.flat[buffer] for slot, buffer in segment.buffers.items()}
+            if segment.start is None:
+                self._add_row_update(formula, segment.parameters[0], slots)
+            elif size := slots[WEIGHT].size:
+                self._buffers[formula.gradient] = self.dense.view([size], segment.start)
+                self._sweeps.append(self._sweep(formula, formula.slots.next, slots))
 
     def share_norm(self, agree: Callable[[float], float]) -> None:
         """Have each check go on with what `agree` makes of the squared norm.
@@ -133,7 +138,7 @@ class Updater:
             sweep.run()
         for name, (indices, values) in rows.items():
             self._row_updates[name].run(indices, values)
-        self._scalars.commit()
+        self._state.scalars.commit()
         self._state.steps += 1
 
     def _input(self, buffer: Buffer) -> Tensor:
@@ -157,41 +162,6 @@ class Updater:
         self._norms = Sweep(self._backend, graph, {"part": dense}, {"norm": norms}, length)
         return [norms]
 
-    def _add_scalars(self, plan: UpdatePlan) -> Staged:
-        unique, scalars = self._step.task.unique, plan.scalars
-        self._state.add({unique(name): () for name in scalars.now if name not in scalars.next})
-        staged = Staged(self._state, {unique(name): () for name in scalars.next})
-        for name, x in scalars.now.items():
-            self._buffers[x] = self._state.scalar(name)
-            self._buffers[x].copy_from(np.array(scalars.initial[name], self._state.dtype))
-        return staged
-
-    def _add_loss_scale(self, plan: UpdatePlan, results: dict[Tensor, Buffer]) -> Staged:
-        task, state = self._step.task, self._state
-        staged = Staged(state, dict.fromkeys(state.loss_scale_defaults, ()))
-        state.write(state.loss_scale_defaults)
-        if scale := task.loss_scale:
-            for name, y in scale.next(self._input(self.loss), plan.squared_norm).items():
-                self._buffers[scale.now[name]] = state.scalar(name)
-                results[y] = staged.next[task.unique(name)]
-        return staged
-
-    def _add_slots(self, formula: Formula, names: list[str]) -> dict[str, Buffer]:
-        step = self._step
-        return {
-            slot: self._state.add({step.state_name(n, slot): step.task.shapes[n] for n in names}, x)
-            for slot, x in formula.slots.initial.items()
-        }
-
-    def _add_sweep(self, formula: Formula, start: int) -> int:
-        names = [name for name in formula.parameters if name in self.gradients]
-        slots = self._add_slots(formula, names)
-        size = slots[WEIGHT].size
-        if size:
-            self._buffers[formula.gradient] = self.dense.view([size], start)
-            self._sweeps.append(self._sweep(formula, formula.slots.next, slots))
-        return size
-
     def _sweep(
         self, formula: Formula, following: Mapping[str, Tensor], slots: Mapping[str, Buffer]
     ) -> Sweep:
@@ -200,8 +170,8 @@ class Updater:
         written = {y: slots[slot] for slot, y in zip(following, results, strict=True)}
         return Sweep(self._backend, *self._graph(written))
 
-    def _add_row_update(self, formula: Formula, name: str) -> None:
-        slots, shape = self._add_slots(formula, [name]), self._step.task.shapes[name]
+    def _add_row_update(self, formula: Formula, name: str, slots: Mapping[str, Buffer]) -> None:
+        shape = self._step.task.shapes[name]
         views = {slot: flat.view(shape) for slot, flat in slots.items()}
         tables = {slot: self._input(view) for slot, view in views.items()}
         indices = placeholder(Spec(DataType.INT64, (dims.fresh(),)), "indices")

@@ -8,7 +8,7 @@ import pytest
 import ortgrad
 from ortgrad import OrtgradError
 from ortgrad.graph.normalize import load
-from ortgrad.runtime import Buffer, Session
+from ortgrad.runtime import Buffer, Session, SessionOptions
 from ortgrad.trainer.backend import Backend
 from ortgrad.trainer.program import Program
 from tests.cuda.observe import placement, trace
@@ -79,7 +79,9 @@ def test_what_is_captured_does_nothing_that_a_replay_would_leave_out(name, cuda,
     except OrtgradError:
         pytest.skip("the runtime cannot run it")
     outputs = {n: Buffer.from_numpy(np.asarray(y), cuda) for n, y in expected.items()}
-    program = Program(load(built.to_ir()), Backend(cuda, 1).session, outputs, outputs, replay=True)
+    program = Program(
+        load(built.to_ir()), Backend(SessionOptions(cuda, 1)).session, outputs, outputs, replay=True
+    )
     if program.session.cuda_graph:
         with trace() as seen:
             program.run(sample.feed())

@@ -50,9 +50,9 @@ DATA = {
 }
 
 
-def model():
-    made = onnx.parser.parse_model(MODEL)
-    for salt, (name, shape) in enumerate(SHAPES.items()):
+def model(text=MODEL, shapes=SHAPES):
+    made = onnx.parser.parse_model(text)
+    for salt, (name, shape) in enumerate(shapes.items()):
         values = np.cos(salt + np.arange(np.prod(shape))) / 2 + (name in ("scale", "variance"))
         array = values.reshape(shape).astype(np.float32)
         made.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
@@ -61,6 +61,22 @@ def model():
 
 def trainer(optimizer="adamw", **options):
     return ortgrad.Trainer(model(), optimizer=optimizer, device="cpu", threads=1, **options)
+
+
+def frozen_norm(**options):
+    """Release 6846fe9 took the scale and the shift of this frozen BatchNorm for parameters."""
+    text = """<ir_version: 10, opset_import: ["" : 21]>
+    g (int64[N, 2] ids, float[N, 3] x) => (float[N, 2] logits) {
+        h = MatMul(x, w)
+        eps = Constant<value_float=1.0>()
+        variance = Add("bn.running_var", eps)
+        deviation = Sqrt(variance)
+        normalized = Div(h, deviation)
+        scaled = Mul(normalized, "bn.weight")
+        logits = Add(scaled, "bn.bias")
+    }"""
+    shapes = {"w": (3, 2), **dict.fromkeys(["bn.weight", "bn.bias", "bn.running_var"], (2,))}
+    return ortgrad.Trainer(model(text, shapes), device="cpu", threads=1, **options)
 
 
 def stepped(made, count):
@@ -83,6 +99,7 @@ class CutShort(ortgrad.callbacks.Callback):
 def write(folder):
     for name, optimizer in OPTIMIZERS.items():
         stepped(trainer(optimizer), 2).save_checkpoint(folder / f"{name}.safetensors")
+    stepped(frozen_norm(), 2).save_checkpoint(folder / "frozen_norm.safetensors")
     checkpoint = folder / "cut_short.safetensors"
     long_run().fit(DATA, **FIT, checkpoint=checkpoint, callbacks=[CutShort()])
     stepped(trainer(**ADAPTER), 2).export_adapter(folder / "adapter.safetensors")

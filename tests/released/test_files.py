@@ -40,6 +40,33 @@ def test_a_run_that_was_cut_short_resumes(release, tmp_path):
     assert_same(resumed.parameters, whole.parameters, 1e-3)
 
 
+def test_a_trainer_follows_a_checkpoint_that_trained_more(release, caplog):
+    path, resumed = release / "frozen_norm.safetensors", runs.frozen_norm()
+    assert list(resumed.parameters) == ["w"]
+    resumed.load_checkpoint(path)
+    assert "also trains" in caplog.text and "bn.bias" in caplog.text
+    whole = stepped(runs.frozen_norm(train=["w", "bn.weight", "bn.bias"]), 4)
+    assert_same(stepped(resumed, 2).parameters, whole.parameters, 1e-5)
+    assert_same(resumed.predict(INPUTS), whole.predict(INPUTS), 1e-5)
+    with pytest.raises(ortgrad.OrtgradError, match="Add them to your train"):
+        runs.frozen_norm(train="w").load_checkpoint(path)
+
+
+def test_fit_resumes_from_a_checkpoint_that_trained_more(release, tmp_path):
+    path, resumed = tmp_path / "run", runs.frozen_norm()
+    path.write_bytes((release / "frozen_norm.safetensors").read_bytes())
+    resumed.fit(DATA, batch_size=16, checkpoint=path, resume=True)
+    whole = stepped(runs.frozen_norm(train=["w", "bn.weight", "bn.bias"]), 3)
+    assert_same(resumed.parameters, whole.parameters, 1e-5)
+
+
+def test_a_checkpoint_that_does_not_fit_adds_no_parameter(release):
+    refusing = runs.frozen_norm(optimizer="sgd")
+    with pytest.raises(ortgrad.OrtgradError, match="optimizer"):
+        refusing.load_checkpoint(release / "frozen_norm.safetensors")
+    assert list(stepped(refusing, 1).parameters) == ["w"]
+
+
 def test_a_checkpoint_exports(release, tmp_path):
     ortgrad.export_state(runs.model(), release / "lion.safetensors", tmp_path / "theirs.onnx")
     stepped(trainer(runs.OPTIMIZERS["lion"]), 2).export(tmp_path / "ours.onnx")

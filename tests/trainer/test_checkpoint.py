@@ -13,6 +13,7 @@ import safetensors.numpy
 import ortgrad
 from models import mlp
 from ortgrad import LoRA, OrtgradError, optim
+from ortgrad.artifacts import checkpoint_file
 from ortgrad.tensor_files import open_tensors
 from ortgrad.trainer import checkpoint
 from tests.graphs import normal, parse
@@ -234,7 +235,7 @@ def as_first_released(path, **progress):
     del record["attributes"]
     record["progress"] |= {"best_score": None, **progress}
     text = json.dumps(record)
-    checksum = checkpoint._checksum(text, sorted(tensors.items()))
+    checksum = checkpoint_file.checksum(text, sorted(tensors.items()))
     safetensors.numpy.save_file(tensors, path, metadata | {"trainer": text, "checksum": checksum})
 
 

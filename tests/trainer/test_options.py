@@ -10,6 +10,7 @@ from models import mlp
 from ortgrad import Head, LoRA, OrtgradError, callbacks, losses, optim
 from ortgrad.losses.attach import BY_NAME
 from ortgrad.losses.metrics import HIGHER_IS_BETTER
+from ortgrad.step.options import TaskOptions
 from ortgrad.step.task import Task
 from tests.graphs import normal, parse
 from tests.trainer.common import DATA, assert_same, rows, stateful, trainer
@@ -39,7 +40,9 @@ def test_the_best_epoch_follows_the_metrics_direction(loss, monitor, best):
 def test_every_metric_has_a_direction():
     text = "g (int64[N, T] input_ids) => (float[N, T, 4] y) { y = Gather(w, input_ids) }"
     models = {"causal_lm": parse(text, w=normal(4, 4))}
-    found = {name for loss in BY_NAME for name in Task(models.get(loss, linear()), loss).measures}
+    options = TaskOptions()
+    tasks = (Task(options.load(models.get(loss, linear())), loss, options) for loss in BY_NAME)
+    found = {name for task in tasks for name in task.measures}
     assert found == HIGHER_IS_BETTER.keys()
 
 

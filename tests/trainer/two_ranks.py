@@ -227,13 +227,13 @@ def ranks_that_disagree_are_told():
 def a_silent_rank_is_given_up():
     import torch
 
-    from ortgrad.trainer.distributed import Group
+    from ortgrad.trainer.distributed import TorchGroup
 
     torch.distributed.barrier()
-    group = Group(CPU, timeout=8)
+    group = TorchGroup(CPU, timeout=8)
     if RANK == 0:
         with pytest.raises(OrtgradError, match="silent for 8 s"):
-            group.meet("nobody")
+            group.barrier("nobody")
     torch.distributed.barrier()
 
 

@@ -28,6 +28,7 @@ from ortgrad.compiler.options import CompileOptions
 from ortgrad.compiler.pipeline import compile
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import Namer
+from ortgrad.model.weights import stored
 from ortgrad.step.step import Step
 
 ACCUMULATOR = "InPlaceAccumulatorV2"
@@ -46,7 +47,7 @@ class Models:
         self._check()
         self.loss = task.unique("loss")
         self._loss, self._state, self._next = backward.loss, dict(task.state), backward.statistics
-        arrays = {name: task.stored(name).astype(np.float32) for name in task.state}
+        arrays = {name: stored(task.model, name).astype(np.float32) for name in task.state}
         self._draws: dict[Tensor, Tensor] = {}
         with emitting(name="accumulate", internal=True):
             self._grads = {

@@ -19,7 +19,7 @@ from ortgrad.autodiff.grad import gradient_node
 from ortgrad.autodiff.request import Request
 from ortgrad.compat.api.state import CheckpointState, Parameters, check_loaded
 from ortgrad.compat.training_model import NEXT, differentiated, remove_accumulators
-from ortgrad.files import StrPath
+from ortgrad.files import StrPath, as_paths
 from ortgrad.function import passes
 from ortgrad.function.feeds import conformed
 from ortgrad.graph.names import listing, select
@@ -28,7 +28,7 @@ from ortgrad.graph.read import read
 from ortgrad.graph.save import inline, save
 from ortgrad.graph.serde import from_proto
 from ortgrad.guard import guarding
-from ortgrad.runtime import Buffer, Device, choose_device
+from ortgrad.runtime import Buffer, SessionOptions, choose_device
 from ortgrad.runtime.ort_values import as_ort_value, is_ort_value
 
 
@@ -51,9 +51,8 @@ class Module:
     ) -> None:
         self.training, self.state, self._resets = True, state, False
         threads = getattr(session_options, "intra_op_num_threads", 0) or None
-        self._device = choose_device(device)
-        self._options = passes.session_options(threads, custom_ops)
-        self._train = _Model(train_model_uri, state, self._device, self._options, training=True)
+        self._options = SessionOptions(choose_device(device), threads, as_paths(custom_ops))
+        self._train = _Model(train_model_uri, state, self._options, training=True)
         self._eval_model_uri = eval_model_uri
         if state.checkpoint.is_nominal:
             self._allocate()
@@ -77,7 +76,7 @@ class Module:
                     weight[...] = outputs[name + NEXT]
         results = [outputs[name] for name in model.outputs]
         if user_inputs and all(map(is_ort_value, user_inputs)):
-            results = [as_ort_value(y, self._device) for y in results]
+            results = [as_ort_value(y, self._options.device) for y in results]
         return results[0] if len(results) == 1 else tuple(results)
 
     def train(self, mode: bool = True) -> Module:
@@ -150,7 +149,7 @@ class Module:
     def _eval(self) -> _Model:
         if self._eval_model_uri is None:
             raise OrtgradError("This module has no evaluation model. Give it eval_model_uri.")
-        return _Model(self._eval_model_uri, self.state, self._device, self._options)
+        return _Model(self._eval_model_uri, self.state, self._options)
 
     def _weights(self, trainable_only: bool) -> list[Array]:
         checkpoint = self.state.checkpoint
@@ -193,8 +192,7 @@ class _Model:
         self,
         path: StrPath,
         state: CheckpointState,
-        device: Device,
-        options: dict[str, Any],
+        options: SessionOptions,
         training: bool = False,
     ) -> None:
         with guarding(state.guard):
@@ -219,10 +217,10 @@ class _Model:
         self.inputs = [name for name in names if name not in weights]
         self.outputs = [name for name in outputs if not name.endswith((DONE, NEXT))]
         if training and not has_gradients:
-            model = differentiated(model, list(trained), device.kind)
+            model = differentiated(model, list(trained), options.device.kind)
         self.graph = load(model, differentiate=gradient_node)
         self._program = passes.Program.plain(
-            Request(self.graph, RuleBook(), [], [], [], []), device, options
+            Request(self.graph, RuleBook(), [], [], [], []), options
         )
 
     def run(self, feeds: dict[str, Any]) -> dict[str, Any]:

@@ -7,21 +7,20 @@ model, which is then read as any other. What only training needs is done to the 
 import json
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from typing import Literal
 
 import numpy as np
 import onnx_ir as ir
 
-from gradient_builders.catalogue import RuleBook
 from gradient_builders.core import Array, Rewriter
 from gradient_builders.errors import OrtgradError, quoted
-from ortgrad.autodiff.grad import gradient_node
+from ortgrad.arguments import check_count
 from ortgrad.files import StrPath
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import Patterns, listing, select
-from ortgrad.graph.normalize import InputShapes, normalize
+from ortgrad.graph.normalize import normalize
 from ortgrad.graph.read import ModelLike, read
 from ortgrad.model.classes import set_classes, set_columns
 from ortgrad.model.edits import untie as untying
@@ -35,9 +34,30 @@ from ortgrad.model.notes import Copy, copies, exporter_notes, merged_initializer
 from ortgrad.model.padding import PaddingIdx, with_padding
 from ortgrad.model.parameters import PARAMETERS_KEY, listed_parameters
 
-__all__ = ["Head", "LoRA", "added_weights", "exported", "load_edited", "save_adapter"]
+__all__ = ["Edits", "Head", "LoRA", "added_weights", "exported", "load_edited", "save_adapter"]
 
 logger = logging.getLogger("ortgrad")
+
+
+@dataclass(frozen=True)
+class Edits:
+    """What is done to a model before it is trained.
+
+    Attributes:
+        lora: New adapters, or the path of saved ones, which bring their head with them.
+        tie: Train a matrix that is stored twice as one.
+        untie: Give each reader a copy of these weights, or of those that an exporter merged.
+        random_seed: For new weights.
+    """
+
+    head: Head | None = None
+    lora: LoRA | StrPath | None = None
+    tie: bool = False
+    untie: bool | Patterns = False
+    random_seed: int = 0
+
+    def __post_init__(self) -> None:
+        check_count("random_seed", self.random_seed, least=0)
 
 
 @dataclass(frozen=True)
@@ -60,23 +80,12 @@ class _Edited(Graph):
 
 def load_edited(
     model: ModelLike,
-    *,
-    rules: RuleBook | None = None,
-    input_shapes: InputShapes | None = None,
-    head: Head | None = None,
-    lora: LoRA | StrPath | None = None,
-    tie: bool = False,
-    untie: bool | Patterns = False,
-    padding_idx: PaddingIdx | None = None,
-    random_seed: int = 0,
+    edits: Edits = Edits(),
+    as_graph: Callable[[ir.Model], Graph] = normalize,
+    padding_idx: PaddingIdx | Literal[False] | None = None,
 ) -> Graph:
-    """The graph to train. With `lora`, its parameters are the adapters and the head alone.
-
-    Args:
-        lora: New adapters, or the path of saved ones, which bring their head with them.
-        tie: Train a matrix that is stored twice as one.
-        untie: Give each reader a copy of these weights, or of those that an exporter merged.
-    """
+    """The graph to train. With `lora`, its parameters are the adapters and the head alone."""
+    head, lora, tie = edits.head, edits.lora, edits.tie
     saved = Adapter.load(lora) if isinstance(lora, str | os.PathLike) else None
     if saved:
         if saved.head and isinstance(head, Head) and head.classes != saved.head.classes:
@@ -89,12 +98,8 @@ def load_edited(
         raise OrtgradError(
             "head is an ortgrad.Head, and lora an ortgrad.LoRA or an adapter's path."
         )
-    source, rng = read(model), np.random.default_rng(random_seed)
-    as_graph = partial(
-        normalize, rules=rules, input_shapes=input_shapes, differentiate=gradient_node
-    )
-
-    _untie(source, untie)
+    source, rng = read(model), np.random.default_rng(edits.random_seed)
+    _untie(source, edits.untie)
     added: list[str] = []
     if head:
         before = as_graph(source)

@@ -5,7 +5,7 @@ import pytest
 
 from models import mlp
 from ortgrad import Head, OrtgradError
-from ortgrad.model.edits import exported, load_edited
+from ortgrad.model.edits import Edits, exported, load_edited
 from ortgrad.model.parameters import find_parameters
 from tests.evaluation import predict
 from tests.graphs import normal, parse
@@ -36,7 +36,7 @@ def applied(graph, features):
     ids=["mean", "max", "first", "tokens", "global_average", "pixels"],
 )
 def test_pooling(source, pooling, pool, opset):
-    graph = load_edited(parse(source, opset), head=Head(5, pooling=pooling))
+    graph = load_edited(parse(source, opset), Edits(head=Head(5, pooling=pooling)))
     feed = {"x": normal(2, 4, 3, 2)}
     if source == TOKENS:
         feed = {"x": normal(2, 3, 4), "attention_mask": MASK}
@@ -49,7 +49,7 @@ def test_pooling(source, pooling, pool, opset):
 
 
 def test_by_default_it_takes_the_place_of_the_last_layer():
-    graph, x = load_edited(mlp.build(), head=Head(3)), normal(2, 64)
+    graph, x = load_edited(mlp.build(), Edits(head=Head(3))), normal(2, 64)
     assert find_parameters(graph) == ["fc1.weight", "fc1.bias", "head.weight", "head.bias"]
     w, b = (graph.tensors[name].data.numpy() for name in ("fc1.weight", "fc1.bias"))
     model = exported(graph, {})
@@ -59,7 +59,9 @@ def test_by_default_it_takes_the_place_of_the_last_layer():
 
 
 def test_the_seed_decides_its_first_weights():
-    a, b, c = (load_edited(mlp.build(), head=Head(3), random_seed=seed) for seed in (1, 1, 2))
+    a, b, c = (
+        load_edited(mlp.build(), Edits(head=Head(3), random_seed=seed)) for seed in (1, 1, 2)
+    )
     first, again, other = (g.tensors["head.weight"].data.numpy() for g in (a, b, c))
     assert (first == again).all() and (first != other).all()
 
@@ -76,4 +78,4 @@ def test_the_seed_decides_its_first_weights():
 )
 def test_bad_options(options, message):
     with pytest.raises(OrtgradError, match=message):
-        load_edited(mlp.build(), head=Head(**{"classes": 3, **options}))
+        load_edited(mlp.build(), Edits(head=Head(**{"classes": 3, **options})))

@@ -10,7 +10,7 @@ import ortgrad
 from models import mlp
 from ortgrad import Head, LoRA, OrtgradError
 from ortgrad.graph.serde import to_proto
-from ortgrad.model.edits import exported, load_edited, save_adapter
+from ortgrad.model.edits import Edits, exported, load_edited, save_adapter
 from ortgrad.model.parameters import find_parameters
 from tests.evaluation import predict
 from tests.graphs import gradients, normal, operators, parse
@@ -57,7 +57,7 @@ def grouped(a, b):
 @pytest.mark.parametrize("opset", [11, 21])
 def test_a_layer_merged_and_not(body, x, w, change, opset):
     source = layer(body, x, opset, w=w)
-    graph, feed = load_edited(source, lora=LORA), {"x": x}
+    graph, feed = load_edited(source, Edits(lora=LORA)), {"x": x}
     np.testing.assert_array_equal(predict(exported(graph, {}), feed), predict(source, feed))
 
     weights = trained(graph)
@@ -88,7 +88,7 @@ def test_over_a_quantized_layer(form):
         stored = {"packed": INTEGERS[:8].astype(np.uint8).reshape(3, 1, 8), "scales": normal(3)}
     source = layer(QUANTIZED[form], x, **stored)
     source.opset_import.add(domain="com.microsoft", version=1)
-    graph = load_edited(source, lora=LORA)
+    graph = load_edited(source, Edits(lora=LORA))
     weights = trained(graph)
     (name_a, a), (_, b) = weights.items()
 
@@ -101,17 +101,17 @@ def test_over_a_quantized_layer(form):
 
 
 def test_targets_choose_layers_and_the_head_trains_whole():
-    graph = load_edited(mlp.build(), lora=LoRA(targets="fc2*"))
+    graph = load_edited(mlp.build(), Edits(lora=LoRA(targets="fc2*")))
     assert find_parameters(graph) == ["fc2.lora_A", "fc2.lora_B"]
-    graph = load_edited(mlp.build(), lora=LoRA(), head=Head(3))
+    graph = load_edited(mlp.build(), Edits(lora=LoRA(), head=Head(3)))
     assert set(find_parameters(graph)) == {"head.weight", "head.bias", "fc1.lora_A", "fc1.lora_B"}
     with pytest.raises(OrtgradError, match='Did you mean "fc2"'):
-        load_edited(mlp.build(), lora=LoRA(targets="fc3"))
+        load_edited(mlp.build(), Edits(lora=LoRA(targets="fc3")))
 
 
 @pytest.fixture
 def adapter(tmp_path):
-    graph = load_edited(mlp.build(), lora=LORA, head=Head(3))
+    graph = load_edited(mlp.build(), Edits(lora=LORA, head=Head(3)))
     save_adapter(graph, trained(graph), tmp_path / "adapter.safetensors")
     return tmp_path / "adapter.safetensors", exported(graph, trained(graph))
 
@@ -119,7 +119,7 @@ def adapter(tmp_path):
 def test_an_adapter_can_be_applied_again(adapter):
     (path, expected), feed = adapter, {"x": normal(2, 64)}
     assert len(safetensors.numpy.load_file(path)) == 4
-    again = exported(load_edited(mlp.build(), lora=path), {})
+    again = exported(load_edited(mlp.build(), Edits(lora=path)), {})
     np.testing.assert_array_equal(predict(again, feed), predict(expected, feed))
 
 
@@ -135,7 +135,7 @@ def test_a_wrong_adapter_is_refused(adapter):
     ]:
         safetensors.numpy.save_file(tensors, path, {"ortgrad.adapter": json.dumps(edits | changes)})
         with pytest.raises(OrtgradError, match=message):
-            load_edited(mlp.build(), lora=path)
+            load_edited(mlp.build(), Edits(lora=path))
     path.write_bytes(path.read_bytes()[:100])
     with pytest.raises(OrtgradError, match="damaged"):
-        load_edited(mlp.build(), lora=path)
+        load_edited(mlp.build(), Edits(lora=path))

@@ -8,7 +8,7 @@ import pytest
 
 import ortgrad
 from ortgrad.losses.attach import attach
-from ortgrad.model.edits import exported, load_edited
+from ortgrad.model.edits import Edits, exported, load_edited
 from ortgrad.model.notes import exporter_notes
 from ortgrad.model.parameters import find_parameters
 from tests.evaluation import with_gradients
@@ -21,7 +21,7 @@ def test_a_tied_matrix_gets_both_gradients_and_is_written_twice(transposed):
     w, ids = normal(5, 3), np.array([4, 0])
     last = "MatMul" if transposed else "Gemm<transB = 1>"
     text = f"m (int64[n] ids) => (float[n,5] y) {{ h = Gather(table, ids) y = {last}(h, copy) }}"
-    graph = load_edited(parse(text, table=w, copy=w.T if transposed else w), tie=True)
+    graph = load_edited(parse(text, table=w, copy=w.T if transposed else w), Edits(tie=True))
     assert find_parameters(graph) == ["table"] and not exporter_notes(graph)
 
     step = with_gradients(graph, attach(graph, lambda y: y.sum()), ["table"])
@@ -37,7 +37,7 @@ def test_untie_gives_each_reader_a_copy():
     source = parse(text, bias=np.zeros(3, np.float32))
     assert find_parameters(load_edited(source)) == ["bias"]
     for untie in (True, "bi*"):
-        assert find_parameters(load_edited(source, untie=untie)) == ["bias", "b.bias"]
+        assert find_parameters(load_edited(source, Edits(untie=untie))) == ["bias", "b.bias"]
 
 
 @pytest.mark.slow

@@ -1,0 +1,52 @@
+"""Recognising and verifying a trainer's checkpoint. docs/file-formats.md describes the file."""
+
+import json
+import zlib
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from gradient_builders.core import Array
+from gradient_builders.errors import OrtgradError, quoted
+from ortgrad.files import StrPath
+from ortgrad.model.fingerprint import Fingerprint
+
+FORMAT, VERSION = "ortgrad.checkpoint", 1
+
+
+def stored_fingerprint(record: Any) -> Fingerprint:
+    return Fingerprint(record["model"], record.get("attributes"))
+
+
+def is_checkpoint(file: Any) -> bool:
+    return bool((file.metadata() or {}).get("format") == FORMAT)
+
+
+def verified_record(file: Any, path: StrPath) -> Any:
+    metadata = file.metadata()
+    if not is_checkpoint(file):
+        raise OrtgradError(
+            f"{quoted(path)} holds tensors, but is no checkpoint of ortgrad's. Give a file that "
+            "save_checkpoint or --checkpoint wrote."
+        )
+    if (version := metadata.get("version")) != str(VERSION):
+        raise OrtgradError(
+            f"The checkpoint {quoted(path)} has format version {quoted(version)}, and this ortgrad "
+            f"reads version {VERSION}. It is from a newer release: upgrade ortgrad."
+        )
+    text = metadata.get("trainer", "")
+    tensors = ((name, file.get_tensor(name)) for name in sorted(file.keys()))
+    if checksum(text, tensors) != metadata.get("checksum"):
+        raise OrtgradError(
+            f"The checkpoint {quoted(path)} is damaged: its checksum is wrong. Use another copy."
+        )
+    return json.loads(text)
+
+
+def checksum(text: str, tensors: Iterable[tuple[str, Array]]) -> str:
+    crc = zlib.crc32(text.encode())
+    for name, array in tensors:
+        crc = zlib.crc32(f"{name}{array.dtype}{list(array.shape)}".encode(), crc)
+        crc = zlib.crc32(array.ravel().view(np.uint8).data, crc)
+    return f"{crc:08x}"
