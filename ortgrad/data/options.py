@@ -46,6 +46,17 @@ class DataOptions:
     feature_names: dict[str, list[str]] = field(default_factory=dict, hash=False)
     """The columns that each key has had. Reading fills it in, and orders later columns by it."""
 
+    source_prefix: str | None = None
+    """What goes before each source text, such as T5's "summarize: "."""
+    decoder_start: str | None = None
+    """The tokens that a decoder starts with. By default the one that `config.json` names."""
+    max_target_length: int | None = None
+    """As `max_length`, for the text that a decoder is to write."""
+    preprocessor: str | None = None
+    """Where audio's `preprocessor_config.json` is. By default beside the tokenizer."""
+    sampling_rate: int | None = None
+    """What audio is resampled to. By default the preprocessor's rate, or else 16000."""
+
     def __post_init__(self) -> None:
         if self.decimal not in (None, ".", ","):
             raise OrtgradError(f'decimal is {quoted(self.decimal)}. Give "." or ",".')
@@ -53,8 +64,9 @@ class DataOptions:
             raise OrtgradError(f"image_crop is {self.image_crop}. Give a part above 0, up to 1.")
         if (ends := self.image_range) is not None and not (len(ends) == 2 and ends[0] < ends[1]):
             raise OrtgradError(f"image_range is {ends}. Give black's value, then white's.")
-        if self.max_length is not None and self.max_length < 1:
-            raise OrtgradError(f"max_length is {self.max_length}. Give a positive number.")
+        for option in ("max_length", "max_target_length", "sampling_rate"):
+            if (number := getattr(self, option)) is not None and number < 1:
+                raise OrtgradError(f"{option} is {number}. Give a positive number.")
         for option in ("classes", "columns"):
             if (given := getattr(self, option)) is None:
                 continue

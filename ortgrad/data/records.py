@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +51,11 @@ class Records:
     def mentions(self, *keys: str) -> bool:
         """Whether each is in some object."""
         return all(matches(key, [*self.examples]) for key in keys)
+
+    def key(self, names: Sequence[str]) -> str | None:
+        """The first of the names that some object has, as that spells it."""
+        keys = [*self.examples]
+        return next((keys[index] for name in names for index in matches(name, keys)), None)
 
     def locate(self, row: int) -> str:
         unit, number = self._places[row]

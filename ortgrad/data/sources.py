@@ -93,7 +93,7 @@ def _read(path: Path, fields: Sequence[Field], options: DataOptions) -> Dataset:
         return tables.from_table(columnar.read_parquet(path), fields, options)
     if suffix in _JSON_LINES:
         require("tokenizers", "text")
-        from ortgrad.data.text import read_json_lines
+        from ortgrad.data.json_lines import read_json_lines
 
         return read_json_lines(path, fields, options)
     raise OrtgradError(

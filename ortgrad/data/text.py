@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 
@@ -15,6 +14,7 @@ from ortgrad.data.fields import Array, Field, Locate, converted
 from ortgrad.data.keys import completion_key, label_keys, with_text_keys
 from ortgrad.data.labels import single_target
 from ortgrad.data.options import DataOptions
+from ortgrad.data.padding import ignored_label, stacked
 from ortgrad.data.records import Records
 from ortgrad.data.tokens import Encoder, Tokens
 from ortgrad.graph.names import listing
@@ -30,19 +30,20 @@ _TOKEN_INPUTS: dict[str, Callable[[Tokens], Array]] = {
 _YES, _NO = {"1", "1.0", "True"}, {"0", "0.0", "False"}
 
 
-def read_json_lines(path: Path, fields: Sequence[Field], options: DataOptions) -> Rows:
-    records = Records(path, options.encoding)
+def read_texts(records: Records, fields: Sequence[Field], options: DataOptions) -> Rows:
     target = single_target(fields, "JSON Lines text")
     roles = _roles(fields)
     if not roles:
-        return _labels(records, None if options.causal_lm else target, options)
+        return read_labels(records, None if options.causal_lm else target, options)
     options = with_text_keys(records, options)
     keys, completion = list(options.columns or ()), completion_key(records, options)
     per_line = len(keys) if options.split_pairs else 1
     if per_line > 1 and target and not target.optional:
         labels = _partners(records, target, options, per_line)
     else:
-        labels = _labels(records, None if options.causal_lm or per_line > 1 else target, options)
+        labels = read_labels(
+            records, None if options.causal_lm or per_line > 1 else target, options
+        )
     if target and options.causal_lm:
         roles[target] = "input_ids"
 
@@ -74,6 +75,39 @@ def read_json_lines(path: Path, fields: Sequence[Field], options: DataOptions) -
     return Rows(take, np.arange(len(records)), labels.options, in_memory=True)
 
 
+class TokenInputs:
+    """A model's inputs for one text in each row, where the labels come from elsewhere."""
+
+    def __init__(
+        self,
+        fields: Sequence[Field],
+        options: DataOptions,
+        texts: Sequence[str],
+        locate: Locate,
+        *,
+        with_ends: bool = False,
+    ) -> None:
+        self._roles = _roles(fields)
+        self._width = next((field.size(1) for field in self._roles), None)
+        self._encoder = Encoder(options, self._width, with_ends=with_ends)
+        self.tokens = self._encoder.encode([(text,) for text in texts])
+        _check_tokens(self.tokens, self._roles, locate)
+
+    def take(self, indices: Array) -> dict[str, Array]:
+        rows, encoder = [self.tokens[index] for index in indices], self._encoder
+        length = self._width or max((len(row.ids) for row in rows), default=1)
+        return {
+            field.name: _padded(rows, field, role, length, encoder.pad_id, encoder.pads_left)
+            for field, role in self._roles.items()
+        }
+
+    def padded_labels(self, rows: Sequence[Array], target: Field) -> Array:
+        """A label for each token, padded as the tokens are."""
+        step = -1 if self._encoder.pads_left else 1
+        array = stacked([row[::step] for row in rows], replace(target, shape=(None, self._width)))
+        return np.ascontiguousarray(array[:, ::step])
+
+
 def _roles(fields: Sequence[Field]) -> dict[Field, str]:
     """Where each input's values come from. A model's only input is the ids, whatever its name."""
     inputs = [f for f in fields if not f.target and (f.name in _TOKEN_INPUTS or not f.optional)]
@@ -91,7 +125,7 @@ def _padded(
 ) -> Array:
     filling = pad_id if role == "input_ids" else 0
     if field.target:
-        filling = -100 if field.ignore_index is None else field.ignore_index
+        filling = ignored_label(field)
     array = np.full((len(rows), length), filling, field.dtype)
     for padded, row in zip(array, rows, strict=True):
         start = length - len(row.ids) if on_left else 0
@@ -101,14 +135,14 @@ def _padded(
     return array
 
 
-def _labels(records: Records, target: Field | None, options: DataOptions) -> Rows:
+def read_labels(records: Records, target: Field | None, options: DataOptions) -> Rows:
     keys = label_keys(records, options)
     if target is None or (target.optional and not records.has(*keys)):
         return from_arrays({}, [], options)
     if target.is_integer and len(target.shape or ()) > 1 and target.size(-1) != len(keys):
         raise OrtgradError(
-            "The loss needs a label for each token, which JSON Lines text gives only for "
-            "language modelling. Use the causal_lm loss, or give the data as arrays."
+            "The loss needs a label for each token, which one text with one label does not give. "
+            'Use the causal_lm loss, or give each line "tokens" and "tags".'
         )
     columns = [records.values(key, "target") for key in keys]
     values = columns[0] if len(keys) == 1 else list(map(list, zip(*columns, strict=True)))
@@ -140,7 +174,7 @@ def _partners(records: Records, target: Field, options: DataOptions, per_line: i
             numbers[match, 1] = numbers[match, 0]
             meaning = "1 says that a line's two texts belong together, and 0 that they do not"
         else:
-            groups = _labels(records, target, replace(options, classes=None))
+            groups = read_labels(records, target, replace(options, classes=None))
             _, group = np.unique(groups.take(groups.indices)[target.name], return_inverse=True)
             numbers[:, :2] = numbers.size + group[:, None]
             meaning = "the texts of all lines with the same value belong together"

@@ -26,13 +26,18 @@ class Tokens(NamedTuple):
     type_ids: Array
     prompt_length: int
     """How many of the first tokens are given, and not to be predicted."""
+    ends: Array | None = None
+    """Where in the text each token ends, or 0 for an added one. Kept only if it is asked for."""
 
 
 class Encoder:
     """The tokenizer that the options name, with its way of cutting and padding."""
 
-    def __init__(self, options: DataOptions, fixed_length: int | None) -> None:
-        self._tokenizer = tokenizer = _load(options.tokenizer)
+    def __init__(
+        self, options: DataOptions, fixed_length: int | None, *, with_ends: bool = False
+    ) -> None:
+        self._with_ends = with_ends
+        self._tokenizer = tokenizer = load_tokenizer(options.tokenizer)
         truncation, padding = tokenizer.truncation or {}, tokenizer.padding or {}
         own_length = truncation.get("max_length", _DEFAULT_MAX_LENGTH)
         self._length = length = options.max_length or fixed_length or own_length
@@ -102,7 +107,8 @@ class Encoder:
         whole = self._tokenizer.post_process(*encodings)
         ids, type_ids = np.array([whole.ids, whole.type_ids], np.int32)
         if given <= 0:
-            return Tokens(ids, type_ids, 0)
+            ends = np.array(whole.offsets).reshape(-1, 2)[:, 1] if self._with_ends else None
+            return Tokens(ids, type_ids, 0, ends)
         own = np.flatnonzero(np.logical_not(whole.special_tokens_mask))
         return Tokens(ids, type_ids, int(own[given]) if given < len(own) else len(ids))
 
@@ -116,7 +122,7 @@ def _chunks(texts: Sequence[Sequence[str]]) -> Iterator[Sequence[Sequence[str]]]
             first, size = end, 0
 
 
-def _load(name: str | None) -> Any:
+def load_tokenizer(name: str | None) -> Any:
     if name is None:
         raise OrtgradError(
             "Text needs the tokenizer option. Give the model's tokenizer.json, or its name on "
