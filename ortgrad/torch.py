@@ -12,7 +12,7 @@ from ortgrad.autodiff.options import GradientOptions
 from ortgrad.autodiff.request import Request
 from ortgrad.files import StrPath
 from ortgrad.function.feeds import conformed, converted, is_numeric
-from ortgrad.function.passes import MAX_PATTERNS, Jvp, Passes, Program
+from ortgrad.function.passes import MAX_PATTERNS, Jvp, LazySession, Passes
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import Patterns, listing
 from ortgrad.graph.normalize import InputShapes
@@ -146,7 +146,7 @@ class _Engine:
             return Jvp(replace(request, wrt=list(wrt)), options)
 
         self.source, self.passes, self.jvp = source, passes, jvp
-        self.plain = Program.plain(request, options)
+        self.plain = LazySession.plain(request, options)
 
     def __deepcopy__(self, _memo: object) -> "_Engine":
         return self

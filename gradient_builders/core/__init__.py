@@ -3,7 +3,7 @@
 from gradient_builders.core.broadcast import unbroadcast
 from gradient_builders.core.context import Context, NodeContext, PatternContext
 from gradient_builders.core.control import COMPOSITE, composite, cond, loop, scan
-from gradient_builders.core.node import Body, Node, Target, emitting, nested, topological
+from gradient_builders.core.node import Body, DeviceKind, Node, emitting, nested, topological
 from gradient_builders.core.ops import (
     arange,
     constant,
@@ -16,7 +16,7 @@ from gradient_builders.core.ops import (
     weight,
     zeros_like,
 )
-from gradient_builders.core.partial import Partial, Piece, Rows, add_at, scatter_add
+from gradient_builders.core.partial import Partial, Piece, SparseRows, add_at, scatter_add
 from gradient_builders.core.registry import Rule, gradient, lowering, no_gradient, pattern, upgrade
 from gradient_builders.core.rewrite import Rewriter, replay
 from gradient_builders.core.spec import Array, DataType, Spec
@@ -29,17 +29,17 @@ __all__ = [
     "Body",
     "Context",
     "DataType",
+    "DeviceKind",
     "Node",
     "NodeContext",
     "Partial",
     "PatternContext",
     "Piece",
     "Rewriter",
-    "Rows",
     "Rule",
     "Size",
+    "SparseRows",
     "Spec",
-    "Target",
     "Tensor",
     "add_at",
     "arange",

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, cast
 
 from gradient_builders.core import ops, schemas
-from gradient_builders.core.node import Node, Target
+from gradient_builders.core.node import DeviceKind, Node
 from gradient_builders.core.tensor import Tensor
 
 Vjp = Callable[
@@ -57,7 +57,7 @@ class Context(NodeContext):
     opset: int = schemas.OPSET
     """The one that `ctx.op` speaks."""
 
-    target: Target = "cpu"
+    target: DeviceKind = "cpu"
     """Where the graph is meant to run. A rule may choose between forms that are equivalent."""
 
     replacement: Sequence[Tensor] | None = field(default=None, init=False)

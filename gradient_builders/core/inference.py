@@ -108,7 +108,7 @@ def _by_onnx(
     schema = schemas.find(op_type, domain, version)
     specs = [known and known[0] for known in inputs]
     if schema is None:
-        # Calling an unknown result a float makes the walk ask for a rule rather than assume zero.
+        # Called a float, an unknown result makes the reverse pass ask for a rule, not assume zero.
         guess = next((s.dtype for s in specs if s and s.dtype in FLOATS), DataType.FLOAT)
         return [(guess, None, "tensor")] * count
     names = [f"in{i}" if known else "" for i, known in enumerate(inputs)]

@@ -21,7 +21,7 @@ from gradient_builders.errors import OrtgradError, quoted
 if TYPE_CHECKING:
     from gradient_builders.core.tensor import Tensor
 
-Target = Literal["cpu", "cuda"]
+DeviceKind = Literal["cpu", "cuda"]
 
 
 _serials = itertools.count()

@@ -68,17 +68,17 @@ def _joined(like: Tensor, pieces: list[Piece]) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Rows(Partial):
+class SparseRows(Partial):
     """A gradient for some rows. `indices` is an int64 vector; they may repeat or be negative."""
 
     indices: Tensor
     values: Tensor
 
     @staticmethod
-    def join(parts: Sequence["Rows"]) -> "Rows":
+    def join(parts: Sequence["SparseRows"]) -> "SparseRows":
         if len(parts) == 1:
             return parts[0]
-        return Rows(
+        return SparseRows(
             op.Concat(*(part.indices for part in parts), axis=0),
             op.Concat(*(part.values for part in parts), axis=0),
         )

@@ -7,7 +7,7 @@ from functools import cached_property, lru_cache
 from typing import Any, Literal, TypeVar, get_args
 
 from gradient_builders.core.context import NodeContext
-from gradient_builders.core.node import Node, Target
+from gradient_builders.core.node import DeviceKind, Node
 from gradient_builders.core.schemas import OPSET, canonical_domain
 from gradient_builders.errors import OrtgradError
 
@@ -149,7 +149,7 @@ def _lowering(op_types: Sequence[str], domain: str, when: When, opsets: range) -
 
 
 def pattern(*op_types: str, domain: str = "") -> Callable[[F], F]:
-    """Register a way to say several nodes at once, tried at the last of them before the walk.
+    """Register a fusion of several nodes, tried at the last of them before the reverse pass.
 
     It is called like a lowering, with a `PatternContext`, and returns None if nothing matches.
     """
@@ -171,9 +171,12 @@ class RuleBook:
     """The rules in force for one call: a node's own, its operator's, a registered one, ours."""
 
     def __init__(
-        self, rules: Rules | None = None, node_rules: Rules | None = None, target: Target = "cpu"
+        self,
+        rules: Rules | None = None,
+        node_rules: Rules | None = None,
+        target: DeviceKind = "cpu",
     ) -> None:
-        if target not in get_args(Target):
+        if target not in get_args(DeviceKind):
             raise OrtgradError(f'Unknown target {target!r}. Use "cpu" or "cuda".')
         self.target = target  # users' rules may ask
         if not all(isinstance(table or {}, Mapping) for table in (rules, node_rules)):

@@ -259,7 +259,7 @@ Operand = Tensor | float | Sequence[Any] | Array
 
 
 def carries_gradient(x: Tensor) -> bool:
-    # Optional values and maps may hold floats, so they count, and the walk asks for a rule.
+    # Optional values and maps may hold floats, so they count, and the reverse pass asks for a rule.
     return x.is_float or x.spec.kind == "other"
 
 

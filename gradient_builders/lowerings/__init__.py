@@ -1,1 +1,1 @@
-"""Operators said with simpler ones, or with those of opset 21."""
+"""Operators decomposed into simpler ones, or into those of opset 21."""

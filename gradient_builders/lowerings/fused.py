@@ -1,4 +1,4 @@
-"""What ONNX Runtime's optimizers fuse, spelled out again. Attention is in `fused_attention`.
+"""What ONNX Runtime's optimizers fuse, decomposed again. Attention is in `fused_attention`.
 
 These operators have no schema in ONNX, so the defaults of their attributes are given here.
 """

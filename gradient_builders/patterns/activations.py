@@ -1,4 +1,4 @@
-"""Activation functions that exporters spell out."""
+"""Activation functions that exporters decompose."""
 
 import math
 

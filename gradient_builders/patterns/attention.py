@@ -1,4 +1,4 @@
-"""The parts of attention that exporters spell out in a slow or unsafe way."""
+"""The parts of attention that exporters decompose in a slow or unsafe way."""
 
 import math
 

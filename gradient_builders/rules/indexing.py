@@ -11,8 +11,8 @@ from gradient_builders.core import (
     Node,
     Partial,
     Piece,
-    Rows,
     Size,
+    SparseRows,
     Tensor,
     add_at,
     arange,
@@ -58,9 +58,9 @@ def gather(ctx: Context, dy: Tensor, *, axis: int) -> Tensor | Partial:
     slices = dy.reshape(sizes)
     if flat.value is not None and flat.value.size and isinstance(size, int):
         taken = flat.value % size
-        if (np.diff(taken) == 1).all() and (axis or taken.size == 1):  # rows stay rows
+        if (np.diff(taken) == 1).all() and (axis or taken.size == 1):  # a sparse gradient stays one
             return Piece(slices, axis, int(taken[0]), int(taken[-1]) + 1)
-    return Rows(flat, slices) if axis == 0 else add_at(zeros_like(x), flat, slices, axis)
+    return SparseRows(flat, slices) if axis == 0 else add_at(zeros_like(x), flat, slices, axis)
 
 
 def padded_lookup(lookup: Node, row: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""Matrix products and determinants."""
+"""Matmuls and determinants."""
 
 from gradient_builders.core import Context, Tensor, gradient, op, unbroadcast
 from gradient_builders.formulas import eye

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from gradient_builders.core import Array, Target
+from gradient_builders.core import Array, DeviceKind
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.arguments import check_keywords
 from ortgrad.artifacts import checkpoint_file
@@ -60,7 +60,7 @@ def convert(
     optimizer: str | Optimizer = "adamw",
     *,
     format: Literal["onnx", "ort-training"] = "onnx",
-    device: Target = "cpu",
+    device: DeviceKind = "cpu",
     materialize_grads: bool = False,
     **options: Any,
 ) -> Converted:
@@ -85,7 +85,7 @@ def convert(
         return Converted(paths[0], paths[1], paths[2], write_artifacts(step, *paths), paths[3])
     built = Standalone(step)
 
-    evaluation, measures = task.evaluation()
+    evaluation, metrics = task.evaluation()
     names = {
         "version": VERSION,
         "inputs": list(task.model.inputs),
@@ -93,7 +93,7 @@ def convert(
         "loss": built.loss,
         "state": built.next,
         "weights": list(task.state),
-        "measures": measures,
+        "measures": metrics,
     }
     metadata = {STEP_KEY: json.dumps(names)}
     predictions = {

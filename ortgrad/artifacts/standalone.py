@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from gradient_builders.core import Rows, Spec, Tensor, emitting, op, placeholder, topological
+from gradient_builders.core import SparseRows, Spec, Tensor, emitting, op, placeholder, topological
 from gradient_builders.errors import OrtgradError
 from ortgrad.graph.graph import Graph
 from ortgrad.step.layout import Layout
@@ -76,7 +76,7 @@ class Standalone:
         }
         for slot, y in formula.on(gradient, slots).items():
             x = slots[slot]
-            following = with_rows(x, gradient.indices, y) if isinstance(gradient, Rows) else y
+            following = with_rows(x, gradient.indices, y) if isinstance(gradient, SparseRows) else y
             self._carry(step.state_name(name, slot), x, following)
 
     def _carry(self, name: str, now: Tensor, following: Tensor) -> None:

@@ -67,7 +67,7 @@ def refuse_lost_gradients(
 ) -> None:
     """Raise if `of` depends on quantized `varied` tensors by a way that no pattern has bridged.
 
-    The walk would see only integers there, and call the gradient zero.
+    The reverse pass would see only integers there, and call the gradient zero.
     """
     quantizer: dict[Tensor, Node] = {}
     for node in nodes:

@@ -9,7 +9,7 @@ import onnx
 import onnx_ir as ir
 
 from gradient_builders.catalogue import Rules
-from gradient_builders.core import Target, Tensor, ones_like, placeholder, zeros_like
+from gradient_builders.core import DeviceKind, Tensor, ones_like, placeholder, zeros_like
 from gradient_builders.errors import OrtgradError
 from ortgrad.arguments import pick
 from ortgrad.autodiff.activity import Activity
@@ -40,7 +40,7 @@ class GradientGraph:
     """The model's inputs and outputs, followed by seeds and gradients.
 
     Attributes:
-        seeds: For each name in `of`, the input that takes its incoming gradient.
+        seeds: For each name in `of`, the input that takes its output gradient (cotangent).
         grads: For each name in `wrt`, its gradient output, or None if it is zero and left out.
     """
 
@@ -79,7 +79,7 @@ def gradient_graph(
     weights_as_inputs: bool = False,
     input_shapes: InputShapes | None = None,
     padding_idx: PaddingIdx | None = None,
-    target: Target = "cpu",
+    target: DeviceKind = "cpu",
 ) -> GradientGraph:
     """Build the graph that computes the gradients of `of` with respect to `wrt`.
 

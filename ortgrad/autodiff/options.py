@@ -7,7 +7,7 @@ from typing import Literal
 import onnx_ir as ir
 
 from gradient_builders.catalogue import RuleBook, Rules
-from gradient_builders.core import Target
+from gradient_builders.core import DeviceKind
 from ortgrad.autodiff.grad import gradient_node
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import Patterns
@@ -27,7 +27,7 @@ class GradientOptions:
     node_rules: Rules | None = None
     input_shapes: InputShapes | None = None
     padding_idx: PaddingIdx | Literal[False] | None = None
-    target: Target = "cpu"
+    target: DeviceKind = "cpu"
 
     @cached_property
     def book(self) -> RuleBook:

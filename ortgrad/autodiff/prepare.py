@@ -1,4 +1,4 @@
-"""Before the walk: fuse what is better differentiated as one, and lower what has no rule."""
+"""Before the reverse pass: fuse what is best differentiated as one, lower what has no rule."""
 
 from collections.abc import Container, Iterable
 from functools import partial

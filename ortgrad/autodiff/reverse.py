@@ -11,7 +11,7 @@ from gradient_builders.core import (
     Node,
     Partial,
     Rewriter,
-    Rows,
+    SparseRows,
     Tensor,
     emitting,
     op,
@@ -37,7 +37,7 @@ class Derivative:
     # `keep` to the tensor that shares its work with the gradients.
     forward: Mapping[Tensor, Tensor]
     grads: list[Tensor | None]  # for each of `wrt`
-    rows: list[Rows | None]  # the same gradient as rows and indices, where it has that form
+    rows: list[SparseRows | None]  # the same gradient as rows and indices, where it has that form
 
 
 def differentiate(
@@ -105,7 +105,7 @@ def differentiate(
     return Derivative(
         current,
         [None if g is None else rewrite[g] for g in grads],
-        [r and Rows(rewrite[r.indices], rewrite[r.values]) for r in rows],
+        [r and SparseRows(rewrite[r.indices], rewrite[r.values]) for r in rows],
     )
 
 
@@ -155,7 +155,7 @@ class ReversePass:
         return self._totals.get(x)
 
     def result(self, x: Tensor) -> Tensor | None:
-        """The gradient of one of `wrt`, after the walk."""
+        """The gradient of one of `wrt`, after the reverse pass."""
         return self.total(x)
 
     def call(
@@ -163,10 +163,10 @@ class ReversePass:
     ) -> list[Tensor | Partial | None]:
         return call_rule(rule, ctx, seeds)
 
-    def rows(self, x: Tensor) -> Rows | None:
+    def rows(self, x: Tensor) -> SparseRows | None:
         parts = self._contributions.get(x, [])
-        rows = [part for part in parts if isinstance(part, Rows)]
-        return Rows.join(rows) if rows and len(rows) == len(parts) else None
+        rows = [part for part in parts if isinstance(part, SparseRows)]
+        return SparseRows.join(rows) if rows and len(rows) == len(parts) else None
 
     def _step(self, node: Node, rule: Rule | None) -> None:
         outputs = set(differentiable_outputs(node, rule))
@@ -199,7 +199,7 @@ class ReversePass:
         return None
 
     def _go_on_without(self, node: Node) -> None:
-        """The walk has failed. It goes on only so that the error can name every such node."""
+        """The reverse pass has failed. It goes on so that the error can name every such node."""
         self.missing[node] = [node]
         for x in differentiable_inputs(node, None):
             self._contributions[x].append(x)

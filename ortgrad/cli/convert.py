@@ -23,7 +23,7 @@ def convert(
         str,
         option("--format", "KIND", "onnx (the default), or ort-training for its on-device API."),
     ] = "onnx",
-    device: options.Target = "cpu",
+    device: options.DeviceKind = "cpu",
     config: Config = None,
     as_json: options.Json = False,
 ) -> None:

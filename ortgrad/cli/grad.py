@@ -32,7 +32,7 @@ def grad(
     rules: options.Rules = None,
     custom_ops: options.CustomOps = None,
     input_shape: options.InputShape = None,
-    device: options.Target = "cpu",
+    device: options.DeviceKind = "cpu",
     as_json: options.Json = False,
 ) -> None:
     """Write a model's gradient as an ONNX model.

@@ -57,7 +57,7 @@ PaddingIdx = Annotated[
 Device = Annotated[
     str, typer.Option("--device", metavar="DEVICE", help="auto, cpu, cuda or cuda:N.")
 ]
-Target = Annotated[
+DeviceKind = Annotated[
     str,
     typer.Option("--device", metavar="cpu|cuda", help="Where the graph will run. Needs no GPU."),
 ]
@@ -92,7 +92,7 @@ def padding_idx(given: Iterable[str] | None) -> dict[str, int | None]:
 
 
 def target(device: str) -> Literal["cpu", "cuda"]:
-    """The value of `Target`, as the library takes it."""
+    """The value of `DeviceKind`, as the library takes it."""
     kind, colon, index = device.partition(":")
     if kind == "cuda" and (not colon or index.isdecimal()):
         return "cuda"

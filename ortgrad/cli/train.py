@@ -139,11 +139,11 @@ def train(
     accumulate: Annotated[int, option("--accumulate", "N", "Batches for one update.")] = 1,
     recompute: Annotated[
         list[str] | None,
-        repeatable("--recompute", "auto|GLOB", "Nodes to run again, which saves memory."),
+        repeatable("--recompute", "auto|GLOB", "Activation checkpointing: nodes to run again."),
     ] = None,
     device: options.Device = "auto",
     tf32: Annotated[
-        bool, option("--tf32/--no-tf32", None, "Let CUDA round float32 products. On by default.")
+        bool, option("--tf32/--no-tf32", None, "Let CUDA round float32 matmuls. On by default.")
     ] = True,
     cuda_graph: Annotated[
         bool, option("--cuda-graph", None, "Record the step once, and replay it.")

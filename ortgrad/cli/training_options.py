@@ -83,9 +83,7 @@ class Goal:
         list[str] | None,
         repeatable("--loss-option", "KEY=VALUE", "Any setting of the loss: weight=[1,5]."),
     ] = None
-    output_name: Annotated[
-        str | None, option("--output-name", "NAME", "The tensor that the loss judges.")
-    ] = None
+    output_name: Annotated[str | None, option("--output-name", "NAME", "The loss's input.")] = None
     train: Annotated[
         list[str] | None,
         repeatable("--train", "GLOB", "What to train. By default, all parameters."),

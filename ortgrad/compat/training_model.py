@@ -5,7 +5,7 @@ from collections.abc import Collection
 import onnx_ir as ir
 
 import ortgrad
-from gradient_builders.core import DataType, Target
+from gradient_builders.core import DataType, DeviceKind
 from ortgrad.artifacts.ort_training.models import BUFFER, DONE, RESET
 from ortgrad.graph.traversal import is_standard
 from ortgrad.model.surgery import Surgeon, remove_if_unused
@@ -14,7 +14,7 @@ NEXT = ".next_statistic"
 """Ends the name of the output that holds a running statistic's next value."""
 
 
-def differentiated(model: ir.Model, wrt: Collection[str], target: Target = "cpu") -> ir.Model:
+def differentiated(model: ir.Model, wrt: Collection[str], target: DeviceKind = "cpu") -> ir.Model:
     """With hidden outputs for the gradients of its first output, and for the next statistics."""
     model = model.clone()
     graph = model.graph

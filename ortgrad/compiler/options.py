@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from gradient_builders.core import DataType, Target
+from gradient_builders.core import DataType, DeviceKind
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class CompileOptions:
         keep_inputs: The inputs that stay even if nothing reads them. None keeps all.
     """
 
-    target: Target = "cpu"
+    target: DeviceKind = "cpu"
     own_session: bool = False
     channel_block: int = 0
     half: DataType | None = None

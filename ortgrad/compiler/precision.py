@@ -10,7 +10,7 @@ from typing import Literal
 import numpy as np
 
 from gradient_builders import traits
-from gradient_builders.core import DataType, Node, Rewriter, Target, Tensor, emitting
+from gradient_builders.core import DataType, DeviceKind, Node, Rewriter, Tensor, emitting
 from gradient_builders.core.ops import emit
 from gradient_builders.core.rewrite import with_inputs
 from gradient_builders.errors import OrtgradError, quoted
@@ -32,7 +32,7 @@ def half_type(precision: str) -> DataType | None:
     return _HALF_TYPES[precision]
 
 
-def mixed_precision(half: DataType, target: Target) -> Rewriter:
+def mixed_precision(half: DataType, target: DeviceKind) -> Rewriter:
     """The CPU lacks the kernels, so there the same nodes get rounded operands and results."""
     kernel = half if target == "cuda" else DataType.FLOAT
 

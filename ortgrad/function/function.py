@@ -14,7 +14,7 @@ from ortgrad.autodiff.options import GradientOptions
 from ortgrad.autodiff.request import Request
 from ortgrad.files import StrPath
 from ortgrad.function.feeds import conformed, converted
-from ortgrad.function.passes import Passes, Program, Values
+from ortgrad.function.passes import LazySession, Passes, Values
 from ortgrad.graph.names import Patterns, select
 from ortgrad.graph.normalize import InputShapes
 from ortgrad.graph.read import ModelLike
@@ -81,8 +81,8 @@ class Function:
         return arrays, Backward(self, saved, {name: outputs[name] for name in self._request.of})
 
     @cached_property
-    def _plain(self) -> Program:
-        return Program.plain(self._request, self._options)
+    def _plain(self) -> LazySession:
+        return LazySession.plain(self._request, self._options)
 
     def _private(self, value: Any) -> Any:
         if not isinstance(value, Buffer):

@@ -24,7 +24,7 @@ MAX_PATTERNS = 8
 Values = dict[str, Any]
 
 
-class Program:
+class LazySession:
     """A graph that is loaded when it is first run, and that picks its inputs from those given."""
 
     def __init__(self, graph: Graph, options: SessionOptions) -> None:
@@ -32,9 +32,9 @@ class Program:
         self.graph, self._options = self._compiled.graph, options
 
     @staticmethod
-    def plain(request: Request, options: SessionOptions) -> "Program":
+    def plain(request: Request, options: SessionOptions) -> "LazySession":
         """The model alone."""
-        return Program(runnable(request.graph, request.rules), options)
+        return LazySession(runnable(request.graph, request.rules), options)
 
     @cached_property
     def _session(self) -> Session:
@@ -59,8 +59,8 @@ class Passes:
     def __init__(self, request: Request, materialize_grads: bool, options: SessionOptions) -> None:
         self._split = Split(request, materialize_grads)
         self._outputs = list(request.graph.outputs)
-        self._forward = Program(self._split.forward, options)
-        self.backward_for: Callable[[frozenset[str]], Program] = lru_cache(MAX_PATTERNS)(
+        self._forward = LazySession(self._split.forward, options)
+        self.backward_for: Callable[[frozenset[str]], LazySession] = lru_cache(MAX_PATTERNS)(
             partial(_backward, self._split, options)
         )
 
@@ -92,12 +92,12 @@ class Jvp:
             found = push_forward(request.tensors(request.of), xs, list(given.values()))
         outputs = dict(zip(self._outputs.values(), found, strict=True))
         graph = replace(graph, inputs={**graph.inputs, **given}, outputs=outputs, tensors={})
-        self._program = Program.plain(replace(request, graph=graph), options)
+        self._program = LazySession.plain(replace(request, graph=graph), options)
 
     def __call__(self, feeds: Values, tangents: Mapping[str, Buffer]) -> dict[str, Buffer]:
         results = self._program(feeds | {self._inputs[n]: t for n, t in tangents.items()})
         return {name: results[tangent] for name, tangent in self._outputs.items()}
 
 
-def _backward(split: Split, options: SessionOptions, seeded: frozenset[str]) -> Program:
-    return Program(split.backward(seeded), options)
+def _backward(split: Split, options: SessionOptions, seeded: frozenset[str]) -> LazySession:
+    return LazySession(split.backward(seeded), options)

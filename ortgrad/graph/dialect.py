@@ -59,7 +59,7 @@ def stand_in(node: Node, make: Callable[[], Any]) -> Outputs | None:
         return [None if y is None else op.Identity(y) for y in outputs]
 
 
-def settled(
+def canonicalize(
     node: Node, rules: RuleBook, expand: Callable[[Node], Outputs | None]
 ) -> Outputs | None:
     """Bring a new node into the dialect. None means that it stays, perhaps relabelled.
@@ -77,7 +77,7 @@ def settled(
         if outputs is None:
             return expand(node) if is_foreign else None
     rewrite = Rewriter(
-        visit=lambda new, _: settled(new, rules, expand), exact=True, since=node.serial
+        visit=lambda new, _: canonicalize(new, rules, expand), exact=True, since=node.serial
     )
     rewrite(y for y in outputs if y is not None)
     return [None if y is None else rewrite[y] for y in outputs]

@@ -47,8 +47,8 @@ _GRADIENT = ("ai.onnx.preview.training", "Gradient")
 
 def settler(since: int) -> Rewriter:
     """Brings the nodes made after `since`, in whichever opset, into the dialect."""
-    settle = partial(dialect.settled, rules=RuleBook(), expand=expand_schema_function)
-    return Rewriter(visit=lambda node, _: settle(node), exact=True, since=since)
+    canonical = partial(dialect.canonicalize, rules=RuleBook(), expand=expand_schema_function)
+    return Rewriter(visit=lambda node, _: canonical(node), exact=True, since=since)
 
 
 def expand_schema_function(node: Node) -> Outputs | None:
@@ -154,7 +154,7 @@ class Translator:
             for value, result in zip(source.outputs, node.outputs, strict=False):
                 if value.name and not value.uses() and not value.is_graph_output():
                     result.name = None  # so that a lowering need not compute it
-            outputs = dialect.settled(node, self.rules, self.expand) or outputs
+            outputs = dialect.canonicalize(node, self.rules, self.expand) or outputs
         _adopt(source, outputs, start, frame)
         return list(map(as_declared_scalar, source.outputs, outputs))
 

@@ -22,7 +22,7 @@ from ortgrad.losses.classification import (
     KLDivergence,
 )
 from ortgrad.losses.contrastive import Contrastive
-from ortgrad.losses.objective import Binding, Loss, Objective, TargetInput
+from ortgrad.losses.objective import Loss, LossContext, Objective, TargetInput
 from ortgrad.losses.regression import L1, MSE, Huber
 
 __all__ = ["BY_NAME", "Loss", "LossLike", "Objective", "TargetInput", "attach"]
@@ -55,27 +55,27 @@ def attach(
 
     Args:
         loss: A name in `BY_NAME`, a `Loss`, a function, an ONNX model, or a tensor's name.
-        output: The tensor to judge. By default the only float output, or the one called "logits".
+        output: The loss's input. By default the only float output, or the one called "logits".
         target: The name of the label's input.
         rows: An int64 scalar. Only that many rows of a padded batch count.
         rules: The user's rules, for a loss that is an ONNX model.
     """
-    binding = Binding(graph, output, target, rows)
+    ctx = LossContext(graph, output, target, rows)
     with emitting(name="loss"):
         if isinstance(loss, str) and loss in BY_NAME:
             loss = BY_NAME[loss]()
         elif isinstance(loss, type) and issubclass(loss, Loss):
             loss = loss()
         if isinstance(loss, Loss):
-            return loss.bind(binding)
+            return loss.bind(ctx)
         if isinstance(loss, str) and (loss in graph.tensors or not loss.endswith(".onnx")):
             if loss not in graph.tensors:
                 select(loss, [*BY_NAME, *graph.outputs], "loss or output", globs_over=())
-            return custom.of_tensor(loss, binding)
+            return custom.of_tensor(loss, ctx)
         if isinstance(loss, str | os.PathLike | bytes | onnx.ModelProto | ir.Model | Built):
-            return custom.of_model(loss, binding, rules)
+            return custom.of_model(loss, ctx, rules)
         if callable(loss):
-            return custom.of_function(loss, binding)
+            return custom.of_function(loss, ctx)
     raise OrtgradError(
         f"A loss is a name, one of ortgrad.losses, a function or an ONNX model, not {loss!r}."
     )

@@ -10,7 +10,7 @@ from gradient_builders.errors import OrtgradError
 from gradient_builders.formulas import widened
 from ortgrad.arguments import require_positive
 from ortgrad.losses.classification import CrossEntropy
-from ortgrad.losses.objective import Binding, Loss, Objective, Target, nonzero
+from ortgrad.losses.objective import Loss, LossContext, Objective, Target, nonzero
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,11 +41,11 @@ class Contrastive(Loss):
         x = widened(output)
         return self, x / op.Sqrt(op.Max((x * x).sum(1, keepdims=True), 1e-24))
 
-    def bind(self, binding: Binding) -> Objective:
+    def bind(self, ctx: LossContext) -> Objective:
         if self.paired_with is None:
-            return super().bind(binding)
-        sides = binding.output(), binding.tensor(self.paired_with)
-        a, b = (binding.real_rows(self.prepared(side)[1]) for side in sides)
+            return super().bind(ctx)
+        sides = ctx.output(), ctx.tensor(self.paired_with)
+        a, b = (ctx.real_rows(self.prepared(side)[1]) for side in sides)
         similarity, partner = self._similarity(a, b), _row_numbers(a)
         across, down = (CrossEntropy(axis=axis).objective(similarity, partner) for axis in (1, 0))
         return replace(across, loss=0.5 * (across.loss + down.loss))

@@ -14,57 +14,57 @@ from gradient_builders.errors import OrtgradError, quoted
 from gradient_builders.formulas import widened
 from ortgrad.graph.normalize import load
 from ortgrad.graph.read import ModelLike
-from ortgrad.losses.objective import Binding, Objective, Target
+from ortgrad.losses.objective import LossContext, Objective, Target
 from ortgrad.model.parameters import find_parameters
 
 Arguments = dict[str, Any]
 
 
-def of_function(function: Callable[..., Any], binding: Binding) -> Objective:
+def of_function(function: Callable[..., Any], ctx: LossContext) -> Objective:
     """Each parameter is given the tensor of its name, or else becomes a target."""
-    graph, arguments = binding.graph, {}
+    graph, arguments = ctx.graph, {}
     tensors = {**graph.tensors, **graph.outputs}
     by_identifier = {re.sub(r"\W", "_", name): x for name, x in tensors.items()} | tensors
     extras: dict[str, Callable[[], Any]] = {
-        "output": binding.output,
+        "output": ctx.output,
         "tensors": lambda: tensors,
         "parameters": lambda: {name: graph.tensors[name] for name in find_parameters(graph)},
     }
     for name, parameter in inspect.signature(function).parameters.items():
         if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
             continue
-        key = binding.target_name if name == "target" else name
+        key = ctx.target_name if name == "target" else name
         if isinstance(parameter.default, Target):
-            arguments[name] = binding.target(parameter.default, key)
+            arguments[name] = ctx.target(parameter.default, key)
         elif key in by_identifier:
             arguments[name] = by_identifier[key]
         elif name in extras:
             arguments[name] = extras[name]()
         elif parameter.default is parameter.empty:
-            arguments[name] = binding.target(Target(), key)
+            arguments[name] = ctx.target(Target(), key)
     label = quoted(getattr(function, "__name__", "loss"))
-    if len(arguments) == len(binding.targets):
+    if len(arguments) == len(ctx.targets):
         raise OrtgradError(
             f"No parameter of the loss function {label} names a tensor of the model. "
             f'Call one "output", or name it after an output such as {quoted(min(graph.outputs))}.'
         )
-    return _objective(lambda given: function(**given), arguments, binding, label)
+    return _objective(lambda given: function(**given), arguments, ctx, label)
 
 
-def of_model(model: ModelLike, binding: Binding, rules: RuleBook | None) -> Objective:
+def of_model(model: ModelLike, ctx: LossContext, rules: RuleBook | None) -> Objective:
     """Inputs are bound by name, or the first to the output. The first output is the loss."""
     loss = load(model, rules)
-    tensors = {**binding.graph.tensors, **binding.graph.outputs}
+    tensors = {**ctx.graph.tensors, **ctx.graph.outputs}
     arguments = {name: tensors[name] for name in loss.inputs if name in tensors}
     if not loss.inputs or not loss.outputs:
         raise OrtgradError("The loss's model has no inputs or no outputs. Export it again.")
-    if not arguments.keys() - binding.graph.inputs.keys():
-        arguments[next(iter(loss.inputs))] = binding.output()
+    if not arguments.keys() - ctx.graph.inputs.keys():
+        arguments[next(iter(loss.inputs))] = ctx.output()
     for name, x in loss.inputs.items():
         if name not in arguments:
             shape = x.spec.shape and [n if isinstance(n, int) else None for n in x.shape]
-            key = binding.target_name if name == "target" else name
-            arguments[name] = binding.target(Target(x.dtype.numpy(), shape), key)
+            key = ctx.target_name if name == "target" else name
+            arguments[name] = ctx.target(Target(x.dtype.numpy(), shape), key)
         elif x.has_rank and arguments[name].has_rank and x.rank != arguments[name].rank:
             raise OrtgradError(
                 f"The loss takes {quoted(name)} as {x.spec}, but the model gives "
@@ -76,15 +76,15 @@ def of_model(model: ModelLike, binding: Binding, rules: RuleBook | None) -> Obje
         fixed = {x: constant(x.data.numpy()) for x in loss.weights.values() if x.data is not None}
         return Rewriter(bound | fixed, copy=True)(loss.outputs.values())[0]
 
-    return _objective(apply, arguments, binding, "in the ONNX model")
+    return _objective(apply, arguments, ctx, "in the ONNX model")
 
 
-def of_tensor(name: str, binding: Binding) -> Objective:
-    return _objective(lambda _: binding.tensor(name), {}, binding, quoted(name))
+def of_tensor(name: str, ctx: LossContext) -> Objective:
+    return _objective(lambda _: ctx.tensor(name), {}, ctx, quoted(name))
 
 
 def _objective(
-    apply: Callable[[Arguments], Any], arguments: Arguments, binding: Binding, label: str
+    apply: Callable[[Arguments], Any], arguments: Arguments, ctx: LossContext, label: str
 ) -> Objective:
     start = now()
     result = _call(apply, arguments, label)
@@ -92,23 +92,23 @@ def _objective(
     for node in made:
         _refuse_outer_product(node, label)
     counts_padding = False
-    if result.spec.shape not in ((), (1,)) or binding.rows is None:
-        result = binding.real_rows(result)
+    if result.spec.shape not in ((), (1,)) or ctx.rows is None:
+        result = ctx.real_rows(result)
     elif arguments and not any(node.internal for node in made):
-        rows = {name: _real_rows(x, binding) for name, x in arguments.items()}
+        rows = {name: _real_rows(x, ctx) for name, x in arguments.items()}
         result = _call(apply, rows, label)
     else:  # the mean is already taken, inside the model or over a gradient of whole tensors
         counts_padding = True
     if result.spec.shape in ((), (1,)):
-        objective = Objective(widened(result).reshape([]), binding.row_count(widened(result).dtype))
+        objective = Objective(widened(result).reshape([]), ctx.row_count(widened(result).dtype))
     else:
         objective = Objective.mean_of(widened(result))
-    return replace(objective, targets=binding.targets, counts_padding=counts_padding)
+    return replace(objective, targets=ctx.targets, counts_padding=counts_padding)
 
 
-def _real_rows(x: Any, binding: Binding) -> Any:
+def _real_rows(x: Any, ctx: LossContext) -> Any:
     has_rows = isinstance(x, Tensor) and x.data is None and x.spec.shape
-    return binding.real_rows(x) if has_rows else x
+    return ctx.real_rows(x) if has_rows else x
 
 
 def _call(apply: Callable[[Arguments], Any], arguments: Arguments, label: str) -> Tensor:

@@ -75,7 +75,7 @@ def nonzero(weight: Tensor) -> Tensor:
 
 
 @dataclass
-class Binding:
+class LossContext:
     """Hands a loss the tensors that it reads, and keeps the targets that it asks for."""
 
     graph: Graph
@@ -85,7 +85,7 @@ class Binding:
     targets: dict[str, TargetInput] = field(default_factory=dict)
 
     def output(self) -> Tensor:
-        """The tensor that the loss judges."""
+        """The loss's input."""
         if self.output_name is not None:
             return self.tensor(self.output_name)
         floats = {
@@ -184,8 +184,8 @@ class Loss(ABC):
     """A mean over the batch. Inside a loss function, call one on an output and its target."""
 
     def __call__(self, output: Tensor, target: Tensor) -> Tensor:
-        settled, scores = self.prepared(output)
-        wanted = settled.target(scores)
+        loss, scores = self.prepared(output)
+        wanted = loss.target(scores)
         takes_integers = np.dtype(wanted.dtype).kind == "i"
         shape = tuple(wanted.shape or ())
         if target.is_float == takes_integers or (
@@ -198,13 +198,13 @@ class Loss(ABC):
                 f'{target.spec}. Give that parameter the default Target("{kind}", {sizes}).'
             )
         dtype = DataType.INT64 if takes_integers else scores.dtype
-        return settled.objective(scores, target.cast(dtype)).loss
+        return loss.objective(scores, target.cast(dtype)).loss
 
-    def bind(self, binding: Binding) -> Objective:
-        settled, scores = self.prepared(binding.output())
-        target = binding.target(settled.target(scores))
-        objective = settled.objective(binding.real_rows(scores), binding.real_rows(target))
-        return replace(objective, targets=binding.targets)
+    def bind(self, ctx: LossContext) -> Objective:
+        loss, scores = self.prepared(ctx.output())
+        target = ctx.target(loss.target(scores))
+        objective = loss.objective(ctx.real_rows(scores), ctx.real_rows(target))
+        return replace(objective, targets=ctx.targets)
 
     def prepared(self, output: Tensor) -> tuple[Loss, Tensor]:
         """This loss with what it infers from the output, and the tensor that it should judge."""

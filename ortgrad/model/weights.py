@@ -18,7 +18,7 @@ def hand_over(model: Graph, name: str, get: Callable[[], Array]) -> None:
     """Drop the model's copy of a weight that has a new home, from which `get` reads it."""
     x, origin = model.tensors[name], model.origins.get(name)
     assert x.data is not None
-    dtype, shape = x.data.dtype.numpy(), x.data.shape
+    dtype, shape = x.data.dtype.numpy(), ir.Shape(x.data.shape.numpy())
     x.data = ir.LazyTensor(lambda: ir.Tensor(get().astype(dtype)), x.dtype, shape, name=name)
     if isinstance(origin, ir.Value) and origin.const_value and origin.const_value.shape == shape:
         x.data.name, origin.const_value = origin.name, x.data

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 from gradient_builders.errors import OrtgradError
 from ortgrad.graph.names import select
-from ortgrad.optim import transformations as pieces
+from ortgrad.optim import transformations
 from ortgrad.optim.base import Optimizer, Schedule
-from ortgrad.optim.transformations import Piece
+from ortgrad.optim.transformations import Transformation
 
 __all__ = [
     "SGD",
@@ -25,8 +25,8 @@ __all__ = [
 ]
 
 
-def _when(condition: object, piece: Piece) -> list[Piece]:
-    return [piece] if condition else []
+def _when(condition: object, transform: Transformation) -> list[Transformation]:
+    return [transform] if condition else []
 
 
 @dataclass(frozen=True)
@@ -43,16 +43,16 @@ class SGD(Optimizer):
         if self.nesterov and (self.dampening or not self.momentum):
             raise OrtgradError("nesterov needs a momentum, such as 0.9, and no dampening.")
 
-    def pieces(self) -> list[Piece]:
-        velocity = pieces.momentum(self.momentum, self.dampening, nesterov=self.nesterov)
+    def chain(self) -> list[Transformation]:
+        velocity = transformations.momentum(self.momentum, self.dampening, nesterov=self.nesterov)
         return [
-            *_when(self.weight_decay, pieces.l2_penalty(self.weight_decay)),
+            *_when(self.weight_decay, transformations.l2_penalty(self.weight_decay)),
             *_when(self.momentum, velocity),
         ]
 
     @property
     def leaves_other_rows(self) -> bool:
-        return not self.pieces()
+        return not self.chain()
 
 
 @dataclass(frozen=True)
@@ -62,10 +62,10 @@ class Adam(Optimizer):
     weight_decay: float = 0.0
     amsgrad: bool = False
 
-    def pieces(self) -> list[Piece]:
+    def chain(self) -> list[Transformation]:
         return [
-            *_when(self.weight_decay, pieces.l2_penalty(self.weight_decay)),
-            pieces.adam(self.betas, self.eps, amsgrad=self.amsgrad),
+            *_when(self.weight_decay, transformations.l2_penalty(self.weight_decay)),
+            transformations.adam(self.betas, self.eps, amsgrad=self.amsgrad),
         ]
 
 
@@ -73,10 +73,10 @@ class Adam(Optimizer):
 class AdamW(Adam):
     weight_decay: float = 1e-2
 
-    def pieces(self) -> list[Piece]:
+    def chain(self) -> list[Transformation]:
         return [
-            *_when(self.weight_decay, pieces.decoupled_decay(self.weight_decay)),
-            pieces.adam(self.betas, self.eps, amsgrad=self.amsgrad),
+            *_when(self.weight_decay, transformations.decoupled_decay(self.weight_decay)),
+            transformations.adam(self.betas, self.eps, amsgrad=self.amsgrad),
         ]
 
 
@@ -87,8 +87,8 @@ class SparseAdam(Optimizer):
     betas: tuple[float, float] = (0.9, 0.999)
     eps: float = 1e-8
 
-    def pieces(self) -> list[Piece]:
-        return [pieces.adam(self.betas, self.eps, raw_eps=True)]
+    def chain(self) -> list[Transformation]:
+        return [transformations.adam(self.betas, self.eps, raw_eps=True)]
 
     @property
     def leaves_other_rows(self) -> bool:
@@ -104,11 +104,11 @@ class RMSprop(Optimizer):
     momentum: float = 0.0
     centered: bool = False
 
-    def pieces(self) -> list[Piece]:
+    def chain(self) -> list[Transformation]:
         return [
-            *_when(self.weight_decay, pieces.l2_penalty(self.weight_decay)),
-            pieces.root_mean_square(self.alpha, self.eps, centered=self.centered),
-            *_when(self.momentum, pieces.momentum(self.momentum)),
+            *_when(self.weight_decay, transformations.l2_penalty(self.weight_decay)),
+            transformations.root_mean_square(self.alpha, self.eps, centered=self.centered),
+            *_when(self.momentum, transformations.momentum(self.momentum)),
         ]
 
 
@@ -120,11 +120,11 @@ class Adagrad(Optimizer):
     initial_accumulator_value: float = 0.0
     eps: float = 1e-10
 
-    def pieces(self) -> list[Piece]:
+    def chain(self) -> list[Transformation]:
         return [
-            *_when(self.weight_decay, pieces.l2_penalty(self.weight_decay)),
-            *_when(self.lr_decay, pieces.inverse_time_decay(self.lr_decay)),
-            pieces.root_sum_square(self.initial_accumulator_value, self.eps),
+            *_when(self.weight_decay, transformations.l2_penalty(self.weight_decay)),
+            *_when(self.lr_decay, transformations.inverse_time_decay(self.lr_decay)),
+            transformations.root_sum_square(self.initial_accumulator_value, self.eps),
         ]
 
 
@@ -136,10 +136,10 @@ class Lion(Optimizer):
     betas: tuple[float, float] = (0.9, 0.99)
     weight_decay: float = 0.0
 
-    def pieces(self) -> list[Piece]:
+    def chain(self) -> list[Transformation]:
         return [
-            *_when(self.weight_decay, pieces.decoupled_decay(self.weight_decay)),
-            pieces.sign_momentum(self.betas),
+            *_when(self.weight_decay, transformations.decoupled_decay(self.weight_decay)),
+            transformations.sign_momentum(self.betas),
         ]
 
 

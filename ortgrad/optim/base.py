@@ -12,7 +12,7 @@ from gradient_builders.core import Tensor, op
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.arguments import check_count, check_number
 from ortgrad.graph.names import select
-from ortgrad.optim.transformations import Piece
+from ortgrad.optim.transformations import Transformation
 
 _FOR_ALL_GROUPS = ("groups", "schedule", "clip_norm", "clip_value")
 
@@ -93,7 +93,7 @@ class Optimizer(ABC):
             self._of_group(pattern)
 
     @abstractmethod
-    def pieces(self) -> list[Piece]:
+    def chain(self) -> list[Transformation]:
         """The chain that turns a gradient into an update."""
 
     @property

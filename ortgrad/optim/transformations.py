@@ -1,4 +1,4 @@
-"""The pieces that optimizers are chained from.
+"""The gradient transformations that optimizers are chained from.
 
 Each turns an `Update` into another, element by element. An update's time goes into passes over
 memory, so whatever is a scalar stays one: it joins `scale` or `keep`, which are applied once.
@@ -45,35 +45,35 @@ class Slots:
 
 
 @dataclass(frozen=True)
-class State:
+class OptimizerState:
     weight: Tensor
     slots: Slots  # shaped like the weight
     scalars: Slots  # shared by the weight's group
 
 
-Piece = Callable[[Update, State], Update]
+Transformation = Callable[[Update, OptimizerState], Update]
 
 
-def ascend(update: Update, _: State) -> Update:
+def ascend(update: Update, _: OptimizerState) -> Update:
     return replace(update, direction=-update.direction)
 
 
-def l2_penalty(strength: float) -> Piece:
-    def piece(update: Update, state: State) -> Update:
+def l2_penalty(strength: float) -> Transformation:
+    def transform(update: Update, state: OptimizerState) -> Update:
         return replace(update, direction=update.direction + state.weight * strength)
 
-    return piece
+    return transform
 
 
-def decoupled_decay(strength: float) -> Piece:
-    def piece(update: Update, _: State) -> Update:
+def decoupled_decay(strength: float) -> Transformation:
+    def transform(update: Update, _: OptimizerState) -> Update:
         return replace(update, keep=1 - update.scale * strength)
 
-    return piece
+    return transform
 
 
-def momentum(decay: float, dampening: float = 0.0, *, nesterov: bool = False) -> Piece:
-    def piece(update: Update, state: State) -> Update:
+def momentum(decay: float, dampening: float = 0.0, *, nesterov: bool = False) -> Transformation:
+    def transform(update: Update, state: OptimizerState) -> Update:
         term = gradient = update.direction
         if dampening:  # PyTorch does not dampen the first gradient
             share = state.scalars.read("share", 1.0)
@@ -82,15 +82,15 @@ def momentum(decay: float, dampening: float = 0.0, *, nesterov: bool = False) ->
         velocity = state.slots.decayed_sum("velocity", decay, term)
         return replace(update, direction=gradient + velocity * decay if nesterov else velocity)
 
-    return piece
+    return transform
 
 
 def adam(
     betas: tuple[float, float], eps: float, *, amsgrad: bool = False, raw_eps: bool = False
-) -> Piece:
+) -> Transformation:
     """With `raw_eps`, epsilon is added before the second moment's bias is corrected."""
 
-    def piece(update: Update, state: State) -> Update:
+    def transform(update: Update, state: OptimizerState) -> Update:
         gradient, slots = update.direction, state.slots
         # A decayed sum divided by the same sum of ones is an average that has no bias.
         first_count = state.scalars.decayed_sum("first_count", betas[0], 1.0)
@@ -103,11 +103,11 @@ def adam(
         scale = update.scale * root_count / first_count
         return replace(update, direction=first / (op.Sqrt(second) + floor), scale=scale)
 
-    return piece
+    return transform
 
 
-def root_mean_square(decay: float, eps: float, *, centered: bool = False) -> Piece:
-    def piece(update: Update, state: State) -> Update:
+def root_mean_square(decay: float, eps: float, *, centered: bool = False) -> Transformation:
+    def transform(update: Update, state: OptimizerState) -> Update:
         gradient = update.direction
         variance = state.slots.decayed_sum("second_moment", decay, gradient * gradient)
         variance = variance * (1 - decay)
@@ -116,34 +116,34 @@ def root_mean_square(decay: float, eps: float, *, centered: bool = False) -> Pie
             variance = op.Max(variance - mean * mean, 0.0)  # rounding can take it below zero
         return replace(update, direction=gradient / (op.Sqrt(variance) + eps))
 
-    return piece
+    return transform
 
 
-def root_sum_square(initial: float, eps: float) -> Piece:
-    def piece(update: Update, state: State) -> Update:
+def root_sum_square(initial: float, eps: float) -> Transformation:
+    def transform(update: Update, state: OptimizerState) -> Update:
         gradient = update.direction
         total = state.slots.read("square_sum", initial) + gradient * gradient
         state.slots.write("square_sum", total)
         return replace(update, direction=gradient / (op.Sqrt(total) + eps))
 
-    return piece
+    return transform
 
 
-def inverse_time_decay(rate: float) -> Piece:
-    def piece(update: Update, state: State) -> Update:
+def inverse_time_decay(rate: float) -> Transformation:
+    def transform(update: Update, state: OptimizerState) -> Update:
         count = state.scalars.read("count")
         state.scalars.write("count", count + 1)
         return replace(update, scale=update.scale / (1 + count * rate))
 
-    return piece
+    return transform
 
 
-def sign_momentum(betas: tuple[float, float]) -> Piece:
-    def piece(update: Update, state: State) -> Update:
+def sign_momentum(betas: tuple[float, float]) -> Transformation:
+    def transform(update: Update, state: OptimizerState) -> Update:
         # The slot is Lion's moving average times first / (1 - first), which keeps every sign.
         gradient, (first, second) = update.direction, betas
         mixed = state.slots.read("momentum") + gradient
         state.slots.write("momentum", mixed * second + gradient * ((first - second) / (1 - first)))
         return replace(update, direction=op.Sign(mixed))
 
-    return piece
+    return transform

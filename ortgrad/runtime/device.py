@@ -59,7 +59,7 @@ def choose_device(
     """Resolve "cpu", "cuda", "cuda:N" or "auto". A `Device` is returned as it is.
 
     `providers` is ONNX Runtime's list, and decides for "auto": buffers are on CUDA when its
-    provider is listed. `tf32` lets CUDA round the factors of float32 products to 10 bits.
+    provider is listed. `tf32` lets CUDA round the factors of float32 matmuls to 10 bits.
     """
     if isinstance(device, Device) and providers is None:
         return device

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from gradient_builders.core import Rows, Tensor, constant, emitting
+from gradient_builders.core import SparseRows, Tensor, constant, emitting
 from ortgrad.autodiff.reverse import differentiate
 from ortgrad.compiler.narrow import narrowed
 from ortgrad.step.task import Task
@@ -16,7 +16,7 @@ class BackwardPass:
     loss: Tensor
     weight: Tensor  # what the loss's mean divided by
     grads: dict[str, Tensor]  # of the parameters that the loss reaches
-    rows: dict[str, Rows]  # some of the same gradients, as sparse gradients
+    rows: dict[str, SparseRows]  # some of the same gradients, as sparse gradients
     statistics: dict[str, Tensor]  # the next running statistics
 
 
@@ -44,6 +44,6 @@ def backward_pass(task: Task, *, padded: bool = False) -> BackwardPass:
         inputs[task.unique(scale.NAME)] = scale.factor
         with emitting(name=scale.NAME, internal=True):
             grads = {name: scale.unscaled(gradient) for name, gradient in grads.items()}
-            rows = {n: Rows(r.indices, scale.unscaled(r.values)) for n, r in rows.items()}
+            rows = {n: SparseRows(r.indices, scale.unscaled(r.values)) for n, r in rows.items()}
     statistics = dict(zip(task.statistics, moved, strict=True))
     return BackwardPass(inputs, loss, weight, grads, rows, statistics)

@@ -103,7 +103,7 @@ class Layout:
             self.entries[name] = Entry(name, (), DataType.INT64, "counter", initial=first)
         for name, x in task.model.weights.items():
             if name not in task.state and x.data is not None:
-                self.entries[name] = Entry(name, x.data.shape.numpy(), x.dtype, "frozen")
+                self.entries[name] = Entry(name, tuple(x.data.shape.numpy()), x.dtype, "frozen")
         self.saved = {n: e for n, e in self.entries.items() if e.buffer and e.role != "gradient"}
 
     def names(self, *roles: Role) -> list[str]:

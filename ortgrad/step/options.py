@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from gradient_builders.core import Target
+from gradient_builders.core import DeviceKind
 from ortgrad.arguments import pick, require
 from ortgrad.autodiff.options import GradientOptions
 from ortgrad.compiler.precision import Precision
@@ -34,7 +34,7 @@ class TaskOptions:
         require(isinstance(target, str), "target", type(target), "the label's key, a string")
 
     @staticmethod
-    def among(arguments: Mapping[str, Any], device: Target = "cpu") -> "TaskOptions":
+    def among(arguments: Mapping[str, Any], device: DeviceKind = "cpu") -> "TaskOptions":
         gradients = pick(GradientOptions, arguments, target=device)
         return pick(TaskOptions, arguments, edits=pick(Edits, arguments), gradients=gradients)
 

@@ -4,7 +4,7 @@ import logging
 import math
 from dataclasses import dataclass
 
-from gradient_builders.core import Rows, Tensor, emitting, zeros_like
+from gradient_builders.core import SparseRows, Tensor, emitting, zeros_like
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.arguments import check_count
 from ortgrad.compiler.options import Checkpointing
@@ -37,7 +37,7 @@ class Step:
     Attributes:
         groups: Each group's optimizer, and those of its parameters that have a gradient.
         dense: Whole gradients, group after group.
-        sparse: Gradients of embeddings as distinct rows, where the optimizer changes no others.
+        sparse: Sparse gradients, as distinct rows, where the optimizer changes no others.
             With `prefer_rows`, those of large embeddings under any optimizer.
         unreached: The parameters that have no gradient, and therefore no update of any kind.
     """
@@ -74,7 +74,7 @@ class Step:
         self.groups = [(o, [n for n in names if n not in self.unreached]) for o, names in groups]
 
         self.dense: dict[str, Tensor] = {}
-        self.sparse: dict[str, Rows] = {}
+        self.sparse: dict[str, SparseRows] = {}
         for own, names in self.groups:
             for name in names:
                 with emitting(name=f"{name}_grad", internal=True):
@@ -122,12 +122,12 @@ class Step:
 
     def _add(self, name: str, optimizer: Optimizer) -> None:
         weight, rows = self.task.state[name], self.backward.rows.get(name)
-        if self.task.target == "cuda" and not optimizer.pieces():
+        if self.task.target == "cuda" and not optimizer.chain():
             rows = None  # the result is the same, and counting rows would wait for the device
         is_preferred = self._prefer_rows and math.prod(self.task.shapes[name]) >= _LARGE_TABLE
         if rows and (optimizer.leaves_other_rows or is_preferred) and self.accumulate == 1:
             self.sparse[name] = distinct(rows, weight)
-        elif rows and optimizer.leaves_other_rows and optimizer.pieces():
+        elif rows and optimizer.leaves_other_rows and optimizer.chain():
             raise OrtgradError(
                 f"{type(optimizer).__name__} cannot accumulate the rows of {quoted(name)}. "
                 "Use a larger batch instead, or Adam."

@@ -28,7 +28,7 @@ class Task:
         model: The user's model, with any edits.
         dtype: Of all state: float32, or float64 if a weight is. Half-precision weights are trained
             as float32 copies, in which small updates are not rounded away.
-        half: The type that a step's products run in, under mixed precision.
+        half: The type that a step's matmuls run in, under mixed precision.
         training, objective: The model in training mode, and its loss.
         moved: The next value of each running statistic.
         implied: The parameters that are trained although `train` leaves them out.
@@ -65,7 +65,7 @@ class Task:
             )
         self.objective = self.attach(self.training, padded=False)
         self.targets = self.objective.targets
-        self.measures = ["loss", *self.objective.metrics]
+        self.metrics = ["loss", *self.objective.metrics]
         if taken := [name for name in self.targets if name in model.weights]:
             raise OrtgradError(
                 f"The model has a weight {listing(taken)}. Give the label another name with target."
@@ -89,13 +89,13 @@ class Task:
         return Task(self.model, self.loss, replace(self.options, train=names))
 
     def evaluation(self, *, padded: bool = False) -> tuple[Graph, dict[str, tuple[str, str]]]:
-        """A graph in inference mode, and its outputs for each measure: a mean, and its weight."""
+        """A graph in inference mode, and its outputs for each metric: a mean, and its weight."""
         objective = self.attach(self._inference, padded=padded)
-        measures = {"loss": (objective.loss, objective.weight)}
+        metrics = {"loss": (objective.loss, objective.weight)}
         for name, (total, count) in objective.metrics.items():
-            measures[name] = total / (count + count.equal(0).cast(count.dtype)), count
-        names = {name: (self.unique(name), self.unique(f"{name}_weight")) for name in measures}
-        outputs = {n: y for key in names for n, y in zip(names[key], measures[key], strict=True)}
+            metrics[name] = total / (count + count.equal(0).cast(count.dtype)), count
+        names = {name: (self.unique(name), self.unique(f"{name}_weight")) for name in metrics}
+        outputs = {n: y for key in names for n, y in zip(names[key], metrics[key], strict=True)}
         return self._lifted(Graph(self.inputs(objective), outputs)), names
 
     def prediction(self) -> Graph:

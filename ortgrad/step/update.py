@@ -1,4 +1,4 @@
-"""An optimizer's work as symbolic tensors, apart from where and in what pieces it runs."""
+"""An optimizer's work as symbolic tensors, apart from where and in what chunks it runs."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from gradient_builders.core import (
     DataType,
     Node,
     Rewriter,
-    Rows,
+    SparseRows,
     Spec,
     Tensor,
     add_at,
@@ -21,9 +21,9 @@ from gradient_builders.core import (
     op,
     placeholder,
 )
-from ortgrad.optim import transformations as pieces
+from ortgrad.optim import transformations
 from ortgrad.optim.base import Optimizer
-from ortgrad.optim.transformations import Slots, State, Update
+from ortgrad.optim.transformations import OptimizerState, Slots, Update
 
 WEIGHT = "weight"
 """The slot that holds the parameter itself."""
@@ -43,9 +43,9 @@ class Formula:
     slots: Slots
     leaves_other_rows: bool
 
-    def on(self, gradient: Tensor | Rows, slots: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def on(self, gradient: Tensor | SparseRows, slots: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The next values of `slots`. For a gradient of distinct rows, those of the rows alone."""
-        if isinstance(gradient, Rows):
+        if isinstance(gradient, SparseRows):
             rows = {slot: op.Gather(x, gradient.indices) for slot, x in slots.items()}
             return self.on(gradient.values, rows)
         given = {self.slots.now[slot]: x for slot, x in slots.items()}
@@ -73,7 +73,7 @@ def with_rows(table: Tensor, indices: Tensor, rows: Tensor) -> Tensor:
     return op.ScatterND(table, indices.unsqueeze(1), rows)
 
 
-def distinct(rows: Rows, table: Tensor) -> Rows:
+def distinct(rows: SparseRows, table: Tensor) -> SparseRows:
     """The same gradient with each row once. Sorting does it, since CUDA has no Unique."""
     positive = rows.indices % table.size(0)
     ordered, order = op.TopK(positive, [positive.size(0)], largest=0, outputs=2)
@@ -82,7 +82,7 @@ def distinct(rows: Rows, table: Tensor) -> Rows:
     indices = op.Compress(ordered, is_new, axis=0)
     places = op.CumSum(is_new.cast(DataType.INT64), 0) - 1
     zeros = full([indices.size(0), *table.sizes[1:]], 0, table.dtype)
-    return Rows(indices, add_at(zeros, places, op.Gather(rows.values, order), 0))
+    return SparseRows(indices, add_at(zeros, places, op.Gather(rows.values, order), 0))
 
 
 class UpdatePlan:
@@ -122,10 +122,11 @@ class UpdatePlan:
         self, prefix: str, optimizer: Optimizer, parameters: Sequence[str], rate: Tensor
     ) -> Formula:
         slots, scalars = Slots(Spec(self._dtype, (dims.fresh(),))), Slots(self.scalars.spec)
-        state, gradient = State(slots.read(WEIGHT), slots, scalars), placeholder(slots.spec)
+        state = OptimizerState(slots.read(WEIGHT), slots, scalars)
+        gradient = placeholder(slots.spec)
         update = Update(self._clipped(gradient), rate)
-        for piece in [pieces.ascend] * optimizer.maximize + optimizer.pieces():
-            update = piece(update, state)
+        for transform in [transformations.ascend] * optimizer.maximize + optimizer.chain():
+            update = transform(update, state)
         change = update.direction * update.scale
         kept = state.weight if update.keep is None else state.weight * update.keep
         slots.write(WEIGHT, kept - change)

@@ -7,5 +7,5 @@ state        the buffers of the step's layout; `checkpoint` puts them in a file
 engine       a step: the gradient run, then `updater`'s check and update, or `accumulator`
 inference    evaluation and prediction
 fit          the loop over epochs, with `progress`, `callback` and `signals`
-distributed  what an engine on several `ranks` is given, with PyTorch to carry the gradients
+distributed  what an engine in a `process_group` is given, with PyTorch to carry the gradients
 """

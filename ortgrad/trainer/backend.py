@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cached_property
 from typing import Any
 
-from gradient_builders.core import DataType, Target
+from gradient_builders.core import DataType, DeviceKind
 from gradient_builders.errors import OrtgradError
 from ortgrad.arguments import check_count
 from ortgrad.compiler.options import Checkpointing, CompileOptions
@@ -34,7 +34,7 @@ class Backend:
         if options.threads is not None:
             check_count("threads", options.threads)
         self.options, self.device, self.cuda_graph = options, options.device, cuda_graph
-        self.target: Target = self.device.kind
+        self.target: DeviceKind = self.device.kind
         if cuda_graph and self.target != "cuda":
             raise OrtgradError('cuda_graph needs a CUDA device. Use device="cuda", or turn it off.')
         self._pools: dict[int, ThreadPoolExecutor] = {}

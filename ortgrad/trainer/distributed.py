@@ -31,7 +31,7 @@ from ortgrad.runtime import (
     choose_device,
 )
 from ortgrad.trainer.backend import available_cores
-from ortgrad.trainer.ranks import Distribution, ProcessGroup
+from ortgrad.trainer.process_group import Distribution, ProcessGroup
 from ortgrad.trainer.state import State
 from ortgrad.trainer.updater import RowBuffers, Updater
 

@@ -19,8 +19,8 @@ from ortgrad.runtime import Buffer, Profile
 from ortgrad.step.loss_scale import LossScale
 from ortgrad.trainer.accumulator import Accumulator
 from ortgrad.trainer.backend import Backend
+from ortgrad.trainer.process_group import Distribution
 from ortgrad.trainer.program import Program
-from ortgrad.trainer.ranks import Distribution
 from ortgrad.trainer.state import State
 from ortgrad.trainer.updater import RowBuffers, Updater
 
@@ -166,7 +166,7 @@ class Engine:
             outputs[names.dense[name]] = view.view(shape) if shape else view
         outputs |= {names.statistics[n]: view for n, view in self.state.statistics.next.items()}
         self._row_outputs = names.rows
-        # Waking a thread takes as long as a small model's products do.
+        # Waking a thread takes as long as a small model's matmuls do.
         size = sum(math.prod(self._task.shapes[name]) for name in self._task.parameters)
         spins = self.backend.target == "cpu" and not self.backend.helpers(size)
         load = partial(

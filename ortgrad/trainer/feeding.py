@@ -28,7 +28,7 @@ from ortgrad.losses.classification import CausalLM
 from ortgrad.losses.contrastive import Contrastive
 from ortgrad.model.classes import classes_of, columns_of
 from ortgrad.step.task import Task
-from ortgrad.trainer.ranks import ProcessGroup
+from ortgrad.trainer.process_group import ProcessGroup
 
 _DEFAULT_BATCH_SIZE = 32
 

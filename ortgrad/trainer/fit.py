@@ -88,9 +88,7 @@ class Loop:
         engine.state.end_schedule_at(last_step)
         if validation is None and (options.patience or options.keep_best):
             raise OrtgradError("patience and keep_best need validation data. Give validation.")
-        select(
-            options.monitor, self._state.step.task.measures, "measure of this loss", globs_over=()
-        )
+        select(options.monitor, self._state.step.task.metrics, "metric of this loss", globs_over=())
 
     def run(self) -> None:
         options = self._options
@@ -218,14 +216,14 @@ class Loop:
         engine, options, progress = self._engine, self._options, self._progress
         before = self._state.steps
         engine.flush()
-        measures: dict[str, float] = {}
+        metrics: dict[str, float] = {}
         if self._validation is not None:
-            measures = self._trainer.evaluate(self._validation, options.batch_size)
-        report = self._report(progress.loss_sum / (progress.weight_sum or math.nan), measures)
+            metrics = self._trainer.evaluate(self._validation, options.batch_size)
+        report = self._report(progress.loss_sum / (progress.weight_sum or math.nan), metrics)
         progress.history.append(report)
         progress.next_epoch()
-        if measures:
-            self._judge(measures[options.monitor])
+        if metrics:
+            self._judge(metrics[options.monitor])
         progress.finished = self._is_over()
         shown = {n: x for n, x in report.numbers().items() if n != "learning_rate"}
         summary = ", ".join(f"{name.replace('_', ' ')} {x:.4g}" for name, x in shown.items())

@@ -12,7 +12,7 @@ from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.runtime import Buffer, Session
 from ortgrad.step.task import Task
 from ortgrad.trainer.backend import Backend
-from ortgrad.trainer.ranks import ProcessGroup
+from ortgrad.trainer.process_group import ProcessGroup
 
 
 class Inference:
@@ -25,7 +25,7 @@ class Inference:
     def evaluate(
         self, batches: Iterable[Mapping[str, Any]], group: ProcessGroup
     ) -> dict[str, float]:
-        """Each measure over all of the data, whatever the sizes of the batches."""
+        """Each metric over all of the data, whatever the sizes of the batches."""
         sums: defaultdict[str, float] = defaultdict(float)
         weights: defaultdict[str, float] = defaultdict(float)
         for batch in batches:
@@ -37,11 +37,11 @@ class Inference:
             for name, (mean, weight) in names.items():
                 sums[name] += float(results[mean]) * float(results[weight])
                 weights[name] += float(results[weight])
-        measures = {}
-        for name in self._task.measures:
+        metrics = {}
+        for name in self._task.metrics:
             total, count = map(sum, group.barrier("an evaluation", sums[name], weights[name]))
-            measures[name] = total / count if count else math.nan
-        return measures
+            metrics[name] = total / count if count else math.nan
+        return metrics
 
     def predict(self, batches: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
         parts: defaultdict[str, list[Any]] = defaultdict(list)

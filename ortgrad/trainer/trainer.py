@@ -44,8 +44,8 @@ from ortgrad.trainer.engine import Engine
 from ortgrad.trainer.feeding import Feeder
 from ortgrad.trainer.fit import FitOptions, Loop
 from ortgrad.trainer.inference import Inference
+from ortgrad.trainer.process_group import Distribution
 from ortgrad.trainer.progress import Report
-from ortgrad.trainer.ranks import Distribution
 from ortgrad.trainer.state import State
 from ortgrad.trainer.stepper import FINDING_THE_CAUSE, Stepper
 
@@ -61,7 +61,7 @@ class Trainer:
         model: A path, bytes, `onnx.ModelProto` or `onnx_ir.Model`. It is never changed.
         loss: A name, one of `ortgrad.losses`, a function, an ONNX model or an output's name.
         optimizer: A name, or one of `ortgrad.optim`.
-        output: The tensor that the loss judges, where the model has several outputs.
+        output: The loss's input, where the model has several outputs.
         target: The label's key in a batch.
         train: Names or globs of the weights to train. By default, all parameters. With new
             LoRA adapters, weights to train as well, unless it names some of the adapters.
@@ -74,12 +74,12 @@ class Trainer:
         tie, untie: Join weights that the file stores twice, or part those that it merged.
         batch_norm: "update", "frozen", or "auto" for the mode that each node was exported in.
         dropout: Whether Dropout nodes drop. By default, as each was exported.
-        precision: "fp16" or "bf16" for the products of a step. Weights stay in float32.
+        precision: "fp16" or "bf16" for the matmuls of a step. Weights stay in float32.
         accumulate: How many batches make one update.
-        recompute: "auto", or globs of nodes, whose results are made again rather than kept.
+        recompute: Activation checkpointing: "auto", or globs of the nodes to run again.
         device: "cpu", "cuda", "cuda:N" or "auto".
         providers: ONNX Runtime's list of execution providers, to pass on.
-        tf32: Whether CUDA may round the factors of float32 products.
+        tf32: Whether CUDA may round the factors of float32 matmuls.
         cuda_graph: Record the forward and backward pass for each shape of batch, and replay it.
         threads: By default, one for each core.
         custom_ops: Compiled operator libraries that the model needs.

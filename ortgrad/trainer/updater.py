@@ -9,7 +9,7 @@ import numpy as np
 from gradient_builders.core import (
     DataType,
     Rewriter,
-    Rows,
+    SparseRows,
     Spec,
     Tensor,
     dims,
@@ -30,7 +30,7 @@ _SUMMED_AT_ONCE = {"cpu": 1 << 18, "cuda": 1 << 20}
 _Place = TypeVar("_Place", bound=Buffer | None)
 
 RowBuffers = Mapping[str, tuple[Buffer, Buffer]]
-"""For each parameter whose gradient is rows, their indices and values."""
+"""For each parameter with a sparse gradient, their indices and values."""
 
 
 @dataclass(frozen=True)
@@ -175,7 +175,7 @@ class Updater:
         views = {slot: flat.view(shape) for slot, flat in slots.items()}
         tables = {slot: self._input(view) for slot, view in views.items()}
         indices = placeholder(Spec(DataType.INT64, (dims.fresh(),)), "indices")
-        changed = formula.on(Rows(indices, self._rows_placeholder(name, "values")), tables)
+        changed = formula.on(SparseRows(indices, self._rows_placeholder(name, "values")), tables)
         compute = self._bind(dict.fromkeys(Rewriter(self._cut)(changed.values())))
         rows = {slot: self._rows_placeholder(name, f"new{i}") for i, slot in enumerate(changed)}
         put = self._bind({with_rows(tables[s], indices, x): views[s] for s, x in rows.items()})

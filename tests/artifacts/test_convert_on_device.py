@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 import ortgrad
-from ortgrad.artifacts.ort_training.checkpoint import Checkpoint, Progress
+from ortgrad.artifacts.ort_training.checkpoint import Checkpoint, OptimizerProgress
 from ortgrad.optim import SGD, Adam, AdamW, Lion, Schedule
 from tests.graphs import normal, parse
 
@@ -56,7 +56,9 @@ def test_its_checkpoint_goes_back_into_the_model(tmp_path):
 
 def test_a_damaged_checkpoint_raises_nothing_but_our_error(tmp_path):
     path, w = tmp_path / "checkpoint", normal(2)
-    Checkpoint({"w": w}, {}, Progress(moments={"w": {"momentum0": w}}), {"epoch": 1}).save(path)
+    Checkpoint({"w": w}, {}, OptimizerProgress(moments={"w": {"momentum0": w}}), {"epoch": 1}).save(
+        path
+    )
     whole = path.read_bytes()
     for at in range(len(whole)):
         path.write_bytes(whole[:at] + b"\xff" + whole[at + 1 :])

@@ -1,4 +1,4 @@
-"""A trainer's own CPU step uses the runtime's blocked kernels, and nothing that it writes does."""
+"""A trainer's own CPU step uses the runtime's NCHWc kernels, and nothing that it writes does."""
 
 import numpy as np
 import onnx

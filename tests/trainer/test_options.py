@@ -42,7 +42,7 @@ def test_every_metric_has_a_direction():
     models = {"causal_lm": parse(text, w=normal(4, 4))}
     options = TaskOptions()
     tasks = (Task(options.load(models.get(loss, linear())), loss, options) for loss in BY_NAME)
-    found = {name for task in tasks for name in task.measures}
+    found = {name for task in tasks for name in task.metrics}
     assert found == HIGHER_IS_BETTER.keys()
 
 

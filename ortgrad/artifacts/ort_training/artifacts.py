@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from ortgrad.artifacts.ort_training.checkpoint import Progress
+from ortgrad.artifacts.ort_training.checkpoint import OptimizerProgress
 from ortgrad.artifacts.ort_training.models import Models
 from ortgrad.artifacts.ort_training.optimizer import equivalent_model
 from ortgrad.graph.save import save
@@ -25,11 +25,11 @@ def write_artifacts(
     models.checkpoint.save(checkpoint)
     for path, model in built.items():
         save(model, path)
-    if (rate := step.optimizer.lr) != Progress.initial_lr:
+    if (rate := step.optimizer.lr) != OptimizerProgress.initial_lr:
         logger.warning(
             "These files cannot hold a learning rate, and onnxruntime-training starts at %g. "
             "Have the app call set_learning_rate(%g).",
-            Progress.initial_lr,
+            OptimizerProgress.initial_lr,
             rate,
         )
     return {

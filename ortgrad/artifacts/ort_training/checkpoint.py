@@ -31,7 +31,7 @@ _MOST_BYTES = 2**31 - 2**24  # a FlatBuffer's limit, less room for names
 
 
 @dataclass
-class Progress:
+class OptimizerProgress:
     """The optimizer's state. `moments` holds "momentum0" and "momentum1" for each parameter."""
 
     step: int = 0
@@ -43,7 +43,7 @@ class Progress:
 class Checkpoint:
     trained: dict[str, Array]
     frozen: dict[str, Array]
-    progress: Progress | None = None
+    progress: OptimizerProgress | None = None
     properties: dict[str, int | float | str] = field(default_factory=dict)
     is_nominal: bool = False  # then the weights' names and types count, but not their contents
 
@@ -103,7 +103,7 @@ class _Writer:
         self._builder.Finish(root, _MARK)
         return self._builder.Output()  # type: ignore[no-any-return]
 
-    def _group(self, progress: Progress) -> int:
+    def _group(self, progress: OptimizerProgress) -> int:
         moments = (self._table(name, self._tensors(m)) for name, m in progress.moments.items())
         scalars = ("Int64", progress.step), ("Float32", progress.initial_lr)
         return self._table(_GROUP, *scalars, self._vector(moments))
@@ -204,7 +204,9 @@ def _read(data: bytes, accept_nominal: bool) -> Checkpoint:
     )
     for group in root.tables(2):
         moments = {entry.text(0): entry.tensors(1) for entry in group.tables(3)}
-        state.progress = Progress(int(group.number(1, "q")), float(group.number(2, "f")), moments)
+        state.progress = OptimizerProgress(
+            int(group.number(1, "q")), float(group.number(2, "f")), moments
+        )
     if bag := root.table(3):
         state.properties |= {entry.text(0): int(entry.number(1, "q")) for entry in bag.tables(0)}
         state.properties |= {entry.text(0): float(entry.number(1, "f")) for entry in bag.tables(1)}

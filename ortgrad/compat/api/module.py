@@ -219,7 +219,7 @@ class _Model:
         if training and not has_gradients:
             model = differentiated(model, list(trained), options.device.kind)
         self.graph = load(model, differentiate=gradient_node)
-        self._program = passes.Program.plain(
+        self._program = passes.LazySession.plain(
             Request(self.graph, RuleBook(), [], [], [], []), options
         )
 

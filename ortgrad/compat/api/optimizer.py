@@ -7,7 +7,7 @@ import numpy as np
 
 from gradient_builders.core import Array
 from gradient_builders.errors import OrtgradError, quoted
-from ortgrad.artifacts.ort_training.checkpoint import Progress
+from ortgrad.artifacts.ort_training.checkpoint import OptimizerProgress
 from ortgrad.artifacts.ort_training.optimizer import ADAMW, CLIP, SGD, AdamWSettings
 from ortgrad.compat.api.module import Module
 from ortgrad.files import StrPath
@@ -31,12 +31,12 @@ class Optimizer:
         self._adamw = AdamWSettings(**nodes[ADAMW]) if ADAMW in nodes else None
         self._max_norm = nodes[CLIP].get("max_norm", 1.0) if CLIP in nodes else None
         self._state, checkpoint = module.state, module.state.checkpoint
-        self.progress = checkpoint.progress = checkpoint.progress or Progress()
+        self.progress = checkpoint.progress = checkpoint.progress or OptimizerProgress()
         for name, weight in checkpoint.trained.items():
             moments = self.progress.moments.setdefault(name, {})
             for key in ("momentum0", "momentum1") if self._adamw else ("momentum0",):
                 moments.setdefault(key, np.zeros_like(weight))
-        self._rate = Progress.initial_lr
+        self._rate = OptimizerProgress.initial_lr
 
     def step(self) -> None:
         """Update with the gradients that have added up. It does not reset them."""

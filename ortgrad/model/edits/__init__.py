@@ -26,7 +26,7 @@ from ortgrad.model.classes import set_classes, set_columns
 from ortgrad.model.edits import untie as untying
 from ortgrad.model.edits.adapter import Adapter
 from ortgrad.model.edits.caches import with_empty_caches
-from ortgrad.model.edits.head import Head, add_head, settled
+from ortgrad.model.edits.head import Head, add_head, resolved
 from ortgrad.model.edits.lora import Branch, LoRA, add_lora, merge
 from ortgrad.model.export import with_weights, written_back
 from ortgrad.model.fingerprint import fingerprint
@@ -103,7 +103,7 @@ def load_edited(
     added: list[str] = []
     if head:
         before = as_graph(source)
-        head = settled(head, before)
+        head = resolved(head, before)
         added = add_head(source, head, before.tensors[head.on or ""], rng)
         set_classes(source, None)  # they were those of the old outputs
     if saved and saved.classes:

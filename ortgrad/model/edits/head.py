@@ -52,7 +52,7 @@ class Head:
         require(self.pooling in choices, "pooling", self.pooling, listing(choices, "or"))
 
 
-def settled(head: Head, graph: Graph) -> Head:
+def resolved(head: Head, graph: Graph) -> Head:
     """`head` with every choice made."""
     assert graph.source is not None
     inner = [name for name, x in graph.tensors.items() if x.is_float and x.data is None]
@@ -121,7 +121,7 @@ def _mask(head: Head, graph: Graph) -> str | None:
 
 
 def add_head(model: ir.Model, head: Head, like: Tensor, rng: np.random.Generator) -> list[str]:
-    """Put a settled `head` on the tensor that `like` describes, and name its weights."""
+    """Put a resolved `head` on the tensor that `like` describes, and name its weights."""
     assert head.axis is not None and head.features is not None
     graph, dtype = model.graph, like.dtype.numpy()
     values = {
