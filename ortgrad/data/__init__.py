@@ -37,14 +37,14 @@ For a model with a fixed batch size, `fixed_batch_size(fields)` gives it and
 `pad_batch(batch.arrays, fields)` fills a short batch and says how many rows are real.
 `find_classes(source, options)` names the classes before there is a model, to size a new head.
 Set `DataOptions(causal_lm=True)` for a language model's loss: the target is then the token ids,
-not shifted, with `ignore_index` over the padding.
+not shifted, with `ignore_index` over the padding and the prompts. `preview` shows one example.
 """
 
 from ortgrad.data.batch import BatchChecker, fixed_batch_size, pad_batch
 from ortgrad.data.dataset import Batch, Dataset, prefetch
 from ortgrad.data.fields import Field
 from ortgrad.data.options import DataOptions
-from ortgrad.data.sources import find_classes, open_data
+from ortgrad.data.sources import find_classes, open_data, preview
 
 __all__ = [
     "Batch",
@@ -57,4 +57,5 @@ __all__ = [
     "open_data",
     "pad_batch",
     "prefetch",
+    "preview",
 ]

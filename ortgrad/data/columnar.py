@@ -14,21 +14,20 @@ import pyarrow.parquet
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.data.delimited import Table
 from ortgrad.data.fields import Locate, at_index
-from ortgrad.data.folders import splits_in
-from ortgrad.graph.names import listing
+from ortgrad.data.folders import refuse_mixed_rows
 
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 
 def read_parquet(path: Path) -> Table:
-    with _parquet_errors(path):
+    with parquet_errors(path):
         return _table(_read(path), quoted(path), lambda row: f"row {row + 1} of {quoted(path)}")
 
 
 def read_parquet_folder(folder: Path, files: Sequence[Path]) -> Table:
     """The files one under another, with their columns matched by name."""
     # Arrow's own data sets drop the columns that the first file lacks, and force its types.
-    _refuse_mixed_rows(folder, files)
+    refuse_mixed_rows(folder, files)
     parts = [_partition(path, path.relative_to(folder).parent.parts) for path in files]
     starts = np.cumsum([0, *map(len, parts)])
 
@@ -37,7 +36,7 @@ def read_parquet_folder(folder: Path, files: Sequence[Path]) -> Table:
         return f"row {row - starts[part] + 1} of {quoted(files[part])}"
 
     logging.getLogger("ortgrad").info("Read %d files in %s.", len(files), quoted(folder))
-    with _parquet_errors(folder):
+    with parquet_errors(folder):
         return _table(pa.concat_tables(parts, promote_options="permissive"), quoted(folder), locate)
 
 
@@ -60,7 +59,7 @@ def _read(path: Path) -> Any:
 
 def _partition(path: Path, folders: Sequence[str]) -> Any:
     """A file's rows, with a column for each folder above it that is named `key=value`."""
-    with _parquet_errors(path):
+    with parquet_errors(path):
         table = _read(path)
     for key, is_named, value in (name.partition("=") for name in folders):
         if is_named and unquote(key) not in table.column_names:
@@ -69,22 +68,8 @@ def _partition(path: Path, folders: Sequence[str]) -> Any:
     return table
 
 
-def _refuse_mixed_rows(folder: Path, files: Sequence[Path]) -> None:
-    if (folder / "_delta_log").exists():
-        raise OrtgradError(
-            f"{quoted(folder)} is a Delta table, whose files also hold the rows that were changed "
-            "or deleted. Export its current version as Parquet."
-        )
-    names = [path.relative_to(folder).as_posix() for path in files]
-    if len(splits := {frozenset(splits_in(name)) for name in names} - {frozenset()}) > 1:
-        raise OrtgradError(
-            f"{quoted(folder)} holds the splits {listing(sorted(set[str]().union(*splits)))}, "
-            "which would be mixed. Give one split's file or folder."
-        )
-
-
 @contextmanager
-def _parquet_errors(path: Path) -> Iterator[None]:
+def parquet_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except (pa.ArrowException, OSError, ValueError) as error:

@@ -15,7 +15,7 @@ from ortgrad.data.fields import Array, Field
 from ortgrad.data.loaders import fixed_order, samplers_of
 from ortgrad.data.options import DataOptions
 
-_SHUFFLE, _SPLIT = range(2)  # separate random streams of one seed
+SHUFFLE, SPLIT = range(2)  # separate random streams of one seed
 
 
 class Batch(NamedTuple):
@@ -80,16 +80,11 @@ class Rows(Dataset):
         return len(self.indices)
 
     def batch_count(self, batch_size: int) -> int:
-        return len(self._starts(0, batch_size))
+        return len(batch_starts(0, self.rows, batch_size))
 
     def split(self, fraction: float, seed: int = 0) -> tuple[Dataset, Dataset]:
-        if not 0 < fraction < 1 or self.rows < 2:
-            raise OrtgradError(
-                f"Cannot hold out {fraction} of {self.rows} rows for validation. "
-                "Give a fraction between 0 and 1, and at least two rows."
-            )
-        count = min(max(round(fraction * self.rows), 1), self.rows - 1)
-        order = _random(seed, _SPLIT).permutation(self.indices)
+        count = held_out_count(fraction, self.rows)
+        order = random_stream(seed, SPLIT).permutation(self.indices)
         kept, held_out = np.sort(order[count:]), np.sort(order[:count])
         return replace(self, indices=kept), replace(self, indices=held_out)
 
@@ -105,16 +100,11 @@ class Rows(Dataset):
     ) -> Iterator[Batch]:
         order = self.indices
         if seed is not None:
-            order = _random(seed, _SHUFFLE, epoch).permutation(order)
-        for first in self._starts(start, batch_size):
+            order = random_stream(seed, SHUFFLE, epoch).permutation(order)
+        for first in batch_starts(start, self.rows, batch_size):
             whole = order[first : first + batch_size]
-            share = whole[_shard(len(whole), rank, ranks)]
+            share = whole[share_of(len(whole), rank, ranks)]
             yield Batch(self.take(share), len(share), len(whole), first + len(whole))
-
-    def _starts(self, start: int, batch_size: int) -> range:
-        if batch_size < 1:
-            raise OrtgradError(f"The batch size is {batch_size}. Give a positive number.")
-        return range(start, self.rows, batch_size)
 
 
 class Stream(Dataset):
@@ -164,7 +154,7 @@ class Stream(Dataset):
             total = row_count(arrays, self._fields)
             position += total
             if position > start:
-                share = _shard(total, rank, ranks)
+                share = share_of(total, rank, ranks)
                 for field in self._fields:
                     if ranks > 1 and field.per_row and field.name in arrays:
                         arrays[field.name] = arrays[field.name][share]
@@ -189,7 +179,7 @@ class Stream(Dataset):
                 f"{quoted(whole[0])} is not the batch. Give each rank its own batches with step."
             )
         if seed is not None or ranks > 1:  # ranks must agree even where they do not shuffle
-            seed = int(_random(seed or 0, _SHUFFLE, epoch).randint(2**31 - 1))
+            seed = int(random_stream(seed or 0, SHUFFLE, epoch).randint(2**31 - 1))
         with fixed_order(self._source, epoch, seed) as is_fixed:
             if (start or ranks > 1) and not (is_fixed or self._has_warned):
                 self._has_warned = True
@@ -211,13 +201,28 @@ def prefetch(batches: Iterable[Batch]) -> Generator[Batch, None, None]:
             yield batch
 
 
-def _random(seed: int, *stream: int) -> np.random.RandomState:
+def held_out_count(fraction: float, rows: int) -> int:
+    if not 0 < fraction < 1 or rows < 2:
+        raise OrtgradError(
+            f"Cannot hold out {fraction} of {rows} rows for validation. "
+            "Give a fraction between 0 and 1, and at least two rows."
+        )
+    return min(max(round(fraction * rows), 1), rows - 1)
+
+
+def batch_starts(start: int, rows: int, batch_size: int) -> range:
+    if batch_size < 1:
+        raise OrtgradError(f"The batch size is {batch_size}. Give a positive number.")
+    return range(start, rows, batch_size)
+
+
+def random_stream(seed: int, *stream: int) -> np.random.RandomState:
     # Unlike Generator, RandomState promises the same numbers in every NumPy version.
     bits = np.random.PCG64(np.random.SeedSequence(int(seed) % 2**64, spawn_key=stream))
     return np.random.RandomState(bits)
 
 
-def _shard(rows: int, rank: int, ranks: int) -> slice:
+def share_of(rows: int, rank: int, ranks: int) -> slice:
     """A rank's rows. The first ranks get the larger shares, so rank 0's is never empty."""
     size, larger = divmod(rows, ranks)
     first = rank * size + min(rank, larger)

@@ -10,8 +10,13 @@ from gradient_builders.errors import OrtgradError, quoted
 
 def read_text(path: Path, encoding: str | None = None) -> str:
     """A file's text, with every kind of line end as a newline. A byte-order mark always counts."""
+    return decode(path.read_bytes(), path, encoding)
+
+
+def decode(content: bytes, path: Path, encoding: str | None) -> str:
+    """As `read_text`, for all or part of the file at `path`."""
     encodings = [encoding] if encoding else ["utf-8", "windows-1252"]
-    decoded = UnicodeDammit(path.read_bytes(), user_encodings=encodings)
+    decoded = UnicodeDammit(content, user_encodings=encodings)
     # The library never fails: past what it is given, it guesses. That is no text to train on.
     tries = len(decoded.tried_encodings) if decoded.markup else 1
     if tries > (1 if decoded.detector.sniffed_encoding else len(encodings)):
@@ -20,7 +25,7 @@ def read_text(path: Path, encoding: str | None = None) -> str:
             "Save it as UTF-8, or give its encoding."
         )
     text = decoded.unicode_markup or ""
-    del decoded  # it holds the bytes
+    del decoded, content  # both hold the bytes
     if "\0" in text:
         raise OrtgradError(
             f"{quoted(path)} is not plain text. Save it as UTF-8 text, or give its encoding."

@@ -51,6 +51,20 @@ def splits_in(name: str) -> set[str]:
     return _words(name) & _SPLITS
 
 
+def refuse_mixed_rows(folder: Path, files: Sequence[Path]) -> None:
+    if (folder / "_delta_log").exists():
+        raise OrtgradError(
+            f"{quoted(folder)} is a Delta table, whose files also hold the rows that were changed "
+            "or deleted. Export its current version as Parquet."
+        )
+    names = [path.relative_to(folder).as_posix() for path in files]
+    if len(splits := {frozenset(splits_in(name)) for name in names} - {frozenset()}) > 1:
+        raise OrtgradError(
+            f"{quoted(folder)} holds the splits {listing(sorted(set[str]().union(*splits)))}, "
+            "which would be mixed. Give one split's file or folder."
+        )
+
+
 def check_classes(folder: Path, paths: Sequence[Path]) -> None:
     """Refuse subfolders that are plainly no classes, and warn of those that may not be."""
     inner: defaultdict[str, set[str]] = defaultdict(set)

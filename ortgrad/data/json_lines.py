@@ -27,8 +27,6 @@ _TARGETS = "target output tgt summary highlights completion answer translation".
 
 def read_json_lines(path: Path, fields: Sequence[Field], options: DataOptions) -> Rows:
     records = Records(path, options.encoding)
-    if options.causal_lm:
-        return read_texts(records, fields, options)
     key = records.key(options.columns or _AUDIO)
     if key and str(records.examples[key]).lower().endswith(_AUDIO_SUFFIXES):
         paths = [path.parent / name for name in records.texts(key)]

@@ -76,8 +76,13 @@ def _found(records: Records, options: DataOptions) -> DataOptions:
             others = _texts(records, options.targets)
         keys = others if len(others) == 1 else ["text"]
     used = [*keys, *(options.targets if options.causal_lm else labels)]
-    unused = [key for key in records.examples if not matches(key, used)]
-    if unused and records.has(*keys):
+    if records.has(*keys):
+        report_unused(records, keys, used)
+    return replace(options, columns=keys)
+
+
+def report_unused(records: Records, keys: Sequence[str], also_used: Sequence[str] = ()) -> None:
+    if unused := [key for key in records.examples if not matches(key, [*keys, *also_used])]:
         may_be_text = any(isinstance(records.examples[key], str | list | dict) for key in unused)
         logger.log(
             logging.WARNING if may_be_text else logging.INFO,
@@ -85,7 +90,6 @@ def _found(records: Records, options: DataOptions) -> DataOptions:
             listing(keys),
             listing(unused),
         )
-    return replace(options, columns=keys)
 
 
 def _texts(records: Records, keys: Sequence[str]) -> list[str]:
@@ -97,9 +101,9 @@ def _refuse_chat(records: Records) -> None:
     for key, value in records.examples.items():
         if isinstance(value, list) and value and _is_turn(value[0]):
             raise OrtgradError(
-                f"{quoted(key)} holds chat messages, which must be made text with the model's chat "
-                'template first. Give each line "text", or "prompt" and "completion", or choose '
-                "another key with the columns option."
+                f"{quoted(key)} holds chat messages, which only a language model learns from, "
+                "through its chat template. Use the causal_lm loss, or choose another key with "
+                "the columns option."
             )
 
 

@@ -1,5 +1,6 @@
 """How to read a data file."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
@@ -57,6 +58,15 @@ class DataOptions:
     sampling_rate: int | None = None
     """What audio is resampled to. By default the preprocessor's rate, or else 16000."""
 
+    chat_template: str | None = None
+    """A Jinja file, in place of the template that lies beside the tokenizer."""
+    add_eos: bool | None = None
+    """End plain text with the end-of-sequence token. By default so if the tokenizer names one."""
+    group_by_length: bool = True
+    """Give a language model's shuffled batches examples of similar length, to save padding."""
+    packing: bool = False
+    """Let the examples of a batch share rows, if the model can keep them apart."""
+
     def __post_init__(self) -> None:
         if self.decimal not in (None, ".", ","):
             raise OrtgradError(f'decimal is {quoted(self.decimal)}. Give "." or ",".')
@@ -67,6 +77,9 @@ class DataOptions:
         for option in ("max_length", "max_target_length", "sampling_rate"):
             if (number := getattr(self, option)) is not None and number < 1:
                 raise OrtgradError(f"{option} is {number}. Give a positive number.")
+        for option in ("tokenizer", "chat_template"):
+            if isinstance(path := getattr(self, option), os.PathLike):
+                object.__setattr__(self, option, os.fspath(path))
         for option in ("classes", "columns"):
             if (given := getattr(self, option)) is None:
                 continue

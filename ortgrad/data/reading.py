@@ -3,9 +3,12 @@
 import importlib.util
 import unicodedata
 from collections.abc import Sequence
+from pathlib import Path
 
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.graph.names import listing
+
+_LFS_POINTER = b"version https://git-lfs"
 
 
 def require(module: str, extra: str) -> None:
@@ -14,6 +17,16 @@ def require(module: str, extra: str) -> None:
             f"This needs {module}, which is not installed. "
             f'Install it with: pip install "ortgrad[{extra}]"'
         )
+
+
+def check_content(path: Path) -> None:
+    """Refuse a file that only stands where the data should be."""
+    with path.open("rb") as file:
+        head = file.read(len(_LFS_POINTER))
+    if not head:
+        raise OrtgradError(f"{quoted(path)} is empty. Give a file with at least one row.")
+    if head == _LFS_POINTER:
+        raise OrtgradError(f"{quoted(path)} is a Git LFS pointer. Fetch it with: git lfs pull")
 
 
 def tidy(text: str) -> str:

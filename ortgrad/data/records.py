@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,9 @@ from ortgrad.data.reading import find, matches
 _FORM = 'Put one object on each line, such as {"text": "...", "label": "..."}.'
 _NEXT_VALUE = re.compile(r"[^\s\ufeff]")  # files that were joined keep their byte-order marks
 
+Placed = tuple[str, int, Any]
+"""A value, after where it is: "line" and 7, say."""
+
 
 class Records:
     """The objects, one after another or in an array, and the place of each.
@@ -22,14 +25,18 @@ class Records:
         examples: Each key of any object, with its first value other than null or an empty list.
     """
 
-    def __init__(self, path: Path, encoding: str | None) -> None:
+    def __init__(
+        self, path: Path | str, encoding: str | None = None, placed: Iterable[Placed] | None = None
+    ) -> None:
+        """`placed` are objects that are already read. Without them, all of the file is."""
+        if placed is None:
+            placed = parse(read_text(Path(path), encoding), path)
         self._path = path
         self._records: list[Any] = []
         self._places: list[tuple[str, int]] = []
-        for line, value in self._parse(read_text(path, encoding)):
-            for record in value if isinstance(value, list) else [value]:
-                self._records.append(record)
-                self._places.append(("line", line) if record is value else ("item", len(self)))
+        for unit, number, record in placed:
+            self._records.append(record)
+            self._places.append((unit, number))
         if not self._records:
             raise OrtgradError(f"{quoted(path)} is empty. {_FORM}")
         self.examples: dict[str, Any] = {}
@@ -43,6 +50,9 @@ class Records:
 
     def __len__(self) -> int:
         return len(self._records)
+
+    def __getitem__(self, row: int) -> Any:
+        return self._records[row]
 
     def has(self, *keys: str) -> bool:
         """Whether the first object has them all."""
@@ -81,18 +91,24 @@ class Records:
                 )
         return texts
 
-    def _parse(self, text: str) -> Iterator[tuple[int, Any]]:
-        """Each value, and the line that it starts on."""
-        decoder = json.JSONDecoder(strict=False)
-        line, start, end = 1, 0, 0
-        while found := _NEXT_VALUE.search(text, end):
-            line, start = line + text.count("\n", start, found.start()), found.start()
-            try:
-                value, end = decoder.raw_decode(text, start)
-            except (ValueError, RecursionError) as error:
-                problem = error if isinstance(error, json.JSONDecodeError) else "too deep or long"
-                raise OrtgradError(
-                    f"Cannot read what starts on line {line} of {quoted(self._path)} as JSON: "
-                    f"{problem}. {_FORM}"
-                ) from error
-            yield line, value
+
+def parse(text: str, path: Path | str, line: int = 1) -> Iterator[Placed]:
+    """Each value with the line that it starts on, counted from `line`, and each item of a list."""
+    decoder = json.JSONDecoder(strict=False)
+    start = end = count = 0
+    lines_before = line - 1
+    while found := _NEXT_VALUE.search(text, end):
+        line, start = line + text.count("\n", start, found.start()), found.start()
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except (ValueError, RecursionError) as error:
+            problem = "too deep or long"
+            if isinstance(error, json.JSONDecodeError):
+                problem = f"{error.msg}: line {lines_before + error.lineno} column {error.colno}"
+            raise OrtgradError(
+                f"Cannot read what starts on line {line} of {quoted(path)} as JSON: "
+                f"{problem}. {_FORM}"
+            ) from error
+        for record in value if isinstance(value, list) else [value]:
+            count += 1
+            yield ("line", line, record) if record is value else ("item", count, record)

@@ -4,25 +4,29 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from gradient_builders.errors import OrtgradError, quoted
+from ortgrad.arguments import check_keywords
 from ortgrad.data.arrays import from_arrays, read_npy_folder, read_npz
 from ortgrad.data.batch import by_name
 from ortgrad.data.dataset import Dataset, Stream
 from ortgrad.data.fields import Field
 from ortgrad.data.folders import files_in, report_unread
 from ortgrad.data.frames import is_table
+from ortgrad.data.language.sources import find_blocks
 from ortgrad.data.options import DataOptions
-from ortgrad.data.reading import require
+from ortgrad.data.reading import check_content, require
 from ortgrad.files import reading
 from ortgrad.guard import protect
 
+if TYPE_CHECKING:
+    from ortgrad.data.language.preview import Preview
+
 _DELIMITED = (".csv", ".tsv", ".txt")
 _JSON_LINES = (".jsonl", ".ndjson", ".json")
-_LFS_POINTER = b"version https://git-lfs"
 _MOST_CLASSES = 1 << 20
 
 
@@ -31,6 +35,11 @@ def open_data(source: Any, fields: Sequence[Field], options: DataOptions | None 
     options = options.copy() if options else DataOptions()
     if isinstance(source, Dataset):
         return source
+    if options.causal_lm and (blocks := find_blocks(source, options.encoding)) is not None:
+        require("tokenizers", "text")
+        from ortgrad.data.language.reader import read_corpus
+
+        return read_corpus(blocks, fields, options)
     if isinstance(source, str | os.PathLike):
         with reading(source):
             return _read(Path(source), fields, options)
@@ -66,6 +75,24 @@ def find_classes(source: Any, options: DataOptions | None = None) -> Sequence[st
     return tuple(map(str, range(largest + 1)))
 
 
+def preview(source: Any, index: int = 0, **options: Any) -> "Preview":
+    """Example `index` of a language model's data, with the tokens that the loss covers.
+
+    `options` are those of `DataOptions`, of which `tokenizer` is needed. Print the result.
+    """
+    require("tokenizers", "text")
+    from ortgrad.data.language.preview import preview_of
+
+    check_keywords(preview, options, vars(DataOptions()))
+    chosen = DataOptions(**options)
+    if (blocks := find_blocks(source, chosen.encoding)) is None:
+        raise OrtgradError(
+            "There are no examples to preview there. Give a JSON Lines or Parquet file, a folder "
+            "of them, or a list of records."
+        )
+    return preview_of(blocks, index, chosen)
+
+
 def _is_array(value: Any) -> bool:
     return hasattr(value, "shape") and hasattr(value, "__array__")
 
@@ -75,12 +102,7 @@ def _read(path: Path, fields: Sequence[Field], options: DataOptions) -> Dataset:
     if path.is_dir():
         return _read_folder(path, fields, options)
 
-    with path.open("rb") as file:
-        head = file.read(len(_LFS_POINTER))
-    if not head:
-        raise OrtgradError(f"{quoted(path)} is empty. Give a file with at least one row.")
-    if head == _LFS_POINTER:
-        raise OrtgradError(f"{quoted(path)} is a Git LFS pointer. Fetch it with: git lfs pull")
+    check_content(path)
     suffix = path.suffix.lower()
     if suffix == ".npz":
         return read_npz(path, fields, options)

@@ -1,4 +1,4 @@
-"""Text in JSON Lines, for classification, embeddings or causal language modelling."""
+"""Text in JSON Lines, for classification or embeddings."""
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
@@ -11,10 +11,10 @@ from ortgrad.data.arrays import from_arrays
 from ortgrad.data.batch import fixed_batch_size
 from ortgrad.data.dataset import Rows
 from ortgrad.data.fields import Array, Field, Locate, converted
-from ortgrad.data.keys import completion_key, label_keys, with_text_keys
+from ortgrad.data.keys import label_keys, with_text_keys
 from ortgrad.data.labels import single_target
 from ortgrad.data.options import DataOptions
-from ortgrad.data.padding import ignored_label, stacked
+from ortgrad.data.padding import stacked
 from ortgrad.data.records import Records
 from ortgrad.data.tokens import Encoder, Tokens
 from ortgrad.graph.names import listing
@@ -32,29 +32,23 @@ _YES, _NO = {"1", "1.0", "True"}, {"0", "0.0", "False"}
 
 def read_texts(records: Records, fields: Sequence[Field], options: DataOptions) -> Rows:
     target = single_target(fields, "JSON Lines text")
-    roles = _roles(fields)
+    roles = token_roles(fields)
     if not roles:
-        return read_labels(records, None if options.causal_lm else target, options)
+        return read_labels(records, target, options)
     options = with_text_keys(records, options)
-    keys, completion = list(options.columns or ()), completion_key(records, options)
+    keys = list(options.columns or ())
     per_line = len(keys) if options.split_pairs else 1
     if per_line > 1 and target and not target.optional:
         labels = _partners(records, target, options, per_line)
     else:
-        labels = read_labels(
-            records, None if options.causal_lm or per_line > 1 else target, options
-        )
-    if target and options.causal_lm:
-        roles[target] = "input_ids"
+        labels = read_labels(records, None if per_line > 1 else target, options)
 
     width = next(field.size(1) for field, role in roles.items() if role == "input_ids")
     encoder = Encoder(options, width)
-    lines = list(zip(*map(records.texts, [*keys, completion] if completion else keys), strict=True))
+    lines = list(zip(*map(records.texts, keys), strict=True))
     texts = [(text,) for line in lines for text in line] if per_line > 1 else lines
-    tokens = encoder.encode(texts, completions=completion is not None)
+    tokens = encoder.encode(texts)
     _check_tokens(tokens, roles, lambda row: records.locate(row // per_line))
-    # A language model would learn to predict its first token from padding on the left.
-    pads_left = encoder.pads_left and not options.causal_lm
     most_rows = fixed_batch_size(fields)
 
     def take(indices: Array) -> dict[str, Array]:
@@ -67,7 +61,7 @@ def read_texts(records: Records, fields: Sequence[Field], options: DataOptions) 
         rows = [tokens[index] for index in indices]
         length = width or max((len(row.ids) for row in rows), default=1)
         batch = {
-            field.name: _padded(rows, field, role, length, encoder.pad_id, pads_left)
+            field.name: _padded(rows, field, role, length, encoder.pad_id, encoder.pads_left)
             for field, role in roles.items()
         }
         return batch | labels.take(indices)
@@ -87,7 +81,7 @@ class TokenInputs:
         *,
         with_ends: bool = False,
     ) -> None:
-        self._roles = _roles(fields)
+        self._roles = token_roles(fields)
         self._width = next((field.size(1) for field in self._roles), None)
         self._encoder = Encoder(options, self._width, with_ends=with_ends)
         self.tokens = self._encoder.encode([(text,) for text in texts])
@@ -108,7 +102,7 @@ class TokenInputs:
         return np.ascontiguousarray(array[:, ::step])
 
 
-def _roles(fields: Sequence[Field]) -> dict[Field, str]:
+def token_roles(fields: Sequence[Field]) -> dict[Field, str]:
     """Where each input's values come from. A model's only input is the ids, whatever its name."""
     inputs = [f for f in fields if not f.target and (f.name in _TOKEN_INPUTS or not f.optional)]
     names = [field.name for field in inputs]
@@ -124,14 +118,10 @@ def _padded(
     rows: Sequence[Tokens], field: Field, role: str, length: int, pad_id: int, on_left: bool
 ) -> Array:
     filling = pad_id if role == "input_ids" else 0
-    if field.target:
-        filling = ignored_label(field)
     array = np.full((len(rows), length), filling, field.dtype)
     for padded, row in zip(array, rows, strict=True):
         start = length - len(row.ids) if on_left else 0
         padded[start : start + len(row.ids)] = _TOKEN_INPUTS[role](row)
-        if field.target:
-            padded[: row.prompt_length] = filling
     return array
 
 
@@ -194,11 +184,3 @@ def _check_tokens(rows: Sequence[Tokens], roles: Mapping[Field, str], locate: Lo
                 "sequence. Give this model's data as arrays."
             )
         converted(np.array([_TOKEN_INPUTS[role](row).max() for row in rows]), field, locate)
-    if idle := [index for index, row in enumerate(rows) if row.prompt_length >= len(row.ids)]:
-        logger.warning(
-            "%d of %d completions are empty or wholly cut off by max_length, and teach nothing. "
-            "The first is in %s.",
-            len(idle),
-            len(rows),
-            locate(idle[0]),
-        )

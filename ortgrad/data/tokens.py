@@ -15,7 +15,6 @@ from ortgrad.data.fields import Array
 from ortgrad.data.options import DataOptions
 from ortgrad.guard import protect
 
-_DEFAULT_MAX_LENGTH = 512
 _ENCODED_AT_ONCE = 1 << 18  # characters; a token takes a few hundred bytes until it is stored
 
 
@@ -34,18 +33,23 @@ class Encoder:
     """The tokenizer that the options name, with its way of cutting and padding."""
 
     def __init__(
-        self, options: DataOptions, fixed_length: int | None, *, with_ends: bool = False
+        self,
+        options: DataOptions,
+        fixed_length: int | None,
+        *,
+        with_ends: bool = False,
+        usual_length: int = 512,
     ) -> None:
         self._with_ends = with_ends
-        self._tokenizer = tokenizer = load_tokenizer(options.tokenizer)
+        self.tokenizer = tokenizer = load_tokenizer(options.tokenizer)
         truncation, padding = tokenizer.truncation or {}, tokenizer.padding or {}
-        own_length = truncation.get("max_length", _DEFAULT_MAX_LENGTH)
-        self._length = length = options.max_length or fixed_length or own_length
+        own_length = truncation.get("max_length", usual_length)
+        self.length = length = options.max_length or fixed_length or own_length
         shortest = tokenizer.num_special_tokens_to_add(True) + 1
         if not shortest <= length <= (fixed_length or length):
             limit = f" and at most the model's {fixed_length}" if fixed_length else ""
             raise OrtgradError(f"max_length is {length}. Give at least {shortest}{limit}.")
-        self._side = truncation.get("direction", "right")
+        self.side = truncation.get("direction", "right")
         self._pair_strategy = truncation.get("strategy", "longest_first")
         pad_ids = [padding.get("pad_id"), *map(tokenizer.token_to_id, ("[PAD]", "<pad>"))]
         self.pad_id = next((pad_id for pad_id in pad_ids if pad_id is not None), 0)
@@ -54,33 +58,40 @@ class Encoder:
 
     def encode(self, texts: Sequence[Sequence[str]], *, completions: bool = False) -> list[Tokens]:
         """Each item is one text or a pair. With `completions`, the second continues the first."""
+        rows, cut = self.tokenize(texts, completions=completions)
+        if cut:
+            message = "%d of %d texts are cut to %d tokens (max_length), on the %s."
+            logging.getLogger("ortgrad").warning(message, cut, len(rows), self.length, self.side)
+        return rows
+
+    def tokenize(
+        self, texts: Sequence[Sequence[str]], *, completions: bool = False
+    ) -> tuple[list[Tokens], int]:
+        """As `encode`, with the number of texts that were cut in place of a warning."""
         is_pair = len(texts[0]) == 2 and not completions
         strategy = self._pair_strategy if is_pair else "longest_first"
-        room = self._length - self._tokenizer.num_special_tokens_to_add(is_pair)
+        room = self.length - self.tokenizer.num_special_tokens_to_add(is_pair)
         rows, cut = [], 0
         try:
             for chunk in _chunks(texts):
-                self._tokenizer.no_truncation()
+                self.tokenizer.no_truncation()
                 parts = list(self._continued(chunk) if completions else self._separate(chunk))
-                self._tokenizer.enable_truncation(
-                    self._length, strategy=strategy, direction=self._side
+                self.tokenizer.enable_truncation(
+                    self.length, strategy=strategy, direction=self.side
                 )
                 for encodings, given in parts:
                     excess = max(sum(map(len, encodings)) - room, 0)
-                    rows.append(self._finished(encodings, given - excess * (self._side == "left")))
+                    rows.append(self._finished(encodings, given - excess * (self.side == "left")))
                     cut += bool(excess)
         except Exception as error:  # the library raises nothing narrower
             raise OrtgradError(
                 f"The tokenizer fails on the text: {quoted(error)}. Use the model's own tokenizer, "
                 "and a max_length that it can cut to."
             ) from error
-        if cut:
-            message = "%d of %d texts are cut to %d tokens (max_length), on the %s."
-            logging.getLogger("ortgrad").warning(message, cut, len(rows), self._length, self._side)
-        return rows
+        return rows, cut
 
     def _bare(self, texts: Sequence[Any]) -> list[Any]:
-        return list(self._tokenizer.encode_batch(texts, add_special_tokens=False))
+        return list(self.tokenizer.encode_batch(texts, add_special_tokens=False))
 
     def _separate(self, chunk: Sequence[Sequence[str]]) -> Iterator[tuple[Sequence[Any], int]]:
         sides = [self._bare([texts[0] for texts in chunk])]
@@ -103,8 +114,8 @@ class Encoder:
         # pieces. Cutting twice leaves few. The longer text stays so, as it gets an odd token.
         shortest = min(map(len, encodings))
         for encoding in encodings:
-            encoding.truncate(self._length + 1 + (len(encoding) > shortest), direction=self._side)
-        whole = self._tokenizer.post_process(*encodings)
+            encoding.truncate(self.length + 1 + (len(encoding) > shortest), direction=self.side)
+        whole = self.tokenizer.post_process(*encodings)
         ids, type_ids = np.array([whole.ids, whole.type_ids], np.int32)
         if given <= 0:
             ends = np.array(whole.offsets).reshape(-1, 2)[:, 1] if self._with_ends else None

@@ -1,0 +1,1 @@
+"""Data for causal language models: chats, completions, plain text and ready token ids."""

@@ -1,0 +1,52 @@
+"""Finding the blocks of whatever was given as a language model's data."""
+
+import glob
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ortgrad.data.folders import files_in, refuse_mixed_rows, report_unread
+from ortgrad.data.language.shards import Block, blocks_of
+from ortgrad.data.records import Records
+from ortgrad.files import reading
+
+_SHARDS = (".jsonl", ".ndjson", ".parquet")
+_TEXT_KEYS = {"messages", "conversations", "prompt", "text"}
+
+
+def find_blocks(source: Any, encoding: str | None) -> list[Block] | None:
+    """Of a file, a folder or pattern of shards, or a list of records. None for any other data."""
+    if isinstance(source, str | os.PathLike):
+        with reading(source):
+            files = _files(Path(source))
+        return [block for path in files for block in blocks_of(path, encoding)] if files else None
+    if isinstance(source, list) and source and _is_record(source[0]):
+        placed = [("item", number, record) for number, record in enumerate(source, start=1)]
+        return [Block(lambda: iter([Records("the list", placed=placed)]), 0)]
+    return None
+
+
+def _is_record(item: Any) -> bool:
+    """As opposed to a batch."""
+    if not isinstance(item, Mapping):
+        return False
+    ids = item.get("input_ids")
+    is_one_row = isinstance(ids, list) and all(isinstance(token, int) for token in ids)
+    return is_one_row or bool(item.keys() & _TEXT_KEYS)
+
+
+def _files(path: Path) -> list[Path]:
+    if path.is_file():
+        return [path] if path.suffix.lower() in (*_SHARDS, ".json") else []
+    if not path.is_dir():
+        matched = [Path(name) for name in sorted(glob.glob(str(path), recursive=True))]  # noqa: PTH207
+        return [file for match in matched if match.is_file() for file in _files(match)]
+    # Writers of shards keep their markers and unfinished files under names such as _SUCCESS.
+    shown = [f for f in files_in(path) if not any(x[0] == "_" for x in f.relative_to(path).parts)]
+    shards = [file for file in shown if file.suffix.lower() in _SHARDS]
+    if not shards or any(file.suffix == ".npy" for file in shown):
+        return []
+    refuse_mixed_rows(path, shards)
+    report_unread(path, shown, shards, "JSON Lines or Parquet")
+    return shards
