@@ -41,14 +41,16 @@ _REASONS: dict[Key, str] = {
 
 
 @dataclass(frozen=True)
-class Entry:
+class OperatorStatus:
+    """How one operator is differentiated."""
+
     domain: str
     operator: str
     status: Status
     reason: str = ""  # why it is unsupported; empty for an operator that nobody has looked at
 
 
-def statuses() -> list[Entry]:
+def statuses() -> list[OperatorStatus]:
     """Every operator of the installed onnx, and every other that has a rule or a lowering."""
     schemas: dict[Key, Schema] = {}
     for schema in sorted(onnx.defs.get_all_schemas_with_history(), key=lambda s: s.since_version):
@@ -58,7 +60,7 @@ def statuses() -> list[Entry]:
         if key[0] != COMPOSITE:
             status = _status(key, schemas.get(key))
             reason = _REASONS.get(key, "") if status is Status.UNSUPPORTED else ""
-            entries.append(Entry(*key, status, reason))
+            entries.append(OperatorStatus(*key, status, reason))
     return entries
 
 

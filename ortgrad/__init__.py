@@ -14,6 +14,7 @@ _HOMES = {
     "Backward": "ortgrad.function.function",
     "Context": "gradient_builders.core",
     "Converted": "ortgrad.artifacts.convert",
+    "Diagnosis": "ortgrad.runtime",
     "DivergedError": "ortgrad.trainer.stepper",
     "Finding": "ortgrad.check.report",
     "Function": "ortgrad.function.function",
@@ -21,24 +22,32 @@ _HOMES = {
     "GradientCheckError": "ortgrad.check.report",
     "GradientGraph": "ortgrad.autodiff.gradient_graph",
     "Head": "ortgrad.model.edits",
+    "Inspection": "ortgrad.autodiff.inspection",
     "LoRA": "ortgrad.model.edits",
+    "OperatorStatus": "gradient_builders.status",
     "OrtgradError": "gradient_builders.errors",
     "Profile": "ortgrad.runtime",
     "Rule": "gradient_builders.catalogue",
     "Tensor": "gradient_builders.core",
     "Trainer": "ortgrad.trainer.trainer",
+    "WeightInfo": "ortgrad.autodiff.inspection",
     "callbacks": "ortgrad.callbacks",
     "check_gradients": "ortgrad.check.gradients",
+    "check_loadable": "ortgrad.check.gradients",
     "convert": "ortgrad.artifacts.convert",
+    "diagnose": "ortgrad.runtime",
     "export_state": "ortgrad.artifacts.convert",
+    "find_classes": "ortgrad.data.classes",
     "grad": "ortgrad.autodiff.grad",
     "gradient_graph": "ortgrad.autodiff.gradient_graph",
     "hvp": "ortgrad.autodiff.transforms",
+    "inspect": "ortgrad.autodiff.inspection",
     "jacobian": "ortgrad.autodiff.transforms",
     "jvp": "ortgrad.autodiff.transforms",
     "load_rules": "ortgrad.rule_files",
     "losses": "ortgrad.losses",
     "op": "gradient_builders.core",
+    "operators": "ortgrad.autodiff.inspection",
     "optim": "ortgrad.optim",
     "register_gradient": "gradient_builders.catalogue",
 }
@@ -50,6 +59,7 @@ if TYPE_CHECKING:
     from gradient_builders.core import Tensor as Tensor
     from gradient_builders.core import op as op
     from gradient_builders.errors import OrtgradError as OrtgradError
+    from gradient_builders.status import OperatorStatus as OperatorStatus
     from ortgrad import callbacks as callbacks
     from ortgrad import losses as losses
     from ortgrad import optim as optim
@@ -59,19 +69,27 @@ if TYPE_CHECKING:
     from ortgrad.autodiff.grad import grad as grad
     from ortgrad.autodiff.gradient_graph import GradientGraph as GradientGraph
     from ortgrad.autodiff.gradient_graph import gradient_graph as gradient_graph
+    from ortgrad.autodiff.inspection import Inspection as Inspection
+    from ortgrad.autodiff.inspection import WeightInfo as WeightInfo
+    from ortgrad.autodiff.inspection import inspect as inspect
+    from ortgrad.autodiff.inspection import operators as operators
     from ortgrad.autodiff.transforms import hvp as hvp
     from ortgrad.autodiff.transforms import jacobian as jacobian
     from ortgrad.autodiff.transforms import jvp as jvp
     from ortgrad.check.gradients import check_gradients as check_gradients
+    from ortgrad.check.gradients import check_loadable as check_loadable
     from ortgrad.check.report import Finding as Finding
     from ortgrad.check.report import GradientCheck as GradientCheck
     from ortgrad.check.report import GradientCheckError as GradientCheckError
+    from ortgrad.data.classes import find_classes as find_classes
     from ortgrad.function.function import Backward as Backward
     from ortgrad.function.function import Function as Function
     from ortgrad.model.edits import Head as Head
     from ortgrad.model.edits import LoRA as LoRA
     from ortgrad.rule_files import load_rules as load_rules
+    from ortgrad.runtime import Diagnosis as Diagnosis
     from ortgrad.runtime import Profile as Profile
+    from ortgrad.runtime import diagnose as diagnose
     from ortgrad.trainer.arrays import Arrays as Arrays
     from ortgrad.trainer.stepper import DivergedError as DivergedError
     from ortgrad.trainer.trainer import Trainer as Trainer

@@ -1,15 +1,17 @@
 """A model's gradient as an ONNX model."""
 
 import json
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import onnx
 import onnx_ir as ir
 
 from gradient_builders.catalogue import Rules
-from gradient_builders.core import DeviceKind, Tensor, ones_like, placeholder, zeros_like
+from gradient_builders.core import DeviceKind, Tensor, dims, ones_like, placeholder, zeros_like
 from gradient_builders.errors import OrtgradError
 from ortgrad.arguments import pick
 from ortgrad.autodiff.activity import Activity
@@ -48,6 +50,24 @@ class GradientGraph:
     grads: dict[str, str | None]
     _graph: Graph = field(repr=False)
     _guard: Guard = field(default_factory=innermost, repr=False, compare=False)
+    _request: Request | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def skipped(self) -> dict[str, Any]:
+        """The `nodes` with no backward pass, and the zero `gradients` left out, with their `bytes`.
+
+        Only `gradient_graph` counts them. For any other transformation it is empty.
+        """
+        if (request := self._request) is None:
+            return {}
+        nodes, stop = request.graph.nodes, set(request.tensors(request.stop))
+        ys, xs = request.tensors(request.of), request.tensors(request.wrt)
+        needed = Activity(nodes, ys, xs, stop, request.rules).path
+        possible = Activity(nodes, request.graph.outputs.values(), xs, (), request.rules).path
+        left_out = [name for name, gradient in self.grads.items() if gradient is None]
+        shapes = ((x, dims.static(x.spec.shape)) for x in request.tensors(left_out))
+        size = sum(math.prod(s) * x.dtype.bitwidth // 8 for x, s in shapes if s is not None)
+        return {"nodes": len(set(possible) - set(needed)), "gradients": left_out, "bytes": size}
 
     @cached_property
     def model(self) -> onnx.ModelProto:
@@ -99,17 +119,7 @@ def gradient_graph(
         target: Where the graph will run. This only chooses between equivalent forms.
     """
     check_order(order)
-    request = Request.resolve(model, of, wrt, pick(GradientOptions, locals()))
-    return build(request, order, materialize_grads, seed_with_ones, weights_as_inputs)
-
-
-def build(
-    request: Request,
-    order: int = 1,
-    materialize_grads: bool = True,
-    seed_with_ones: bool = False,
-    weights_as_inputs: bool = False,
-) -> GradientGraph:
+    request = first = Request.resolve(model, of, wrt, pick(GradientOptions, locals()))
     seeds: dict[str, str] = {}
     for remaining in reversed(range(order)):
         request, new_seeds, grads = extend(
@@ -126,7 +136,7 @@ def build(
     graph = request.graph
     if weights_as_inputs:
         graph = lifted(graph, [*request.parameters, *request.wrt])
-    return labelled(graph, request.parameters, seeds, grads)
+    return replace(labelled(graph, request.parameters, seeds, grads), _request=first)
 
 
 def extend(
@@ -183,12 +193,3 @@ def labelled(
 def check_order(order: int) -> None:
     if not isinstance(order, int) or not 1 <= order <= MAX_ORDER:
         raise OrtgradError(f"The order must be a whole number from 1 to {MAX_ORDER}, not {order}.")
-
-
-def skipped_nodes(request: Request) -> int:
-    """How many nodes depend on `wrt`, but have a zero gradient and so no backward pass."""
-    nodes, stop = request.graph.nodes, set(request.tensors(request.stop))
-    ys, xs = request.tensors(request.of), request.tensors(request.wrt)
-    needed = Activity(nodes, ys, xs, stop, request.rules).path
-    possible = Activity(nodes, request.graph.outputs.values(), xs, (), request.rules).path
-    return len(set(possible) - set(needed))

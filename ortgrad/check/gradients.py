@@ -1,10 +1,11 @@
-"""`check_gradients`."""
+"""`check_gradients` and `check_loadable`."""
 
 import logging
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Real
+from os import PathLike
 from typing import Any
 
 import numpy as np
@@ -22,11 +23,12 @@ from ortgrad.check.inputs import completed
 from ortgrad.check.judge import Judge, Status
 from ortgrad.check.report import Finding, GradientCheck, GradientCheckError
 from ortgrad.check.subject import Subject, computing
-from ortgrad.files import StrPath
+from ortgrad.data.arrays import load_npz
+from ortgrad.files import StrPath, as_path, as_paths
 from ortgrad.function.feeds import conformed
 from ortgrad.graph.names import Namer, Patterns
 from ortgrad.graph.normalize import InputShapes
-from ortgrad.graph.read import ModelLike
+from ortgrad.graph.read import ModelLike, read
 from ortgrad.graph.write import to_ir
 from ortgrad.runtime import Buffer, Session, session_options
 
@@ -45,7 +47,7 @@ _EPSILONS = {
 
 def check_gradients(
     model: ModelLike,
-    inputs: Mapping[str, Any] | None = None,
+    inputs: Mapping[str, Any] | StrPath | None = None,
     order: int = 1,
     *,
     of: Patterns | None = None,
@@ -63,7 +65,7 @@ def check_gradients(
     """Compare the model's derivatives, up to `order`, with finite differences.
 
     Args:
-        inputs: Where to check. Inputs that are left out are made up.
+        inputs: Where to check, by name or in an .npz file. Any that are left out are made up.
         wrt: By default, the float inputs and the parameters.
         tolerance: The relative error allowed. By default 1e-5 where the runtime can run the model
             in float64, 5e-4 in float32, and 1e-2 for a model of half precision.
@@ -74,6 +76,8 @@ def check_gradients(
     check_order(order)
     if tolerance is not None and not (isinstance(tolerance, Real) and 0 < tolerance < 1):
         raise OrtgradError(f"The tolerance must lie between 0 and 1, not {tolerance}.")
+    if isinstance(inputs, str | PathLike):
+        inputs = load_npz(as_path(inputs))
     if not isinstance(inputs, Mapping | None):
         raise OrtgradError("Give the inputs as a dict by name, or none to have them made up.")
     check_count("random_seed", random_seed, least=0)
@@ -86,6 +90,11 @@ def check_gradients(
     if raise_on_failure and not report:
         raise GradientCheckError(report)
     return report
+
+
+def check_loadable(model: ModelLike, custom_ops: Iterable[StrPath] = ()) -> None:
+    """Raise an `OrtgradError` unless ONNX Runtime loads the model, with these libraries."""
+    Session(read(model), custom_ops=as_paths(custom_ops), optimize=False)
 
 
 @dataclass

@@ -41,12 +41,11 @@ def check(
     Example:
       ortgrad check model.onnx --order 2 --rules my_rules.py
     """
-    from ortgrad.check.gradients import check_gradients
-    from ortgrad.data.arrays import load_npz
+    from ortgrad import check_gradients
 
     report = check_gradients(
         model,
-        load_npz(inputs) if inputs else None,
+        inputs,
         order,
         of=of,
         wrt=wrt,

@@ -21,7 +21,7 @@ def doctor(device: options.Device = "auto", as_json: options.Json = False) -> No
     """
     import onnx
 
-    from ortgrad.runtime import diagnose
+    from ortgrad import diagnose
 
     found = diagnose()
     needs_cuda = device != "auto" and options.target(device) == "cuda"

@@ -1,6 +1,5 @@
 """`ortgrad grad`."""
 
-import math
 from pathlib import Path
 from typing import Annotated
 
@@ -43,45 +42,38 @@ def grad(
     Example:
       ortgrad grad model.onnx -o gradient.onnx --of logits --wrt "fc2.*"
     """
-    from gradient_builders.core import dims
-    from ortgrad.autodiff.gradient_graph import build, check_order, skipped_nodes
-    from ortgrad.autodiff.options import GradientOptions
-    from ortgrad.autodiff.request import Request
+    import ortgrad
     from ortgrad.files import check_destination
 
-    check_order(order)
     check_destination(output)
     protect(*custom_ops or ())
-    shapes, rows = options.input_shapes(input_shape), options.padding_idx(padding_idx)
-    how = GradientOptions(stop or (), None, None, shapes, rows, options.target(device))
-    request = Request.resolve(model, of, wrt, how)
-    built = build(request, order, materialize_grads, ones, weights_as_inputs)
-    written = built.to_ir()
+    built = ortgrad.gradient_graph(
+        model,
+        of,
+        wrt,
+        materialize_grads=materialize_grads,
+        seed_with_ones=ones,
+        stop=stop or (),
+        order=order,
+        weights_as_inputs=weights_as_inputs,
+        input_shapes=options.input_shapes(input_shape),
+        padding_idx=options.padding_idx(padding_idx),
+        target=options.target(device),
+    )
     if custom_ops:
-        from ortgrad.runtime import Session
-
-        Session(written, custom_ops=custom_ops, optimize=False)
+        ortgrad.check_loadable(built, custom_ops)
     built.save(output)
 
-    left_out = [name for name, gradient in built.grads.items() if gradient is None]
-    sizes = ((x, dims.static(x.spec.shape)) for x in request.tensors(left_out))
-    size = sum(math.prod(shape) * x.dtype.bitwidth // 8 for x, shape in sizes if shape is not None)
-    nodes = skipped_nodes(request)
+    nodes, skipped = len(built.to_ir().graph), built.skipped
     if as_json:
-        print_json(
-            {
-                "output": output,
-                "nodes": len(written.graph),
-                "seeds": built.seeds,
-                "grads": built.grads,
-                "skipped": {"nodes": nodes, "gradients": left_out, "bytes": size},
-            }
-        )
+        names = {"seeds": built.seeds, "grads": built.grads}
+        print_json({"output": output, "nodes": nodes, **names, "skipped": skipped})
         return
     print_table("Seeds", built.seeds.items())
     print_table("Gradients", ((x, name or "(zero)") for x, name in built.grads.items()))
     print(
-        f"Skipped the backward pass of {nodes:,} nodes, and {len(left_out):,} zero gradients "
-        f"({bytes_text(size)} on each run)."
+        f"Skipped the backward pass of {skipped['nodes']:,} nodes, and "
+        f"{len(skipped['gradients']):,} zero gradients "
+        f"({bytes_text(skipped['bytes'])} on each run)."
     )
-    print(f"Wrote {plain(output)}, of {len(written.graph):,} nodes.")
+    print(f"Wrote {plain(output)}, of {nodes:,} nodes.")

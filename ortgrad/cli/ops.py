@@ -1,7 +1,6 @@
 """`ortgrad ops`."""
 
 import dataclasses
-from fnmatch import fnmatchcase
 from itertools import groupby
 from typing import Annotated
 
@@ -25,10 +24,9 @@ def ops(
     Example:
       ortgrad ops "Reduce*"
     """
-    from gradient_builders.status import statuses
+    import ortgrad
 
-    entries = [e for e in statuses() if fnmatchcase(e.operator.lower(), pattern.lower())]
-    if not entries:
+    if not (entries := ortgrad.operators(pattern)):
         raise OrtgradError(
             f"No operator that ortgrad knows matches {quoted(pattern)}. Leave the name out to list "
             "them all. Any other operator needs a custom rule (--rules)."

@@ -5,6 +5,7 @@ All of them also take `groups`, `schedule`, `clip_norm`, `clip_value` and `maxim
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 from gradient_builders.errors import OrtgradError
 from ortgrad.graph.names import select
@@ -22,6 +23,7 @@ __all__ = [
     "RMSprop",
     "Schedule",
     "SparseAdam",
+    "by_name",
 ]
 
 
@@ -152,6 +154,11 @@ _BY_NAME: dict[str, Optimizer] = {
     "adagrad": Adagrad(),
     "lion": Lion(),
 }
+
+
+def by_name(name: str, /, **settings: Any) -> Optimizer:
+    """The optimizer that `Trainer` takes this name for, with other settings than its defaults."""
+    return as_optimizer(name).changed(settings)
 
 
 def as_optimizer(optimizer: str | Optimizer) -> Optimizer:

@@ -35,6 +35,8 @@ class Problem:
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """The installed runtime. Each of its `problems` has a `cause` and a `fix`."""
+
     version: str
     wheels: dict[str, str]  # installed distributions that provide `onnxruntime`, with versions
     providers: list[str]  # built into the wheel, whether or not they can start
@@ -45,6 +47,7 @@ class Diagnosis:
 
 
 def diagnose() -> Diagnosis:
+    """Describe the runtime, its providers and what is wrong with them."""
     wheels, problem = installed_wheels(), cuda_problem()
     faults = [_clash(wheels) if len(wheels) > 1 else None, _outdated_wheel()]
     telemetry = "ONNX Runtime's wheels can send telemetry. Set ORT_DISABLE_TELEMETRY=1 to stop it."
