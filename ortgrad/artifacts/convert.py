@@ -25,8 +25,9 @@ from ortgrad.graph.save import save
 from ortgrad.guard import guarding, protect
 from ortgrad.losses.attach import LossLike
 from ortgrad.model.classes import set_classes, set_columns
-from ortgrad.model.edits import exported
+from ortgrad.model.edits import exported, folder_of
 from ortgrad.model.fingerprint import Fingerprint, fingerprint
+from ortgrad.model.folder import check_export, save_like
 from ortgrad.optim import Optimizer, as_optimizer
 from ortgrad.step.options import EDIT_KEYWORDS, KEYWORDS, TaskOptions
 from ortgrad.step.step import Step
@@ -125,7 +126,7 @@ def export_state(model: ModelLike, state: StrPath, path: StrPath, **edits: Any) 
     Returns the names of the weights.
     """
     check_keywords(export_state, edits, EDIT_KEYWORDS)
-    check_destination(path)
+    check_export(model, path)
     protect(as_path(state))
     graph, data = TaskOptions.among(edits).load(model), {}
     if on_device.is_checkpoint(state):
@@ -146,7 +147,7 @@ def export_state(model: ModelLike, state: StrPath, path: StrPath, **edits: Any) 
     if classes := data.get("classes"):
         set_classes(trained, classes)
     set_columns(trained, data.get("feature_names"))
-    save(trained, path)
+    save_like(folder_of(graph), trained, path)
     return list(weights)
 
 

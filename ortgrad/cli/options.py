@@ -22,6 +22,9 @@ def _load_rules(files: list[Path] | None) -> list[Path]:
 
 
 Model = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file.")]
+ModelOrFolder = Annotated[
+    Path, typer.Argument(metavar="MODEL", help="An ONNX file, or a model's folder.")
+]
 Of = Annotated[
     list[str] | None,
     repeatable("--of", "NAME", "A tensor to differentiate. By default, every float output."),

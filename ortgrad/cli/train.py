@@ -125,7 +125,7 @@ class Records:
 
 @with_groups
 def train(
-    model: options.Model,
+    model: options.ModelOrFolder,
     out: Annotated[Path, typer.Option("--out", "-o", metavar="OUT", help="The model to write.")],
     reading: Data,
     goal: Goal,
@@ -173,6 +173,7 @@ def train(
     from ortgrad import DivergedError, Trainer
     from ortgrad.callbacks import Profiler
     from ortgrad.files import check_destination
+    from ortgrad.model.folder import check_export
     from ortgrad.trainer.signals import deferred_signals
 
     distributed = "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
@@ -182,7 +183,8 @@ def train(
     fitting, data_options = run.arguments(out), reading.arguments()
     trace = out.parent / f"{out.stem}.trace.json" if profile else None
     check_destination(fitting["checkpoint"], "checkpoint")
-    for path in filter(None, [out, save_adapter, records.log, records.plot, trace]):
+    check_export(model, out)
+    for path in filter(None, [save_adapter, records.log, records.plot, trace]):
         check_destination(path)
     if save_adapter and edits.lora is None and not edits.adapter:
         raise OrtgradError("--save-adapter has no adapters to save. Add --lora RANK.")

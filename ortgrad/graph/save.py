@@ -14,7 +14,7 @@ import onnx_ir as ir
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.files import StrPath, as_path, keep_beside, real_path, replacing, writing
 from ortgrad.graph.external import all_tensors, map_tensors
-from ortgrad.graph.serde import to_proto
+from ortgrad.graph.serde import to_proto, write_streaming
 from ortgrad.graph.write import shared
 from ortgrad.guard import Guard, guarding, is_protected
 
@@ -25,19 +25,22 @@ _LEAST_EXTERNAL_BYTES = 1024  # shape inference reads only what is in the model'
 _ALIGNMENT = 2**16  # so that any system can map a large tensor
 
 
-def save(model: ir.Model, path: StrPath) -> None:
-    """Weights that are too large for one file go into a second, `<name>.data`."""
+def save(model: ir.Model, path: StrPath, data_suffix: str | None = None) -> None:
+    """Weights that are too large for one file go into a second, `<name>.data`.
+
+    With `data_suffix` they always do, and that ends its name. They are written one at a time.
+    """
     final, model = real_path(path), model.clone()
     tensors = [_unwrapped(tensor) for tensor in all_tensors(model)]
     sources = {Path(t.path).resolve() for t in tensors if isinstance(t, ir.ExternalTensor)}
     outdated = [file for file in _own_data_files(final) if file.resolve() not in sources]
 
-    if sum(map(_size, tensors)) <= MOST_INLINE_BYTES:
+    if data_suffix is None and sum(map(_size, tensors)) <= MOST_INLINE_BYTES:
         map_tensors(model, _inline)
-        with replacing(path) as temporary:
-            _write(model, temporary)
+        with replacing(path) as temporary, temporary.open("wb") as stream:
+            write_streaming(model, stream)
     else:
-        _save_apart(model, path)
+        _save_apart(model, path, data_suffix or ".data")
     for file in outdated:
         if not is_protected(file):
             with suppress(OSError):  # Windows keeps a file that is mapped
@@ -64,15 +67,15 @@ def inline(model: ir.Model) -> onnx.ModelProto:
     return to_proto(model)
 
 
-def _save_apart(model: ir.Model, path: StrPath) -> None:
+def _save_apart(model: ir.Model, path: StrPath, suffix: str) -> None:
     """The data gets a free name, so that the old model's stays until that has been replaced."""
     final = real_path(path)
-    names = (f"{final.name}{f'.{n}' if n else ''}.data" for n in itertools.count())
+    names = (f"{final.name}{f'.{n}' if n else ''}{suffix}" for n in itertools.count())
     data = next(file for name in names if not os.path.lexists(file := final.parent / name))
     try:
         with replacing(path) as temporary, replacing(data) as weights, weights.open("wb") as stream:
             map_tensors(model, lambda tensor: _appended(tensor, stream, data.name))
-            _write(model, temporary)
+            temporary.write_bytes(to_proto(model).SerializeToString())
     except OrtgradError:
         with suppress(OSError):
             data.unlink()
@@ -81,10 +84,6 @@ def _save_apart(model: ir.Model, path: StrPath) -> None:
         logger.warning(
             "%s is a link. Open the model as %s, where its data lies.", *map(quoted, (path, final))
         )
-
-
-def _write(model: ir.Model, path: Path) -> None:
-    path.write_bytes(to_proto(model).SerializeToString())
 
 
 def _size(tensor: ir.TensorProtocol) -> int:
@@ -114,7 +113,7 @@ def _appended(tensor: ir.TensorProtocol, stream: BinaryIO, location: str) -> ir.
 
 def _own_data_files(path: Path) -> set[Path]:
     """The files named after the model at `path` that it reads, and no copy of it beside it does."""
-    ours = re.compile(re.escape(path.name) + r"(\.\d+)?\.data")
+    ours = re.compile(re.escape(path.name) + r"(\.\d+)?[._]data")
     try:
         beside = [file for file in path.parent.iterdir() if file != path]
     except OSError:
@@ -122,7 +121,7 @@ def _own_data_files(path: Path) -> set[Path]:
     files = {file for file in beside if ours.fullmatch(file.name)}
     files = files and files & _external_files(path)
     for other in beside:
-        if files and ".onnx" in other.suffixes and other.suffix != ".data":
+        if files and ".onnx" in other.suffixes and not other.suffix.endswith("data"):
             files -= set() if real_path(other) == path else _external_files(other)
     return files
 

@@ -5,6 +5,7 @@ holds its bytes. A sparse tensor becomes a dense one for good.
 """
 
 from collections.abc import Iterator
+from typing import BinaryIO
 
 import numpy as np
 import onnx
@@ -14,6 +15,7 @@ from onnx import numpy_helper
 from ortgrad.graph.limits import check_constant
 
 _MAP = "ortgrad.map"
+_STREAMED = 1 << 16  # bytes
 
 
 def from_proto(proto: onnx.ModelProto) -> ir.Model:
@@ -34,6 +36,45 @@ def to_proto(model: ir.Model) -> onnx.ModelProto:
         if type_.opaque_type.domain == _MAP:
             type_.ParseFromString(bytes.fromhex(type_.opaque_type.name))
     return proto
+
+
+def write_streaming(model: ir.Model, stream: BinaryIO) -> None:
+    """Write one protobuf without building it, which would take three copies of the weights.
+
+    The fields of a message may come in any order, so the large ones go last.
+    """
+    model, large = model.clone(), {}
+    for name, value in model.graph.initializers.items():
+        tensor = value.const_value
+        if tensor and tensor.dtype != ir.DataType.STRING and tensor.nbytes >= _STREAMED:
+            large[name], shape = tensor, ir.Shape(tensor.shape.numpy())
+            labels = {"doc_string": tensor.doc_string, "metadata_props": tensor.metadata_props}
+            value.const_value = ir.ExternalTensor(
+                "", None, None, tensor.dtype, shape=shape, name=name, **labels
+            )
+    proto, records = to_proto(model), []
+    for header in proto.graph.initializer:
+        size, start = 0, b""
+        if (tensor := large.get(header.name)) is not None:
+            header.ClearField("external_data")
+            header.ClearField("data_location")
+            size, start = tensor.nbytes, _field(header.RAW_DATA_FIELD_NUMBER, tensor.nbytes)
+        start = header.SerializeToString() + start
+        field = _field(proto.graph.INITIALIZER_FIELD_NUMBER, len(start) + size)
+        records.append((field + start, tensor, size))
+    proto.graph.ClearField("initializer")
+    graph = proto.graph.SerializeToString()
+    proto.ClearField("graph")
+    length = len(graph) + sum(len(start) + size for start, _, size in records)
+    stream.write(proto.SerializeToString() + _field(proto.GRAPH_FIELD_NUMBER, length) + graph)
+    for start, tensor, _ in records:
+        stream.writelines([start] if tensor is None else [start, tensor.tobytes()])
+
+
+def _field(number: int, length: int) -> bytes:
+    """What goes before a field of so many bytes: its tag, and the length in groups of 7 bits."""
+    groups = [length >> shift & 0x7F for shift in range(0, length.bit_length() or 1, 7)]
+    return bytes([number << 3 | 2, *(group | 0x80 for group in groups[:-1]), groups[-1]])
 
 
 def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:

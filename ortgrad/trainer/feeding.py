@@ -27,6 +27,7 @@ from ortgrad.graph.names import select
 from ortgrad.losses.classification import CausalLM
 from ortgrad.losses.contrastive import Contrastive
 from ortgrad.model.classes import classes_of, columns_of
+from ortgrad.model.edits import folder_of
 from ortgrad.step.task import Task
 from ortgrad.trainer.process_group import ProcessGroup
 
@@ -42,7 +43,8 @@ class Feeder:
     """
 
     def __init__(self, task: Task) -> None:
-        self._rows_name = task.rows_name
+        self._rows_name, folder = task.rows_name, folder_of(task.model)
+        self._tokenizer = folder.tokenizer if folder else None
         is_contrastive = task.loss == "contrastive" or isinstance(task.loss, Contrastive)
         self._splits_pairs = is_contrastive and bool(task.targets)
         inputs, ranges = task.model.inputs, _id_ranges(task.model)
@@ -73,6 +75,8 @@ class Feeder:
     def options(self, options: DataOptions) -> None:
         if options.split_pairs == self._splits_pairs:  # a checkpoint may go on with another loss
             options = replace(options, split_pairs=None)
+        if options.tokenizer == self._tokenizer:  # or with the folder in another place
+            options = replace(options, tokenizer=None)
         self._options = options
         self.check = BatchChecker(self.batch_fields, any_rows=True, options=options)
 
@@ -101,6 +105,8 @@ class Feeder:
         options = replace(self.options, **changes)
         if options.split_pairs is None:
             options = replace(options, split_pairs=self._splits_pairs)
+        if options.tokenizer is None:
+            options = replace(options, tokenizer=self._tokenizer)
         return open_data(data, fields if labelled else _unlabelled(fields), options)
 
     def batches(

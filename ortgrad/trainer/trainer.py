@@ -19,11 +19,11 @@ from ortgrad.graph.collector import collector_paused
 from ortgrad.graph.names import Patterns
 from ortgrad.graph.normalize import InputShapes
 from ortgrad.graph.read import ModelLike
-from ortgrad.graph.save import save
 from ortgrad.guard import guarding, innermost, protect, refuse_input
 from ortgrad.losses.attach import LossLike
 from ortgrad.model.classes import set_classes, set_columns
-from ortgrad.model.edits import Head, LoRA, exported, save_adapter
+from ortgrad.model.edits import Head, LoRA, exported, folder_of, save_adapter
+from ortgrad.model.folder import save_like
 from ortgrad.model.modes import BatchNormMode
 from ortgrad.model.padding import PaddingIdx
 from ortgrad.optim import Optimizer, as_optimizer
@@ -58,7 +58,7 @@ class Trainer:
     """Trains an ONNX model in ONNX Runtime. It belongs to one thread at a time.
 
     Args:
-        model: A path, bytes, `onnx.ModelProto` or `onnx_ir.Model`. It is never changed.
+        model: A file or a folder, bytes, `onnx.ModelProto` or `onnx_ir.Model`. It is not changed.
         loss: A name, one of `ortgrad.losses`, a function, an ONNX model or an output's name.
         optimizer: A name, or one of `ortgrad.optim`.
         output: The loss's input, where the model has several outputs.
@@ -351,7 +351,10 @@ class Trainer:
         self._engine.forget_batch()
 
     def export(self, path: StrPath) -> None:
-        """Write the user's own model with the new weights, adapters merged, in inference mode."""
+        """Write the user's own model with the new weights, adapters merged, in inference mode.
+
+        A model that came as a folder is written as one, unless `path` ends in ".onnx".
+        """
         if self.rank:
             return
         task = self._state.step.task
@@ -359,7 +362,7 @@ class Trainer:
         set_classes(model, self.classes)
         set_columns(model, self._feeder.options.feature_names)
         with guarding(self._guard):
-            save(model, path)
+            save_like(folder_of(task.model), model, path)
 
     def export_adapter(self, path: StrPath) -> None:
         """Write only the LoRA adapters and the new head. `lora=path` applies them again."""

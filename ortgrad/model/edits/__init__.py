@@ -30,11 +30,21 @@ from ortgrad.model.edits.head import Head, add_head, resolved
 from ortgrad.model.edits.lora import Branch, LoRA, add_lora, merge
 from ortgrad.model.export import with_weights, written_back
 from ortgrad.model.fingerprint import fingerprint
+from ortgrad.model.folder import ModelFolder
 from ortgrad.model.notes import Copy, copies, exporter_notes, merged_initializers
 from ortgrad.model.padding import PaddingIdx, with_padding
 from ortgrad.model.parameters import PARAMETERS_KEY, listed_parameters
 
-__all__ = ["Edits", "Head", "LoRA", "added_weights", "exported", "load_edited", "save_adapter"]
+__all__ = [
+    "Edits",
+    "Head",
+    "LoRA",
+    "added_weights",
+    "exported",
+    "folder_of",
+    "load_edited",
+    "save_adapter",
+]
 
 logger = logging.getLogger("ortgrad")
 
@@ -76,6 +86,7 @@ class _Edited(Graph):
     branches: Sequence[Branch] = ()
     tied: Sequence[Copy] = ()
     added: Added = Added()
+    folder: ModelFolder | None = None
 
 
 def load_edited(
@@ -98,7 +109,8 @@ def load_edited(
         raise OrtgradError(
             "head is an ortgrad.Head, and lora an ortgrad.LoRA or an adapter's path."
         )
-    source, rng = read(model), np.random.default_rng(edits.random_seed)
+    folder, rng = ModelFolder.find(model), np.random.default_rng(edits.random_seed)
+    source = read(folder.file() if folder else model)
     _untie(source, edits.untie)
     added: list[str] = []
     if head:
@@ -133,12 +145,19 @@ def load_edited(
     if saved:
         _warn_of_other_base(saved, graph)
     new = Added(added, adapters, drawn)
-    return _Edited(**vars(graph), head=head, lora=lora, branches=branches, tied=tied, added=new)
+    return _Edited(
+        **vars(graph), head=head, lora=lora, branches=branches, tied=tied, added=new, folder=folder
+    )
 
 
 def added_weights(graph: Graph) -> Added:
     assert isinstance(graph, _Edited)
     return graph.added
+
+
+def folder_of(graph: Graph) -> ModelFolder | None:
+    assert isinstance(graph, _Edited)
+    return graph.folder
 
 
 def exported(graph: Graph, weights: Mapping[str, Array], *, merge_lora: bool = True) -> ir.Model:

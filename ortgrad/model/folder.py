@@ -1,0 +1,160 @@
+"""A model as it is published: its ONNX files, with the tokenizer and the settings beside them."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx_ir as ir
+
+from gradient_builders.errors import OrtgradError, quoted
+from ortgrad.files import StrPath, as_path, check_destination, reading, replacing
+from ortgrad.graph.external import all_tensors
+from ortgrad.graph.names import listing
+from ortgrad.graph.save import save
+from ortgrad.guard import protect
+
+MODEL = "model"
+"""The role of the one file that holds a whole model."""
+
+_GENAI_CONFIG = "genai_config.json"
+_PLACES = "", "onnx"  # the hub keeps a model's ONNX files apart from its settings
+# Optimum's layouts, as the file of each role. The first whose files are all there is taken.
+_LAYOUTS: list[dict[str, str]] = [
+    {MODEL: "model.onnx"},
+    {MODEL: "decoder_model_merged.onnx"},
+    {MODEL: "decoder_model.onnx"},
+]
+_COMPANIONS = "*", "onnx/*", "additional_chat_templates/*", "[0-9]_*/*"
+# Other files of weights would still hold the old ones, and data is not meant to be served.
+_LEFT_BEHIND = (
+    *("*.onnx", "*.onnx[._]*", "*.data", "*.ort", "*.safetensors", "*.index.json", "*.gguf"),
+    *("*.bin", "*.pt", "*.pth", "*.ckpt", "*.h5", "*.msgpack", "*.ot", "*.tflite"),
+    *("*.jsonl", "*.ndjson", "*.parquet", "*.csv", "*.tsv", "*.npz", "*.npy", ".*"),
+)
+
+
+@dataclass(frozen=True)
+class ModelFolder:
+    """A folder in the layout of onnxruntime-genai or of Optimum.
+
+    Attributes:
+        files: The ONNX file of each role, relative to `path`.
+    """
+
+    path: Path
+    files: Mapping[str, Path]
+
+    @staticmethod
+    def find(model: object) -> "ModelFolder | None":
+        """None unless `model` is the path of a folder."""
+        if not isinstance(model, str | os.PathLike) or not os.path.isdir(model):  # noqa: PTH112
+            return None
+        path = Path(model).absolute()
+        with reading(path):
+            files = _genai_files(path) if (path / _GENAI_CONFIG).exists() else _optimum_files(path)
+            folder = ModelFolder(path, files)
+            protect(*(path / file for file in folder.companions()))
+        return folder
+
+    def file(self, role: str = MODEL) -> Path:
+        return self.path / self.files[role]
+
+    @property
+    def tokenizer(self) -> str | None:
+        """As the data option of that name."""
+        return str(self.path) if (self.path / "tokenizer.json").is_file() else None
+
+    def companions(self) -> list[Path]:
+        """The files that are served with the model, relative to `path`."""
+        found = sorted(file for pattern in _COMPANIONS for file in self.path.glob(pattern))
+        return [
+            file.relative_to(self.path)
+            for file in found
+            if file.is_file() and not any(map(file.match, _LEFT_BEHIND))
+        ]
+
+    def write(self, models: Mapping[str, ir.Model], path: StrPath) -> None:
+        """Write a folder like this one, with the model of each role in the place of its file."""
+        for role, model in models.items():
+            save(model, as_path(path) / self.files[role], _data_suffix(model))
+        with reading(self.path):
+            for file in self.companions():
+                contents = (self.path / file).read_bytes()
+                with replacing(Path(path, file)) as temporary:
+                    temporary.write_bytes(contents)
+
+
+def is_one_file(path: StrPath) -> bool:
+    """Whether a folder's model is to be exported without the folder."""
+    return as_path(path).suffix.lower() == ".onnx"
+
+
+def save_like(folder: ModelFolder | None, model: ir.Model, path: StrPath) -> None:
+    """Write a model in the form that it came in."""
+    if folder is None or is_one_file(path):
+        save(model, path)
+    else:
+        folder.write({MODEL: model}, path)
+
+
+def check_export(model: object, path: StrPath) -> None:
+    """Refuse, before any work is done, a place that `save_like` could not write to."""
+    if (folder := ModelFolder.find(model)) is None or is_one_file(path):
+        return check_destination(path)
+    for file in [*folder.files.values(), *folder.companions()]:
+        check_destination(as_path(path) / file)
+    return None
+
+
+def _genai_files(folder: Path) -> dict[str, Path]:
+    config = folder / _GENAI_CONFIG
+    try:
+        parts = json.loads(config.read_bytes())["model"].items()
+        files = {
+            role: Path(part["filename"])
+            for role, part in parts
+            if isinstance(part, dict) and part.get("filename")
+        }
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise OrtgradError(f"{quoted(config)} is damaged. Get or build it again.") from error
+    if list(files) != ["decoder"]:
+        raise OrtgradError(
+            f"{quoted(config)} describes no model of a single decoder. "
+            "Name the .onnx file that is to be trained."
+        )
+    if files["decoder"].is_absolute() or ".." in files["decoder"].parts:
+        raise OrtgradError(
+            f"{quoted(config)} names {quoted(files['decoder'])}, which is outside its folder. "
+            "Put the model beside it."
+        )
+    return {MODEL: files["decoder"]}
+
+
+def _optimum_files(folder: Path) -> dict[str, Path]:
+    found = [Path(at, file.name) for at in _PLACES for file in (folder / at).glob("[!.]*.onnx")]
+    has_encoder = any(file.name.startswith("encoder_model") for file in found)
+    for place in _PLACES:
+        for layout in _LAYOUTS:
+            files = {role: Path(place, name) for role, name in layout.items()}
+            if set(files.values()) <= set(found) and has_encoder == (MODEL not in layout):
+                return files
+    if len(found) == 1:
+        return {MODEL: found[0]}
+    if not found:
+        raise OrtgradError(
+            f"{quoted(folder)} is a folder with no .onnx file. Export the model with "
+            "onnxruntime-genai's builder or with Optimum, or name its file."
+        )
+    raise OrtgradError(
+        f"{quoted(folder)} holds several models: {listing(sorted(map(str, found)))}. Name one."
+    )
+
+
+def _data_suffix(model: ir.Model) -> str | None:
+    """Weights that came in a second file go into one, which is named as its exporter names it."""
+    for tensor in all_tensors(model):
+        if isinstance(tensor, ir.ExternalTensor):
+            return "_data" if str(tensor.location).endswith("_data") else ".data"
+    return None
