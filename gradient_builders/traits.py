@@ -47,3 +47,6 @@ RANDOM = _named(
 
 # The shape of the output depends on the elements of an input.
 SIZED_BY_DATA = _named("NonZero Compress Unique NonMaxSuppression")
+
+# The domain of native kernels, which exist only in sessions that ortgrad runs itself.
+KERNELS = "ortgrad.kernels"

@@ -38,6 +38,7 @@ _HOMES = {
     "diagnose": "ortgrad.runtime",
     "export_state": "ortgrad.artifacts.convert",
     "find_classes": "ortgrad.data.classes",
+    "find_toolchain": "ortgrad.compiler.kernels.toolchain",
     "grad": "ortgrad.autodiff.grad",
     "gradient_graph": "ortgrad.autodiff.gradient_graph",
     "hvp": "ortgrad.autodiff.transforms",
@@ -81,6 +82,7 @@ if TYPE_CHECKING:
     from ortgrad.check.report import Finding as Finding
     from ortgrad.check.report import GradientCheck as GradientCheck
     from ortgrad.check.report import GradientCheckError as GradientCheckError
+    from ortgrad.compiler.kernels.toolchain import find_toolchain as find_toolchain
     from ortgrad.data.classes import find_classes as find_classes
     from ortgrad.function.function import Backward as Backward
     from ortgrad.function.function import Function as Function

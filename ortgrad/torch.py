@@ -10,6 +10,7 @@ from gradient_builders.errors import OrtgradError
 from ortgrad.arguments import pick
 from ortgrad.autodiff.options import GradientOptions
 from ortgrad.autodiff.request import Request
+from ortgrad.compiler.kernels import Kernels
 from ortgrad.files import StrPath
 from ortgrad.function.feeds import conformed, converted, is_numeric
 from ortgrad.function.passes import MAX_PATTERNS, Jvp, LazySession, Passes
@@ -67,6 +68,7 @@ class OnnxModule(torch.nn.Module):
         tf32: bool = True,
         threads: int | None = None,
         custom_ops: Iterable[StrPath] = (),
+        kernels: Kernels = "auto",
     ) -> None:
         super().__init__()
         options = pick(session_options, locals(), device=str(device))

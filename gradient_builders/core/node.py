@@ -182,5 +182,6 @@ def random_nodes(nodes: Iterable[Node]) -> list[Node]:
 def is_repeatable(node: Node) -> bool:
     """Whether a second run surely gives the same. An unknown operator may draw numbers too."""
     return all(
-        n.op_type not in traits.RANDOM and (n.schema or n.definition) for n in nested([node])
+        n.op_type not in traits.RANDOM and (n.schema or n.definition or n.domain == traits.KERNELS)
+        for n in nested([node])
     )

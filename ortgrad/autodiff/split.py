@@ -10,7 +10,7 @@ from ortgrad.autodiff.gates import GatedPass, pruned
 from ortgrad.autodiff.request import Request
 from ortgrad.autodiff.reverse import differentiate
 from ortgrad.compiler.options import CompileOptions
-from ortgrad.compiler.pipeline import compile
+from ortgrad.compiler.pipeline import lower
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import Namer
 
@@ -25,7 +25,7 @@ class Split:
         grads: For each of `wrt` that has a gradient, its output of the backward pass.
     """
 
-    def __init__(self, request: Request, materialize_grads: bool) -> None:
+    def __init__(self, request: Request, materialize_grads: bool, options: CompileOptions) -> None:
         graph, ys, xs = request.graph, request.tensors(request.of), request.tensors(request.wrt)
         new_name = Namer(graph.tensors)
         self.seeds = {name: new_name(f"{name}_grad") for name in request.of}
@@ -49,7 +49,7 @@ class Split:
         outputs = {name: derivative.forward[y] for name, y in graph.outputs.items()}
         crossing = _crossing(graph.inputs.values(), outputs.values(), grads.values())
         both = Graph(graph.inputs, outputs, {str(i): x for i, x in enumerate(crossing)})
-        both = compile(both, CompileOptions(request.rules.target)).graph
+        both = lower(both, options)
         outputs = dict(both.outputs)
         names = {x: name for name, x in (outputs | dict(graph.inputs)).items()}
         inputs: dict[str, Tensor] = {}

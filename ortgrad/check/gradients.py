@@ -81,10 +81,12 @@ def check_gradients(
     if not isinstance(inputs, Mapping | None):
         raise OrtgradError("Give the inputs as a dict by name, or none to have them made up.")
     check_count("random_seed", random_seed, least=0)
-    options = replace(pick(session_options, locals(), tf32=False), frozen_weights=None)
+    options = pick(session_options, locals(), tf32=False)
     how = pick(GradientOptions, locals(), padding_idx=False, target=options.device.kind)
     request = Request.resolve(model, of, wrt, how, with_inputs=True)
-    session = partial(Session, **vars(options))
+    session = partial(
+        Session, device=options.device, threads=threads, custom_ops=options.custom_ops
+    )
     checker = _Checker(session, tolerance, np.random.default_rng(random_seed))
     report = GradientCheck(checker.run(request, inputs or {}, order))
     if raise_on_failure and not report:

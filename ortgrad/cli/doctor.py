@@ -11,7 +11,7 @@ from ortgrad.cli.output import print_json, print_table
 
 
 def doctor(device: options.Device = "auto", as_json: options.Json = False) -> None:
-    """Describe the runtime, its providers and what is wrong with them.
+    """Describe the runtime, its providers, the C compiler and what is wrong with them.
 
     The status is 1 if the installation is faulty, or if --device cannot run a gradient.
 
@@ -21,7 +21,7 @@ def doctor(device: options.Device = "auto", as_json: options.Json = False) -> No
     """
     import onnx
 
-    from ortgrad import diagnose
+    from ortgrad import OrtgradError, diagnose, find_toolchain
 
     found = diagnose()
     needs_cuda = device != "auto" and options.target(device) == "cuda"
@@ -30,6 +30,10 @@ def doctor(device: options.Device = "auto", as_json: options.Json = False) -> No
         problems.append(found.cuda_problem)
     found = dataclasses.replace(found, problems=problems)
     versions = {"python": platform.python_version(), "onnx": onnx.__version__}
+    try:
+        versions["kernels"] = f"native, {find_toolchain()}"
+    except OrtgradError as error:
+        versions["kernels"] = f"portable. {error}"
 
     if as_json:
         print_json(versions | dataclasses.asdict(found))

@@ -46,6 +46,10 @@ Rules = Annotated[
         callback=_load_rules,
     ),
 ]
+Kernels = Annotated[
+    Literal["auto", "native", "portable"],
+    typer.Option("--kernels", help="Fused kernels in compiled C, or standard operators alone."),
+]
 CustomOps = Annotated[
     list[Path] | None, repeatable("--custom-ops", "LIB", "A compiled library of operators.")
 ]

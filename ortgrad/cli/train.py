@@ -150,6 +150,7 @@ def train(
     ] = False,
     threads: Annotated[int | None, option("--threads", "N", "By default, one per core.")] = None,
     custom_ops: options.CustomOps = None,
+    kernels: options.Kernels = "auto",
     profile: Annotated[
         bool, option("--profile", None, "Time the first steps, and write a trace beside OUT.")
     ] = False,
@@ -201,6 +202,7 @@ def train(
         tf32=tf32,
         cuda_graph=cuda_graph,
         threads=threads,
+        kernels=kernels,
         custom_ops=custom_ops or (),
         profile=profile and not is_quiet,
         detect_anomaly=detect_anomaly,

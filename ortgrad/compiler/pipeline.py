@@ -10,6 +10,7 @@ import onnx_ir as ir
 from gradient_builders.core import Rewriter
 from ortgrad.compiler.checkpointing import checkpointed
 from ortgrad.compiler.forms import cpu, cuda, lowered
+from ortgrad.compiler.fusion import fuse
 from ortgrad.compiler.host_values import without_host_copies
 from ortgrad.compiler.options import CompileOptions
 from ortgrad.compiler.precision import mixed_precision
@@ -41,14 +42,22 @@ class Compiled:
 
 
 def compile(graph: Graph, options: CompileOptions) -> Compiled:
-    for rewriter in _lowering_passes(options):
-        graph = graph.rewritten(rewriter)
+    graph = lower(graph, options)
     # No pass from here on merges equal nodes.
     if options.checkpointing:  # what is worth keeping depends on the forms
         graph = checkpointed(graph, options.checkpointing)
     if _is_tuned(options):
         graph = graph.rewritten(Rewriter(visit=cpu.tuned, exact=True))
+    if options.kernels:
+        graph = fuse(graph)
     return Compiled(_without_unread_inputs(graph, options), options)
+
+
+def lower(graph: Graph, options: CompileOptions) -> Graph:
+    """The first half of `compile`: every node simplified, and in the form in which it will run."""
+    for rewriter in _lowering_passes(options):
+        graph = graph.rewritten(rewriter)
+    return graph
 
 
 def _lowering_passes(options: CompileOptions) -> Iterator[Rewriter]:

@@ -12,7 +12,7 @@ from ortgrad.graph.write import literal_key
 
 Lower = Callable[[Node], Sequence[Tensor] | None]
 
-_PURE_DOMAINS = (COMPOSITE, nchwc.DOMAIN)
+_PURE_DOMAINS = (COMPOSITE, nchwc.DOMAIN, traits.KERNELS)
 
 
 def simplifier(lower: Lower | None = None, *, keep_named: bool = False) -> Rewriter:

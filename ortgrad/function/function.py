@@ -12,6 +12,7 @@ from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.arguments import pick
 from ortgrad.autodiff.options import GradientOptions
 from ortgrad.autodiff.request import Request
+from ortgrad.compiler.kernels import Kernels
 from ortgrad.files import StrPath
 from ortgrad.function.feeds import conformed, converted
 from ortgrad.function.passes import LazySession, Passes, Values
@@ -33,6 +34,8 @@ class Function:
             reaches. With False, an absent seed costs no work, and such a gradient is None.
         device: "auto", "cpu", "cuda" or "cuda:N". `providers` is ONNX Runtime's list.
         custom_ops: Paths of compiled operator libraries.
+        kernels: "native" compiles fused kernels, and "portable" runs standard operators alone.
+            "auto" is native on the CPU, if a C compiler is at hand.
 
     The other arguments are those of `gradient_graph`.
     """
@@ -53,6 +56,7 @@ class Function:
         tf32: bool = True,
         threads: int | None = None,
         custom_ops: Iterable[StrPath] = (),
+        kernels: Kernels = "auto",
     ) -> None:
         self._options = pick(session_options, locals())
         self.device, self.materialize_grads = self._options.device, materialize_grads

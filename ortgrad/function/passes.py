@@ -11,12 +11,12 @@ from ortgrad.autodiff.prepare import runnable
 from ortgrad.autodiff.request import Request
 from ortgrad.autodiff.split import Split
 from ortgrad.autodiff.transforms import push_forward
-from ortgrad.compiler.options import CompileOptions
 from ortgrad.compiler.pipeline import compile
 from ortgrad.function.feeds import converted, is_numeric
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import Namer
 from ortgrad.runtime import Buffer, Session, SessionOptions
+from ortgrad.sessions import compile_options, open_session
 
 MAX_PATTERNS = 8
 """How many backward passes are kept, each for one set of outputs with a gradient."""
@@ -28,7 +28,7 @@ class LazySession:
     """A graph that is loaded when it is first run, and that picks its inputs from those given."""
 
     def __init__(self, graph: Graph, options: SessionOptions) -> None:
-        self._compiled = compile(graph, CompileOptions(options.device.kind, keep_inputs=()))
+        self._compiled = compile(graph, compile_options(options))
         self.graph, self._options = self._compiled.graph, options
 
     @staticmethod
@@ -38,8 +38,7 @@ class LazySession:
 
     @cached_property
     def _session(self) -> Session:
-        compiled = self._compiled
-        return Session(compiled.to_ir(), **compiled.session_options, **vars(self._options))
+        return open_session(self._compiled, self._options)
 
     def __call__(self, values: Mapping[str, Any]) -> Values:
         inputs, outputs = self.graph.inputs, self.graph.outputs
@@ -57,7 +56,7 @@ class LazySession:
 
 class Passes:
     def __init__(self, request: Request, materialize_grads: bool, options: SessionOptions) -> None:
-        self._split = Split(request, materialize_grads)
+        self._split = Split(request, materialize_grads, compile_options(options))
         self._outputs = list(request.graph.outputs)
         self._forward = LazySession(self._split.forward, options)
         self.backward_for: Callable[[frozenset[str]], LazySession] = lru_cache(MAX_PATTERNS)(

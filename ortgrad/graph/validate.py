@@ -10,6 +10,7 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
+from gradient_builders import traits
 from gradient_builders.core import schemas
 from gradient_builders.core.schemas import canonical_domain, canonical_opsets
 from gradient_builders.errors import OrtgradError, quoted
@@ -88,6 +89,8 @@ def _check_node(node: ir.Node, opsets: dict[str, int]) -> None:
     texts = [node.op_type, domain, node.name or "", *node.attributes]
     if not all(isinstance(text, str) for text in [*texts, *(y.name or "" for y in node.outputs)]):
         raise damaged(f"{label} has a name that is not UTF-8")
+    if domain == traits.KERNELS:
+        raise damaged(f"{label} is in the domain {domain}, which no file may use")
     if not domain and not 0 < opsets.get("", 0) < 2**31:
         raise damaged("The model does not say which opset it uses")
     for attribute in node.attributes.values():

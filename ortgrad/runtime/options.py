@@ -11,11 +11,12 @@ from ortgrad.runtime.frozen import FrozenWeights
 
 @dataclass(frozen=True)
 class SessionOptions:
-    """The keywords of `Session` that all sessions of one model share."""
+    """What all sessions of one model share."""
 
     device: Device
     threads: int | None = None
     custom_ops: Sequence[Path] = ()
+    kernels: str = "auto"
     frozen_weights: FrozenWeights | None = field(default_factory=FrozenWeights)
 
 
@@ -25,7 +26,8 @@ def session_options(
     tf32: bool = True,
     threads: int | None = None,
     custom_ops: Iterable[StrPath] = (),
+    kernels: str = "auto",
 ) -> SessionOptions:
     """From the arguments as the public functions take them."""
     chosen = choose_device(device, providers=providers, tf32=tf32)
-    return SessionOptions(chosen, threads, as_paths(custom_ops))
+    return SessionOptions(chosen, threads, as_paths(custom_ops), kernels)

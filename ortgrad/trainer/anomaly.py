@@ -59,7 +59,7 @@ class Probed:
                 for (x, fault), name in self._probes.items()
             }
         graph = Graph(self._inputs, counts)
-        return self._backend.session(graph, half=self._task.half, optimize=False)
+        return self._backend.session(graph, half=self._task.half, portable=True, optimize=False)
 
     def _blamed(self, x: Tensor, fault: str) -> str:
         if x.node is None:

@@ -3,13 +3,16 @@
 import os
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
+
+import numpy as np
 
 from gradient_builders.core import DataType, DeviceKind
 from gradient_builders.errors import OrtgradError
 from ortgrad.arguments import check_count
-from ortgrad.compiler.options import Checkpointing, CompileOptions
+from ortgrad.compiler.options import Checkpointing
 from ortgrad.compiler.pipeline import compile
 from ortgrad.graph.graph import Graph
 from ortgrad.runtime import (
@@ -17,9 +20,8 @@ from ortgrad.runtime import (
     Buffer,
     Session,
     SessionOptions,
-    channel_block,
 )
-from ortgrad.runtime.device import CPU_PROVIDER
+from ortgrad.sessions import compile_options, open_session
 
 # On the CPU, the chunks of a weight, its gradient and its moments stay in the cache through all
 # passes of an update. On a GPU, chunks only bound the memory for intermediate results.
@@ -37,6 +39,7 @@ class Backend:
         self.target: DeviceKind = self.device.kind
         if cuda_graph and self.target != "cuda":
             raise OrtgradError('cuda_graph needs a CUDA device. Use device="cuda", or turn it off.')
+        self._compile_options = compile_options(options)
         self._pools: dict[int, ThreadPoolExecutor] = {}
 
     def session(
@@ -44,18 +47,23 @@ class Backend:
         graph: Graph,
         checkpointing: Checkpointing | None = None,
         half: DataType | None = None,
+        *,
+        portable: bool = False,
         **options: Any,
     ) -> Session:
         """Every graph that a trainer runs comes through here. Unread inputs are dropped."""
-        on_cpu_alone = self.target == "cpu" and self.device.providers.keys() <= {CPU_PROVIDER}
-        block = channel_block() if on_cpu_alone else 0
-        how = CompileOptions(self.target, True, block, half, checkpointing, keep_inputs=())
-        compiled = compile(graph, how)
-        return Session(compiled.to_ir(), **compiled.session_options | vars(self.options) | options)
+        how = replace(self._compile_options, half=half, checkpointing=checkpointing)
+        how = replace(how, kernels=False) if portable else how
+        return open_session(compile(graph, how), self.options, **options)
 
-    def in_place(self, graph: Graph) -> Session:
-        """For a part of the update, in which the runtime finds nothing to fuse or to share out."""
-        return self.session(graph, threads=1, optimize=False)
+    def in_place(self, graph: Graph, buffers: Iterable[Buffer]) -> Session:
+        """For a part of the update. Only native kernels gain from the session's threads there."""
+        is_shared = any(self.fuses(buffer) and self.helpers(buffer.size) for buffer in buffers)
+        return self.session(graph, threads=self.options.threads if is_shared else 1, optimize=False)
+
+    def fuses(self, buffer: Buffer) -> bool:
+        """Whether a formula makes one pass over this buffer, and so needs no chunks."""
+        return self._compile_options.kernels and buffer.dtype == np.float32
 
     @cached_property
     def workers(self) -> int:
@@ -98,9 +106,11 @@ class Sweep:
         outputs: Mapping[str, Buffer],
         chunk: int | None = None,
     ) -> None:
-        session, length = backend.in_place(graph), chunk or _CHUNK[backend.target]
+        largest = max(inputs.values(), key=lambda buffer: buffer.size)
+        size = largest.size
+        length = chunk or (size if backend.fuses(largest) else _CHUNK[backend.target])
+        session = backend.in_place(graph, [largest])
         inputs = {name: inputs[name] for name in session.inputs}
-        size = max(buffer.size for buffer in inputs.values())
 
         def part(buffer: Buffer, start: int) -> Buffer:
             if not buffer.shape:

@@ -13,6 +13,7 @@ from typing import Any, Literal, Self
 from gradient_builders.catalogue import Rules
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.arguments import check_keywords, pick
+from ortgrad.compiler.kernels import Kernels
 from ortgrad.compiler.precision import Precision
 from ortgrad.files import StrPath, as_path, check_destination
 from ortgrad.graph.collector import collector_paused
@@ -83,6 +84,8 @@ class Trainer:
         cuda_graph: Record the forward and backward pass for each shape of batch, and replay it.
         threads: By default, one for each core.
         custom_ops: Compiled operator libraries that the model needs.
+        kernels: "native" compiles fused kernels, and "portable" runs standard operators alone.
+            "auto" is native on the CPU, if a C compiler is at hand.
         random_seed: Decides the order of the data, dropout and new weights.
         profile: Time each node until `end_profiling`.
         detect_anomaly: Raise `DivergedError` at the first batch whose loss or gradient is not
@@ -124,6 +127,7 @@ class Trainer:
         cuda_graph: bool = False,
         threads: int | None = None,
         custom_ops: Sequence[StrPath] = (),
+        kernels: Kernels = "auto",
         random_seed: int = 0,
         profile: bool = False,
         detect_anomaly: bool = False,

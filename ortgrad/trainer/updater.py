@@ -153,6 +153,8 @@ class Updater:
     def _norm_parts(self) -> list[Buffer]:
         """Buffers that together have the norm of `dense`, once `_norms` has run."""
         dense, length = self.dense, _SUMMED_AT_ONCE[self._backend.target]
+        if dense.size and self._backend.fuses(dense):
+            return [dense]
         starts = range(0, dense.size, length)
         if len(starts) < 2 or self._backend.target != "cpu":
             return [dense.view([min(length, dense.size - i)], i) for i in starts]
@@ -200,7 +202,7 @@ class Updater:
 
     def _bind(self, written: Mapping[Tensor, Buffer | None]) -> Binding:
         graph, inputs, outputs = self._graph(written)
-        session = self._backend.in_place(graph)
+        session = self._backend.in_place(graph, inputs.values())
         return session.bind({n: inputs[n] for n in session.inputs if n in inputs}, outputs)
 
 

@@ -6,9 +6,9 @@ import pytest
 from onnx import numpy_helper
 
 import ortgrad
+from ortgrad import sessions
 from ortgrad.compiler.forms.nchwc import DOMAIN
 from ortgrad.runtime import channel_block
-from ortgrad.trainer import backend
 from tests.oracle import assert_close, session
 
 pytestmark = pytest.mark.skipif(not channel_block(), reason="this CPU has no blocked kernels")
@@ -43,16 +43,18 @@ def model():
 
 @pytest.mark.parametrize("options", [{}, {"recompute": "auto"}, {"freeze": ["dense"]}], ids=str)
 def test_the_step_is_blocked_and_agrees_with_the_written_graph(model, options, monkeypatch):
-    domains, real = set(), backend.Session
+    domains, real = set(), sessions.Session
 
     def recording(step, *args, **kwargs):
         domains.update(node.domain for node in step.graph)
         return real(step, *args, **kwargs)
 
-    monkeypatch.setattr(backend, "Session", recording)
+    monkeypatch.setattr(sessions, "Session", recording)
     rng = np.random.default_rng(1)
     x, target = (rng.standard_normal(s, np.float32) for s in [(3, 3, 42, 42), (3, 16, 11, 11)])
-    with ortgrad.Trainer(model, "mse", device="cpu", threads=2, **options) as trainer:
+    with ortgrad.Trainer(
+        model, "mse", device="cpu", threads=2, kernels="portable", **options
+    ) as trainer:
         gradients = trainer.gradients({"x": x, "target": target})
     assert DOMAIN in domains
 

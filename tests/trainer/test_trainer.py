@@ -249,7 +249,7 @@ def test_a_layer_is_recomputed_only_when_the_backward_pass_has_come_near():
     layer = "t{0} = Transpose<perm=[0, 2, 1]>(h{0}) s{0} = MatMul(h{0}, t{0}) h{1} = Tanh(s{0})"
     layers = " ".join(layer.format(i, i + 1) for i in range(16))
     model = parse(f"g (float[N, 8, 8] x) => (h16) {{h0 = Mul(x, w) {layers}}}", w=normal(8, 8))
-    made = trainer(model, "mse", recompute="auto", profile=True)
+    made = trainer(model, "mse", recompute="auto", profile=True, kernels="portable")
     made.step({"x": normal(2, 8, 8), "target": normal(2, 8, 8)})
     events = json.loads(made.end_profiling().trace)
     kernels = [e["args"]["op_name"] for e in events if e["name"].endswith("_kernel_time")]

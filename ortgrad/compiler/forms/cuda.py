@@ -9,6 +9,7 @@ from collections.abc import Callable
 from gradient_builders import traits
 from gradient_builders.core import DataType, Node, Rewriter, Tensor, emitting, op
 from gradient_builders.formulas import per_channel, widened
+from ortgrad.compiler.reductions import reduced_axes
 
 _MOST_CUDNN_ROWS = 65_535
 _MOST_ELEMENTS = 2**31  # of any tensor that cuDNN is given
@@ -46,7 +47,7 @@ def _equal(node: Node) -> Tensor | None:
 
 def _extremum(node: Node) -> Tensor | None:
     """Nor has it one for ReduceMax and ReduceMin."""
-    x, axes = node.input(), _reduced_axes(node)
+    x, axes = node.input(), reduced_axes(node)
     if not axes or x.dtype not in _FLOATS or 0 in x.shape:
         return None
     find = op[node.op_type.replace("Reduce", "Arg")]
@@ -57,7 +58,7 @@ def _extremum(node: Node) -> Tensor | None:
 
 def _with_kept_axes(node: Node) -> Tensor | None:
     """A reduction refuses to drop an axis that is empty."""
-    x, axes = node.input(), _reduced_axes(node)
+    x, axes = node.input(), reduced_axes(node)
     if node.attr("keepdims") or axes == []:
         return None
     if axes and all(isinstance(n := x.shape[axis], int) and n for axis in axes):
@@ -69,16 +70,6 @@ def _with_kept_axes(node: Node) -> Tensor | None:
         return None if node.attr("noop_with_empty_axes") else kept.reshape([])
     is_some = isinstance(listed, list) or (listed.has_rank and isinstance(listed.shape[0], int))
     return op.Squeeze(kept, listed) if is_some else None
-
-
-def _reduced_axes(node: Node) -> list[int] | None:
-    x, given = node.input(), (*node.inputs, None)[1]
-    if not x.has_rank or (given is not None and given.value is None):
-        return None
-    listed = [] if given is None or given.value is None else given.value.ravel().tolist()
-    if not listed:
-        return [] if node.attr("noop_with_empty_axes") else list(range(x.rank))
-    return sorted({axis % x.rank for axis in listed})
 
 
 def _batch_norm(node: Node) -> Tensor | None:

@@ -1,0 +1,64 @@
+"""Fusion: elementwise operators, broadcasts and reductions become loop nests in generated C.
+
+`decompose` opens up the operators that are made of those, `groups` decides what runs together,
+`nest` works out how each operand is indexed, and `render` prints the code.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from gradient_builders.core import Body, Node, Rewriter, Tensor, emitting
+from gradient_builders.core.ops import emit
+from ortgrad.compiler import kernels
+from ortgrad.compiler.fusion.decompose import decomposed
+from ortgrad.compiler.fusion.groups import Group, plan
+from ortgrad.compiler.fusion.nest import Nest
+from ortgrad.compiler.fusion.render import render
+from ortgrad.compiler.schedule import schedule
+from ortgrad.graph.graph import Graph
+
+
+def fuse(graph: Graph) -> Graph:
+    outputs = Rewriter(visit=decomposed, exact=True)(graph.outputs.values())
+    outputs = _fused(schedule(outputs), outputs, {})
+    return replace(graph, outputs=dict(zip(graph.outputs, outputs, strict=True)), tensors={})
+
+
+def _fused(
+    nodes: Sequence[Node], outputs: Sequence[Tensor], outer: Mapping[Tensor, Tensor]
+) -> list[Tensor]:
+    """`outputs`, made again. `outer` is what has become of the tensors around a subgraph."""
+    made = dict(outer)
+    for step in plan(nodes, outputs):
+        if isinstance(step, Node):
+            made.update(zip(step.outputs, _copied(step, made), strict=True))
+        else:
+            made.update(zip(step.outputs, _launched(step, made), strict=True))
+    return [made.get(y, y) for y in outputs]
+
+
+def _launched(group: Group, made: Mapping[Tensor, Tensor]) -> Sequence[Tensor]:
+    nest = Nest.of(group)
+    kernel = kernels.Kernel(kernels.source("loops.c"), "loops", render(nest))
+    inputs = [made.get(view.base, view.base) for view in nest.inputs.values()]
+    with emitting(name=group.nodes[-1].name, internal=True):
+        return kernels.launch(kernel, inputs, [y.spec for y in group.outputs], nest.arguments())
+
+
+def _copied(node: Node, made: Mapping[Tensor, Tensor]) -> Sequence[Tensor]:
+    def fused_body(body: Body) -> Body:
+        return Body.trace(lambda *_: _fused(body.nodes, body.outputs, made), body.inputs)
+
+    copy = emit(
+        node.op_type,
+        [None if x is None else made.get(x, x) for x in node.inputs],
+        {name: fused_body(a) if isinstance(a, Body) else a for name, a in node.attrs.items()},
+        [y.spec for y in node.outputs],
+        domain=node.domain,
+        version=node.version,
+        name=node.name,
+        definition=node.definition,
+    )
+    for old, new in zip(node.outputs, copy.outputs, strict=True):
+        new.name = old.name
+    return copy.outputs

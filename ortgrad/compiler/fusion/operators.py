@@ -1,0 +1,105 @@
+"""The operators that can be fused, each with its spelling in the words of c/vector.h."""
+
+from gradient_builders import traits
+from gradient_builders.core import DataType, Node, Tensor
+from ortgrad.compiler.reductions import reduced_axes
+
+MAX_RANK = 8  # as in c/kernel.h
+
+_F, _I, _B = DataType.FLOAT, DataType.INT32, DataType.BOOL
+TYPES = (_F, _I, _B)
+
+_ANY_NUMBER = {
+    "Add": "{0} + {1}",
+    "Sub": "{0} - {1}",
+    "Mul": "{0} * {1}",
+    "Neg": "-{0}",
+    "Equal": "{0} == {1}",
+    "Less": "{0} < {1}",
+    "LessOrEqual": "{0} <= {1}",
+    "Greater": "{0} > {1}",
+    "GreaterOrEqual": "{0} >= {1}",
+}
+# By the type of the last input.
+_SPELLINGS = {
+    _F: {
+        **_ANY_NUMBER,
+        "Div": "{0} / {1}",
+        "Reciprocal": "1 / {0}",
+        "Abs": "magnitude({0})",
+        "Sign": "sign({0})",
+        "Max": "larger({0}, {1})",
+        "Min": "smaller({0}, {1})",
+        "Relu": "choose({0} < 0, splat(0), {0})",
+        "Floor": "round_down({0})",
+        "Ceil": "round_up({0})",
+        "Round": "round_even({0})",
+        "Sqrt": "square_root({0})",
+        "Exp": "exponential({0})",
+        "Log": "logarithm({0})",
+        "Sigmoid": "sigmoid({0})",
+        "Tanh": "hyperbolic_tangent({0})",
+        "Erf": "error_function({0})",
+        "IsNaN": "{0} != {0}",
+        "Where": "choose({0}, {1}, {2})",
+    },
+    _I: {**_ANY_NUMBER, "Where": "choose_int({0}, {1}, {2})"},
+    _B: {"Not": "~{0}", "And": "{0} & {1}", "Or": "{0} | {1}", "Xor": "{0} ^ {1}"},
+}
+_CASTS = {
+    (_B, _F): "choose({0}, splat(1), splat(0))",
+    (_B, _I): "-{0}",
+    (_I, _F): "to_floats({0})",
+    (_I, _B): "{0} != 0",
+    (_F, _B): "{0} != 0",
+}
+_POWERS = {1: "{0}", 2: "{0} * {0}", 3: "{0} * {0} * {0}", -1: "1 / {0}", -2: "1 / ({0} * {0})"}
+
+SUMS = ("ReduceSum", "ReduceMean")
+# What a row starts from, how it takes in a vector, and how its lanes become one number.
+ROW_REDUCTIONS = {
+    "ReduceSum": ("0", "{0} + {1}", "total({0})"),
+    "ReduceMean": ("0", "{0} + {1}", "total({0}) / MAX(length, 1)"),
+    "ReduceMax": ("-INFINITY", "larger({0}, {1})", "largest({0})"),
+    "ReduceMin": ("INFINITY", "smaller({0}, {1})", "smallest({0})"),
+}
+
+
+def operands(node: Node) -> list[Tensor]:
+    """The inputs whose elements the kernel reads."""
+    given = node.inputs[:1] if node.op_type in (*ROW_REDUCTIONS, "Pow") else node.inputs
+    return [x for x in given if x is not None]
+
+
+def is_fusible(node: Node) -> bool:
+    if node.operator not in traits.ELEMENTWISE and node.operator not in ROW_REDUCTIONS:
+        return False
+    tensors = [*operands(node), *node.outputs]
+    if not all(x.dtype in TYPES and x.has_rank and x.spec.kind == "tensor" for x in tensors):
+        return False
+    if max(x.rank for x in tensors) > MAX_RANK or any(0 in x.shape for x in tensors):
+        return False
+    if node.operator in ROW_REDUCTIONS:
+        return node.input().dtype == _F and bool(reduced_axes(node))
+    return spelling(node) is not None
+
+
+def spelling(node: Node) -> str | None:
+    """Of an elementwise node, with a field for each of its `operands`."""
+    x, y = operands(node)[-1], node.outputs[0]
+    match node.op_type:
+        case "Identity" | "Cast":
+            return "{0}" if x.dtype == y.dtype else _CASTS.get((x.dtype, y.dtype))
+        case "Max" | "Min" if len(node.inputs) != 2:
+            return None
+        case "Pow":
+            power = node.input(1).value
+            is_plain = x.dtype == _F and power is not None and power.size == 1 and x.same_shape(y)
+            return _POWERS.get(power.item()) if is_plain and power is not None else None
+        case "Clip" if x.dtype == _F:
+            _, low, high = (*node.inputs, None, None)[:3]
+            given = iter(["{1}", "{2}"])
+            floor = "splat(-__FLT_MAX__)" if low is None else next(given)
+            ceiling = "splat(__FLT_MAX__)" if high is None else next(given)
+            return f"smaller(larger({{0}}, {floor}), {ceiling})"
+    return _SPELLINGS[x.dtype].get(node.op_type)

@@ -1,0 +1,146 @@
+"""Printing a loop nest's row function as C.
+
+Tensors are known by their positions and operators by a table, so no text from a model gets here.
+A row is passed over once for each reduction that waits for another. Nothing is kept between the
+passes but the row's own numbers: the rest is in the cache, and is computed again.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from gradient_builders.core import DataType, Node, Tensor
+from ortgrad.compiler.fusion.nest import Nest
+from ortgrad.compiler.fusion.operators import ROW_REDUCTIONS, operands, spelling
+
+
+class _Type(NamedTuple):
+    element: str
+    vector: str
+    splat: str
+    load: str
+    store: str
+
+
+_TYPES = {
+    DataType.FLOAT: _Type("float", "floats", "splat({})", "load_some", "store_some"),
+    DataType.INT32: _Type("int32_t", "ints", "splat_int({})", "load_ints", "store_ints"),
+    DataType.BOOL: _Type("int8_t", "bools", "splat_int(-({} != 0))", "load_bools", "store_bools"),
+}
+
+_FUNCTION = """#include "vector.h"
+
+EXPORT void helper(char *const *at, const int64_t *stride, const int64_t *step, int64_t rows,
+                   int64_t length) {{
+    for (int64_t row = 0; row < rows; row++) {{
+{}
+    }}
+}}
+"""
+_PASS = "for (int64_t i = 0; i < length; i += LANES) {", "    int n = MIN(length - i, LANES);"
+
+
+def render(nest: Nest) -> str:
+    return _FUNCTION.format("\n".join(f"        {line}" for line in _Row(nest).lines()))
+
+
+class _Row:
+    def __init__(self, nest: Nest) -> None:
+        self._nest, self._group = nest, nest.group
+        self._places = {x: i for i, x in enumerate([*nest.inputs, *nest.group.outputs])}
+        self._names = {x: f"x{i}" for i, x in enumerate(nest.group.inputs)}
+        # The first pass in which each is known, and those that are the same all along a row.
+        self._stage = dict.fromkeys(self._names, 0)
+        self._constant = {x for x in self._names if x not in nest.inputs or nest.step(x) == 0}
+        self._reductions: list[Node] = []
+        for i, node in enumerate(nest.group.nodes):
+            y, reduces = node.outputs[0], node.op_type in ROW_REDUCTIONS
+            self._names[y] = f"t{i}"
+            self._stage[y] = max(self._stage[x] for x in operands(node)) + reduces
+            if reduces or self._constant.issuperset(operands(node)):
+                self._constant.add(y)
+            if reduces:
+                self._reductions.append(node)
+
+    def lines(self) -> Iterator[str]:
+        for x, i in self._places.items():
+            element = _TYPES[x.dtype].element
+            yield f"{element} *p{i} = ({element} *)(at[{i}] + row * stride[{i}]);"
+        for stage in range(max(self._stage.values()) + 1):
+            for x in self._names:
+                if x in self._constant and self._stage[x] == stage:
+                    yield from self._once(x)
+            yield from self._pass(stage)
+
+    def _once(self, x: Tensor) -> Iterator[str]:
+        """A value of the whole row."""
+        node, name, kind = x.node, self._names[x], _TYPES[x.dtype]
+        if node in self._group.sums:
+            if self._nest.step(x) == 0:
+                yield f"*p{self._places[x]} += total({name}_lanes);"
+            return
+        if node is not None and node in self._reductions:
+            value = kind.splat.format(ROW_REDUCTIONS[node.op_type][2].format(f"{name}_lanes"))
+        else:
+            value = self._value(x)
+        yield f"{kind.vector} {name} = {value};"
+        if x in self._group.outputs and self._nest.step(x) == 0:
+            yield f"{kind.store}(p{self._places[x]}, {name}, 1);"
+
+    def _pass(self, stage: int) -> Iterator[str]:
+        needed: list[Tensor] = []
+        writes = []  # they come last, since an output may lie where an input does
+        for node in self._reductions:
+            x, y = node.input(), node.outputs[0]
+            if self._stage[x] != stage:
+                continue
+            needed.append(x)
+            if node in self._group.sums and self._nest.step(y):
+                at = f"p{self._places[y]} + i"
+                writes.append(f"store_some({at}, load_some({at}, n) + {self._names[x]}, n);")
+            else:
+                (start, take, _), lanes = ROW_REDUCTIONS[node.op_type], f"{self._names[y]}_lanes"
+                yield f"floats {lanes} = splat({start});"
+                counted = f"choose(first_lanes(n), {self._names[x]}, splat({start}))"
+                writes.append(f"{lanes} = {take.format(lanes, counted)};")
+        for y in self._group.outputs:
+            is_stored_along = y.node not in self._reductions and (
+                self._nest.step(y) or y not in self._constant
+            )
+            if is_stored_along and self._stage[y] == stage:
+                needed.append(y)
+                writes.append(
+                    f"{_TYPES[y.dtype].store}(p{self._places[y]} + i, {self._names[y]}, n);"
+                )
+        if writes:
+            yield from _PASS
+            for x in self._computed_along(needed):
+                yield f"    {_TYPES[x.dtype].vector} {self._names[x]} = {self._value(x)};"
+            yield from (f"    {line}" for line in writes)
+            yield "}"
+
+    def _computed_along(self, wanted: list[Tensor]) -> list[Tensor]:
+        needed = set(wanted) - self._constant
+        for node in reversed(self._group.nodes):
+            if node.outputs[0] in needed:
+                needed |= set(operands(node)) - self._constant
+        return [x for x in self._names if x in needed]
+
+    def _value(self, x: Tensor) -> str:
+        kind = _TYPES[x.dtype]
+        if x in self._nest.inputs:
+            i = self._places[x]
+            along, same = f"{kind.load}(p{i} + i, n)", kind.splat.format(f"*p{i}")
+            return {0: same, 1: along}.get(self._nest.step(x) or 0, f"step[{i}] ? {along} : {same}")
+        if x.data is not None:
+            return kind.splat.format(_number(x.data.numpy().item()))
+        assert x.node is not None
+        return str(spelling(x.node)).format(*(self._names[a] for a in operands(x.node)))
+
+
+def _number(value: float) -> str:
+    if not isinstance(value, float):
+        return str(int(value))
+    if math.isfinite(value):
+        return f"{value!r}f"
+    return "NAN" if math.isnan(value) else "INFINITY" if value > 0 else "-INFINITY"

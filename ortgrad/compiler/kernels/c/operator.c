@@ -1,0 +1,253 @@
+// The one custom operator. Each of its nodes runs a kernel that this process has registered.
+//
+// The wheels ship no header, so this declares the little that it uses of the runtime's C API.
+#include <stdlib.h>
+
+#include "kernel.h"
+
+enum { API_VERSION = 18, MAX_SCRATCH = 32 };
+
+// OrtApi is a table of functions that only ever grows. These are places in it.
+enum {
+    CreateStatus = 0,
+    CreateCustomOpDomain = 26,
+    CustomOpDomain_Add = 27,
+    AddCustomOpDomain = 28,
+    GetTensorMutableData = 51,
+    GetTensorElementType = 60,
+    GetDimensionsCount = 61,
+    GetDimensions = 62,
+    GetTensorTypeAndShape = 65,
+    CreateCpuMemoryInfo = 69,
+    AllocatorAlloc = 75,
+    AllocatorFree = 76,
+    KernelInfoGetAttribute_int64 = 86,
+    KernelContext_GetInputCount = 88,
+    KernelContext_GetInput = 90,
+    KernelContext_GetOutput = 91,
+    ReleaseStatus = 93,
+    ReleaseTensorTypeAndShapeInfo = 99,
+    ReleaseAllocator = 132,
+    KernelInfoGetAttributeArray_int64 = 163,
+    KernelContext_GetAllocator = 253,
+    KernelContext_ParallelFor = 274,
+};
+
+typedef void *Status;  // NULL is success
+typedef uintptr_t Word;
+static void *const *api;
+static void *domain, *host_memory;
+
+// Every argument is an integer or a pointer, and so travels in a register. Unused ones are ignored.
+#define ORT(name, ...) ORT_PADDED(name, __VA_ARGS__, 0, 0, 0, 0)
+#define ORT_PADDED(name, a, b, c, d, e, ...)                                                  \
+    ((Status(*)(Word, Word, Word, Word, Word))api[name])((Word)(a), (Word)(b), (Word)(c), \
+                                                         (Word)(d), (Word)(e))
+#define CHECK(call)                  \
+    do {                             \
+        Status failure = (call);     \
+        if (failure) return failure; \
+    } while (0)
+
+static Status refusal(const char *problem) { return ORT(CreateStatus, /* invalid */ 2, problem); }
+
+// A node holds a random key and never an address, so no file can name a kernel.
+typedef struct Entry {
+    int64_t key;
+    Kernel *kernel;
+    void *helper;
+    const struct Entry *next;
+} Entry;
+static const Entry *_Atomic entries;
+
+// One thread at a time.
+EXPORT int register_kernel(int64_t key, Kernel *kernel, void *helper) {
+    Entry *entry = malloc(sizeof *entry);
+    if (!entry) return 0;
+    *entry = (Entry){key, kernel, helper, entries};
+    entries = entry;
+    return 1;
+}
+
+typedef struct {
+    const Entry *entry;
+    size_t argument_count;
+    int64_t arguments[];
+} Node;
+
+typedef struct {
+    Call call;
+    void *context, *allocator, *scratch[MAX_SCRATCH];
+    int scratch_count;
+    Status failure;  // the first, from any thread
+} Run;
+
+static int succeeds(Run *run, Status status) {
+    Status none = NULL;
+    if (status && !__atomic_compare_exchange_n(&run->failure, &none, status, 0,
+                                               __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST))
+        ORT(ReleaseStatus, status);
+    return !status;
+}
+
+static Status describe(void *value, Tensor *x) {
+    void *info;
+    size_t rank = 0;
+    CHECK(ORT(GetTensorTypeAndShape, value, &info));
+    Status status = ORT(GetTensorElementType, info, &x->type);
+    if (!status) status = ORT(GetDimensionsCount, info, &rank);
+    if (!status && rank > MAX_RANK) status = refusal("A tensor has too many axes for a kernel.");
+    if (!status) status = ORT(GetDimensions, info, x->shape, rank);
+    ORT(ReleaseTensorTypeAndShapeInfo, info);
+    CHECK(status);
+    x->rank = (int)rank;
+    x->size = 1;
+    for (size_t axis = 0; axis < rank; axis++) x->size *= x->shape[axis];
+    return ORT(GetTensorMutableData, value, &x->data);
+}
+
+static void *output(Call *call, int index, int type, int rank, const int64_t *shape) {
+    static char nothing;  // an empty tensor has no address
+    Run *run = (Run *)call;
+    void *value = NULL;
+    Tensor y;
+    if (!succeeds(run, ORT(KernelContext_GetOutput, run->context, index, shape, rank, &value)) ||
+        !succeeds(run, value ? describe(value, &y) : refusal("A kernel's node lacks an output.")))
+        return NULL;
+    if (!has_shape(&y, type, rank, shape))
+        return succeeds(run, refusal("A kernel's output has another type or shape.")), NULL;
+    return y.size ? y.data : &nothing;
+}
+
+// From the session's arena, whose pages are already mapped.
+static int has_allocator(Run *run) {
+    return run->allocator ||
+           succeeds(run, ORT(KernelContext_GetAllocator, run->context, host_memory, &run->allocator));
+}
+
+static void *allocate(Run *run, size_t bytes) {
+    void *memory = NULL;
+    return succeeds(run, ORT(AllocatorAlloc, run->allocator, MAX(bytes, 1), &memory)) ? memory : NULL;
+}
+
+static void *scratch(Call *call, size_t bytes) {
+    Run *run = (Run *)call;
+    if (run->scratch_count == MAX_SCRATCH || !has_allocator(run)) return NULL;
+    void *memory = allocate(run, bytes);
+    if (memory) run->scratch[run->scratch_count++] = memory;
+    return memory;
+}
+
+typedef struct {
+    Run *run;
+    Task *task;
+    const void *state;
+    size_t scratch_bytes;
+} Tasks;
+
+static void run_task(void *data, size_t index) {
+    const Tasks *tasks = data;
+    void *memory = NULL;
+    if (tasks->scratch_bytes && !(memory = allocate(tasks->run, tasks->scratch_bytes))) return;
+    tasks->task(tasks->state, (int64_t)index, memory);
+    if (memory) succeeds(tasks->run, ORT(AllocatorFree, tasks->run->allocator, memory));
+}
+
+static int parallel(Call *call, int64_t count, Task *task, const void *state, size_t bytes) {
+    Run *run = (Run *)call;
+    Tasks tasks = {run, task, state, bytes};
+    if (bytes && !has_allocator(run)) return 0;
+    if (count == 1) run_task(&tasks, 0);
+    if (count > 1)
+        succeeds(run, ORT(KernelContext_ParallelFor, run->context, run_task, count, 0, &tasks));
+    return !run->failure;
+}
+
+static Status compute(void *state, void *context) {
+    const Node *node = state;
+    size_t count;
+    CHECK(ORT(KernelContext_GetInputCount, context, &count));
+    Tensor inputs[MAX(count, 1)];
+    for (size_t i = 0; i < count; i++) {
+        void *value = NULL;
+        CHECK(ORT(KernelContext_GetInput, context, i, &value));
+        CHECK(value ? describe(value, &inputs[i]) : refusal("A kernel's node lacks an input."));
+    }
+    Run run = {
+        .call = {inputs, node->arguments, (int)count, (int)node->argument_count,
+                 node->entry->helper, output, scratch, parallel},
+        .context = context,
+    };
+    const char *problem = node->entry->kernel(&run.call);
+    while (run.scratch_count)
+        succeeds(&run, ORT(AllocatorFree, run.allocator, run.scratch[--run.scratch_count]));
+    if (run.allocator) ORT(ReleaseAllocator, run.allocator);
+    return run.failure ? run.failure : problem ? refusal(problem) : NULL;
+}
+
+static Status create(const void *op, const void *unused, const void *info, void **state) {
+    int64_t key;
+    size_t count;
+    CHECK(ORT(KernelInfoGetAttribute_int64, info, "key", &key));
+    CHECK(ORT(KernelInfoGetAttributeArray_int64, info, "arguments", NULL, &count));
+    const Entry *entry = entries;
+    while (entry && entry->key != key) entry = entry->next;
+    Node *node = entry ? malloc(sizeof *node + count * sizeof(int64_t)) : NULL;
+    if (!node) return refusal("There is no such kernel in this process.");
+    node->entry = entry;
+    node->argument_count = count;
+    Status status = ORT(KernelInfoGetAttributeArray_int64, info, "arguments", node->arguments, &count);
+    if (status) free(node);
+    else *state = node;
+    return status;
+}
+
+static const char *name(const void *op) { return "Kernel"; }
+static const char *on_cpu(const void *op) { return NULL; }
+static int zero(const void *op) { return 0; }
+static int zero_for(const void *op, size_t index) { return 0; }
+static int variadic(const void *op, size_t index) { return 2; }
+static int one(const void *op) { return 1; }
+static size_t one_formal(const void *op) { return 1; }
+
+// The runtime's OrtCustomOp, as of API_VERSION.
+static const struct {
+    uint32_t version;
+    void *create_v1, *name, *provider, *input_type, *input_count, *output_type, *output_count;
+    void *compute_v1, *destroy, *input_kind, *output_kind, *input_memory;
+    void *least_inputs, *inputs_alike, *least_outputs, *outputs_alike, *create, *compute;
+    void *infer_shapes, *first_opset, *last_opset, *in_place[2], *aliases[2];
+} kernel_op = {
+    .version = API_VERSION,
+    .name = name,
+    .provider = on_cpu,
+    .input_type = zero_for,  // any
+    .input_count = one_formal,
+    .input_kind = variadic,
+    .input_memory = zero_for,
+    .least_inputs = one,
+    .inputs_alike = zero,
+    .output_type = zero_for,  // the graph declares it
+    .output_count = one_formal,
+    .output_kind = variadic,
+    .least_outputs = one,
+    .outputs_alike = zero,
+    .create = create,
+    .compute = compute,
+    .destroy = free,
+};
+
+typedef struct {
+    void *const *(*get_api)(uint32_t version);
+} ApiBase;
+
+// Python holds its global lock during this call, so no two run at once.
+EXPORT Status RegisterCustomOps(void *options, const ApiBase *base) {
+    if (!domain) {
+        api = base->get_api(API_VERSION);
+        CHECK(ORT(CreateCpuMemoryInfo, /* arena */ 1, /* default */ 0, &host_memory));
+        CHECK(ORT(CreateCustomOpDomain, "ortgrad.kernels", &domain));
+        CHECK(ORT(CustomOpDomain_Add, domain, &kernel_op));
+    }
+    return ORT(AddCustomOpDomain, options, domain);
+}

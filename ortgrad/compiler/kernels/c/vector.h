@@ -1,0 +1,196 @@
+// Vectors as wide as the processor's, in the extensions of GCC and Clang, and their functions.
+// NaN and infinity behave as in IEEE 754. The elementary functions are within a few ulp.
+#pragma once
+#include "kernel.h"
+
+#if defined(__AVX512F__)
+enum { LANES = 16, REGISTERS = 32 };
+#elif defined(__AVX2__)
+enum { LANES = 8, REGISTERS = 16 };
+#elif defined(__aarch64__)
+enum { LANES = 4, REGISTERS = 32 };
+#else
+enum { LANES = 4, REGISTERS = 16 };
+#endif
+
+#define INLINE static inline __attribute__((always_inline))
+#define INFINITY __builtin_inff()
+#define NAN __builtin_nanf("")
+#define EACH_LANE(i) for (int i = 0; i < LANES; i++)
+
+typedef float floats __attribute__((vector_size(4 * LANES)));
+typedef int32_t ints __attribute__((vector_size(4 * LANES)));
+typedef ints bools;  // true is -1, as comparisons give it
+typedef int8_t bytes __attribute__((vector_size(LANES)));
+
+INLINE floats splat(float x) { return x - (floats){0}; }
+INLINE ints splat_int(int32_t x) { return x + (ints){0}; }
+INLINE floats to_floats(ints x) { return __builtin_convertvector(x, floats); }
+INLINE ints to_ints(floats x) { return __builtin_convertvector(x, ints); }
+
+INLINE ints choose_int(bools c, ints a, ints b) { return (c & a) | (~c & b); }
+INLINE floats choose(bools c, floats a, floats b) { return (floats)choose_int(c, (ints)a, (ints)b); }
+
+INLINE bools first_lanes(int count) {
+    ints index;
+    EACH_LANE(i) index[i] = i;
+    return index < count;
+}
+
+// Memory. No address need be aligned, and nothing past `count` elements is touched.
+
+INLINE floats load(const float *p) {
+    floats x;
+    __builtin_memcpy(&x, p, sizeof x);
+    return x;
+}
+
+INLINE void store(float *p, floats x) { __builtin_memcpy(p, &x, sizeof x); }
+
+// The other lanes are 0.
+INLINE floats load_some(const float *p, int count) {
+    if (__builtin_expect(count == LANES, 1)) return load(p);
+#if defined(__AVX512F__)
+    return __builtin_ia32_loadups512_mask(p, splat(0), (1 << count) - 1);
+#elif defined(__AVX2__)
+    return __builtin_ia32_maskloadps256((const floats *)p, first_lanes(count));
+#else
+    floats x = {0};
+    EACH_LANE(i) if (i < count) __builtin_memcpy((float *)&x + i, p + i, 4);
+    return x;
+#endif
+}
+
+INLINE void store_some(float *p, floats x, int count) {
+    if (__builtin_expect(count == LANES, 1)) return store(p, x);
+#if defined(__AVX512F__)
+    __builtin_ia32_storeups512_mask(p, x, (1 << count) - 1);
+#elif defined(__AVX2__)
+    __builtin_ia32_maskstoreps256((floats *)p, first_lanes(count), x);
+#else
+    EACH_LANE(i) if (i < count) __builtin_memcpy(p + i, (float *)&x + i, 4);
+#endif
+}
+
+INLINE ints load_ints(const int32_t *p, int count) { return (ints)load_some((const float *)p, count); }
+INLINE void store_ints(int32_t *p, ints x, int count) { store_some((float *)p, (floats)x, count); }
+
+INLINE bools load_bools(const int8_t *p, int count) {
+    bytes x = {0};
+    if (count == LANES) __builtin_memcpy(&x, p, sizeof x);
+    else __builtin_memcpy(&x, p, count);
+    return __builtin_convertvector(x, ints) != 0;
+}
+
+INLINE void store_bools(int8_t *p, bools x, int count) {
+    bytes y = __builtin_convertvector(-x, bytes);
+    if (count == LANES) __builtin_memcpy(p, &y, sizeof y);
+    else __builtin_memcpy(p, &y, count);
+}
+
+// Arithmetic. The compiler contracts nothing, so a value that two kernels compute is the same in
+// both. `fused` is a * b + c, in one instruction where there is one.
+
+INLINE floats fused(floats a, floats b, floats c) {
+#if defined(__AVX512F__)
+    return __builtin_ia32_vfmaddps512_mask(a, b, c, 0xffff, /* current rounding */ 4);
+#elif defined(__FMA__) || defined(__aarch64__)
+    EACH_LANE(i) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
+    return c;
+#else
+    return a * b + c;
+#endif
+}
+
+INLINE floats magnitude(floats x) { return (floats)((ints)x & 0x7fffffff); }
+INLINE floats with_sign(floats size, floats of) { return (floats)((ints)size | ((ints)of & INT32_MIN)); }
+INLINE floats larger(floats a, floats b) { return choose((a > b) | (a != a), a, b); }
+INLINE floats smaller(floats a, floats b) { return choose((a < b) | (a != a), a, b); }
+INLINE floats sign(floats x) { return choose(x > 0, splat(1), choose(x < 0, splat(-1), x)); }
+
+#define LANEWISE(name, function)             \
+    INLINE floats name(floats x) {           \
+        EACH_LANE(i) x[i] = function(x[i]);  \
+        return x;                            \
+    }
+LANEWISE(square_root, __builtin_sqrtf)
+LANEWISE(round_down, __builtin_floorf)
+LANEWISE(round_up, __builtin_ceilf)
+LANEWISE(round_even, __builtin_rintf)
+
+// Folding halves keeps the order fixed and the chain of additions short.
+#define FOLD(name, combined)                                  \
+    INLINE float name(floats x) {                             \
+        float lanes[LANES];                                   \
+        store(lanes, x);                                      \
+        _Pragma("GCC unroll 4")                               \
+        for (int half = LANES / 2; half; half /= 2)           \
+            for (int i = 0; i < half; i++) {                  \
+                float a = lanes[i], b = lanes[i + half];      \
+                lanes[i] = combined;                          \
+            }                                                 \
+        return lanes[0];                                      \
+    }
+FOLD(total, a + b)
+FOLD(largest, a > b || a != a ? a : b)
+FOLD(smallest, a < b || a != a ? a : b)
+
+// The coefficients, lowest power first, are least-squares fits at Chebyshev nodes.
+#define POLYNOMIAL(x, ...) horner(x, (const float[]){__VA_ARGS__}, sizeof((float[]){__VA_ARGS__}) / 4)
+INLINE floats horner(floats x, const float *coefficients, int count) {
+    floats y = splat(coefficients[count - 1]);
+    _Pragma("GCC unroll 8")
+    for (int i = count - 2; i >= 0; i--) y = fused(y, x, splat(coefficients[i]));
+    return y;
+}
+
+#define LN2_HIGH 0.693359375f  // has few bits, so its multiples are exact
+#define LN2_LOW -2.12194440e-4f
+
+INLINE floats exponential(floats x) {
+    // A masked score must not take the slow path that processors have for underflow.
+    bools vanishes = x < -104;
+    x = choose(vanishes, splat(0), choose(x > 89, splat(89), x));
+    floats shifted = fused(x, splat(1.44269504f), splat(0x1.8p23f)), n = shifted - 0x1.8p23f;
+    floats r = fused(n, splat(-LN2_LOW), fused(n, splat(-LN2_HIGH), x));
+    floats rest = POLYNOMIAL(r, 0.5f, 0.166665769f, 0.0416664647f, 0.00836319738f, 0.00139336762f);
+    floats y = fused(rest, r * r, r) + 1;
+    // 2^n in two factors, since it may lie outside the normal range.
+    ints power = (ints)shifted - (ints)splat(0x1.8p23f), half = power >> 1;
+    y = y * (floats)((half + 127) << 23) * (floats)((power - half + 127) << 23);
+    return choose(vanishes, splat(0), y);
+}
+
+INLINE floats logarithm(floats x) {
+    bools is_tiny = x < 0x1p-126f;
+    ints bits = (ints)choose(is_tiny, x * 0x1p24f, x);
+    ints power = (bits - (ints)splat(0.70710678f)) >> 23;
+    floats m = (floats)(bits - (power << 23)), n = to_floats(power - (is_tiny & 24));
+    floats s = (m - 1) / (m + 1);  // log m = 2 artanh s
+    floats y = s * POLYNOMIAL(s * s, 2, 2 / 3.f, 2 / 5.f, 2 / 7.f, 2 / 9.f);
+    y = fused(n, splat(LN2_HIGH), fused(n, splat(LN2_LOW), y));
+    y = choose(x > 0, y, choose(x == 0, splat(-INFINITY), splat(NAN)));
+    return choose(x == INFINITY, x, y);
+}
+
+INLINE floats sigmoid(floats x) {
+    floats e = exponential(-magnitude(x));
+    return choose(x < 0, e, splat(1)) / (1 + e);
+}
+
+INLINE floats hyperbolic_tangent(floats x) {
+    floats size = magnitude(x), u = x * x;
+    floats near = POLYNOMIAL(u, -0.333333291f, 0.133327822f, -0.0538524958f, 0.0210036356f,
+                             -0.00610494167f);
+    floats far = 1 - 2 / (exponential(2 * smaller(size, splat(10))) + 1);
+    return with_sign(choose(size < 0.625f, fused(near * u, size, size), magnitude(far)), x);
+}
+
+INLINE floats error_function(floats x) {
+    floats size = smaller(magnitude(x), splat(4));
+    floats near = POLYNOMIAL(size * size, 1.12837917f, -0.376126269f, 0.112835975f, -0.0268543288f,
+                             0.00518931194f, -0.000801885499f, 7.88249709e-05f);
+    floats log_rest = POLYNOMIAL(size, 2.42708325e-05f, -1.12886802f, -0.634509294f, -0.10715024f,
+                                 0.02447846f, -0.00395901788f, 0.000396612463f, -1.82845082e-05f);
+    return with_sign(choose(size < 1, size * near, 1 - exponential(log_rest)), x);
+}
