@@ -21,6 +21,7 @@ COMMANDS = [
     "inspect",
     "grad",
     "check",
+    "preview",
     "train",
     "convert",
     "export",

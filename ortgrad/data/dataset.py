@@ -41,6 +41,16 @@ class Dataset(ABC):
     """Whether another thread may read it while an earlier batch is in use."""
 
     @property
+    def is_grouped(self) -> bool:
+        """Whether shuffling groups rows by length, so that the order depends on the batch size."""
+        return False
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether examples may share a row of a batch, so that the model must keep them apart."""
+        return False
+
+    @property
     @abstractmethod
     def rows(self) -> int | None: ...
 

@@ -86,6 +86,14 @@ class Loop:
                     max(last_step - progress.first_step, 0) * self._state.step.accumulate
                 )
         engine.state.end_schedule_at(last_step)
+        is_regrouped = options.shuffle and data.is_grouped and progress.position
+        if is_regrouped and progress.batch_size != options.batch_size:
+            logger.warning(
+                "The batches were grouped for a batch size of %s. With another, this epoch repeats "
+                "a few examples and leaves out as many.",
+                progress.batch_size,
+            )
+        progress.batch_size = options.batch_size
         if validation is None and (options.patience or options.keep_best):
             raise OrtgradError("patience and keep_best need validation data. Give validation.")
         select(options.monitor, self._state.step.task.metrics, "metric of this loss", globs_over=())

@@ -54,6 +54,14 @@ class Corpus(Dataset):
     def rows(self) -> int:
         return sum(part.rows for part in self.parts)
 
+    @property
+    def is_grouped(self) -> bool:
+        return self.options.group_by_length and not self.options.packing
+
+    @property
+    def is_packed(self) -> bool:
+        return self.options.packing
+
     def batch_count(self, batch_size: int) -> int:
         return len(batch_starts(0, self.rows, batch_size))
 
@@ -88,10 +96,9 @@ class Corpus(Dataset):
     def examples(
         self, start: int = 0, batch_size: int = 1, seed: int | None = None, epoch: int = 0
     ) -> Iterator[Example]:
-        groups = seed is not None and self.options.group_by_length and not self.options.packing
         for first, pool in self._pools(start, seed, epoch):
             examples = self.encode(pool)
-            if groups and seed is not None and batch_size > 1:
+            if self.is_grouped and seed is not None and batch_size > 1:
                 lengths = np.array([len(example.ids) for example in examples])
                 random = random_stream(seed, SHUFFLE, epoch, first, 1)
                 order = _grouped(lengths, -first % batch_size, batch_size, random)

@@ -1,0 +1,105 @@
+"""A language model on its data: packing, resuming and the preview."""
+
+import json
+
+import numpy as np
+import onnx
+import pytest
+
+from ortgrad import OrtgradError, optim
+from ortgrad.cli import main
+from tests.data.language.common import chat, save_folder, save_lines
+from tests.trainer.common import assert_same, trainer
+
+RANDOM = np.random.default_rng(0)
+RECORDS = [
+    {"input_ids": RANDOM.integers(9, size=n).tolist()} for n in [12, 2, 3, 5, 4, 7, 3, 2] * 2
+]
+CAUSAL = """n = Shape<start=1>(input_ids) square = Concat<axis=0>(n, n)
+    ones = ConstantOfShape<value=float[1] {1}>(square) lower = Trilu<upper=0>(ones)"""
+MASKS = {
+    "additive": ("float[N,1,T,T] attention_mask", "bias = Squeeze(attention_mask, second)"),
+    "boolean": (
+        "bool[N,1,T,T] attention_mask",
+        "m = Squeeze(attention_mask, second) f = Cast<to=1>(m) bias = Log(f)",
+    ),
+    "from positions": (
+        "",
+        CAUSAL
+        + """ starts = Equal(position_ids, zero) s = Cast<to=7>(starts) own = CumSum(s, one)
+        a = Unsqueeze(own, second) b = Unsqueeze(own, third) same = Equal(a, b)
+        f = Cast<to=1>(same) both = Mul(f, lower) bias = Log(both)""",
+    ),
+    "of padding": ("int64[N,T] attention_mask", CAUSAL + " bias = Log(lower)"),
+}
+
+
+def decoder(mask, positions="Identity(position_ids)"):
+    """One layer of attention."""
+    declared, bias = MASKS[mask]
+    model = onnx.parser.parse_model(f"""<ir_version: 9, opset_import: ["": 18]>
+        g (int64[N,T] input_ids, int64[N,T] position_ids {declared and ", " + declared})
+            => (float[N,T,9] logits)
+        <int64 zero = {{0}}, int64 one = {{1}}, int64[1] second = {{1}}, int64[1] third = {{2}}> {{
+            {bias}
+            real = GreaterOrEqual(input_ids, zero) each = Cast<to=7>(real) places = {positions}
+            e = Gather(table, input_ids) p = Gather(steps, places) h = Add(e, p)
+            k = Transpose<perm=[0, 2, 1]>(h) scores = MatMul(h, k) masked = Add(scores, bias)
+            w = Softmax(masked) mixed = MatMul(w, h) logits = MatMul(mixed, head)
+        }}""")
+    random = np.random.default_rng(1)
+    for name, shape in {"table": (9, 4), "steps": (20, 4), "head": (4, 9)}.items():
+        values = random.normal(size=shape).astype(np.float32) / 2
+        model.graph.initializer.append(onnx.numpy_helper.from_array(values, name))
+    return model
+
+
+def language_trainer(*arguments):
+    return trainer(model=decoder(*arguments), loss="causal_lm", optimizer=optim.SGD(0.5))
+
+
+@pytest.mark.parametrize("mask", ["additive", "boolean", "from positions"])
+def test_packing_gives_the_weights_that_padding_gives(mask):
+    packed, padded = language_trainer(mask), language_trainer("of padding")
+    [ours] = packed.fit(RECORDS, batch_size=8, packing=True, max_length=16)
+    [theirs] = padded.fit(RECORDS, batch_size=8, group_by_length=False)
+    assert ours.loss == pytest.approx(theirs.loss, rel=1e-5)
+    assert_same(packed.parameters, padded.parameters, 1e-5)
+    assert packed.evaluate(RECORDS) == pytest.approx(padded.evaluate(RECORDS), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("model", "reason"),
+    [
+        (["of padding"], "attend to the example before"),
+        (["additive", "CumSum(each, one)"], "positions do not start again"),
+    ],
+)
+def test_packing_is_refused_where_it_would_change_the_result(model, reason):
+    made = language_trainer(*model)
+    with pytest.raises(OrtgradError, match=reason):
+        made.fit(RECORDS, packing=True)
+    assert len(made.fit(RECORDS)) == 1
+
+
+def test_a_run_on_grouped_batches_resumes(tmp_path, caplog):
+    path, saved = save_lines(tmp_path / "a.jsonl", RECORDS), tmp_path / "run"
+    unbroken, first, second = (language_trainer("of padding") for _ in range(3))
+    unbroken.fit(path, 2, 2)
+    first.fit(path, 2, 2, max_steps=3, checkpoint=saved)
+    second.load_checkpoint(saved)
+    second.fit(path, 2, 2)
+    assert_same(second.parameters, unbroken.parameters)
+    assert "were grouped" not in caplog.text
+    first.fit(path, 2, 3)
+    assert "grouped for a batch size of 2" in caplog.text
+
+
+def test_the_preview_from_a_trainer_and_the_command_line(tmp_path, capsys):
+    path, folder = save_lines(tmp_path / "a.jsonl", [{"messages": chat("a", "b")}]), tmp_path
+    shown = language_trainer("of padding").preview(path, tokenizer=save_folder(folder))
+    command = ["preview", "--data", str(path), "--tokenizer", str(folder)]
+    assert main(command) == 0
+    assert capsys.readouterr().out == f"{shown}\n" and "⟦b<|eot|>⟧" in str(shown)
+    assert main([*command, "--json"]) == 0
+    assert sum(json.loads(capsys.readouterr().out)["counts"]) == 2
