@@ -52,11 +52,23 @@ class Data:
         list[float] | None, repeatable("--image-range", "X", "Black, then white, past 8 bits.")
     ] = None
     tokenizer: Annotated[
-        str | None, option("--tokenizer", "FILE|NAME", "A tokenizer.json, or a Hugging Face name.")
+        str | None, option("--tokenizer", "FILE|NAME", "A tokenizer.json, a folder or a hub name.")
     ] = None
     max_length: Annotated[int | None, option("--max-length", "N", "In tokens.")] = None
     split_pairs: Annotated[
         bool | None, option("--split-pairs/--join-pairs", None, "Two texts as two rows, or as one.")
+    ] = None
+    chat_template: Annotated[
+        str | None, option("--chat-template", "FILE", "Jinja, in place of the tokenizer's own.")
+    ] = None
+    add_eos: Annotated[
+        bool | None, option("--add-eos/--no-add-eos", None, "End plain text. On by default.")
+    ] = None
+    group_by_length: Annotated[
+        bool | None, option("--group-by-length/--no-group-by-length", None, "On by default.")
+    ] = None
+    packing: Annotated[
+        bool | None, option("--packing", None, "Let a batch's examples share rows.")
     ] = None
 
     def arguments(self) -> dict[str, Any]:
@@ -157,6 +169,9 @@ def train(
     detect_anomaly: Annotated[
         bool, option("--detect-anomaly", None, "Stop at the first NaN, and name its node.")
     ] = False,
+    shard: Annotated[
+        bool, option("--shard", None, "Under torchrun, divide the optimizer's state among ranks.")
+    ] = False,
     rank_timeout: Annotated[
         int, option("--rank-timeout", "SECONDS", "Under torchrun, the wait for a silent rank.")
     ] = 600,
@@ -207,6 +222,7 @@ def train(
         profile=profile and not is_quiet,
         detect_anomaly=detect_anomaly,
         distributed=distributed,
+        shard=shard,
         rank_timeout=rank_timeout,
         **goal.arguments(),
         **edits.arguments(reading.count_classes),

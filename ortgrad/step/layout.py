@@ -72,6 +72,7 @@ class Layout:
     Attributes:
         entries: By name.
         sizes: The number of elements of each flat buffer. All have the task's type.
+        unit: The number of elements that every offset is a multiple of.
         saved: The entries that a checkpoint holds.
     """
 
@@ -80,7 +81,7 @@ class Layout:
         self.entries: dict[str, Entry] = {}
         self.sizes: dict[str, int] = {}
         self.segments: list[Segment] = []
-        self._unit = max(alignment // task.dtype.numpy().itemsize, 1)
+        self.unit = max(alignment // task.dtype.numpy().itemsize, 1)
 
         # An optimizer declares its state by reading it, whatever the gradients are.
         gradient, count = (placeholder(Spec(t, ())) for t in (task.dtype, DataType.INT64))
@@ -150,5 +151,5 @@ class Layout:
         dtype, end = self.step.task.dtype, self.sizes.get(buffer, 0)
         for name, shape in shapes.items():
             self.entries[name] = Entry(name, shape, dtype, role, buffer, end, initial)
-            end += -(-math.prod(shape) // self._unit) * self._unit
+            end += -(-math.prod(shape) // self.unit) * self.unit
         self.sizes[buffer] = end

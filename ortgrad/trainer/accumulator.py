@@ -5,7 +5,7 @@ import numpy as np
 from gradient_builders.core import Spec, dims, placeholder
 from ortgrad.graph.graph import Graph
 from ortgrad.runtime import Buffer
-from ortgrad.step.layout import ACCUMULATED, ACCUMULATED_WEIGHT, GRADIENTS
+from ortgrad.step.layout import ACCUMULATED, ACCUMULATED_WEIGHT
 from ortgrad.trainer.backend import Backend, Sweep
 from ortgrad.trainer.state import State
 
@@ -14,7 +14,8 @@ class Accumulator:
     """Adds up gradients, each times its loss's weight: the mean is that of one large batch."""
 
     def __init__(self, state: State, backend: Backend) -> None:
-        task, gradients, total = state.step.task, state.flat[GRADIENTS], state.flat[ACCUMULATED]
+        task, total = state.step.task, state.own(ACCUMULATED)
+        gradients = state.own_gradients(ACCUMULATED)
         self._weight = state.scalar(ACCUMULATED_WEIGHT)
         self._factor = Buffer.zeros((), state.dtype, state.device)
         buffers = {"gradients": gradients, "total": total, "factor": self._factor}

@@ -8,6 +8,7 @@ from dataclasses import asdict, replace
 from functools import cached_property
 from typing import Any
 
+from gradient_builders.core import Array
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.artifacts.checkpoint_file import (
     FORMAT,
@@ -31,6 +32,8 @@ from ortgrad.trainer.state import State
 
 logger = logging.getLogger("ortgrad")
 
+_DATA_OF_VERSION_0_1: dict[str, Any] = {"add_eos": False, "group_by_length": False}
+
 
 class Writer:
     """Saves one trainer's checkpoints, without doing again what an earlier save has done."""
@@ -41,9 +44,10 @@ class Writer:
         self._reports: list[str] = []  # those of that history, as JSON
         self._latest: tuple[object, int] = None, 0  # the stamp of the last file, and its steps
 
-    def save(self, path: StrPath, data_options: DataOptions) -> None:
+    def save(self, path: StrPath, data_options: DataOptions, gathered: Mapping[str, Array]) -> None:
+        """`gathered` are the tensors of which the state holds only a shard."""
         state = self._state
-        tensors = state.read(state.buffers, copy=False)
+        tensors = {**state.read(state.buffers, copy=False), **gathered}
         tensors |= {state.step.state_name(name, "best"): x for name, x in state.best.items()}
         text = self._record(data_options)
         crc = checksum(text, ((name, tensors[name]) for name in sorted(tensors)))
@@ -108,7 +112,7 @@ def load(path: StrPath, state: State, rebuild: Callable[[Step], State]) -> DataO
         history = [Report(**report) for report in record["progress"]["history"]]
         record["progress"].pop("best_score", None)  # of version 0.1; the history tells it
         progress = Progress(**record["progress"] | {"history": history})
-        data_options = DataOptions(**record["data"])
+        data_options = DataOptions(**_DATA_OF_VERSION_0_1 | record["data"])
 
         if extra:
             logger.warning(
@@ -116,11 +120,11 @@ def load(path: StrPath, state: State, rebuild: Callable[[Step], State]) -> DataO
             )
             state = rebuild(step)
         state.learning_rate = record["learning_rate"]
-        for name, buffer in state.buffers.items():
+        for name, entry in state.layout.saved.items():
             if name in names:
-                buffer.copy_from(file.get_tensor(name))
-            elif state.layout.entries[name].role == "loss_scale":
-                buffer.copy_from(state.layout.initial(name))
+                state.write({name: file.get_tensor(name)})
+            elif entry.role == "loss_scale":
+                state.write({name: state.layout.initial(name)})
         state.best = {name: file.get_tensor(key) for name, key in best.items()}
         if state.best:
             state.best |= state.read(n for n in state.step.task.state if n not in best)

@@ -1,6 +1,8 @@
 """Data-parallel training on torch.distributed. docs/distributed.md describes it.
 
-Every rank holds the whole state and makes the same update, from the same averaged gradients.
+Every rank holds the whole state and makes the same update, from the same averaged gradients,
+unless `sharded` divides both.
+
 Each transfer of tensors follows a `barrier`, whose message always has the same length. So
 ranks that are out of step get an error, where the transfer itself would crash or mix up data.
 """
@@ -44,6 +46,11 @@ except ImportError as error:
         'Distributed training needs PyTorch. Install it with: pip install "ortgrad[distributed]"'
     ) from error
 
+# PyTorch has renamed these two, and warns of the older names.
+_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+
+_BUCKET_ELEMENTS = 1 << 22
 _MESSAGE_LENGTH = 32
 _LAUNCH_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
@@ -105,11 +112,27 @@ class TorchGroup(ProcessGroup):
     def average(self, buffer: Buffer, share: float | None) -> None:
         """In place, the sum of each rank's buffer times its share. With None, it is not read."""
         with self._sharing(buffer) as tensor:
-            if share is None:
-                tensor.zero_()
-            else:
-                tensor.mul_(share)
-            dist.all_reduce(tensor, group=self._device)
+            dist.all_reduce(_scaled(tensor, share), group=self._device)
+
+    def reduce_scatter(self, buffer: Buffer, share: float | None) -> None:
+        """As `average`, but only this rank's equal part of the buffer gets the result."""
+        with self._sharing(buffer) as tensor:
+            for bucket in self._buckets(_scaled(tensor, share)):
+                _reduce_scatter(bucket[self.rank], bucket.flatten(), group=self._device)
+
+    def all_gather(self, buffer: Buffer) -> None:
+        """Fill each equal part of the buffer from the rank that it belongs to."""
+        with self._sharing(buffer) as tensor:
+            for bucket in self._buckets(tensor):
+                gathered = bucket.new_empty(bucket.numel())
+                _all_gather(gathered, bucket[self.rank], group=self._device)
+                bucket.copy_(gathered.view_as(bucket))
+
+    def _buckets(self, tensor: torch.Tensor) -> Sequence[torch.Tensor]:
+        """Views with a row for each rank. Gloo copies what it is given, so that is kept small."""
+        return tensor.view(self.size, -1).tensor_split(
+            tensor.numel() // _BUCKET_ELEMENTS + 1, dim=1
+        )
 
     def broadcast(self, buffer: Buffer) -> None:
         with self._sharing(buffer) as tensor:
@@ -152,6 +175,10 @@ class TorchGroup(ProcessGroup):
             ) from error
 
 
+def _scaled(tensor: torch.Tensor, share: float | None) -> torch.Tensor:
+    return tensor.zero_() if share is None else tensor.mul_(share)
+
+
 def _join(limit: timedelta) -> None:
     if missing := [name for name in _LAUNCH_VARIABLES if name not in os.environ]:
         raise OrtgradError(
@@ -188,14 +215,13 @@ class DataParallel(Distribution):
         halves = divmod(state.seed, 1 << 32)  # a float64 cannot hold a whole one
         high, low = group.barrier(
             f"a new trainer (model and state {zlib.crc32(model.encode()):08x}, "
-            f"accumulate {step.accumulate}, on {state.device.kind})",
+            f"accumulate {step.accumulate}, shard {self.is_sharded}, on {state.device.kind})",
             *halves,
         )
         state.seed = int(high[0]) << 32 | int(low[0])
         for buffer in state.buffers.values():
             group.broadcast(buffer)
-        if step.optimizer.clip_norm:
-            updater.share_norm(lambda own: group.barrier("the gradients' norm", own)[0][0])
+        self._join_norms(state, updater)
 
     def has_work(self, batch: Mapping[str, Any]) -> bool:
         return self._row_count(batch) > 0
@@ -210,11 +236,18 @@ class DataParallel(Distribution):
         updater.weight.copy_from(np.array(total))
         share = weight / divisor if rows else None
         if state.step.dense:
-            group.average(updater.dense, share)
+            self._reduce_dense(share)
         joint = {name: self._average_rows(name, sparse, share) for name in state.step.sparse}
         if state.statistics.next:
             group.average(state.statistics.flat, rows / all_rows if rows else None)
         return joint
+
+    def _join_norms(self, state: State, updater: Updater) -> None:
+        if state.step.optimizer.clip_norm:
+            updater.share_norm(lambda own: self.group.barrier("the gradients' norm", own)[0][0])
+
+    def _reduce_dense(self, share: float | None) -> None:
+        self.group.average(self._updater.dense, share)
 
     def _row_count(self, batch: Mapping[str, Any]) -> int:
         return int(batch.get(self._state.step.task.rows_name, row_count(batch, self._fields)))

@@ -97,7 +97,7 @@ class Engine:
         if computed:
             state.statistics.commit()
         if self._sum is None:
-            self.updater.update(self._rows)
+            self._update(self._rows)
         else:
             self._sum.add(self.weight)
             state.pending += 1
@@ -112,10 +112,15 @@ class Engine:
         if self._sum and self.state.pending:
             self._sum.take_mean()
             self.updater.check({})
-            self.updater.update({})
+            self._update({})
             self.state.pending = 0
 
+    def _update(self, rows: RowBuffers) -> None:
+        self.updater.update(rows)
+        self.distribution.share_weights()
+
     def read_gradients(self) -> dict[str, Array]:
+        self.distribution.complete_gradients()
         gradients = {name: view.numpy() for name, view in self.updater.gradients.items()}
         for name, (indices, values) in self._rows.items():
             gradients[name] = np.zeros(self._task.shapes[name], self.state.dtype)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from gradient_builders.core import Array
 from ortgrad.trainer.state import State
 from ortgrad.trainer.updater import RowBuffers, Updater
 
@@ -23,6 +24,8 @@ class ProcessGroup:
 class Distribution:
     """How a group shares the work of a step. An `Engine` is given one."""
 
+    is_sharded = False
+
     def __init__(self) -> None:
         self.group = ProcessGroup()
 
@@ -35,3 +38,13 @@ class Distribution:
     def reduce(self, batch: Mapping[str, Any], sparse: RowBuffers) -> RowBuffers:
         """Combine the ranks' results of a batch, in place. Returns the joint sparse gradients."""
         return sparse
+
+    def complete_gradients(self) -> None:
+        """After `reduce`, give every rank all of the joint dense gradients."""
+
+    def share_weights(self) -> None:
+        """After an update, give every rank all of the new weights."""
+
+    def gather_state(self) -> dict[str, Array]:
+        """On rank 0, the tensors that the ranks divide among them. All ranks must ask."""
+        return {}

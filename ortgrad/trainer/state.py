@@ -10,8 +10,9 @@ from ortgrad.arguments import check_number
 from ortgrad.model.weights import hand_over
 from ortgrad.runtime import Buffer, Device
 from ortgrad.runtime.cudart import ALIGNMENT
-from ortgrad.step.layout import LOSS_SCALE, SCALARS, STATISTICS, Layout
+from ortgrad.step.layout import GRADIENTS, LOSS_SCALE, SCALARS, STATISTICS, Entry, Layout
 from ortgrad.step.loss_scale import LossScale
+from ortgrad.step.shard import Shard
 from ortgrad.step.step import Step
 from ortgrad.step.update import TOTAL_STEPS, rate_name
 from ortgrad.trainer.progress import Progress
@@ -24,7 +25,7 @@ class State:
 
     Attributes:
         flat: The layout's flat buffers, so that an update need not know where a tensor ends.
-        buffers: A view of them for each tensor that lasts.
+        buffers: A view of them for each tensor that lasts, unless ranks divide it.
         gradients: The same for the dense gradients, by parameter.
         statistics, scalars, scale: What a step writes before it is known to be sound.
         steps: The updates made so far.
@@ -32,21 +33,22 @@ class State:
         best: The weights of the best epoch, if `fit` is to end with them.
     """
 
-    def __init__(self, step: Step, device: Device) -> None:
+    def __init__(self, step: Step, device: Device, rank: int = 0, ranks: int = 1) -> None:
+        """With several `ranks`, it holds one rank's `Shard`."""
         self.step, self.device, self.dtype = step, device, step.task.dtype.numpy()
         self.layout = layout = Layout(step, ALIGNMENT if device.kind == "cuda" else 1)
-        self.flat = {
-            n: Buffer.zeros([size], self.dtype, device) for n, size in layout.sizes.items()
-        }
-        views = {n: view for b, flat in self.flat.items() for n, view in _views(layout, b, flat)}
-        self.buffers = {name: views[name] for name in layout.saved}
+        self.shard = shard = Shard(layout, rank, ranks)
+        self.flat = {n: Buffer.zeros([size], self.dtype, device) for n, size in shard.sizes.items()}
+        whole = {name: flat for name, flat in self.flat.items() if name not in shard.divided}
+        views = {n: view for b, flat in whole.items() for n, view in _views(layout, b, flat)}
+        self.buffers = {name: views[name] for name in layout.saved if name in views}
         self.gradients = {name: views[step.gradient_name(name)] for name in step.dense}
         self.statistics, self.scalars, self.scale = (
             Staged(layout, name, self.flat[name]) for name in (STATISTICS, SCALARS, LOSS_SCALE)
         )
         for name, entry in layout.saved.items():
             if entry.initial != 0:
-                self.buffers[name].copy_from(layout.initial(name))
+                self.write({name: layout.initial(name)})
             if entry.initial is None:
                 hand_over(step.task.model, name, self.buffers[name].numpy)
         self.seed = step.task.random_seed
@@ -60,7 +62,27 @@ class State:
 
     def write(self, arrays: Mapping[str, Array]) -> None:
         for name, array in arrays.items():
-            self.buffers[name].copy_from(array)
+            if name in self.buffers:
+                self.buffers[name].copy_from(array)
+            else:
+                self._write_own_part(self.layout.saved[name], array)
+
+    def _write_own_part(self, entry: Entry, array: Array) -> None:
+        assert entry.buffer is not None
+        start, size = self.shard.of(entry.buffer)
+        part = array.ravel()[max(start - entry.offset, 0) : max(start + size - entry.offset, 0)]
+        if part.size:
+            self.flat[entry.buffer].view(part.shape, max(entry.offset - start, 0)).copy_from(part)
+
+    def own(self, buffer: str) -> Buffer:
+        """This rank's part of a flat buffer that lies as the dense gradients do."""
+        start, size = self.shard.of(buffer)
+        return self.flat[buffer].view([size], 0 if buffer in self.shard.divided else start)
+
+    def own_gradients(self, buffer: str) -> Buffer:
+        """The gradients of that part."""
+        start, size = self.shard.of(buffer)
+        return self.flat[GRADIENTS].view([size], self.shard.starts[buffer] + start)
 
     def scalar(self, name: str) -> Buffer:
         """One of the optimizer's."""

@@ -8,13 +8,14 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from numbers import Real
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from gradient_builders.catalogue import Rules
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.arguments import check_keywords, pick
 from ortgrad.compiler.kernels import Kernels
 from ortgrad.compiler.precision import Precision
+from ortgrad.data import Dataset, preview
 from ortgrad.files import StrPath, as_path, check_destination
 from ortgrad.graph.collector import collector_paused
 from ortgrad.graph.names import Patterns
@@ -45,10 +46,13 @@ from ortgrad.trainer.engine import Engine
 from ortgrad.trainer.feeding import Feeder
 from ortgrad.trainer.fit import FitOptions, Loop
 from ortgrad.trainer.inference import Inference
-from ortgrad.trainer.process_group import Distribution
+from ortgrad.trainer.process_group import Distribution, ProcessGroup
 from ortgrad.trainer.progress import Report
 from ortgrad.trainer.state import State
 from ortgrad.trainer.stepper import FINDING_THE_CAUSE, Stepper
+
+if TYPE_CHECKING:
+    from ortgrad.data.language.preview import Preview
 
 logger = logging.getLogger("ortgrad")
 
@@ -91,6 +95,7 @@ class Trainer:
         detect_anomaly: Raise `DivergedError` at the first batch whose loss or gradient is not
             finite, and name the node at fault. Each step then copies its gradients to check them.
         distributed: Train together with the other processes that `torchrun` has started.
+        shard: Divide the optimizer's state, and the work of the update, among those.
         rank_timeout: How many seconds to wait for one of those.
     """
 
@@ -133,11 +138,13 @@ class Trainer:
         detect_anomaly: bool = False,
         distributed: bool = False,
         rank_timeout: int = 600,
+        shard: bool = False,
     ) -> None:
         arguments, optimizer = dict(locals()), as_optimizer(optimizer)
         session, distribution = pick(session_options, arguments), Distribution()
         if distributed:
             from ortgrad.trainer.distributed import DataParallel, TorchGroup, local_options
+            from ortgrad.trainer.sharded import Sharded
 
             session = local_options(session, device, providers, tf32)
             # It comes first, so that a later failure reaches the others.
@@ -147,15 +154,17 @@ class Trainer:
         protect(*session.custom_ops)
         options = TaskOptions.among(arguments, backend.target)
         task = Task(options.load(model), loss, options)
-        on_cpu = backend.target == "cpu"  # a GPU would wait while the host counts the rows
-        step = Step(task, optimizer, materialize_grads, accumulate, recompute, prefer_rows=on_cpu)
+        # A GPU would wait while the host counts the rows, and only dense gradients are sharded.
+        rows = backend.target == "cpu" and not (distributed and shard)
+        step = Step(task, optimizer, materialize_grads, accumulate, recompute, prefer_rows=rows)
         self._feeder = Feeder(task)
         if distributed:
-            distribution = DataParallel(group, self._feeder.batch_fields)
+            distribution = (Sharded if shard else DataParallel)(group, self._feeder.batch_fields)
         self._assemble(backend, distribution, step)
 
     def _assemble(self, backend: Backend, distribution: Distribution, step: Step) -> State:
-        self._state = state = State(step, backend.device)
+        group = distribution.group if distribution.is_sharded else ProcessGroup()
+        self._state = state = State(step, backend.device, group.rank, group.size)
         self._engine = Engine(state, backend, distribution, profile=self._profile)
         self._stepper = Stepper(self._engine, self._feeder, detect_anomaly=self._detects)
         self._inference = Inference(step.task, backend, state.buffers)
@@ -301,15 +310,32 @@ class Trainer:
             for path in (path for callback in callbacks for path in callback.output_files):
                 check_destination(path)
             resumed = resume and self._resume(checkpoint)
-            rows = feeder.open(data, data_options)
+            rows = self._open(data, data_options)
             feeder.options = rows.options
             if isinstance(validation, Real):
                 rows, validation = rows.split(float(validation), self._state.seed)
             elif validation is not None:
-                validation = feeder.open(validation)
+                validation = self._open(validation, {})
         self._state.begin_run(rows.rows, epochs, resumed=resumed)
         Loop(self, self._stepper, rows, validation, options).run()
         return self.history
+
+    def _open(self, data: Any, data_options: Mapping[str, Any]) -> Dataset:
+        feeder = self._feeder
+        rows = feeder.open(data, data_options)
+        if rows.is_packed and rows is not data:
+            from ortgrad.trainer.packing import require_separation
+
+            require_separation(
+                feeder.fields, lambda batch: self._inference.predict([feeder.filled(batch)])
+            )
+        return rows
+
+    def preview(self, data: Any, index: int = 0, **data_options: Any) -> Preview:
+        """One example of a language model's data, with the tokens that the loss covers."""
+        check_keywords(self.preview, data_options, vars(self._feeder.options))
+        with guarding(self._guard):
+            return preview(data, index, **vars(self._feeder.options) | data_options)
 
     def _resume(self, checkpoint: StrPath | None) -> bool:
         if checkpoint is None:
@@ -329,7 +355,7 @@ class Trainer:
         """The loss and its metrics, such as "accuracy", over all of `data`, in inference mode."""
         check_keywords(self.evaluate, data_options, vars(self._feeder.options))
         with guarding(self._guard):
-            rows = self._feeder.open(data, data_options)
+            rows = self._open(data, data_options)
         group = self._engine.group
         return self._inference.evaluate(self._feeder.batches(rows, batch_size, group), group)
 
@@ -343,9 +369,11 @@ class Trainer:
         return self._inference.predict(batches)
 
     def save_checkpoint(self, path: StrPath) -> None:
+        """With `shard`, every rank must call it."""
+        gathered = self._engine.distribution.gather_state()
         if not self.rank:
             with guarding(self._guard):
-                self._checkpoints.save(path, self._feeder.options)
+                self._checkpoints.save(path, self._feeder.options, gathered)
 
     def load_checkpoint(self, path: StrPath) -> None:
         self._engine.group.barrier("load_checkpoint")  # rank 0 may still be writing it

@@ -73,7 +73,8 @@ class Updater:
 
         self._norms: Sweep | None = None
         gradients = [*map(self._input, self._norm_parts())]
-        gradients += [self._rows_placeholder(name, f"values of {name}") for name in step.sparse]
+        self._measured = [] if state.shard.rank else [*step.sparse]  # all ranks have them whole
+        gradients += [self._rows_placeholder(name, f"values of {name}") for name in self._measured]
         plan = UpdatePlan(step.optimizer, step.groups, gradients, self._input(self._count))
         self._buffers |= {x: state.scalar(name) for name, x in plan.scalars.now.items()}
 
@@ -97,11 +98,12 @@ class Updater:
         self._row_updates: dict[str, _RowUpdate] = {}
         for segment in state.layout.segments:
             formula = plan.formulas[segment.formula]
-            slots = {slot: state.flat[buffer] for slot, buffer in segment.buffers.items()}
             if segment.start is None:
+                slots = {slot: state.flat[buffer] for slot, buffer in segment.buffers.items()}
                 self._add_row_update(formula, segment.parameters[0], slots)
-            elif size := slots[WEIGHT].size:
-                self._buffers[formula.gradient] = self.dense.view([size], segment.start)
+            elif (own := state.own_gradients(segment.buffers[WEIGHT])).size:
+                self._buffers[formula.gradient] = own
+                slots = {slot: state.own(buffer) for slot, buffer in segment.buffers.items()}
                 self._sweeps.append(self._sweep(formula, formula.slots.next, slots))
 
     def share_norm(self, agree: Callable[[float], float]) -> None:
@@ -120,8 +122,8 @@ class Updater:
         """The loss, its weight, the squared norm of the gradients, and the learning rate."""
         if self._counts:
             self._count.copy_from(np.array(self._state.steps))
-        for name, (_, values) in rows.items():
-            self._measure.bind_inputs({f"values of {name}": values})
+        for name in rows.keys() & self._measured:
+            self._measure.bind_inputs({f"values of {name}": rows[name][1]})
         if self._norms:
             self._norms.run()
         if self._agree:
@@ -151,8 +153,9 @@ class Updater:
         return placeholder(Spec(task.dtype, (dims.fresh(), *task.shapes[parameter][1:])), name)
 
     def _norm_parts(self) -> list[Buffer]:
-        """Buffers that together have the norm of `dense`, once `_norms` has run."""
-        dense, length = self.dense, _SUMMED_AT_ONCE[self._backend.target]
+        """Buffers that together have the norm of this rank's shard, once `_norms` has run."""
+        start, size = self._state.shard.span
+        dense, length = self.dense.view([size], start), _SUMMED_AT_ONCE[self._backend.target]
         if dense.size and self._backend.fuses(dense):
             return [dense]
         starts = range(0, dense.size, length)

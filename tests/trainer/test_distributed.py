@@ -84,14 +84,15 @@ def test_a_killed_rank_ends_the_other_and_one_process_resumes(job, uninterrupted
     assert_same(made.parameters, uninterrupted.parameters, 1e-5)
 
 
-def test_torchrun_resumes_on_three_ranks(job, uninterrupted, tmp_path):
+def test_torchrun_resumes_two_shards_on_three(job, uninterrupted, tmp_path):
     shutil.copy(job[0] / "killed", tmp_path)
     onnx.save(mlp.build(), tmp_path / "model.onnx")
     np.savez(tmp_path / "data.npz", **DATA)
     command = """torch.distributed.run --nproc-per-node 3 --local-addr 127.0.0.1
         --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 -m --
         ortgrad train model.onnx --data data.npz --optimizer sgd --lr 0.1 --momentum 0.9 --epochs 3
-        --batch-size 7 --checkpoint killed --resume --device cpu --log log --json -o out.onnx"""
+        --batch-size 7 --checkpoint killed --resume --shard
+        --device cpu --log log --json -o out.onnx"""
     with started(tmp_path, "run", command) as process:
         status = process.wait(PATIENCE)
     messages = (tmp_path / "run.err").read_text()

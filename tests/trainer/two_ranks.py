@@ -223,6 +223,75 @@ def ranks_that_disagree_are_told():
         made.step(DATA)
 
 
+def divided_bytes(made):
+    state = made._state
+    buffers = {e.buffer for e in state.layout.saved.values() if e.shape and e.role != "parameter"}
+    return sum(state.flat[name].nbytes for name in buffers)
+
+
+@scenario
+def sharded_ranks_give_one_processs_weights_with_half_the_state_each():
+    from ortgrad.trainer import distributed
+
+    groups = {"*.bias": optim.Adagrad(0.1, initial_accumulator_value=0.5)}
+    mixed = optim.AdamW(0.01, eps=1e-3, groups=groups, clip_norm=0.5)
+    for options in [
+        {"optimizer": optim.AdamW(0.01, eps=1e-3)},
+        {"optimizer": mixed, "accumulate": 2},
+    ]:
+        with mock.patch.object(distributed, "_BUCKET_ELEMENTS", 500):
+            fitted_alike(options | {"shard": True}, DATA, epochs=3, batch_size=7, validation=DATA)
+        made, alone = together(**options, shard=True), trainer(**options)
+        sizes = on_both(divided_bytes(made))
+        assert sum(sizes) == divided_bytes(alone) and max(sizes) < 0.51 * sum(sizes)
+
+
+@scenario
+def sharded_gradients_are_whole_when_read_and_are_checked_together():
+    made, weights = (
+        together(optimizer=optim.SGD(0.1, momentum=0.9), shard=True),
+        stored(mlp.build()),
+    )
+    _, _, expected = mlp_by_hand(weights, rows(DATA, 0, 8))
+    gradients = made.gradients(rows(DATA, 3, 8) if RANK else rows(DATA, 0, 3))
+    assert_same(gradients, expected, 1e-5)
+    for spoilt in (0, -1):  # in one shard, and then in the other
+        vector = gradients.vector.copy()
+        vector[spoilt] = np.inf
+        with pytest.warns(RuntimeWarning, match="not finite"):
+            made.apply_gradients(vector)
+    made.apply_gradients(gradients)
+    assert_same(made.parameters, {n: weights[n] - 0.1 * expected[n] for n in weights}, 1e-5)
+    np.testing.assert_array_equal(*on_both(made.parameters.vector))
+
+
+@scenario
+def sparse_gradients_count_once_in_the_norm_of_shards():
+    batches = [token_batch(0), rows(token_batch(1), 0, 1), token_batch(2)]
+    options = {"model": embedding(), "loss": "mse", "shard": True}
+    fitted_alike(options | {"optimizer": optim.SGD(0.1, clip_norm=0.01)}, batches)
+    fitted_alike(options | {"optimizer": optim.SparseAdam(0.1), "train": "table"}, batches)
+
+
+@scenario
+def sharded_checkpoints_go_to_one_process_and_back_between_updates():
+    options = {"optimizer": optim.AdamW(0.01, eps=1e-3), "accumulate": 2}
+    made, alone, unbroken = together(**options, shard=True), trainer(**options), trainer(**options)
+    for _ in range(9):
+        unbroken.step(DATA)
+    for turn, (ours, following) in enumerate([(made, alone), (alone, made), (made, None)]):
+        for _ in range(3):
+            ours.step(DATA)
+        ours.save_checkpoint(f"turn{turn}-{RANK}")
+        on_both(0)
+        if following:
+            following.load_checkpoint(f"turn{turn}-0")
+    assert made.steps == 4
+    assert_same(made.parameters, unbroken.parameters, 1e-5)
+    with pytest.raises(OrtgradError, match="ranks disagree"):
+        made.step(DATA) if RANK else made.save_checkpoint("by one rank")
+
+
 @scenario
 def a_silent_rank_is_given_up():
     import torch
@@ -239,7 +308,7 @@ def a_silent_rank_is_given_up():
 
 def killed_in_the_second_epoch():
     kill = OnRankOne(5, lambda: os.kill(os.getpid(), signal.SIGKILL))
-    made = together(optimizer=optim.SGD(0.1, momentum=0.9))
+    made = together(optimizer=optim.SGD(0.1, momentum=0.9), shard=True)
     made.fit(DATA, 3, 7, callbacks=[kill], checkpoint="killed", checkpoint_every=2)
 
 
