@@ -107,8 +107,8 @@ class _Texts(Form):
         rows, cut = self._encoder.tokenize(texts, completions=self._completion is not None)
         examples = []
         for ids, _, prompt_length, _ in rows:
-            has_room = 0 < len(ids) < self._encoder.length  # a text that was cut has not ended
-            if self._eos is not None and has_room and ids[-1] != self._eos:
+            has_room = len(ids) < self._encoder.length  # a text that was cut has not ended
+            if self._eos is not None and has_room and self._eos not in ids[-1:]:
                 ids = np.append(ids, np.int32(self._eos))
             examples.append(
                 Example(ids, np.where(np.arange(len(ids)) < prompt_length, IGNORED, ids))
@@ -129,6 +129,7 @@ class _Chats(Form):
         self._encoder = encoder = Encoder(options, ids.size(1), usual_length=_CHAT_MAX_LENGTH)
         self.length, self.pad_id = encoder.length, encoder.pad_id
         encoder.tokenizer.no_truncation()
+        self._tried: set[int] = set()
         self._folder = TokenizerFolder(options.tokenizer)
         self.sources = self._folder.chat_templates()
         if options.chat_template is not None:
@@ -161,6 +162,11 @@ class _Chats(Form):
                     f"The chat in {records.locate(row)} has no answer to learn from. Give one the "
                     'role "assistant", or remove that line.'
                 )
+            # What a template refuses is mostly the order of the roles, so try each order early.
+            roles = hash(tuple((x["role"], *x) for x in chat.messages))
+            if roles not in self._tried:
+                self._tried.add(roles)
+                self.encode([Raw(chat, records.locate(row))])
         return chats
 
     def encode(self, items: Sequence[Raw]) -> tuple[list[Example], int]:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ortgrad.data.decoding import decode
 from ortgrad.data.reading import check_content, require
@@ -12,7 +12,7 @@ from ortgrad.data.records import Records, parse
 from ortgrad.files import reading
 
 _BLOCK_BYTES = 1 << 20
-_PARQUET_ROWS = 256  # as Python objects at one time
+_BLOCK_ROWS = 512  # what is taken for as much, where the bytes are not known
 
 
 class Block(NamedTuple):
@@ -28,6 +28,16 @@ def blocks_of(path: Path, encoding: str | None) -> list[Block]:
         check_content(path)
         is_parquet = path.suffix.lower() == ".parquet"
         return list(_row_groups(path) if is_parquet else _line_blocks(path, encoding))
+
+
+def blocks_of_records(records: Any) -> list[Block]:
+    """Of a list, or anything else with a length whose items are records."""
+
+    def read(first: int) -> Iterator[Records]:
+        indices = range(first, min(first + _BLOCK_ROWS, len(records)))
+        yield Records("the data", placed=[("item", i + 1, records[i]) for i in indices])
+
+    return [Block(partial(read, i), _BLOCK_BYTES) for i in range(0, len(records), _BLOCK_ROWS)]
 
 
 def _line_blocks(path: Path, encoding: str | None) -> Iterator[Block]:
@@ -83,7 +93,7 @@ def _read_row_group(path: Path, index: int, row: int) -> Iterator[Records]:
     from ortgrad.data.columnar import parquet_errors
 
     with parquet_errors(path), ParquetFile(path) as file:
-        for batch in file.iter_batches(_PARQUET_ROWS, [index], use_threads=False):
+        for batch in file.iter_batches(_BLOCK_ROWS, [index], use_threads=False):
             yield Records(
                 path, placed=[("row", n, x) for n, x in enumerate(batch.to_pylist(), row)]
             )

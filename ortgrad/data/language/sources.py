@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from ortgrad.data.folders import files_in, refuse_mixed_rows, report_unread
-from ortgrad.data.language.shards import Block, blocks_of
-from ortgrad.data.records import Records
+from ortgrad.data.frames import is_frame
+from ortgrad.data.language.shards import Block, blocks_of, blocks_of_records
 from ortgrad.files import reading
 
 _SHARDS = (".jsonl", ".ndjson", ".parquet")
@@ -16,14 +16,15 @@ _TEXT_KEYS = {"messages", "conversations", "prompt", "text"}
 
 
 def find_blocks(source: Any, encoding: str | None) -> list[Block] | None:
-    """Of a file, a folder or pattern of shards, or a list of records. None for any other data."""
+    """Of a file, a folder or pattern of shards, or a list of records. None for other data."""
     if isinstance(source, str | os.PathLike):
         with reading(source):
             files = _files(Path(source))
         return [block for path in files for block in blocks_of(path, encoding)] if files else None
-    if isinstance(source, list) and source and _is_record(source[0]):
-        placed = [("item", number, record) for number, record in enumerate(source, start=1)]
-        return [Block(lambda: iter([Records("the list", placed=placed)]), 0)]
+    # Hugging Face's data sets are no Sequence, and are known by their `features`.
+    is_indexed = isinstance(source, list) or (hasattr(source, "features") and not is_frame(source))
+    if is_indexed and hasattr(source, "__len__") and len(source) and _is_record(source[0]):
+        return blocks_of_records(source)
     return None
 
 

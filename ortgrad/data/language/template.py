@@ -56,17 +56,11 @@ class ChatTemplate:
         weakref.finalize(self, _end, self._process)
 
     def render(self, chat: Chat, *, generation_prompt: bool = False) -> str:
-        name = "tool_use" if chat.variables.get("tools") else "default"
-        source = self._sources.get(name, self._sources["default"])
         own = {"messages": chat.messages, "add_generation_prompt": generation_prompt}
-        request = json.dumps([source, self._variables | chat.variables | own], default=str)
-        assert self._process.stdin and self._process.stdout
-        line = ""
-        with self._lock, suppress(BrokenPipeError):
-            print(request, file=self._process.stdin, flush=True)
-            line = self._process.stdout.readline()
+        request = [self._source(chat), self._variables | chat.variables | own]
+        line = self._ask(json.dumps(request, default=str))
         if not line:
-            raise TemplateError(f"it was stopped, as one is that runs for {_SECONDS:g} seconds")
+            raise TemplateError(f"it was stopped (it may run for {_SECONDS:g} seconds)")
         answer: dict[str, str] = json.loads(line)
         if "error" in answer:
             raise TemplateError(quoted(answer["error"]))
@@ -74,7 +68,28 @@ class ChatTemplate:
 
     def span(self, chat: Chat, text: str, turn: int) -> tuple[int, int]:
         """The characters of the chat's `text` that are a turn's content and end-of-turn token."""
+        message = chat.messages[turn]
+        only_calls = message.get("tool_calls") and not message["content"]
+        if only_calls and "tool_calls" not in self._source(chat):
+            raise TemplateError(f"it cannot write the tool calls that make up message {turn + 1}")
         return self._by_replacing(chat, text, turn) or self._by_stopping(chat, text, turn)
+
+    def _source(self, chat: Chat) -> str:
+        name = "tool_use" if chat.variables.get("tools") else "default"
+        return self._sources.get(name, self._sources["default"])
+
+    def _ask(self, request: str) -> str:
+        """The answer's line, which is empty if the process has ended."""
+        assert self._process.stdin and self._process.stdout
+        with self._lock:
+            try:
+                print(request, file=self._process.stdin, flush=True)
+                return self._process.stdout.readline()
+            except BrokenPipeError:
+                return ""
+            except KeyboardInterrupt:  # or the next request would get this one's answer
+                self._process.kill()
+                raise
 
     def _by_replacing(self, chat: Chat, text: str, turn: int) -> tuple[int, int] | None:
         """What changes when the turn says something else.
@@ -82,7 +97,8 @@ class ChatTemplate:
         The conversation stays whole, since many templates write its last turns in another way.
         """
         messages = [*chat.messages]
-        messages[turn] = {"role": messages[turn]["role"], "content": _MARK}
+        speaker = {key: value for key, value in messages[turn].items() if key in ("role", "name")}
+        messages[turn] = speaker | {"content": _MARK}
         try:
             before, found, after = self.render(chat._replace(messages=messages)).partition(_MARK)
         except TemplateError:  # a tool's answer may need the call that was replaced

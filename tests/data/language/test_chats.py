@@ -5,12 +5,13 @@ import pytest
 
 from gradient_builders.errors import OrtgradError
 from ortgrad.data import preview
-from ortgrad.data.language import template
+from ortgrad.data.language import corpus, template
 from tests.data.language.common import (
     IDS,
     LABELS,
     TEMPLATES,
     chat,
+    opened,
     save_folder,
     save_lines,
     tagged,
@@ -193,12 +194,16 @@ def test_a_chat_that_is_cut(folder, caplog):
         (chat("a", None), "Message 2 in line 2 .* not text"),
         (chat([{"type": "image"}], "a"), "Message 1 in line 2 .* not text"),
         (chat("a", "\ud83d"), "line 2 .* not valid text"),
+        (WITH_TOOLS["messages"][:2], "line 2 .* cannot write the tool calls"),
         (chat("a", "b")[::-1], "fails on line 2 .*Roles must alternate"),
     ],
 )
-def test_bad_chats_are_named(folder, tmp_path, messages, message):
+def test_bad_chats_are_named_on_opening(folder, tmp_path, monkeypatch, messages, message):
+    monkeypatch.setattr(corpus, "WINDOW_BYTES", 0)  # as for data that streams
     with pytest.raises(OrtgradError, match=message):
-        whole(save_lines(tmp_path / "a.jsonl", [*ANSWER, {"messages": messages}]), tokenizer=folder)
+        opened(
+            save_lines(tmp_path / "a.jsonl", [*ANSWER, {"messages": messages}]), tokenizer=folder
+        )
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,5 @@
 import tracemalloc
+from collections import UserList
 
 import numpy as np
 import pytest
@@ -64,6 +65,16 @@ def test_a_split_parts_the_examples(data):
     kept, held_out = (np.concatenate(numbers(x.batches(8, seed=0))) for x in data.split(0.1))
     assert len(held_out) == 30 and sorted([*kept, *held_out]) == list(range(ROWS))
     assert np.ptp(held_out) > ROWS * 0.7
+
+
+def test_records_that_are_fetched_by_index_stream_too(monkeypatch, small_windows):
+    class HuggingFaceDataset(UserList):
+        features = ("input_ids",)
+
+    monkeypatch.setattr(shards, "_BLOCK_ROWS", 7)
+    data = opened(HuggingFaceDataset(records(0, ROWS)))
+    assert not data.in_memory
+    assert sorted(np.concatenate(numbers(data.batches(8, seed=0)))) == list(range(ROWS))
 
 
 def test_grouping_saves_padding():
