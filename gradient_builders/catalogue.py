@@ -4,13 +4,13 @@ import importlib
 import importlib.metadata
 import pkgutil
 
-from gradient_builders import lowerings, patterns, rules
+from gradient_builders import batching, lowerings, patterns, rules
 from gradient_builders.core.registry import Rule, RuleBook, Rules, register_gradient
 from gradient_builders.errors import OrtgradError, quoted
 
 __all__ = ["Rule", "RuleBook", "Rules", "register_gradient"]
 
-for _package in (rules, lowerings, patterns):
+for _package in (rules, lowerings, patterns, batching):
     for _module in pkgutil.walk_packages(_package.__path__, f"{_package.__name__}."):
         importlib.import_module(_module.name)
 

@@ -36,6 +36,22 @@ REDUCTION = frozenset(
 POOL = _named("MaxPool AveragePool LpPool")
 SOFTMAX = _named("Softmax LogSoftmax")
 
+# They work along the one axis that their attribute `axis` names.
+ALONG_AXIS = SOFTMAX | _named("Hardmax ArgMax ArgMin TopK LpNormalization")
+
+# They treat each entry along the first axis of their first input alone.
+PER_IMAGE = POOL | _named(
+    "Conv ConvTranspose GlobalAveragePool GlobalMaxPool GlobalLpPool LRN Col2Im "
+    "BatchNormalization InstanceNormalization GroupNormalization DepthToSpace SpaceToDepth"
+)
+
+# Linear in all their differentiable inputs together.
+LINEAR = (COPY | MOVEMENT) | _named(
+    "Where Concat Pad Trilu Compress ReverseSequence CenterCropPad DepthToSpace SpaceToDepth "
+    "ReduceSum ReduceMean CumSum AveragePool GlobalAveragePool Col2Im SplitToSequence "
+    "SequenceConstruct SequenceInsert SequenceErase SequenceAt ConcatFromSequence"
+)
+
 # Sums of products of their first two inputs.
 CONVOLUTION = _named("Conv ConvTranspose ortgrad::ConvInputGradient ortgrad::ConvWeightGradient")
 MATMUL = CONVOLUTION | _named("MatMul Gemm")

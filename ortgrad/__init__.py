@@ -41,6 +41,7 @@ _HOMES = {
     "find_toolchain": "ortgrad.compiler.kernels.toolchain",
     "grad": "ortgrad.autodiff.grad",
     "gradient_graph": "ortgrad.autodiff.gradient_graph",
+    "hessian": "ortgrad.autodiff.transforms",
     "hvp": "ortgrad.autodiff.transforms",
     "inspect": "ortgrad.autodiff.inspection",
     "jacobian": "ortgrad.autodiff.transforms",
@@ -51,6 +52,7 @@ _HOMES = {
     "operators": "ortgrad.autodiff.inspection",
     "optim": "ortgrad.optim",
     "register_gradient": "gradient_builders.catalogue",
+    "vmap": "ortgrad.autodiff.transforms",
 }
 
 if TYPE_CHECKING:
@@ -74,9 +76,11 @@ if TYPE_CHECKING:
     from ortgrad.autodiff.inspection import WeightInfo as WeightInfo
     from ortgrad.autodiff.inspection import inspect as inspect
     from ortgrad.autodiff.inspection import operators as operators
+    from ortgrad.autodiff.transforms import hessian as hessian
     from ortgrad.autodiff.transforms import hvp as hvp
     from ortgrad.autodiff.transforms import jacobian as jacobian
     from ortgrad.autodiff.transforms import jvp as jvp
+    from ortgrad.autodiff.transforms import vmap as vmap
     from ortgrad.check.gradients import check_gradients as check_gradients
     from ortgrad.check.gradients import check_loadable as check_loadable
     from ortgrad.check.report import Finding as Finding

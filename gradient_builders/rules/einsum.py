@@ -9,7 +9,7 @@ from gradient_builders.formulas import eye
 
 @gradient("Einsum")
 def einsum(ctx: Context, dy: Tensor, *, equation: str) -> list[Tensor]:
-    terms, result = _spelled_out(equation, [x.rank for x in ctx.inputs])
+    terms, result = spelled_out(equation, [x.rank for x in ctx.inputs])
     operands = list(zip(terms, ctx.inputs, strict=True))
     return [
         _operand_gradient(term, x, [(result, dy), *operands[:i], *operands[i + 1 :]])
@@ -34,7 +34,7 @@ def _operand_gradient(term: str, x: Tensor, others: Sequence[tuple[str, Tensor]]
     return unbroadcast(dx.expand_like(x), x)
 
 
-def _spelled_out(equation: str, ranks: Sequence[int]) -> tuple[list[str], str]:
+def spelled_out(equation: str, ranks: Sequence[int]) -> tuple[list[str], str]:
     """The operands' and the result's labels, with letters of their own for the ellipsis."""
     left, arrow, result = equation.replace(" ", "").partition("->")
     if not arrow:

@@ -1,6 +1,6 @@
 """Gradients as parts of an expression, so that a loss can contain one."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import overload
@@ -10,6 +10,7 @@ from gradient_builders.catalogue import RuleBook
 from gradient_builders.core import Rewriter, Tensor, nested, ones_like, topological, zeros_like
 from gradient_builders.core.node import now
 from gradient_builders.errors import OrtgradError
+from ortgrad.autodiff.forward import linearize
 from ortgrad.autodiff.reverse import differentiate
 
 _enclosing: ContextVar[tuple[RuleBook | None, Collection[Tensor], Collection[Tensor]]] = ContextVar(
@@ -64,26 +65,52 @@ def gradient_node(
 def pull_back(ys: Sequence[Tensor], seeds: Sequence[Tensor], xs: Sequence[Tensor]) -> list[Tensor]:
     """The gradient of each of `xs`, in terms of the forward pass just as the caller has it."""
     rules, stop, parameters = _enclosing.get()
-    originals = [t for node in topological([*ys, *seeds]) for t in node.outputs]
-    start = now()
-    derivative = differentiate(
+    originals, start = _made_for(*ys, *seeds), now()
+    found = differentiate(
         ys, seeds, xs, stop=stop, keep=originals, parameters=parameters, rules=rules
     )
+    return _restored(found.grads, xs, {t: found.forward[t] for t in originals}, start)
 
-    # Fusing and lowering made copies of the forward pass. The outer differentiation knows only the
-    # caller's tensors, and would miss a `stop` or a `wrt` among the copies.
-    copies = ((derivative.forward[t], t) for t in reversed(originals))
+
+def push_forward(
+    ys: Sequence[Tensor], xs: Sequence[Tensor], tangents: Sequence[Tensor]
+) -> list[Tensor]:
+    """The tangent of each of `ys`, in the same terms."""
+    rules, stop, parameters = _enclosing.get()
+    originals, start = _made_for(*ys, *tangents), now()
+    found = linearize(
+        ys, xs, tangents, stop=stop, keep=originals, parameters=parameters, rules=rules
+    )
+    return _restored(found.tangents, ys, {t: found.forward[t] for t in originals}, start)
+
+
+def _made_for(*tensors: Tensor) -> list[Tensor]:
+    return [t for node in topological(tensors) for t in node.outputs]
+
+
+def _restored(
+    derivatives: Sequence[Tensor | None],
+    likes: Sequence[Tensor],
+    copies: Mapping[Tensor, Tensor],
+    start: int,
+) -> list[Tensor]:
+    """Fusing and lowering made copies of the forward pass.
+
+    An outer differentiation knows only the caller's tensors, and would miss a `stop` or a `wrt`
+    among the copies.
+    """
+    made = ((copy, t) for t, copy in reversed(list(copies.items())))
     restore = Rewriter(
-        {copy: t for copy, t in copies if copy.node and copy.node.serial > start},
+        {copy: t for copy, t in made if copy.node and copy.node.serial > start},
         exact=True,
         since=start,
     )
-    pairs = zip(xs, derivative.grads, strict=True)
-    grads = restore(zeros_like(tensor) if g is None else g for tensor, g in pairs)
-    for node in nested(topological(grads, since=start)):
+    pairs = zip(likes, derivatives, strict=True)
+    results = restore(zeros_like(like) if d is None else d for like, d in pairs)
+    for node in nested(topological(results, since=start)):
         if node.op_type in traits.RANDOM:
             raise OrtgradError(
                 f"This derivative would have to draw the random numbers of {node} a second time. "
                 "Make them an input of the model, or put it in inference mode."
             )
-    return grads
+    return results

@@ -1,15 +1,39 @@
-"""Before the reverse pass: fuse what is best differentiated as one, lower what has no rule."""
+"""Before either mode: fuse what is best differentiated as one, and lower what has no rule."""
 
-from collections.abc import Container, Iterable
+from collections.abc import Collection, Container, Iterable, Sequence
 from functools import partial
 
 from gradient_builders.catalogue import RuleBook
-from gradient_builders.core import COMPOSITE, Node, PatternContext, Rewriter, Tensor
+from gradient_builders.core import COMPOSITE, Node, PatternContext, Rewriter, Tensor, topological
 from gradient_builders.core.registry import PATTERNS, invoke, lowerings_of
 from gradient_builders.core.rewrite import inlined
+from ortgrad.autodiff.activity import Activity, refuse_lost_gradients
 from ortgrad.graph.dialect import Outputs, apply_lowerings, stand_in
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.translate import expand_schema_function
+
+
+def prepare(
+    of: Sequence[Tensor],
+    wrt: Sequence[Tensor],
+    stop: Collection[Tensor],
+    keep: Iterable[Tensor],
+    parameters: Iterable[Tensor],
+    rules: RuleBook,
+    since: int = -1,
+) -> tuple[dict[Tensor, Tensor], Activity]:
+    """What each of the first four has become, and the path from `wrt` to `of` in that graph."""
+    current = {t: t for t in (*of, *wrt, *stop, *keep)}
+    rewrite = pattern_matcher([*wrt, *stop, *parameters], rules, since)
+    while True:
+        current = dict(zip(current, rewrite(current.values()), strict=True))
+        ends, stops = [current[y] for y in of], {current[x] for x in stop}
+        nodes = topological(ends, since=since)
+        activity = Activity(nodes, ends, (current[x] for x in wrt), stops, rules)
+        if isinstance(rewrite, Lowerer) and not rewrite.changed:
+            refuse_lost_gradients(nodes, ends, activity.varied, stops, rules)
+            return current, activity
+        rewrite = Lowerer(rules, set(activity.path), since)
 
 
 def pattern_matcher(protected: Iterable[Tensor], rules: RuleBook, since: int = -1) -> Rewriter:

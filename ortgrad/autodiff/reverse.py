@@ -24,10 +24,9 @@ from ortgrad.autodiff.activity import (
     Activity,
     differentiable_inputs,
     differentiable_outputs,
-    refuse_lost_gradients,
 )
 from ortgrad.autodiff.poles import singular_nodes
-from ortgrad.autodiff.prepare import Lowerer, pattern_matcher
+from ortgrad.autodiff.prepare import prepare
 from ortgrad.autodiff.rule_call import MissingRules, call_rule
 
 
@@ -60,25 +59,9 @@ def differentiate(
     """
     rules = rules or RuleBook()
     seeded = [(y, seed) for y, seed in zip(of, seeds, strict=True) if seed is not None]
-    current = {t: t for t in (*of, *wrt, *stop, *keep, *(seed for _, seed in seeded))}
-
-    def advance(rewrite: Rewriter) -> None:
-        current.update(zip(current, rewrite(current.values()), strict=True))
-
-    def activity() -> Activity:
-        ends = [current[y] for y, _ in seeded]
-        sources, stops = (current[x] for x in wrt), {current[x] for x in stop}
-        return Activity(topological(ends, since=since), ends, sources, stops, rules)
-
-    advance(pattern_matcher([*wrt, *stop, *parameters], rules, since))
-    while True:
-        advance(lowerer := Lowerer(rules, set(activity().path), since))
-        if not lowerer.changed:
-            break
-
-    active, stops = activity(), {current[x] for x in stop}
-    ends = [current[y] for y, _ in seeded]
-    refuse_lost_gradients(topological(ends, since=since), ends, active.varied, stops, rules)
+    ends, others = [y for y, _ in seeded], [*of, *keep, *(seed for _, seed in seeded)]
+    current, active = prepare(ends, wrt, stop, others, parameters, rules, since)
+    stops = {current[x] for x in stop}
     starts = [(current[y], current[seed]) for y, seed in seeded]
     # Inside a rule, the gradients of `wrt` are not yet results: a mask may still follow.
     results = [current[x] for x in wrt] if since < 0 else []
@@ -101,9 +84,8 @@ def differentiate(
     rewrite = Rewriter(visit=replace, exact=True, since=since)
     parts = [part for r in rows if r for part in (r.indices, r.values)]
     rewrite([*current.values(), *(g for g in grads if g is not None), *parts])
-    advance(rewrite)
     return Derivative(
-        current,
+        {x: rewrite[y] for x, y in current.items()},
         [None if g is None else rewrite[g] for g in grads],
         [r and SparseRows(rewrite[r.indices], rewrite[r.values]) for r in rows],
     )
@@ -183,7 +165,7 @@ class ReversePass:
         inside: list[Node] = []
         ctx = Context(
             node,
-            self._needs(node, rule),
+            needs_input_grad(node, rule, self._activity.varied),
             partial(vjp, rules=self._rules, missing=inside),
             rule.opset,
             self._rules.target,
@@ -204,13 +186,14 @@ class ReversePass:
         for x in differentiable_inputs(node, None):
             self._contributions[x].append(x)
 
-    def _needs(self, node: Node, rule: Rule) -> tuple[bool, ...]:
-        needs = [
-            x is not None and x in self._activity.varied and (rule.wrt is None or i in rule.wrt)
-            for i, x in enumerate(node.operands)
-        ]
-        formals = len(node.schema.inputs) if node.schema and not node.bodies else 0
-        return (*needs, *[False] * (max(formals, max(rule.wrt or [0]) + 1) - len(needs)))
+
+def needs_input_grad(node: Node, rule: Rule, varied: Collection[Tensor]) -> tuple[bool, ...]:
+    needs = [
+        x is not None and x in varied and (rule.wrt is None or i in rule.wrt)
+        for i, x in enumerate(node.operands)
+    ]
+    formals = len(node.schema.inputs) if node.schema and not node.bodies else 0
+    return (*needs, *[False] * (max(formals, max(rule.wrt or [0]) + 1) - len(needs)))
 
 
 def _between(

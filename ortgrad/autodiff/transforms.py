@@ -1,34 +1,74 @@
-"""Forward-mode products, Hessian products and Jacobians, all made of reverse passes.
+"""Transformations that give a model: `vmap`, `jvp`, `hvp`, `jacobian` and `hessian`.
 
-The arguments are those of `gradient_graph`.
+Their `**options` are those of `gradient_graph`, but for `order` and `seed_with_ones`.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from typing import Any
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self, get_args
 
-from gradient_builders.core import (
-    Rewriter,
-    Tensor,
-    constant,
-    loop,
-    ones_like,
-    op,
-    placeholder,
-    zeros_like,
-)
+from gradient_builders.core import Tensor, dims, ones_like, placeholder, zeros_like
 from gradient_builders.errors import OrtgradError
-from ortgrad.arguments import check_keywords
+from ortgrad.arguments import check_count, check_keywords, pick, require
+from ortgrad.autodiff.batching import batch, stacked_spec
+from ortgrad.autodiff.forward import linearize
 from ortgrad.autodiff.grad import enclosing, pull_back
 from ortgrad.autodiff.gradient_graph import GradientGraph, labelled
+from ortgrad.autodiff.jacobians import Mode, cheaper_mode, jacobians
 from ortgrad.autodiff.options import GradientOptions
-from ortgrad.autodiff.prepare import runnable
-from ortgrad.autodiff.request import Request
-from ortgrad.graph.names import Namer, Patterns, listing
-from ortgrad.graph.read import ModelLike
+from ortgrad.autodiff.prepare import prepare, runnable
+from ortgrad.autodiff.request import Request, lifted
+from ortgrad.autodiff.rows import one_row, refuse_interacting_rows, row_inputs
+from ortgrad.compiler.options import CompileOptions
+from ortgrad.compiler.pipeline import compile
+from ortgrad.graph.collector import collector_paused
+from ortgrad.graph.graph import Graph
+from ortgrad.graph.names import Namer, Patterns, listing, select
+from ortgrad.graph.ranks import forget_doubtful_ranks
+from ortgrad.graph.read import ModelLike, read
 from ortgrad.guard import guarding
 
 
+@collector_paused()
+@guarding()
+def vmap(model: ModelLike, inputs: Patterns, **options: Any) -> GradientGraph:
+    """The model for many examples at once. A gradient graph keeps its `seeds` and `grads`.
+
+    Args:
+        inputs: Names or globs of inputs, or of weights, which become inputs. These gain a first
+            axis, and so do the outputs that depend on them or on a random operator.
+        options: `input_shapes`, which are those of one example, `rules`, `node_rules` and `target`.
+    """
+    check_keywords(vmap, options, ("input_shapes", "rules", "node_rules", "target"))
+    how = GradientOptions(**options)
+    graph = how.normalize(read(model))
+    forget_doubtful_ranks(graph)
+    names = select(inputs, {**graph.inputs, **graph.weights}, "input or weight of the model")
+    graph = lifted(runnable(graph, how.book), names)
+    mapped = vectorized(graph, names)
+    gained = {name: name for name, y in graph.outputs.items() if mapped.outputs[name] is not y}
+    maps = (json.loads(graph.metadata.get(f"ortgrad.{key}", "{}")) for key in ("seeds", "grads"))
+    mapped = compile(mapped, CompileOptions(how.target, keep_named=True)).graph
+    return GradientGraph(next(maps), next(maps), _with_declared_ranks(mapped, gained, 1))
+
+
+def vectorized(graph: Graph, names: Sequence[str], *, keep_shared: bool = True) -> Graph:
+    """`graph` with a first axis on the inputs `names`."""
+    if not names or any(graph.inputs[name].spec.kind != "tensor" for name in names):
+        raise OrtgradError(f"vmap needs one or more tensors to map over, not {listing(names)}.")
+    taken = (repr(size) for x in graph.inputs.values() for size in x.spec.shape or ())
+    count = dims.named(Namer(taken)("examples"))
+    stacks = {
+        name: placeholder(stacked_spec(graph.inputs[name].spec, count), name) for name in names
+    }
+    examples = {graph.inputs[name]: stack for name, stack in stacks.items()}
+    results = batch(list(graph.outputs.values()), examples, keep_shared=keep_shared)
+    outputs = dict(zip(graph.outputs, results, strict=True))
+    return replace(graph, inputs={**graph.inputs, **stacks}, outputs=outputs, tensors={})
+
+
+@collector_paused()
 @guarding()
 def jvp(
     model: ModelLike, of: Patterns | None = None, wrt: Patterns | None = None, **options: Any
@@ -37,18 +77,33 @@ def jvp(
 
     `seeds` names the tangent input of each of `wrt`, and `grads` that output of each of `of`.
     """
-    request = _request(jvp, model, of, wrt, options)
-    return _transformed(request, push_forward, request.wrt, request.of, "tangent")
+    call = _Call.of(jvp, model, of, wrt, options)
+    graph, seeds, tangents = with_tangents(call.request)
+    return call.finished(graph, seeds, tangents, "tangent")
 
 
-def push_forward(ys: list[Tensor], xs: list[Tensor], tangents: list[Tensor]) -> list[Tensor]:
-    """The tangent of each of `ys`."""
-    # A gradient is linear in its seeds, so its own gradient by them is the same at zero.
-    seeds = [placeholder(y.spec) for y in ys]
-    results = pull_back(pull_back(ys, seeds, xs), tangents, seeds)
-    return Rewriter(dict(zip(seeds, map(zeros_like, ys), strict=True)), exact=True)(results)
+def with_tangents(request: Request) -> tuple[Graph, dict[str, str], dict[str, Tensor]]:
+    """The graph with an input for each tangent of `wrt`, their names, and the tangents of `of`."""
+    graph, seeds = _with_vector(request)
+    ys = request.tensors(request.of)
+    found = linearize(
+        ys,
+        request.tensors(request.wrt),
+        [graph.inputs[name] for name in seeds.values()],
+        stop=request.tensors(request.stop),
+        keep=graph.outputs.values(),
+        parameters=request.stored_parameters,
+        rules=request.rules,
+    )
+    outputs = {name: found.forward[y] for name, y in graph.outputs.items()}
+    tangents = {
+        name: zeros_like(found.forward[y]) if tangent is None else tangent
+        for name, y, tangent in zip(request.of, ys, found.tangents, strict=True)
+    }
+    return replace(graph, outputs=outputs), seeds, tangents
 
 
+@collector_paused()
 @guarding()
 def hvp(
     model: ModelLike, of: Patterns | None = None, wrt: Patterns | None = None, **options: Any
@@ -57,69 +112,183 @@ def hvp(
 
     For each of `wrt`, `seeds` names its part of the vector and `grads` its part of the product.
     """
+    call = _Call.of(hvp, model, of, wrt, options)
+    request = call.request
+    graph, seeds = _with_vector(request)
+    ys, xs = request.tensors(request.of), request.tensors(request.wrt)
+    with enclosing(request.rules, request.tensors(request.stop), request.stored_parameters):
+        vector = [graph.inputs[name] for name in seeds.values()]
+        products = pull_back(_gradients(ys, xs), vector, xs)
+    return call.finished(graph, seeds, dict(zip(request.wrt, products, strict=True)), "hvp")
 
-    def product(ys: list[Tensor], xs: list[Tensor], vector: list[Tensor]) -> list[Tensor]:
-        return pull_back(pull_back(ys, [ones_like(y) for y in ys], xs), vector, xs)
 
-    request = _request(hvp, model, of, wrt, options)
-    return _transformed(request, product, request.wrt, request.wrt, "hvp")
-
-
+@collector_paused()
 @guarding()
 def jacobian(
-    model: ModelLike, of: Patterns | None = None, wrt: Patterns | None = None, **options: Any
+    model: ModelLike,
+    of: Patterns | None = None,
+    wrt: Patterns | None = None,
+    mode: Mode = "auto",
+    per_example: bool = False,
+    *,
+    chunk_size: int | None = None,
+    **options: Any,
 ) -> GradientGraph:
     """The derivative of each element of one tensor `of` by each element of `wrt`.
 
-    For each of `wrt`, `grads` names an output with the axes of `of` followed by its own. The graph
-    runs the forward pass once, and the backward pass in a loop over the elements of `of`.
+    For each of `wrt`, `grads` names an output with the axes of `of` followed by its own.
+
+    Args:
+        mode: "forward" takes a pass for each element of `wrt`, and "reverse" one for each of `of`.
+            "auto" takes the fewer.
+        per_example: Differentiate each row of the batch alone. A result then has the batch axis
+            once, in front, and is the only block of the whole Jacobian that is not zero.
+        chunk_size: How many passes run as one batch. By default, what fits in some megabytes.
     """
-
-    def rows(ys: list[Tensor], xs: list[Tensor], _: list[Tensor]) -> list[Tensor]:
-        (y,) = ys
-        count = op.Size(y)
-        positions = op.Range(0, count, 1).reshape_like(y)
-
-        def row(index: Tensor, going: Tensor) -> list[Tensor]:
-            return [going, *pull_back(ys, [positions.equal(index).cast(y.dtype)], xs)]
-
-        stacks = zip(loop(row, count, constant(True), []), xs, strict=True)
-        return [s.reshape(op.Concat(op.Shape(y), op.Shape(x), axis=0)) for s, x in stacks]
-
-    request = _request(jacobian, model, of, wrt, options)
+    call = _Call.of(jacobian, model, of, wrt, options)
+    request = call.request
     if len(request.of) > 1:
         raise OrtgradError(f"A Jacobian is of one tensor. Choose among {listing(request.of)}.")
-    return _transformed(request, rows, [], request.wrt, "jacobian")
+    (blocks,) = _blocks(request, mode, per_example, chunk_size, lambda ys, _: ys)
+    return call.finished(request.graph, {}, dict(zip(request.wrt, blocks, strict=True)), "jacobian")
 
 
-def _request(
-    caller: Callable[..., object],
+@collector_paused()
+@guarding()
+def hessian(
     model: ModelLike,
-    of: Patterns | None,
-    wrt: Patterns | None,
-    options: dict[str, Any],
-) -> Request:
-    check_keywords(caller, options, GradientOptions.__annotations__)
-    return Request.resolve(model, of, wrt, GradientOptions(**options))
-
-
-def _transformed(
-    request: Request,
-    transform: Callable[[list[Tensor], list[Tensor], list[Tensor]], list[Tensor]],
-    seeded: Sequence[str],
-    results: Sequence[str],
-    suffix: str,
+    of: Patterns | None = None,
+    wrt: Patterns | None = None,
+    mode: Mode = "auto",
+    per_example: bool = False,
+    *,
+    chunk_size: int | None = None,
+    **options: Any,
 ) -> GradientGraph:
-    graph = request.graph
-    new_name = Namer(graph.tensors)
-    seed_names = {name: new_name(f"{name}_tangent") for name in seeded}
-    seeds = {new: placeholder(graph.tensors[name].spec, new) for name, new in seed_names.items()}
-    with enclosing(request.rules, request.tensors(request.stop), request.stored_parameters):
-        values = transform(
-            request.tensors(request.of), request.tensors(request.wrt), list(seeds.values())
-        )
-    names = {name: new_name(f"{name}_{suffix}") for name in results}
-    outputs = {**graph.outputs, **dict(zip(names.values(), values, strict=True))}
-    graph = replace(graph, inputs={**graph.inputs, **seeds}, outputs=outputs, tensors={})
-    graph = request.compiled(runnable(graph, request.rules))
-    return labelled(graph, request.parameters, seed_names, dict(names))
+    """The second derivatives of the sum of `of`: the `jacobian` of its gradient.
+
+    `grads["a"]` names the output with the axes of `a` twice. With several `wrt`, `grads["a,b"]`
+    names the one with the axes of `a` followed by those of `b`.
+    """
+    call = _Call.of(hessian, model, of, wrt, options)
+    request = call.request
+    rows = _blocks(request, mode, per_example, chunk_size, _gradients)
+    blocks = {
+        a if a == b else f"{a},{b}": block
+        for a, row in zip(request.wrt, rows, strict=True)
+        for b, block in zip(request.wrt, row, strict=True)
+    }
+    return call.finished(request.graph, {}, blocks, "hessian")
+
+
+def _gradients(ys: Sequence[Tensor], xs: Sequence[Tensor]) -> Sequence[Tensor]:
+    return pull_back(ys, [ones_like(y) for y in ys], xs)
+
+
+def _blocks(
+    request: Request,
+    mode: Mode,
+    per_example: bool,
+    chunk_size: int | None,
+    function: Callable[[Sequence[Tensor], Sequence[Tensor]], Sequence[Tensor]],
+) -> list[list[Tensor]]:
+    """The Jacobian of each of `function(of, wrt)` by each of `wrt`."""
+    require(mode in get_args(Mode), "mode", mode, '"auto", "forward" or "reverse"')
+    if chunk_size is not None:
+        check_count("chunk_size", chunk_size)
+    ys, xs, stop = map(request.tensors, (request.of, request.wrt, request.stop))
+    if not per_example:
+        with enclosing(request.rules, stop, request.stored_parameters):
+            return _by_mode(function(ys, xs), xs, mode, chunk_size, request)
+
+    inputs = row_inputs(request.graph.inputs.values())
+    refuse_interacting_rows(ys, inputs)
+    alone, examples = one_row(inputs)
+    own_ys, own_xs = alone(ys), alone(xs)
+    with enclosing(request.rules, alone(stop), request.stored_parameters):
+        results = function(own_ys, own_xs)
+        rows = _by_mode(results, own_xs, mode, chunk_size, request)
+    # What follows from the row has its batch axis, and so has the gradient of that.
+    has_rows = [own is not x for own, x in zip(own_xs, xs, strict=True)]
+    leads = [True] if results is own_ys else has_rows
+    blocks = [
+        block.squeeze([axis for axis, is_row in ((0, lead), (y.rank, has_row)) if is_row])
+        for y, lead, row in zip(results, leads, rows, strict=True)
+        for has_row, block in zip(has_rows, row, strict=True)
+    ]
+    stacks = iter(batch(blocks, examples))
+    return [[next(stacks) for _ in row] for row in rows]
+
+
+def _by_mode(
+    ys: Sequence[Tensor], xs: Sequence[Tensor], mode: Mode, chunk_size: int | None, request: Request
+) -> list[list[Tensor]]:
+    chosen = cheaper_mode(ys, xs, request.rules) if mode == "auto" else mode
+    return jacobians(ys, xs, chosen, chunk_size)
+
+
+def _with_vector(request: Request) -> tuple[Graph, dict[str, str]]:
+    """The graph with a further input in the shape of each of `wrt`, and their names."""
+    graph, new_name = request.graph, Namer(request.graph.tensors)
+    names = {name: new_name(f"{name}_tangent") for name in request.wrt}
+    parts = {new: placeholder(graph.tensors[name].spec, new) for name, new in names.items()}
+    return replace(graph, inputs={**graph.inputs, **parts}), names
+
+
+def _with_declared_ranks(graph: Graph, like: Mapping[str, str], extra: int = 0) -> Graph:
+    """A valid file declares each output's rank. Where none is known, that of the model's serves."""
+    declared = {y.name: y.shape for y in graph.source.graph.outputs} if graph.source else {}
+    ranked = {
+        name: y.assume(dims.unknown(len(shape) + extra))
+        for name, own in like.items()
+        if not (y := graph.outputs[name]).has_rank and (shape := declared.get(own)) is not None
+    }
+    return replace(graph, outputs={**graph.outputs, **ranked})
+
+
+@dataclass(frozen=True)
+class _Call:
+    """A request, and the options that say how to hand its results over."""
+
+    request: Request
+    materialize_grads: bool = True
+    weights_as_inputs: bool = False
+
+    @classmethod
+    def of(
+        cls,
+        caller: Callable[..., object],
+        model: ModelLike,
+        of: Patterns | None,
+        wrt: Patterns | None,
+        options: dict[str, Any],
+    ) -> Self:
+        known = [*GradientOptions.__annotations__, "materialize_grads", "weights_as_inputs"]
+        check_keywords(caller, options, known)
+        request = Request.resolve(model, of, wrt, pick(GradientOptions, options))
+        return pick(cls, options, request=request)
+
+    def finished(
+        self, graph: Graph, seeds: dict[str, str], results: Mapping[str, Tensor], suffix: str
+    ) -> GradientGraph:
+        request, new_name = self.request, Namer([*graph.tensors, *graph.inputs])
+        zero = set() if self.materialize_grads else self._unconnected()
+        names = {name: None if name in zero else new_name(f"{name}_{suffix}") for name in results}
+        outputs = {new: results[name] for name, new in names.items() if new is not None}
+        graph = replace(graph, outputs={**graph.outputs, **outputs}, tensors=graph.weights)
+        graph = request.compiled(runnable(graph, request.rules))
+        if suffix == "tangent":
+            graph = _with_declared_ranks(graph, {new: n for n, new in names.items() if new})
+        if self.weights_as_inputs:
+            graph = lifted(graph, [*request.parameters, *request.wrt])
+        return labelled(graph, request.parameters, seeds, names)
+
+    def _unconnected(self) -> set[str]:
+        """Those of `wrt` that reach none of `of`, and those of `of` that none reaches."""
+        request = self.request
+        ys, xs, stop = map(request.tensors, (request.of, request.wrt, request.stop))
+        current, activity = prepare(ys, xs, stop, (), request.stored_parameters, request.rules)
+        read = {*map(current.get, ys), *(x for node in activity.path for x in node.operands)}
+        connected = read & activity.varied
+        named = zip((*request.of, *request.wrt), (*ys, *xs), strict=True)
+        return {name for name, x in named if current[x] not in connected}

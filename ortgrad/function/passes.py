@@ -6,11 +6,10 @@ from functools import cached_property, lru_cache, partial
 from typing import Any
 
 from gradient_builders.core import placeholder
-from ortgrad.autodiff.grad import enclosing
+from ortgrad.autodiff.grad import enclosing, push_forward
 from ortgrad.autodiff.prepare import runnable
 from ortgrad.autodiff.request import Request
 from ortgrad.autodiff.split import Split
-from ortgrad.autodiff.transforms import push_forward
 from ortgrad.compiler.pipeline import compile
 from ortgrad.function.feeds import converted, is_numeric
 from ortgrad.graph.graph import Graph

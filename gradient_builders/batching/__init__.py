@@ -1,0 +1,1 @@
+"""How each operator runs on a whole batch of examples at once, for `vmap`."""
