@@ -51,6 +51,7 @@ _HOMES = {
     "op": "gradient_builders.core",
     "operators": "ortgrad.autodiff.inspection",
     "optim": "ortgrad.optim",
+    "preview": "ortgrad.data.sources",
     "register_gradient": "gradient_builders.catalogue",
     "vmap": "ortgrad.autodiff.transforms",
 }
@@ -88,6 +89,7 @@ if TYPE_CHECKING:
     from ortgrad.check.report import GradientCheckError as GradientCheckError
     from ortgrad.compiler.kernels.toolchain import find_toolchain as find_toolchain
     from ortgrad.data.classes import find_classes as find_classes
+    from ortgrad.data.sources import preview as preview
     from ortgrad.function.function import Backward as Backward
     from ortgrad.function.function import Function as Function
     from ortgrad.model.edits import Head as Head

@@ -11,19 +11,23 @@ from ortgrad.cli.train import Data
 
 @with_groups
 def preview(
+    model: options.ModelOrFolder,
     reading: Data,
     example: Annotated[int, option("--example", "N", "Which one, counting from 0.")] = 0,
     as_json: options.Json = False,
 ) -> None:
     """Show one example of a language model's data, with the tokens that the loss covers.
 
+    Only the tokenizer and the chat template of MODEL's folder are read.
+
     \b
     Example:
-      ortgrad preview --data chat.jsonl --tokenizer smollm2/
+      ortgrad preview smollm2/ --data chat.jsonl
     """
-    from ortgrad import data
+    import ortgrad
 
-    shown = data.preview(reading.data, example, **reading.arguments())
+    chosen = {"tokenizer": model if model.is_dir() else model.parent} | reading.arguments()
+    shown = ortgrad.preview(reading.data, example, **chosen)
     if as_json:
         print_json(asdict(shown))
     else:

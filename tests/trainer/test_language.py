@@ -98,7 +98,7 @@ def test_a_run_on_grouped_batches_resumes(tmp_path, caplog):
 def test_the_preview_from_a_trainer_and_the_command_line(tmp_path, capsys):
     path, folder = save_lines(tmp_path / "a.jsonl", [{"messages": chat("a", "b")}]), tmp_path
     shown = language_trainer("of padding").preview(path, tokenizer=save_folder(folder))
-    command = ["preview", "--data", str(path), "--tokenizer", str(folder)]
+    command = ["preview", str(folder), "--data", str(path)]
     assert main(command) == 0
     assert capsys.readouterr().out == f"{shown}\n" and "⟦b<|eot|>⟧" in str(shown)
     assert main([*command, "--json"]) == 0
