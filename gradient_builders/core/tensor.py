@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
+import numpy.typing as npt
 import onnx_ir as ir
 
-import gradient_builders.core.ops as ops  # as a module, because the two need each other
+import gradient_builders.core.indexing as indexing  # as modules, because they need each other
+import gradient_builders.core.ops as ops
 from gradient_builders.core import operators
-from gradient_builders.core.dims import Shape
+from gradient_builders.core.dims import Shape, Symbol
 from gradient_builders.core.node import Node
 from gradient_builders.core.properties import Property
 from gradient_builders.core.spec import FLOATS, Array, DataType, Spec
@@ -49,6 +52,17 @@ class Tensor:
             f"{self.label} has no truth value before the graph runs. Use `is None` or op.Where."
         )
 
+    def __getitem__(self, key: Any) -> Tensor:
+        return indexing.getitem(self, key)
+
+    def __iter__(self) -> Iterator[Tensor]:
+        if not self.rank or not isinstance(rows := self.shape[0], int):
+            raise OrtgradError(
+                f"{self.label} is {self.spec}, whose rows cannot be counted before the graph runs. "
+                "Compute on whole axes, or unpack one of fixed size: a, b = x.T."
+            )
+        return (self[row] for row in range(rows))
+
     @property
     def label(self) -> str:
         """What to call this tensor in a message."""
@@ -86,6 +100,8 @@ class Tensor:
     def rank(self) -> int:
         return len(self.shape)
 
+    ndim = rank
+
     @property
     def value(self) -> Array | None:
         """The contents, if they are known now and cannot be a weight's."""
@@ -112,10 +128,31 @@ class Tensor:
     def cast(self, dtype: DataType) -> Tensor:
         return self if dtype == self.dtype else ops.op.Cast(self, to=int(dtype))
 
-    def reshape(self, sizes: Sequence[Size] | Tensor) -> Tensor:
+    def astype(self, dtype: npt.DTypeLike | DataType) -> Tensor:
+        is_onnx = isinstance(dtype, DataType)
+        return self.cast(dtype if is_onnx else DataType.from_numpy(np.dtype(dtype)))  # type: ignore[arg-type]
+
+    def reshape(self, sizes: Sequence[Size] | Size, *more: Size) -> Tensor:
         """One of `sizes` may be -1. A size of 0 means 0."""
+        if more or isinstance(sizes, int | np.integer):
+            sizes = [sizes, *more]  # type: ignore[list-item]
+        if not isinstance(sizes, Tensor):
+            sizes = [self._size_named(n) if isinstance(n, Symbol) else n for n in sizes]
         inferred = not isinstance(sizes, Tensor) and -1 in sizes
         return ops.op.Reshape(self, sizes, allowzero=None if inferred else 1)
+
+    def _size_named(self, symbol: Symbol) -> Size:
+        if symbol not in self.shape:
+            raise OrtgradError(
+                f"{self.label} has no axis of the size {symbol}. Write x.size(axis), not "
+                "x.shape[axis], for the size of another tensor."
+            )
+        return self.size(self.shape.index(symbol))
+
+    def flatten(self) -> Tensor:
+        return self.reshape([-1])
+
+    ravel = flatten
 
     def reshape_like(self, other: Tensor) -> Tensor:
         return self if self.same_shape(other) else self.reshape(ops.op.Shape(other))
@@ -127,8 +164,15 @@ class Tensor:
         """Whether the two shapes are proved to be equal."""
         return self.has_rank and self.spec.shape == other.spec.shape
 
-    def transpose(self, *order: int) -> Tensor:
-        return ops.op.Transpose(self, perm=order)
+    def transpose(self, *order: Axes) -> Tensor:
+        """Without an order, the axes are reversed."""
+        axes = [axis for item in order for axis in _listed(item)] or range(self.rank)[::-1]
+        perm = [axis + len(axes) if axis < 0 else axis for axis in axes]
+        return ops.op.Transpose(self, perm=perm) if perm else self
+
+    @property
+    def T(self) -> Tensor:
+        return self.transpose()
 
     def swapaxes(self, a: int, b: int) -> Tensor:
         order = list(range(self.rank))
@@ -148,21 +192,80 @@ class Tensor:
     def unsqueeze(self, axes: Axes) -> Tensor:
         return ops.op.Unsqueeze(self, listed) if (listed := _listed(axes)) else self
 
-    def squeeze(self, axes: Axes) -> Tensor:
+    def squeeze(self, axis: Axes | None = None, *, axes: Axes | None = None) -> Tensor:
+        """By default the axes whose size is fixed at 1, so a batch of one row keeps its axis."""
+        if (axes := axis if axes is None else axes) is None:
+            axes = [axis for axis, size in enumerate(self.shape) if size == 1]
         return ops.op.Squeeze(self, listed) if (listed := _listed(axes)) else self
 
     def slice(self, axis: int, start: Size = 0, stop: Size = END, step: int = 1) -> Tensor:
         return ops.op.Slice(self, [start], [stop], [axis], [step])
 
-    def sum(self, axes: Axes | None = None, *, keepdims: bool = False) -> Tensor:
-        """None is all axes, and an empty list is none."""
-        return self._reduce("ReduceSum", axes, keepdims)
+    def sum(
+        self, axis: Axes | None = None, *, keepdims: bool = False, axes: Axes | None = None
+    ) -> Tensor:
+        """None is all axes, and an empty list is none. `axes` is the first release's name."""
+        x = self.cast(DataType.INT64) if self.dtype == DataType.BOOL else self
+        return x._reduce("ReduceSum", axis if axes is None else axes, keepdims)
 
-    def mean(self, axes: Axes | None = None, *, keepdims: bool = False) -> Tensor:
-        return operators.warn_if_truncated(self._reduce("ReduceMean", axes, keepdims), "The mean")
+    def mean(
+        self, axis: Axes | None = None, *, keepdims: bool = False, axes: Axes | None = None
+    ) -> Tensor:
+        x = self.cast(DataType.FLOAT) if self.dtype == DataType.BOOL else self
+        mean = x._reduce("ReduceMean", axis if axes is None else axes, keepdims)
+        return operators.warn_if_truncated(mean, "The mean")
 
-    def max(self, axes: Axes | None = None, *, keepdims: bool = False) -> Tensor:
-        return self._reduce("ReduceMax", axes, keepdims)
+    def max(
+        self, axis: Axes | None = None, *, keepdims: bool = False, axes: Axes | None = None
+    ) -> Tensor:
+        return self._reduce("ReduceMax", axis if axes is None else axes, keepdims)
+
+    def min(self, axis: Axes | None = None, *, keepdims: bool = False) -> Tensor:
+        return self._reduce("ReduceMin", axis, keepdims)
+
+    def prod(self, axis: Axes | None = None, *, keepdims: bool = False) -> Tensor:
+        return self._reduce("ReduceProd", axis, keepdims)
+
+    def var(self, axis: Axes | None = None, *, ddof: int = 0, keepdims: bool = False) -> Tensor:
+        x = self if self.is_float else self.cast(DataType.FLOAT)
+        centred = x - x.mean(axis, keepdims=True)
+        variance = (centred * centred).mean(axis, keepdims=keepdims)
+        if not ddof:
+            return variance
+        sizes = [x.size(a) for a in (range(x.rank) if axis is None else _listed(axis))]
+        count = ops.vector(sizes).prod().cast(x.dtype)
+        return variance * (count / (count - ddof))
+
+    def std(self, axis: Axes | None = None, *, ddof: int = 0, keepdims: bool = False) -> Tensor:
+        return ops.op.Sqrt(self.var(axis, ddof=ddof, keepdims=keepdims))
+
+    def any(self, axis: Axes | None = None, *, keepdims: bool = False) -> Tensor:
+        return self.cast(DataType.BOOL).sum(axis, keepdims=keepdims) > 0
+
+    def all(self, axis: Axes | None = None, *, keepdims: bool = False) -> Tensor:
+        return ~(~self.cast(DataType.BOOL)).any(axis, keepdims=keepdims)
+
+    def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+        return self._position("ArgMax", axis, keepdims)
+
+    def argmin(self, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+        return self._position("ArgMin", axis, keepdims)
+
+    def cumsum(self, axis: int | None = None) -> Tensor:
+        x = self.cast(DataType.INT64) if self.dtype == DataType.BOOL else self
+        return ops.op.CumSum(x.flatten() if axis is None else x, axis or 0)
+
+    def clip(self, min: Operand | None = None, max: Operand | None = None) -> Tensor:
+        """As in PyTorch, an element that equals a bound keeps its gradient."""
+        x = self if min is None else ops.op.Where(self < min, min, self)
+        return x if max is None else ops.op.Where(x > max, max, x)
+
+    def _position(self, op_type: str, axis: int | None, keepdims: bool) -> Tensor:
+        x = self.cast(DataType.INT32) if self.dtype == DataType.BOOL else self
+        if axis is not None:
+            return ops.op[op_type](x, axis=axis, keepdims=int(keepdims))
+        position = ops.op[op_type](x.flatten(), keepdims=0)
+        return position.unsqueeze(range(self.rank)) if keepdims else position
 
     def _reduce(self, op_type: str, axes: Axes | None, keepdims: bool) -> Tensor:
         listed = None if axes is None else _listed(axes)
@@ -264,4 +367,4 @@ def carries_gradient(x: Tensor) -> bool:
 
 
 def _listed(axes: Axes) -> list[int]:
-    return [axes] if isinstance(axes, int) else list(axes)
+    return [int(axes)] if isinstance(axes, int | np.integer) else list(axes)

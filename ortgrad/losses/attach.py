@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -22,10 +23,13 @@ from ortgrad.losses.classification import (
     KLDivergence,
 )
 from ortgrad.losses.contrastive import Contrastive
+from ortgrad.losses.ctc import CTC
+from ortgrad.losses.embeddings import CosineSimilarity, MultipleNegatives, Triplet
+from ortgrad.losses.imbalance import Dice, Focal
 from ortgrad.losses.objective import Loss, LossContext, Objective, TargetInput
 from ortgrad.losses.regression import L1, MSE, Huber
 
-__all__ = ["BY_NAME", "Loss", "LossLike", "Objective", "TargetInput", "attach"]
+__all__ = ["BY_NAME", "Loss", "LossLike", "Objective", "TargetInput", "as_loss", "attach"]
 
 LossLike = str | Loss | Callable[..., Any] | ModelLike
 
@@ -39,6 +43,12 @@ BY_NAME: dict[str, Callable[..., Loss]] = {
     "huber": Huber,
     "kl_div": KLDivergence,
     "contrastive": Contrastive,
+    "multiple_negatives": MultipleNegatives,
+    "cosine_similarity": CosineSimilarity,
+    "triplet": Triplet,
+    "ctc": CTC,
+    "dice": Dice,
+    "focal": Focal,
 }
 
 
@@ -62,20 +72,28 @@ def attach(
     """
     ctx = LossContext(graph, output, target, rows)
     with emitting(name="loss"):
-        if isinstance(loss, str) and loss in BY_NAME:
-            loss = BY_NAME[loss]()
-        elif isinstance(loss, type) and issubclass(loss, Loss):
-            loss = loss()
-        if isinstance(loss, Loss):
-            return loss.bind(ctx)
-        if isinstance(loss, str) and (loss in graph.tensors or not loss.endswith(".onnx")):
-            if loss not in graph.tensors:
-                select(loss, [*BY_NAME, *graph.outputs], "loss or output", globs_over=())
-            return custom.of_tensor(loss, ctx)
-        if isinstance(loss, str | os.PathLike | bytes | onnx.ModelProto | ir.Model | Built):
-            return custom.of_model(loss, ctx, rules)
-        if callable(loss):
-            return custom.of_function(loss, ctx)
+        return replace(_objective(as_loss(loss), ctx, rules), ctx=ctx)
+
+
+def as_loss(loss: LossLike) -> LossLike:
+    """A built-in loss for its name or its class. Any other stays as it is."""
+    if isinstance(loss, str) and loss in BY_NAME:
+        return BY_NAME[loss]()
+    return loss() if isinstance(loss, type) and issubclass(loss, Loss) else loss
+
+
+def _objective(loss: LossLike, ctx: LossContext, rules: RuleBook | None) -> Objective:
+    graph = ctx.graph
+    if isinstance(loss, Loss):
+        return loss.bind(ctx)
+    if isinstance(loss, str) and (loss in graph.tensors or not loss.endswith(".onnx")):
+        if loss not in graph.tensors:
+            select(loss, [*BY_NAME, *graph.outputs], "loss or output", globs_over=())
+        return custom.of_tensor(loss, ctx)
+    if isinstance(loss, str | os.PathLike | bytes | onnx.ModelProto | ir.Model | Built):
+        return custom.of_model(loss, ctx, rules)
+    if callable(loss):
+        return custom.of_function(loss, ctx)
     raise OrtgradError(
         f"A loss is a name, one of ortgrad.losses, a function or an ONNX model, not {loss!r}."
     )

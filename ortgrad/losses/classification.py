@@ -1,6 +1,5 @@
 """Losses that read the output as logits."""
 
-import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -14,10 +13,17 @@ from gradient_builders.errors import OrtgradError
 from gradient_builders.formulas import softplus
 from gradient_builders.rules.cross_entropy import cross_entropy
 from ortgrad.arguments import require, require_positive
-from ortgrad.losses.logits import binary_logits, class_logits, softmax_axis
-from ortgrad.losses.objective import Loss, Objective, Target, count_elements, nonzero
-
-logger = logging.getLogger("ortgrad")
+from ortgrad.losses.logits import binary_logits, class_axis, class_logits
+from ortgrad.losses.objective import (
+    IGNORED,
+    Loss,
+    LossContext,
+    Objective,
+    Predictions,
+    Target,
+    count_elements,
+    nonzero,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,7 +31,7 @@ class _OverClasses(Loss):
     axis: int | None = None
 
     def prepared(self, output: Tensor) -> tuple[Self, Tensor]:
-        axis = _class_axis(output) if self.axis is None else self.axis
+        axis = class_axis(output) if self.axis is None else self.axis
         if not -output.rank <= axis < output.rank or output.shape[axis] == 1:
             raise OrtgradError(
                 f"{type(self).__name__} needs a score for each of several classes along axis "
@@ -39,20 +45,6 @@ class _OverClasses(Loss):
     def _axis(self) -> int:
         assert self.axis is not None
         return self.axis
-
-
-def _class_axis(y: Tensor) -> int:
-    if (axis := softmax_axis(y)) is not None:
-        return axis
-    if y.rank < 3:
-        return -1
-    first, last = y.shape[1], y.shape[-1]
-    if isinstance(first, int) != isinstance(last, int):
-        return 1 if isinstance(first, int) else -1
-    is_square_image_first = y.shape[1] == y.shape[2] != last
-    axis = -1 if y.rank == 3 or is_square_image_first else 1
-    logger.info("The classes of %s, %s, are taken to lie along axis %d.", y.label, y.spec, axis)
-    return axis
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,7 +99,9 @@ class CrossEntropy(_OverClasses):
             spread = op.Where(ignored, 0.0, self._weighted(scores).mean(axis, keepdims=True))
             loss = (1 - smoothing) * loss - smoothing * spread.sum() / nonzero(total)
         hits = op.ArgMax(scores, axis=axis).equal(given).cast(scores.dtype) * counted
-        return Objective(loss, total, {"accuracy": (hits.sum(), counted.sum())})
+        predictions = Predictions(scores, target, axis, self.ignore_index)
+        metrics = {"accuracy": (hits.sum(), counted.sum())}
+        return Objective(loss, total, metrics, predictions=predictions)
 
     def _of_probabilities(self, scores: Tensor, target: Tensor) -> Objective:
         axis, smoothing = self._axis, self.label_smoothing
@@ -115,7 +109,9 @@ class CrossEntropy(_OverClasses):
         if smoothing:
             losses = (1 - smoothing) * losses + smoothing * self._weighted(scores).mean(axis)
         mean = Objective.mean_of(-losses)
-        return replace(mean, metrics={"accuracy": _agreement(scores, target, axis)})
+        predictions = Predictions(scores, target.argmax(axis), axis)
+        metrics = {"accuracy": _agreement(scores, target, axis)}
+        return replace(mean, metrics=metrics, predictions=predictions)
 
     def _weighted(self, scores: Tensor, shares: Tensor | None = None) -> Tensor:
         """Log probabilities times `shares` and the class weights, where 0 × log 0 is 0."""
@@ -161,25 +157,48 @@ class KLDivergence(_OverClasses):
         axis: The class axis. The mean is over all the others.
         temperature: What both sides' logits are divided by.
         teacher: Whether the target holds the teacher's "logits" or its "probabilities".
+        mask: The input of the model, or else the key of the data, that is 0 where a position does
+            not count. It has the output's shape without the class axis.
     """
 
     temperature: float = 1.0
     teacher: Literal["logits", "probabilities"] = "logits"
+    mask: str | None = None
 
     def __post_init__(self) -> None:
         require_positive("temperature", self.temperature)
         kinds = ("logits", "probabilities")
         require(self.teacher in kinds, "teacher", self.teacher, '"logits" or "probabilities"')
 
-    def objective(self, scores: Tensor, target: Tensor) -> Objective:
+    def __call__(self, output: Tensor, target: Tensor, mask: Tensor | None = None) -> Tensor:
+        return self._called(output, target, mask=mask).loss  # a teacher is no truth for metrics
+
+    def operands(self, ctx: LossContext, scores: Tensor) -> dict[str, Tensor]:
+        if self.mask is None:
+            return {}
+        shape = [size for axis, size in enumerate(scores.shape) if axis != self._axis]
+        return {"mask": ctx.named(self.mask, Target(scores.dtype.numpy(), shape))}
+
+    def objective(self, scores: Tensor, target: Tensor, mask: Tensor | None = None) -> Objective:
         axis, temperature = self._axis, self.temperature
+        if mask is not None:
+            sizes = [size for place, size in enumerate(scores.sizes) if place != axis]
+            mask = mask.cast(DataType.BOOL).reshape(sizes)
+            target = op.Where(mask.unsqueeze(axis), target, 1.0)  # padding may hold anything
         teacher = target if self.teacher == "logits" else op.Log(target)
         log_p = op.LogSoftmax(teacher / temperature, axis=axis)
         log_q = op.LogSoftmax(scores / temperature, axis=axis)
         p = op.Exp(log_p)
         terms = p * op.Where(p.equal(0.0), 0.0, log_p - log_q)
-        mean = Objective.mean_of(terms.sum(axis) * temperature**2)
-        return replace(mean, metrics={"agreement": _agreement(scores, target, axis)})
+        losses, labels = terms.sum(axis) * temperature**2, target.argmax(axis)
+        if mask is None:
+            mean = Objective.mean_of(losses)
+        else:
+            weight, labels = mask.cast(scores.dtype).sum(), op.Where(mask, labels, IGNORED)
+            mean = Objective(op.Where(mask, losses, 0.0).sum() / nonzero(weight), weight)
+        hits = scores.argmax(axis).equal(labels).cast(scores.dtype)
+        metrics = {"agreement": (hits.sum(), mean.weight)}
+        return replace(mean, metrics=metrics, predictions=Predictions(scores, labels, axis))
 
 
 def _agreement(scores: Tensor, target: Tensor, axis: int) -> tuple[Tensor, Tensor]:
@@ -210,4 +229,5 @@ class BCEWithLogits(Loss):
             if_positive = if_positive * (1 + target * (weights - 1))
         mean = Objective.mean_of((1 - target) * scores + if_positive)
         hits = (scores > 0).equal(target > 0.5).cast(scores.dtype)
-        return replace(mean, metrics={"accuracy": (hits.sum(), mean.weight)})
+        metrics = {"accuracy": (hits.sum(), mean.weight)}
+        return replace(mean, metrics=metrics, predictions=Predictions(scores, target))

@@ -6,15 +6,14 @@ from typing import Self
 import numpy as np
 
 from gradient_builders.core import Tensor, arange, op
-from gradient_builders.errors import OrtgradError
-from gradient_builders.formulas import widened
 from ortgrad.arguments import require_positive
 from ortgrad.losses.classification import CrossEntropy
-from ortgrad.losses.objective import Loss, LossContext, Objective, Target, nonzero
+from ortgrad.losses.embeddings import OnEmbeddings, unit
+from ortgrad.losses.objective import LossContext, Objective, Target, nonzero
 
 
 @dataclass(frozen=True, kw_only=True)
-class Contrastive(Loss):
+class Contrastive(OnEmbeddings):
     """Cross entropy over the cosine similarities of the rows in a batch.
 
     Rows with the same integer target belong together, and a row without a partner only serves as a
@@ -30,16 +29,11 @@ class Contrastive(Loss):
     paired_with: str | None = None
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         require_positive("temperature", self.temperature)
 
     def prepared(self, output: Tensor) -> tuple[Self, Tensor]:
-        if output.rank != 2:
-            raise OrtgradError(
-                f"Contrastive needs one embedding for each row, but {output.label} is "
-                f"{output.spec}. Pool it with ortgrad.Head, or name another tensor with output."
-            )
-        x = widened(output)
-        return self, x / op.Sqrt(op.Max((x * x).sum(1, keepdims=True), 1e-24))
+        return self, unit(super().prepared(output)[1])
 
     def bind(self, ctx: LossContext) -> Objective:
         if self.paired_with is None:

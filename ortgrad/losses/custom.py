@@ -14,7 +14,7 @@ from gradient_builders.errors import OrtgradError, quoted
 from gradient_builders.formulas import widened
 from ortgrad.graph.normalize import load
 from ortgrad.graph.read import ModelLike
-from ortgrad.losses.objective import LossContext, Objective, Target
+from ortgrad.losses.objective import LossContext, Objective, Predictions, Target, noting
 from ortgrad.model.parameters import find_parameters
 
 Arguments = dict[str, Any]
@@ -87,23 +87,30 @@ def _objective(
     apply: Callable[[Arguments], Any], arguments: Arguments, ctx: LossContext, label: str
 ) -> Objective:
     start = now()
-    result = _call(apply, arguments, label)
+    result, predictions = _call(apply, arguments, label)
     made = topological([result], since=start)
     for node in made:
         _refuse_outer_product(node, label)
     counts_padding = False
-    if result.spec.shape not in ((), (1,)) or ctx.rows is None:
+    is_masked = any(node.op_type in ("NonZero", "Compress") for node in made)  # as y[mask] is
+    has_rows = result.spec.shape not in ((), (1,)) and not is_masked
+    if has_rows or ctx.rows is None:
         result = ctx.real_rows(result)
+        if predictions:
+            scores, target = map(ctx.real_rows, (predictions.scores, predictions.target))
+            predictions = replace(predictions, scores=scores, target=target)
     elif arguments and not any(node.internal for node in made):
         rows = {name: _real_rows(x, ctx) for name, x in arguments.items()}
-        result = _call(apply, rows, label)
+        result, predictions = _call(apply, rows, label)
     else:  # the mean is already taken, inside the model or over a gradient of whole tensors
         counts_padding = True
     if result.spec.shape in ((), (1,)):
         objective = Objective(widened(result).reshape([]), ctx.row_count(widened(result).dtype))
     else:
         objective = Objective.mean_of(widened(result))
-    return replace(objective, targets=ctx.targets, counts_padding=counts_padding)
+    return replace(
+        objective, targets=ctx.targets, counts_padding=counts_padding, predictions=predictions
+    )
 
 
 def _real_rows(x: Any, ctx: LossContext) -> Any:
@@ -111,9 +118,12 @@ def _real_rows(x: Any, ctx: LossContext) -> Any:
     return ctx.real_rows(x) if has_rows else x
 
 
-def _call(apply: Callable[[Arguments], Any], arguments: Arguments, label: str) -> Tensor:
+def _call(
+    apply: Callable[[Arguments], Any], arguments: Arguments, label: str
+) -> tuple[Tensor, Predictions | None]:
     try:
-        result = apply(arguments)
+        with noting() as noted:
+            result = apply(arguments)
     except OrtgradError:
         raise
     except Exception as error:
@@ -124,7 +134,7 @@ def _call(apply: Callable[[Arguments], Any], arguments: Arguments, label: str) -
     if not isinstance(result, Tensor) or not result.is_float:
         kind = result.spec if isinstance(result, Tensor) else f"a {type(result).__name__}"
         raise OrtgradError(f"The loss {label} gives {kind}. It must give one float tensor.")
-    return result
+    return result, next(iter(noted), None)
 
 
 def _refuse_outer_product(node: Node, label: str) -> None:

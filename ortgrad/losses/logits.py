@@ -30,6 +30,31 @@ def softmax_axis(y: Tensor) -> int | None:
     return last.attr("axis") if last and last.op_type in ("Softmax", "LogSoftmax") else None
 
 
+def class_axis(y: Tensor) -> int:
+    if (axis := softmax_axis(y)) is not None:
+        return axis
+    if y.rank < 3:
+        return -1
+    first, last = y.shape[1], y.shape[-1]
+    if isinstance(first, int) != isinstance(last, int):
+        return 1 if isinstance(first, int) else -1
+    is_square_image_first = y.shape[1] == y.shape[2] != last
+    axis = -1 if y.rank == 3 or is_square_image_first else 1
+    logger.info("The classes of %s, %s, are taken to lie along axis %d.", y.label, y.spec, axis)
+    return axis
+
+
+def label_axis(y: Tensor) -> int | None:
+    """Along which independent scores differ in their label. None, if all have the same one."""
+    if y.rank < 2:
+        return None
+    first, last = y.shape[1], y.shape[-1]
+    if 1 in (first, last):
+        return 1 if first == 1 else y.rank - 1
+    is_image = y.rank == 3 and isinstance(first, int) == isinstance(last, int)
+    return None if is_image else class_axis(y) % y.rank
+
+
 def binary_logits(y: Tensor) -> Tensor:
     """Scores whose sigmoid is `y`, if that holds probabilities, and otherwise `y`."""
     last = _source(y, MOVES)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -23,6 +25,8 @@ from gradient_builders.errors import OrtgradError, quoted
 from gradient_builders.formulas import count, widened
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import listing, select
+
+IGNORED = -100
 
 
 @dataclass(frozen=True)
@@ -53,12 +57,25 @@ class TargetInput:
 
 
 @dataclass(frozen=True)
+class Predictions:
+    """What a loss compares, for metrics to compare too."""
+
+    scores: Tensor
+    target: Tensor
+    axis: int | None = None  # of the classes, where the target holds class numbers
+    ignore_index: int = IGNORED
+    decoded: Tensor | None = None  # tokens among IGNORED, where the target is not aligned
+
+
+@dataclass(frozen=True)
 class Objective:
     loss: Tensor  # a scalar of float32 or float64: the mean over the batch
     weight: Tensor  # what that mean divided by. Where it is 0, so is the loss
     metrics: Mapping[str, tuple[Tensor, Tensor]] = field(default_factory=dict)  # sum and count
     targets: Mapping[str, TargetInput] = field(default_factory=dict)
     counts_padding: bool = False  # whether `rows` was given but could not be honoured
+    predictions: Predictions | None = None
+    ctx: LossContext | None = None
 
     @staticmethod
     def mean_of(losses: Tensor) -> Objective:
@@ -132,6 +149,11 @@ class LossContext:
         self.targets[name] = TargetInput(tensor, wanted.valid, wanted.ignore_index)
         return self._fitted(tensor, shape)
 
+    def named(self, name: str, otherwise: Target) -> Tensor:
+        """The model's tensor of this name, or else a new input."""
+        tensors = {**self.graph.inputs, **self.graph.tensors, **self.graph.outputs}
+        return tensors[name] if name in tensors else self.target(otherwise, name)
+
     def _size(self, axis: int, size: int | str | dims.Symbol | None) -> dims.Dim:
         """Only the number of rows is taken on trust, since every batch is checked for it."""
         if isinstance(size, int):
@@ -180,10 +202,33 @@ class LossContext:
         return next((x for x in self.graph.inputs.values() if x.spec.shape), None)
 
 
+_noted: ContextVar[list[Predictions] | None] = ContextVar("noted", default=None)
+
+
+@contextmanager
+def noting() -> Iterator[list[Predictions]]:
+    """What the built-in losses compare that a loss function calls meanwhile."""
+    found: list[Predictions] = []
+    token = _noted.set(found)
+    try:
+        yield found
+    finally:
+        _noted.reset(token)
+
+
+def noted(objective: Objective) -> Tensor:
+    if (found := _noted.get()) is not None and objective.predictions:
+        found.append(objective.predictions)
+    return objective.loss
+
+
 class Loss(ABC):
     """A mean over the batch. Inside a loss function, call one on an output and its target."""
 
     def __call__(self, output: Tensor, target: Tensor) -> Tensor:
+        return noted(self._called(output, target))
+
+    def _called(self, output: Tensor, target: Tensor, **operands: Tensor | None) -> Objective:
         loss, scores = self.prepared(output)
         wanted = loss.target(scores)
         takes_integers = np.dtype(wanted.dtype).kind == "i"
@@ -198,13 +243,21 @@ class Loss(ABC):
                 f'{target.spec}. Give that parameter the default Target("{kind}", {sizes}).'
             )
         dtype = DataType.INT64 if takes_integers else scores.dtype
-        return loss.objective(scores, target.cast(dtype)).loss
+        return loss.objective(scores, target.cast(dtype), **operands)
 
     def bind(self, ctx: LossContext) -> Objective:
-        loss, scores = self.prepared(ctx.output())
+        loss, scores = self.prepared(self.input(ctx))
         target = ctx.target(loss.target(scores))
-        objective = loss.objective(ctx.real_rows(scores), ctx.real_rows(target))
+        operands = {name: ctx.real_rows(x) for name, x in loss.operands(ctx, scores).items()}
+        objective = loss.objective(ctx.real_rows(scores), ctx.real_rows(target), **operands)
         return replace(objective, targets=ctx.targets)
+
+    def input(self, ctx: LossContext) -> Tensor:
+        return ctx.output()
+
+    def operands(self, ctx: LossContext, scores: Tensor) -> dict[str, Tensor]:
+        """Further keywords of `objective`, each with a row for each of the batch's."""
+        return {}
 
     def prepared(self, output: Tensor) -> tuple[Loss, Tensor]:
         """This loss with what it infers from the output, and the tensor that it should judge."""

@@ -18,10 +18,11 @@ LABELS = {
 }
 DECODERS = ("gpt2", "llama")
 
+GROUPED = {"multiple_negatives": 2, "cosine_similarity": 2, "triplet": 3}
 SCORES = np.ones((ROWS, 5), np.float32)
 TARGETS = {
-    **dict.fromkeys(BY_NAME, SCORES),
-    **dict.fromkeys(["cross_entropy", "contrastive"], np.zeros(ROWS, np.int64)),
+    **dict.fromkeys((name for name in BY_NAME if name not in ("ctc", *GROUPED)), SCORES),
+    **dict.fromkeys(["cross_entropy", "contrastive", "dice", "focal"], np.zeros(ROWS, np.int64)),
     "causal_lm": np.zeros((ROWS, LENGTH), np.int64),
     "function": SCORES,
     "model": SCORES,
@@ -70,6 +71,21 @@ def test_network(name, precision, replay, tmp_path, caplog):
     if name == "lstm_tagger":
         assert ("the subgraph of Scan" in caplog.text) == replay
     else:  # only a step without copies can be recorded
+        assert (len(step.replay), step.download) == (replay, [16])
+
+
+@pytest.mark.parametrize("loss", ["ctc", *GROUPED])
+def test_loss_on_sequences(loss, precision, replay):
+    text = "(float[N,T,3] x, int64[N,T] attention_mask) => (float[N,T,5] y) { y = MatMul(x, w) }"
+    model = parse(text, w=np.ones((3, 5), np.float32))
+    batch = {"x": np.ones((6, 4, 3), np.float32), "attention_mask": np.ones((6, 4), np.int64)}
+    targets = {"ctc": np.ones((6, 2), np.int64), "cosine_similarity": np.ones(6, np.float32)}
+    batch |= {"target": targets[loss]} if loss in targets else {}
+    with trainer(model, loss, device="cuda", precision=precision, cuda_graph=replay) as made:
+        made.step(batch)
+        with trace() as step:
+            made.step(batch)
+    if loss != "ctc":  # its Scan cannot be recorded
         assert (len(step.replay), step.download) == (replay, [16])
 
 

@@ -359,7 +359,7 @@ TAKEN = parse("m (float[n,5] target) => (float[n,5] y) { y = Neg(target) }")
         (model("n,1"), "cross_entropy", "use bce_with_logits"),
         (model("n,5"), "causal_lm", r"\[batch, tokens, vocabulary\]"),
         (model("n,5", "Softmax"), "bce_with_logits", "Use cross_entropy"),
-        (model("n,t,5"), "contrastive", "Pool it"),
+        (model("n,5,h,w"), "contrastive", "Pool it"),
         (model("n,5"), losses.CrossEntropy(weight=[1, 2]), "5 numbers long"),
         (TWO_OUTPUTS, "mse", '"a" and "b"'),
         (TAKEN, "mse", "another name"),

@@ -39,7 +39,7 @@ def test_the_best_epoch_follows_the_metrics_direction(loss, monitor, best):
 @pytest.mark.slow
 def test_every_metric_has_a_direction():
     text = "g (int64[N, T] input_ids) => (float[N, T, 4] y) { y = Gather(w, input_ids) }"
-    models = {"causal_lm": parse(text, w=normal(4, 4))}
+    models = dict.fromkeys(["causal_lm", "ctc"], parse(text, w=normal(4, 4)))
     options = TaskOptions()
     tasks = (Task(options.load(models.get(loss, linear())), loss, options) for loss in BY_NAME)
     found = {name for task in tasks for name in task.metrics}

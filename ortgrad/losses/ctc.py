@@ -1,0 +1,120 @@
+"""Connectionist temporal classification: the likelihood of a text over all of its alignments."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from gradient_builders.core import DataType, Tensor, arange, full, op, scan
+from gradient_builders.errors import OrtgradError
+from ortgrad.arguments import check_count, require
+from ortgrad.losses.logits import class_logits
+from ortgrad.losses.objective import (
+    IGNORED,
+    Loss,
+    LossContext,
+    Objective,
+    Predictions,
+    Target,
+    noted,
+)
+
+_NEVER = -1e30  # log 0, but finite, so that no gradient is NaN
+_MASK = "attention_mask"
+
+
+@dataclass(frozen=True, kw_only=True)
+class CTC(Loss):
+    """PyTorch's CTC loss, of logits [batch, frames, classes] and labels padded with -100.
+
+    Attributes:
+        blank: The class that stands for no token.
+        lengths: The tensor of the model, or else the key of the data, that holds each row's number
+            of frames. By default their share is that of `attention_mask`, or without one all.
+        zero_infinity: Whether a text that its frames cannot hold has a loss of 0.
+    """
+
+    blank: int = 0
+    lengths: str | None = None
+    zero_infinity: bool = False
+
+    def __post_init__(self) -> None:
+        check_count("blank", self.blank, least=0)
+
+    def __call__(self, output: Tensor, target: Tensor, lengths: Tensor | None = None) -> Tensor:
+        return noted(self._called(output, target, lengths=lengths))
+
+    def prepared(self, output: Tensor) -> tuple[Self, Tensor]:
+        if output.rank != 3:
+            raise OrtgradError(
+                f"CTC needs logits of the shape [batch, frames, classes], but {output.label} is "
+                f'{output.spec}. Name them with output, or give a new head pooling="none".'
+            )
+        if isinstance(classes := output.shape[2], int):
+            require(self.blank < classes, "blank", self.blank, f"one of the {classes} classes")
+        return self, class_logits(output, 2)
+
+    def target(self, scores: Tensor) -> Target:
+        valid = None
+        if isinstance(classes := scores.shape[2], int):
+            valid = range(self.blank == 0, classes - (self.blank == classes - 1))
+        return Target(np.int64, (scores.shape[0], None), valid, IGNORED)
+
+    def operands(self, ctx: LossContext, scores: Tensor) -> dict[str, Tensor]:
+        if self.lengths is not None:
+            return {"lengths": ctx.named(self.lengths, Target(np.int64, scores.shape[:1]))}
+        if (mask := ctx.graph.inputs.get(_MASK)) is None:
+            return {}
+        samples, real = mask.size(1), mask.cast(DataType.INT64).sum(1)
+        return {"lengths": (real * scores.size(1) + samples - 1) // samples}
+
+    def objective(self, scores: Tensor, target: Tensor, lengths: Tensor | None = None) -> Objective:
+        rows, frames, _ = scores.sizes
+        if lengths is None:
+            lengths = full([rows], 1, DataType.INT64) * frames
+        is_real = arange(frames) < lengths.cast(DataType.INT64).reshape(-1, 1)
+        counts = (~target.equal(IGNORED)).cast(DataType.INT64).sum(1)
+        log_p = op.LogSoftmax(scores, axis=2)
+        likelihood = _log_likelihood(log_p, self._states(target), 2 * counts + 1, is_real)
+        impossible = 0.0 if self.zero_infinity else math.inf
+        losses = op.Where(likelihood > _NEVER / 2, -likelihood, impossible)
+        mean = Objective.mean_of(losses / op.Max(counts.cast(scores.dtype), 1.0))
+
+        path = op.Where(is_real, scores.argmax(2), self.blank)
+        before = op.Concat(full([rows, 1], self.blank, path.dtype), path, axis=1)[:, :-1]
+        is_new = ~path.equal(self.blank) & ~path.equal(before)
+        decoded = op.Where(is_new, path, IGNORED)
+        return replace(mean, predictions=Predictions(scores, target, 2, decoded=decoded))
+
+    def _states(self, target: Tensor) -> Tensor:
+        """Each row's labels, with a blank before, between and after them, and room to shift."""
+        is_label = ~target.equal(IGNORED)
+        places = op.Where(is_label, 2 * is_label.cast(DataType.INT64).cumsum(1) - 1, 0)
+        blanks = full([target.size(0), 2 * target.size(1) + 3], self.blank, DataType.INT64)
+        return op.ScatterElements(blanks, places, op.Where(is_label, target, self.blank), axis=1)
+
+
+def _log_likelihood(log_p: Tensor, states: Tensor, used: Tensor, is_real: Tensor) -> Tensor:
+    """The forward algorithm. `alpha` sums the paths that are in each state after a frame."""
+    rows, width = states.sizes
+    # A path may skip a blank, but not between equal labels. Two blanks are equal too.
+    skip = op.Where(states.equal(_shifted(states, 2, -1)), full([], _NEVER, log_p.dtype), 0.0)
+    every_frame = op.Expand(states[:, None], [rows, log_p.size(1), width])
+    emitted = op.Max(op.GatherElements(log_p, every_frame, axis=2), _NEVER)
+
+    def advance(alpha: Tensor, emitted: Tensor, is_real: Tensor) -> list[Tensor]:
+        ways = alpha, _shifted(alpha, 1, _NEVER), _shifted(alpha, 2, _NEVER) + skip
+        total = op.ReduceLogSumExp(op.Concat(*(x[None] for x in ways), axis=0), [0], keepdims=0)
+        return [op.Where(is_real, total + emitted, alpha)]
+
+    state = arange(width)
+    start = op.Where(state.equal(0), full([rows, width], 0, log_p.dtype), _NEVER)
+    (alpha,) = scan(advance, [start], [emitted.swapaxes(0, 1), is_real.T[..., None]])
+    is_final = (state >= used[:, None] - 2) & (state < used[:, None])
+    return op.ReduceLogSumExp(op.Where(is_final, alpha, _NEVER), [1], keepdims=0)
+
+
+def _shifted(x: Tensor, places: int, filling: float) -> Tensor:
+    """Each row moved to the right."""
+    return op.Pad(x, [0, places, 0, -places], filling).assume(x.shape)
