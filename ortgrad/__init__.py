@@ -53,6 +53,7 @@ _HOMES = {
     "optim": "ortgrad.optim",
     "preview": "ortgrad.data.sources",
     "register_gradient": "gradient_builders.catalogue",
+    "testing": "ortgrad.testing",
     "vmap": "ortgrad.autodiff.transforms",
 }
 
@@ -67,6 +68,7 @@ if TYPE_CHECKING:
     from ortgrad import callbacks as callbacks
     from ortgrad import losses as losses
     from ortgrad import optim as optim
+    from ortgrad import testing as testing
     from ortgrad.artifacts.convert import Converted as Converted
     from ortgrad.artifacts.convert import convert as convert
     from ortgrad.artifacts.convert import export_state as export_state

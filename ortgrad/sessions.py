@@ -24,7 +24,7 @@ def compile_options(options: SessionOptions) -> CompileOptions:
 
 def open_session(compiled: Compiled, options: SessionOptions, **changes: Any) -> Session:
     """`changes` are further keywords of `Session`."""
-    shared = {
+    shared: dict[str, Any] = {
         "threads": options.threads,
         "custom_ops": [*options.custom_ops, *kernels.load(compiled.graph.nodes)],
         "frozen_weights": options.frozen_weights,

@@ -99,7 +99,7 @@ class BatchContext(NodeContext):
         A composite stays one node, around its batched definition. Give it the rule's arguments.
         """
         node = self.node
-        attrs = node.attrs | {name: schemas.hashable(value) for name, value in attrs.items()}
+        attrs = {**node.attrs, **{name: schemas.hashable(value) for name, value in attrs.items()}}
         identity: dict[str, Any] = {"domain": node.domain, "version": node.version}
         if (body := node.definition) is None:
             count = len(node.outputs)

@@ -75,7 +75,7 @@ class GradientGraph:
 
     @collector_paused()
     def to_ir(self) -> ir.Model:
-        return to_ir(self._graph, schedule(self._graph.outputs.values()))
+        return to_ir(self._graph, schedule(self._graph.outputs.values()), shapes=True)
 
     def save(self, path: StrPath) -> None:
         """Write the model, with its weights in a second file if they are too large for one."""

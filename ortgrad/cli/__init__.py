@@ -21,6 +21,8 @@ COMMANDS = [
     "inspect",
     "grad",
     "check",
+    "record",
+    "compare",
     "preview",
     "train",
     "convert",

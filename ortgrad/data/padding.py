@@ -21,7 +21,8 @@ def stacked(rows: Sequence[Array], field: Field, filling: float | None = None) -
     shape = [max(field.size(axis + 1) or 0, size) for axis, size in enumerate(longest)]
     array = np.full((len(rows), *shape), filling, field.dtype)
     for index, row in enumerate(rows):
-        array[(index, *map(slice, row.shape))] = row
+        filled: tuple[int | slice, ...] = (index, *map(slice, row.shape))
+        array[filled] = row
     return array
 
 

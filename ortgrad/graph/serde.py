@@ -48,10 +48,10 @@ def write_streaming(model: ir.Model, stream: BinaryIO) -> None:
         tensor = value.const_value
         if tensor and tensor.dtype != ir.DataType.STRING and tensor.nbytes >= _STREAMED:
             large[name], shape = tensor, ir.Shape(tensor.shape.numpy())
-            labels = {"doc_string": tensor.doc_string, "metadata_props": tensor.metadata_props}
-            value.const_value = ir.ExternalTensor(
-                "", None, None, tensor.dtype, shape=shape, name=name, **labels
-            )
+            stand_in = ir.ExternalTensor("", None, None, tensor.dtype, shape=shape, name=name)
+            stand_in.doc_string = tensor.doc_string
+            stand_in.metadata_props.update(tensor.metadata_props)
+            value.const_value = stand_in
     proto, records = to_proto(model), []
     for header in proto.graph.initializer:
         size, start = 0, b""

@@ -82,6 +82,40 @@ def test_grad_of_second_order_for_cuda_needs_no_gpu(run):
     np.testing.assert_allclose(second, -np.sin(x), atol=1e-6)
 
 
+@pytest.mark.parametrize("kind", ["jvp", "hvp", "jacobian", "hessian"])
+def test_grad_writes_other_derivatives(kind, run):
+    onnx.save(parse("m (float[3] x) => (float[3] y) { y = Sin(x) }"), "sine.onnx")
+    names = json.loads(run(f"grad sine.onnx -o g.onnx --wrt x --kind {kind} --json")[1])
+    x, vector = normal(3), normal(3, seed=1)
+    results = session(onnx.load("g.onnx"))(
+        {"x": x} | dict.fromkeys(names["seeds"].values(), vector)
+    )
+    matrix = np.diag(-np.sin(x) if kind.startswith("h") else np.cos(x))
+    (name,) = names["grads"].values()
+    np.testing.assert_allclose(
+        results[name], matrix @ vector if "vp" in kind else matrix, atol=1e-6
+    )
+    assert run(f"grad sine.onnx -o g.onnx --wrt x --kind {kind}")[0] == 0
+    assert run(f"grad sine.onnx -o g.onnx --wrt x --kind {kind} --ones")[0] == 2
+
+
+def test_record_and_compare(run, tmp_path):
+    assert run("record model.onnx -o baseline.safetensors --loss cross_entropy")[0] == 0
+    status, out, _ = run("compare model.onnx baseline.safetensors --kernels portable")
+    assert status == 0 and "3 losses, 4 updates" in out
+    (tmp_path / "rules.py").write_text(
+        "import ortgrad\nortgrad.register_gradient('Relu', override=True)(lambda ctx, dy: dy)"
+    )
+    line = "compare model.onnx baseline.safetensors --rules rules.py"
+    status, out, _ = run(f"{line} --json --plot errors.svg")
+    parting = json.loads(out)["parting"]
+    assert (status, parting["direction"], parting["node"]) == (1, "backward", "relu")
+    assert "<svg" in (tmp_path / "errors.svg").read_text()
+    assert run(f"{line} --tolerance inf")[0] == 0
+    assert run("compare model.onnx absent.safetensors")[0] == 2
+    assert run("record model.onnx -o model.onnx")[0] == 2
+
+
 def test_two_missing_rules_give_one_error_and_status_2(run, tmp_path):
     status, out, err = run("grad blocked.onnx -o g.onnx")
     assert (status, out, err.count("\n")) == (2, "", 1)

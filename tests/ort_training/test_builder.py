@@ -52,7 +52,10 @@ def their_gradient_graph(model, weights):
 @pytest.mark.parametrize(("name", "exporter"), EXPORTS)
 def test_gradients_equal_its_builders_wherever_that_works(name, exporter):
     path, inputs = ARCHITECTURES[name].export(exporter), ARCHITECTURES[name].inputs(3, 5)
-    model, built = onnx.load(path), ortgrad.gradient_graph(path)
+    model = onnx.load(path)
+    for node in model.graph.node:
+        del node.metadata_props[:]  # where padding rows are recorded, which its builder ignores
+    built = ortgrad.gradient_graph(model)
     stored = {x.name: x for x in model.graph.initializer}
     weights = {name: onnx.numpy_helper.to_array(stored[name]) for name in built.grads}
     if reason := REFUSED.get((name, exporter)):

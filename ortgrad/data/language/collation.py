@@ -82,7 +82,7 @@ def _mask(segments: Array, field: Field) -> Array:
     """Which tokens are real or, with more axes, which tokens each one attends to."""
     if field.shape is None or len(field.shape) == 2:
         return (segments > 0).astype(field.dtype)
-    attends = np.tril(segments[:, :, None] == segments[:, None, :])
+    attends: Array = np.tril(segments[:, :, None] == segments[:, None, :])
     if len(field.shape) == 4:
         attends = np.repeat(attends[:, None], field.size(1) or 1, axis=1)
     if field.is_integer or len(field.shape) == 3:

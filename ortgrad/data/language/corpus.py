@@ -115,13 +115,13 @@ class Corpus(Dataset):
                 continue
             items = [item for part in window for item in part.read()]
             if seed is not None:
-                random_stream(seed + number, SHUFFLE, epoch).shuffle(items)  # type: ignore[arg-type]
+                random_stream(seed + number, SHUFFLE, epoch).shuffle(items)
             for offset in range(max(start - first, 0) // size * size, len(items), size):
                 yield first + offset, items[offset : offset + size]
             del items  # before the next window is read
 
     def _windows(self, seed: int | None, epoch: int) -> Iterator[list[Part]]:
-        order = np.arange(len(self.parts))
+        order = list(range(len(self.parts)))
         if seed is not None:
             random_stream(seed, SHUFFLE, epoch, 0).shuffle(order)
         window: list[Part] = []

@@ -27,17 +27,17 @@ class TokenizerFolder:
                 text = value.get("content") if isinstance(value, dict) else value
                 if name.endswith("_token") and isinstance(text, str):
                     found[name] = text
-        genai = self._json("genai_config.json").get("model")
-        for settings in (genai, self._json("generation_config.json"), self._json("config.json")):
-            for name in ("bos_token", "eos_token") if isinstance(settings, dict) else ():
-                match settings.get(f"{name}_id"):
+        genai: Any = self._json("genai_config.json").get("model")
+        for ids in (genai, self._json("generation_config.json"), self._json("config.json")):
+            for name in ("bos_token", "eos_token") if isinstance(ids, dict) else ():
+                match ids.get(f"{name}_id"):
                     case int(id_) | [int(id_), *_] if 0 <= id_ < tokenizer.get_vocab_size():
                         found.setdefault(name, tokenizer.id_to_token(id_))
         return found
 
     def chat_templates(self) -> dict[str, str]:
         """By name. Empty unless one is the "default"."""
-        found = {}
+        found: dict[Any, Any] = {}
         settings = self._json("chat_template.json") | self._config
         match settings.get("chat_template"):
             case str(source):

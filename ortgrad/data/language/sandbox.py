@@ -71,7 +71,8 @@ def _serve(seconds: float) -> None:
         resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
     for line in sys.stdin:
         faulthandler.dump_traceback_later(seconds, exit=True)  # ends a call into C too
-        answer = _answer(*json.loads(line), most=(1 << 20) + 16 * len(line))
+        source, variables = json.loads(line)
+        answer = _answer(source, variables, most=(1 << 20) + 16 * len(line))
         faulthandler.cancel_dump_traceback_later()
         print(json.dumps(answer), flush=True)
 

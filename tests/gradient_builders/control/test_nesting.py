@@ -7,6 +7,7 @@ import ortgrad
 from gradient_builders.core import Body
 from ortgrad.graph import limits
 from tests.graphs import gradients, parse
+from tests.oracle import ON_OLDEST_RUNTIME
 
 pytestmark = pytest.mark.slow
 
@@ -39,6 +40,7 @@ def checked(depth, state):
     assert found["w"].tolist() == (X + 2 * depth * W * (state == "without_seed")).tolist()
 
 
+@pytest.mark.xfail(ON_OLDEST_RUNTIME, run=False, reason="Its loader hangs on so deep a nest.")
 def test_the_deepest_nest_allowed():
     checked(limits.MAX_DEPTH - 1, "steady")
 

@@ -1,0 +1,64 @@
+"""A few training steps on one batch, summarised as their losses and each parameter's update."""
+
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from gradient_builders.errors import OrtgradError
+from ortgrad.testing import tolerance
+from ortgrad.testing.options import Recipe
+from ortgrad.testing.subject import Subject, Tensors
+from ortgrad.testing.summary import Kind, Summaries, summarize
+from ortgrad.trainer.trainer import Trainer
+
+
+def trainer_for(subject: Subject, recipe: Recipe) -> Trainer:
+    assert recipe.loss is not None
+    options = {"output": recipe.output, "target": recipe.target, "random_seed": recipe.random_seed}
+    options = {**vars(subject.setup), **options, **recipe.trainer}
+    return Trainer(subject.model, recipe.loss, recipe.optimizer, **options)  # type: ignore[arg-type]
+
+
+def train(trainer: Trainer, batch: Tensors, steps: int) -> dict[Kind, Tensors]:
+    before = dict(trainer.parameters)
+    losses = {f"step {n + 1}": np.array(trainer.step(batch), np.float64) for n in range(steps)}
+    updates = {name: after - before[name] for name, after in trainer.parameters.items()}
+    return {"loss": losses, "update": updates}
+
+
+def record_training(
+    subject: Subject, recipe: Recipe, batch: Tensors, rng: np.random.Generator
+) -> Summaries:
+    half = {"fp16": "float16", "bf16": "bfloat16"}.get(recipe.trainer.get("precision", ""), "")
+    jitter = max(subject.jitter, tolerance.jitter_of([half]))
+    with trainer_for(subject, recipe) as trainer, tempfile.TemporaryDirectory() as folder:
+        start, weights = Path(folder, "start.safetensors"), dict(trainer.parameters)
+        trainer.save_checkpoint(start)
+
+        def run(parameters: Tensors) -> Summaries:
+            trainer.load_checkpoint(start)
+            trainer.parameters = parameters
+            results = train(trainer, batch, recipe.steps)
+            if not np.isfinite(list(results["loss"].values())).all():
+                raise OrtgradError("The loss is not finite. Give other inputs, or a lower rate.")
+            return {k: {n: summarize(x) for n, x in named.items()} for k, named in results.items()}
+
+        centre = run(weights)
+        runs = [run(parameters) for parameters in tolerance.jittered(weights, jitter, rng)]
+
+    # An update is known only to the last place of its weight, and a loss near 0 to that of 1.
+    least: dict[Kind, dict[str, float]] = {
+        "loss": {name: jitter * (1 + loss.norm) for name, loss in centre["loss"].items()},
+        "update": {name: tolerance.of_stored(x).tolerance for name, x in weights.items()},
+    }
+    return {
+        kind: tolerance.widened(
+            kind,
+            {name: replace(s, tolerance=least[kind][name]) for name, s in summaries.items()},
+            tolerance.sensitivities(summaries, [results[kind] for results in runs]),
+            jitter,
+        )
+        for kind, summaries in centre.items()
+    }
