@@ -29,6 +29,7 @@ from ortgrad.model.edits import exported, folder_of
 from ortgrad.model.fingerprint import Fingerprint, fingerprint
 from ortgrad.model.folder import check_export, save_like
 from ortgrad.optim import Optimizer, as_optimizer
+from ortgrad.step.layout import AVERAGE
 from ortgrad.step.options import EDIT_KEYWORDS, KEYWORDS, TaskOptions
 from ortgrad.step.step import Step
 from ortgrad.step.task import Task
@@ -121,9 +122,9 @@ def convert(
 def export_state(model: ModelLike, state: StrPath, path: StrPath, **edits: Any) -> list[str]:
     """Write the weights of a converted step's state, or of a checkpoint, into the original model.
 
-    `edits` are the `head`, `lora`, `tie`, `untie` and `input_shapes` that it was trained with,
-    and its `random_seed` if new weights were frozen as they were drawn.
-    Returns the names of the weights.
+    `edits` are the `head`, `lora`, `tie`, `untie`, `qat`, `train_inputs` and `input_shapes` that it
+    was trained with, and its `random_seed` if new weights were frozen as they were drawn.
+    Moving averages take the place of their weights. Returns the names of the weights.
     """
     check_keywords(export_state, edits, EDIT_KEYWORDS)
     check_export(model, path)
@@ -163,7 +164,10 @@ def _weights_in(
 ) -> dict[str, Array]:
     """Other tools may drop the metadata, so the names must be enough to tell."""
     known = graph.weights
-    weights = {name: get(name) for name in stored if name in known}
+    averages = {
+        name: key for name in known if (key := f"{name}.{AVERAGE}") in stored and key not in known
+    }
+    weights = {name: get(averages.get(name, name)) for name in stored if name in known}
     strange = [
         name
         for name, shape in stored.items()

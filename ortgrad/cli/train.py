@@ -149,6 +149,9 @@ def train(
         Path | None, option("--save-adapter", "FILE", "Also write the LoRA adapters alone.")
     ] = None,
     accumulate: Annotated[int, option("--accumulate", "N", "Batches for one update.")] = 1,
+    ema: Annotated[
+        float | None, option("--ema", "DECAY", "Validate and write a moving average of weights.")
+    ] = None,
     recompute: Annotated[
         list[str] | None,
         repeatable("--recompute", "auto|GLOB", "Activation checkpointing: nodes to run again."),
@@ -212,6 +215,7 @@ def train(
         optimizer=optimizing.made(),
         target=label if isinstance(label, str) else "target",
         accumulate=accumulate,
+        ema=ema,
         recompute="auto" if recompute == ["auto"] else recompute,
         device=device,
         tf32=tf32,

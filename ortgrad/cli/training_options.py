@@ -37,6 +37,13 @@ class Edits:
     tie: Annotated[bool, option("--tie", None, "Join weights that are stored twice.")] = False
     untie: Annotated[bool, option("--untie", None, "Part weights that were merged.")] = False
     input_shape: options.InputShape = None
+    qat: Annotated[
+        bool, option("--qat", None, "Train a QDQ file's integer weights and its scales.")
+    ] = False
+    train_input: Annotated[
+        list[str] | None,
+        repeatable("--train-input", "NAME=FILE.npy", "Train an input, from this first value."),
+    ] = None
 
     def arguments(self, count_classes: Callable[[], int] | None = None) -> dict[str, Any]:
         from ortgrad import Head, LoRA
@@ -61,8 +68,17 @@ class Edits:
             "lora": self.adapter if self.lora is None else LoRA(self.lora, **lora_options),
             "tie": self.tie,
             "untie": self.untie,
+            "qat": self.qat,
+            "train_inputs": dict(map(_named_file, self.train_input)) if self.train_input else None,
             "input_shapes": options.input_shapes(self.input_shape),
         }
+
+
+def _named_file(text: str) -> tuple[str, Path]:
+    name, equals, file = text.partition("=")
+    if not equals:
+        raise OrtgradError(f"--train-input {quoted(text)} has no file. Write it as style=a.npy.")
+    return name, Path(file)
 
 
 @dataclass

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from copy import deepcopy
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -15,18 +15,19 @@ from ortgrad.autodiff.request import Request
 from ortgrad.compiler.kernels import Kernels
 from ortgrad.files import StrPath
 from ortgrad.function.feeds import conformed, converted
-from ortgrad.function.passes import LazySession, Passes, Values
+from ortgrad.function.passes import MAX_PATTERNS, LazySession, Passes, Values
 from ortgrad.graph.names import Patterns, select
 from ortgrad.graph.normalize import InputShapes
 from ortgrad.graph.read import ModelLike
 from ortgrad.model.padding import PaddingIdx
-from ortgrad.runtime import Buffer, Providers, session_options
+from ortgrad.runtime import Buffer, Providers, SessionOptions, session_options
 
 
 class Function:
     """Runs a model, and its backward pass on request.
 
     Inputs and seeds are arrays, or contiguous tensors that speak DLPack. Results are new arrays.
+    Among the inputs, a weight's name gives that weight another value for the one call.
 
     Args:
         wrt: Names or globs of inputs, weights or inner tensors. By default, the parameters.
@@ -62,7 +63,13 @@ class Function:
         self.device, self.materialize_grads = self._options.device, materialize_grads
         how = pick(GradientOptions, locals(), target=self.device.kind)
         self._request = Request.resolve(model, None, wrt, how)
-        self._passes = Passes(self._request, materialize_grads, self._options)
+        self._fed = lru_cache(MAX_PATTERNS)(
+            partial(_Fed, self._request, materialize_grads, self._options)
+        )
+        self._weights = frozenset(
+            name for name, x in self._request.graph.weights.items() if x.is_float
+        )
+        self._fed(frozenset())  # so that what cannot be differentiated is refused now
 
     @property
     def wrt(self) -> list[str]:
@@ -70,23 +77,25 @@ class Function:
 
     def __call__(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """The outputs alone. Nothing is saved."""
-        outputs = self._plain(conformed(inputs, self._request.graph.inputs))
+        fed = self._fed_with(inputs)
+        outputs = fed.plain(conformed(inputs, fed.request.graph.inputs))
         return {name: _array(y) for name, y in outputs.items()}
 
     def vjp(self, inputs: Mapping[str, Any]) -> tuple[dict[str, Any], "Backward"]:
         """The outputs, and a function from their gradients to those of `wrt`."""
-        feeds = conformed(inputs, self._request.graph.inputs)
-        outputs, saved = self._passes.forward(feeds)
+        fed = self._fed_with(inputs)
+        feeds = conformed(inputs, fed.request.graph.inputs)
+        outputs, saved = fed.passes.forward(feeds)
         # The caller is free to overwrite its inputs and outputs before the backward pass.
         saved |= {name: self._private(feeds[name]) for name in saved if name in feeds}
         arrays = {
             name: _array(y, copy=name in saved or name in feeds) for name, y in outputs.items()
         }
-        return arrays, Backward(self, saved, {name: outputs[name] for name in self._request.of})
+        floats = {name: outputs[name] for name in self._request.of}
+        return arrays, Backward(self, saved, floats, fed.passes)
 
-    @cached_property
-    def _plain(self) -> LazySession:
-        return LazySession.plain(self._request, self._options)
+    def _fed_with(self, inputs: Mapping[str, Any]) -> "_Fed":
+        return self._fed(self._weights.intersection(inputs if isinstance(inputs, Mapping) else ()))
 
     def _private(self, value: Any) -> Any:
         if not isinstance(value, Buffer):
@@ -96,11 +105,31 @@ class Function:
         return copy
 
 
+class _Fed:
+    """The sessions of a model in which some weights are inputs."""
+
+    def __init__(
+        self,
+        request: Request,
+        materialize_grads: bool,
+        options: SessionOptions,
+        weights: frozenset[str],
+    ) -> None:
+        self.request, self._options = request.lifted(weights) if weights else request, options
+        self.passes = Passes(self.request, materialize_grads, options)
+
+    @cached_property
+    def plain(self) -> LazySession:
+        return LazySession.plain(self.request, self._options)
+
+
 class Backward:
     """The backward pass of one call of `Function.vjp`. It can be called any number of times."""
 
-    def __init__(self, function: Function, saved: Values, outputs: Mapping[str, Buffer]) -> None:
-        self._function, self._saved = function, saved
+    def __init__(
+        self, function: Function, saved: Values, outputs: Mapping[str, Buffer], passes: Passes
+    ) -> None:
+        self._function, self._saved, self._passes = function, saved, passes
         self._outputs = {name: (y.shape, y.dtype) for name, y in outputs.items()}
 
     @property
@@ -120,7 +149,7 @@ class Backward:
         if function.materialize_grads:
             absent = (name for name in self._outputs if name not in given)
             given |= {name: Buffer.zeros(*self._outputs[name], function.device) for name in absent}
-        grads = function._passes.backward(self._saved, given)
+        grads = self._passes.backward(self._saved, given)
         return {name: _array(grads.get(name)) for name in function.wrt}
 
     def _seed(self, name: str, value: Any) -> Buffer:

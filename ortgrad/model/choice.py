@@ -19,6 +19,7 @@ def choose_parameters(
     """The weights to train, and those of them that `train` only implies.
 
     A new adapter does nothing until it is trained, so a `train` that names none adds to them.
+    Inputs that were made weights are trained whatever `train` says.
     """
     floats = [name for name, x in model.weights.items() if x.is_float]
     found, added = find_parameters(model), added_weights(model)
@@ -27,7 +28,7 @@ def choose_parameters(
     implied: set[str] = set()
     if named.isdisjoint(added.adapters) and not {*added.drawn}.isdisjoint(added.adapters):
         implied = {*added.drawn} - named - frozen
-    if not (picked := (named | implied) - frozen):
+    if not (picked := (named | implied | {*added.inputs}) - frozen):
         reason = "train and freeze leave none" if found else "the model has no parameters"
         raise OrtgradError(
             f"There is nothing to train: {reason}. `ortgrad inspect` lists the model's weights, "

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from gradient_builders.core import Array
 from gradient_builders.errors import OrtgradError, quoted
-from ortgrad.graph.graph import Graph
+from ortgrad.graph.graph import Graph, Origin
 from ortgrad.graph.names import select
 from ortgrad.graph.traversal import all_graphs, all_nodes, is_standard
 from ortgrad.model.surgery import remove_if_unused
@@ -39,12 +39,18 @@ def written_back(graph: Graph, weights: Mapping[str, Array]) -> ir.Model:
         origin, array = graph.origins[name], np.asarray(weights[name])
         if isinstance(origin, ir.Value):
             assert isinstance(origin.graph, ir.Graph)
-            value = graphs[origin.graph].initializers[origin.name or ""]
-            value.const_value = _like(value.const_value, array, name)
+            overwrite(graphs[origin.graph].initializers[origin.name or ""], array, name)
         else:
-            node, key = nodes[origin[0]], origin[1]
-            node.attributes[key] = _attribute_like(node.attributes[key], array, name)
+            overwrite((nodes[origin[0]], origin[1]), array, name)
     return model
+
+
+def overwrite(origin: Origin, array: Array, name: str) -> None:
+    if isinstance(origin, ir.Value):
+        origin.const_value = _like(origin.const_value, array, name)
+    else:
+        node, key = origin
+        node.attributes[key] = _attribute_like(node.attributes[key], array, name)
 
 
 def _like(old: ir.TensorProtocol | None, array: Array, name: str) -> ir.TensorProtocol:

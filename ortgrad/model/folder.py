@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import onnx_ir as ir
@@ -12,8 +12,10 @@ from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.files import StrPath, as_path, check_destination, reading, replacing
 from ortgrad.graph.external import all_tensors
 from ortgrad.graph.names import listing
+from ortgrad.graph.read import ModelLike, read
 from ortgrad.graph.save import save
 from ortgrad.guard import protect
+from ortgrad.model.joined import DECODER, ENCODER, Joined
 
 MODEL = "model"
 """The role of the one file that holds a whole model."""
@@ -25,7 +27,14 @@ _LAYOUTS: list[dict[str, str]] = [
     {MODEL: "model.onnx"},
     {MODEL: "decoder_model_merged.onnx"},
     {MODEL: "decoder_model.onnx"},
+    {ENCODER: "encoder_model.onnx", DECODER: "decoder_model_merged.onnx"},
+    {ENCODER: "encoder_model.onnx", DECODER: "decoder_model.onnx"},
 ]
+# Further forms of an encoder's decoder. They are not run, but get its new weights.
+_FOLLOWERS = {
+    "decoder_without_past": "decoder_model.onnx",
+    "decoder_with_past": "decoder_with_past_model.onnx",
+}
 _COMPANIONS = "*", "onnx/*", "additional_chat_templates/*", "[0-9]_*/*"
 # Other files of weights would still hold the old ones, and data is not meant to be served.
 _LEFT_BEHIND = (
@@ -41,10 +50,12 @@ class ModelFolder:
 
     Attributes:
         files: The ONNX file of each role, relative to `path`.
+        joined: How several files make one model, once they have been read.
     """
 
     path: Path
     files: Mapping[str, Path]
+    joined: Joined | None = None
 
     @staticmethod
     def find(model: object) -> "ModelFolder | None":
@@ -86,6 +97,16 @@ class ModelFolder:
                     temporary.write_bytes(contents)
 
 
+def read_with_folder(model: ModelLike) -> tuple[ir.Model, ModelFolder | None]:
+    """As `read`, and a folder's files as one model."""
+    if (folder := ModelFolder.find(model)) is None:
+        return read(model), None
+    if MODEL in folder.files:
+        return read(folder.file()), folder
+    joined = Joined({role: read(folder.file(role)) for role in folder.files})
+    return joined.model, replace(folder, joined=joined)
+
+
 def is_one_file(path: StrPath) -> bool:
     """Whether a folder's model is to be exported without the folder."""
     return as_path(path).suffix.lower() == ".onnx"
@@ -93,19 +114,28 @@ def is_one_file(path: StrPath) -> bool:
 
 def save_like(folder: ModelFolder | None, model: ir.Model, path: StrPath) -> None:
     """Write a model in the form that it came in."""
+    _refuse_one_file(folder, path)
     if folder is None or is_one_file(path):
         save(model, path)
     else:
-        folder.write({MODEL: model}, path)
+        folder.write(folder.joined.split(model) if folder.joined else {MODEL: model}, path)
 
 
 def check_export(model: object, path: StrPath) -> None:
     """Refuse, before any work is done, a place that `save_like` could not write to."""
-    if (folder := ModelFolder.find(model)) is None or is_one_file(path):
+    _refuse_one_file(folder := ModelFolder.find(model), path)
+    if folder is None or is_one_file(path):
         return check_destination(path)
     for file in [*folder.files.values(), *folder.companions()]:
         check_destination(as_path(path) / file)
     return None
+
+
+def _refuse_one_file(folder: ModelFolder | None, path: StrPath) -> None:
+    if folder and len(folder.files) > 1 and is_one_file(path):
+        raise OrtgradError(
+            f"An encoder and a decoder are written as a folder, not as {quoted(path)}. Name one."
+        )
 
 
 def _genai_files(folder: Path) -> dict[str, Path]:
@@ -139,7 +169,9 @@ def _optimum_files(folder: Path) -> dict[str, Path]:
         for layout in _LAYOUTS:
             files = {role: Path(place, name) for role, name in layout.items()}
             if set(files.values()) <= set(found) and has_encoder == (MODEL not in layout):
-                return files
+                others = {role: Path(place, name) for role, name in _FOLLOWERS.items()}
+                left = {*found} - {*files.values()} if has_encoder else set()
+                return files | {role: file for role, file in others.items() if file in left}
     if len(found) == 1:
         return {MODEL: found[0]}
     if not found:

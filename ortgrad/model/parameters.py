@@ -36,7 +36,8 @@ _FOLDED_FROM_KEY = "pkg.onnxscript.optimizer.folded_from"
 _TORCH_KINDS = {"PARAMETER": "a parameter in PyTorch", "BUFFER": "a buffer in PyTorch"}
 _MOST_READ = 2**23  # elements; what is larger is an embedding or a layer, and stays on the disk
 _MADE_UP = re.compile(
-    r"^(onnx::\w+_|val_|_?v_?|const_?(fold_opt|axes|starts)?_*|ortshared_.*)?\d+(_\d+)?$"
+    r"^(\w*coder\w*/)?"  # the file's role, where several are joined
+    r"(onnx::\w+_|val_|_?v_?|const_?(fold_opt|axes|starts)?_*|ortshared_.*)?\d+(_\d+)?$"
     r"|Constant|_output_\d+$|^const_|/(Const|[xy])(_\d+)?:0$"
 )
 _LEARNED = re.compile(

@@ -15,6 +15,7 @@ from ortgrad.step.update import WEIGHT, UpdatePlan
 Role = Literal[
     "parameter",
     "statistic",  # a running mean or variance
+    "average",  # a parameter's moving average
     "frozen",  # stays in the model
     "slot",  # the optimizer's, shaped like its parameter
     "scalar",  # the optimizer's
@@ -27,6 +28,8 @@ Role = Literal[
 # The flat buffers that do not belong to a segment.
 GRADIENTS, ACCUMULATED, ACCUMULATED_WEIGHT = "gradients", "accumulated", "accumulated_weight"
 STATISTICS, SCALARS, LOSS_SCALE = "statistics", "scalars", "loss_scale"
+
+AVERAGE = "average"
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,7 @@ class Layout:
         sizes: The number of elements of each flat buffer. All have the task's type.
         unit: The number of elements that every offset is a multiple of.
         saved: The entries that a checkpoint holds.
+        averages, average_buffers: Of the parameters, and of their buffers, with the same offsets.
     """
 
     def __init__(self, step: Step, alignment: int = 1) -> None:
@@ -87,6 +91,10 @@ class Layout:
         gradient, count = (placeholder(Spec(t, ())) for t in (task.dtype, DataType.INT64))
         plan = UpdatePlan(step.optimizer, step.groups, [gradient], count)
         self._add_segments(plan)
+        self.averages: dict[str, str] = {}
+        self.average_buffers: dict[str, str] = {}
+        for segment in self.segments if step.ema else ():
+            self._add_averages(segment)
         self._add("unreached", "parameter", {n: task.shapes[n] for n in step.unreached}, None)
         self._add(STATISTICS, "statistic", {n: task.shapes[n] for n in task.statistics}, None)
         initial = plan.scalars.initial
@@ -133,6 +141,13 @@ class Layout:
                 is_dense = names is dense
                 self.segments.append(Segment(position, names, buffers, start if is_dense else None))
                 start += self.sizes[buffers[WEIGHT]] * is_dense
+
+    def _add_averages(self, segment: Segment) -> None:
+        step, weights = self.step, segment.buffers[WEIGHT]
+        names = {name: step.state_name(name, AVERAGE) for name in segment.parameters}
+        self.averages |= names
+        self.average_buffers[weights] = buffer = f"{weights}.{AVERAGE}"
+        self._add(buffer, "average", {names[n]: step.task.shapes[n] for n in names})
 
     def _add_scalars(
         self, buffer: str, role: Role, initial: Mapping[str, float], names: Iterable[str]

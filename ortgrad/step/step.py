@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from gradient_builders.core import SparseRows, Tensor, emitting, zeros_like
 from gradient_builders.errors import OrtgradError, quoted
-from ortgrad.arguments import check_count
+from ortgrad.arguments import check_count, check_number
 from ortgrad.compiler.options import Checkpointing
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import Patterns, listing, select
@@ -40,6 +40,7 @@ class Step:
         sparse: Sparse gradients, as distinct rows, where the optimizer changes no others.
             With `prefer_rows`, those of large embeddings under any optimizer.
         unreached: The parameters that have no gradient, and therefore no update of any kind.
+        ema: The decay of the parameters' moving average, if one is kept.
     """
 
     def __init__(
@@ -49,14 +50,17 @@ class Step:
         materialize_grads: bool = False,
         accumulate: int = 1,
         recompute: Patterns | None = None,
+        ema: float | None = None,
         *,
         prefer_rows: bool = False,
         padded: bool = False,
     ) -> None:
         check_count("accumulate", accumulate)
-        self.task, self.optimizer, self.accumulate = task, optimizer, accumulate
+        if ema is not None:
+            check_number("ema", ema, below=1)
+        self.task, self.optimizer, self.accumulate, self.ema = task, optimizer, accumulate, ema
         self._recompute, self._prefer_rows = recompute or None, prefer_rows
-        self._settings = optimizer, materialize_grads, accumulate, recompute
+        self._settings = optimizer, materialize_grads, accumulate, recompute, ema
         if self._recompute not in (None, "auto"):
             nodes = dict.fromkeys(node.name for node in task.model.nodes)
             self._recompute = select(self._recompute, nodes, "node of the model")

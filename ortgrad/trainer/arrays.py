@@ -15,7 +15,13 @@ Shapes = Mapping[str, tuple[int, ...]]
 
 
 class Arrays(dict[str, Any]):
-    """Copies of parameters or gradients, by name. A gradient that is always zero is None."""
+    """Copies of parameters or gradients, by name. A gradient that is always zero is None.
+
+    Attributes:
+        loss: With gradients, that of their batch.
+    """
+
+    loss: float | None = None
 
     def __init__(
         self,
@@ -38,7 +44,8 @@ class Arrays(dict[str, Any]):
         super().update(values)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Arrays, (dict(self), self._shapes)  # a copy is tied to no trainer
+        # A copy is tied to no trainer.
+        return Arrays, (dict(self), self._shapes), {"loss": self.loss}
 
     @property
     def vector(self) -> Array:
@@ -50,7 +57,12 @@ class Arrays(dict[str, Any]):
         return np.concatenate([np.ravel(part) for part in parts])
 
 
-def by_name(given: Any, shapes: Shapes, needed: Collection[str] = ()) -> dict[str, Array]:
+def by_name(
+    given: Any,
+    shapes: Shapes,
+    needed: Collection[str] = (),
+    what: str = "parameter that is being trained",
+) -> dict[str, Array]:
     """Checked arrays, from a mapping or from one vector of all."""
     if not isinstance(given, Mapping):
         vector, sizes = _numbers("vector", given), [math.prod(s) for s in shapes.values()]
@@ -62,7 +74,7 @@ def by_name(given: Any, shapes: Shapes, needed: Collection[str] = ()) -> dict[st
         ends = np.cumsum(sizes, dtype=np.int64)
         parts = zip(shapes.items(), np.split(vector, ends[:-1]), strict=True)
         return {name: part.reshape(shape) for (name, shape), part in parts}
-    select(map(str, given), shapes, "parameter that is being trained", globs_over=())
+    select(map(str, given), shapes, what, globs_over=())
     arrays = {name: _numbers(name, value) for name, value in given.items() if value is not None}
     if missing := [name for name in needed if name not in arrays]:
         raise OrtgradError(

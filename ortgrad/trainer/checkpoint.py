@@ -172,7 +172,7 @@ def _misfit(record: Any, shapes: Mapping[str, tuple[int, ...]], layout: Layout) 
     if differing := sorted((shapes.keys() ^ ours.keys()) - optional):
         return (
             f"has another state: it and this trainer disagree on {listing(differing)}. Give the "
-            "optimizer settings, batch_norm and accumulate that it was made with."
+            "optimizer settings, batch_norm, accumulate and ema that it was made with."
         )
     own = fingerprint(task.model, task.state.keys() - untouched)
     difference = own.difference(stored_fingerprint(record))

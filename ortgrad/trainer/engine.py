@@ -18,6 +18,7 @@ from ortgrad.graph.names import owner
 from ortgrad.runtime import Buffer, Profile
 from ortgrad.step.loss_scale import LossScale
 from ortgrad.trainer.accumulator import Accumulator
+from ortgrad.trainer.average import MovingAverage
 from ortgrad.trainer.backend import Backend
 from ortgrad.trainer.process_group import Distribution
 from ortgrad.trainer.program import Program
@@ -51,6 +52,7 @@ class Engine:
 
         self.updater = Updater(state, backend)
         self._sum = Accumulator(state, backend) if step.accumulate > 1 else None
+        self._average = MovingAverage(state, backend, step.ema) if step.ema else None
 
         self._program = self._bound(padded=False, profile=profile)
         self._is_random = task.seed_name in self._program.session.inputs
@@ -118,6 +120,8 @@ class Engine:
     def _update(self, rows: RowBuffers) -> None:
         self.updater.update(rows)
         self.distribution.share_weights()
+        if self._average:
+            self._average.update()
 
     def read_gradients(self) -> dict[str, Array]:
         self.distribution.complete_gradients()
@@ -139,6 +143,12 @@ class Engine:
     def forget_batch(self) -> None:
         """The state has been replaced, so what `compute` last found no longer belongs to it."""
         self._computed, self._has_open_schedule = False, self._step.optimizer.has_open_schedule
+
+    def reload(self) -> None:
+        """A frozen weight has changed, which the gradient graph and its sessions hold."""
+        self._step = self._step.of(self._task)
+        vars(self).pop("_padded_program", None)
+        self._program = self._bound(padded=False, profile=self._update_seconds is not None)
 
     def end_profiling(self) -> Profile:
         """Each of the model's nodes is charged for its gradient too."""

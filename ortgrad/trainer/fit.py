@@ -117,7 +117,7 @@ class Loop:
             if self._signals and options.checkpoint is not None:
                 logger.warning("Stopped at step %d, and saved the checkpoint.", self._state.steps)
         if options.keep_best and self._state.best:
-            self._state.write(self._state.best)
+            self._state.assign(self._state.best)
             logger.info("Kept the weights of epoch %d.", self._progress.best_epoch)
 
     def _train(self) -> None:
@@ -249,7 +249,7 @@ class Loop:
         if score(monitor, value) < (math.inf if best is None else score(monitor, best)):
             progress.best_epoch = progress.epoch
             if self._options.keep_best:
-                self._state.best = self._state.read(self._state.step.task.state)
+                self._state.best = self._state.read_for_inference()
 
     def _report(self, loss: float, validation: dict[str, Any] | None = None) -> Report:
         progress = self._progress

@@ -26,6 +26,7 @@ class State:
     Attributes:
         flat: The layout's flat buffers, so that an update need not know where a tensor ends.
         buffers: A view of them for each tensor that lasts, unless ranks divide it.
+        for_inference: Those of the weights, or of their moving averages where there are any.
         gradients: The same for the dense gradients, by parameter.
         statistics, scalars, scale: What a step writes before it is known to be sound.
         steps: The updates made so far.
@@ -51,6 +52,10 @@ class State:
                 self.write({name: layout.initial(name)})
             if entry.initial is None:
                 hand_over(step.task.model, name, self.buffers[name].numpy)
+        averages = layout.averages
+        self.for_inference = {n: self.buffers[averages.get(n, n)] for n in step.task.state}
+        for name in averages:
+            self.for_inference[name].copy_from(self.buffers[name])
         self.seed = step.task.random_seed
         self.steps = self.pending = 0
         self.progress = Progress()
@@ -59,6 +64,14 @@ class State:
 
     def read(self, names: Iterable[str], *, copy: bool = True) -> dict[str, Array]:
         return {name: self.buffers[name].numpy(copy=copy) for name in names}
+
+    def read_for_inference(self, *, copy: bool = True) -> dict[str, Array]:
+        return {name: buffer.numpy(copy=copy) for name, buffer in self.for_inference.items()}
+
+    def assign(self, weights: Mapping[str, Array]) -> None:
+        """Their moving averages go on from the same values."""
+        averages = self.layout.averages
+        self.write({**weights, **{averages[n]: x for n, x in weights.items() if n in averages}})
 
     def write(self, arrays: Mapping[str, Array]) -> None:
         for name, array in arrays.items():

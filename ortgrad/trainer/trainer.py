@@ -50,6 +50,7 @@ from ortgrad.trainer.process_group import Distribution, ProcessGroup
 from ortgrad.trainer.progress import Report
 from ortgrad.trainer.state import State
 from ortgrad.trainer.stepper import FINDING_THE_CAUSE, Stepper
+from ortgrad.trainer.weights import Weights, assign
 
 if TYPE_CHECKING:
     from ortgrad.data.language.preview import Preview
@@ -77,10 +78,14 @@ class Trainer:
         head: A new output layer.
         lora: Adapters to train in place of the weights, or a file from `export_adapter`.
         tie, untie: Join weights that the file stores twice, or part those that it merged.
+        qat: Quantization-aware training of a QDQ file's integer weights and of its scales.
+        train_inputs: Inputs to train as weights, each with its first value or an .npy file.
         batch_norm: "update", "frozen", or "auto" for the mode that each node was exported in.
         dropout: Whether Dropout nodes drop. By default, as each was exported.
         precision: "fp16" or "bf16" for the matmuls of a step. Weights stay in float32.
         accumulate: How many batches make one update.
+        ema: The decay of a moving average of the parameters, which is then what is evaluated,
+            predicted with and exported.
         recompute: Activation checkpointing: "auto", or globs of the nodes to run again.
         device: "cpu", "cuda", "cuda:N" or "auto".
         providers: ONNX Runtime's list of execution providers, to pass on.
@@ -121,10 +126,13 @@ class Trainer:
         lora: LoRA | StrPath | None = None,
         tie: bool = False,
         untie: bool = False,
+        qat: bool = False,
+        train_inputs: Mapping[str, Any] | None = None,
         batch_norm: BatchNormMode = "auto",
         dropout: bool | None = None,
         precision: Precision = "fp32",
         accumulate: int = 1,
+        ema: float | None = None,
         recompute: Literal["auto"] | Patterns | None = None,
         device: str = "auto",
         providers: Providers | None = None,
@@ -156,7 +164,9 @@ class Trainer:
         task = Task(options.load(model), loss, options)
         # A GPU would wait while the host counts the rows, and only dense gradients are sharded.
         rows = backend.target == "cpu" and not (distributed and shard)
-        step = Step(task, optimizer, materialize_grads, accumulate, recompute, prefer_rows=rows)
+        step = Step(
+            task, optimizer, materialize_grads, accumulate, recompute, ema, prefer_rows=rows
+        )
         self._feeder = Feeder(task)
         if distributed:
             distribution = (Sharded if shard else DataParallel)(group, self._feeder.batch_fields)
@@ -167,7 +177,7 @@ class Trainer:
         self._state = state = State(step, backend.device, group.rank, group.size)
         self._engine = Engine(state, backend, distribution, profile=self._profile)
         self._stepper = Stepper(self._engine, self._feeder, detect_anomaly=self._detects)
-        self._inference = Inference(step.task, backend, state.buffers)
+        self._inference = Inference(step.task, backend, state.for_inference)
         self._checkpoints = checkpoints.Writer(state)
         return state
 
@@ -182,10 +192,12 @@ class Trainer:
         return self._apply()
 
     def gradients(self, batch: Any) -> Arrays:
-        """The first half of a step, which changes nothing. They are not clipped yet."""
+        """The first half of a step, which changes nothing: unclipped gradients, and `loss`."""
         self._stepper.compute(self._feeder.check(batch))
         found = self._engine.read_gradients()
-        return Arrays({name: found.get(name) for name in self._shapes}, self._shapes)
+        gradients = Arrays({name: found.get(name) for name in self._shapes}, self._shapes)
+        gradients.loss = self._engine.updater.loss.item()
+        return gradients
 
     def apply_gradients(self, gradients: Any) -> float:
         """The second half of a step, with gradients by name or as one vector. Returns the loss."""
@@ -212,9 +224,33 @@ class Trainer:
     @parameters.setter
     def parameters(self, values: Any) -> None:
         self._assign(values)
+        if isinstance(values, Arrays) and self._state.step.task.statistics:
+            logger.warning(
+                "parameters leaves out the running statistics. To copy all, use weights."
+            )
 
     def _assign(self, values: Any) -> None:
-        self._state.write(by_name(values, self._shapes))
+        self._state.assign(by_name(values, self._shapes))
+
+    @property
+    def weights(self) -> Arrays:
+        """As `parameters`, with the running statistics. A frozen weight is found by its name."""
+        return Weights(self._state, self._assign_weights)
+
+    @weights.setter
+    def weights(self, values: Any) -> None:
+        self._assign_weights(values)
+
+    def _assign_weights(self, values: Any) -> None:
+        if assign(state := self._state, values):
+            self._engine.reload()
+            self._inference = Inference(state.step.task, self._engine.backend, state.for_inference)
+            self._checkpoints = checkpoints.Writer(state)
+
+    @property
+    def averaged_weights(self) -> Arrays:
+        """Copies of `weights`, in which `ema` has put each parameter's moving average."""
+        return Arrays(self._state.read_for_inference(), self._state.step.task.shapes)
 
     @property
     def _shapes(self) -> Mapping[str, tuple[int, ...]]:
@@ -390,7 +426,7 @@ class Trainer:
         if self.rank:
             return
         task = self._state.step.task
-        model = exported(task.model, self._state.read(task.state, copy=False))
+        model = exported(task.model, self._state.read_for_inference(copy=False))
         set_classes(model, self.classes)
         set_columns(model, self._feeder.options.feature_names)
         with guarding(self._guard):
@@ -401,7 +437,7 @@ class Trainer:
         if self.rank:
             return
         task = self._state.step.task
-        weights = self._state.read(task.state, copy=False)
+        weights = self._state.read_for_inference(copy=False)
         with guarding(self._guard):
             refuse_input(as_path(path), "adapter")
             save_adapter(

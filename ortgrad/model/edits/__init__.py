@@ -9,7 +9,7 @@ import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import onnx_ir as ir
@@ -21,28 +21,32 @@ from ortgrad.files import StrPath
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import Patterns, listing, select
 from ortgrad.graph.normalize import normalize
-from ortgrad.graph.read import ModelLike, read
+from ortgrad.graph.read import ModelLike
 from ortgrad.model.classes import set_classes, set_columns
 from ortgrad.model.edits import untie as untying
 from ortgrad.model.edits.adapter import Adapter
 from ortgrad.model.edits.caches import with_empty_caches
 from ortgrad.model.edits.head import Head, add_head, resolved
+from ortgrad.model.edits.inputs import store_inputs
 from ortgrad.model.edits.lora import Branch, LoRA, add_lora, merge
-from ortgrad.model.export import with_weights, written_back
+from ortgrad.model.edits.quantized import Quantization, with_float_copies
+from ortgrad.model.export import overwrite, with_weights, written_back
 from ortgrad.model.fingerprint import fingerprint
-from ortgrad.model.folder import ModelFolder
+from ortgrad.model.folder import ModelFolder, read_with_folder
 from ortgrad.model.notes import Copy, copies, exporter_notes, merged_initializers
 from ortgrad.model.padding import PaddingIdx, with_padding
-from ortgrad.model.parameters import PARAMETERS_KEY, listed_parameters
+from ortgrad.model.parameters import PARAMETERS_KEY, find_parameters, listed_parameters
 
 __all__ = [
     "Edits",
     "Head",
     "LoRA",
     "added_weights",
+    "assign_frozen",
     "exported",
     "folder_of",
     "load_edited",
+    "load_frozen",
     "save_adapter",
 ]
 
@@ -58,6 +62,8 @@ class Edits:
         tie: Train a matrix that is stored twice as one.
         untie: Give each reader a copy of these weights, or of those that an exporter merged.
         random_seed: For new weights.
+        qat: Train float copies of a QDQ file's integer weights, and its scales.
+        train_inputs: The first value of each input that is to be trained as a weight.
     """
 
     head: Head | None = None
@@ -65,8 +71,12 @@ class Edits:
     tie: bool = False
     untie: bool | Patterns = False
     random_seed: int = 0
+    qat: bool = False
+    train_inputs: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
+        if self.qat and self.lora:
+            raise OrtgradError("qat trains the integer weights, and LoRA freezes them. Choose one.")
         check_count("random_seed", self.random_seed, least=0)
 
 
@@ -77,6 +87,7 @@ class Added:
     head: Sequence[str] = ()
     adapters: Sequence[str] = ()
     drawn: Sequence[str] = ()
+    inputs: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -87,6 +98,7 @@ class _Edited(Graph):
     tied: Sequence[Copy] = ()
     added: Added = Added()
     folder: ModelFolder | None = None
+    quantization: Quantization | None = None
 
 
 def load_edited(
@@ -109,9 +121,15 @@ def load_edited(
         raise OrtgradError(
             "head is an ortgrad.Head, and lora an ortgrad.LoRA or an adapter's path."
         )
-    folder, rng = ModelFolder.find(model), np.random.default_rng(edits.random_seed)
-    source = read(folder.file() if folder else model)
+    (source, folder), rng = read_with_folder(model), np.random.default_rng(edits.random_seed)
+    joined = folder.joined if folder else None
+    if head and joined:
+        raise OrtgradError(
+            "A new head would replace what the decoder is served for. Leave out head, or name the "
+            "encoder's .onnx file."
+        )
     _untie(source, edits.untie)
+    inputs = store_inputs(source, edits.train_inputs) if edits.train_inputs is not None else []
     added: list[str] = []
     if head:
         before = as_graph(source)
@@ -129,14 +147,21 @@ def load_edited(
     if saved:
         _check_fit(saved, graph, branches)
         graph = as_graph(written_back(graph, saved.weights))
+    if joined:
+        graph = joined.trained_part(graph)
 
     listed = [] if lora else listed_parameters(graph.metadata.get(PARAMETERS_KEY))
+    quantization = None
+    if edits.qat:
+        listed = find_parameters(graph)
+        graph, quantization = with_float_copies(graph)
+        listed += quantization.parameters
     if listed is not None:
         graph = replace(
             graph,
             metadata={**graph.metadata, PARAMETERS_KEY: json.dumps(listed + added + adapters)},
         )
-    tied = copies(graph, exactly=True) if tie else []
+    tied = copies(graph, exactly=True) if tie or joined else []
     if tie and not tied:
         logger.warning("No matrix is stored twice, so there is nothing to tie.")
     graph = with_padding(with_empty_caches(_tie(graph, tied)), padding_idx)
@@ -144,10 +169,36 @@ def load_edited(
         logger.warning("%s", note)
     if saved:
         _warn_of_other_base(saved, graph)
-    new = Added(added, adapters, drawn)
     return _Edited(
-        **vars(graph), head=head, lora=lora, branches=branches, tied=tied, added=new, folder=folder
+        **vars(graph),
+        head=head,
+        lora=lora,
+        branches=branches,
+        tied=tied,
+        added=Added(added, adapters, drawn, inputs),
+        folder=folder,
+        quantization=quantization,
     )
+
+
+def load_frozen(model: ModelLike) -> Graph:
+    """A model that is only run, on whole sequences."""
+    source, folder = read_with_folder(model)
+    graph = normalize(source)
+    return with_empty_caches(
+        folder.joined.trained_part(graph) if folder and folder.joined else graph
+    )
+
+
+def assign_frozen(graph: Graph, weights: Mapping[str, Array]) -> None:
+    """Change the model's own weights. Sessions that were made before keep the old ones."""
+    assert isinstance(graph, _Edited)
+    own = {n: np.array(x, graph.tensors[n].dtype.numpy()) for n, x in weights.items()}
+    for name, array in own.items():
+        graph.tensors[name].data = ir.Tensor(array, name=name)
+    for name, array in _with_copies(graph, own).items():
+        if name in graph.origins:
+            overwrite(graph.origins[name], array, name)
 
 
 def added_weights(graph: Graph) -> Added:
@@ -163,6 +214,8 @@ def folder_of(graph: Graph) -> ModelFolder | None:
 def exported(graph: Graph, weights: Mapping[str, Array], *, merge_lora: bool = True) -> ir.Model:
     """The user's model with the edits and these weights, in inference mode."""
     assert isinstance(graph, _Edited)
+    if graph.quantization:
+        weights = graph.quantization.for_file(graph, weights)
     model = with_weights(graph, _with_copies(graph, weights))
     if graph.lora and merge_lora:
         merge(model, graph.lora, graph.branches)
