@@ -48,6 +48,7 @@ _HOMES = {
     "jvp": "ortgrad.autodiff.transforms",
     "load_rules": "ortgrad.rule_files",
     "losses": "ortgrad.losses",
+    "metrics": "ortgrad.metrics",
     "op": "gradient_builders.core",
     "operators": "ortgrad.autodiff.inspection",
     "optim": "ortgrad.optim",
@@ -67,6 +68,7 @@ if TYPE_CHECKING:
     from gradient_builders.status import OperatorStatus as OperatorStatus
     from ortgrad import callbacks as callbacks
     from ortgrad import losses as losses
+    from ortgrad import metrics as metrics
     from ortgrad import optim as optim
     from ortgrad import testing as testing
     from ortgrad.artifacts.convert import Converted as Converted

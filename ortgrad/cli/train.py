@@ -6,7 +6,7 @@ import os
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -146,7 +146,14 @@ def train(
     run: Run,
     records: Records,
     save_adapter: Annotated[
-        Path | None, option("--save-adapter", "FILE", "Also write the LoRA adapters alone.")
+        Path | None, option("--save-adapter", "PATH", "Also write the LoRA adapters alone.")
+    ] = None,
+    adapter_format: Annotated[
+        Literal["ortgrad", "peft", "onnx"],
+        option("--adapter-format", None, "One file, PEFT's folder, or an .onnx_adapter."),
+    ] = "ortgrad",
+    metrics: Annotated[
+        list[str] | None, repeatable("--metric", "NAME", "On the validation data: f1, iou, top5...")
     ] = None,
     accumulate: Annotated[int, option("--accumulate", "N", "Batches for one update.")] = 1,
     ema: Annotated[
@@ -203,7 +210,8 @@ def train(
     trace = out.parent / f"{out.stem}.trace.json" if profile else None
     check_destination(fitting["checkpoint"], "checkpoint")
     check_export(model, out)
-    for path in filter(None, [save_adapter, records.log, records.plot, trace]):
+    adapter_file = save_adapter if adapter_format == "ortgrad" else None
+    for path in filter(None, [adapter_file, records.log, records.plot, trace]):
         check_destination(path)
     if save_adapter and edits.lora is None and not edits.adapter:
         raise OrtgradError("--save-adapter has no adapters to save. Add --lora RANK.")
@@ -214,6 +222,7 @@ def train(
         model,
         optimizer=optimizing.made(),
         target=label if isinstance(label, str) else "target",
+        metrics=metrics or (),
         accumulate=accumulate,
         ema=ema,
         recompute="auto" if recompute == ["auto"] else recompute,
@@ -241,7 +250,7 @@ def train(
         with deferred_signals():  # there may be no checkpoint to fall back on
             trainer.export(out)
             if save_adapter:
-                trainer.export_adapter(save_adapter)
+                trainer.export_adapter(save_adapter, adapter_format)
         kept = trainer.best_epoch if run.keep_best else None
         result = {
             "output": out,

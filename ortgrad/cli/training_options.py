@@ -31,8 +31,12 @@ class Edits:
     lora_targets: Annotated[
         list[str] | None, repeatable("--lora-targets", "GLOB", "Where they go.")
     ] = None
+    lora_option: Annotated[
+        list[str] | None,
+        repeatable("--lora-option", "KEY=VALUE", "dropout=0.1, rslora=true or dora=true."),
+    ] = None
     adapter: Annotated[
-        Path | None, option("--adapter", "FILE", "Start from adapters that were saved.")
+        Path | None, option("--adapter", "PATH", "Start from saved adapters, or PEFT's folder.")
     ] = None
     tie: Annotated[bool, option("--tie", None, "Join weights that are stored twice.")] = False
     untie: Annotated[bool, option("--untie", None, "Part weights that were merged.")] = False
@@ -47,13 +51,16 @@ class Edits:
 
     def arguments(self, count_classes: Callable[[], int] | None = None) -> dict[str, Any]:
         from ortgrad import Head, LoRA
+        from ortgrad.graph.names import select
 
         head_options = given(on=self.head_on, pooling=self.pooling)
         lora_options = given(alpha=self.lora_alpha, targets=self.lora_targets or None)
+        lora_options |= (more := settings(self.lora_option, "--lora-option"))
+        select(more, ("dropout", "rslora", "dora"), "setting of LoRA", globs_over=())
         if head_options and self.head is None:
             raise OrtgradError("--head-on and --pooling are for a new head. Add --head N.")
         if lora_options and self.lora is None:
-            raise OrtgradError("--lora-alpha and --lora-targets are for LoRA. Add --lora RANK.")
+            raise OrtgradError("The --lora-* options are for LoRA. Add --lora RANK.")
         if self.adapter and self.lora is not None:
             raise OrtgradError("--adapter brings its own adapters. Leave out --lora.")
         head = None
@@ -89,7 +96,8 @@ class Goal:
             "--loss",
             "NAME",
             "cross_entropy (the default), soft_cross_entropy, causal_lm, bce_with_logits, mse, l1, "
-            "huber, kl_div, contrastive, an ONNX file or an output of the model.",
+            "huber, kl_div, dice, focal, ctc, contrastive, multiple_negatives, cosine_similarity, "
+            "triplet, an ONNX file or an output of the model.",
         ),
     ] = "cross_entropy"
     label_smoothing: Annotated[
@@ -100,6 +108,9 @@ class Goal:
         repeatable("--loss-option", "KEY=VALUE", "Any setting of the loss: weight=[1,5]."),
     ] = None
     output_name: Annotated[str | None, option("--output-name", "NAME", "The loss's input.")] = None
+    teacher: Annotated[
+        Path | None, option("--teacher", "MODEL", "A frozen model whose output is the target.")
+    ] = None
     train: Annotated[
         list[str] | None,
         repeatable("--train", "GLOB", "What to train. By default, all parameters."),
@@ -129,6 +140,7 @@ class Goal:
         return {
             "loss": self._loss(),
             "output": self.output_name,
+            "teacher": self.teacher,
             "train": self.train or None,
             "freeze": self.freeze,
             "stop": self.stop or (),

@@ -84,6 +84,7 @@ class Rows(Dataset):
     indices: Array
     options: DataOptions
     in_memory: bool = False
+    rows_each: int = 1  # that `take` gives for one index
 
     @property
     def rows(self) -> int:
@@ -91,6 +92,20 @@ class Rows(Dataset):
 
     def batch_count(self, batch_size: int) -> int:
         return len(batch_starts(0, self.rows, batch_size))
+
+    def in_groups(self, size: int) -> "Rows":
+        """Each `size` rows that follow one another count as one."""
+        if self.rows % size:
+            raise OrtgradError(
+                f"The loss takes each example as {size} rows that follow one another, but the data "
+                f"has {self.rows}. Remove the example that is cut short."
+            )
+        groups = self.indices.reshape(-1, size)
+
+        def take(chosen: Array) -> dict[str, Array]:
+            return self.take(groups[chosen].ravel())
+
+        return replace(self, take=take, indices=np.arange(len(groups)), rows_each=size)
 
     def split(self, fraction: float, seed: int = 0) -> tuple[Dataset, Dataset]:
         count = held_out_count(fraction, self.rows)
@@ -164,7 +179,7 @@ class Stream(Dataset):
             total = row_count(arrays, self._fields)
             position += total
             if position > start:
-                share = share_of(total, rank, ranks)
+                share = share_of(total, rank, ranks, self.options.rows_per_example)
                 for field in self._fields:
                     if ranks > 1 and field.per_row and field.name in arrays:
                         arrays[field.name] = arrays[field.name][share]
@@ -232,8 +247,8 @@ def random_stream(seed: int, *stream: int) -> np.random.RandomState:
     return np.random.RandomState(bits)
 
 
-def share_of(rows: int, rank: int, ranks: int) -> slice:
+def share_of(rows: int, rank: int, ranks: int, unit: int = 1) -> slice:
     """A rank's rows. The first ranks get the larger shares, so rank 0's is never empty."""
-    size, larger = divmod(rows, ranks)
+    size, larger = divmod(-(-rows // unit), ranks)
     first = rank * size + min(rank, larger)
-    return slice(first, first + size + (rank < larger))
+    return slice(first * unit, (first + size + (rank < larger)) * unit)

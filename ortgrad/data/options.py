@@ -67,6 +67,9 @@ class DataOptions:
     packing: bool = False
     """Let the examples of a batch share rows, if the model can keep them apart."""
 
+    rows_per_example: int = 1
+    """So many rows follow one another and stay together. A pair or triplet loss sets it."""
+
     def __post_init__(self) -> None:
         if self.decimal not in (None, ".", ","):
             raise OrtgradError(f'decimal is {quoted(self.decimal)}. Give "." or ",".')

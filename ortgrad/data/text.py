@@ -38,7 +38,15 @@ def read_texts(records: Records, fields: Sequence[Field], options: DataOptions) 
     options = with_text_keys(records, options)
     keys = list(options.columns or ())
     per_line = len(keys) if options.split_pairs else 1
-    if per_line > 1 and target and not target.optional:
+    if (wanted := options.rows_per_example) > 1:
+        if per_line != wanted:
+            raise OrtgradError(
+                f"The loss takes {wanted} texts for each example, and a line gives {per_line}, "
+                f"from {listing(keys)}. Name the texts with columns, or change the loss's texts."
+            )
+        once = read_labels(records, target, options)
+        labels = replace(once, take=lambda rows: once.take(rows // per_line))
+    elif per_line > 1 and target and not target.optional:
         labels = _partners(records, target, options, per_line)
     else:
         labels = read_labels(records, None if per_line > 1 else target, options)
@@ -66,7 +74,7 @@ def read_texts(records: Records, fields: Sequence[Field], options: DataOptions) 
         }
         return batch | labels.take(indices)
 
-    return Rows(take, np.arange(len(records)), labels.options, in_memory=True)
+    return Rows(take, np.arange(len(records)), labels.options, in_memory=True, rows_each=per_line)
 
 
 class TokenInputs:

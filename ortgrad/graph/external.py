@@ -19,6 +19,10 @@ _MOST_MAPPED = 64  # Each mapping holds a file descriptor, and a process may hav
 _mapped: WeakValueDictionary[object, Array] = WeakValueDictionary()
 
 
+class Computed(ir.LazyTensor):
+    """A tensor that is made whenever it is read, and so takes no memory in between."""
+
+
 def map_tensors(
     model: ir.Model, function: Callable[[ir.TensorProtocol], ir.TensorProtocol]
 ) -> None:

@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.files import StrPath, as_path, keep_beside, real_path, replacing, writing
-from ortgrad.graph.external import all_tensors, map_tensors
+from ortgrad.graph.external import Computed, all_tensors, map_tensors
 from ortgrad.graph.serde import to_proto, write_streaming
 from ortgrad.graph.write import shared
 from ortgrad.guard import Guard, guarding, is_protected
@@ -91,7 +91,9 @@ def _size(tensor: ir.TensorProtocol) -> int:
 
 
 def _unwrapped(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-    return _unwrapped(tensor.raw()) if isinstance(tensor, ir.LazyTensor) else tensor
+    if isinstance(tensor, ir.LazyTensor) and not isinstance(tensor, Computed):
+        return _unwrapped(tensor.raw())
+    return tensor
 
 
 def _inline(tensor: ir.TensorProtocol) -> ir.TensorProtocol:

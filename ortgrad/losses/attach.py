@@ -60,6 +60,7 @@ def attach(
     target: str = "target",
     rows: Tensor | None = None,
     rules: RuleBook | None = None,
+    teacher: Graph | None = None,
 ) -> Objective:
     """The loss of `graph`, and the targets that it reads.
 
@@ -69,10 +70,17 @@ def attach(
         target: The name of the label's input.
         rows: An int64 scalar. Only that many rows of a padded batch count.
         rules: The user's rules, for a loss that is an ONNX model.
+        teacher: A model whose output takes the place of the label.
     """
-    ctx = LossContext(graph, output, target, rows)
+    ctx = LossContext(graph, output, target, rows, teacher)
     with emitting(name="loss"):
-        return replace(_objective(as_loss(loss), ctx, rules), ctx=ctx)
+        objective = replace(_objective(as_loss(loss), ctx, rules), ctx=ctx)
+    if teacher and ctx.label is None:
+        raise OrtgradError(
+            'The loss takes no target, so it would not learn from the teacher. Use "kl_div", '
+            '"mse", or a function with a parameter called target or teacher.'
+        )
+    return objective
 
 
 def as_loss(loss: LossLike) -> LossLike:

@@ -85,7 +85,7 @@ class CTC(Loss):
         before = op.Concat(full([rows, 1], self.blank, path.dtype), path, axis=1)[:, :-1]
         is_new = ~path.equal(self.blank) & ~path.equal(before)
         decoded = op.Where(is_new, path, IGNORED)
-        return replace(mean, predictions=Predictions(scores, target, 2, decoded=decoded))
+        return replace(mean, predictions=Predictions(decoded, target, decoded=True))
 
     def _states(self, target: Tensor) -> Tensor:
         """Each row's labels, with a blank before, between and after them, and room to shift."""

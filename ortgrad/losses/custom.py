@@ -30,7 +30,10 @@ def of_function(function: Callable[..., Any], ctx: LossContext) -> Objective:
         "tensors": lambda: tensors,
         "parameters": lambda: {name: graph.tensors[name] for name in find_parameters(graph)},
     }
-    for name, parameter in inspect.signature(function).parameters.items():
+    parameters = inspect.signature(function).parameters
+    if ctx.teacher and "teacher" in parameters:  # the target is then the data's
+        by_identifier["teacher"] = ctx.taught(Target())
+    for name, parameter in parameters.items():
         if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
             continue
         key = ctx.target_name if name == "target" else name

@@ -13,6 +13,7 @@ import numpy.typing as npt
 
 from gradient_builders.core import (
     DataType,
+    Rewriter,
     Spec,
     Tensor,
     constant,
@@ -25,6 +26,7 @@ from gradient_builders.errors import OrtgradError, quoted
 from gradient_builders.formulas import count, widened
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import listing, select
+from ortgrad.losses.logits import class_axis
 
 IGNORED = -100
 
@@ -64,7 +66,7 @@ class Predictions:
     target: Tensor
     axis: int | None = None  # of the classes, where the target holds class numbers
     ignore_index: int = IGNORED
-    decoded: Tensor | None = None  # tokens among IGNORED, where the target is not aligned
+    decoded: bool = False  # the scores are tokens among IGNORED, and not aligned with the target
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,18 @@ class Objective:
     counts_padding: bool = False  # whether `rows` was given but could not be honoured
     predictions: Predictions | None = None
     ctx: LossContext | None = None
+
+    def compared(self) -> Predictions:
+        """As a built-in loss has noted them, or else the loss's input and its target."""
+        if self.predictions:
+            return self.predictions
+        if self.ctx is None or self.ctx.label is None:
+            raise OrtgradError("The loss has no target that metrics could use. Leave out metrics.")
+        scores, target = map(self.ctx.real_rows, (widened(self.ctx.output()), self.ctx.label))
+        has_classes = not target.is_float and target.rank < scores.rank
+        return Predictions(
+            scores, target, class_axis(scores) % scores.rank if has_classes else None
+        )
 
     @staticmethod
     def mean_of(losses: Tensor) -> Objective:
@@ -99,7 +113,9 @@ class LossContext:
     output_name: str | None
     target_name: str
     rows: Tensor | None
+    teacher: Graph | None = None
     targets: dict[str, TargetInput] = field(default_factory=dict)
+    label: Tensor | None = None  # the target or the teacher's output, once a loss has asked for it
 
     def output(self) -> Tensor:
         """The loss's input."""
@@ -132,6 +148,8 @@ class LossContext:
     def target(self, wanted: Target, name: str | None = None) -> Tensor:
         """A new input. A run fails if its sizes are not those of the output that `wanted` names."""
         name = name or self.target_name
+        if self.teacher and name == self.target_name and self.label is None:
+            return self.taught(wanted)
         if name in self.graph.inputs:
             raise OrtgradError(
                 f"The model already has an input {quoted(name)}. "
@@ -147,7 +165,36 @@ class LossContext:
         sizes = None if shape is None else tuple(map(self._size, range(len(shape)), shape))
         tensor = placeholder(Spec(dtype, sizes), name)
         self.targets[name] = TargetInput(tensor, wanted.valid, wanted.ignore_index)
-        return self._fitted(tensor, shape)
+        fitted = self._fitted(tensor, shape)
+        if name == self.target_name:
+            self.label = fitted
+        return fitted
+
+    def taught(self, wanted: Target) -> Tensor:
+        """The teacher's output for the model's own inputs."""
+        teacher, inputs, own = self.teacher, self.graph.inputs, self.output()
+        assert teacher is not None
+        if len(inputs) == len(teacher.inputs) == 1:
+            inputs = dict(zip(teacher.inputs, inputs.values(), strict=True))
+        if missing := [name for name in teacher.inputs if name not in inputs]:
+            raise OrtgradError(
+                f"The teacher reads {listing(missing)}, and the model {listing(inputs)}. "
+                "Export both with the same inputs."
+            )
+        y = replace(self, graph=teacher).output()
+        given = {x: inputs[name].cast(x.dtype) for name, x in teacher.inputs.items()}
+        (y,) = Rewriter(given, copy=True)([y])
+        if y.has_rank and own.has_rank and dims.differ(y.shape, own.shape):
+            raise OrtgradError(
+                f"The teacher gives {y.spec}, and the model {own.spec}. Choose a teacher with the "
+                "same classes, or name a tensor that both have with output."
+            )
+        if wanted.dtype is not None and np.dtype(wanted.dtype).kind != "f":
+            raise OrtgradError(
+                'This loss takes class numbers, and a teacher gives scores. Use "kl_div".'
+            )
+        self.label = y.cast(widened(own).dtype).reshape_like(own)
+        return self.label
 
     def named(self, name: str, otherwise: Target) -> Tensor:
         """The model's tensor of this name, or else a new input."""

@@ -77,6 +77,14 @@ class ModelFolder:
         """As the data option of that name."""
         return str(self.path) if (self.path / "tokenizer.json").is_file() else None
 
+    @property
+    def genai_type(self) -> str | None:
+        """The model's architecture, if onnxruntime-genai's builder made the folder."""
+        if not (config := self.path / _GENAI_CONFIG).exists():
+            return None
+        with reading(config):
+            return str(json.loads(config.read_bytes())["model"].get("type"))
+
     def companions(self) -> list[Path]:
         """The files that are served with the model, relative to `path`."""
         found = sorted(file for pattern in _COMPANIONS for file in self.path.glob(pattern))

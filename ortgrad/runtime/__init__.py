@@ -29,6 +29,7 @@ each has its own, and those that are given one `FrozenWeights` share their weigh
 `diagnose()` describes the installed runtime. Every failure is an `OrtgradError`.
 """
 
+from ortgrad.runtime.adapters import write_adapter
 from ortgrad.runtime.arena import release_memory
 from ortgrad.runtime.binding import Binding
 from ortgrad.runtime.blocks import channel_block
@@ -58,4 +59,5 @@ __all__ = [
     "diagnose",
     "release_memory",
     "session_options",
+    "write_adapter",
 ]

@@ -21,6 +21,7 @@ class TaskOptions:
 
     output: str | None = None
     target: str = "target"
+    teacher: ModelLike | None = None
     train: Patterns | None = None
     freeze: Patterns | None = None
     batch_norm: BatchNormMode = "auto"

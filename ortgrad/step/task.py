@@ -15,6 +15,7 @@ from ortgrad.losses.attach import LossLike, Objective, attach
 from ortgrad.model.choice import choose_parameters
 from ortgrad.model.modes import inference_mode, training_mode
 from ortgrad.model.notes import missing_option_notes
+from ortgrad.model.teacher import load_teacher
 from ortgrad.step.loss_scale import LossScale
 from ortgrad.step.options import TaskOptions
 
@@ -63,6 +64,7 @@ class Task:
                 f"BatchNorm updates {listing(both)} itself. Leave that out of train, or use "
                 'batch_norm="frozen".'
             )
+        self._teacher = None if options.teacher is None else load_teacher(options.teacher)
         self.objective = self.attach(self.training, padded=False)
         self.targets = self.objective.targets
         self.metrics = ["loss", *self.objective.metrics]
@@ -88,7 +90,13 @@ class Task:
     def with_parameters(self, names: list[str]) -> "Task":
         return Task(self.model, self.loss, replace(self.options, train=names))
 
-    def evaluation(self, *, padded: bool = False) -> tuple[Graph, dict[str, tuple[str, str]]]:
+    @property
+    def prediction_names(self) -> list[str]:
+        return [self.unique(f"compared_{part}") for part in ("scores", "target")]
+
+    def evaluation(
+        self, *, padded: bool = False, with_predictions: bool = False
+    ) -> tuple[Graph, dict[str, tuple[str, str]]]:
         """A graph in inference mode, and its outputs for each metric: a mean, and its weight."""
         objective = self.attach(self._inference, padded=padded)
         metrics = {"loss": (objective.loss, objective.weight)}
@@ -96,6 +104,9 @@ class Task:
             metrics[name] = total / (count + count.equal(0).cast(count.dtype)), count
         names = {name: (self.unique(name), self.unique(f"{name}_weight")) for name in metrics}
         outputs = {n: y for key in names for n, y in zip(names[key], metrics[key], strict=True)}
+        if with_predictions:
+            compared = objective.compared()
+            outputs |= zip(self.prediction_names, (compared.scores, compared.target), strict=True)
         return self._lifted(Graph(self.inputs(objective), outputs)), names
 
     def prediction(self) -> Graph:
@@ -115,7 +126,13 @@ class Task:
         parameters = [graph.tensors[name] for name in self.parameters]
         with enclosing(self.rules, stop, parameters):
             objective = attach(
-                graph, self.loss, output=output, target=label, rules=self.rules, rows=rows
+                graph,
+                self.loss,
+                output=output,
+                target=label,
+                rules=self.rules,
+                rows=rows,
+                teacher=self._teacher,
             )
         if objective.counts_padding:
             raise OrtgradError(

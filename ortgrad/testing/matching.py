@@ -57,7 +57,8 @@ def match(
                 rank = proposal.evidence, proposal.distance, summary.shape != free[other].shape
                 proposals.append((rank, name, proposal))
     for _, name, proposal in sorted(proposals, key=lambda entry: entry[0]):
-        if name not in matches and free.pop(proposal.reference, None):
+        if name not in matches and proposal.reference in free:
+            del free[proposal.reference]
             matches[name] = proposal
     return {name: matches[name] for name in found if name in matches}
 

@@ -22,8 +22,8 @@ def make_inputs(
 ) -> Tensors:
     """Those of `given` that the model reads, and random ones for the rest."""
     declared = subject.graph.inputs
-    for x in (x for x in declared.values() if not is_numeric(x)):
-        raise OrtgradError(f"The input {x.label} is {x.spec}, and a baseline holds only numbers.")
+    for y in (y for y in declared.values() if not is_numeric(y)):
+        raise OrtgradError(f"The input {y.label} is {y.spec}, and a baseline holds only numbers.")
     inputs = completed(subject.graph, given, rng, positive=positive)
     for name in declared.keys() - given.keys():
         inputs[name] = x = np.resize(inputs[name].ravel()[:PERIOD], inputs[name].shape)

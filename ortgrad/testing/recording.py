@@ -158,7 +158,8 @@ class _Observer:
             runs.append({k: {n: summarize(x) for n, x in v.items()} for k, v in results.items()})
 
         # The probe lends its sensitivities to the values that users get.
-        values = centre | {"output": {n: tolerance.of_computed(y) for n, y in outputs.items()}}
+        values = dict(centre)
+        values["output"] = {n: tolerance.of_computed(y) for n, y in outputs.items()}
         if self._wrt:
             gradients = subject.gradients(inputs, seeds, self._wrt)
             values["gradient"] = {n: tolerance.of_computed(g) for n, g in gradients.items()}

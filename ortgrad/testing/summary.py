@@ -79,4 +79,4 @@ def is_float(tensor: Array) -> bool:
 
 def finfo(dtype: np.dtype[Any]) -> np.finfo[Any]:
     """NumPy's own does not know bfloat16."""
-    return ml_dtypes.finfo(dtype)
+    return ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]

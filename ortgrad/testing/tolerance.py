@@ -33,7 +33,7 @@ def jittered(
 ) -> Iterator[dict[str, Array]]:
     """Copies of float tensors, in which each element is a little larger or a little smaller."""
     for _ in range(_PAIRS):
-        ups = {name: rng.integers(2, size=x.shape, dtype=bool) for name, x in tensors.items()}
+        ups = {name: np.less(rng.random(x.shape, np.float32), 0.5) for name, x in tensors.items()}
         for step in (jitter, -jitter):
             yield {name: _scaled(x, ups[name], step) for name, x in tensors.items()}
 

@@ -102,12 +102,15 @@ class TorchGroup(ProcessGroup):
             )
         return list(columns)
 
+    def concatenate(self, table: Array) -> Array:
+        counts, widths = self.barrier("joining the ranks' rows", *table.shape)
+        joined = np.zeros((int(sum(counts)), int(max(widths))), table.dtype)
+        joined[int(sum(counts[: self.rank])) :][: len(table), : table.shape[1]] = table
+        return self._summed(joined)
+
     def union(self, indices: Array) -> Array:
         """The sorted indices that any rank has."""
-        [counts] = self.barrier("an embedding's rows", len(indices))
-        joined, start = np.zeros(int(sum(counts)), np.int64), int(sum(counts[: self.rank]))
-        joined[start : start + len(indices)] = indices
-        return np.unique(self._summed(joined))
+        return np.unique(self.concatenate(indices.astype(np.int64)[:, None]))
 
     def average(self, buffer: Buffer, share: float | None) -> None:
         """In place, the sum of each rank's buffer times its share. With None, it is not read."""

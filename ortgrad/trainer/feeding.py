@@ -20,12 +20,15 @@ from ortgrad.data import (
     pad_batch,
 )
 from ortgrad.data.batch import row_count
+from ortgrad.data.dataset import Rows
 from ortgrad.data.frames import is_frame, is_table
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.lookups import table_sizes
 from ortgrad.graph.names import select
+from ortgrad.losses.attach import as_loss
 from ortgrad.losses.classification import CausalLM
 from ortgrad.losses.contrastive import Contrastive
+from ortgrad.losses.embeddings import OnGroups
 from ortgrad.model.classes import classes_of, columns_of
 from ortgrad.model.edits import folder_of
 from ortgrad.step.task import Task
@@ -45,8 +48,11 @@ class Feeder:
     def __init__(self, task: Task) -> None:
         self._rows_name, folder = task.rows_name, folder_of(task.model)
         self._tokenizer = folder.tokenizer if folder else None
-        is_contrastive = task.loss == "contrastive" or isinstance(task.loss, Contrastive)
-        self._splits_pairs = is_contrastive and bool(task.targets)
+        loss = as_loss(task.loss)
+        self._texts = loss.texts if isinstance(loss, OnGroups) else 1
+        self._splits_pairs = self._texts > 1 or (
+            isinstance(loss, Contrastive) and bool(task.targets)
+        )
         inputs, ranges = task.model.inputs, _id_ranges(task.model)
         tensors = [*inputs.values(), *(target.tensor for target in task.targets.values())]
         batch = next((x.shape[0] for x in inputs.values() if x.spec.shape), None)
@@ -62,7 +68,7 @@ class Feeder:
         self.fixed_size = fixed_batch_size(self.fields)
         self.options = DataOptions(
             classes=classes_of(task.model),
-            causal_lm=task.loss == "causal_lm" or isinstance(task.loss, CausalLM),
+            causal_lm=isinstance(loss, CausalLM),
             feature_names=columns_of(task.model),
         )
 
@@ -77,7 +83,7 @@ class Feeder:
             options = replace(options, split_pairs=None)
         if options.tokenizer == self._tokenizer:  # or with the folder in another place
             options = replace(options, tokenizer=None)
-        self._options = options
+        self._options = options = replace(options, rows_per_example=1)
         self.check = BatchChecker(self.batch_fields, any_rows=True, options=options)
 
     def filled(self, arrays: dict[str, Any]) -> dict[str, Any]:
@@ -91,7 +97,9 @@ class Feeder:
 
     def batch_size(self, wanted: int | None, ranks: int) -> int:
         if wanted is None:
-            return self.fixed_size * ranks if self.fixed_size else _DEFAULT_BATCH_SIZE
+            return (
+                self.fixed_size // self._texts * ranks if self.fixed_size else _DEFAULT_BATCH_SIZE
+            )
         check_count("batch_size", wanted)
         return wanted
 
@@ -107,7 +115,12 @@ class Feeder:
             options = replace(options, split_pairs=self._splits_pairs)
         if options.tokenizer is None:
             options = replace(options, tokenizer=self._tokenizer)
-        return open_data(data, fields if labelled else _unlabelled(fields), options)
+        if not labelled:
+            return open_data(data, _unlabelled(fields), options)
+        rows = open_data(data, fields, replace(options, rows_per_example=self._texts))
+        if isinstance(rows, Rows) and rows.rows_each < self._texts:
+            return rows.in_groups(self._texts)
+        return rows
 
     def batches(
         self, data: Dataset, batch_size: int | None, group: ProcessGroup

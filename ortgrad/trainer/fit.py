@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +12,6 @@ from ortgrad.arguments import check_count
 from ortgrad.data import Batch, Dataset, prefetch
 from ortgrad.files import StrPath
 from ortgrad.graph.names import select
-from ortgrad.losses.metrics import score
 from ortgrad.trainer.callback import Callback
 from ortgrad.trainer.progress import Report
 from ortgrad.trainer.signals import deferred_signals
@@ -61,6 +60,7 @@ class Loop:
         data: Dataset,
         validation: Dataset | None,
         options: FitOptions,
+        higher_is_better: Mapping[str, bool],  # for each metric
     ) -> None:
         engine = stepper.engine
         self._trainer, self._engine, self._stepper = trainer, engine, stepper
@@ -96,7 +96,8 @@ class Loop:
         progress.batch_size = options.batch_size
         if validation is None and (options.patience or options.keep_best):
             raise OrtgradError("patience and keep_best need validation data. Give validation.")
-        select(options.monitor, self._state.step.task.metrics, "metric of this loss", globs_over=())
+        select(options.monitor, higher_is_better, "metric of this loss", globs_over=())
+        self._sign = -1 if higher_is_better[options.monitor] else 1
 
     def run(self) -> None:
         options = self._options
@@ -246,7 +247,7 @@ class Loop:
     def _judge(self, value: float) -> None:
         progress, monitor = self._progress, self._options.monitor
         best = progress.best.validation.get(monitor) if progress.best else None
-        if score(monitor, value) < (math.inf if best is None else score(monitor, best)):
+        if self._sign * value < (math.inf if best is None else self._sign * best):
             progress.best_epoch = progress.epoch
             if self._options.keep_best:
                 self._state.best = self._state.read_for_inference()

@@ -2,45 +2,71 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from gradient_builders.core import Array
 from gradient_builders.errors import OrtgradError, quoted
+from ortgrad.metrics.base import Metric, Scored
 from ortgrad.runtime import Buffer, Session
 from ortgrad.step.task import Task
 from ortgrad.trainer.backend import Backend
 from ortgrad.trainer.process_group import ProcessGroup
 
+_ERRORS = "loss", "mae"  # of the metrics that losses bring, those that are better when lower
+
 
 class Inference:
     """Its sessions are made on first use. Batches come from `Feeder.filled`."""
 
-    def __init__(self, task: Task, backend: Backend, state: Mapping[str, Buffer]) -> None:
+    def __init__(
+        self, task: Task, backend: Backend, state: Mapping[str, Buffer], metrics: Sequence[Metric]
+    ) -> None:
         self._task, self._backend, self._state = task, backend, state
+        self._metrics = [metric for metric in metrics if metric.name not in task.metrics]
         self._evaluators: dict[bool, tuple[Session, dict[str, tuple[str, str]]]] = {}
+        self.higher_is_better = {name: name not in _ERRORS for name in task.metrics}
+        self.higher_is_better |= {m.name: m.higher_is_better for m in self._metrics}
+        if self._metrics:
+            self._predictions = task.objective.compared()
+            for metric in self._metrics:
+                metric.check(self._predictions)
 
     def evaluate(
-        self, batches: Iterable[Mapping[str, Any]], group: ProcessGroup
+        self,
+        batches: Iterable[Mapping[str, Any]],
+        group: ProcessGroup,
+        classes: Sequence[str] | None,
     ) -> dict[str, float]:
         """Each metric over all of the data, whatever the sizes of the batches."""
+        task = self._task
         sums: defaultdict[str, float] = defaultdict(float)
         weights: defaultdict[str, float] = defaultdict(float)
+        tables: list[list[Array]] = [[] for _ in self._metrics]
         for batch in batches:
-            if (padded := self._task.rows_name in batch) not in self._evaluators:
-                graph, names = self._task.evaluation(padded=padded)
+            if (padded := task.rows_name in batch) not in self._evaluators:
+                graph, names = task.evaluation(padded=padded, with_predictions=bool(tables))
                 self._evaluators[padded] = self._backend.session(graph), names
             session, names = self._evaluators[padded]
             results = self._run(session, batch)
             for name, (mean, weight) in names.items():
                 sums[name] += float(results[mean]) * float(results[weight])
                 weights[name] += float(results[weight])
+            if tables:
+                scores, target = (results[name] for name in task.prediction_names)
+                scored = Scored.of(self._predictions, scores, target, classes)
+                for metric, table in zip(self._metrics, tables, strict=True):
+                    table.append(np.asarray(metric.collect(scored), np.float64))
         metrics = {}
-        for name in self._task.metrics:
+        for name in task.metrics:
             total, count = map(sum, group.barrier("an evaluation", sums[name], weights[name]))
             metrics[name] = total / count if count else math.nan
+        for metric, table in zip(self._metrics, tables, strict=True):
+            whole = group.concatenate(np.concatenate(table) if table else np.zeros((0, 0)))
+            metrics[metric.name] = float(metric.compute(whole)) if len(whole) else math.nan
         return metrics
 
     def predict(self, batches: Iterable[Mapping[str, Any]]) -> dict[str, Any]:

@@ -17,6 +17,10 @@ class ProcessGroup:
         """Wait until all have come to the same place. For each number, every rank's value."""
         return [(number,) for number in numbers]
 
+    def concatenate(self, table: Array) -> Array:
+        """The rows of every rank's matrix of float64, in the order of the ranks."""
+        return table
+
     def close(self) -> None:
         return
 

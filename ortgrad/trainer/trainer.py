@@ -16,15 +16,16 @@ from ortgrad.arguments import check_keywords, pick
 from ortgrad.compiler.kernels import Kernels
 from ortgrad.compiler.precision import Precision
 from ortgrad.data import Dataset, preview
-from ortgrad.files import StrPath, as_path, check_destination
+from ortgrad.files import StrPath, check_destination
 from ortgrad.graph.collector import collector_paused
 from ortgrad.graph.names import Patterns
 from ortgrad.graph.normalize import InputShapes
 from ortgrad.graph.read import ModelLike
-from ortgrad.guard import guarding, innermost, protect, refuse_input
+from ortgrad.guard import guarding, innermost, protect
 from ortgrad.losses.attach import LossLike
+from ortgrad.metrics import MetricLike, as_metrics
 from ortgrad.model.classes import set_classes, set_columns
-from ortgrad.model.edits import Head, LoRA, exported, folder_of, save_adapter
+from ortgrad.model.edits import Head, LoRA, exported, folder_of
 from ortgrad.model.folder import save_like
 from ortgrad.model.modes import BatchNormMode
 from ortgrad.model.padding import PaddingIdx
@@ -39,6 +40,7 @@ from ortgrad.step.options import TaskOptions
 from ortgrad.step.step import Step
 from ortgrad.step.task import Task
 from ortgrad.trainer import checkpoint as checkpoints
+from ortgrad.trainer.adapters import AdapterFormat, export_adapter
 from ortgrad.trainer.arrays import Arrays, by_name
 from ortgrad.trainer.backend import Backend
 from ortgrad.trainer.callback import Callback
@@ -69,6 +71,8 @@ class Trainer:
         optimizer: A name, or one of `ortgrad.optim`.
         output: The loss's input, where the model has several outputs.
         target: The label's key in a batch.
+        teacher: A frozen model with the same inputs, whose output is the target.
+        metrics: What `evaluate` measures beside the loss: names, `ortgrad.metrics`, or functions.
         train: Names or globs of the weights to train. By default, all parameters. With new
             LoRA adapters, weights to train as well, unless it names some of the adapters.
         freeze: Names or globs to take away from those.
@@ -76,7 +80,8 @@ class Trainer:
         materialize_grads: Give a parameter that the loss does not reach a gradient of zeros, and
             so weight decay. Otherwise it is left alone.
         head: A new output layer.
-        lora: Adapters to train in place of the weights, or a file from `export_adapter`.
+        lora: Adapters to train in place of the weights, a file from `export_adapter`, or PEFT's
+            folder.
         tie, untie: Join weights that the file stores twice, or part those that it merged.
         qat: Quantization-aware training of a QDQ file's integer weights and of its scales.
         train_inputs: Inputs to train as weights, each with its first value or an .npy file.
@@ -114,6 +119,8 @@ class Trainer:
         *,
         output: str | None = None,
         target: str = "target",
+        teacher: ModelLike | None = None,
+        metrics: Sequence[MetricLike] = (),
         train: Patterns | None = None,
         freeze: Patterns | None = None,
         stop: Patterns = (),
@@ -159,6 +166,7 @@ class Trainer:
             group = TorchGroup(session.device, rank_timeout)
         backend = Backend(session, cuda_graph)
         self._guard, self._profile, self._detects = innermost(), profile, detect_anomaly
+        self._metrics = as_metrics(metrics)
         protect(*session.custom_ops)
         options = TaskOptions.among(arguments, backend.target)
         task = Task(options.load(model), loss, options)
@@ -177,7 +185,7 @@ class Trainer:
         self._state = state = State(step, backend.device, group.rank, group.size)
         self._engine = Engine(state, backend, distribution, profile=self._profile)
         self._stepper = Stepper(self._engine, self._feeder, detect_anomaly=self._detects)
-        self._inference = Inference(step.task, backend, state.for_inference)
+        self._inference = Inference(step.task, backend, state.for_inference, self._metrics)
         self._checkpoints = checkpoints.Writer(state)
         return state
 
@@ -244,7 +252,9 @@ class Trainer:
     def _assign_weights(self, values: Any) -> None:
         if assign(state := self._state, values):
             self._engine.reload()
-            self._inference = Inference(state.step.task, self._engine.backend, state.for_inference)
+            self._inference = Inference(
+                state.step.task, self._engine.backend, state.for_inference, self._metrics
+            )
             self._checkpoints = checkpoints.Writer(state)
 
     @property
@@ -353,7 +363,8 @@ class Trainer:
             elif validation is not None:
                 validation = self._open(validation, {})
         self._state.begin_run(rows.rows, epochs, resumed=resumed)
-        Loop(self, self._stepper, rows, validation, options).run()
+        higher_is_better = self._inference.higher_is_better
+        Loop(self, self._stepper, rows, validation, options, higher_is_better).run()
         return self.history
 
     def _open(self, data: Any, data_options: Mapping[str, Any]) -> Dataset:
@@ -393,7 +404,8 @@ class Trainer:
         with guarding(self._guard):
             rows = self._open(data, data_options)
         group = self._engine.group
-        return self._inference.evaluate(self._feeder.batches(rows, batch_size, group), group)
+        batches = self._feeder.batches(rows, batch_size, group)
+        return self._inference.evaluate(batches, group, rows.options.classes)
 
     def predict(
         self, inputs: Any, batch_size: int | None = None, **data_options: Any
@@ -432,17 +444,19 @@ class Trainer:
         with guarding(self._guard):
             save_like(folder_of(task.model), model, path)
 
-    def export_adapter(self, path: StrPath) -> None:
-        """Write only the LoRA adapters and the new head. `lora=path` applies them again."""
+    def export_adapter(self, path: StrPath, format: AdapterFormat = "ortgrad") -> None:
+        """Write only the LoRA adapters, and what trains beside them.
+
+        Args:
+            format: "ortgrad" is one file and "peft" is PEFT's folder, and `lora=path` applies
+                either again. "onnx" is an .onnx_adapter, beside a base model that takes it.
+        """
         if self.rank:
             return
-        task = self._state.step.task
-        weights = self._state.read_for_inference(copy=False)
+        model, weights = self._state.step.task.model, self._state.read_for_inference(copy=False)
         with guarding(self._guard):
-            refuse_input(as_path(path), "adapter")
-            save_adapter(
-                task.model, weights, path, self.classes, self._feeder.options.feature_names
-            )
+            columns = self._feeder.options.feature_names
+            export_adapter(model, weights, path, format, self.classes, columns)
 
     def end_profiling(self) -> Profile:
         """Where the time of the steps went. The first, which allocates memory, is left out."""

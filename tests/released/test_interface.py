@@ -18,7 +18,7 @@ from ortgrad.cli import app
 
 ROOT = Path(__file__).parents[2]
 LIST = Path(__file__).with_name("interface.txt")
-SUBMODULES = ("callbacks", "losses", "optim", "testing", "torch")
+SUBMODULES = ("callbacks", "losses", "metrics", "optim", "testing", "torch")
 MODULES = ["ortgrad", *(f"ortgrad.{name}" for name in SUBMODULES)]
 # Their constructors are private.
 ONLY_NAMED = {"Arrays", "Backward", "Context", "Optimizer", "Tensor", "op"}

@@ -9,9 +9,9 @@ import ortgrad
 from models import mlp
 from ortgrad import Head, LoRA, OrtgradError, callbacks, losses, optim
 from ortgrad.losses.attach import BY_NAME
-from ortgrad.losses.metrics import HIGHER_IS_BETTER
 from ortgrad.step.options import TaskOptions
 from ortgrad.step.task import Task
+from ortgrad.trainer.inference import _ERRORS
 from tests.graphs import normal, parse
 from tests.trainer.common import DATA, assert_same, rows, stateful, trainer
 
@@ -43,7 +43,9 @@ def test_every_metric_has_a_direction():
     options = TaskOptions()
     tasks = (Task(options.load(models.get(loss, linear())), loss, options) for loss in BY_NAME)
     found = {name for task in tasks for name in task.metrics}
-    assert found == HIGHER_IS_BETTER.keys()
+    errors = {"loss", "mae"}
+    assert found == errors | {"accuracy", "agreement"}
+    assert set(_ERRORS) == errors
 
 
 @pytest.mark.parametrize(

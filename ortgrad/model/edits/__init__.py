@@ -9,6 +9,7 @@ import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -25,10 +26,13 @@ from ortgrad.graph.read import ModelLike
 from ortgrad.model.classes import set_classes, set_columns
 from ortgrad.model.edits import untie as untying
 from ortgrad.model.edits.adapter import Adapter
+from ortgrad.model.edits.branches import Branch, add_lora, in_training
 from ortgrad.model.edits.caches import with_empty_caches
 from ortgrad.model.edits.head import Head, add_head, resolved
 from ortgrad.model.edits.inputs import store_inputs
-from ortgrad.model.edits.lora import Branch, LoRA, add_lora, merge
+from ortgrad.model.edits.lora import LoRA, adaptable, chosen
+from ortgrad.model.edits.merging import make_switchable, merge
+from ortgrad.model.edits.peft import PeftAdapter, write_peft
 from ortgrad.model.edits.quantized import Quantization, with_float_copies
 from ortgrad.model.export import overwrite, with_weights, written_back
 from ortgrad.model.fingerprint import fingerprint
@@ -36,6 +40,7 @@ from ortgrad.model.folder import ModelFolder, read_with_folder
 from ortgrad.model.notes import Copy, copies, exporter_notes, merged_initializers
 from ortgrad.model.padding import PaddingIdx, with_padding
 from ortgrad.model.parameters import PARAMETERS_KEY, find_parameters, listed_parameters
+from ortgrad.model.weights import stored
 
 __all__ = [
     "Edits",
@@ -46,8 +51,9 @@ __all__ = [
     "exported",
     "folder_of",
     "load_edited",
-    "load_frozen",
     "save_adapter",
+    "save_peft",
+    "switchable",
 ]
 
 logger = logging.getLogger("ortgrad")
@@ -109,8 +115,11 @@ def load_edited(
 ) -> Graph:
     """The graph to train. With `lora`, its parameters are the adapters and the head alone."""
     head, lora, tie = edits.head, edits.lora, edits.tie
-    saved = Adapter.load(lora) if isinstance(lora, str | os.PathLike) else None
-    if saved:
+    saved = peft = None
+    if isinstance(lora, str | os.PathLike) and Path(lora).is_dir():
+        peft, lora = PeftAdapter.load(lora), LoRA()
+    elif isinstance(lora, str | os.PathLike):
+        saved = Adapter.load(lora)
         if saved.head and isinstance(head, Head) and head.classes != saved.head.classes:
             raise OrtgradError(
                 f"The adapter brings its own head, of {saved.head.classes} classes and not "
@@ -140,13 +149,20 @@ def load_edited(
         set_classes(source, saved.classes)
     if saved:
         set_columns(source, saved.columns)
-    branches = add_lora(source, lora, rng, spare=added) if lora else []
-    adapters = [name for branch in branches for name in (branch.down, branch.up)]
+    layers = adaptable(source, spare=added) if lora else []
+    if peft:
+        kind = folder.genai_type if folder else None
+        saved = peft.of(layers, list(source.graph.initializers), kind)
+        lora = saved.lora
+    branches = add_lora(source, lora, chosen(layers, lora.targets), rng) if lora else []
+    adapters = _weights_of(branches)
     drawn = [name for name in added + adapters if not saved or name not in saved.weights]
     graph = as_graph(source)
     if saved:
-        _check_fit(saved, graph, branches)
+        _check_fit(saved, graph, adapters)
         graph = as_graph(written_back(graph, saved.weights))
+    if lora:
+        graph = in_training(graph, lora, branches)
     if joined:
         graph = joined.trained_part(graph)
 
@@ -178,15 +194,6 @@ def load_edited(
         added=Added(added, adapters, drawn, inputs),
         folder=folder,
         quantization=quantization,
-    )
-
-
-def load_frozen(model: ModelLike) -> Graph:
-    """A model that is only run, on whole sequences."""
-    source, folder = read_with_folder(model)
-    graph = normalize(source)
-    return with_empty_caches(
-        folder.joined.trained_part(graph) if folder and folder.joined else graph
     )
 
 
@@ -230,15 +237,45 @@ def save_adapter(
     columns: Mapping[str, Sequence[str]] | None = None,
 ) -> None:
     """Write the adapters, the head and whatever else is in `weights`."""
+    graph, lora, saved = _adapted(graph, weights)
+    layers = (pair.layer for branch in graph.branches for pair in branch.pairs)
+    lora = replace(lora, targets=list(dict.fromkeys(layers)))
+    Adapter(lora, graph.head, saved, classes, columns, fingerprint(graph, saved)).save(path)
+
+
+def save_peft(graph: Graph, weights: Mapping[str, Array], folder: StrPath) -> None:
+    graph, lora, saved = _adapted(graph, weights)
+    if graph.head:
+        raise OrtgradError("PEFT's model lacks the new head. Export the adapter without format.")
+    pairs = {pair.down: pair for branch in graph.branches for pair in branch.pairs}
+    kind = graph.folder.genai_type if graph.folder else None
+    write_peft(graph, lora, list(pairs.values()), saved, kind, folder)
+
+
+def switchable(graph: Graph, weights: Mapping[str, Array]) -> tuple[ir.Model, dict[str, Array]]:
+    """The model from before training, with an optional input for each adapter, and their values."""
+    graph, lora, saved = _adapted(graph, weights)
+    if others := sorted(saved.keys() - _weights_of(graph.branches)):
+        raise OrtgradError(
+            f"An .onnx_adapter holds only LoRA's matrices, and not {listing(others)}. Export the "
+            "merged model, or the adapter without format."
+        )
+    model = exported(graph, saved, merge_lora=False)
+    return model, make_switchable(model, lora, graph.branches)
+
+
+def _adapted(graph: Graph, weights: Mapping[str, Array]) -> tuple[_Edited, LoRA, dict[str, Array]]:
+    """With all weights that the model's file lacks, or has other values of."""
     assert isinstance(graph, _Edited)
     if graph.lora is None:
         raise OrtgradError("There is no adapter to save. Train with lora=ortgrad.LoRA() (--lora).")
-    stored = graph.weights
     added = listed_parameters(graph.metadata[PARAMETERS_KEY]) or []
-    untrained = {name: data.numpy() for name in added if (data := stored[name].data) is not None}
-    lora = replace(graph.lora, targets=list(dict.fromkeys(b.layer for b in graph.branches)))
-    saved = untrained | _with_copies(graph, weights)
-    Adapter(lora, graph.head, saved, classes, columns, fingerprint(graph, saved)).save(path)
+    untrained = {name: stored(graph, name) for name in added}
+    return graph, graph.lora, untrained | _with_copies(graph, weights)
+
+
+def _weights_of(branches: Sequence[Branch]) -> list[str]:
+    return [name for branch in branches for pair in branch.pairs for name in pair.weights]
 
 
 def _with_copies(graph: _Edited, weights: Mapping[str, Array]) -> dict[str, Array]:
@@ -254,17 +291,17 @@ def _with_copies(graph: _Edited, weights: Mapping[str, Array]) -> dict[str, Arra
 def _untie(model: ir.Model, wanted: bool | Patterns) -> None:
     initializers = model.graph.initializers
     if isinstance(wanted, bool):
-        chosen = merged_initializers(model) if wanted else []
+        picked = merged_initializers(model) if wanted else []
     else:
-        chosen = [initializers[name] for name in select(wanted, initializers, "initializer")]
-    if statistics := [x for x in untying.merged_statistics(model) if x not in chosen]:
+        picked = [initializers[name] for name in select(wanted, initializers, "initializer")]
+    if statistics := [x for x in untying.merged_statistics(model) if x not in picked]:
         logger.info(
             "The exporter merged running statistics with equal tensors (%s). "
             "Each layer gets its own again.",
             listing([x.name or "" for x in statistics]),
         )
-    if chosen or statistics:
-        untying.untie(model, chosen + statistics)
+    if picked or statistics:
+        untying.untie(model, picked + statistics)
 
 
 def _tie(graph: Graph, tied: Sequence[Copy]) -> Graph:
@@ -279,10 +316,10 @@ def _tie(graph: Graph, tied: Sequence[Copy]) -> Graph:
     return replace(graph, tensors={n: x for n, x in graph.tensors.items() if n not in gone})
 
 
-def _check_fit(adapter: Adapter, graph: Graph, branches: Sequence[Branch]) -> None:
-    stored = graph.weights
-    for name in [*adapter.weights, *(name for b in branches for name in (b.down, b.up))]:
-        given, ours = adapter.weights.get(name), stored.get(name)
+def _check_fit(adapter: Adapter, graph: Graph, adapters: Sequence[str]) -> None:
+    weights = graph.weights
+    for name in [*adapter.weights, *adapters]:
+        given, ours = adapter.weights.get(name), weights.get(name)
         if given is None or ours is None or given.shape != ours.shape:
             raise OrtgradError(
                 f"The adapter does not fit this model: they differ in {quoted(name)}. "

@@ -1,7 +1,9 @@
 """Finding the linear layers and convolutions of a model, quantized or not."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
 
 import onnx_ir as ir
 
@@ -13,6 +15,8 @@ _EXACT = ("Identity", "Cast", "Transpose")
 _QUANTIZING = ("QuantizeLinear", "DequantizeLinear")
 _ON_INTEGERS = ("MatMulInteger", "ConvInteger", "MatMulIntegerToFloat")
 _ON_FLOATS = ("MatMul", "Gemm", "Conv", "DynamicQuantizeMatMul", "MatMulNBits")
+_FUSED, _PARTS = "qkv_proj", ("q_proj", "k_proj", "v_proj")
+_ATTENTION_OF_GENAI = re.compile(r"^(model\.layers\.\d+)\.attn\.")
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,12 @@ class Layer:
     y: ir.Value  # the float result
     shape: tuple[int, ...]  # [inputs, outputs], or a convolution's kernel
     dtype: ir.DataType
+    columns: range | None = None  # for a part of a fused layer, those of the whole that it makes
+
+    @property
+    def module(self) -> str:
+        """Its name in Transformers, from which onnxruntime-genai's builder departs."""
+        return _ATTENTION_OF_GENAI.sub(r"\1.self_attn.", self.name.removesuffix(".MatMul"))
 
     @property
     def is_convolution(self) -> bool:
@@ -35,21 +45,54 @@ def find_layers(model: ir.Model) -> list[Layer]:
     return [layer for node in candidates if (layer := _layer(node))]
 
 
-def float_weight(node: ir.Node) -> Array | None:
-    """The second input of a layer, unless it is quantized."""
+def parts_of(layer: Layer) -> list[Layer]:
+    """The projections of the queries, keys and values, if `layer` makes all three."""
+    if not layer.module.endswith(_FUSED) or not (widths := _fused_widths(layer)):
+        return []
+    return [
+        replace(
+            layer,
+            name=part.join(layer.name.rsplit(_FUSED, 1)),
+            shape=(layer.shape[0], stop - start),
+            columns=range(start, stop),
+        )
+        for part, (start, stop) in zip(_PARTS, pairwise([0, *accumulate(widths)]), strict=True)
+    ]
+
+
+def _fused_widths(layer: Layer) -> list[int] | None:
+    """As the node that takes them apart has them."""
+    y, width = layer.y, layer.shape[-1]
+    while len(readers := y.consumers()) == 1 and is_standard(readers[0], "Add"):  # a bias
+        y = readers[0].outputs[0]
+    for node in readers:
+        if node.op_type == "GroupQueryAttention" and node.inputs[1] is None:
+            heads, shared = (node.attributes[key].as_int() for key in ("num_heads", "kv_num_heads"))
+            return [count * width // (heads + 2 * shared) for count in (heads, shared, shared)]
+        if is_standard(node, "Split") and len(node.outputs) == len(_PARTS):
+            sizes = stored(node.inputs[-1])
+            if sizes is not None and sizes.numpy().sum() == width:
+                return list(map(int, sizes.numpy()))
+    return None
+
+
+def float_weight(node: ir.Node) -> Callable[[], Array] | None:
+    """What reads the second input of a layer, unless that is quantized."""
     weight, steps = _traced(node.inputs[1])
     data = stored(weight)
     if data is None or not is_standard(node, "MatMul", "Gemm", "Conv"):
         return None
-    array = data.numpy()
-    for step in steps:
-        if step.op_type not in _EXACT:
-            return None
-        if step.op_type == "Transpose":
-            array = array.transpose(step.attributes.get_ints("perm"))
-        elif step.op_type == "Cast":
-            array = array.astype(ir.DataType(step.attributes["to"].as_int()).numpy())
-    return array
+
+    def read() -> Array:
+        array = data.numpy()
+        for step in steps:
+            if step.op_type == "Transpose":
+                array = array.transpose(step.attributes.get_ints("perm"))
+            elif step.op_type == "Cast":
+                array = array.astype(ir.DataType(step.attributes["to"].as_int()).numpy())
+        return array
+
+    return read if all(step.op_type in _EXACT for step in steps) else None
 
 
 def _layer(node: ir.Node) -> Layer | None:

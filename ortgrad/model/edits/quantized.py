@@ -127,7 +127,7 @@ def _rounding(graph: Graph, plan: Quantization, new: Mapping[str, Tensor]) -> Re
         scale, (first, *others) = graph.tensors[name], (new[n] for n in logarithms)
         with emitting(name=name):
             moved = scale.cast(DataType.FLOAT) * op.Exp(sum(others, first))
-            scales[scale] = moved.cast(scale.dtype).reshape(scale.shape)
+            scales[scale] = moved.cast(scale.dtype).reshape(scale.sizes)
     by_integers = {graph.tensors[w.name]: w for w in plan.weights}
 
     def visit(node: Node, _original: Node) -> list[Tensor] | None:
@@ -154,7 +154,7 @@ def _holder(origin: Any) -> ir.Value | None:
 
 def _is_weight(node: ir.Node) -> bool:
     """Whether it dequantizes stored integers, which nothing reads in any other way."""
-    q, _, zero = *node.inputs, *[None] * (3 - len(node.inputs))
+    q, _, zero = [*node.inputs, None][:3]
     data = surgery.stored(q)
     if q is None or data is None or not data.dtype.is_integer() or data.size < 2:
         return False
@@ -183,7 +183,7 @@ def _rounded(node: ir.Node, names: Mapping[Any, str], unique: Namer) -> _Rounded
     if dtype == DataType.INT32:
         levels = -_LARGEST_BIAS, _LARGEST_BIAS
     elif levels[0] == levels[1]:
-        levels = dtype.min, dtype.max
+        levels = float(dtype.min), float(dtype.max)
     plain = name.removesuffix("_quantized")
     copy, scale = unique(f"{name}_float" if plain == name else plain), names[node.inputs[1]]
     zero = _array(node, 2).astype(np.float32)

@@ -1,0 +1,51 @@
+"""What `evaluate` can measure beside the loss. docs/metrics.md describes each."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from gradient_builders.errors import OrtgradError, quoted
+from ortgrad.graph.names import select
+from ortgrad.metrics.base import Custom, Metric
+from ortgrad.metrics.counts import F1, EntityF1, IoU, Precision, Recall
+from ortgrad.metrics.scores import AUROC, Accuracy, ErrorRate, Perplexity, TopK
+
+__all__ = [
+    "AUROC",
+    "F1",
+    "Accuracy",
+    "Custom",
+    "EntityF1",
+    "ErrorRate",
+    "IoU",
+    "Metric",
+    "Perplexity",
+    "Precision",
+    "Recall",
+    "TopK",
+]
+
+MetricLike = str | Metric | Callable[[Any, Any], float]
+
+_KINDS = Accuracy, F1, Precision, Recall, IoU, EntityF1, AUROC, Perplexity, ErrorRate, TopK
+_BY_NAME = {metric.name: metric for metric in (kind() for kind in _KINDS)}
+
+
+def as_metrics(given: MetricLike | Sequence[MetricLike]) -> list[Metric]:
+    is_one = isinstance(given, str) or not isinstance(given, Sequence)
+    metrics = list(map(_as_metric, [given] if is_one else given))  # type: ignore[arg-type]
+    names = [metric.name for metric in metrics]
+    for name in (name for name in names if names.count(name) > 1):
+        raise OrtgradError(f"Two metrics are called {quoted(name)}. Give one another name.")
+    return metrics
+
+
+def _as_metric(given: object) -> Metric:
+    if isinstance(given, Metric):
+        return given
+    if isinstance(given, type) and issubclass(given, Metric):
+        return given()
+    if callable(given):
+        return Custom(given)
+    if (name := str(given)).startswith("top") and (k := name[3:].lstrip("_")).isdecimal():
+        return TopK(int(k), name=name)
+    return _BY_NAME[select(name, _BY_NAME, "metric", globs_over=())[0]]

@@ -1,0 +1,164 @@
+"""Trained adapters in an exported model: folded into its weights, or as inputs that switch them."""
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import onnx_ir as ir
+
+from gradient_builders.core import Array
+from ortgrad.graph.external import Computed
+from ortgrad.graph.traversal import all_values
+from ortgrad.model.edits.branches import Branch, Builder, initial, take_place_of
+from ortgrad.model.edits.layers import Layer, find_layers, float_weight
+from ortgrad.model.edits.lora import LoRA
+from ortgrad.model.surgery import Surgeon, remove_if_unused, stored
+
+_Values = Mapping[str | None, ir.Value]
+
+
+@dataclass(frozen=True)
+class _Factors:
+    """A branch as one adapter for its whole layer, with the scale in `b`."""
+
+    a: Array
+    b: Array
+    magnitudes: Sequence[tuple[range | slice, Array]]
+
+    @staticmethod
+    def of(branch: Branch, lora: LoRA, values: _Values) -> "_Factors":
+        def read(name: str) -> Array:
+            data = stored(values[name])
+            assert data is not None
+            return data.numpy().astype(np.promote_types(data.dtype.numpy(), np.float32))
+
+        ups, magnitudes = [], []
+        for pair in branch.pairs:
+            up, at = read(pair.up), pair.columns
+            ups.append(np.pad(up, [(0, 0), (at.start, branch.width - at.stop)]) if at else up)
+            if pair.magnitude:
+                magnitudes.append((at or slice(None), read(pair.magnitude)))
+        a = np.concatenate([read(pair.down) for pair in branch.pairs], axis=1)
+        return _Factors(a, lora.scale * np.concatenate(ups), magnitudes)
+
+    def adapted(self, node: ir.Node, weight: Array) -> Array:
+        """`W + A @ B`, as [inputs, outputs] or as a kernel."""
+        if node.op_type == "Conv":
+            groups, rank = node.attributes.get_int("group", 1), self.b.shape[1]
+            change = self.b.reshape(groups, -1, rank) @ self.a.reshape(groups, rank, -1)
+        else:
+            change, weight = self.a @ self.b, _turned(node, weight)
+        total: Array = change.reshape(weight.shape)
+        total += weight
+        return total
+
+    def gain(self, adapted: Array) -> Array:
+        """What DoRA multiplies each column by."""
+        norms = np.linalg.norm(adapted, axis=0)
+        gain: Array = np.ones_like(norms)
+        for columns, magnitude in self.magnitudes:
+            gain[columns] = magnitude / norms[columns]
+        return gain
+
+    def merged(self, node: ir.Node, read: Callable[[], Array]) -> ir.TensorProtocol:
+        adapted = self.adapted(node, weight := read())
+        if self.magnitudes:
+            adapted *= self.gain(adapted)
+        return ir.Tensor(_turned(node, adapted).astype(weight.dtype, order="C", copy=False))
+
+
+def merge(model: ir.Model, lora: LoRA, branches: Sequence[Branch]) -> None:
+    """Fold each branch into its layer's weight. Beside a quantized weight it stays a branch.
+
+    A merged weight is computed when it is written, so no second copy of the model is ever held.
+    """
+    surgeon, values = Surgeon(model), {value.name: value for value in all_values(model)}
+    shapes = {layer.node: layer for layer in find_layers(model)}
+    merged: dict[object, ir.Value] = {}
+    kept = 0
+    for branch in branches:
+        node = _result(values[branch.total]).producer()
+        assert node is not None
+        if (read := float_weight(node)) is None:
+            kept += 1
+            continue
+        old, layer = node.inputs[1], shapes[node]
+        assert old is not None
+        is_turned = node.attributes.get_int("transB")
+        if (key := (old, is_turned, branch.pairs[0].down)) not in merged:
+            compute = partial(_Factors.of(branch, lora, values).merged, node, read)
+            shape = ir.Shape(layer.shape[::-1] if is_turned else layer.shape)
+            tensor = Computed(compute, layer.dtype, shape)
+            merged[key] = surgeon.weight(f"{branch.layer}.merged", tensor)
+        node.replace_input_with(1, merged[key])
+        _remove(values[branch.total])
+        remove_if_unused([old])
+        if not old.uses() and not old.is_graph_output():
+            merged[key].name = old.name
+    if kept:
+        logging.getLogger("ortgrad").info(
+            "%d adapters stay beside their quantized weights, which could not hold them.", kept
+        )
+
+
+def make_switchable(model: ir.Model, lora: LoRA, branches: Sequence[Branch]) -> dict[str, Array]:
+    """Turn the adapters into optional inputs of any rank, and return what to feed those.
+
+    Unfed, they are zeros, and the model is the one from before training.
+    """
+    values = {value.name: value for value in all_values(model)}
+    factors = [_Factors.of(branch, lora, values) for branch in branches]
+    results = [_remove(values[branch.total]) for branch in branches]
+    layers = {layer.y: layer for layer in find_layers(model)}
+    surgeon, feeds = Surgeon(model), {}
+    model.ir_version = max(model.ir_version, 4)  # from which an input can have a default
+    slots: dict[str, list[ir.Value]] = {}
+    for branch, own, y in reversed(list(zip(branches, factors, results, strict=True))):
+        layer, key = layers[y], branch.pairs[0].down
+        if key not in slots:
+            slots[key] = []
+            for suffix, (default, array) in _slots(layer, own).items():
+                slot = _optional_input(surgeon, f"{layer.name}.{suffix}", default, array)
+                slots[key].append(slot)
+                feeds[slot.name or ""] = np.ascontiguousarray(array, default.dtype)
+        (a, b, *growth), new = slots[key], Builder(surgeon, layer)
+        change = new.low_rank(layer.x, a, b)
+        new.finish(new.rescaled(layer.x, change, growth[0]) if growth else change)
+    model.graph.sort()
+    return feeds
+
+
+def _slots(layer: Layer, factors: _Factors) -> dict[str, tuple[Array, Array]]:
+    """Each input's default, and its value."""
+    a, b = map(np.zeros_like, initial(layer, 1, np.random.default_rng(0)))
+    slots = {"lora_A": (a, factors.a), "lora_B": (b, factors.b)}
+    if factors.magnitudes and (read := float_weight(layer.node)):
+        slots["lora_growth"] = b[0], factors.gain(factors.adapted(layer.node, read())) - 1
+    return slots
+
+
+def _optional_input(surgeon: Surgeon, name: str, default: Array, fed: Array) -> ir.Value:
+    value = surgeon.weight(name, default)
+    sizes = zip(default.shape, fed.shape, strict=True)
+    value.shape = ir.Shape([None if own == 1 or own != other else own for own, other in sizes])
+    surgeon.model.graph.inputs.append(value)
+    return value
+
+
+def _result(total: ir.Value) -> ir.Value:
+    """The layer's own."""
+    add = total.producer()
+    assert add is not None and add.inputs[0] is not None
+    return add.inputs[0]
+
+
+def _remove(total: ir.Value) -> ir.Value:
+    take_place_of(total, y := _result(total))
+    remove_if_unused([total])
+    return y
+
+
+def _turned(node: ir.Node, weight: Array) -> Array:
+    return weight.T if node.attributes.get_int("transB") else weight

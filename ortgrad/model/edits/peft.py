@@ -1,0 +1,173 @@
+"""Adapters in the folder of Hugging Face's PEFT, which Transformers and vLLM load."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gradient_builders.core import Array
+from gradient_builders.errors import OrtgradError, quoted
+from ortgrad.files import StrPath, as_path, reading, replacing
+from ortgrad.graph.graph import Graph
+from ortgrad.graph.names import listing
+from ortgrad.model.edits.adapter import Adapter
+from ortgrad.model.edits.branches import Pair
+from ortgrad.model.edits.layers import Layer
+from ortgrad.model.edits.lora import Choice, LoRA
+from ortgrad.model.parameters import is_made_up
+from ortgrad.model.weights import stored
+from ortgrad.tensor_files import as_json, open_tensors, write_tensors
+
+FILES = CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_PREFIX = "base_model.model."
+_KEYS = {
+    "lora_A": "lora_A.weight",
+    "lora_B": "lora_B.weight",
+    "lora_magnitude": "lora_magnitude_vector",
+}
+# These change what an adapter computes, or the base that it was trained on.
+_UNSUPPORTED = (
+    *("rank_pattern", "alpha_pattern", "layer_replication", "target_parameters", "use_qalora"),
+    *("alora_invocation_tokens", "use_bdlora", "arrow_config", "kasa_config"),
+)
+_CHANGES_THE_BASE = re.compile("pissa|olora|corda|loftq|lora_ga")
+# The types of onnxruntime-genai's builder that keep the layers of Transformers, and the norms too.
+_SAME_NORMS = "llama|mistral|qwen2|qwen3|granite|smollm3"
+_SAME_LAYERS = f"{_SAME_NORMS}|gemma|gemma2|gemma3_text|olmo|nemotron"
+_OF_A_NODE = re.compile(r"\.(MatMul\.weight|Add\.bias)$")  # the builder's names
+_LAST_NORM = re.compile(r"^model\.layers\.\d+\.final_norm_layernorm\.")
+_OWN_FORMAT = "Export the adapter in ortgrad's own format, or export the merged model."
+
+
+@dataclass(frozen=True)
+class PeftAdapter:
+    """As it was read, by PEFT's names. `of` gives it a model's."""
+
+    config: Mapping[str, Any]
+    tensors: Mapping[str, Array]
+
+    @staticmethod
+    def load(folder: StrPath) -> "PeftAdapter":
+        path = Path(folder, CONFIG)
+        try:
+            with reading(path, "adapter"):
+                config = {**json.loads(path.read_bytes())}
+        except (ValueError, TypeError, RecursionError) as error:
+            raise OrtgradError(f"{quoted(path)} holds no JSON object. Get it again.") from error
+        used = [name for name in _UNSUPPORTED if config.get(name)]
+        used += _CHANGES_THE_BASE.findall(str(config.get("init_lora_weights")))
+        if used or config.get("peft_type") != "LORA":
+            unknown = listing(used or [str(config.get("peft_type"))])
+            raise OrtgradError(
+                f"{quoted(folder)} uses {unknown}, and ortgrad "
+                "reads only LoRA, rsLoRA and DoRA of one rank. Merge it with PEFT, and export it."
+            )
+        with open_tensors(Path(folder, WEIGHTS), "adapter") as file:
+            keys = file.keys()
+            return PeftAdapter(config, {k.removeprefix(_PREFIX): file.get_tensor(k) for k in keys})
+
+    def of(self, layers: Sequence[Choice], weights: Sequence[str], kind: str | None) -> Adapter:
+        """`kind` is the model's type, if onnxruntime-genai's builder made it."""
+        _check_kind(kind, _SAME_LAYERS)
+        known = {x.module: x for layer, parts in layers for x in (layer, *parts)}
+        others = {_in_pytorch(name): name for name in weights}
+        found: dict[str, Array] = {}
+        targets: dict[str, None] = {}
+        for key, array in self.tensors.items():
+            module, _, suffix = key.rpartition(".lora_")
+            own = next((own for own, theirs in _KEYS.items() if theirs == f"lora_{suffix}"), None)
+            if own is None:
+                found[others[_counterpart(key, others)]] = array
+                _check_kind(kind, _SAME_NORMS)
+            else:
+                layer: Layer = known[_counterpart(module, known)]
+                found[f"{layer.name}.{own}"], targets[layer.name] = _transposed(array), None
+        get = self.config.get
+        options = get("lora_dropout") or 0.0, bool(get("use_rslora")), bool(get("use_dora"))
+        lora = LoRA(get("r", 8), get("lora_alpha", 8), list(targets), *options)
+        return Adapter(lora, None, found, None)
+
+
+def write_peft(
+    graph: Graph,
+    lora: LoRA,
+    pairs: Sequence[Pair],
+    weights: Mapping[str, Array],
+    kind: str | None,
+    folder: StrPath,
+) -> None:
+    _check_kind(kind, _SAME_LAYERS)
+    modules = [module for pair in pairs for module in pair.modules]
+    if unnamed := [x for x in modules if is_made_up(x) or modules.count(x) > 1]:
+        raise OrtgradError(
+            f"The file does not say which layer of PyTorch {listing(unnamed)} was. {_OWN_FORMAT}"
+        )
+    tensors = dict(item for pair in pairs for item in _tensors_of(pair, weights))
+    adapters = {name for pair in pairs for name in pair.weights}
+    beside = {name.rpartition(".")[0] or name: name for name in weights if name not in adapters}
+    for module, name in beside.items():  # PEFT saves whole modules
+        _check_kind(kind, _SAME_NORMS)
+        is_named = name.endswith((".weight", ".bias")) and not _OF_A_NODE.search(name)
+        if not is_named or module in modules:
+            raise OrtgradError(
+                f"PEFT has no place for {quoted(name)} beside these adapters. {_OWN_FORMAT}"
+            )
+        for own in graph.weights.keys() & {f"{module}.weight", f"{module}.bias"}:
+            tensors[_in_pytorch(own)] = weights[own] if own in weights else stored(graph, own)
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM" if kind else None,
+        "r": lora.rank,
+        "lora_alpha": lora.alpha or lora.rank,
+        "lora_dropout": lora.dropout,
+        "use_rslora": lora.rslora,
+        "use_dora": lora.dora,
+        "target_modules": modules,
+        "modules_to_save": [_in_pytorch(x).rpartition(".")[0] for x in beside.values()] or None,
+    }
+    arrays = {_PREFIX + key: np.ascontiguousarray(array) for key, array in tensors.items()}
+    with replacing(as_path(folder) / CONFIG, "adapter") as temporary:
+        temporary.write_text(as_json(config) + "\n", encoding="utf-8")
+        write_tensors(Path(folder, WEIGHTS), arrays, {"format": "pt"}, "adapter")
+
+
+def _tensors_of(pair: Pair, weights: Mapping[str, Array]) -> Iterator[tuple[str, Array]]:
+    """The one adapter of a fused layer is three in PEFT, which start out with the same `A`."""
+    for module, columns in pair.modules.items():
+        for name, key in zip(pair.weights, _KEYS.values(), strict=False):
+            whole = columns is None or name == pair.down
+            yield f"{module}.{key}", _transposed(weights[name][... if whole else (..., columns)])
+
+
+def _transposed(array: Array) -> Array:
+    """PyTorch keeps a matrix as [outputs, inputs], and a kernel as ONNX does."""
+    return array.T if array.ndim == 2 else array
+
+
+def _in_pytorch(name: str) -> str:
+    return _LAST_NORM.sub("model.norm.", name)
+
+
+def _counterpart(name: str, known: Mapping[str, object]) -> str:
+    """The model may have been exported, or adapted, inside of another module."""
+    if name in known:
+        return name
+    found = [own for own in known if own.endswith(f".{name}") or name.endswith(f".{own}")]
+    if len(found) != 1:
+        raise OrtgradError(
+            f"The adapter does not fit this model, which has no place for {quoted(name)}. "
+            "Apply it to an export of the model that it was trained on."
+        )
+    return found[0]
+
+
+def _check_kind(kind: str | None, known: str) -> None:
+    if kind is not None and not re.fullmatch(known, kind):
+        raise OrtgradError(
+            f"onnxruntime-genai's builder rearranges the weights of a {quoted(kind)} model, so "
+            "they are not PEFT's. Export the model with Optimum, or keep to ortgrad's own adapters."
+        )
