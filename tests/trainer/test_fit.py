@@ -7,6 +7,7 @@ import pytest
 from models import mlp
 from ortgrad import DivergedError, OrtgradError, optim
 from ortgrad.callbacks import Callback, JsonLog, LossCurve, TensorBoard
+from tests.graphs import normal, parse
 from tests.trainer.common import (
     DATA,
     assert_same,
@@ -197,3 +198,17 @@ def test_bad_options_are_refused_before_a_step(options, message):
     with pytest.raises(OrtgradError, match=message):
         made.fit(DATA, **options)
     assert made.steps == 0
+
+
+@pytest.mark.parametrize("validation", [None, 0.25])
+def test_the_rows_of_a_pair_stay_together(validation):
+    """Each pair is two equal rows, so any batch of whole pairs has cosines of 1."""
+    model = parse(
+        "g (float[N, 3] x) => (float[N, 3] y) { y = MatMul(x, w) }", w=np.eye(3, dtype="f")
+    )
+    data = {"x": normal(20, 3).astype("f").repeat(2, 0), "target": np.ones(40, "f")}
+    made = trainer(model, "cosine_similarity", optim.SGD(1e-3))
+    for report in made.fit(data, 2, batch_size=5, validation=validation):
+        assert report.loss < 1e-10
+        assert not validation or report.validation["loss"] < 1e-10
+    assert made.steps == 2 * (3 if validation else 4)
