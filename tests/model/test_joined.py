@@ -40,11 +40,11 @@ def whole():
     decoder = DECODER.replace("input_ids", "decoder_input_ids")
     return parse(
         f"""g (int64[N, S] input_ids, int64[N, T] decoder_input_ids) => (float[N, T, 7] logits) {{
-            read = Gather(source, input_ids)
+            read = Gather(words, input_ids)
             encoder_hidden_states = Tanh(read)
             {decoder}
         }}""",
-        source=SOURCE,
+        words=SOURCE,
         table=TABLE,
         out=OUT,
     )
@@ -56,7 +56,7 @@ def test_each_file_gets_the_weights_of_the_whole_model(folder, tmp_path):
         assert joined.step(BATCH) == pytest.approx(one.step(BATCH))
     joined.export(out := tmp_path / "out")
     expected = dict(one.parameters)
-    assert_same(stored(out / "encoder_model.onnx"), {"table": expected.pop("source")}, 1e-6)
+    assert_same(stored(out / "encoder_model.onnx"), {"table": expected.pop("words")}, 1e-6)
     for name in "decoder_model", "decoder_with_past_model":
         assert_same(stored(out / f"{name}.onnx"), expected, 1e-6)
     with pytest.raises(OrtgradError, match="written as a folder"):
