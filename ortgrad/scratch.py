@@ -50,12 +50,19 @@ def clear_abandoned(parent: Path) -> None:
     for found in parent.glob(_NAME.format("[0-9a-f]" * 12)):
         with suppress(OSError):  # it is in use, or another user's
             if found.is_dir() and not found.is_symlink():
-                with (found / _LOCK).open("ab") as lock:
-                    _lock(lock)
-                    shutil.rmtree(found, ignore_errors=True)
-                shutil.rmtree(found)  # Windows and NFS keep a file for as long as it is open
+                _clear(found)
             elif time.time() - found.lstat().st_mtime > _ABANDONED_AFTER:
                 found.unlink()
+
+
+def _clear(folder: Path) -> None:
+    """Only a writer makes the lock, once and before all else. So one that is gone stays gone."""
+    if not any(folder.iterdir()):
+        return folder.rmdir()  # which fails if the lock has come since
+    with suppress(FileNotFoundError), (folder / _LOCK).open("r+b") as lock:
+        _lock(lock)
+        shutil.rmtree(folder, ignore_errors=True)
+    return shutil.rmtree(folder)  # Windows and NFS keep a file for as long as it is open
 
 
 def _claim(parent: Path) -> tuple[Path, BinaryIO]:

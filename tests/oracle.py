@@ -105,6 +105,20 @@ def assert_close(actual, expected, tolerance, what="", noise=0.0):
     )
 
 
+def assert_valid(model, feed):
+    """The seed of an output whose rank an If decides declares none, but the checker wants one."""
+    copy = onnx.ModelProto.FromString(model.SerializeToString())
+    has_if = any(node.op_type == "If" for node in copy.graph.node)
+    if has_if and any(not x.type.tensor_type.HasField("shape") for x in copy.graph.input):
+        arrays = feed | session(model, False)(feed)
+        for x in (*copy.graph.input, *copy.graph.output):
+            kind = x.type.tensor_type
+            if x.type.HasField("tensor_type") and not kind.HasField("shape"):
+                shape = [None] * arrays[x.name].ndim
+                x.type.CopyFrom(onnx.helper.make_tensor_type_proto(kind.elem_type, shape))
+    onnx.checker.check_model(copy, full_check=True)
+
+
 def assert_gradients(models, feed, wrt=None, *, order=1, forward=None, device="cpu", **options):
     """Check the gradients of models that compute the same, with and without the optimizers.
 
@@ -124,7 +138,7 @@ def assert_gradients(models, feed, wrt=None, *, order=1, forward=None, device="c
         ]
         feed = feed | {graphs[0].seeds[name]: seed for name, seed in seeds.items()}
         for built in graphs:
-            onnx.checker.check_model(built.model, full_check=True)
+            assert_valid(built.model, feed)
             for optimize in (False, True):
                 results = session(built.model, optimize, device)(feed)
                 for name in seeds:

@@ -5,7 +5,7 @@ from string import ascii_letters
 
 from gradient_builders.core import Tensor, op
 from gradient_builders.core.batching import BatchContext, batching
-from gradient_builders.rules.einsum import spelled_out
+from gradient_builders.rules.einsum import sides
 
 
 @batching("Trilu", "Det", "com.microsoft::MatMulNBits")
@@ -49,9 +49,10 @@ def gemm(
 
 @batching("Einsum", over=None)
 def einsum(ctx: BatchContext, *operands: Tensor, equation: str) -> Tensor | None:
-    terms, result = spelled_out(equation, [ctx.rank(x) for x in operands])
-    if any(len(set(term)) < len(term) for term in terms):
+    left, result = sides(equation)  # the ellipsis stays, since ONNX lets only it broadcast
+    terms = left.split(",")
+    if any(term.count(label) > 1 for term in terms for label in term if label.isalpha()):
         return None  # the runtime takes only some diagonals
-    batch = next(label for label in ascii_letters if label not in "".join(terms))
+    batch = next(label for label in ascii_letters if label not in left)
     terms = [batch * (x in ctx.batched) + term for x, term in zip(operands, terms, strict=True)]
     return op.Einsum(*operands, equation=f"{','.join(terms)}->{batch}{result}")

@@ -34,11 +34,18 @@ def _operand_gradient(term: str, x: Tensor, others: Sequence[tuple[str, Tensor]]
     return unbroadcast(dx.expand_like(x), x)
 
 
-def spelled_out(equation: str, ranks: Sequence[int]) -> tuple[list[str], str]:
-    """The operands' and the result's labels, with letters of their own for the ellipsis."""
+def sides(equation: str) -> tuple[str, str]:
+    """What stands before the arrow, and what stands or is implied after it."""
     left, arrow, result = equation.replace(" ", "").partition("->")
     if not arrow:
-        result = "..." + "".join(c for c in sorted(left) if c.isalpha() and left.count(c) == 1)
+        once = "".join(c for c in sorted(left) if c.isalpha() and left.count(c) == 1)
+        result = "..." * ("..." in left) + once
+    return left, result
+
+
+def spelled_out(equation: str, ranks: Sequence[int]) -> tuple[list[str], str]:
+    """The operands' and the result's labels, with letters of their own for the ellipsis."""
+    left, result = sides(equation)
     spare = "".join(c for c in ascii_letters if c not in left)
     terms = left.split(",")
     widths = [rank - len(term.replace("...", "")) for term, rank in zip(terms, ranks, strict=True)]

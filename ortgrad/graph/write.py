@@ -56,6 +56,7 @@ class _Writer:
         self._literals: dict[object, ir.Value] = {}
         self._stored: list[ir.Value] = []  # the initializers of what is being written
         self._overloads: Counter[str] = Counter()
+        self._guessed: set[Tensor] = set()  # of unknown operators, and what follows from those
         self._node_name = Namer()
         self._value_name = Namer([*graph.inputs, *graph.outputs])
 
@@ -133,13 +134,18 @@ class _Writer:
         if node.op_type in _OPTIONAL_EXTRAS:
             while len(tensors) > 1 and tensors[-1] not in self._read:
                 tensors.pop()
+        if not self._guessed.isdisjoint(node.operands):
+            self._guessed.update(tensors)
+        elif node.schema is None:
+            self._guessed.update(y for y in tensors if not y.has_rank)
         for y in tensors:
             left_out = y.name == "" and y not in self._read
             value = ir.Value(
                 name="" if left_out else self._names.get(y) or self._value_name(f"{name}_out")
             )
             is_opaque = node.schema is None and y.has_rank  # the next reader could not infer it
-            is_shown = self._shapes and y.dtype != DataType.UNDEFINED and not y.spec.empty
+            is_typed = y.dtype != DataType.UNDEFINED and y not in self._guessed
+            is_shown = self._shapes and is_typed and not y.spec.empty
             if (is_opaque or is_shown) and y not in self._outputs:
                 _describe(value, y.spec, self._size_name)
             self._values[y] = value

@@ -80,7 +80,7 @@ def test_divergence_is_status_1_and_writes_no_model(capsys):
 
 
 def test_the_profile_names_operators_and_the_models_nodes(capsys):
-    assert run(TRAIN + "--profile --batch-size 1 --json") == 0
+    assert run(TRAIN + "--profile --batch-size 1 --kernels portable --json") == 0
     profile = json.loads(capsys.readouterr().out)["profile"]
     assert {"Gemm", "(update)"} <= profile["by_operator"].keys()
     assert {"fc1", "fc2", "relu", "loss"} <= profile["by_node"].keys()

@@ -56,7 +56,8 @@ def test_no_docstring_is_both_trained_on_and_held_out(tmp_path):
 
 @pytest.mark.parametrize("variant", [[], ["--quantized"]], ids=["whole", "lora over 8 bits"])
 def test_minilm_learns_from_json_lines(variant, tmp_path):
-    fewer = ["--epochs", "1", "--max-length", "12"]
+    # After one epoch over 8 bits, the seed and the rounding move the accuracy by five points.
+    fewer = ["--epochs", "2" if variant else "1", "--max-length", "12"]
     before, after = text.main(["--folder", str(tmp_path), *fewer, *variant])
     assert after > max(before + 0.03, 0.8)  # a fair "before" is already far above guessing
 

@@ -8,7 +8,14 @@ import ortgrad
 from tests.gradient_builders.samples import all_samples
 from tests.gradient_builders.test_samples import declare_output_ranks
 from tests.oldest import excused_if_the_forward_is_wrong
-from tests.oracle import assert_close, is_float, random_seeds, reference_forward, session
+from tests.oracle import (
+    assert_close,
+    assert_valid,
+    is_float,
+    random_seeds,
+    reference_forward,
+    session,
+)
 
 SAMPLES = all_samples()
 EXAMPLES = 3
@@ -28,7 +35,7 @@ def prepared(name):
 
 def assert_vmap_matches_loop(model, feed, examples, tolerance=1e-4):
     built = ortgrad.vmap(model, list(examples))
-    onnx.checker.check_model(built.model, full_check=True)
+    assert_valid(built.model, feed | examples)
     actual, run = session(built.model)(feed | examples), session(model, False)
     count = len(next(iter(examples.values())))
     for i in range(count):
@@ -36,7 +43,10 @@ def assert_vmap_matches_loop(model, feed, examples, tolerance=1e-4):
             if isinstance(y, np.ndarray):
                 own = actual[name][i] if actual[name].ndim > y.ndim else actual[name]
                 assert own.dtype == y.dtype
-                assert_close(own.astype(float), y.astype(float), tolerance, name, noise=1e-6)
+                if y.dtype == object:
+                    np.testing.assert_array_equal(own, y, name)
+                else:
+                    assert_close(own.astype(float), y.astype(float), tolerance, name, noise=1e-6)
 
 
 def variations(x):

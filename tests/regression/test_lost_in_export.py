@@ -155,8 +155,9 @@ def test_a_checkpoint_that_trained_those_constants_says_what_to_pass(tmp_path):
         before.save_checkpoint(path)
         expected = dict(before.parameters)
 
-    with ortgrad.Trainer(model, "mse") as plain, pytest.raises(ortgrad.OrtgradError) as refusal:
-        plain.load_checkpoint(path)
+    told = ortgrad.Trainer(model, "mse", train="*")  # without `train`, it follows the checkpoint
+    with told, pytest.raises(ortgrad.OrtgradError) as refusal:
+        told.load_checkpoint(path)
 
     train = json.loads(re.search(r"train=(\[.*\])", str(refusal.value))[1])
     with ortgrad.Trainer(model, "mse", train=train) as after:

@@ -144,7 +144,10 @@ def test_a_misspelt_keyword_is_blamed_on_the_public_callable(tmp_path):
             parameters = inspect.signature(call).parameters.values()
         except ValueError:  # an exception
             continue
-        if any(p.kind == p.VAR_KEYWORD for p in parameters):  # Python sees to the others
+        if call is optim.by_name:  # whose keywords are those of the optimizer that it names
+            with pytest.raises(OrtgradError, match=r'"trget" .* SGD'):
+                call("sgd", trget=1)
+        elif any(p.kind == p.VAR_KEYWORD for p in parameters):  # Python sees to the others
             required = [tmp_path for p in parameters if p.default is p.empty][1:]
             with pytest.raises(OrtgradError, match=rf'"trget" .* {call.__name__}\(\)'):
                 call(*required, trget=1)
