@@ -10,8 +10,8 @@ import pytest
 from safetensors.numpy import load_file
 
 import ortgrad
+from ortgrad import sessions
 from ortgrad.cli import main
-from ortgrad.trainer import backend
 from tests.cuda.exports import NETWORKS, classified_batch, path_of
 from tests.cuda.observe import CUDA, placement
 from tests.trainer.common import embedding, stateful
@@ -21,8 +21,9 @@ ELABORATE = ortgrad.optim.AdamW(schedule=ortgrad.optim.Schedule("cosine", 2, 9),
 
 def assert_on_the_device(*arguments, **options):
     """Returns every graph that such a trainer loads: those of the update too."""
-    with mock.patch.object(backend, "Session", wraps=backend.Session) as loading:
+    with mock.patch.object(sessions, "Session", wraps=sessions.Session) as loading:
         ortgrad.Trainer(*arguments, device="cuda", threads=1, **options).close()
+    assert loading.call_count >= 3  # the gradients, the check and the update
     for call in loading.call_args_list:
         placed = placement(call.args[0], optimize=call.kwargs.get("optimize", True))
         assert not placed.copies, placed
