@@ -19,8 +19,6 @@ from gradient_builders.core.spec import Kind, Spec
 from gradient_builders.core.tensor import Tensor, carries_gradient
 from gradient_builders.errors import OrtgradError
 
-# Doing these again costs less than keeping their results.
-
 _seeding: ContextVar[Search[set[int]] | None] = ContextVar("seeding", default=None)
 
 

@@ -12,7 +12,6 @@ from gradient_builders.core.node import site
 from ortgrad.graph.graph import Graph
 
 _FIXED = {"RNN": 3, "GRU": 3, "LSTM": 3, "SpaceToDepth": 4, "DepthToSpace": 4}
-# Their gradients need no rank.
 
 
 def forget_doubtful_ranks(graph: Graph) -> None:

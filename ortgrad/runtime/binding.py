@@ -14,6 +14,9 @@ RECORDINGS_SURVIVE_OTHER_RUNS = tuple(map(int, ort.__version__.split(".")[:2])) 
 """In older wheels, another run of the session reuses or frees memory that a CUDA graph reads:
 the pinned table of Concat's and Split's pointers, and the ones that broadcast Gemm's bias."""
 
+UPLOADING_TEMPORARIES = () if RECORDINGS_SURVIVE_OTHER_RUNS else ("GatherND", "ScatterND")
+"""There these kernels upload strides from memory that they then free. A capture lets that pass."""
+
 
 class Bindable(Protocol):
     """What a binding needs of its `Session`."""

@@ -151,6 +151,9 @@ class Buffer:
         """An `OrtValue` over this memory. It does not keep the buffer alive."""
         if self.device.kind == "cpu" and self.dtype.kind != "V":
             return OrtValue.ortvalue_from_numpy(self._array, _HOST)
+        if self.dtype == bool and "is_bool_tensor" in OrtValue.from_dlpack.__doc__:
+            as_bytes = self._memory._replace(dtype=np.dtype(np.uint8))  # 1.26 knows no DLPack bool
+            return OrtValue.from_dlpack(dlpack.write(as_bytes), is_bool_tensor=True)
         return OrtValue.from_dlpack(dlpack.write(self._memory))
 
     @cached_property

@@ -20,7 +20,6 @@ from ortgrad.runtime import CPU, Binding, Buffer, Session, as_buffer, binding
 logger = logging.getLogger("ortgrad")
 
 _MOST_CUDA_GRAPHS = 16  # each is kept for good
-# Their kernels read a count back from the device, and a capture lets that pass.
 
 _Feed = tuple[Binding, dict[str, Buffer]]
 """A binding, and the buffers that a batch is copied into."""
@@ -113,7 +112,9 @@ def _warn(obstacle: str) -> None:
 def _obstacle(node: Node) -> str | None:
     if node.bodies:
         return f"the host runs the subgraph of {node}"
-    if node.operator in traits.SIZED_BY_DATA:
+    if node.operator in binding.UPLOADING_TEMPORARIES:
+        return f"a replay of {node} needs onnxruntime-gpu 1.32"
+    if node.operator in traits.SIZED_BY_DATA:  # a capture lets the read of its count pass
         return f"the size that {node} gives depends on the data"
     # A kernel takes its seed as an argument, so a replay would draw the same numbers again.
     is_idle = node.op_type == "Dropout" and not random_nodes([node])

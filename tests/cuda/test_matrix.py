@@ -1,6 +1,7 @@
 """Every network and every loss, in each precision, with and without replay, from end to end."""
 
 import numpy as np
+import onnxruntime
 import pytest
 
 from models.zoo import ARCHITECTURES
@@ -70,6 +71,9 @@ def test_network(name, precision, replay, tmp_path, caplog):
     step = run_through(made, {**network.inputs(ROWS, LENGTH), "target": labels}, tmp_path)
     if name == "lstm_tagger":
         assert ("the subgraph of Scan" in caplog.text) == replay
+    elif "needs onnxruntime-gpu 1.32" in caplog.text:
+        assert onnxruntime.__version__.startswith("1.26") and exporter == "dynamo"
+        assert (step.replay, step.download) == ([], [16])
     else:  # only a step without copies can be recorded
         assert (len(step.replay), step.download) == (replay, [16])
 
