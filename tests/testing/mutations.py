@@ -124,6 +124,8 @@ def off(node):
     right = RULES["", node.op_type]
 
     def wrong(ctx, *seeds):
-        return invoke(right.function, ctx, [None if g is None else g * 1.01 for g in seeds])
+        unwritten = [None] * (right.required_seeds - len(seeds))  # such as MaxPool's indices
+        scaled = [None if g is None else g * 1.01 for g in seeds]
+        return invoke(right.function, ctx, scaled + unwritten)
 
     return replace(right, function=wrong)

@@ -49,7 +49,7 @@ def count_faults(names, each, folder, exporter=0, seed=0):
             report = testing.compare(
                 mutant.model, path, raise_on_failure=False, **how, **mutant.options
             )
-            assert not report.problems
+            assert not report.problems, (name, mutant.kind, mutant.node, report.problems)
             where = report.parting and (report.parting.node, report.parting.direction)
             is_right = where == (mutant.node, mutant.direction)
             for outcome, holds in {"made": True, "caught": not report, "right": is_right}.items():
