@@ -107,13 +107,18 @@ def test_record_and_compare(run, tmp_path):
         "import ortgrad\nortgrad.register_gradient('Relu', override=True)(lambda ctx, dy: dy)"
     )
     line = "compare model.onnx baseline.safetensors --rules rules.py"
-    status, out, _ = run(f"{line} --json --plot errors.svg")
+    status, out, _ = run(f"{line} --json")
     parting = json.loads(out)["parting"]
     assert (status, parting["direction"], parting["node"]) == (1, "backward", "relu")
-    assert "<svg" in (tmp_path / "errors.svg").read_text()
     assert run(f"{line} --tolerance inf")[0] == 0
     assert run("compare model.onnx absent.safetensors")[0] == 2
     assert run("record model.onnx -o model.onnx")[0] == 2
+
+
+@pytest.mark.slow
+def test_compare_draws_the_errors(run, tmp_path):
+    assert run("compare model.onnx model.onnx --plot errors.svg")[0] == 0
+    assert "<svg" in (tmp_path / "errors.svg").read_text()
 
 
 def test_two_missing_rules_give_one_error_and_status_2(run, tmp_path):

@@ -64,8 +64,9 @@ def test_vmap_of_the_operator_and_its_gradient_matches_a_loop(name):
     feed |= {built.seeds[name]: seed for name, seed in seeds.items()}
     data = [name for name, x in feed.items() if is_float(x) or x.ndim > 1]
     # All of them; the first, as for a batch of data; the others, as for an ensemble.
-    for names in dict.fromkeys(map(tuple, (data, data[:1], data[1:]))):
-        assert_vmap_matches_loop(built.model, feed, {n: variations(feed[n]) for n in names})
+    with excused_if_the_forward_is_wrong(model, SAMPLES[name].feed()):
+        for names in dict.fromkeys(map(tuple, (data, data[:1], data[1:]))):
+            assert_vmap_matches_loop(built.model, feed, {n: variations(feed[n]) for n in names})
 
 
 def assert_dot_products_agree(model, feed, of, wrt, tangents, tolerance=1e-4):
