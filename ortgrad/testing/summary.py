@@ -77,6 +77,6 @@ def is_float(tensor: Array) -> bool:
     return tensor.dtype.kind == "f" or tensor.dtype == ml_dtypes.bfloat16
 
 
-def finfo(dtype: np.dtype[Any]) -> np.finfo[Any]:
+def finfo(dtype: np.dtype[Any]) -> "np.finfo[Any]":
     """NumPy's own does not know bfloat16."""
     return ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
