@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Self
 
-from gradient_builders.core import Tensor, constant, op
+from gradient_builders.core import Tensor, arange, constant, op
 from gradient_builders.formulas import softplus
 from ortgrad.arguments import require
 from ortgrad.losses.classification import BCEWithLogits, CrossEntropy
@@ -64,7 +64,7 @@ class Dice(_ClassesOrLabels):
         else:
             assert self.axis is not None
             given = target.unsqueeze(self.axis)
-            classes = op.Range(0, op.Shape(scores)[self.axis], 1)
+            classes = arange(scores.size(self.axis))
             is_counted = ~given.equal(self.ignore_index)
             truth = given.equal(classes.unsqueeze(range(1, scores.rank - self.axis))) & is_counted
             truth = truth.cast(scores.dtype)

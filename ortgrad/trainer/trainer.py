@@ -185,9 +185,14 @@ class Trainer:
         self._state = state = State(step, backend.device, group.rank, group.size)
         self._engine = Engine(state, backend, distribution, profile=self._profile)
         self._stepper = Stepper(self._engine, self._feeder, detect_anomaly=self._detects)
-        self._inference = Inference(step.task, backend, state.for_inference, self._metrics)
-        self._checkpoints = checkpoints.Writer(state)
+        self._make_readers()
         return state
+
+    def _make_readers(self) -> None:
+        """The parts beside the engine that hold on to the frozen weights."""
+        state, backend = self._state, self._engine.backend
+        self._inference = Inference(state.step.task, backend, state.for_inference, self._metrics)
+        self._checkpoints = checkpoints.Writer(state)
 
     def __getattr__(self, name: str) -> Any:
         if name in _PARTS:
@@ -250,12 +255,9 @@ class Trainer:
         self._assign_weights(values)
 
     def _assign_weights(self, values: Any) -> None:
-        if assign(state := self._state, values):
+        if assign(self._state, values):
             self._engine.reload()
-            self._inference = Inference(
-                state.step.task, self._engine.backend, state.for_inference, self._metrics
-            )
-            self._checkpoints = checkpoints.Writer(state)
+            self._make_readers()
 
     @property
     def averaged_weights(self) -> Arrays:

@@ -104,7 +104,7 @@ def _key(layer: Layer) -> object:
 def _new_pair(
     surgeon: Surgeon, name: str, whole: Layer, part: Layer, lora: LoRA, rng: np.random.Generator
 ) -> Pair:
-    arrays = dict(zip(["lora_A", "lora_B"], initial(part, lora.rank, rng), strict=True))
+    arrays = dict(zip(["lora_A", "lora_B"], _initial(part, lora.rank, rng), strict=True))
     if lora.dora:
         arrays["lora_magnitude"] = _norms(whole)[part.columns or slice(None)]
     names = [surgeon.weight(f"{name}.{key}", array).name or "" for key, array in arrays.items()]
@@ -114,14 +114,17 @@ def _new_pair(
     return Pair(part.name, names[0], names[1], magnitude, part.columns, modules)
 
 
-def initial(layer: Layer, rank: int, rng: np.random.Generator) -> tuple[Array, Array]:
+def factor_shapes(layer: Layer, rank: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
     if layer.is_convolution:
         outputs, *window = layer.shape
-        down, up = (groups(layer) * rank, *window), (outputs, rank, *[1] * (len(window) - 1))
-    else:
-        *window, outputs = layer.shape
-        down, up = (*window, rank), (rank, outputs)
-    bound, dtype = max(math.prod(window), 1) ** -0.5, layer.dtype.numpy()
+        return (groups(layer) * rank, *window), (outputs, rank, *[1] * (len(window) - 1))
+    *window, outputs = layer.shape
+    return (*window, rank), (rank, outputs)
+
+
+def _initial(layer: Layer, rank: int, rng: np.random.Generator) -> tuple[Array, Array]:
+    down, up = factor_shapes(layer, rank)
+    bound, dtype = max(math.prod(down) // (groups(layer) * rank), 1) ** -0.5, layer.dtype.numpy()
     return rng.uniform(-bound, bound, down).astype(dtype), np.zeros(up, dtype)
 
 

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from gradient_builders.core import Array
 from ortgrad.graph.external import Computed
 from ortgrad.graph.traversal import all_values
-from ortgrad.model.edits.branches import Branch, Builder, initial, take_place_of
+from ortgrad.model.edits.branches import Branch, Builder, factor_shapes, take_place_of
 from ortgrad.model.edits.layers import Layer, find_layers, float_weight
 from ortgrad.model.edits.lora import LoRA
 from ortgrad.model.surgery import Surgeon, remove_if_unused, stored
@@ -75,7 +75,7 @@ def merge(model: ir.Model, lora: LoRA, branches: Sequence[Branch]) -> None:
     A merged weight is computed when it is written, so no second copy of the model is ever held.
     """
     surgeon, values = Surgeon(model), {value.name: value for value in all_values(model)}
-    shapes = {layer.node: layer for layer in find_layers(model)}
+    layers = {layer.node: layer for layer in find_layers(model)}
     merged: dict[object, ir.Value] = {}
     kept = 0
     for branch in branches:
@@ -84,7 +84,7 @@ def merge(model: ir.Model, lora: LoRA, branches: Sequence[Branch]) -> None:
         if (read := float_weight(node)) is None:
             kept += 1
             continue
-        old, layer = node.inputs[1], shapes[node]
+        old, layer = node.inputs[1], layers[node]
         assert old is not None
         is_turned = node.attributes.get_int("transB")
         if (key := (old, is_turned, branch.pairs[0].down)) not in merged:
@@ -132,7 +132,7 @@ def make_switchable(model: ir.Model, lora: LoRA, branches: Sequence[Branch]) -> 
 
 def _slots(layer: Layer, factors: _Factors) -> dict[str, tuple[Array, Array]]:
     """Each input's default, and its value."""
-    a, b = map(np.zeros_like, initial(layer, 1, np.random.default_rng(0)))
+    a, b = (np.zeros(shape, layer.dtype.numpy()) for shape in factor_shapes(layer, 1))
     slots = {"lora_A": (a, factors.a), "lora_B": (b, factors.b)}
     if factors.magnitudes and (read := float_weight(layer.node)):
         slots["lora_growth"] = b[0], factors.gain(factors.adapted(layer.node, read())) - 1
