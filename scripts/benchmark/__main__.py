@@ -2,7 +2,8 @@
 
 On the CPU they take turns, in float32. On CUDA they run one after another, with TF32 or in mixed
 precision. Only ratios within one run count.
-The status is 1 if ortgrad fails, or if the engines' first losses or numbers of weights differ.
+The status is 1 if ortgrad fails, or if engines differ in their first three losses or their numbers
+of weights.
 """
 
 import argparse

@@ -1,5 +1,6 @@
 """The engines that are compared. Each imports its libraries itself, so none pays for another's."""
 
+import importlib
 import tempfile
 from abc import ABC, abstractmethod
 from pathlib import Path
@@ -11,7 +12,7 @@ LEARNING_RATE = 1e-4
 
 
 class Engine(ABC):
-    """Making one is not timed: it imports libraries and, for PyTorch, makes the network."""
+    """Making one is not timed: it imports libraries. Nor is `prepare`."""
 
     reads_onnx = False
     opset: int | None = None  # None is the exporter's default
@@ -22,6 +23,13 @@ class Engine(ABC):
 
     @abstractmethod
     def __init__(self, workload: Workload, device: str) -> None: ...
+
+    @classmethod
+    def suits(cls, workload: Workload) -> bool:
+        return True
+
+    def prepare(self) -> None:  # noqa: B027
+        """Make the network, if it does not come from a file."""
 
     @abstractmethod
     def start(self, model: Path) -> None:
@@ -38,6 +46,7 @@ class Engine(ABC):
 class Ortgrad(Engine):
     reads_onnx = True
     cuda_graph = False
+    kernels = "auto"
 
     def __init__(self, workload: Workload, device: str) -> None:
         from ortgrad import Trainer, optim
@@ -47,6 +56,7 @@ class Ortgrad(Engine):
             "device": device,
             "precision": self.precision,
             "cuda_graph": self.cuda_graph,
+            "kernels": self.kernels,
         }
 
     def start(self, model: Path) -> None:
@@ -64,6 +74,13 @@ class Ortgrad(Engine):
         return sum(weight.size for weight in self.trainer.parameters.values())
 
 
+class Portable(Ortgrad):
+    """The same, on standard operators alone."""
+
+    kernels = "portable"
+    devices = ("cpu",)
+
+
 class Replayed(Ortgrad):
     """The same, as a CUDA graph."""
 
@@ -74,6 +91,8 @@ class Replayed(Ortgrad):
 class Eager(Engine):
     """PyTorch with its fastest optimizer, the fused AdamW. On CUDA, images are channels last."""
 
+    channels_last = False
+
     def __init__(self, workload: Workload, device: str) -> None:
         import torch
 
@@ -83,8 +102,15 @@ class Eager(Engine):
         torch.backends.cudnn.benchmark = True  # the runtime searches for the best kernel too
         self.device = device
         self.as_tensor = lambda array: torch.from_numpy(array).to(device)
-        self.module = module = workload.architecture.module()
-        if on_cuda:
+        self.make_module = workload.architecture.module
+        with torch.device("meta"):  # imports the network's code, and holds no weights
+            torch.optim.AdamW(self.make_module().parameters())
+
+    def prepare(self) -> None:
+        import torch
+
+        self.module = module = self.make_module()
+        if self.channels_last or self.device != "cpu":
             module.to(memory_format=torch.channels_last)
         self.optimizer = torch.optim.AdamW(module.parameters(), lr=LEARNING_RATE, fused=True)
 
@@ -111,8 +137,28 @@ class Eager(Engine):
         return sum(weight.numel() for weight in self.module.parameters())
 
 
+class ChannelsLast(Eager):
+    """The same, in the memory layout that often suits its convolutions better."""
+
+    channels_last = True
+    devices = ("cpu",)
+
+    @classmethod
+    def suits(cls, workload: Workload) -> bool:
+        return workload.has_images
+
+
 class Compiled(Eager):
-    """The same, with the network and its loss under `torch.compile`. Its disk cache is left on."""
+    """Channels last, with the network and its loss under `torch.compile`.
+
+    Its cache on disk outlasts the run, so only the first run on a machine waits for the compiler.
+    """
+
+    channels_last = True
+
+    def __init__(self, workload: Workload, device: str) -> None:
+        super().__init__(workload, device)
+        importlib.import_module("torch._inductor.compile_fx")
 
     def start(self, model: Path) -> None:
         import torch
@@ -189,12 +235,14 @@ def _mixed(engine: type[Engine], precision: str) -> type[Engine]:
 
 ENGINES: dict[str, type[Engine]] = {
     "ortgrad": Ortgrad,
+    "portable": Portable,
     "ortgrad-fp16": _mixed(Ortgrad, "fp16"),
     "ortgrad-bf16": _mixed(Ortgrad, "bf16"),
     "replay": Replayed,
     "replay-fp16": _mixed(Replayed, "fp16"),
     "replay-bf16": _mixed(Replayed, "bf16"),
     "eager": Eager,
+    "channels-last": ChannelsLast,
     "eager-bf16": _mixed(Eager, "bf16"),
     "compile": Compiled,
     "compile-bf16": _mixed(Compiled, "bf16"),

@@ -30,6 +30,7 @@ def best_rate() -> float:
 def count_flops(workload: Workload) -> int:
     """The operations in the matrix products and convolutions of one step."""
     engine = Eager(workload, "cpu")
+    engine.prepare()
     rules = {torch.ops.aten.convolution_backward: _convolution_backward}
     # PyTorch's fused LSTM and attention kernels hide their products from the counter.
     with (

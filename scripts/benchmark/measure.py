@@ -5,6 +5,7 @@ import multiprocessing
 import shutil
 import statistics
 import subprocess
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, closing
@@ -57,22 +58,33 @@ def floors(workloads: Sequence[str]) -> Results:
 
 def race(workload: str, engines: Sequence[str], settings: Settings) -> Iterator[Results]:
     """The engines' results, as they come."""
+    engines = [engine for engine in engines if ENGINES[engine].suits(WORKLOADS[workload])]
     try:
         models = elsewhere(export, workload, engines)
     except Exception as error:
         yield {engine: {"error": f"no export: {error}"} for engine in engines}
         return
     with ExitStack() as stack:
-        workers = {
-            engine: stack.enter_context(
-                closing(Worker(engine, workload, models.get(engine), settings.device))
-            )
-            for engine in engines
-        }
-        heat = _Heat(workers, settings)
+        kernel_cache = stack.enter_context(tempfile.TemporaryDirectory())
+
+        def heat_of(engines: Sequence[str]) -> _Heat:
+            workers = {
+                engine: Worker(engine, workload, models.get(engine), settings.device, kernel_cache)
+                for engine in engines
+            }
+            for worker in workers.values():
+                stack.enter_context(closing(worker))
+            return _Heat(workers, settings)
+
         if settings.device == "cpu":
-            yield heat.run(engines)
+            # A process of its own finds the kernel cache empty, and leaves it warm.
+            cold = heat_of(["ortgrad"]).first_step("ortgrad") if "ortgrad" in engines else None
+            results = heat_of(engines).run(engines)
+            if cold is not None:
+                results["ortgrad"]["cold_first_step_s"] = cold
+            yield results
         else:  # one engine can need most of the card's memory
+            heat = heat_of(engines)
             yield from (heat.run([engine]) for engine in engines)
 
 
@@ -84,6 +96,12 @@ class _Heat:
         self._errors: Results = {}
         for engine in workers:
             self._ask(engine, "ready")
+
+    def first_step(self, engine: str) -> float | None:
+        """Only the time to it."""
+        result = self._ask(engine, "start", warm_up=False)
+        self._workers[engine].close()
+        return result and result["first_step_s"]
 
     def run(self, engines: Sequence[str]) -> Results:
         """In alternating rounds, so that a slow spell of the machine hits them all."""
@@ -142,6 +160,16 @@ def faults(results: Results, device: str = "cpu") -> Iterator[str]:
     tolerance = 1e-4 if device == "cpu" else 2e-2  # bfloat16 has 8 bits
     if not all(math.isclose(a, b, rel_tol=tolerance) for a in losses for b in losses):
         yield f"the first losses differ: {first_losses}"
+    elif device == "cpu":  # on CUDA, fp16 skips its first updates
+        falls = {e: [r["losses"][0] - x for x in r["losses"][1:3]] for e, r in trained.items()}
+        if not _fall_alike(list(falls.values())):
+            yield f"the second and third losses fall by different amounts: {falls}"
     weights = {engine: result["weights"] for engine, result in trained.items()}
     if len(set(weights.values())) > 1:
         yield f"the numbers of trained weights differ: {weights}"
+
+
+def _fall_alike(falls: list[list[float]]) -> bool:
+    """The losses themselves hardly move, and would agree after a wrong backward pass too."""
+    slack = 0.02 * max((abs(x) for engine in falls for x in engine), default=0)
+    return all(abs(a - b) <= slack for step in zip(*falls, strict=True) for a in step for b in step)

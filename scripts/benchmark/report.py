@@ -1,20 +1,23 @@
 """The benchmark's results as Markdown tables and as a chart."""
 
 import statistics
+from collections.abc import Iterator
 from pathlib import Path
 
-from scripts.benchmark.engines import OURS, PYTORCH
+from scripts.benchmark.engines import ENGINES, OURS, PYTORCH
 from scripts.benchmark.measure import Results
 from scripts.benchmark.workloads import WORKLOADS
 
 TITLES = {
     "ortgrad": "ortgrad",
+    "portable": "ortgrad, portable",
     "ortgrad-fp16": "ortgrad, fp16",
     "ortgrad-bf16": "ortgrad, bf16",
     "replay": "ortgrad, replayed",
     "replay-fp16": "ortgrad, fp16, replayed",
     "replay-bf16": "ortgrad, bf16, replayed",
     "eager": "eager PyTorch",
+    "channels-last": "eager, channels last",
     "eager-bf16": "eager PyTorch, bf16",
     "compile": "torch.compile",
     "compile-bf16": "torch.compile, bf16",
@@ -23,29 +26,50 @@ TITLES = {
 }
 _COLOURS = {
     "ortgrad": "#0072b2",
+    "portable": "#8fbfe0",
     "replay": "#56b4e9",
     "ortgrad-fp16": "#009e73",
     "replay-fp16": "#7fcfb9",
+    "eager": "#cc79a7",
+    "channels-last": "#8e4a72",
     "eager-bf16": "#d55e00",
     "compile": "#e69f00",
     "onnxruntime-training": "#999999",
 }
+_RIVALS = [name for name in PYTORCH if ENGINES[name].precision == "fp32"]
 _DISTURBED = 0.1  # on a busy machine, threads that wait for each other slow down many times over
 _FIGURES = {
     "median_ms": "Median step, ms",
-    "peak_mb": "Peak memory of the process, MB",
+    "peak_mb": "Peak memory above the libraries, MB",
     "gpu_mb": "Memory on the GPU, MB",
     "first_step_s": "Time to the first step, s",
 }
 
 
-def speedups(run: dict[str, Results], engine: str) -> dict[str, float]:
-    """How many times as fast as eager PyTorch the engine is, on each workload that both ran."""
-    return {
-        workload: results["eager"]["median_ms"] / results[engine]["median_ms"]
-        for workload, results in run.items()
-        if all("median_ms" in results.get(name, {}) for name in (engine, "eager"))
-    }
+def speedups(run: dict[str, Results], engine: str, over: list[str] = _RIVALS) -> dict[str, float]:
+    """How many times as fast the engine is as the fastest of `over`, wherever both ran."""
+    ratios = {}
+    for workload, results in run.items():
+        times = {
+            name: result["median_ms"] for name, result in results.items() if "median_ms" in result
+        }
+        if engine in times and (rivals := [times[name] for name in over if name in times]):
+            ratios[workload] = min(rivals) / times[engine]
+    return ratios
+
+
+def _means(run: dict[str, Results]) -> Iterator[str]:
+    """The smallest workload measures overhead alone, and would flatter the mean."""
+    others = {workload: results for workload, results in run.items() if workload != "mlp-small"}
+    for engine, over, rival in (
+        ("ortgrad", _RIVALS, "PyTorch's best"),
+        ("portable", ["eager", "channels-last"], "eager PyTorch in its better layout"),
+    ):
+        if ratios := speedups(others, engine, over):
+            yield (
+                f"{TITLES[engine]} over {rival}, in the geometric mean of {len(ratios)} rows "
+                f"without the small MLP: {statistics.geometric_mean(ratios.values()):.2f}×"
+            )
 
 
 def best_against_best(results: Results) -> str:
@@ -67,15 +91,17 @@ def markdown(run: dict[str, Results]) -> str:
         engines = [e for e in timed if e != "floor" or figure == "median_ms"]
         columns = {TITLES[e]: [_cell(run[w].get(e, {}), figure) for w in run] for e in engines}
         if ratios and figure == "median_ms":
-            columns["speed over eager"] = [f"{ratios[w]:.2f}×" if w in ratios else "" for w in run]
+            columns["speed over PyTorch's best"] = [
+                f"{ratios[w]:.2f}×" if w in ratios else "" for w in run
+            ]
+        if figure == "first_step_s" and any(
+            cold := [_cell(run[w].get("ortgrad", {}), "cold_first_step_s") for w in run]
+        ):
+            columns = {"ortgrad, empty kernel cache": cold, **columns}
         if "eager-bf16" in timed and figure == "median_ms":
-            columns["best over PyTorch's best"] = list(map(best_against_best, run.values()))
+            columns["best over best, in any precision"] = list(map(best_against_best, run.values()))
         sections.append(_table({heading: [WORKLOADS[w].title for w in run], **columns}))
-    if ratios:
-        mean = statistics.geometric_mean(ratios.values())
-        sections.insert(
-            1, f"Geometric mean of {len(ratios)} speeds over eager PyTorch: {mean:.2f}×"
-        )
+    sections[1:1] = _means(run)
     disturbed = [
         f"{engine} on {workload} ({result['queued_share']:.0%})"
         for workload, results in run.items()
@@ -102,7 +128,7 @@ def _table(columns: dict[str, list[str]]) -> str:
 
 
 def draw(run: dict[str, Results], path: Path) -> None:
-    """A bar for each engine's speed over eager PyTorch. Without such a ratio there is no chart."""
+    """A bar for each engine's speed over PyTorch's best. Without such a ratio there is no chart."""
     from matplotlib.figure import Figure
 
     bars = {engine: ratios for engine in _COLOURS if (ratios := speedups(run, engine))}
@@ -121,9 +147,9 @@ def draw(run: dict[str, Results], path: Path) -> None:
         axes.bar_label(drawn, fmt="%.2f×", padding=3, fontsize=8, bbox=over_the_line)
     axes.axvline(1, color="black", linewidth=0.8, linestyle="--", zorder=0)
     axes.set_yticks(range(len(run)), [WORKLOADS[workload].title for workload in run])
-    axes.set_xlabel("Speed of a training step (eager PyTorch is 1; longer is faster)")
+    axes.set_xlabel("Speed of a training step (PyTorch's best in float32 is 1; longer is faster)")
     axes.invert_yaxis()
     axes.margins(x=0.1)
     axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside upper center", ncols=len(bars), frameon=False)
+    figure.legend(loc="outside upper center", ncols=min(len(bars), 5), frameon=False)
     figure.savefig(path, dpi=130)

@@ -27,14 +27,21 @@ class EngineFailed(Exception):
 class Worker:
     """A process that stays alive between rounds, and sleeps while another engine is timed."""
 
-    def __init__(self, engine: str, workload: str, model: Path | None, device: str) -> None:
+    def __init__(
+        self, engine: str, workload: str, model: Path | None, device: str, kernel_cache: str
+    ) -> None:
         environment = ENGINES[engine].environment
         python = ["scripts/with-env", environment, "python"] if environment else [sys.executable]
         self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
         self._process = subprocess.Popen(
             [*python, "-m", __name__, engine, workload, model or "", device],
             cwd=ROOT,
-            env={**os.environ, "OMP_NUM_THREADS": str(THREADS), "ORT_DISABLE_TELEMETRY": "1"},
+            env={
+                **os.environ,
+                "OMP_NUM_THREADS": str(THREADS),
+                "ORT_DISABLE_TELEMETRY": "1",
+                "ORTGRAD_CACHE": kernel_cache,
+            },
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
@@ -65,6 +72,8 @@ class Timed:
 
     def __init__(self, engine: str, workload: str, model: str, device: str) -> None:
         self._engine = ENGINES[engine](WORKLOADS[workload], device)
+        self._libraries_mb = peak_mb()
+        self._engine.prepare()
         self._batches = itertools.cycle(WORKLOADS[workload].batches())
         self._model = Path(model)
         self._warm_up_steps = WARM_UP_STEPS[device.partition(":")[0]]
@@ -74,12 +83,13 @@ class Timed:
     def ready(self) -> None:
         """Answering is all: the libraries have been imported."""
 
-    def start(self) -> dict[str, Any]:
+    def start(self, warm_up: bool = True) -> dict[str, Any]:
         began = time.perf_counter()
         self._engine.start(self._model)
-        first_loss = self._engine.step(next(self._batches))
+        first_loss = self._engine.step(batch := next(self._batches))
         first_step = time.perf_counter() - began
-        later = [self._engine.step(next(self._batches)) for _ in range(self._warm_up_steps)]
+        # On one batch the loss falls fast, and by how much shows whether the gradients are right.
+        later = [self._engine.step(batch) for _ in range(self._warm_up_steps if warm_up else 0)]
         return {"first_step_s": first_step, "losses": [first_loss, *later]}
 
     def round(self, seconds: float) -> list[float]:
@@ -95,15 +105,19 @@ class Timed:
         return [1e3 * (end - start) for start, end in itertools.pairwise(ticks)]
 
     def finish(self) -> dict[str, Any]:
-        unit = 1 if sys.platform == "darwin" else 1024
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
         return {
-            "peak_mb": peak / 1e6,
+            "peak_mb": peak_mb() - self._libraries_mb,
+            "libraries_mb": self._libraries_mb,
             "weights": int(self._engine.count_weights()),  # after the peak, as it may copy them
             "queued_share": self._queued_s / (THREADS * self._timed_s),
             "skipped": self._skipped,
             "imported_torch": "torch" in sys.modules,
         }
+
+
+def peak_mb() -> float:
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6
 
 
 def seconds_queued() -> float:

@@ -17,7 +17,11 @@ class Workload:
     classes: int
     target_shape: tuple[int, ...]  # its first dimension is the batch
     length: int = 0
-    padded: bool = True
+    padded: bool = True  # without padding PyTorch drops the mask, and uses its fastest attention
+
+    @property
+    def has_images(self) -> bool:
+        return any(len(x.shape) == 4 for x in self.architecture.signature)
 
     def batches(self) -> list[Batch]:
         """One input under many labels: a batch that can be learned ends in denormal gradients."""
@@ -61,6 +65,17 @@ _LSTM = Architecture(
     (Input("x", ("batch", "length", 128)),),
     {"width": 128, "hidden": 256, "classes": 10},
 )
+_LLAMA = transformer(
+    "LlamaForCausalLM",
+    token_ids(8192),
+    MASK,
+    vocab_size=8192,
+    hidden_size=256,
+    intermediate_size=688,
+    num_hidden_layers=4,
+    num_attention_heads=4,
+    num_key_value_heads=2,
+)
 
 CPU_SIZED = {
     "mlp-small": _mlp(64, 128, 128, 10, batch=32),
@@ -84,8 +99,8 @@ CPU_SIZED = {
     "minilm": Workload("MiniLM-L6, 16×64 tokens", _MINILM, 2, (16,), length=64),
     "distilgpt2": Workload("DistilGPT-2, 4×64 tokens", _gpt2(n_layer=6), 50257, (4, 64), length=64),
     "lstm": Workload("LSTM 128→256, 2 layers, 32×50", _LSTM, 10, (32,), length=50),
+    "llama": Workload("Llama, 4 layers, 1×2,048 tokens", _LLAMA, 8192, (1, 2048), 2048, False),
 }
-# Rows without padding let PyTorch drop the mask, and so use its fastest attention.
 GPU_SIZED = {
     "resnet50": _imagenet("ResNet-50", "networks.resnet50", batch=128),
     "bert-base": Workload("BERT-base, 32×512 tokens", _bert(), 2, (32,), 512, padded=False),

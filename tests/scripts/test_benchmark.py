@@ -11,15 +11,18 @@ from scripts.benchmark.worker import ROOT
 
 
 def result(**changes):
-    usual = {"losses": [2.3], "weights": 10, "median_ms": 1.0, "peak_mb": 50, "first_step_s": 0.5}
-    return usual | changes
+    figures = {"median_ms": 1.0, "peak_mb": 50, "first_step_s": 0.5}
+    return {"losses": [2.3, 2.299, 2.298], "weights": 10, **figures, **changes}
 
 
 @pytest.mark.parametrize(
     ("ours", "fault"),
     [
-        (result(losses=[2.31]), "first losses differ"),
-        (result(losses=[float("nan")]), "first losses differ"),
+        (result(losses=[2.31, 2.309, 2.308]), "first losses differ"),
+        (result(losses=[float("nan")] * 3), "first losses differ"),
+        (result(losses=[2.3, 2.2991, 2.298]), "fall by different amounts"),
+        (result(losses=[2.3, 2.299, 2.2981]), "fall by different amounts"),
+        (result(losses=[2.3, 2.299, float("nan")]), "fall by different amounts"),
         (result(weights=9), "numbers of trained weights differ"),
         (result(imported_torch=True), "imported PyTorch"),
         ({"error": "no rule"}, "ortgrad failed: no rule"),
@@ -42,16 +45,27 @@ def test_times_taken_on_a_busy_machine_are_marked():
     assert report.markdown({"lstm": results}).endswith("a core: eager on lstm (40%).\n")
 
 
-def test_speeds_are_eager_times_over_ours():
+def test_each_row_meets_its_best_rival_and_the_mean_leaves_out_the_small_mlp():
+    times = {
+        "mlp-small": {"ortgrad": 1, "eager": 100},
+        "resnet18": {"ortgrad": 1, "portable": 4, "eager": 12, "channels-last": 8, "compile": 9},
+        "minilm": {"ortgrad": 2, "portable": 8, "eager": 4, "compile": 1},
+    }
     tables = report.markdown(
-        {
-            "lstm": {"ortgrad": result(), "eager": result(median_ms=8.0)},
-            "minilm": {"ortgrad": result(median_ms=2.0), "eager": result()},
-        }
+        {row: {e: result(median_ms=ms) for e, ms in times[row].items()} for row in times}
     )
-    assert "| 1 | 8 | 8.00× |" in tables
-    assert "| 2 | 1 | 0.50× |" in tables
-    assert "over eager PyTorch: 2.00×" in tables
+    assert "| 1 |  | 100 |  |  | 100.00× |" in tables
+    assert "| 1 | 4 | 12 | 8 | 9 | 8.00× |" in tables
+    assert "| 2 | 8 | 4 |  | 1 | 0.50× |" in tables
+    mean = "in the geometric mean of 2 rows without the small MLP"
+    assert f"ortgrad over PyTorch's best, {mean}: 2.00×" in tables
+    assert f"portable over eager PyTorch in its better layout, {mean}: 1.00×" in tables
+
+
+def test_the_first_step_is_shown_with_an_empty_kernel_cache_too():
+    tables = report.markdown({"minilm": {"ortgrad": result(cold_first_step_s=7.0)}})
+    assert "s | ortgrad, empty kernel cache | ortgrad |" in tables
+    assert "tokens | 7 | 0.5 |" in tables
 
 
 def test_on_a_gpu_each_side_is_taken_at_its_best():
@@ -78,12 +92,17 @@ def test_a_silent_engine_is_given_up():
 
 @pytest.mark.slow
 def test_the_smallest_workload_runs_from_end_to_end(tmp_path):
-    options = "--workloads mlp-small --engines ortgrad eager floor --rounds 2 --seconds 0"
+    engines = "ortgrad eager channels-last floor"
+    options = f"--workloads mlp-small --engines {engines} --rounds 2 --seconds 0"
     command = [sys.executable, "-m", "scripts.benchmark", *options.split(), "--out", tmp_path]
     subprocess.run(command, cwd=ROOT, check=True)
 
     results = json.loads((tmp_path / "results.json").read_text())["results"]["mlp-small"]
     assert results["ortgrad"]["losses"] == pytest.approx(results["eager"]["losses"], rel=1e-4)
+    assert len(results["ortgrad"]["losses"]) == 3
+    assert "cold_first_step_s" in results["ortgrad"]
+    assert "channels-last" not in results  # there are no images
+    assert 0 <= results["eager"]["peak_mb"] < results["eager"]["libraries_mb"]
     assert results["ortgrad"]["weights"] == 65 * 128 + 129 * 128 + 129 * 10
     # Each layer has three products, but the first has no input gradient.
     products = 2 * 64 * 128 + 3 * 128 * 128 + 3 * 128 * 10
