@@ -81,6 +81,9 @@ class PatternContext(NodeContext):
 
     is_protected: Callable[[Tensor], bool]
 
+    is_shared: Callable[[Tensor], bool] = lambda _: False
+    """Whether several nodes read its elements, so that it is computed even if one bypasses it."""
+
     def source(self, tensor: Tensor) -> Tensor:
         """`tensor`, seen through the copies and idle casts that exporters leave behind."""
         while (node := self.producer(tensor, "Identity", "Cast")) and (

@@ -76,6 +76,7 @@ RULES: dict[Key, Rule] = {}
 USER_RULES: dict[Key, Rule] = {}
 LOWERINGS: dict[Key, list[Lowering]] = {}
 PATTERNS: dict[Key, list[Callable[..., Any]]] = {}
+KERNEL_PATTERNS: dict[Key, list[Callable[..., Any]]] = {}
 
 
 def gradient(*op_types: str, domain: str = "", **options: Any) -> Callable[[F], F]:
@@ -148,15 +149,17 @@ def _lowering(op_types: Sequence[str], domain: str, when: When, opsets: range) -
     return register
 
 
-def pattern(*op_types: str, domain: str = "") -> Callable[[F], F]:
+def pattern(*op_types: str, domain: str = "", for_kernels: bool = False) -> Callable[[F], F]:
     """Register a fusion of several nodes, tried at the last of them before the reverse pass.
 
     It is called like a lowering, with a `PatternContext`, and returns None if nothing matches.
+    One `for_kernels` pays only where native kernels run, and is tried only there, after lowering.
     """
+    table = KERNEL_PATTERNS if for_kernels else PATTERNS
 
     def register(function: F) -> F:
         for op_type in op_types:
-            PATTERNS.setdefault((domain, op_type), []).append(function)
+            table.setdefault((domain, op_type), []).append(function)
         return function
 
     return register
@@ -175,10 +178,12 @@ class RuleBook:
         rules: Rules | None = None,
         node_rules: Rules | None = None,
         target: DeviceKind = "cpu",
+        for_kernels: bool = False,
     ) -> None:
         if target not in get_args(DeviceKind):
             raise OrtgradError(f'Unknown target {target!r}. Use "cpu" or "cuda".')
         self.target = target  # users' rules may ask
+        self.for_kernels = for_kernels and target == "cpu"
         if not all(isinstance(table or {}, Mapping) for table in (rules, node_rules)):
             raise OrtgradError(
                 'Give rules and node_rules as dicts, such as {"Relu": rule}. '
