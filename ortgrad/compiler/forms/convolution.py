@@ -2,11 +2,12 @@
 
 from contextlib import suppress
 
-from gradient_builders.core import DataType, Node, Tensor
+from gradient_builders.core import COMPOSITE, DataType, Node, Tensor
 from gradient_builders.core.sizes import fixed, product
 from gradient_builders.errors import OrtgradError
 from gradient_builders.windows.window import Window
 from ortgrad.compiler.forms import im2col, nchwc
+from ortgrad.compiler.forms.registry import form
 from ortgrad.compiler.options import CompileOptions
 
 # In windows per image. Copies of all the windows of a larger image would take too much memory.
@@ -15,6 +16,7 @@ MOST_FOR_IM2COL = 64 * 64
 FEWEST_FOR_NCHWC = 20 * 20
 
 
+@form("Conv")
 def forward(node: Node, options: CompileOptions) -> list[Tensor] | None:
     """A constant filter is left to the runtime, which then chooses these kernels itself."""
     x, w, bias = node.input(0), node.input(1), (*node.inputs, None)[2]
@@ -27,6 +29,7 @@ def forward(node: Node, options: CompileOptions) -> list[Tensor] | None:
     return None
 
 
+@form(f"{COMPOSITE}::ConvInputGradient")
 def input_gradient(node: Node, options: CompileOptions) -> list[Tensor] | None:
     dy, w = node.input(0), node.input(1)
     window, group, sizes = (node.attrs[name] for name in ("window", "group", "sizes"))
@@ -42,6 +45,7 @@ def input_gradient(node: Node, options: CompileOptions) -> list[Tensor] | None:
     return None
 
 
+@form(f"{COMPOSITE}::ConvWeightGradient")
 def weight_gradient(node: Node, options: CompileOptions) -> list[Tensor] | None:
     x, dy, window, group = node.input(0), node.input(1), node.attrs["window"], node.attrs["group"]
     if window.is_pointwise and group == 1:

@@ -6,8 +6,10 @@ import numpy as np
 import onnx_ir as ir
 
 from gradient_builders import traits
-from gradient_builders.core import DataType, Node, Tensor, dims, emitting, op, weight
+from gradient_builders.core import COMPOSITE, DataType, Node, Tensor, dims, emitting, op, weight
 from gradient_builders.core.node import producer, site, source
+from ortgrad.compiler.forms.registry import form
+from ortgrad.compiler.options import CompileOptions
 
 UNDOING_OPTIMIZERS = ("GemmTransposeFusion",)
 """The runtime's, which a session of such a graph must leave out."""
@@ -23,6 +25,14 @@ def tuned(node: Node, _original: Node) -> list[Tensor] | None:
     if node.operator == "Gemm" and node.attr("transA") and site().body is None:
         return _transposed_once(node)
     return None
+
+
+@form(f"{COMPOSITE}::LayerNorm")
+def _layer_norm(node: Node, options: CompileOptions) -> tuple[Tensor, ...] | None:
+    """SkipLayerNormFusion drops the statistics: on the CPU, not while `x` has a second reader."""
+    if options.target != "cpu":
+        return None
+    return op.LayerNormalization(*node.inputs, outputs=3, **node.attrs)
 
 
 def before_reshaping(y: Tensor) -> Tensor:
