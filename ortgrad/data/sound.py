@@ -14,24 +14,23 @@ from ortgrad.data.fields import Array, Field
 from ortgrad.data.model_files import settings_beside
 from ortgrad.data.options import DataOptions
 from ortgrad.data.padding import stacked
-from ortgrad.graph.names import listing
+from ortgrad.graph.names import attention_masks, listing
 
 logger = logging.getLogger("ortgrad")
 
 _CONFIG = "preprocessor_config.json"
 _WAVEFORM, _LOG_MEL = "Wav2Vec2FeatureExtractor", "WhisperFeatureExtractor"
-_MASK = "attention_mask"
 
 
 class Sound:
     """Makes batches of waveforms, or of Whisper's spectrograms, as the model's publisher says."""
 
     def __init__(self, inputs: Sequence[Field], options: DataOptions) -> None:
-        self._mask = next((field for field in inputs if field.name == _MASK), None)
-        signals = [field for field in inputs if field.name != _MASK]
+        self._mask = next((field for field in inputs if attention_masks([field.name])), None)
+        signals = [field for field in inputs if field is not self._mask]
         if len(signals) != 1 or signals[0].is_integer or len(signals[0].shape or ()) not in (2, 3):
             raise OrtgradError(
-                f"Audio fills one float input, and {_MASK}, but the model has "
+                "Audio fills one float input and its attention mask, but the model has "
                 f"{listing([field.name for field in inputs])}. Give arrays, or a loader."
             )
         [self._field] = signals
@@ -82,7 +81,7 @@ class Sound:
         batch = {self._field.name: (signal := stacked(rows, self._field))}
         if self._mask:
             is_real = np.arange(signal.shape[-1]) < np.reshape(lengths, (-1, 1))
-            batch[_MASK] = is_real.astype(self._mask.dtype)
+            batch[self._mask.name] = is_real.astype(self._mask.dtype)
         return batch
 
     def _waveform(self, path: Path) -> Array:

@@ -61,6 +61,11 @@ def listing(names: Collection[str], conjunction: str = "and", most: int = 6) -> 
     return f"{', '.join(shown[:-1])} {conjunction} {shown[-1]}"
 
 
+def attention_masks(inputs: Iterable[str]) -> list[str]:
+    """Those that mark a row's real tokens or samples, by Transformers' name or by BERT's."""
+    return [name for name in inputs if name.endswith(("attention_mask", "input_mask"))]
+
+
 class Namer:
     """Hands out names that nothing else has."""
 

@@ -1,14 +1,18 @@
 """Connectionist temporal classification: the likelihood of a text over all of its alignments."""
 
+import logging
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 
-from gradient_builders.core import DataType, Tensor, arange, full, op, scan
+from gradient_builders.core import DataType, Size, Tensor, arange, full, op, scan, topological
 from gradient_builders.errors import OrtgradError
+from gradient_builders.windows.window import Window
 from ortgrad.arguments import check_count, require
+from ortgrad.graph.names import attention_masks, listing, select
 from ortgrad.losses.logits import class_logits
 from ortgrad.losses.objective import (
     IGNORED,
@@ -21,7 +25,6 @@ from ortgrad.losses.objective import (
 )
 
 _NEVER = -1e30  # log 0, but finite, so that no gradient is NaN
-_MASK = "attention_mask"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,12 +34,14 @@ class CTC(Loss):
     Attributes:
         blank: The class that stands for no token.
         lengths: The tensor of the model, or else the key of the data, that holds each row's number
-            of frames. By default their share is that of `attention_mask`, or without one all.
+            of frames. By default those that the real samples make, or without a mask all.
+        mask: The input that marks real samples. By default the one named like `attention_mask`.
         zero_infinity: Whether a text that its frames cannot hold has a loss of 0.
     """
 
     blank: int = 0
     lengths: str | None = None
+    mask: str | None = None
     zero_infinity: bool = False
 
     def __post_init__(self) -> None:
@@ -64,10 +69,19 @@ class CTC(Loss):
     def operands(self, ctx: LossContext, scores: Tensor) -> dict[str, Tensor]:
         if self.lengths is not None:
             return {"lengths": ctx.named(self.lengths, Target(np.int64, scores.shape[:1]))}
-        if (mask := ctx.graph.inputs.get(_MASK)) is None:
-            return {}
-        samples, real = mask.size(1), mask.cast(DataType.INT64).sum(1)
-        return {"lengths": (real * scores.size(1) + samples - 1) // samples}
+        inputs = ctx.graph.inputs
+        masks = attention_masks(inputs) if self.mask is None else select(self.mask, inputs, "input")
+        if len(masks) > 1:
+            raise OrtgradError(f"The model has the masks {listing(masks)}. Choose one with mask.")
+        if masks:
+            return {"lengths": _real_frames(scores, inputs[masks[0]], inputs.values())}
+        if len(inputs) > 1:
+            logging.getLogger("ortgrad").warning(
+                "CTC counts every frame, padding too. If one of %s marks what is real, name it "
+                "with mask, or give lengths.",
+                listing(inputs, "or"),
+            )
+        return {}
 
     def objective(self, scores: Tensor, target: Tensor, lengths: Tensor | None = None) -> Objective:
         rows, frames, _ = scores.sizes
@@ -93,6 +107,31 @@ class CTC(Loss):
         places = op.Where(is_label, 2 * is_label.cast(DataType.INT64).cumsum(1) - 1, 0)
         blanks = full([target.size(0), 2 * target.size(1) + 3], self.blank, DataType.INT64)
         return op.ScatterElements(blanks, places, op.Where(is_label, target, self.blank), axis=1)
+
+
+def _real_frames(scores: Tensor, mask: Tensor, inputs: Iterable[Tensor]) -> Tensor:
+    """How many frames each row would have without its padding."""
+    samples, frames, real = mask.size(1), scores.size(1), mask.cast(DataType.INT64).sum(1)
+    share = (real * frames + samples - 1) // samples
+    made: Size = real
+    whole: Size = real * 0 + samples
+    for window in _convolutions([x for x in inputs if x.is_float and x is not mask], scores):
+        (made,), (whole,) = window.counts([made]), window.counts([whole])
+    # Where something else shortens the sequence, the convolutions miss the padded row's length.
+    return op.Where(op.Equal(whole, frames), op.Max(made, 0), share)
+
+
+def _convolutions(signals: Iterable[Tensor], scores: Tensor) -> list[Window]:
+    """Those over time that lie between a signal and `scores`, and that no residual bypasses."""
+    passed: dict[Tensor, list[Window]] = {x: [] for x in signals}
+    for node in topological([scores]):
+        if not (ways := [passed[x] for x in node.inputs if x in passed]):
+            continue
+        way = min(ways, key=len)
+        if node.operator == "Conv" and (kernel := node.input(1)).rank == 3:
+            way = [*way, Window.given(node, kernel.sizes[2:])]
+        passed |= {y: way for y in node.outputs if y.is_float}
+    return passed.get(scores, [])
 
 
 def _log_likelihood(log_p: Tensor, states: Tensor, used: Tensor, is_real: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from gradient_builders.core import Tensor, arange, op
 from gradient_builders.errors import OrtgradError
 from gradient_builders.formulas import widened
 from ortgrad.arguments import require, require_positive
-from ortgrad.graph.names import listing
+from ortgrad.graph.names import attention_masks, listing
 from ortgrad.losses.classification import CrossEntropy
 from ortgrad.losses.objective import Loss, LossContext, Objective, Predictions, Target
 from ortgrad.losses.regression import MSE
@@ -55,7 +55,7 @@ class OnEmbeddings(Loss):
         if y.rank != 3:
             return y
         inputs = ctx.graph.inputs
-        masks = [name for name in inputs if name.endswith(("attention_mask", "input_mask"))]
+        masks = attention_masks(inputs)
         if len(masks) > 1:
             raise OrtgradError(
                 f"The model has the masks {listing(masks)}, so {y.label} cannot be pooled. Name a "

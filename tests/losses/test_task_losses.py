@@ -171,6 +171,40 @@ def test_ctc_leaves_out_padded_frames():
         assert_matches(found, lambda _, x, t: ctc(x, t, lengths), x, TEXTS)
 
 
+@pytest.mark.parametrize(
+    ("name", "loss"), [("audio_input_mask", "ctc"), ("real", losses.CTC(mask="real"))]
+)
+def test_ctc_counts_the_frames_that_convolutions_make_of_the_real_samples(name, loss):
+    source = parse(
+        f"""m (float[n,2,s] x, int64[n,s] {name}) => (float[n,t,5] y) {{
+            short = Conv<strides=[3]>(x, first)
+            frames = Conv<strides=[2], pads=[1, 0]>(short, second)
+            mixed = Conv<auto_pad="SAME_UPPER">(frames, second)
+            sum = Add(frames, mixed)
+            y = Transpose<perm=[0, 2, 1]>(sum)
+        }}""",
+        first=(first := normal(5, 2, 20, seed=1).astype("f") / 6),
+        second=(second := normal(5, 5, 3, seed=2).astype("f") / 4),
+    )
+
+    def network(x):
+        short = f.pad(f.conv1d(x, torch.tensor(first).to(x), stride=3), (1, 0))
+        frames = f.conv1d(short, weight := torch.tensor(second).to(x), stride=2)
+        return (frames + f.conv1d(frames, weight, padding=1)).mT
+
+    x, samples = normal(4, 2, 80), np.array([50, 27, 80, 66])
+    lengths = [network(torch.zeros(1, 2, n)).shape[1] for n in samples]
+    mask = (np.arange(80) < samples[:, None]).astype(np.int64)
+    found = evaluate(source, loss, x=x, target=TEXTS, **{name: mask})
+    assert_matches(found, lambda _, x, t: ctc(network(x), t, lengths), x, TEXTS)
+
+
+def test_ctc_says_that_it_knows_no_mask_of_that_name(caplog):
+    source, real = parse(MASKED.replace("attention_mask", "real")), np.ones((4, 9), np.int64)
+    evaluate(source, "ctc", x=normal(4, 9, 5), target=TEXTS, real=real)
+    assert "counts every frame" in caplog.text
+
+
 MASK = np.array([[1, 1, 0], [0, 1, 1], [1, 1, 1], [1, 0, 0]])
 
 

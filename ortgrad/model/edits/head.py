@@ -13,7 +13,7 @@ from gradient_builders.core import Tensor
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.arguments import require
 from ortgrad.graph.graph import Graph
-from ortgrad.graph.names import listing, select
+from ortgrad.graph.names import attention_masks, listing, select
 from ortgrad.graph.traversal import all_values
 from ortgrad.model.surgery import Surgeon, remove_if_unused
 
@@ -114,7 +114,7 @@ def _mask(head: Head, graph: Graph) -> str | None:
     masks = [name for name, x in graph.inputs.items() if len(x.spec.shape or (0, 0)) == 2]
     if head.mask is not None:
         return select(head.mask, masks, "input of the shape [batch, tokens]", globs_over=())[0]
-    masks = [name for name in masks if name.endswith(("attention_mask", "input_mask"))]
+    masks = attention_masks(masks)
     if len(masks) > 1:
         raise OrtgradError(f"The model has the masks {listing(masks)}. Choose one with mask.")
     return masks[0] if masks else None
