@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -25,6 +26,24 @@ class _Recorder(Callback):
         check_writable(path)
         self.output_files = [path]
         return Path(path)
+
+
+class _Log(_Recorder, ABC):
+    _every = 1
+
+    def on_step(self, trainer: Trainer, report: Report) -> None:
+        if report.batches % self._every == 0:
+            self._write("step", report)
+
+    def on_validation(self, trainer: Trainer, report: Report) -> None:
+        if not report.ends_epoch:
+            self._write("validation", report)
+
+    def on_epoch(self, trainer: Trainer, report: Report) -> None:
+        self._write("epoch", report)
+
+    @abstractmethod
+    def _write(self, event: str, report: Report) -> None: ...
 
 
 class ProgressBar(_Recorder):
@@ -62,29 +81,23 @@ class ProgressBar(_Recorder):
         self._bar.stop()
 
 
-class JsonLog(_Recorder):
-    """A line of JSON for each epoch, and for every so many batches. A resumed run continues it."""
+class JsonLog(_Log):
+    """A line of JSON for each epoch, validation, and so many batches. A resumed run adds to it."""
 
     def __init__(self, path: StrPath, every: int = 1) -> None:
         self._path, self._every = self._will_write(path), max(every, 1)
 
     def on_start(self, trainer: Trainer, report: Report) -> None:
         with replacing(self._path) as temporary:
-            temporary.write_text("".join(self._lines_until(report)), encoding="utf-8")
+            lines = self._lines_until(report, {past.step for past in trainer.history})
+            temporary.write_text("".join(lines), encoding="utf-8")
         with writing(self._path):
             self._file = self._path.open("ab", buffering=0)
-
-    def on_step(self, trainer: Trainer, report: Report) -> None:
-        if report.batches % self._every == 0:
-            self._write("step", report)
-
-    def on_epoch(self, trainer: Trainer, report: Report) -> None:
-        self._write("epoch", report)
 
     def on_end(self, trainer: Trainer, report: Report) -> None:
         self._file.close()
 
-    def _lines_until(self, start: Report) -> Iterator[str]:
+    def _lines_until(self, start: Report, validated: set[int]) -> Iterator[str]:
         """What came after the checkpoint will be done again, and a kill may have cut a line."""
         if self._path.is_file():
             for line in self._path.read_text(encoding="utf-8", errors="replace").splitlines():
@@ -92,6 +105,7 @@ class JsonLog(_Recorder):
                     past = json.loads(line)
                     place = past["epoch"], past["event"] == "epoch", past["batch"]
                     is_past = place <= (start.epoch, False, start.batches)
+                    is_past &= past["event"] != "validation" or past["step"] in validated
                 except (ValueError, KeyError, TypeError):
                     is_past = False
                 if is_past:
@@ -109,7 +123,7 @@ class JsonLog(_Recorder):
             self._file.write(json.dumps(record | numbers).encode() + b"\n")
 
 
-class TensorBoard(_Recorder):
+class TensorBoard(_Log):
     """Scalars for TensorBoard, in a folder. Needs `ortgrad[tensorboard]`."""
 
     def __init__(self, folder: StrPath) -> None:
@@ -123,17 +137,12 @@ class TensorBoard(_Recorder):
         with writing(self._folder):
             self._writer = Writer(str(self._folder))
 
-    def on_step(self, trainer: Trainer, report: Report) -> None:
-        self._write("step", report)
-
-    def on_epoch(self, trainer: Trainer, report: Report) -> None:
-        self._write("epoch", report)
-
     def on_end(self, trainer: Trainer, report: Report) -> None:
         with writing(self._folder):
             self._writer.close()
 
-    def _write(self, section: str, report: Report) -> None:
+    def _write(self, event: str, report: Report) -> None:
+        section = "step" if event == "step" else "epoch"  # all validations make one curve
         with writing(self._folder):
             for name, value in report.numbers().items():
                 self._writer.add_scalar(f"{section}/{name}", value, report.step)
@@ -158,7 +167,7 @@ class LossCurve(_Recorder):
 
         figure = Figure(figsize=(7, 4), layout="constrained")
         axes = figure.subplots(subplot_kw={"xlabel": "step", "ylabel": "loss"})
-        epochs = [(r.step, r.loss) for r in trainer.history]
+        epochs = [(r.step, r.loss) for r in trainer.history if r.ends_epoch]
         held_out = [(r.step, r.validation["loss"]) for r in trainer.history if r.validation]
         for label, points, style in [
             ("each batch", self._steps, {"alpha": 0.35, "linewidth": 0.8}),

@@ -51,10 +51,37 @@ class Data:
     image_range: Annotated[
         list[float] | None, repeatable("--image-range", "X", "Black, then white, past 8 bits.")
     ] = None
+    random_flip: Annotated[
+        str | None, option("--random-flip", "KIND", "In training: horizontal, vertical or both.")
+    ] = None
+    random_crop: Annotated[
+        float | None, option("--random-crop", "X", "In training, keep at least this of each side.")
+    ] = None
+    mask_values: Annotated[
+        list[str] | None, repeatable("--mask-value", "N|#RRGGBB", "Each class's, in order.")
+    ] = None
+    mask_ignore: Annotated[
+        str | None, option("--mask-ignore", "N|#RRGGBB", "Pixels to leave out. By default 255.")
+    ] = None
     tokenizer: Annotated[
         str | None, option("--tokenizer", "FILE|NAME", "A tokenizer.json, a folder or a hub name.")
     ] = None
     max_length: Annotated[int | None, option("--max-length", "N", "In tokens.")] = None
+    max_target_length: Annotated[
+        int | None, option("--max-target-length", "N", "Of the text that a decoder writes.")
+    ] = None
+    source_prefix: Annotated[
+        str | None, option("--source-prefix", "TEXT", "Goes before each source text.")
+    ] = None
+    decoder_start: Annotated[
+        str | None, option("--decoder-start", "TOKENS", "By default, as config.json says.")
+    ] = None
+    preprocessor: Annotated[
+        str | None, option("--preprocessor", "DIR|NAME", "Has audio's preprocessor_config.json.")
+    ] = None
+    sampling_rate: Annotated[
+        int | None, option("--sampling-rate", "HZ", "By default the preprocessor's.")
+    ] = None
     split_pairs: Annotated[
         bool | None, option("--split-pairs/--join-pairs", None, "Two texts as two rows, or as one.")
     ] = None
@@ -95,11 +122,14 @@ class Run:
     validation: Annotated[
         str | None, option("--validation", "FILE|X", "More data, or the fraction to hold out.")
     ] = None
+    validate_every: Annotated[
+        int | None, option("--validate-every", "N", "After every N steps, not after each epoch.")
+    ] = None
     monitor: Annotated[
         str, option("--monitor", "NAME", "What picks the best epoch: loss, accuracy, mae...")
     ] = "loss"
     patience: Annotated[
-        int | None, option("--patience", "N", "Stop after N epochs without a better one.")
+        int | None, option("--patience", "N", "Stop after N validations without a better one.")
     ] = None
     keep_best: Annotated[bool, option("--keep-best", None, "Write the best epoch.")] = False
     checkpoint: Annotated[
@@ -256,7 +286,8 @@ def train(
             "output": out,
             "steps": trainer.steps,
             **(reported.numbers() if (reported := kept or next(reversed(history), None)) else {}),
-            **given(best_epoch=kept and kept.epoch, classes=trainer.classes, trace=trace),
+            **({"best_epoch": kept.epoch, "best_step": kept.step} if kept else {}),
+            **given(classes=trainer.classes, trace=trace),
         }
     times = profiler.milliseconds if profiler else {}
     if as_json:

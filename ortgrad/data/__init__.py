@@ -16,7 +16,7 @@ One batch, from a mapping or from a tuple of the inputs and then the targets:
     check = BatchChecker(fields)            # once
     arrays = check(batch)                   # contiguous arrays of the right types and shapes
 
-A whole set, from a mapping of arrays, a path, an iterable of batches or a `Dataset`:
+A whole set, from a mapping of arrays, a path, a map-style dataset, batches or a `Dataset`:
 
     data = open_data(source, fields, DataOptions(target="species"))
     data.rows, data.batch_count(32)         # None where an iterable does not say
@@ -26,12 +26,13 @@ A whole set, from a mapping of arrays, a path, an iterable of batches or a `Data
     train, held_out = data.split(0.1, seed=0)
     for batch in train.batches(32, seed=0, epoch=3, start=0, rank=0, ranks=1):
         batch.arrays                        # this rank's share, already checked
-        batch.rows, batch.total_rows        # rows in the share (may be 0), and over all ranks
+        batch.rows                          # rows in the share (may be 0)
         batch.position                      # the `start` that resumes after this batch
 
 `seed=None` keeps the order. The batch size counts all ranks, and the order depends on
 `(seed, epoch)` alone. `prefetch(batches)` prepares the next batch on a thread, which pays unless
 `data.in_memory`; close it (`contextlib.closing`) when leaving early.
+`train.augmented(seed)` is the same rows with their random crops and flips.
 
 For a model with a fixed batch size, `fixed_batch_size(fields)` gives it and
 `pad_batch(batch.arrays, fields)` fills a short batch and says how many rows are real.

@@ -4,6 +4,7 @@ import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence, Sized
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from ortgrad.data.fields import Array, Field
 from ortgrad.data.loaders import fixed_order, samplers_of
 from ortgrad.data.options import DataOptions
 
-SHUFFLE, SPLIT = range(2)  # separate random streams of one seed
+SHUFFLE, SPLIT, AUGMENT = range(3)  # separate random streams of one seed
 
 
 class Batch(NamedTuple):
@@ -24,8 +25,6 @@ class Batch(NamedTuple):
     arrays: dict[str, Any]
     rows: int
     """In this share. Zero when the batch has fewer rows than there are ranks."""
-    total_rows: int
-    """Over all ranks."""
     position: int
     """The epoch's rows that are done after this batch: the `start` that resumes there."""
 
@@ -49,6 +48,15 @@ class Dataset(ABC):
     def is_packed(self) -> bool:
         """Whether examples may share a row of a batch, so that the model must keep them apart."""
         return False
+
+    def augmented(self, seed: int) -> "Dataset":
+        """The same rows as training sees them, changed at random in each epoch."""
+        if self.options.random_flip or self.options.random_crop:
+            raise OrtgradError(
+                "random_flip and random_crop are for folders of images, and this data is none. "
+                "Set them to None, and let a map-style dataset transform its own examples."
+            )
+        return self
 
     @property
     @abstractmethod
@@ -85,6 +93,12 @@ class Rows(Dataset):
     options: DataOptions
     in_memory: bool = False
     rows_each: int = 1  # that `take` gives for one index
+    can_prefetch: bool = True
+    take_seeded: Callable[[Array, Array], dict[str, Array]] | None = None
+    """As `take`, with a seed for each row's random changes."""
+    crops_and_flips: bool = False
+    """Whether those are the ones that the options ask for."""
+    augmentation_seed: int | None = None
 
     @property
     def rows(self) -> int:
@@ -92,6 +106,11 @@ class Rows(Dataset):
 
     def batch_count(self, batch_size: int) -> int:
         return len(batch_starts(0, self.rows, batch_size))
+
+    def augmented(self, seed: int) -> Dataset:
+        if not self.crops_and_flips:
+            super().augmented(seed)
+        return replace(self, augmentation_seed=seed)
 
     def in_groups(self, size: int) -> "Rows":
         """Each `size` rows that follow one another count as one."""
@@ -105,7 +124,14 @@ class Rows(Dataset):
         def take(chosen: Array) -> dict[str, Array]:
             return self.take(groups[chosen].ravel())
 
-        return replace(self, take=take, indices=np.arange(len(groups)), rows_each=size)
+        def take_seeded(chosen: Array, seeds: Array) -> dict[str, Array]:
+            assert self.take_seeded is not None
+            return self.take_seeded(
+                groups[chosen].ravel(), np.add.outer(seeds, range(size)).ravel()
+            )
+
+        grouped = replace(self, take=take, indices=np.arange(len(groups)), rows_each=size)
+        return replace(grouped, take_seeded=take_seeded) if self.take_seeded else grouped
 
     def split(self, fraction: float, seed: int = 0) -> tuple[Dataset, Dataset]:
         count = held_out_count(fraction, self.rows)
@@ -126,10 +152,19 @@ class Rows(Dataset):
         order = self.indices
         if seed is not None:
             order = random_stream(seed, SHUFFLE, epoch).permutation(order)
+        take = self._taking(epoch)
         for first in batch_starts(start, self.rows, batch_size):
             whole = order[first : first + batch_size]
             share = whole[share_of(len(whole), rank, ranks)]
-            yield Batch(self.take(share), len(share), len(whole), first + len(whole))
+            yield Batch(take(share), len(share), first + len(whole))
+
+    def _taking(self, epoch: int) -> Callable[[Array], dict[str, Array]]:
+        """A row's seed does not depend on its batch, its rank, or where the run was resumed."""
+        if (take_seeded := self.take_seeded) is None or self.augmentation_seed is None:
+            return self.take
+        random = random_stream(self.augmentation_seed, AUGMENT, epoch)
+        seeds = random.randint(2**31, size=self.indices.max() + 1, dtype=np.int64)
+        return lambda indices: take_seeded(indices, seeds[indices])
 
 
 class Stream(Dataset):
@@ -183,7 +218,7 @@ class Stream(Dataset):
                 for field in self._fields:
                     if ranks > 1 and field.per_row and field.name in arrays:
                         arrays[field.name] = arrays[field.name][share]
-                yield Batch(arrays, share.stop - share.start, total, position)
+                yield Batch(arrays, share.stop - share.start, position)
         if not position:
             raise OrtgradError(
                 "The data is empty: it gave no batch. A generator runs only once, so for "
@@ -216,13 +251,20 @@ class Stream(Dataset):
             yield from self._source
 
 
-def prefetch(batches: Iterable[Batch]) -> Generator[Batch, None, None]:
-    """The same batches, each prepared on a thread while the one before it is in use."""
+def prefetch(
+    batches: Iterable[Batch], lock: AbstractContextManager[Any] | None = None
+) -> Generator[Batch, None, None]:
+    """The same batches, each prepared on a thread, under `lock`, while the last is in use."""
     iterator = iter(batches)
+
+    def prepare() -> Batch | None:
+        with lock or nullcontext():
+            return next(iterator, None)
+
     with ThreadPoolExecutor(1, thread_name_prefix="ortgrad-data") as pool:
-        coming = pool.submit(next, iterator, None)
+        coming = pool.submit(prepare)
         while (batch := coming.result()) is not None:
-            coming = pool.submit(next, iterator, None)
+            coming = pool.submit(prepare)
             yield batch
 
 

@@ -70,11 +70,27 @@ class DataOptions:
     rows_per_example: int = 1
     """So many rows follow one another and stay together. A pair or triplet loss sets it."""
 
+    random_flip: str | None = None
+    """Mirror half of the training images: "horizontal", "vertical" or "both"."""
+    random_crop: float | None = None
+    """Crop training images anywhere, keeping between this part of each side and all that fits."""
+    mask_values: Sequence[int | str] | None = None
+    """Each class's value in a mask, or its colour as "#rrggbb". By default found from the masks."""
+    mask_ignore: int | str = 255
+    """The value or colour of pixels that do not count, unless it is one of `mask_values`."""
+
     def __post_init__(self) -> None:
         if self.decimal not in (None, ".", ","):
             raise OrtgradError(f'decimal is {quoted(self.decimal)}. Give "." or ",".')
-        if self.image_crop is not None and not 0 < self.image_crop <= 1:
-            raise OrtgradError(f"image_crop is {self.image_crop}. Give a part above 0, up to 1.")
+        for option in ("image_crop", "random_crop"):
+            if (part := getattr(self, option)) is not None and not 0 < part <= 1:
+                raise OrtgradError(f"{option} is {part}. Give a part above 0, up to 1.")
+        if self.random_crop is True:
+            raise OrtgradError("random_crop is True. Give the least part to keep, such as 0.7.")
+        if (flip := self.random_flip) not in (None, "horizontal", "vertical", "both"):
+            raise OrtgradError(
+                f'random_flip is {quoted(flip)}. Give "horizontal", "vertical" or "both".'
+            )
         if (ends := self.image_range) is not None and not (len(ends) == 2 and ends[0] < ends[1]):
             raise OrtgradError(f"image_range is {ends}. Give black's value, then white's.")
         for option in ("max_length", "max_target_length", "sampling_rate"):
@@ -83,7 +99,7 @@ class DataOptions:
         for option in ("tokenizer", "chat_template"):
             if isinstance(path := getattr(self, option), os.PathLike):
                 object.__setattr__(self, option, os.fspath(path))
-        for option in ("classes", "columns"):
+        for option in ("classes", "columns", "mask_values"):
             if (given := getattr(self, option)) is None:
                 continue
             names = (given,) if isinstance(given, str) else tuple(map(str, given))

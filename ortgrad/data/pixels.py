@@ -10,6 +10,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from gradient_builders.errors import OrtgradError, quoted
+from ortgrad.data.crops import Crop
 from ortgrad.data.fields import Array, Field
 from ortgrad.data.options import DataOptions
 
@@ -28,6 +29,18 @@ def image_suffixes() -> set[str]:
     return {suffix for suffix, kind in Image.registered_extensions().items() if kind in _FORMATS}
 
 
+@contextmanager
+def opened(path: Path) -> Iterator[Image.Image]:
+    Image.init()
+    try:
+        with Image.open(path, formats=[kind for kind in _FORMATS if kind in Image.OPEN]) as image:
+            yield image
+    except Exception as error:  # each of Pillow's decoders fails in its own way
+        raise OrtgradError(
+            f"Cannot read the image {quoted(path)}: {quoted(error)}. Replace or remove it."
+        ) from error
+
+
 class Pixels:
     """Makes batches of images, with channels first or last."""
 
@@ -35,8 +48,6 @@ class Pixels:
         self._options = options
         self._ranges: dict[str, tuple[float, float]] = {}  # by Pillow's mode
         self._warnings: set[str] = set()
-        Image.init()
-        self._formats = [kind for kind in _FORMATS if kind in Image.OPEN]
         self._dtype = field.dtype
         self._channels_last = field.size(3) in _MODES and field.size(1) not in _MODES
         axes = (3, 1, 2) if self._channels_last else (1, 2, 3)
@@ -48,6 +59,7 @@ class Pixels:
         if len(sides) > 2 or min(sides) < 1:
             raise OrtgradError(f"image_size is {size}. Give a side, or a height and a width.")
         self._height, self._width = sides[0], sides[-1]
+        self.size = self._width, self._height  # in Pillow's order
         if self._channels not in _MODES or not field.fits(self._empty_shape(), any_rows=True):
             raise OrtgradError(
                 f"The input {quoted(field.name)} of shape {quoted(field.shape)} does not take grey "
@@ -66,7 +78,7 @@ class Pixels:
         """Check every header, and find the range of 32-bit images, whose files do not give it."""
         extremes: dict[str, tuple[float, float]] = {}
         for path in paths:
-            with self._opened(path) as image:
+            with opened(path) as image:
                 if image.format != "MPO" and getattr(image, "is_animated", False):
                     self._warn("Of %s and any like it, only the first frame is used.", path)
                 is_open_ended = image.mode == "F" or (image.mode, image.format) == ("I", "TIFF")
@@ -88,28 +100,24 @@ class Pixels:
             return replace(self._options, image_range=found.pop())
         return self._options
 
-    def batch(self, paths: Sequence[Path]) -> Array:
+    def batch(self, paths: Sequence[Path], crops: Sequence[Crop]) -> Array:
         shape = (len(paths), self._height, self._width, self._channels)
-        pixels: Array = np.array([self._decode(path) for path in paths], np.uint8).reshape(shape)
+        pixels: Array = np.array(list(map(self._decode, paths, crops)), np.uint8).reshape(shape)
         if self._dtype.kind not in "iu":  # a model that takes integers normalises them itself
             pixels = (pixels / np.float32(255) - self._mean) / self._std
         ordered = pixels if self._channels_last else pixels.transpose(0, 3, 1, 2)
         return np.ascontiguousarray(ordered, self._dtype)
 
-    def _decode(self, path: Path) -> Array:
-        with self._opened(path) as opened:
-            ImageOps.exif_transpose(opened, in_place=True)
-            image: Image.Image = opened
+    def _decode(self, path: Path, crop: Crop) -> Array:
+        with opened(path) as stored:
+            ImageOps.exif_transpose(stored, in_place=True)
+            image: Image.Image = stored
             if image.mode.startswith(("I", "F")):  # convert() would clip the values
                 image = self._in_eight_bits(image, path)
             elif image.has_transparency_data:
                 image = self._on_background(image.convert("RGBA"), path)
             image = image.convert(_MODES[self._channels])
-            size, crop = (self._width, self._height), self._options.image_crop
-            if crop is None:
-                return np.asarray(image.resize(size, Image.Resampling.BILINEAR))
-            bleed = (1 - crop) / 2
-            return np.asarray(ImageOps.fit(image, size, Image.Resampling.BILINEAR, bleed=bleed))
+            return crop.of(image, self.size, Image.Resampling.BILINEAR)
 
     def _in_eight_bits(self, image: Image.Image, path: Path) -> Image.Image:
         black, white = self._options.image_range or self._ranges.get(image.mode, _SIXTEEN_BITS)
@@ -129,16 +137,6 @@ class Pixels:
         if on_white.convert("L").getextrema() != (255, 255):
             return on_white
         return Image.alpha_composite(Image.new("RGBA", image.size, "black"), image)
-
-    @contextmanager
-    def _opened(self, path: Path) -> Iterator[Image.Image]:
-        try:
-            with Image.open(path, formats=self._formats) as image:
-                yield image
-        except Exception as error:  # each of Pillow's decoders fails in its own way
-            raise OrtgradError(
-                f"Cannot read the image {quoted(path)}: {quoted(error)}. Replace or remove it."
-            ) from error
 
     def _warn(self, message: str, path: Path) -> None:
         if message not in self._warnings:

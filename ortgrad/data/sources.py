@@ -14,8 +14,9 @@ from ortgrad.data.arrays import from_arrays, read_npy_folder, read_npz
 from ortgrad.data.batch import by_name
 from ortgrad.data.dataset import Dataset, Stream
 from ortgrad.data.fields import Field
-from ortgrad.data.folders import files_in, report_unread
+from ortgrad.data.folders import files_in, find_splits, report_unread
 from ortgrad.data.frames import is_table
+from ortgrad.data.indexed import is_map_style, read_map_style
 from ortgrad.data.language.sources import find_blocks
 from ortgrad.data.options import DataOptions
 from ortgrad.data.reading import check_content, require
@@ -31,7 +32,7 @@ _MOST_CLASSES = 1 << 20
 
 
 def open_data(source: Any, fields: Sequence[Field], options: DataOptions | None = None) -> Dataset:
-    """Read and check a path, a data frame, arrays in a mapping or tuple, or batches."""
+    """Read and check a path, a data frame, arrays, a map-style dataset, or batches."""
     options = options.copy() if options else DataOptions()
     if isinstance(source, Dataset):
         return source
@@ -52,18 +53,22 @@ def open_data(source: Any, fields: Sequence[Field], options: DataOptions | None 
         return from_arrays(source, fields, options, finite=False)
     if _is_array(source) or (isinstance(source, tuple) and all(map(_is_array, source))):
         return from_arrays(by_name(source, fields), fields, options, finite=False)
+    if is_map_style(source, fields):
+        return read_map_style(source, fields, options)
     if isinstance(source, Iterable):
         return Stream(source, fields, options)
     raise OrtgradError(
-        f"The data is of type {type(source).__name__}. Give a path, a data frame, a dict of arrays "
-        "or an iterable of batches, such as a DataLoader."
+        f"The data is of type {type(source).__name__}. Give a path, a data frame, a dict of "
+        "arrays, a map-style dataset, or an iterable of batches, such as a DataLoader."
     )
 
 
 def find_classes(source: Any, options: DataOptions | None = None) -> Sequence[str]:
     """The classes in the data, found without a model. Numbered ones run up from 0."""
     target = Field("target", np.dtype(np.int64), target=True)
-    data = open_data(source, [target], replace(options or DataOptions(), causal_lm=False))
+    options = replace(options or DataOptions(), causal_lm=False)
+    splits = find_splits(source, options.classes, labelled=True)
+    data = open_data(splits.train if splits else source, [target], options)
     if data.options.classes is not None:
         return data.options.classes
     largest = max(int(batch.arrays["target"].max()) for batch in data.batches(256))
@@ -120,8 +125,7 @@ def _read(path: Path, fields: Sequence[Field], options: DataOptions) -> Dataset:
         return read_json_lines(path, fields, options)
     raise OrtgradError(
         f"{quoted(path)} is not a kind of data that ortgrad reads. Give an .npz, .csv, .tsv, "
-        ".parquet or .jsonl file, a folder of .npy or .parquet files, or a folder of images per "
-        "class."
+        ".parquet or .jsonl file, a folder of .npy or .parquet files, or a folder of images."
     )
 
 

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 class Callback:
-    """Override any of these. Returning True from `on_step` or `on_epoch` stops the run.
+    """Override any of these. `on_step`, `on_validation` and `on_epoch` return True to stop.
 
     Attributes:
         on_every_rank: In distributed training. Set it to False in one that only shows or writes.
@@ -28,6 +28,10 @@ class Callback:
 
     def on_step(self, trainer: Trainer, report: Report) -> bool | None:
         """After each batch."""
+        return None
+
+    def on_validation(self, trainer: Trainer, report: Report) -> bool | None:
+        """After each validation. At an epoch's end, `on_epoch` then gets the same report."""
         return None
 
     def on_epoch(self, trainer: Trainer, report: Report) -> bool | None:

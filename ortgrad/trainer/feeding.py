@@ -1,5 +1,6 @@
 """What a task asks of its data."""
 
+import logging
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from os import PathLike
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from gradient_builders.core import Tensor, dims
-from gradient_builders.errors import OrtgradError
+from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.arguments import check_count
 from ortgrad.data import (
     BatchChecker,
@@ -21,10 +22,12 @@ from ortgrad.data import (
 )
 from ortgrad.data.batch import row_count
 from ortgrad.data.dataset import Rows
+from ortgrad.data.folders import find_splits
 from ortgrad.data.frames import is_frame, is_table
+from ortgrad.data.indexed import is_map_style
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.lookups import table_sizes
-from ortgrad.graph.names import select
+from ortgrad.graph.names import listing, select
 from ortgrad.losses.attach import as_loss
 from ortgrad.losses.classification import CausalLM
 from ortgrad.losses.contrastive import Contrastive
@@ -33,6 +36,8 @@ from ortgrad.model.classes import classes_of, columns_of
 from ortgrad.model.edits import folder_of
 from ortgrad.step.task import Task
 from ortgrad.trainer.process_group import ProcessGroup
+
+logger = logging.getLogger("ortgrad")
 
 _DEFAULT_BATCH_SIZE = 32
 
@@ -103,12 +108,30 @@ class Feeder:
         check_count("batch_size", wanted)
         return wanted
 
+    def splits(self, data: Any, validation: Any, changes: Mapping[str, Any]) -> tuple[Any, Any]:
+        """What to train and to validate on, where `data` may be a folder that holds both."""
+        classes = replace(self.options, **changes).classes
+        found = find_splits(data, classes, labelled=any(field.target for field in self.fields))
+        if found is None:
+            return data, validation
+        unused = found.others
+        if validation is None and found.validation:
+            validation = found.validation
+            logger.info("Validating on %s.", quoted(validation))
+        elif found.validation:
+            unused = [found.validation, *unused]
+        if unused:
+            names = listing([path.name for path in unused])
+            logger.warning("Training on %s, and leaving out %s.", quoted(found.train), names)
+        return found.train, validation
+
     def open(
         self, data: Any, changes: Mapping[str, Any] | None = None, *, labelled: bool = True
     ) -> Dataset:
         changes = changes or {}
         select(changes, vars(self.options), "option", globs_over=())
         are_rows = isinstance(data, str | PathLike | Mapping | tuple) or is_frame(data)
+        are_rows = are_rows or is_map_style(data, self.fields)
         fields = self.fields if are_rows else self.batch_fields
         options = replace(self.options, **changes)
         if options.split_pairs is None:

@@ -4,7 +4,8 @@ import logging
 import math
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from threading import Lock
 from typing import Any
 
 from gradient_builders.errors import OrtgradError
@@ -36,10 +37,11 @@ class FitOptions:
     callbacks: Sequence[Callback]
     checkpoint: StrPath | None
     checkpoint_every: int | None
+    validate_every: int | None = None
 
     def __post_init__(self) -> None:
         check_count("epochs", self.epochs)
-        for name in ("batch_size", "max_steps", "patience", "checkpoint_every"):
+        for name in ("batch_size", "max_steps", "patience", "checkpoint_every", "validate_every"):
             if (value := getattr(self, name)) is not None:
                 check_count(name, value, least=0 if name == "checkpoint_every" else 1)
         if self.checkpoint is None and self.checkpoint_every:
@@ -64,7 +66,9 @@ class Loop:
     ) -> None:
         engine = stepper.engine
         self._trainer, self._engine, self._stepper = trainer, engine, stepper
-        self._data, self._validation, self._options = data, validation, options
+        self._data = data.augmented(engine.state.seed)
+        self._validation, self._options = validation, options
+        self._reading = Lock()  # the two sides of a split share a reader, and so its tokenizer
         self._state = engine.state
         self._progress = progress = engine.state.progress
         self._group = engine.group
@@ -94,8 +98,10 @@ class Loop:
                 progress.batch_size,
             )
         progress.batch_size = options.batch_size
-        if validation is None and (options.patience or options.keep_best):
-            raise OrtgradError("patience and keep_best need validation data. Give validation.")
+        if validation is None and (options.patience or options.keep_best or options.validate_every):
+            raise OrtgradError(
+                "patience, keep_best and validate_every need validation data. Give validation."
+            )
         select(options.monitor, higher_is_better, "metric of this loss", globs_over=())
         self._sign = -1 if higher_is_better[options.monitor] else 1
 
@@ -117,9 +123,9 @@ class Loop:
                 self._signals.append(self._signal)
             if self._signals and options.checkpoint is not None:
                 logger.warning("Stopped at step %d, and saved the checkpoint.", self._state.steps)
-        if options.keep_best and self._state.best:
+        if options.keep_best and self._state.best and (best := self._progress.best):
             self._state.assign(self._state.best)
-            logger.info("Kept the weights of epoch %d.", self._progress.best_epoch)
+            logger.info("Kept the weights of %s.", _place(best))
 
     def _train(self) -> None:
         options, progress = self._options, self._progress
@@ -127,7 +133,7 @@ class Loop:
             for callback in self._callbacks:
                 callback.on_start(self._trainer, self._report(math.nan))
                 ending.callback(self._end, callback)
-            if self._is_over() or self._state.steps >= (options.max_steps or math.inf):
+            if self._is_over() or self._is_at_last_step():
                 logger.warning("The run had already ended, at step %d.", self._state.steps)
             going = True
             while going and not self._is_over():
@@ -142,7 +148,7 @@ class Loop:
     def _plan(self) -> str:
         """What all ranks must have in common."""
         names = "epochs", "batch_size", "shuffle", "max_steps", "monitor", "patience", "keep_best"
-        plan = {name: getattr(self._options, name) for name in names}
+        plan = {name: getattr(self._options, name) for name in (*names, "validate_every")}
         plan |= {"step": self._state.steps, "rows": self._data.rows}
         return f"the start of fit ({', '.join(f'{name} {x}' for name, x in plan.items())})"
 
@@ -155,17 +161,32 @@ class Loop:
 
     def _is_over(self) -> bool:
         progress, patience = self._progress, self._options.patience
-        if patience and progress.history and progress.epoch - progress.best_epoch >= patience:
+        if patience and progress.since_best >= patience:
             return True
         return progress.epoch - progress.first_epoch >= self._options.epochs
 
+    def _is_at_last_step(self) -> bool:
+        return self._state.steps >= (self._options.max_steps or math.inf)
+
+    def _is_validation_due(self, *, is_last: bool = False) -> bool:
+        """By `validate_every`. The run's last step is judged too, wherever it falls."""
+        if not (every := self._options.validate_every):
+            return False
+        if is_last or self._is_at_last_step():
+            every = 1
+        return self._state.steps // every > self._progress.validated_step // every
+
     def _train_epoch(self) -> bool:
         """Whether it came to the end of the data."""
-        engine, options, progress = self._engine, self._options, self._progress
+        engine, progress = self._engine, self._progress
         with closing(self._batches()) as batches:
             for batch in batches:
-                must_stop = self._must_stop(f"the batch that ends at row {batch.position}")
-                if must_stop or self._state.steps >= (options.max_steps or math.inf):
+                if self._must_stop(f"the batch that ends at row {batch.position}"):
+                    return False
+                # Only a further batch shows that the last step did not end the epoch.
+                if self._is_validation_due() and not self._validate_within_epoch():
+                    return False
+                if self._is_at_last_step():
                     return False
                 before = self._state.steps
                 self._train_batch(batch)
@@ -188,7 +209,9 @@ class Loop:
             ranks=self._group.size,
         )
         shares_cores = self._data.in_memory and self._state.device.kind == "cpu"
-        yield from prefetch(batches) if self._data.can_prefetch and not shares_cores else batches
+        if self._data.can_prefetch and not shares_cores:
+            batches = prefetch(batches, self._reading)
+        yield from batches
 
     def _train_batch(self, batch: Batch) -> None:
         engine, progress = self._engine, self._progress
@@ -220,43 +243,64 @@ class Loop:
             f"NaN and huge values in the data. {FINDING_THE_CAUSE}"
         )
 
+    def _validate_within_epoch(self) -> bool:
+        """Whether to go on."""
+        self._announce(self._record(validates=True, ends_epoch=False))
+        return not (self._must_stop("a validation") or self._is_over())
+
     def _end_epoch(self) -> bool:
         """Whether to go on."""
         engine, options, progress = self._engine, self._options, self._progress
         before = self._state.steps
         engine.flush()
-        metrics: dict[str, float] = {}
-        if self._validation is not None:
-            metrics = self._trainer.evaluate(self._validation, options.batch_size)
-        report = self._report(progress.loss_sum / (progress.weight_sum or math.nan), metrics)
-        progress.history.append(report)
+        is_last = progress.epoch + 1 - progress.first_epoch >= options.epochs
+        is_due = not options.validate_every or self._is_validation_due(is_last=is_last)
+        report = self._record(validates=is_due, ends_epoch=True)
         progress.next_epoch()
-        if metrics:
-            self._judge(metrics[options.monitor])
         progress.finished = self._is_over()
-        shown = {n: x for n, x in report.numbers().items() if n != "learning_rate"}
-        summary = ", ".join(f"{name.replace('_', ' ')} {x:.4g}" for name, x in shown.items())
-        logger.info("Epoch %d: %s", report.epoch, summary)
-        answers = [callback.on_epoch(self._trainer, report) for callback in self._callbacks]
+        self._announce(report)
         if options.checkpoint_every is None and not progress.finished:
             self._save()
         self._save_if_due(before)
-        self._stopped |= any(answers)
         return not self._must_stop("the end of an epoch")
 
-    def _judge(self, value: float) -> None:
+    def _record(self, *, validates: bool, ends_epoch: bool) -> Report:
+        """Add a report to the history."""
+        metrics: dict[str, float] = {}
+        if validates and self._validation is not None:
+            with self._reading:
+                metrics = self._trainer.evaluate(self._validation, self._options.batch_size)
+        report = replace(
+            self._report(self._progress.mean_loss), validation=metrics, ends_epoch=ends_epoch
+        )
+        if metrics:
+            self._judge(report)
+        self._progress.history.append(report)
+        return report
+
+    def _judge(self, report: Report) -> None:
         progress, monitor = self._progress, self._options.monitor
         best = progress.best.validation.get(monitor) if progress.best else None
-        if self._sign * value < (math.inf if best is None else self._sign * best):
-            progress.best_epoch = progress.epoch
+        score = self._sign * report.validation[monitor]
+        if score < (math.inf if best is None else self._sign * best):
+            progress.best_epoch, progress.best_step = report.epoch, report.step
             if self._options.keep_best:
                 self._state.best = self._state.read_for_inference()
 
-    def _report(self, loss: float, validation: dict[str, Any] | None = None) -> Report:
+    def _announce(self, report: Report) -> None:
+        shown = {n: x for n, x in report.numbers().items() if n != "learning_rate"}
+        summary = ", ".join(f"{name.replace('_', ' ')} {x:.4g}" for name, x in shown.items())
+        logger.info("%s: %s", _place(report).capitalize(), summary)
+        hooks = [c.on_validation for c in self._callbacks if report.validation]
+        hooks += [c.on_epoch for c in self._callbacks if report.ends_epoch]
+        answers = [hook(self._trainer, report) for hook in hooks]
+        self._stopped |= any(answers)
+
+    def _report(self, loss: float) -> Report:
         progress = self._progress
         counts = progress.batches, self._total_batches
         return Report(
-            self._state.steps, progress.epoch + 1, loss, progress.rate, *counts, validation or {}
+            self._state.steps, progress.epoch + 1, loss, progress.rate, *counts, ends_epoch=False
         )
 
     def _end(self, callback: Callback) -> None:
@@ -273,3 +317,7 @@ class Loop:
     def _save(self) -> None:
         if self._options.checkpoint is not None:
             self._trainer.save_checkpoint(self._options.checkpoint)
+
+
+def _place(report: Report) -> str:
+    return f"epoch {report.epoch}" if report.ends_epoch else f"step {report.step}"

@@ -1,19 +1,23 @@
 """How far a run has come, and what it tells those who watch it."""
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 
 @dataclass(frozen=True, slots=True)
 class Report:
-    """The state of a run after a batch or an epoch.
+    """The state of a run after a batch, a validation or an epoch.
 
     Attributes:
         step: The updates that the trainer has made.
         epoch: The one in progress or just finished, counting from 1.
-        loss: The batch's, or the mean over the epoch.
+        loss: The batch's, or the mean over the epoch so far.
         learning_rate: Of the last update, after the schedule.
         batches: Those that this run has done, out of `total_batches` if that is known.
-        validation: After an epoch, the loss and the metrics on the validation data.
+        validation: The loss and the metrics on the validation data, if it has just been evaluated.
+        ends_epoch: False after a batch, and after a validation within an epoch.
     """
 
     step: int
@@ -23,6 +27,7 @@ class Report:
     batches: int
     total_batches: int | None
     validation: dict[str, float] = field(default_factory=dict)
+    ends_epoch: bool = True
 
     def numbers(self) -> dict[str, float]:
         held_out = {f"validation_{name}": value for name, value in self.validation.items()}
@@ -51,12 +56,32 @@ class Progress:
     skipped_in_a_row: int = 0
 
     best_epoch: int = 0
+    best_step: int | None = None  # version 0.1 has none, and one report for each epoch
     history: list[Report] = field(default_factory=list)
 
     @property
     def best(self) -> Report | None:
-        position = self.best_epoch - self.first_epoch
-        return self.history[position - 1] if position else None
+        return next(filter(self._is_best, self._validations()), None)
+
+    @property
+    def since_best(self) -> int:
+        """How many validations have not done better."""
+        return len(list(takewhile(lambda report: not self._is_best(report), self._validations())))
+
+    @property
+    def validated_step(self) -> int:
+        return next((report.step for report in self._validations()), self.first_step)
+
+    @property
+    def mean_loss(self) -> float:
+        return self.loss_sum / (self.weight_sum or math.nan)
+
+    def _validations(self) -> Iterator[Report]:
+        """The latest first."""
+        return (report for report in reversed(self.history) if report.validation)
+
+    def _is_best(self, report: Report) -> bool:
+        return report.epoch == self.best_epoch and self.best_step in (None, report.step)
 
     def next_epoch(self) -> None:
         self.epoch += 1

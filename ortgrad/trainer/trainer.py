@@ -300,7 +300,7 @@ class Trainer:
 
     @property
     def history(self) -> list[Report]:
-        """A report for each epoch of the latest run of `fit`."""
+        """A report for each epoch of the latest run of `fit`, and each validation within one."""
         return list(self._state.progress.history)
 
     @property
@@ -321,6 +321,7 @@ class Trainer:
         batch_size: int | None = None,
         *,
         validation: Any = None,
+        validate_every: int | None = None,
         shuffle: bool = True,
         max_steps: int | None = None,
         monitor: str = "loss",
@@ -335,12 +336,14 @@ class Trainer:
         """Train for some epochs, or finish a run that was cut short. Returns `history`.
 
         Args:
-            data: Arrays, a data frame, an iterable of batches, or a path.
+            data: Arrays, a data frame, a map-style dataset, an iterable of batches, or a path.
             batch_size: By default the model's fixed size, or else 32.
-            validation: More data, or the fraction of `data` to hold out.
+            validation: More data, or the fraction of `data` to hold out. By default the validation
+                split, if `data` is a folder of splits.
+            validate_every: Validate after this many steps and at the end, not after each epoch.
             max_steps: Stop when `steps` has reached this.
             monitor: The loss or the metric that says, on the validation data, which epoch is best.
-            patience: Stop after this many epochs without a better one.
+            patience: Stop after this many validations without a better one.
             keep_best: End with the best epoch's weights.
             checkpoint: Saved after each epoch, at the end, and on Ctrl-C and SIGTERM.
             checkpoint_every: Save after this many steps instead. With 0, only on a signal.
@@ -358,6 +361,7 @@ class Trainer:
             for path in (path for callback in callbacks for path in callback.output_files):
                 check_destination(path)
             resumed = resume and self._resume(checkpoint)
+            data, validation = feeder.splits(data, validation, data_options)
             rows = self._open(data, data_options)
             feeder.options = rows.options
             if isinstance(validation, Real):

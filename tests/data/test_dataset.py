@@ -52,7 +52,7 @@ def test_any_number_of_ranks_resumes_the_same_batches(make, ranks):
             assert [[row for part in rows_of(parts) for row in part]] == rows_of([expected])
             assert [part.rows for part in parts] == [len(part) for part in rows_of(parts)]
             assert 0 <= parts[0].rows - parts[-1].rows <= 1
-            assert {part[2:] for part in parts} == {(expected.rows, expected.position)}
+            assert {part.position for part in parts} == {expected.position}
 
 
 def test_a_split_parts_the_rows():

@@ -100,7 +100,7 @@ def test_folders_that_are_no_classes_are_refused(tmp_path, folders, message):
     for folder in folders.split():
         save(tmp_path / folder / "a.png")
     with pytest.raises(OrtgradError, match=message):
-        find_classes(tmp_path)
+        read(tmp_path, [PIXELS, LABEL])
     named = [folder.partition("/")[0] for folder in folders.split()]
     assert len(read(tmp_path, [PIXELS, LABEL], classes=named)[0]["target"]) == len(named)
 

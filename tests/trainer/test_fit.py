@@ -59,6 +59,51 @@ def test_uneven_batches_are_weighted_and_a_short_accumulation_is_applied(model, 
     assert_same(made.parameters, {n: start[n] - 0.1 * gradients[n] for n in start}, 1e-6)
 
 
+@pytest.mark.parametrize(
+    ("options", "validated", "epochs"),
+    [
+        ({"validate_every": 3}, [3, 6, 9, 10], [5, 10]),
+        ({"validate_every": 5}, [5, 10], [5, 10]),
+        ({"validate_every": 50}, [10], [5, 10]),
+        ({"validate_every": 4, "max_steps": 7}, [4, 7], [5]),
+    ],
+)
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_validation_runs_every_so_many_steps_and_at_the_end(options, validated, epochs, accumulate):
+    class Seen(Callback, dict):
+        def on_validation(self, trainer, report):
+            self[report.step] = mlp_by_hand(trainer.parameters, NOISE)[1]
+
+    made, size = trainer(accumulate=accumulate), 8 // accumulate
+    history = made.fit(DATA, 2, size, validation=NOISE, callbacks=[seen := Seen()], **options)
+    assert [r.step for r in history if r.validation] == list(seen) == validated
+    assert {r.step: r.validation["loss"] for r in history if r.validation} == pytest.approx(seen)
+    assert [r.step for r in history if r.ends_epoch] == epochs
+
+
+def test_patience_counts_validations_and_the_best_step_is_kept():
+    made, twin = trainer(optimizer=optim.SGD(0.5)), trainer(optimizer=optim.SGD(0.5))
+    made.fit(DATA, 3, 4, validation=NOISE, validate_every=2, patience=2, keep_best=True)
+    assert (made.best_epoch.step, made.steps) == (2, 6)
+    twin.fit(DATA, 3, 4, max_steps=2)
+    assert_same(made.parameters, twin.parameters)
+
+
+@pytest.mark.parametrize("stop", [3, 4, 5])
+def test_a_resumed_run_validates_and_logs_as_an_unbroken_one(tmp_path, stop):
+    def run(name, *callbacks):
+        made, log = trainer(), tmp_path / f"{name}.jsonl"
+        options = {"validation": NOISE, "validate_every": 3, "keep_best": True, "resume": True}
+        callbacks = [JsonLog(log), *callbacks]
+        made.fit(DATA, 2, 8, checkpoint=tmp_path / name, callbacks=callbacks, **options)
+        lines = [(x["event"], x["step"]) for x in map(json.loads, log.read_text().splitlines())]
+        return made.history, made.parameters.vector.tobytes(), lines
+
+    run("broken", After(stop, lambda: True))
+    assert run("broken") == (whole := run("whole"))
+    assert ("validation", 3) in whole[2]
+
+
 def test_fit_gives_a_schedule_its_length():
     class Rates(Callback, list):
         def on_step(self, trainer, report):

@@ -100,6 +100,33 @@ def accumulation_clipping_and_ignored_targets():
 
 
 @scenario
+def metrics_are_those_of_all_rows():
+    from scipy.special import softmax
+    from sklearn.metrics import f1_score, jaccard_score, roc_auc_score
+
+    def median_margin(scores, target):
+        return np.median(scores[np.arange(len(target)), target] - scores.mean(1))
+
+    data = {"x": mlp.data(43)["x"], "target": np.arange(43) % 10}  # one rank's last share is empty
+    logits, loss, _ = mlp_by_hand(stored(mlp.build()), data)
+    true, found = data["target"], logits.argmax(1)
+    expected = {
+        "loss": loss,
+        "accuracy": np.mean(found == true),
+        "f1": f1_score(true, found, average="macro"),
+        "iou": jaccard_score(true, found, average="macro"),
+        "top3": (logits.argsort(1)[:, -3:] == true[:, None]).any(1).mean(),
+        "auroc": roc_auc_score(true, softmax(logits, 1), multi_class="ovr"),
+        "perplexity": np.exp(loss),
+        "median_margin": median_margin(logits, true),
+    }
+    options = {"metrics": ["f1", "iou", "top3", "auroc", "perplexity", median_margin]}
+    assert together(**options).evaluate(data, 7) == pytest.approx(expected, rel=1e-4)
+    watching = {"validate_every": 2, "monitor": "auroc", "patience": 2, "keep_best": True}
+    fitted_alike(options, DATA, epochs=3, batch_size=7, validation=data, **watching)
+
+
+@scenario
 def clipping_keeps_ranks_equal_though_they_sum_in_different_orders():
     with mock.patch.dict(updater._SUMMED_AT_ONCE, cpu=(1 << 18, 50)[RANK]):
         made = together(optimizer=optim.SGD(1.0, clip_norm=0.01), accumulate=2)

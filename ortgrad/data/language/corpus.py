@@ -91,7 +91,7 @@ class Corpus(Dataset):
         for first in batch_starts(start, self.rows, batch_size):
             whole = list(islice(examples, batch_size))
             share = whole[share_of(len(whole), rank, ranks)]
-            yield Batch(self.collate(share), len(share), len(whole), first + len(whole))
+            yield Batch(self.collate(share), len(share), first + len(whole))
 
     def examples(
         self, start: int = 0, batch_size: int = 1, seed: int | None = None, epoch: int = 0

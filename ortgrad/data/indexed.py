@@ -1,0 +1,131 @@
+"""Map-style datasets, whose `dataset[i]` is one example."""
+
+import random
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from gradient_builders.errors import OrtgradError, quoted
+from ortgrad.data.arrays import from_arrays
+from ortgrad.data.batch import by_name
+from ortgrad.data.dataset import Rows
+from ortgrad.data.fields import Array, Field, as_array
+from ortgrad.data.options import DataOptions
+from ortgrad.data.padding import stacked
+from ortgrad.graph.names import attention_masks
+
+
+def is_map_style(source: Any, fields: Sequence[Field]) -> bool:
+    """An iterable, such as a list, holds batches unless its first item lacks an axis."""
+    if not (isinstance(source, Sized) and hasattr(source, "__getitem__")):
+        return False
+    if not isinstance(source, Iterable):
+        return True
+    field = next((f for f in fields if f.per_row and f.shape and not f.target), None)
+    is_known = isinstance(source, Sequence) or hasattr(source, "features")  # Hugging Face's
+    if field is None or not is_known or not len(source):
+        return False
+    try:
+        first = by_name(source[0], [replace(f, optional=f is not field) for f in fields])
+        shape = getattr(value := first[field.name], "shape", None)
+        rank = len(shape) if isinstance(shape, tuple) else np.ndim(value)
+    except (OrtgradError, ValueError):
+        return hasattr(source, "features")
+    return rank == len(field.shape or ()) - 1
+
+
+def read_map_style(source: Any, fields: Sequence[Field], options: DataOptions) -> Rows:
+    """Examples are read and checked when they are used, on the thread that asks for them."""
+    if not len(source):
+        raise OrtgradError("The dataset is empty. Give at least one example.")
+
+    def example(index: int, seed: int) -> dict[str, Array]:
+        _seed_generators(seed)
+        item = source[index]
+        try:
+            values = by_name(item, fields, *options.targets[:1])
+            # A copy, since the dataset may refill one buffer.
+            return {f.name: as_array(values[f.name], f).copy() for f in fields if f.name in values}
+        except OrtgradError as error:
+            raise OrtgradError(f"In example {index} of the dataset: {error}") from error
+
+    def take_seeded(indices: Array, seeds: Array) -> dict[str, Array]:
+        numbers = indices.tolist() or [0]  # an empty share needs its shapes too
+        with _generators_restored():
+            examples = list(map(example, numbers, seeds.tolist() or [0]))
+        values = _collated(examples, numbers, fields, options)
+        rows = from_arrays(
+            values, fields, options, lambda row: f"example {numbers[row]}", finite=False
+        )
+        return rows.take(np.arange(len(indices)))
+
+    def take(indices: Array) -> dict[str, Array]:
+        return take_seeded(indices, indices)
+
+    take(np.arange(1))
+    indices = np.arange(len(source))
+    return Rows(take, indices, options, can_prefetch=False, take_seeded=take_seeded)
+
+
+def _collated(
+    examples: Sequence[Mapping[str, Array]],
+    numbers: Sequence[int],
+    fields: Sequence[Field],
+    options: DataOptions,
+) -> dict[str, Array]:
+    has_mask = bool(attention_masks(field.name for field in fields))
+    batch = {}
+    for field in (f for f in fields if all(f.name in example for example in examples)):
+        first, *_ = rows = [example[field.name] for example in examples]
+        if field.target and first.dtype.kind in "OUT" and options.classes is None:
+            raise OrtgradError(
+                f"The label of example {numbers[0]} is {quoted(first.tolist())}. Give class "
+                "numbers, or name every class with the classes option."
+            )
+        is_padded = field.ignore_index is not None or (has_mask and not field.target)
+        for number, row in zip(numbers, rows, strict=True):
+            if not field.per_row:
+                fits = np.array_equal(row, first)
+            else:
+                fits = row.shape == first.shape or (is_padded and row.ndim == first.ndim)
+            if not fits:
+                raise OrtgradError(
+                    f"Examples {numbers[0]} and {number} cannot share a batch, because they differ "
+                    f"in {'the shape of ' * field.per_row}{quoted(field.name)}. Make them alike, "
+                    "or give a loader that collates them."
+                )
+        if not field.per_row:
+            batch[field.name] = first
+        elif is_padded and first.ndim and first.ndim == len(field.shape or (0, 0)) - 1:
+            batch[field.name] = stacked(rows, replace(field, dtype=np.result_type(*rows, np.int8)))
+        else:
+            batch[field.name] = np.stack(rows)
+    return batch
+
+
+def _seed_generators(seed: int) -> None:
+    """Random transforms draw from these, which no resumed run and no other rank would share."""
+    random.seed(seed)
+    np.random.seed(seed)
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(seed + (1 << 31))  # else it draws as NumPy does
+
+
+@contextmanager
+def _generators_restored() -> Iterator[None]:
+    generators: list[tuple[Any, Any]] = [
+        (random.getstate, random.setstate),
+        (np.random.get_state, np.random.set_state),
+    ]
+    if torch := sys.modules.get("torch"):
+        generators.append((torch.get_rng_state, torch.set_rng_state))
+    states = [(restore, get()) for get, restore in generators]
+    try:
+        yield
+    finally:
+        for restore, state in states:
+            restore(state)
