@@ -1,9 +1,9 @@
 """An ONNX model as a PyTorch module."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any, NoReturn
+from typing import Any, TypeVar
 
 from gradient_builders.catalogue import Rules
 from gradient_builders.errors import OrtgradError
@@ -12,8 +12,9 @@ from ortgrad.autodiff.options import GradientOptions
 from ortgrad.autodiff.request import Request
 from ortgrad.compiler.kernels import Kernels
 from ortgrad.files import StrPath
-from ortgrad.function.feeds import conformed, converted, is_numeric
-from ortgrad.function.passes import MAX_PATTERNS, Jvp, LazySession, Passes
+from ortgrad.function.feeds import conformed, converted, in_order, is_numeric
+from ortgrad.function.passes import MAX_PATTERNS, Passes
+from ortgrad.function.transformed import Transformed
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import Patterns, listing
 from ortgrad.graph.normalize import InputShapes
@@ -38,6 +39,7 @@ except ImportError as error:
 __all__ = ["OnnxModule"]
 
 Tensors = dict[str, torch.Tensor]
+_T = TypeVar("_T")
 
 
 class OnnxModule(torch.nn.Module):
@@ -94,28 +96,19 @@ class OnnxModule(torch.nn.Module):
         if len(args) > len(names) or not kwargs.keys().isdisjoint(names[: len(args)]):
             raise OrtgradError(f"Give each input once. They are {listing(names)}.")
         given = dict(zip(names, args, strict=False)) | kwargs | self.onnx_weights()
-        duals = {name: torch.as_tensor(x) for name, x in given.items()}
-        tensors, tangents = _unpacked(duals)
-        wrt = tuple(name for name, x in tensors.items() if x.requires_grad)
-        graph = self._engine.plain.graph
-        feeds = conformed({name: _shareable(x) for name, x in tensors.items()}, graph.inputs)
-        if wrt and torch.is_grad_enabled():
-            moving = {name: duals[name] for name in tangents}
-            outputs = _Bridge.apply(
-                self._engine.passes(wrt), feeds, moving, list(tensors), *tensors.values()
-            )  # type: ignore[no-untyped-call]
-        else:
-            outputs = tuple(map(_tensor, self._engine.plain(feeds).values()))
-        if tangents:
-            named = dict(zip(graph.outputs, outputs, strict=True))
-            outputs = tuple(_packed(named, self._jvp(tensors, feeds, tangents)).values())
+        inputs = self._engine.transformed.inputs
+        outputs = self._outputs({n: torch.as_tensor(x) for n, x in in_order(given, inputs).items()})
         return outputs[0] if len(outputs) == 1 else outputs
 
-    def _jvp(self, tensors: Tensors, feeds: dict[str, Buffer], tangents: Tensors) -> Tensors:
-        given = {n: converted(n, _shareable(t), feeds[n].dtype) for n, t in tangents.items()}
-        found = self._engine.jvp(tuple(tangents))(feeds, given)
-        sources = (*tensors.values(), *tangents.values())
-        return {n: _Tangent.apply(t, *sources) for n, t in found.items()}  # type: ignore[no-untyped-call]
+    def _outputs(self, tensors: Tensors) -> tuple[torch.Tensor, ...]:
+        engine = self._engine
+        if torch._C._are_functorch_transforms_active() or _unpacked(tensors)[1]:
+            return _call(engine.transformed, *tensors.values())
+        wrt = tuple(name for name, x in tensors.items() if x.requires_grad)
+        if not (wrt and torch.is_grad_enabled()):
+            return _run(engine.transformed, tensors.values())
+        feeds = conformed({n: _shareable(x) for n, x in tensors.items()}, engine.transformed.inputs)
+        return _Bridge.apply(engine.passes(wrt), feeds, list(tensors), *tensors.values())  # type: ignore[no-any-return,no-untyped-call]
 
     def onnx_weights(self) -> dict[str, torch.Tensor]:
         """The parameters, by their names in the file."""
@@ -143,24 +136,21 @@ class _Engine:
         def passes(wrt: tuple[str, ...]) -> Passes:
             return Passes(replace(request, wrt=list(wrt)), False, options)
 
-        @lru_cache(MAX_PATTERNS)
-        def jvp(wrt: tuple[str, ...]) -> Jvp:
-            return Jvp(replace(request, wrt=list(wrt)), options)
-
-        self.source, self.passes, self.jvp = source, passes, jvp
-        self.plain = LazySession.plain(request, options)
+        self.source, self.passes = source, passes
+        self.transformed = Transformed(request, options)
 
     def __deepcopy__(self, _memo: object) -> "_Engine":
         return self
 
 
 class _Bridge(torch.autograd.Function):
+    """Plain reverse mode, which keeps activations for the backward pass."""
+
     @staticmethod
     def forward(
         ctx: Any,
         passes: Passes,
         feeds: dict[str, Buffer],
-        duals: Tensors,
         names: list[str],
         *tensors: torch.Tensor,
     ) -> tuple[torch.Tensor, ...]:
@@ -172,7 +162,7 @@ class _Bridge(torch.autograd.Function):
         # PyTorch frees these after the backward pass, and notices if they are changed before it.
         known = results | given
         ctx.save_for_backward(*(known[n] if n in known else _tensor(x) for n, x in saved.items()))
-        ctx.passes, ctx.outputs, ctx.duals = passes, list(outputs), duals
+        ctx.passes, ctx.outputs = passes, list(outputs)
         ctx.saved_types = {name: x.dtype for name, x in saved.items()}
         ctx.devices = {name: x.device for name, x in given.items()}
         return tuple(results.values())
@@ -181,13 +171,8 @@ class _Bridge(torch.autograd.Function):
     def backward(ctx: Any, *seeds: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise OrtgradError(
-                "create_graph=True does not work through an OnnxModule. Wrap the model's "
-                "gradient_graph in one, or use ortgrad.grad in a Trainer's loss."
-            )
-        if _unpacked(ctx.duals)[1]:  # they lose their tangents when their level ends
-            raise OrtgradError(
-                "An OnnxModule cannot give the tangents of its gradients. Call backward after "
-                "leaving dual_level, or use ortgrad.hvp."
+                "create_graph=True does not work through an OnnxModule. Take the inner gradient "
+                "with torch.func.grad."
             )
         pairs = zip(ctx.saved_types.items(), ctx.saved_tensors, strict=True)
         saved = {name: converted(name, _shareable(x), dtype) for (name, dtype), x in pairs}
@@ -202,22 +187,75 @@ class _Bridge(torch.autograd.Function):
         grads = pulled_back(primals)
         if tangents:  # a gradient is linear in the outputs' gradients
             grads = _packed(grads, pulled_back(tangents))
-        return None, None, None, None, *map(grads.get, ctx.devices)
+        return None, None, None, *map(grads.get, ctx.devices)
 
 
-class _Tangent(torch.autograd.Function):
-    """Ties a tangent to what it depends on, so that a loss on it fails and is not ignored."""
-
-    @staticmethod
-    def forward(_ctx: Any, tangent: Buffer, *_sources: torch.Tensor) -> torch.Tensor:
-        return _tensor(tangent).clone()  # it may be the caller's own, where an input is an output
+class _Composable(torch.autograd.Function):
+    """Under `torch.func` and in forward mode. Each transform is another call of this kind."""
 
     @staticmethod
-    def backward(_ctx: Any, *_seeds: torch.Tensor) -> NoReturn:
-        raise OrtgradError(
-            "The tangent of an OnnxModule has no backward pass. Detach it, or wrap the model's "
-            "ortgrad.jvp graph in an OnnxModule."
-        )
+    def forward(function: Transformed, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return _run(function, tensors)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, ...]) -> None:
+        ctx.function, *tensors = inputs
+        ctx.floats = [y.is_floating_point() for y in output]
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(*(y for y in output if not y.is_floating_point()))
+        ctx.save_for_backward(*tensors)
+        ctx.save_for_forward(*tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *seeds: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        function, tensors = ctx.function, ctx.saved_tensors
+        given, wrt = _present(seeds), _where(ctx.needs_input_grad[1:])
+        grads: list[torch.Tensor | None] = [None] * len(tensors)
+        if given and wrt:
+            found = _call(function.vjp(tuple(given), wrt), *tensors, *given.values())
+            for i, grad in zip(wrt, found, strict=True):
+                shared = _where(i not in inputs for inputs in function.mapped)
+                grads[i] = (grad.sum(shared) if shared else grad).to(tensors[i].device)
+        return None, *grads
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *tangents: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        given, of = _present(tangents), _where(ctx.floats)
+        # PyTorch turns forward mode off here, and an outer jvp would then get zeros.
+        with forward_ad._set_fwd_grad_enabled(True):
+            primals = (forward_ad.unpack_dual(x).primal for x in ctx.saved_tensors)  # type: ignore[no-untyped-call]
+            found = iter(_call(ctx.function.jvp(of, tuple(given)), *primals, *given.values()))
+        return tuple(next(found) if is_float else None for is_float in ctx.floats)
+
+    @staticmethod
+    def vmap(
+        info: Any, axes: tuple[int | None, ...], function: Transformed, *tensors: torch.Tensor
+    ) -> tuple[tuple[torch.Tensor, ...], int]:
+        if function.is_random and info.randomness != "different":
+            raise OrtgradError(
+                'The model draws random numbers for each example. Give vmap randomness="different".'
+            )
+        mapped = _present(axes[1:])
+        stacks = (x.movedim(mapped[i], 0) if i in mapped else x for i, x in enumerate(tensors))
+        return _call(function.vmap(tuple(mapped)), *stacks), 0
+
+
+def _call(function: Transformed, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    return _Composable.apply(function, *tensors)  # type: ignore[no-any-return,no-untyped-call]
+
+
+def _run(function: Transformed, tensors: Collection[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+    given = [_shareable(x) for x in tensors]
+    taken = {x.data_ptr() for x in given}  # an input may be an output
+    return tuple(y.clone() if y.data_ptr() in taken else y for y in map(_tensor, function(given)))
+
+
+def _present(items: Iterable[_T | None]) -> dict[int, _T]:
+    return {i: item for i, item in enumerate(items) if item is not None}
+
+
+def _where(flags: Iterable[bool]) -> tuple[int, ...]:
+    return tuple(i for i, flag in enumerate(flags) if flag)
 
 
 def _unpacked(duals: Tensors) -> tuple[Tensors, Tensors]:

@@ -31,6 +31,7 @@ from ortgrad.model.folder import check_export, save_like
 from ortgrad.optim import Optimizer, as_optimizer
 from ortgrad.step.layout import AVERAGE
 from ortgrad.step.options import EDIT_KEYWORDS, KEYWORDS, TaskOptions
+from ortgrad.step.private import RANDOM_BITS
 from ortgrad.step.step import Step
 from ortgrad.step.task import Task
 from ortgrad.tensor_files import open_tensors, write_tensors
@@ -40,6 +41,7 @@ STEP_KEY = "ortgrad.step"
 _MODEL_KEY = "ortgrad.model"
 _ATTRIBUTES_KEY = "ortgrad.attributes"
 _FILES = {"onnx": ("step.onnx", "eval.onnx", "state.safetensors"), "ort-training": FILES}
+_PRIVACY_SETTINGS = "noise_multiplier", "max_grad_norm", "batch_size", "sample_rate"
 _REMEDY = "Give the model, and the head, LoRA, tying and seed, that it was trained with."
 
 
@@ -83,7 +85,10 @@ def convert(
     wanted = TaskOptions.among(options, device)
     task = Task(wanted.load(model), loss, wanted)
     step = Step(task, as_optimizer(optimizer), materialize_grads)
+    privacy = step.optimizer.privacy
     if format == "ort-training":
+        if privacy:
+            raise OrtgradError('The format "ort-training" cannot train privately. Use "onnx".')
         return Converted(paths[0], paths[1], paths[2], write_artifacts(step, *paths), paths[3])
     built = Standalone(step)
 
@@ -97,6 +102,9 @@ def convert(
         "weights": list(task.state),
         "measures": metrics,
     }
+    if privacy:
+        settings = {name: getattr(privacy, name) for name in _PRIVACY_SETTINGS}
+        names["privacy"] = {RANDOM_BITS: task.unique(RANDOM_BITS), **settings}
     metadata = {STEP_KEY: json.dumps(names)}
     predictions = {
         name: y

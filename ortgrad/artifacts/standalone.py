@@ -4,10 +4,21 @@ import math
 
 import numpy as np
 
-from gradient_builders.core import SparseRows, Spec, Tensor, emitting, op, placeholder, topological
+from gradient_builders.core import (
+    Rewriter,
+    SparseRows,
+    Spec,
+    Tensor,
+    constant,
+    emitting,
+    op,
+    placeholder,
+    topological,
+)
 from gradient_builders.errors import OrtgradError
 from ortgrad.graph.graph import Graph
 from ortgrad.step.layout import Layout
+from ortgrad.step.private import BATCH_SIZE, NOISE_MULTIPLIER, RANDOM_BITS
 from ortgrad.step.step import Step
 from ortgrad.step.update import WEIGHT, Formula, UpdatePlan, with_rows
 
@@ -40,11 +51,17 @@ class Standalone:
         self.loss = task.unique("loss")
         self.next = {name: task.unique(f"{name}.next") for name in self._now}
         outputs = {self.next[name]: y for name, y in self._following.items()}
+        given = step.backward.inputs
+        fed = [*task.batch_inputs, *[task.unique(RANDOM_BITS)] * bool(step.optimizer.privacy)]
         self.graph = Graph(
-            task.batch_inputs | self._now,
+            {name: given[name] for name in fed} | self._now,
             {self.loss: step.backward.loss, **outputs},
             source=task.model.source,
         )
+        if privacy := step.optimizer.privacy:
+            settings = zip((NOISE_MULTIPLIER, BATCH_SIZE), privacy.fixed(), strict=True)
+            fixed = {given[task.unique(name)]: constant(x, task.dtype) for name, x in settings}
+            self.graph = self.graph.rewritten(Rewriter(fixed, exact=True))
 
     def _carry_all(self) -> None:
         step, task, backward = self._step, self._step.task, self._step.backward

@@ -203,13 +203,14 @@ def _blocks(
 
     inputs = row_inputs(request.graph.inputs.values())
     refuse_interacting_rows(ys, inputs)
-    alone, examples = one_row(inputs)
+    own = {x: placeholder(replace(x.spec, shape=(1, *x.shape[1:]))) for x in inputs}
+    alone, examples = one_row(own), {row: x.unsqueeze(1) for x, row in own.items()}
     own_ys, own_xs = alone(ys), alone(xs)
     with enclosing(request.rules, alone(stop), request.stored_parameters):
         results = function(own_ys, own_xs)
         rows = _by_mode(results, own_xs, mode, chunk_size, request)
     # What follows from the row has its batch axis, and so has the gradient of that.
-    has_rows = [own is not x for own, x in zip(own_xs, xs, strict=True)]
+    has_rows = [new is not x for new, x in zip(own_xs, xs, strict=True)]
     leads = [True] if results is own_ys else has_rows
     blocks = [
         block.squeeze([axis for axis, is_row in ((0, lead), (y.rank, has_row)) if is_row])

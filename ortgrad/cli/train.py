@@ -230,6 +230,7 @@ def train(
     from ortgrad.callbacks import Profiler
     from ortgrad.files import check_destination
     from ortgrad.model.folder import check_export
+    from ortgrad.optim.privacy import accounting
     from ortgrad.trainer.signals import deferred_signals
 
     distributed = "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
@@ -248,9 +249,12 @@ def train(
     profiler = Profiler(trace) if trace else None
     callbacks = [*records.callbacks(), *filter(None, [profiler])]
     label = data_options.get("target")
+    optimizer = optimizing.made()
+    if optimizer.privacy:
+        accounting()  # if it is missing, say so before training
     with Trainer(
         model,
-        optimizer=optimizing.made(),
+        optimizer=optimizer,
         target=label if isinstance(label, str) else "target",
         metrics=metrics or (),
         accumulate=accumulate,
@@ -285,6 +289,7 @@ def train(
         result = {
             "output": out,
             "steps": trainer.steps,
+            **({"epsilon": trainer.epsilon} if optimizer.privacy else {}),
             **(reported.numbers() if (reported := kept or next(reversed(history), None)) else {}),
             **({"best_epoch": kept.epoch, "best_step": kept.step} if kept else {}),
             **given(classes=trainer.classes, trace=trace),

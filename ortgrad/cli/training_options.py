@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.cli import options
@@ -201,6 +201,19 @@ class Optimizing:
     )
     clip_norm: Annotated[float | None, option("--clip-norm", "X", "Of all gradients.")] = None
     clip_value: Annotated[float | None, option("--clip-value", "X", "Of each element.")] = None
+    epsilon: Annotated[
+        float | None, option("--epsilon", "X", "Train privately, within this budget.")
+    ] = None
+    noise_multiplier: Annotated[
+        float | None, option("--noise-multiplier", "X", "Train privately, with this much noise.")
+    ] = None
+    accountant: Annotated[
+        Literal["pld", "rdp"] | None, option("--accountant", None, "By default the tighter, pld.")
+    ] = None
+    privacy_option: Annotated[
+        list[str] | None,
+        repeatable("--privacy-option", "KEY=VALUE", "max_grad_norm=1.0, delta=1e-5..."),
+    ] = None
 
     def made(self) -> Any:
         from ortgrad.optim import Schedule, as_optimizer
@@ -224,6 +237,18 @@ class Optimizing:
             clip_value=self.clip_value,
             groups=groups,
             schedule=Schedule(**timing) if timing else None,
+            privacy=self._privacy(),
         )
         others = settings(self.optimizer_option, "--optimizer-option")
         return as_optimizer(self.optimizer).changed(others | changes)
+
+    def _privacy(self) -> Any:
+        from ortgrad.graph.names import select
+        from ortgrad.optim import Privacy
+
+        chosen = settings(self.privacy_option, "--privacy-option")
+        select(chosen, inspect.signature(Privacy).parameters, "setting of Privacy", globs_over=())
+        chosen |= given(
+            epsilon=self.epsilon, noise_multiplier=self.noise_multiplier, accountant=self.accountant
+        )
+        return Privacy(**chosen) if chosen else None

@@ -31,7 +31,7 @@ class BatchChecker:
         self._any_rows = any_rows
         self._last_good_shape: dict[str, tuple[int, ...]] = {}
 
-    def __call__(self, batch: Any) -> dict[str, Any]:
+    def __call__(self, batch: Any, *, may_be_empty: bool = False) -> dict[str, Any]:
         if type(batch) is not dict or batch.keys() != self._fields.keys():
             batch = by_name(batch, list(self._fields.values()))
         checked = {}
@@ -47,7 +47,8 @@ class BatchChecker:
             checked[name] = value
             if shape and field.per_row:
                 lengths[name] = shape[0]
-        common_length(lengths, "The batch")
+        if any(lengths.values()) or not may_be_empty:
+            common_length(lengths, "The batch")
         return checked
 
     def _check_fully(self, value: Any, field: Field) -> tuple[Any, tuple[int, ...]]:

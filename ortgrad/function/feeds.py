@@ -18,14 +18,19 @@ def is_numeric(x: Tensor) -> bool:
     return x.spec.kind == "tensor" and x.dtype != DataType.STRING
 
 
-def conformed(given: Mapping[str, Any], inputs: Mapping[str, Tensor]) -> dict[str, Any]:
-    """A value for each of `inputs`: a buffer of the right type wherever one can hold it."""
+def in_order(given: Mapping[str, Any], inputs: Mapping[str, Tensor]) -> dict[str, Any]:
+    """A value for each of `inputs`, and no other."""
     if not isinstance(given, Mapping):
         raise OrtgradError(f"Give the inputs as a dict, with the keys {listing(inputs)}.")
     select(given, inputs, "input of the model", globs_over=())
     if missing := [name for name in inputs if name not in given]:
         raise OrtgradError(f"The model needs a value for {listing(missing)}.")
-    feeds = dict(given)
+    return {name: given[name] for name in inputs}
+
+
+def conformed(given: Mapping[str, Any], inputs: Mapping[str, Tensor]) -> dict[str, Any]:
+    """A value for each of `inputs`: a buffer of the right type wherever one can hold it."""
+    feeds = in_order(given, inputs)
     sizes: Sizes = {}
     for name, x in inputs.items():
         if is_numeric(x):

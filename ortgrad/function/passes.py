@@ -1,19 +1,15 @@
 """The sessions behind `Function` and `OnnxModule`. Tensors pass as buffers, and are not copied."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from functools import cached_property, lru_cache, partial
 from typing import Any
 
-from gradient_builders.core import placeholder
-from ortgrad.autodiff.grad import enclosing, push_forward
 from ortgrad.autodiff.prepare import runnable
 from ortgrad.autodiff.request import Request
 from ortgrad.autodiff.split import Split
 from ortgrad.compiler.pipeline import compile
 from ortgrad.function.feeds import converted, is_numeric
 from ortgrad.graph.graph import Graph
-from ortgrad.graph.names import Namer
 from ortgrad.runtime import Buffer, Session, SessionOptions
 from ortgrad.sessions import compile_options, open_session
 
@@ -73,28 +69,6 @@ class Passes:
         values = saved | {self._split.seeds[name]: seed for name, seed in seeds.items()}
         results = self.backward_for(frozenset(seeds))(values)
         return {x: results[name] for x, name in self._split.grads.items() if name in results}
-
-
-class Jvp:
-    """Forward mode: from the inputs and a tangent for each of `wrt`, that of each float output."""
-
-    def __init__(self, request: Request, options: SessionOptions) -> None:
-        graph, xs = request.graph, request.tensors(request.wrt)
-        new_name = Namer(graph.tensors)
-        self._inputs = {name: new_name(f"{name}_tangent") for name in request.wrt}
-        self._outputs = {name: new_name(f"{name}_tangent") for name in request.of}
-        names = zip(self._inputs.values(), xs, strict=True)
-        given = {name: placeholder(x.spec, name) for name, x in names}
-        stop = request.tensors(request.stop)
-        with enclosing(request.rules, stop):
-            found = push_forward(request.tensors(request.of), xs, list(given.values()))
-        outputs = dict(zip(self._outputs.values(), found, strict=True))
-        graph = replace(graph, inputs={**graph.inputs, **given}, outputs=outputs, tensors={})
-        self._program = LazySession.plain(replace(request, graph=graph), options)
-
-    def __call__(self, feeds: Values, tangents: Mapping[str, Buffer]) -> dict[str, Buffer]:
-        results = self._program(feeds | {self._inputs[n]: t for n, t in tangents.items()})
-        return {name: results[tangent] for name, tangent in self._outputs.items()}
 
 
 def _backward(split: Split, options: SessionOptions, seeded: frozenset[str]) -> LazySession:

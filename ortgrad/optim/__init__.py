@@ -1,7 +1,7 @@
 """Optimizers, with PyTorch's argument names, defaults and arithmetic.
 
-All of them also take `groups`, `schedule`, `clip_norm`, `clip_value` and `maximize`: see
-`Optimizer`.
+All of them also take `groups`, `schedule`, `clip_norm`, `clip_value`, `maximize` and `privacy`:
+see `Optimizer`.
 """
 
 from dataclasses import dataclass
@@ -11,6 +11,7 @@ from gradient_builders.errors import OrtgradError
 from ortgrad.graph.names import select
 from ortgrad.optim import transformations
 from ortgrad.optim.base import Optimizer, Schedule
+from ortgrad.optim.privacy import Privacy
 from ortgrad.optim.transformations import Transformation
 
 __all__ = [
@@ -20,6 +21,7 @@ __all__ = [
     "AdamW",
     "Lion",
     "Optimizer",
+    "Privacy",
     "RMSprop",
     "Schedule",
     "SparseAdam",

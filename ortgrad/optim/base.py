@@ -1,4 +1,4 @@
-"""What all optimizers share: groups, a schedule and clipping."""
+"""What all optimizers share: groups, a schedule, clipping and privacy."""
 
 from __future__ import annotations
 
@@ -12,9 +12,10 @@ from gradient_builders.core import Tensor, op
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.arguments import check_count, check_number
 from ortgrad.graph.names import select
+from ortgrad.optim.privacy import Privacy
 from ortgrad.optim.transformations import Transformation
 
-_FOR_ALL_GROUPS = ("groups", "schedule", "clip_norm", "clip_value")
+_FOR_ALL_GROUPS = ("groups", "schedule", "clip_norm", "clip_value", "privacy")
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,7 @@ class Optimizer(ABC):
         schedule: A factor on every group's learning rate.
         clip_norm: Scale all gradients together, so that their norm is at most this.
         clip_value: After that, cut each element to this size.
+        privacy: Before both, clip each example's gradient and add noise.
     """
 
     lr: float = 1e-3
@@ -71,6 +73,7 @@ class Optimizer(ABC):
     schedule: Schedule | None = None
     clip_norm: float | None = None
     clip_value: float | None = None
+    privacy: Privacy | None = None
 
     def __post_init__(self) -> None:
         for setting in fields(self):
@@ -87,6 +90,8 @@ class Optimizer(ABC):
                 check_number(name, value, below=1 if name in ("alpha", "dampening") else math.inf)
         if not isinstance(self.schedule, Schedule | None):
             raise OrtgradError(f"schedule is {self.schedule!r}. Give an ortgrad.optim.Schedule.")
+        if not isinstance(self.privacy, Privacy | None):
+            raise OrtgradError(f"privacy is {self.privacy!r}. Give an ortgrad.optim.Privacy.")
         if not isinstance(self.groups, Mapping):
             raise OrtgradError('groups must map globs to settings, as in {"*.bias": {"lr": 0.1}}.')
         for pattern in self.groups:

@@ -1,9 +1,10 @@
 """Differentiating a task's loss."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gradient_builders.core import SparseRows, Tensor, constant, emitting
-from ortgrad.autodiff.reverse import differentiate
+from ortgrad.autodiff.reverse import Derivative, differentiate
 from ortgrad.compiler.narrow import narrowed
 from ortgrad.step.task import Task
 
@@ -22,24 +23,15 @@ class BackwardPass:
 
 def backward_pass(task: Task, *, padded: bool = False) -> BackwardPass:
     objective = task.attach(task.training, padded=True) if padded else task.objective
-    lift, scale = task.lifter(), task.loss_scale
-    stop = [task.training.tensors[name] for name in task.stop]
-    results = [objective.loss, objective.weight, *task.moved.values()]
-    lifted = narrowed(lift([*results, *stop]), task.rules)
-    (loss, weight, *moved), stop = lifted[: len(results)], lifted[len(results) :]
-    derivative = differentiate(
-        [loss],
-        [scale.factor.cast(loss.dtype) if scale else constant(1, loss.dtype)],
-        [task.state[name] for name in task.parameters],
-        stop=stop,
-        keep=[weight, *moved],
-        rules=task.rules,
+    results, scale = [objective.loss, objective.weight, *task.moved.values()], task.loss_scale
+    lifted = task.lifter()([*results, *task.stopped])
+    derivative, (loss, weight, *moved) = derivative_of(
+        task, lifted[: len(results)], lifted[len(results) :], scale.factor if scale else None
     )
-    loss, weight, *moved = (derivative.forward[y].cast(task.dtype) for y in (loss, weight, *moved))
     found = list(zip(task.parameters, derivative.grads, derivative.rows, strict=True))
     grads = {name: whole for name, whole, _ in found if whole is not None}
     rows = {name: some for name, _, some in found if some is not None}
-    inputs = {**task.inputs(objective), task.seed_name: task.seed, task.draw_name: task.draw}
+    inputs = {**task.inputs(objective), **task.counters}
     if scale:
         inputs[task.unique(scale.NAME)] = scale.factor
         with emitting(name=scale.NAME, internal=True):
@@ -47,3 +39,20 @@ def backward_pass(task: Task, *, padded: bool = False) -> BackwardPass:
             rows = {n: SparseRows(r.indices, scale.unscaled(r.values)) for n, r in rows.items()}
     statistics = dict(zip(task.statistics, moved, strict=True))
     return BackwardPass(inputs, loss, weight, grads, rows, statistics)
+
+
+def derivative_of(
+    task: Task, results: Sequence[Tensor], stop: Sequence[Tensor], scale: Tensor | None = None
+) -> tuple[Derivative, list[Tensor]]:
+    """That of the first of `results`, the loss, and all of them as its forward pass gives them."""
+    loss, *others = narrowed([*results, *stop], task.rules)
+    kept, stop = others[: len(results) - 1], others[len(results) - 1 :]
+    derivative = differentiate(
+        [loss],
+        [constant(1, loss.dtype) if scale is None else scale.cast(loss.dtype)],
+        [task.state[name] for name in task.parameters],
+        stop=stop,
+        keep=kept,
+        rules=task.rules,
+    )
+    return derivative, [derivative.forward[y].cast(task.dtype) for y in (loss, *kept)]

@@ -12,6 +12,7 @@ from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import Patterns, listing, select
 from ortgrad.optim.base import Optimizer
 from ortgrad.step.backward import backward_pass
+from ortgrad.step.private import private_pass, refuse_with_privacy
 from ortgrad.step.task import Task
 from ortgrad.step.update import WEIGHT, distinct
 
@@ -65,7 +66,10 @@ class Step:
             nodes = dict.fromkeys(node.name for node in task.model.nodes)
             self._recompute = select(self._recompute, nodes, "node of the model")
         groups = optimizer.divide(task.parameters)
-        self.backward = backward = backward_pass(task, padded=padded)
+        if privacy := optimizer.privacy:
+            refuse_with_privacy(accumulate=accumulate > 1, recompute=recompute, precision=task.half)
+        backward = private_pass(task, privacy) if privacy else backward_pass(task, padded=padded)
+        self.backward = backward
         if not backward.grads:
             raise OrtgradError(
                 f"The loss depends on none of the parameters ({listing(task.parameters)}), so "

@@ -34,6 +34,7 @@ class Task:
         moved: The next value of each running statistic.
         implied: The parameters that are trained although `train` leaves them out.
         state: An input for each parameter and each running statistic.
+        counters: The inputs that decide dropout's masks.
         unique: Turns a name into one that the model does not use, the same one each time.
     """
 
@@ -75,6 +76,8 @@ class Task:
         self.batch_inputs = {**model.inputs, **{n: t.tensor for n, t in self.targets.items()}}
         self.unique = functools.cache(Namer([*self.batch_inputs, *model.weights]))
         self.seed_name, self.draw_name = self.unique("random_seed"), self.unique("step")
+        self.counters = {self.seed_name: self.seed, self.draw_name: self.draw}
+        self.stopped = [self.training.tensors[name] for name in self.stop]
         self.rows_name = self.unique("rows")
 
         weights = {name: model.tensors[name] for name in (*self.parameters, *self.statistics)}

@@ -22,6 +22,7 @@ from ortgrad.files import StrPath, keep_beside, real_path, replacing
 from ortgrad.graph.names import listing
 from ortgrad.model.fingerprint import Fingerprint, fingerprint
 from ortgrad.model.parameters import find_parameters
+from ortgrad.optim.privacy import Spending
 from ortgrad.step.layout import Layout
 from ortgrad.step.loss_scale import LossScale
 from ortgrad.step.step import Step
@@ -74,6 +75,7 @@ class Writer:
             "pending": state.pending,
             "random_seed": state.seed,
             "learning_rate": state.learning_rate,
+            **({"privacy": state.ledger} if state.step.optimizer.privacy else {}),
             "data": asdict(data_options),
             "progress": asdict(replace(state.progress, history=[])),
         }
@@ -130,6 +132,7 @@ def load(path: StrPath, state: State, rebuild: Callable[[Step], State]) -> DataO
             state.best |= state.read(n for n in state.step.task.state if n not in best)
     state.steps, state.pending = record["steps"], record["pending"]
     state.seed, state.progress = record["random_seed"], progress
+    state.ledger = [Spending(*entry) for entry in record.get("privacy", [(0.0, 1.0, state.steps)])]
     return data_options
 
 

@@ -8,6 +8,7 @@ from gradient_builders.core import Array
 from gradient_builders.errors import OrtgradError
 from ortgrad.arguments import check_number
 from ortgrad.model.weights import hand_over
+from ortgrad.optim.privacy import Spending
 from ortgrad.runtime import Buffer, Device
 from ortgrad.runtime.cudart import ALIGNMENT
 from ortgrad.step.layout import GRADIENTS, LOSS_SCALE, SCALARS, STATISTICS, Entry, Layout
@@ -31,6 +32,7 @@ class State:
         statistics, scalars, scale: What a step writes before it is known to be sound.
         steps: The updates made so far.
         pending: The batches whose gradients have been added up for the next one.
+        ledger: The private gradients that have been computed, for the accountant.
         best: The weights of the best epoch, if `fit` is to end with them.
     """
 
@@ -59,6 +61,7 @@ class State:
         self.seed = step.task.random_seed
         self.steps = self.pending = 0
         self.progress = Progress()
+        self.ledger: list[Spending] = []
         self.best: dict[str, Array] = {}
         self._learning_rate = float(step.optimizer.lr)
 

@@ -3,13 +3,14 @@
 import logging
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from gradient_builders.core import Node
 from gradient_builders.core.node import source
 from gradient_builders.errors import OrtgradError, quoted
+from ortgrad.data import Dataset
 from ortgrad.data.batch import row_count
 from ortgrad.step.loss_scale import LossScale
 from ortgrad.step.task import Task
@@ -39,6 +40,9 @@ class Stepper:
         self._sees_padding = next(iter(norms), None) if feeder.fixed_size else None
         self._needs_rows = next((n for n in norms if _has_one_value_per_row(n, task)), None)
 
+    def check(self, batch: Any) -> dict[str, Any]:
+        return self._feeder.check(batch)
+
     def compute(self, arrays: dict[str, Any]) -> None:
         batch = self._feeder.filled(arrays)
         if self._needs_rows or self._sees_padding:
@@ -46,6 +50,12 @@ class Stepper:
         self.engine.compute(batch)
         if self._detects:
             self._refuse_anomaly(arrays, batch)
+
+    def for_run(
+        self, data: Dataset, batch_size: int, epochs: int, max_steps: int | None
+    ) -> tuple[Self, Dataset]:
+        """The stepper and the data that this call of `fit` is to use."""
+        return self, data
 
     def _check_rows(self, arrays: Mapping[str, Any], batch: Mapping[str, Any]) -> None:
         rows = row_count(arrays, self._feeder.batch_fields)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import warnings
 from collections.abc import Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
@@ -37,6 +37,7 @@ from ortgrad.runtime import (
     session_options,
 )
 from ortgrad.step.options import TaskOptions
+from ortgrad.step.private import refuse_with_privacy
 from ortgrad.step.step import Step
 from ortgrad.step.task import Task
 from ortgrad.trainer import checkpoint as checkpoints
@@ -48,6 +49,8 @@ from ortgrad.trainer.engine import Engine
 from ortgrad.trainer.feeding import Feeder
 from ortgrad.trainer.fit import FitOptions, Loop
 from ortgrad.trainer.inference import Inference
+from ortgrad.trainer.per_example import PerExample
+from ortgrad.trainer.private import PrivateStepper, epsilon
 from ortgrad.trainer.process_group import Distribution, ProcessGroup
 from ortgrad.trainer.progress import Report
 from ortgrad.trainer.state import State
@@ -59,7 +62,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("ortgrad")
 
-_PARTS = "_checkpoints", "_engine", "_feeder", "_guard", "_inference", "_state", "_stepper"
+_PARTS = "_checkpoints _engine _feeder _guard _inference _per_example _state _stepper".split()
 
 
 class Trainer:
@@ -158,6 +161,7 @@ class Trainer:
         arguments, optimizer = dict(locals()), as_optimizer(optimizer)
         session, distribution = pick(session_options, arguments), Distribution()
         if distributed:
+            refuse_with_privacy(distributed=optimizer.privacy)
             from ortgrad.trainer.distributed import DataParallel, TorchGroup, local_options
             from ortgrad.trainer.sharded import Sharded
 
@@ -184,7 +188,8 @@ class Trainer:
         group = distribution.group if distribution.is_sharded else ProcessGroup()
         self._state = state = State(step, backend.device, group.rank, group.size)
         self._engine = Engine(state, backend, distribution, profile=self._profile)
-        self._stepper = Stepper(self._engine, self._feeder, detect_anomaly=self._detects)
+        kind = PrivateStepper if step.optimizer.privacy else Stepper
+        self._stepper = kind(self._engine, self._feeder, detect_anomaly=self._detects)
         self._make_readers()
         return state
 
@@ -193,6 +198,7 @@ class Trainer:
         state, backend = self._state, self._engine.backend
         self._inference = Inference(state.step.task, backend, state.for_inference, self._metrics)
         self._checkpoints = checkpoints.Writer(state)
+        self._per_example = cache(partial(PerExample, self._engine))
 
     def __getattr__(self, name: str) -> Any:
         if name in _PARTS:
@@ -201,16 +207,20 @@ class Trainer:
 
     def step(self, batch: Any) -> float:
         """Train on one batch, and return its loss. One that is not finite changes nothing."""
-        self._stepper.compute(self._feeder.check(batch))
+        self._stepper.compute(self._stepper.check(batch))
         return self._apply()
 
     def gradients(self, batch: Any) -> Arrays:
         """The first half of a step, which changes nothing: unclipped gradients, and `loss`."""
-        self._stepper.compute(self._feeder.check(batch))
+        self._stepper.compute(self._stepper.check(batch))
         found = self._engine.read_gradients()
         gradients = Arrays({name: found.get(name) for name in self._shapes}, self._shapes)
         gradients.loss = self._engine.updater.loss.item()
         return gradients
+
+    def per_example_gradients(self, batch: Any) -> dict[str, Any]:
+        """For each parameter an array [rows, *shape]: the gradient of each row's own loss."""
+        return self._per_example().gradients(self._feeder.check(batch))
 
     def apply_gradients(self, gradients: Any) -> float:
         """The second half of a step, with gradients by name or as one vector. Returns the loss."""
@@ -287,6 +297,11 @@ class Trainer:
     def steps(self) -> int:
         """The number of updates so far."""
         return self._state.steps
+
+    @property
+    def epsilon(self) -> float:
+        """What the steps so far have spent, at the `delta` of the optimizer's `privacy`."""
+        return epsilon(self._state)
 
     @property
     def rank(self) -> int:
@@ -370,7 +385,8 @@ class Trainer:
                 validation = self._open(validation, {})
         self._state.begin_run(rows.rows, epochs, resumed=resumed)
         higher_is_better = self._inference.higher_is_better
-        Loop(self, self._stepper, rows, validation, options, higher_is_better).run()
+        stepper, rows = self._stepper.for_run(rows, batch_size, epochs, max_steps)
+        Loop(self, stepper, rows, validation, options, higher_is_better).run()
         return self.history
 
     def _open(self, data: Any, data_options: Mapping[str, Any]) -> Dataset:

@@ -1,8 +1,6 @@
-"""What zeros cost, and how long graphs take to build. The status is 1 if a goal is missed."""
+"""What zeros, transforms and building a graph cost. The status is 1 if a goal is missed."""
 
-import math
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from itertools import pairwise
 
@@ -12,19 +10,9 @@ import onnx_ir as ir
 from onnx import helper, numpy_helper
 
 import ortgrad
-from scripts.benchmark.figures import Figure, report
+from scripts.benchmark.figures import Figure, fastest, report
 from scripts.benchmark.measure import elsewhere
-
-
-def fastest(rounds: int, *calls: Callable[[], object]) -> list[float]:
-    """The least seconds of each. They take turns, so that a busy machine slows all alike."""
-    best = [math.inf] * len(calls)
-    for _ in range(rounds):
-        for index, call in enumerate(calls):
-            start = time.perf_counter()
-            call()
-            best[index] = min(best[index], time.perf_counter() - start)
-    return best
+from scripts.benchmark.transforms import loop_memory, per_example, tall_jacobian
 
 
 def make_model(nodes: list, x: onnx.ValueInfoProto, outputs: list[str], weights: dict) -> ir.Model:
@@ -117,4 +105,5 @@ def chains() -> Iterator[Figure]:
 
 
 if __name__ == "__main__":
-    raise SystemExit(report(__doc__, unused_head, sparse, minilm, chains))
+    transforms = loop_memory, per_example, tall_jacobian
+    raise SystemExit(report(__doc__, *transforms, unused_head, sparse, minilm, chains))

@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -21,6 +22,17 @@ class Figure:
         goal = f"at least {self.least:g}" if self.least else f"at most {self.most:g}"
         verdict = f"{'meets' if self.holds else 'MISSES'} the goal of {goal}"
         return f"{self.what}: {self.value:.3g} ({verdict})"
+
+
+def fastest(rounds: int, *calls: Callable[[], object]) -> list[float]:
+    """The least seconds of each. They take turns, so that a busy machine slows all alike."""
+    best = [math.inf] * len(calls)
+    for _ in range(rounds):
+        for index, call in enumerate(calls):
+            start = time.perf_counter()
+            call()
+            best[index] = min(best[index], time.perf_counter() - start)
+    return best
 
 
 def report(description: str, *measurements: Callable[[], Iterator[Figure]]) -> int:

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from examples import forces, physics_informed, straight_through
+from examples import forces, physics_informed, private_digits, straight_through
 
 pytestmark = pytest.mark.slow
 
@@ -27,3 +27,10 @@ def test_forces_have_their_closed_form_and_conserve_energy():
 
 def test_the_physics_informed_network_solves_its_equation():
     assert physics_informed.main() < 0.02
+
+
+def test_private_training_learns_and_agrees_with_opacus(tmp_path):
+    result = private_digits.main(tmp_path)
+    assert result.accuracy > 0.7
+    assert result.epsilon == pytest.approx(result.opacus_epsilon, rel=1e-3)
+    assert result.difference < 1e-5

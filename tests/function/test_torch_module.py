@@ -103,24 +103,101 @@ def test_forward_mode_gives_pytorchs_tangents(mode, torch, wrap):
                     assert_allclose(a.detach(), b, atol=1e-5)
 
 
-def test_forward_and_reverse_mode_together_are_right_or_refused(torch, wrap):
+def test_forward_and_reverse_mode_together(torch, wrap):
     forward, w = torch.autograd.forward_ad, torch.tensor(normal(3))
     module = wrap(parse("m (float[3] x) => (y) { z = Mul(x, w)  y = Exp(z) }", w=w.numpy()))
     x, v = torch.tensor(normal(3, seed=1)), torch.tensor(normal(3, seed=2))
-    slope = x * (x * w).exp()
+    slope, mixed = x * (x * w).exp(), v * (1 + x * w) * (x * w).exp()
     with forward.dual_level():
         (dual,) = torch.autograd.grad(module(x), module.w, forward.make_dual(x, v))
         assert_allclose(forward.unpack_dual(dual).tangent, v * slope, atol=1e-5)
         y = module(forward.make_dual(x, v))
-        with pytest.raises(OrtgradError, match="tangents of its gradients"):
-            y.sum().backward(retain_graph=True)
+        (dual,) = torch.autograd.grad(y.sum(), module.w, retain_graph=True)
+        assert_allclose(forward.unpack_dual(dual).tangent, mixed, atol=1e-5)
         tangent = forward.unpack_dual(y).tangent
-    with pytest.raises(OrtgradError, match="has no backward pass"):
-        tangent.sum().backward()
+    assert_allclose(torch.autograd.grad(tangent.sum(), module.w)[0], mixed, atol=1e-5)
     y.sum().backward()
     assert_allclose(module.w.grad, slope, atol=1e-5)
-    with pytest.raises(OrtgradError, match="DLPack"):
-        torch.func.jvp(module, (x,), (v,))
+
+
+def stacks(func):
+    """Ways to transform `f(x, w)`, which is a scalar, and the leading axes that `x` then has."""
+    grad, vmap = func.grad, func.vmap
+
+    def along(f):
+        return lambda x, w: func.jvp(f, (x, w), (x.cos(), w.sin()))[1]
+
+    def rows(f):
+        return vmap(f, (0, None))
+
+    def total(f):
+        return lambda x, w: f(x, w).sin().sum()
+
+    return {
+        "grad": (lambda f: grad(f, (0, 1)), ()),
+        "jvp": (along, ()),
+        "vmap": (rows, (2,)),
+        "vmap of a later axis": (
+            lambda f: lambda x, w: vmap(f, (1, None))(x.movedim(0, 1), w),
+            (2,),
+        ),
+        "vmap of grad": (lambda f: rows(grad(f, 1)), (2,)),
+        "grad of vmap": (lambda f: grad(total(rows(rows(f))), (0, 1)), (3, 2)),
+        "jvp of vmap": (lambda f: along(rows(f)), (2,)),
+        "an ensemble": (
+            lambda f: grad(
+                total(lambda x, w: vmap(rows(f), (None, 0))(x, w * x[:, :1, :1])), (0, 1)
+            ),
+            (2,),
+        ),
+        "grad of grad": (lambda f: grad(total(grad(f)), 1), ()),
+        "grad of jvp": (lambda f: grad(along(f), (0, 1)), ()),
+        "jvp of jvp": (lambda f: along(along(f)), ()),
+        "hessian": (func.hessian, ()),
+    }
+
+
+@pytest.mark.parametrize("stop", [(), "h"])
+def test_torch_func_transforms_compose(stop, torch, wrap):
+    text = """m (float[N, 3] x) => (y, unused, best) {
+        h = MatMul(x, w)  t = Tanh(h)  s = Mul(x, x)  p = MatMul(s, w)  y = Mul(t, p)
+        unused = Exp(h)  best = ArgMax(h)
+    }"""
+    w = torch.tensor(normal(3, 3)).float()
+    module = wrap(parse(text, w=w.numpy()), stop=stop)
+
+    def ours(x, w):
+        return torch.func.functional_call(module, {"w": w}, (x,))[0].cos().sum()
+
+    def theirs(x, w):
+        return (((x @ w).detach() if stop else x @ w).tanh() * (x * x @ w)).cos().sum()
+
+    for name, (transform, axes) in stacks(torch.func).items():
+        x = torch.tensor(normal(*axes, 4, 3, seed=1)).float() / 2
+        results = (transform(f)(x, w) for f in (ours, theirs))
+        torch.testing.assert_close(
+            *results, rtol=1e-4, atol=1e-4, msg=lambda m, n=name: f"{n}: {m}"
+        )
+
+
+def test_backward_reaches_the_parameters_through_vmap(torch, wrap):
+    module, x = wrap(HEADS), torch.tensor(X)
+    expected = torch.autograd.grad(module(x)[0].sin().sum(), module.w)
+    found = torch.autograd.grad(torch.vmap(module)(x[:, None])[0].sin().sum(), module.w)
+    torch.testing.assert_close(found, expected)
+
+
+def test_a_transform_never_draws_random_numbers_twice(torch, wrap):
+    module = wrap(parse("m (float[50] x) => (y) { r = RandomNormalLike(x)  y = Mul(x, r) }"))
+    x = torch.ones(2, 50)
+    first, second = torch.vmap(module, randomness="different")(x)
+    assert (first != second).all()
+    with pytest.raises(OrtgradError, match='randomness="different"'):
+        torch.vmap(module)(x)
+    with pytest.raises(OrtgradError, match="a second time"):
+        torch.func.grad(lambda x: module(x).sum())(x[0])
+    with pytest.raises(OrtgradError, match="a second time"):
+        torch.func.jvp(module, (x[0],), (x[1],))
 
 
 def test_a_tensor_on_another_gpu_is_exported_from_there_to_our_stream(torch, monkeypatch):

@@ -1,0 +1,128 @@
+"""Each example's own loss and gradients: the step for one example, under `vmap`."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from gradient_builders.core import Tensor, arange, dims, op, placeholder
+from gradient_builders.errors import OrtgradError, quoted
+from ortgrad.autodiff.batching import batch
+from ortgrad.autodiff.rows import one_row, refuse_interacting_rows, row_inputs
+from ortgrad.graph.graph import Graph
+from ortgrad.losses.attach import as_loss
+from ortgrad.losses.classification import CrossEntropy
+from ortgrad.losses.contrastive import Contrastive
+from ortgrad.losses.embeddings import MultipleNegatives, OnGroups
+from ortgrad.losses.objective import Loss, nonzero
+from ortgrad.step.backward import derivative_of
+from ortgrad.step.task import Task
+
+_DRAWS_PER_BATCH = 1 << 20
+
+
+class Examples:
+    """An example is a row or, for a loss on pairs or triplets, so many rows in a run.
+
+    Attributes:
+        rows_each: How many rows that is.
+        axes: For each input that has rows, their axis.
+        inputs: The batch's. They take any number of rows, even if the model takes only one.
+        count: The number of examples in those.
+    """
+
+    def __init__(self, task: Task) -> None:
+        self._task, self.rows_each = task, rows_per_example(task)
+        first = row_inputs(task.model.inputs.values())[0]
+        found = {name: _row_axis(x, first.shape[0]) for name, x in task.batch_inputs.items()}
+        self.axes = {name: axis for name, axis in found.items() if axis is not None}
+        _refuse_interaction(task, first)
+
+        self._own = {
+            n: _resized(task.batch_inputs[n], a, self.rows_each) for n, a in self.axes.items()
+        }
+        alone, lift = (
+            one_row({task.batch_inputs[n]: x for n, x in self._own.items()}),
+            task.lifter(),
+        )
+        value, *stop = alone(lift([_own_loss(task), *task.stopped]))
+        derivative, (self._loss,) = derivative_of(task, [value], stop)
+        pairs = zip(task.parameters, derivative.grads, strict=True)
+        self._grads = {name: gradient for name, gradient in pairs if gradient is not None}
+        self.reached = list(self._grads)
+
+        rows = dims.fresh() if isinstance(first.shape[0], int) else first.shape[0]
+        self.inputs = dict(task.batch_inputs)
+        self.inputs |= {n: _resized(self.inputs[n], axis, rows) for n, axis in self.axes.items()}
+        name, axis = next(iter(self.axes.items()))
+        self.count = op.Div(op.Shape(self.inputs[name])[axis], self.rows_each)
+
+    def between(self, start: Tensor, stop: Tensor) -> dict[str, Tensor]:
+        """The inputs of some examples."""
+        ends = start * self.rows_each, stop * self.rows_each
+        return {name: self.inputs[name].slice(axis, *ends) for name, axis in self.axes.items()}
+
+    def of(self, inputs: Mapping[str, Tensor], draws: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        """The losses and gradients, stacked. Each of `draws` decides one example's dropout."""
+        stacks = {self._task.draw: draws}
+        for name, axis in self.axes.items():
+            x, sizes = inputs[name], inputs[name].sizes
+            sizes[axis : axis + 1] = draws.size(0), self.rows_each
+            stacks[self._own[name]] = x.reshape(sizes).moveaxis(axis, 0)
+        losses, *grads = batch([self._loss, *self._grads.values()], stacks)
+        return losses, dict(zip(self._grads, grads, strict=True))
+
+    def graph(self) -> Graph:
+        """From a batch and the state to the gradients, under their parameters' names + _grad."""
+        task = self._task
+        _, grads = self.of(self.inputs, arange(self.count) + task.draw * _DRAWS_PER_BATCH)
+        outputs = {task.unique(f"{name}_grad"): y for name, y in grads.items()}
+        return Graph({**self.inputs, **task.state, **task.counters}, outputs)
+
+
+def rows_per_example(task: Task) -> int:
+    return loss.texts if isinstance(loss := as_loss(task.loss), OnGroups) else 1
+
+
+def _row_axis(x: Tensor, rows: dims.Dim) -> int | None:
+    """As the data is cut into rows: any open first axis holds them, unless another one does."""
+    if not (shape := x.spec.shape):
+        return None
+    if rows in (shape[:1] if isinstance(rows, int) else shape):
+        return shape.index(rows)
+    return None if isinstance(shape[0], int) else 0
+
+
+def _resized(x: Tensor, axis: int, size: dims.Dim) -> Tensor:
+    if x.shape[axis] == size and not isinstance(size, int):
+        return x
+    shape = (*x.shape[:axis], size, *x.shape[axis + 1 :])
+    return placeholder(replace(x.spec, shape=shape), x.name)
+
+
+def _own_loss(task: Task) -> Tensor:
+    """The loss of a batch of one example. Class weights would cancel in its weighted mean."""
+    loss, objective = as_loss(task.loss), task.objective
+    if isinstance(loss, CrossEntropy) and loss.weight is not None:
+        _, labels = objective.metrics["accuracy"]
+        return objective.loss * objective.weight / nonzero(labels)
+    return objective.loss
+
+
+def _refuse_interaction(task: Task, first: Tensor) -> None:
+    loss, objective = as_loss(task.loss), task.objective
+    if isinstance(loss, Contrastive | MultipleNegatives):
+        raise OrtgradError(
+            f"{type(loss).__name__} compares each row with the others in its batch, so no row has "
+            'a gradient of its own. Use "triplet" or "cosine_similarity".'
+        )
+    if task.statistics:
+        raise OrtgradError(
+            "The rows of a batch interact in the BatchNorm that updates "
+            f"{quoted(task.statistics[0])}, so no row has a gradient of its own. "
+            'Use batch_norm="frozen" (--batch-norm frozen).'
+        )
+    inputs = [x for x in task.model.inputs.values() if _row_axis(x, first.shape[0]) == 0]
+    if isinstance(loss, Loss):
+        assert objective.ctx is not None
+        refuse_interacting_rows([objective.ctx.output()], inputs)
+    else:
+        refuse_interacting_rows([objective.loss], inputs, may_reduce=True)
