@@ -10,6 +10,8 @@ from gradient_builders.formulas import pad
 from gradient_builders.windows.convolution import input_gradient
 from gradient_builders.windows.window import Window
 
+_SHORT_RUN = 8  # elements, below which a Gather costs more than two transposes
+
 
 @batching(*traits.PER_IMAGE)
 def per_image(ctx: BatchContext, x: Tensor, *rest: Tensor | None) -> list[Tensor] | None:
@@ -104,7 +106,7 @@ def _patches(
 ) -> Tensor:
     """im2col: [examples or 1, images, groups, windows, kernel × channels].
 
-    With the channels last, the copy moves runs of numbers.
+    With the channels last, the copy moves runs of numbers. If they are few, the examples follow.
     """
     padded = pad(x if x in ctx.batched else x.unsqueeze(0), window.before, window.after)
     examples, images, channels, *sizes = padded.sizes
@@ -112,5 +114,10 @@ def _patches(
     pixels = padded.reshape([*leading, depth, product(sizes)]).mT
     if window.is_pointwise:
         return pixels
-    patches = op.Gather(pixels, window.positions(sizes, counts).mT, axis=3)
+    positions = window.positions(sizes, counts).mT
+    if isinstance(depth, int) and depth < _SHORT_RUN:
+        planes = padded.reshape([product(leading), depth, product(sizes)]).swapaxes(0, 2)
+        patches = op.Flatten(op.Gather(planes, positions), axis=3).mT
+    else:
+        patches = op.Gather(pixels, positions, axis=3)
     return patches.reshape([*leading, product(counts), product([*window.kernel, depth])])

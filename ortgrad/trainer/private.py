@@ -134,13 +134,13 @@ class _PoissonSampled(Rows):
         rank: int = 0,
         ranks: int = 1,
     ) -> Iterator[Batch]:
-        rate = 1 / self.batch_count(batch_size)
+        rate, take = 1 / self.batch_count(batch_size), self._taking(epoch)
         for first in batch_starts(start, self.rows, batch_size):
             random = _generator(self.insecure_seed, _SAMPLING, epoch, first)
             chosen = random.choice(self.indices, random.binomial(self.rows, rate), replace=False)
             position = min(first + batch_size, self.rows)
-            arrays = self.take(np.sort(chosen)) if len(chosen) else self._no_rows()
-            yield Batch(arrays, len(chosen), len(chosen), position)
+            arrays = take(np.sort(chosen)) if len(chosen) else self._no_rows()
+            yield Batch(arrays, len(chosen), position)
 
     def _no_rows(self) -> dict[str, Array]:
         return {name: x[:0] for name, x in self.take(self.indices[:1]).items()}
