@@ -45,9 +45,9 @@ class Transformed:
         self.inputs = self._graph.inputs
         self._inputs = list(self.inputs.values())
         self._outputs = list(self._graph.outputs.values())
-        self.vjp, self.jvp, self.vmap = map(
-            lru_cache(MAX_PATTERNS), (self._vjp, self._jvp, self._vmap)
-        )
+        self.vjp = lru_cache(MAX_PATTERNS)(self._vjp)
+        self.jvp = lru_cache(MAX_PATTERNS)(self._jvp)
+        self.vmap = lru_cache(MAX_PATTERNS)(self._vmap)
 
     def __call__(self, values: Sequence[object]) -> list[Buffer]:
         feeds = conformed(dict(zip(self.inputs, values, strict=True)), self._whole.inputs)

@@ -68,7 +68,7 @@ class PrivateStepper(Stepper):
             progress = state.progress
             done = (progress.epoch - progress.first_epoch) * per_epoch
             left = epochs * per_epoch - done - progress.position // batch_size
-            left = min(left, (max_steps or math.inf) - state.steps)
+            left = min(left, max_steps - state.steps) if max_steps else left
             noise_multiplier = (
                 privacy.calibrated(_spendings(state), rate, left) if left > 0 else 0.0
             )
