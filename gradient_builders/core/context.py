@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, cast
 
+from gradient_builders import traits
 from gradient_builders.core import ops, schemas
 from gradient_builders.core.node import DeviceKind, Node
 from gradient_builders.core.tensor import Tensor
@@ -98,6 +99,17 @@ class PatternContext(NodeContext):
         """The node that makes `tensor`, if it is one of `op_types` and may be bypassed."""
         node = None if tensor is None or self.is_protected(tensor) else tensor.node
         return node if node and node.op_type in op_types and node.domain == domain else None
+
+    def sole_producer(self, tensor: Tensor, *op_types: str, domain: str = "") -> Node | None:
+        """As `producer`, through nodes that change nothing, and only if no other reads `tensor`."""
+        while not self.is_shared(tensor):
+            copy = self.producer(tensor, *traits.COPY, *traits.RESHAPE)
+            if not (
+                copy and copy.input().dtype == tensor.dtype and copy.input().same_shape(tensor)
+            ):
+                return self.producer(tensor, *op_types, domain=domain)
+            tensor = copy.input()
+        return None
 
     def number(self, tensor: Tensor | None) -> float | None:
         """The contents of a tensor of one element, if it is constant and not differentiated."""

@@ -28,10 +28,11 @@ class GradientOptions:
     input_shapes: InputShapes | None = None
     padding_idx: PaddingIdx | Literal[False] | None = None
     target: DeviceKind = "cpu"
+    for_kernels: bool = False  # whether the gradients will run with native kernels
 
     @cached_property
     def book(self) -> RuleBook:
-        return RuleBook(self.rules, self.node_rules, self.target)
+        return RuleBook(self.rules, self.node_rules, self.target, self.for_kernels)
 
     def normalize(self, model: ir.Model) -> Graph:
         return normalize(model, self.book, self.input_shapes, gradient_node)

@@ -1,11 +1,13 @@
 """Before either mode: fuse what is best differentiated as one, and lower what has no rule."""
 
+from collections import Counter
 from collections.abc import Collection, Container, Iterable, Sequence
 from functools import partial
 
+from gradient_builders import traits
 from gradient_builders.catalogue import RuleBook
 from gradient_builders.core import COMPOSITE, Node, PatternContext, Rewriter, Tensor, topological
-from gradient_builders.core.registry import PATTERNS, invoke, lowerings_of
+from gradient_builders.core.registry import KERNEL_PATTERNS, PATTERNS, invoke, lowerings_of
 from gradient_builders.core.rewrite import inlined
 from ortgrad.autodiff.activity import Activity, refuse_lost_gradients
 from ortgrad.graph.dialect import Outputs, apply_lowerings, stand_in
@@ -23,22 +25,43 @@ def prepare(
     since: int = -1,
 ) -> tuple[dict[Tensor, Tensor], Activity]:
     """What each of the first four has become, and the path from `wrt` to `of` in that graph."""
-    current = {t: t for t in (*of, *wrt, *stop, *keep)}
+    current, parameters = {t: t for t in (*of, *wrt, *stop, *keep)}, list(parameters)
     rewrite = pattern_matcher([*wrt, *stop, *parameters], rules, since)
+    awaits_kernels = rules.for_kernels
     while True:
         current = dict(zip(current, rewrite(current.values()), strict=True))
         ends, stops = [current[y] for y in of], {current[x] for x in stop}
         nodes = topological(ends, since=since)
         activity = Activity(nodes, ends, (current[x] for x in wrt), stops, rules)
-        if isinstance(rewrite, Lowerer) and not rewrite.changed:
+        if not isinstance(rewrite, Lowerer) or rewrite.changed:
+            rewrite = Lowerer(rules, set(activity.path), since)
+        elif awaits_kernels:
+            awaits_kernels = False
+            protected = [*(current[x] for x in wrt), *stops, *parameters]
+            shared = _shared(current.values(), since)
+            rewrite = pattern_matcher(protected, rules, since, shared, for_kernels=True)
+        else:
             refuse_lost_gradients(nodes, ends, activity.varied, stops, rules)
             return current, activity
-        rewrite = Lowerer(rules, set(activity.path), since)
 
 
-def pattern_matcher(protected: Iterable[Tensor], rules: RuleBook, since: int = -1) -> Rewriter:
+def _shared(outputs: Collection[Tensor], since: int) -> list[Tensor]:
+    nodes = (n for n in topological(outputs, since=since) if n.operator not in traits.SHAPE_ONLY)
+    reads = Counter([*set(outputs), *(x for node in nodes for x in node.operands)])
+    return [x for x, count in reads.items() if x is not None and count > 1]
+
+
+def pattern_matcher(
+    protected: Iterable[Tensor],
+    rules: RuleBook,
+    since: int = -1,
+    shared: Iterable[Tensor] = (),
+    *,
+    for_kernels: bool = False,
+) -> Rewriter:
     """Applies patterns that bypass no `protected` tensor and no node with a user's rule."""
-    singled_out = set(protected)
+    singled_out, read_again = set(protected), set(shared)
+    patterns = KERNEL_PATTERNS if for_kernels else PATTERNS
 
     def is_protected(tensor: Tensor) -> bool:
         node = tensor.node
@@ -49,12 +72,13 @@ def pattern_matcher(protected: Iterable[Tensor], rules: RuleBook, since: int = -
     def visit(node: Node, original: Node) -> Outputs | None:
         outputs = None
         if not rules.users_rule(node):
-            ctx = PatternContext(node, is_protected)
-            for pattern in PATTERNS.get((node.domain, node.op_type), ()):
+            ctx = PatternContext(node, is_protected, read_again.__contains__)
+            for pattern in patterns.get((node.domain, node.op_type), ()):
                 outputs = outputs or stand_in(node, partial(invoke, pattern, ctx, node.inputs))
         for old, new in zip(original.outputs, outputs or node.outputs, strict=True):
-            if old in singled_out and new is not None:
-                singled_out.add(new)
+            for marked in (singled_out, read_again):
+                if old in marked and new is not None:
+                    marked.add(new)
         return outputs
 
     return Rewriter(visit=visit, exact=True, since=since)

@@ -21,6 +21,7 @@ from ortgrad.graph.normalize import InputShapes
 from ortgrad.graph.read import ModelLike
 from ortgrad.model.padding import PaddingIdx
 from ortgrad.runtime import Buffer, Providers, SessionOptions, session_options
+from ortgrad.sessions import compile_options
 
 
 class Function:
@@ -61,7 +62,8 @@ class Function:
     ) -> None:
         self._options = pick(session_options, locals())
         self.device, self.materialize_grads = self._options.device, materialize_grads
-        how = pick(GradientOptions, locals(), target=self.device.kind)
+        for_kernels = compile_options(self._options).kernels
+        how = pick(GradientOptions, locals(), target=self.device.kind, for_kernels=for_kernels)
         self._request = Request.resolve(model, None, wrt, how)
         self._fed = lru_cache(MAX_PATTERNS)(
             partial(_Fed, self._request, materialize_grads, self._options)

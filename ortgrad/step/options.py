@@ -35,8 +35,10 @@ class TaskOptions:
         require(isinstance(target, str), "target", type(target), "the label's key, a string")
 
     @staticmethod
-    def among(arguments: Mapping[str, Any], device: DeviceKind = "cpu") -> "TaskOptions":
-        gradients = pick(GradientOptions, arguments, target=device)
+    def among(
+        arguments: Mapping[str, Any], device: DeviceKind = "cpu", for_kernels: bool = False
+    ) -> "TaskOptions":
+        gradients = pick(GradientOptions, arguments, target=device, for_kernels=for_kernels)
         return pick(TaskOptions, arguments, edits=pick(Edits, arguments), gradients=gradients)
 
     def load(self, model: ModelLike) -> Graph:
@@ -48,5 +50,5 @@ KEYWORDS = [
     name
     for record in (TaskOptions, GradientOptions, Edits)
     for name in record.__annotations__
-    if name not in ("edits", "gradients")
+    if name not in ("edits", "gradients", "for_kernels")
 ]

@@ -36,6 +36,7 @@ from ortgrad.runtime import (
     release_memory,
     session_options,
 )
+from ortgrad.sessions import compile_options
 from ortgrad.step.options import TaskOptions
 from ortgrad.step.private import refuse_with_privacy
 from ortgrad.step.step import Step
@@ -172,7 +173,8 @@ class Trainer:
         self._guard, self._profile, self._detects = innermost(), profile, detect_anomaly
         self._metrics = as_metrics(metrics)
         protect(*session.custom_ops)
-        options = TaskOptions.among(arguments, backend.target)
+        for_kernels = compile_options(session).kernels and precision == "fp32"
+        options = TaskOptions.among(arguments, backend.target, for_kernels)
         task = Task(options.load(model), loss, options)
         # A GPU would wait while the host counts the rows, and only dense gradients are sharded.
         rows = backend.target == "cpu" and not (distributed and shard)

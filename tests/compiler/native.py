@@ -5,11 +5,16 @@ from dataclasses import replace
 import numpy as np
 
 from gradient_builders import traits
+from gradient_builders.catalogue import RuleBook
 from gradient_builders.core import DataType, Spec, Tensor, dims, nested, placeholder
+from ortgrad.autodiff.reverse import differentiate
+from ortgrad.compiler.kernels import library
 from ortgrad.compiler.pipeline import compile
 from ortgrad.graph.graph import Graph
 from ortgrad.runtime import session_options
 from ortgrad.sessions import compile_options, open_session
+
+RNG = np.random.default_rng(0)
 
 
 def traced(function, *arrays, shapes=None):
@@ -43,7 +48,46 @@ def assert_equals_portable(graph, *all_feeds, tolerance=1e-5):
     (native, nodes), (portable, _) = loaded(graph), loaded(graph, "portable")
     assert count_kernels(nodes)
     for feeds in all_feeds:
-        for found, expected in zip(native(feeds), portable(feeds), strict=True):
-            scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
-            np.testing.assert_allclose(found, expected, 0, tolerance * scale, strict=True)
+        assert_close(native(feeds), portable(feeds), tolerance)
     return nodes
+
+
+def assert_close(all_found, all_expected, tolerance):
+    for found, expected in zip(all_found, all_expected, strict=True):
+        scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+        np.testing.assert_allclose(found, expected, 0, tolerance * scale, strict=True)
+
+
+def with_gradients(function, wrt, for_kernels=True):
+    """From `function`'s inputs and its output's gradient: the output, and gradients by position."""
+
+    def both(*inputs):
+        y, chosen = function(*inputs[:-1]), [inputs[i] for i in wrt]
+        rules = RuleBook(for_kernels=for_kernels)
+        found = differentiate([y], [inputs[-1].assume(y.shape)], chosen, rules=rules)
+        return [found.forward[y], *found.grads]
+
+    return both
+
+
+def functions_run(nodes):
+    """The names of the hand-written kernels among `nodes`."""
+    names = {key: kernel.function for kernel, key in library._keys.items()}
+    return {names[n.attrs["key"]] for n in nodes if n.domain == traits.KERNELS} - {"loops"}
+
+
+def assert_gradients_equal_portable(function, arrays, wrt, kernels, shapes=None, tolerance=2e-5):
+    """The oracle is differentiated node by node. `arrays` end with the output's gradient."""
+    graph, feeds = traced(with_gradients(function, wrt), *arrays, shapes=shapes)
+    plain, _ = traced(with_gradients(function, wrt, False), *arrays, shapes=shapes)
+    (native, nodes), expected = loaded(graph), loaded(plain, "portable")[0](feeds)
+    assert functions_run(nodes) == set(kernels)
+    results = native(feeds)
+    assert_close(results, expected, tolerance)
+    assert_close(loaded(graph, "portable")[0](feeds), expected, tolerance)
+    if kernels:  # the runtime's own matmuls vary with the number of threads
+        assert_close(loaded(graph, threads=1)[0](feeds), results, 0)
+
+
+def floats(*shape):
+    return RNG.standard_normal(shape).astype(np.float32)

@@ -7,14 +7,9 @@ import pytest
 
 from gradient_builders.core import DataType, op, scan
 from ortgrad import OrtgradError
-from tests.compiler.native import assert_equals_portable, count_kernels, loaded, traced
+from tests.compiler.native import RNG, assert_equals_portable, count_kernels, floats, loaded, traced
 
-RNG = np.random.default_rng(0)
 ODD = np.array([0, -0.0, 1e-40, -1e-30, 3e38, -3e38, np.inf, -np.inf, np.nan], np.float32)
-
-
-def floats(*shape):
-    return RNG.standard_normal(shape).astype(np.float32)
 
 
 def feeds_for(shapes, **sizes):

@@ -1,6 +1,6 @@
 """Native kernels: C functions that one custom operator runs, in ortgrad's own sessions only."""
 
-from ortgrad.compiler.kernels.library import Kernel, launch, load, source
+from ortgrad.compiler.kernels.library import Kernel, launch, launch_for, load, source
 from ortgrad.compiler.kernels.toolchain import Kernels, are_native
 
-__all__ = ["Kernel", "Kernels", "are_native", "launch", "load", "source"]
+__all__ = ["Kernel", "Kernels", "are_native", "launch", "launch_for", "load", "source"]

@@ -50,6 +50,14 @@ def launch(
     return emit("Kernel", inputs, attrs, specs, domain=traits.KERNELS, version=1).outputs
 
 
+def launch_for(
+    node: Node, file: str, function: str, arguments: Iterable[int] = ()
+) -> tuple[Tensor, ...]:
+    """A hand-written kernel that takes the inputs of `node`, and gives its outputs."""
+    inputs = [x for x in node.inputs if x is not None]
+    return launch(Kernel(source(file), function), inputs, [y.spec for y in node.outputs], arguments)
+
+
 def load(nodes: Iterable[Node]) -> list[Path]:
     """Compile what these nodes run, and return the operator libraries that their session needs."""
     keys = {node.attrs["key"] for node in nested(nodes) if node.domain == traits.KERNELS}

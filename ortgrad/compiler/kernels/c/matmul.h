@@ -103,3 +103,27 @@ static __attribute__((noinline, unused)) void transpose(
             UNROLLED EACH_LANE(r) if (r < width) store_some(to + (j + r) * to_row + i, x[r], height);
         }
 }
+
+// to[i * to_row + j] = from[i * from_row + j] * scale.
+static __attribute__((noinline, unused)) void copy_rows(
+    int64_t rows, int64_t columns, const float *from, int64_t from_row, float scale, float *to, int64_t to_row) {
+    for (int64_t i = 0; i < rows; i++, from += from_row, to += to_row) {
+        int64_t j = 0;
+        for (; j + LANES <= columns; j += LANES) store(to + j, load(from + j) * scale);
+        if (j < columns) store_some(to + j, load_some(from + j, columns - j) * scale, columns - j);
+    }
+}
+
+// A row length for buffers. Rows that lie a power of two apart would evict each other from the cache.
+INLINE int64_t staggered(int64_t columns) { return (CEIL_DIV(columns, 16) | 1) * 16; }
+
+// The size of a second factor [k, n] that is packed: the k rows of each PANEL lie together.
+INLINE int64_t packed_size(int64_t k, int64_t n) { return k * CEIL_DIV(n, PANEL) * PANEL; }
+
+// As `multiply`, with `b` packed.
+static __attribute__((noinline, unused)) void multiply_packed(
+    int64_t m, int64_t n, int64_t k, const float *a, int64_t a_row, int64_t a_step, const float *b,
+    float *c, int64_t c_row, int accumulate) {
+    for (int64_t j = 0; j < n; j += PANEL)
+        multiply(m, MIN(n - j, PANEL), k, a, a_row, a_step, b + j * k, PANEL, c + j, c_row, accumulate);
+}

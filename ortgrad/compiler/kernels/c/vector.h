@@ -17,6 +17,7 @@ enum { LANES = 4, REGISTERS = 16 };
 #define INFINITY __builtin_inff()
 #define NAN __builtin_nanf("")
 #define EACH_LANE(i) for (int i = 0; i < LANES; i++)
+#define EACH_VECTOR(i, length) for (int64_t i = 0; i < (length); i += LANES)
 
 typedef float floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t ints __attribute__((vector_size(4 * LANES)));

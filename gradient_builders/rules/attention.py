@@ -1,0 +1,123 @@
+"""Attention as one step, which native kernels run without keeping its scores.
+
+Queries, keys, values and the result are [batch, length, heads, size], as linear layers make them.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Self
+
+from gradient_builders.core import (
+    COMPOSITE,
+    Context,
+    Tensor,
+    composite,
+    full,
+    gradient,
+    op,
+    unbroadcast,
+)
+from gradient_builders.lowerings.attention import shared_among
+
+
+@dataclass(frozen=True)
+class Attention:
+    """softmax(where(allowed, scale q k, fill) + bias) v, with dropout on the weights.
+
+    Attributes:
+        allowed, bias: They have four axes, and broadcast to [batch, heads, queries, keys].
+        row_draws, column_draws: A weight is multiplied by `gain` where their product exceeds
+            `threshold`, and by 0 elsewhere.
+    """
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    scale: Tensor
+    allowed: Tensor | None = None
+    fill: Tensor | None = None
+    bias: Tensor | None = None
+    row_draws: Tensor | None = None
+    column_draws: Tensor | None = None
+    threshold: Tensor | None = None
+    gain: Tensor | None = None
+
+    @classmethod
+    def of(cls, names: Sequence[str], inputs: Sequence[Tensor]) -> Self:
+        return cls(**dict(zip(names, inputs, strict=False)))
+
+    @property
+    def given(self) -> dict[str, Tensor]:
+        return {f.name: x for f in fields(self) if (x := getattr(self, f.name)) is not None}
+
+    def result(self, *, is_safe: bool) -> Tensor:
+        """With `is_safe`, a query that sees no key gives zeros, and not NaN."""
+        names = tuple(self.given)
+
+        def definition(*inputs: Tensor) -> list[Tensor]:
+            own = self.of(names, inputs)
+            q, _, v = own.by_head()
+            y = own.dropped(own.weights(is_safe)) @ v
+            # The second output is for the kernel's own use in the backward pass.
+            return [y.swapaxes(1, 2), full([2, *q.sizes[:3]], 0, q.dtype)]
+
+        inputs = self.given.values()
+        return composite("Attention", definition, *inputs, names=names, is_safe=is_safe)[0]
+
+    def by_head(self) -> tuple[Tensor, Tensor, Tensor]:
+        q, k, v = (x.swapaxes(1, 2) for x in (self.q, self.k, self.v))
+        return q * self.scale, shared_among(k, q), shared_among(v, q)
+
+    def weights(self, is_safe: bool) -> Tensor:
+        q, k, _ = self.by_head()
+        scores = q @ k.mT
+        if self.allowed is not None:
+            scores = op.Where(self.allowed, scores, self.fill)
+        if self.bias is not None:
+            scores += self.bias
+        scores = scores.assume((*q.shape[:3], k.shape[2]))
+        if not is_safe:
+            return op.Softmax(scores)
+        is_blind = scores.equal(float("-inf")).all(-1, keepdims=True)
+        return op.Where(is_blind, 0, op.Softmax(op.Where(is_blind, 0, scores)))
+
+    def dropped(self, x: Tensor) -> Tensor:
+        if self.row_draws is None:
+            return x
+        kept = op.Greater(op.Mul(self.row_draws, self.column_draws), self.threshold)
+        return x * op.Mul(kept.cast(x.dtype), self.gain)
+
+
+@gradient("Attention", domain=COMPOSITE, nondifferentiable_outputs=[1])
+def attention(
+    ctx: Context, dy: Tensor, _: None, *, names: tuple[str, ...], is_safe: bool
+) -> list[Tensor | None]:
+    """The scale, the fill and the gain must be constants."""
+    wants_bias = "bias" in names and ctx.needs_input_grad[names.index("bias")]
+
+    def definition(*inputs: Tensor) -> list[Tensor]:
+        own, dy = Attention.of(names, inputs), inputs[-1].swapaxes(1, 2)
+        (q, k, v), weights = own.by_head(), own.weights(is_safe)
+        changes = weights * own.dropped(dy @ v.mT)
+        d_bias = d_scores = changes - weights * changes.sum(-1, keepdims=True)
+        if own.allowed is not None:
+            d_scores = op.Where(own.allowed, d_scores, 0)
+        grads = d_scores @ k * own.scale, d_scores.mT @ q, own.dropped(weights).mT @ dy
+        pairs = zip(grads, (q, k, v), strict=True)
+        return [g.assume(x.shape).swapaxes(1, 2) for g, x in pairs] + [d_bias] * wants_bias
+
+    inputs = *ctx.inputs, *ctx.outputs, dy
+    dq, dk, dv, *d_bias = composite("AttentionGradient", definition, *inputs, **ctx.node.attrs)
+    own = Attention.of(names, ctx.inputs)
+    grads = {"q": dq, "k": _summed_over_group(dk, own.k), "v": _summed_over_group(dv, own.v)}
+    if d_bias and own.bias is not None:
+        grads["bias"] = unbroadcast(d_bias[0], own.bias)
+    return [grads.get(name) for name in names]
+
+
+def _summed_over_group(by_query_head: Tensor, x: Tensor) -> Tensor:
+    if by_query_head.shape[2] == x.shape[2]:
+        return by_query_head.assume(x.shape)
+    batch, length, heads, size = x.sizes
+    grouped = by_query_head.reshape([batch, length, heads, by_query_head.size(2) // heads, size])
+    return grouped.sum(3)

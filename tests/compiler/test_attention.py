@@ -1,0 +1,166 @@
+"""Attention in tiles, against the decomposed forms in which it is recognised."""
+
+import numpy as np
+import pytest
+
+from gradient_builders.core import constant, op
+from gradient_builders.lowerings.attention import shared_among
+from ortgrad import OrtgradError
+from ortgrad.model.dropout import with_masks
+from tests.compiler.native import (
+    RNG,
+    assert_gradients_equal_portable,
+    floats,
+    loaded,
+    traced,
+    with_gradients,
+)
+
+KERNELS = {"attention", "attention_gradient"}
+LOWEST = float(np.finfo(np.float32).min)
+
+
+def safe_softmax(x):
+    y = op.Softmax(x)
+    return op.Where(op.IsNaN(y), 0, y)
+
+
+def hiding(allowed, penalty):
+    return op.Where(allowed, constant(0.0), penalty)
+
+
+def dropped(x):
+    masks = with_masks(constant(3), constant(7), everywhere=True)
+    return masks([op.Dropout(x, 0.3)])[0]
+
+
+WEIGHTS = {
+    "plain": lambda q, k, m: op.Softmax(q @ k.mT),
+    "scaled before": lambda q, k, m: safe_softmax((q * 0.6) @ (k.mT * 0.5) + hiding(m, -np.inf)),
+    "scaled after": lambda q, k, m: op.Softmax(hiding(m, LOWEST) + q @ k.mT / 3),
+    "filled": lambda q, k, m: op.Softmax(op.Where(~m, LOWEST, q @ k.mT * 0.2)),
+    "filled mildly": lambda q, k, m: op.Softmax(op.Where(m, q @ k.mT, -2.0) + hiding(m, 1.0)),
+    "filled, safe": lambda q, k, m: safe_softmax(op.Where(m, q @ k.mT, -np.inf)),
+    "dropped": lambda q, k, m: dropped(op.Softmax(q @ k.mT * 0.3 + hiding(m, -30.0))),
+}
+
+
+def causal(queries, keys):
+    return np.tri(queries, keys, keys - queries, bool)
+
+
+def operands(batch, heads, key_heads, queries, keys, size, value_size):
+    q, k = floats(batch, heads, queries, size), floats(batch, key_heads, keys, size)
+    v, dy = floats(batch, key_heads, keys, value_size), floats(batch, heads, queries, value_size)
+    shapes = [
+        ("b", heads, "n", size),
+        ("b", key_heads, "m", size),
+        ("b", key_heads, "m", value_size),
+    ]
+    return [q, k, v], dy, shapes
+
+
+@pytest.mark.parametrize("weights", WEIGHTS.values(), ids=WEIGHTS)
+@pytest.mark.parametrize("sizes", [(2, 4, 2, 150, 139, 24, 7), (3, 1, 1, 1, 5, 3, 70)])
+def test_each_form_is_recognised(weights, sizes):
+    """With more queries than keys, and with the padding, some queries see no key."""
+    arrays, dy, shapes = operands(*sizes)
+    allowed = causal(*sizes[3:5]) & (
+        np.arange(sizes[4]) >= 70 * np.arange(sizes[0])[:, None, None, None]
+    )
+
+    def attention(q, k, v, allowed):
+        return weights(q, shared_among(k, q), allowed) @ shared_among(v, q)
+
+    shapes += [("b", 1, "n", "m"), dy.shape]
+    assert_gradients_equal_portable(attention, [*arrays, allowed, dy], [0, 1, 2], KERNELS, shapes)
+
+
+@pytest.mark.parametrize("shape", [(1, 3, 70, 65), (2, 1, 1, 65), (70, 1), (65,)])
+def test_a_bias_broadcasts_and_is_trained(shape):
+    arrays, dy, _ = operands(2, 3, 3, 70, 65, 16, 16)
+    extra = floats(70, 65)
+
+    def attention(q, k, v, bias, extra):
+        return op.Softmax(q @ k.mT * 0.25 + bias + extra * bias) @ v
+
+    assert_gradients_equal_portable(
+        attention, [*arrays, floats(*shape), extra, dy], range(4), KERNELS
+    )
+
+
+def test_heads_may_be_merged_into_the_batch():
+    def attention(q, k, v, bias):
+        return op.Softmax(q @ k + bias) @ v
+
+    arrays = [
+        floats(6, 9, 4),
+        floats(6, 4, 11),
+        floats(6, 11, 5),
+        floats(6, 9, 11),
+        floats(6, 9, 5),
+    ]
+    assert_gradients_equal_portable(attention, arrays, range(4), KERNELS)
+
+
+@pytest.mark.parametrize(
+    ("attention", "wrt"),
+    [
+        (lambda q, k, v, s: (w := op.Softmax(q @ k.mT)) @ v + w.max(-1, keepdims=True), [0, 1]),
+        (lambda q, k, v, s: op.Softmax(q @ k.mT * s) @ v, [0, 3]),
+        (lambda q, k, v, s: op.Softmax(q @ k.mT, axis=2) @ v, [0, 1]),
+        (lambda q, k, v, s: op.Softmax(q @ k[:1].mT) @ v, [0, 1]),
+    ],
+    ids=["weights read again", "trained scale", "other axis", "broadcast keys"],
+)
+def test_what_the_kernel_does_not_compute_is_left_alone(attention, wrt):
+    arrays, dy, _ = operands(2, 2, 2, 5, 6, 4, 4)
+    assert_gradients_equal_portable(attention, [*arrays, floats(1), dy], wrt, ())
+
+
+def plain(q, k, v):
+    return op.Softmax(q @ k.mT) @ v
+
+
+def test_second_derivatives():
+    def first(q, k, v, dy):
+        _, dq, dk, dv = with_gradients(plain, [0, 1, 2], for_kernels)(q, k, v, dy)
+        return dq * dk * dv
+
+    arrays, dy, _ = operands(2, 2, 2, 5, 5, 4, 4)
+    results = []
+    for for_kernels in (True, False):
+        graph, feeds = traced(with_gradients(first, range(4), for_kernels), *arrays, dy, dy)
+        results.append(loaded(graph)[0](feeds))
+    np.testing.assert_allclose(*results, atol=1e-4)
+
+
+@pytest.mark.parametrize("where", range(4))
+@pytest.mark.parametrize("odd", [np.nan, np.inf])
+def test_what_is_not_finite_reaches_the_gradients(where, odd):
+    arrays, dy, _ = operands(1, 2, 2, 70, 70, 4, 4)
+    graph, feeds = traced(with_gradients(plain, [0, 1, 2]), *arrays, dy)
+    feeds[f"x{where}"][0, 1, RNG.integers(70), 2] = odd
+    found, expected = loaded(graph)[0](feeds), loaded(graph, "portable")[0](feeds)
+    assert [np.isfinite(y).all((2, 3)).tolist() for y in found] == [
+        np.isfinite(y).all((2, 3)).tolist() for y in expected
+    ]
+
+
+@pytest.mark.parametrize("sizes", [(0, 5, 6), (2, 0, 6), (2, 5, 0)])
+def test_empty_inputs_give_zeros(sizes):
+    arrays, dy, shapes = operands(sizes[0], 2, 2, *sizes[1:], 4, 3)
+    graph, feeds = traced(
+        with_gradients(plain, [0, 1, 2]), *arrays, dy, shapes=[*shapes, ("b", 2, "n", 3)]
+    )
+    for found, like in zip(loaded(graph)[0](feeds), [dy, *arrays], strict=True):
+        np.testing.assert_array_equal(found, np.zeros_like(like), strict=True)
+
+
+def test_sizes_that_do_not_fit_are_refused():
+    arrays, dy, shapes = operands(2, 2, 2, 5, 6, 4, 3)
+    graph, feeds = traced(
+        with_gradients(plain, [0]), *arrays, dy, shapes=[*shapes, ("b", 2, "n", 3)]
+    )
+    with pytest.raises(OrtgradError, match="do not fit each other"):
+        loaded(graph)[0](feeds | {"x2": floats(2, 2, 5, 3)})

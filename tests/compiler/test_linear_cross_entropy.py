@@ -1,0 +1,82 @@
+"""The last linear layer with its loss, against the two apart."""
+
+import numpy as np
+import pytest
+
+from gradient_builders.core import op
+from ortgrad import OrtgradError
+from ortgrad.losses import CrossEntropy
+from tests.compiler.native import (
+    RNG,
+    assert_gradients_equal_portable,
+    floats,
+    loaded,
+    traced,
+    with_gradients,
+)
+
+CLASSES, SIZE = 1777, 37
+KERNELS = {"linear_cross_entropy"}
+LAYERS = {
+    "bias first": lambda x, w, b: b + x @ w,
+    "tied": lambda x, w, b: x @ op.Transpose(w.T * 1.5),
+    "gemm": lambda x, w, b: op.Gemm(op.Flatten(x, axis=-1), w.T, b, transB=1).reshape(
+        [*x.sizes[:2], CLASSES]
+    ),
+}
+
+
+def loss_of(layer, **options):
+    return lambda x, w, b, labels: CrossEntropy(axis=-1, **options)(layer(x, w, b), labels)
+
+
+def operands(length, ignored=0.3):
+    labels = np.where(
+        RNG.random((3, length)) < ignored, -100, RNG.integers(CLASSES, size=(3, length))
+    )
+    return [floats(3, length, SIZE), floats(SIZE, CLASSES), floats(CLASSES), labels, floats()]
+
+
+@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("length", [2, 333])
+def test_each_form_is_recognised(name, length):
+    wrt = [0, 1] if name == "tied" else [0, 1, 2]
+    assert_gradients_equal_portable(loss_of(LAYERS[name]), operands(length), wrt, KERNELS)
+
+
+@pytest.mark.parametrize("wrt", [[0], [1], [2]])
+def test_only_the_wanted_gradients_are_computed(wrt):
+    loss = loss_of(LAYERS["bias first"], weight=RNG.random(CLASSES))
+    assert_gradients_equal_portable(loss, operands(50, 0), wrt, KERNELS)
+
+
+@pytest.mark.parametrize("length", [0, 4])
+def test_without_a_label_all_is_zero(length):
+    arrays = operands(length, ignored=1)
+    shapes = [(3, "n", SIZE), (SIZE, CLASSES), (CLASSES,), (3, "n"), ()]
+    graph, feeds = traced(
+        with_gradients(loss_of(LAYERS["bias first"]), range(3)), *arrays, shapes=shapes
+    )
+    for found, like in zip(loaded(graph)[0](feeds), [arrays[-1], *arrays[:3]], strict=True):
+        np.testing.assert_array_equal(found, np.zeros_like(like), strict=True)
+
+
+@pytest.mark.parametrize("odd", [np.nan, np.inf, -np.inf])
+def test_a_logit_that_is_not_finite(odd):
+    """Classes with -infinity are ruled out, and do no harm."""
+    arrays = operands(5, 0)
+    arrays[2][:400], arrays[3] = odd, np.maximum(arrays[3], 400)
+    assert_gradients_equal_portable(loss_of(LAYERS["bias first"]), arrays, range(3), KERNELS)
+
+
+def test_logits_that_are_read_again_are_left_alone():
+    loss = loss_of(LAYERS["bias first"], label_smoothing=0.1)
+    assert_gradients_equal_portable(loss, operands(4), range(3), ())
+
+
+@pytest.mark.parametrize("label", [-1, CLASSES])
+def test_a_label_outside_the_classes_is_refused(label):
+    graph, feeds = traced(with_gradients(loss_of(LAYERS["bias first"]), [0]), *operands(4))
+    feeds["x3"][1, 1] = label
+    with pytest.raises(OrtgradError, match="not one of the classes"):
+        loaded(graph)[0](feeds)
