@@ -98,12 +98,8 @@ class PrivateStepper(Stepper):
 
 
 def epsilon(state: State) -> float:
-    if (privacy := state.step.optimizer.privacy) is None:
-        raise OrtgradError(
-            "This training is not private, so it has no epsilon. Give the optimizer "
-            "privacy=ortgrad.optim.Privacy(...)."
-        )
-    return privacy.spent(_spendings(state))
+    privacy = state.step.optimizer.privacy
+    return privacy.spent(_spendings(state)) if privacy else math.inf
 
 
 def _spendings(state: State) -> list[Spending]:

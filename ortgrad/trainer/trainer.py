@@ -302,7 +302,7 @@ class Trainer:
 
     @property
     def epsilon(self) -> float:
-        """What the steps so far have spent, at the `delta` of the optimizer's `privacy`."""
+        """What the steps so far have spent, at the `delta` of `privacy`. Without it, infinity."""
         return epsilon(self._state)
 
     @property

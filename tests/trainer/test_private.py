@@ -155,8 +155,7 @@ def test_updates_that_were_not_private_have_no_bound(tmp_path):
     with trainer(optimizer=SGD(0.5)) as made:
         made.step(BATCH)
         made.save_checkpoint(tmp_path / "state")
-        with pytest.raises(OrtgradError, match="not private"):
-            _ = made.epsilon
+        assert made.epsilon == math.inf
     with private(1.0, batch_size=7) as made:
         made.load_checkpoint(tmp_path / "state")
         for _ in range(2):
