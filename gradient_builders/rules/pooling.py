@@ -7,6 +7,7 @@ from gradient_builders.core import (
     DataType,
     Tensor,
     arange,
+    composite,
     constant,
     full,
     gradient,
@@ -25,13 +26,18 @@ from gradient_builders.windows.window import Window
 def max_pool(ctx: Context, dy: Tensor, _: None) -> Tensor:
     (x,) = ctx.inputs
     _window(ctx)  # refuses windows whose number is in doubt
-    y, indices = op.MaxPool(x, outputs=2, **{**ctx.node.attrs, "storage_order": 0})
+    attrs = {**ctx.node.attrs, "storage_order": 0}
     if len(ctx.outputs) == 1 or not ctx.attrs["storage_order"]:
-        ctx.replace_outputs([y, indices][: len(ctx.outputs)])
-    # Where a window holds no number, the runtime's index points outside it.
-    found = y > float(x.dtype.min)
-    values = _flat(dy * found.cast(dy.dtype))
-    return scatter_add(full([op.Size(x)], 0, x.dtype), _flat(indices), values, 0).reshape_like(x)
+        ctx.replace_outputs(op.MaxPool(x, outputs=2, **attrs)[: len(ctx.outputs)])
+
+    def definition(x: Tensor, dy: Tensor) -> list[Tensor]:
+        y, indices = op.MaxPool(x, outputs=2, **attrs)  # the forward pass's, once nodes are shared
+        # Where a window holds no number, the runtime's index points outside it.
+        found = y > float(x.dtype.min)
+        zeros, values = full([op.Size(x)], 0, x.dtype), _flat(dy * found.cast(dy.dtype))
+        return [scatter_add(zeros, _flat(indices), values, 0).reshape_like(x)]
+
+    return composite("MaxPoolGradient", definition, x, dy, **ctx.attrs)[0]
 
 
 @gradient("MaxUnpool", wrt=[0])

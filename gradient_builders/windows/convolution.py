@@ -36,10 +36,11 @@ def input_gradient(
 
 def weight_gradient(x: Tensor, dy: Tensor, window: Window, group: int) -> Tensor:
     def definition(x: Tensor, dy: Tensor) -> list[Tensor]:
-        return [_correlated(x, dy, window, group)]
+        shape = (dy.shape[1], dims.quotient(x.shape[1], group), *(dims.static(window.kernel) or ()))
+        return [_correlated(x, dy, window, group).assume(shape)]
 
     if not window.is_fixed:
-        return definition(x, dy)[0]
+        return _correlated(x, dy, window, group)
     return composite("ConvWeightGradient", definition, x, dy, window=window, group=group)[0]
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import onnx_ir as ir
 
 from gradient_builders.core import Rewriter
+from ortgrad.compiler.channels_last import with_channels_last
 from ortgrad.compiler.checkpointing import checkpointed
 from ortgrad.compiler.forms import cpu, cuda, lowered
 from ortgrad.compiler.fusion import fuse
@@ -49,7 +50,7 @@ def compile(graph: Graph, options: CompileOptions) -> Compiled:
     if _is_tuned(options):
         graph = graph.rewritten(Rewriter(visit=cpu.tuned, exact=True))
     if options.kernels:
-        graph = fuse(graph)
+        graph = fuse(with_channels_last(graph))
     return Compiled(_without_unread_inputs(graph, options), options)
 
 

@@ -81,7 +81,7 @@ def assert_gradients_equal_portable(function, arrays, wrt, kernels, shapes=None,
     graph, feeds = traced(with_gradients(function, wrt), *arrays, shapes=shapes)
     plain, _ = traced(with_gradients(function, wrt, False), *arrays, shapes=shapes)
     (native, nodes), expected = loaded(graph), loaded(plain, "portable")[0](feeds)
-    assert functions_run(nodes) == set(kernels)
+    assert functions_run(nodes) == set(kernels), functions_run(nodes)
     results = native(feeds)
     assert_close(results, expected, tolerance)
     assert_close(loaded(graph, "portable")[0](feeds), expected, tolerance)

@@ -344,8 +344,7 @@ static const char *read_inputs(Call *call, int more, Attention *a) {
 
 EXPORT const char *attention(Call *call) {
     Attention a;
-    const char *problem = read_inputs(call, 0, &a);
-    if (problem) return problem;
+    PASS_ON(read_inputs(call, 0, &a));
     const Masks *m = &a.masks;
     TRY(a.y = call->output(call, 0, FLOAT, SHAPE(m->batch, m->queries, m->heads, a.value_size)));
     TRY(a.statistics = call->output(call, 1, FLOAT, SHAPE(2, m->batch, m->heads, m->queries)));
@@ -356,8 +355,7 @@ EXPORT const char *attention(Call *call) {
 // It also takes y, the statistics and dy.
 EXPORT const char *attention_gradient(Call *call) {
     Attention a;
-    const char *problem = read_inputs(call, 3, &a);
-    if (problem) return problem;
+    PASS_ON(read_inputs(call, 3, &a));
     const Masks *m = &a.masks;
     const Tensor *x = call->inputs + call->input_count - 3;
     REQUIRE(has_shape(x, FLOAT, SHAPE(m->batch, m->queries, m->heads, a.value_size)) &&

@@ -43,6 +43,11 @@ typedef const char *Kernel(Call *);
         if (!(condition)) return problem; \
     } while (0)
 #define TRY(result) REQUIRE(result, "the runtime refused a request")
+#define PASS_ON(result)                     \
+    do {                                    \
+        const char *problem_ = result;      \
+        if (problem_) return problem_;      \
+    } while (0)
 
 // A negative size stands for any.
 static inline int has_shape(const Tensor *x, int type, int rank, const int64_t *shape) {

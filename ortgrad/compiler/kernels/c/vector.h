@@ -19,6 +19,18 @@ enum { LANES = 4, REGISTERS = 16 };
 #define EACH_LANE(i) for (int i = 0; i < LANES; i++)
 #define EACH_VECTOR(i, length) for (int64_t i = 0; i < (length); i += LANES)
 
+// Runs a statement on each vector, of which `lanes` are real. Whole vectors get code without masks.
+#define WITH_LANES(i, length, ...)                 \
+    EACH_VECTOR(i, length) {                       \
+        if (i + LANES <= (length)) {               \
+            enum { lanes = LANES };                \
+            __VA_ARGS__;                           \
+        } else {                                   \
+            int lanes = (length - i) % LANES;      \
+            __VA_ARGS__;                           \
+        }                                          \
+    }
+
 typedef float floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t ints __attribute__((vector_size(4 * LANES)));
 typedef ints bools;  // true is -1, as comparisons give it
@@ -76,18 +88,21 @@ INLINE void store_some(float *p, floats x, int count) {
 INLINE ints load_ints(const int32_t *p, int count) { return (ints)load_some((const float *)p, count); }
 INLINE void store_ints(int32_t *p, ints x, int count) { store_some((float *)p, (floats)x, count); }
 
-INLINE bools load_bools(const int8_t *p, int count) {
+INLINE ints load_bytes(const int8_t *p, int count) {
     bytes x = {0};
     if (count == LANES) __builtin_memcpy(&x, p, sizeof x);
     else __builtin_memcpy(&x, p, count);
-    return __builtin_convertvector(x, ints) != 0;
+    return __builtin_convertvector(x, ints);
 }
 
-INLINE void store_bools(int8_t *p, bools x, int count) {
-    bytes y = __builtin_convertvector(-x, bytes);
+INLINE void store_bytes(int8_t *p, ints x, int count) {
+    bytes y = __builtin_convertvector(x, bytes);
     if (count == LANES) __builtin_memcpy(p, &y, sizeof y);
     else __builtin_memcpy(p, &y, count);
 }
+
+INLINE bools load_bools(const int8_t *p, int count) { return load_bytes(p, count) != 0; }
+INLINE void store_bools(int8_t *p, bools x, int count) { store_bytes(p, -x, count); }
 
 // Arithmetic. The compiler contracts nothing, so a value that two kernels compute is the same in
 // both. `fused` is a * b + c, in one instruction where there is one.

@@ -1,0 +1,82 @@
+"""Which tensors exist with their channels last, and how to get from one layout to the other."""
+
+from collections.abc import Sequence
+from typing import TypeVar
+
+from gradient_builders.core import Body, DataType, Spec, Tensor, dims, nested, op
+from gradient_builders.core.node import producer, site
+from ortgrad.compiler import kernels
+from ortgrad.graph.graph import Graph
+
+T = TypeVar("T")
+
+
+def channels_last(entries: Sequence[T]) -> list[T]:
+    """One entry for each axis, reordered."""
+    return [entries[0], *entries[2:], entries[1]]
+
+
+class Layout:
+    def __init__(self, graph: Graph) -> None:
+        nodes = list(nested(graph.nodes))
+        bodies: list[Body] = [body for node in nodes for body in node.bodies]
+        results = [*graph.outputs.values(), *(y for body in bodies for y in body.outputs)]
+        self.read = {*results, *(x for node in nodes for x in node.operands)}
+        self.launched: dict[object, Sequence[Tensor]] = {}  # for kernels that serve two nodes
+        self._twins: dict[Tensor, Tensor] = {}
+        self._copies: dict[tuple[int | None, Tensor, int], Tensor] = {}
+
+    def has_twin(self, x: Tensor | None) -> bool:
+        """Whether it is made with its channels last."""
+        return x in self._twins
+
+    def last(self, x: Tensor, rank: int | None = None) -> Tensor:
+        """`x` with its channels last, once it is broadcast to `rank` axes."""
+        rank = rank or x.rank
+        if x in self._twins and x.rank == rank:
+            return self._twins[x]
+        if all(n == 1 for n in x.shape):
+            return x
+        if (key := (site().body, x, rank)) not in self._copies:
+            self._copies[key] = self._moved(x, rank)
+        return self._copies[key]
+
+    def first(self, twin: Tensor) -> Tensor:
+        """The tensor to give to readers that know nothing of this layout."""
+        x = permuted(twin, [0, twin.rank - 1, *range(1, twin.rank - 1)])
+        self._twins[x] = twin
+        return x
+
+    def _moved(self, x: Tensor, rank: int) -> Tensor:
+        order = channels_last(range(rank))
+        if x.rank == rank and (turn := producer(x, "Transpose")) and turn.attr("perm"):
+            return permuted(turn.input(), [turn.attr("perm")[axis] for axis in order])
+        expand = producer(x, "Expand")
+        if expand and expand.input().has_rank and expand.input(1).spec.shape == (rank,):
+            spread = op.Expand(self.last(expand.input(), rank), op.Gather(expand.input(1), order))
+            return spread.assume(tuple(channels_last(x.shape)))
+        return permuted(x.unsqueeze(range(rank - x.rank)), order)
+
+
+def permuted(x: Tensor, order: Sequence[int]) -> Tensor:
+    """A transpose, in the cheapest way."""
+    axes, moving = list(range(x.rank)), [axis for axis in order if x.shape[axis] != 1]
+    if list(order) == axes:
+        return x
+    shape = tuple(x.shape[axis] for axis in order)
+    if moving == sorted(moving):
+        return _reshaped(x, order)
+    if x.dtype == DataType.FLOAT and list(order) == [0, *axes[order[1] :], *axes[1 : order[1]]]:
+        kernel = kernels.Kernel(kernels.source("transpose.c"), "rotate_axes")
+        return kernels.launch(kernel, [x], [Spec(x.dtype, shape)], [order[1]])[0]
+    return x.transpose(order)
+
+
+def _reshaped(x: Tensor, order: Sequence[int]) -> Tensor:
+    """For an order that moves only axes of size 1."""
+    if sizes := dims.static([x.shape[axis] for axis in order]):
+        while view := producer(x, "Squeeze", "Unsqueeze", "Reshape"):
+            x = view.input()
+        return x.reshape(sizes)
+    ones = [axis for axis in order if x.shape[axis] == 1]
+    return x.squeeze(ones).unsqueeze([i for i, axis in enumerate(order) if axis in ones])

@@ -1,0 +1,124 @@
+"""The operators between convolutions, made again on tensors that have their channels last."""
+
+from collections.abc import Callable, Sequence
+
+from gradient_builders import traits
+from gradient_builders.core import Node, Tensor, op, vector
+from gradient_builders.core.rewrite import with_inputs
+from ortgrad.compiler.channels_last.layout import Layout, channels_last, permuted
+from ortgrad.compiler.reductions import reduced_axes
+
+Move = Callable[[Node, Layout], Sequence[Tensor] | None]
+
+
+def moved(node: Node, layout: Layout) -> list[Tensor] | None:
+    is_turned = node.operator == "Transpose" and node.attr("perm") == (0, 3, 1, 2)
+    if is_turned and node.input().has_rank and not layout.has_twin(node.input()):
+        return [layout.first(node.input())]  # the model has its channels last here too
+    if node.operator not in _MOVES or not any(map(layout.has_twin, node.inputs)):
+        return None
+    if not all(x is None or x.has_rank for x in (*node.inputs, *node.outputs)):
+        return None
+    if node.operator not in (*traits.ELEMENTWISE, "Concat") and not layout.has_twin(node.input()):
+        return None
+    outputs = _MOVES[node.operator](node, layout)
+    return None if outputs is None else list(outputs)
+
+
+def _place(axis: int, x: Tensor) -> int:
+    """Where an axis of `x` lies in its twin."""
+    return channels_last(range(x.rank)).index(axis % x.rank)
+
+
+def _results(node: Node, twins: Sequence[Tensor], layout: Layout) -> list[Tensor]:
+    pairs = zip(twins, node.outputs, strict=True)
+    return [layout.first(twin.assume(tuple(channels_last(y.shape)))) for twin, y in pairs]
+
+
+def _elementwise(node: Node, layout: Layout) -> list[Tensor] | None:
+    rank = node.outputs[0].rank
+    if not any(x is not None and layout.has_twin(x) and x.rank == rank for x in node.inputs):
+        return None
+    inputs = [None if x is None else layout.last(x, rank) for x in node.inputs]
+    return _results(node, with_inputs(node, inputs), layout)
+
+
+def _reduction(node: Node, layout: Layout) -> list[Tensor] | None:
+    x = node.input()
+    if not (axes := reduced_axes(node)):
+        return None
+    places, reduce = sorted(_place(axis, x) for axis in axes), op[node.op_type]
+    left = [axis for axis in channels_last(range(x.rank)) if axis not in axes]
+    if not node.attr("keepdims") and left == sorted(left):
+        return [reduce(layout.last(x), places, keepdims=0)]
+    y = layout.first(reduce(layout.last(x), places, keepdims=1))
+    return [y if node.attr("keepdims") else y.squeeze(axes)]
+
+
+def _global_average(node: Node, layout: Layout) -> list[Tensor]:
+    x = layout.last(node.input())
+    return [layout.first(x.mean(range(1, x.rank - 1), keepdims=True))]
+
+
+def _batch_norm(node: Node, layout: Layout) -> list[Tensor] | None:
+    if node.attr("training_mode"):
+        return None
+    x = layout.last(node.input())
+    scale, bias, mean, variance = (node.input(i).cast(x.dtype) for i in range(1, 5))
+    gain = scale / op.Sqrt(variance + node.attr("epsilon"))
+    return _results(node, [x * gain + (bias - mean * gain)], layout)
+
+
+def _concat(node: Node, layout: Layout) -> list[Tensor]:
+    parts = (layout.last(x) for x in node.inputs if x is not None)
+    return _results(node, [op.Concat(*parts, axis=_place(node.attr("axis"), node.input()))], layout)
+
+
+def _split(node: Node, layout: Layout) -> list[Tensor]:
+    x, attrs = node.input(), {**node.attrs, "axis": _place(node.attr("axis"), node.input())}
+    parts = op.Split(layout.last(x), *node.inputs[1:], outputs=len(node.outputs), **attrs)
+    return _results(node, parts, layout)
+
+
+def _slice(node: Node, layout: Layout) -> list[Tensor] | None:
+    x, axes = node.input(), (*node.inputs, None)[3]
+    if axes is None or axes.value is None:
+        return None
+    places = [_place(axis, x) for axis in axes.value.tolist()]
+    part = op.Slice(layout.last(x), *node.inputs[1:3], places, *node.inputs[4:])
+    return _results(node, [part], layout)
+
+
+def _pad(node: Node, layout: Layout) -> list[Tensor] | None:
+    x = node.input()
+    if len(node.inputs) > 3 or node.attr("mode") != "constant":
+        return None
+    order = [side + axis for side in (0, x.rank) for axis in channels_last(range(x.rank))]
+    inputs = [layout.last(x), op.Gather(node.input(1), order), *node.inputs[2:]]
+    return _results(node, with_inputs(node, inputs), layout)
+
+
+def _transpose(node: Node, layout: Layout) -> list[Tensor] | None:
+    x, order = node.input(), node.attr("perm")
+    return [permuted(layout.last(x), [_place(axis, x) for axis in order])] if order else None
+
+
+def _shape(node: Node, layout: Layout) -> list[Tensor]:
+    x = node.input()
+    axes = range(x.rank)[node.attr("start") : node.attr("end")]
+    return [vector([layout.last(x).size(_place(axis, x)) for axis in axes])]
+
+
+_MOVES: dict[str, Move] = {
+    **dict.fromkeys(traits.ELEMENTWISE, _elementwise),
+    **dict.fromkeys(traits.REDUCTION, _reduction),
+    "GlobalAveragePool": _global_average,
+    "BatchNormalization": _batch_norm,
+    "Concat": _concat,
+    "Split": _split,
+    "Slice": _slice,
+    "Pad": _pad,
+    "Transpose": _transpose,
+    "Shape": _shape,
+    "Size": lambda node, layout: [op.Size(layout.last(node.input()))],
+}

@@ -1,0 +1,203 @@
+// What the three kinds of convolution share: the checks, the filter's layout, and the phases.
+// Each file defines the two functions that are declared below, and gets the three kernels.
+//
+// The arguments are a `Window` and the number of groups. Filters are in ONNX's layout.
+#pragma once
+#include "window.h"
+
+// For each group and each PANEL of results, a matrix [tap, channel] by PANEL. A depthwise filter is
+// one group whose every result reads one channel.
+typedef struct {
+    float *data;
+    int64_t groups, taps, reads, results;  // the last two are channels, for each group
+} Filter;
+
+// Computes `s->to`. The sweep's first tap is at `filter->data`.
+static const char *run_sweep(Call *, const Sweep *s, const Filter *filter);
+
+// Sums x dy over `s`, whose `to` is dy, into `*parts` copies of `sums`, which `make_sums` gives.
+static const char *correlate(Call *, const Sweep *s, Filter *sums, int64_t *parts);
+
+INLINE int64_t panel_size(const Filter *f) { return f->taps * f->reads * PANEL; }
+INLINE int64_t panels_of(const Filter *f) { return CEIL_DIV(f->results, PANEL); }
+INLINE int64_t filter_size(const Filter *f) { return f->groups * panels_of(f) * panel_size(f); }
+
+INLINE float *filter_at(const Filter *f, int64_t group, int64_t row, int64_t result) {
+    return f->data + (group * panels_of(f) + result / PANEL) * panel_size(f) + row * PANEL + result % PANEL;
+}
+
+// Divides `work` among enough parts to make some tasks, unless their sums would take much memory.
+static int make_sums(Call *call, Filter *sums, int64_t work, int64_t tasks_per_part, int64_t *parts) {
+    int64_t wanted = MIN(CEIL_DIV(16, tasks_per_part), (1 << 21) / MAX(filter_size(sums), 1));
+    *parts = MAX(MIN(wanted, work), 1);
+    return (sums->data = call->scratch(call, *parts * filter_size(sums) * 4)) != NULL;
+}
+
+typedef struct {
+    Filter filter;
+    float *w;
+    const int64_t *slots;  // where each tap goes; NULL keeps their order
+    int is_reversed;  // the filter reads the output's channels
+    int64_t parts;
+} Packing;
+
+enum { PACKED_READS = 32 };  // at a time
+
+typedef struct {
+    int64_t group, result, width, read, depth;
+} Piece;
+
+static int64_t pieces_of(const Filter *f) { return f->groups * panels_of(f) * CEIL_DIV(f->reads, PACKED_READS); }
+
+static Piece piece_of(const Filter *f, int64_t index) {
+    int64_t blocks = CEIL_DIV(f->reads, PACKED_READS), read = index % blocks * PACKED_READS;
+    int64_t panel = index / blocks, result = panel % panels_of(f) * PANEL;
+    return (Piece){panel / panels_of(f), result, MIN(f->results - result, PANEL), read, MIN(f->reads - read, PACKED_READS)};
+}
+
+static void pack_piece(const void *state, int64_t index, void *scratch) {
+    const Packing *p = state;
+    const Filter *f = &p->filter;
+    Piece at = piece_of(f, index);
+    int64_t taps = f->taps;
+    float *rows = scratch;  // [read, tap] by PANEL
+    if (at.width < PANEL) __builtin_memset(rows, 0, at.depth * taps * PANEL * 4);
+    if (!p->is_reversed) {
+        const float *w = p->w + ((at.group * f->results + at.result) * f->reads + at.read) * taps;
+        transpose(at.width, at.depth * taps, w, f->reads * taps, rows, PANEL);
+    }
+    for (int64_t i = 0; p->is_reversed && i < at.depth; i++) {
+        const float *w = p->w + ((at.group * f->reads + at.read + i) * f->results + at.result) * taps;
+        if (taps == 1) __builtin_memcpy(rows + i * PANEL, w, at.width * 4);
+        else transpose(at.width, taps, w, taps, rows + i * taps * PANEL, PANEL);
+    }
+    for (int64_t tap = 0; tap < taps; tap++) {
+        float *to = filter_at(f, at.group, (p->slots ? p->slots[tap] : tap) * f->reads + at.read, at.result);
+        copy_rows(at.depth, PANEL, rows + tap * PANEL, taps * PANEL, 1, to, PANEL);
+    }
+}
+
+static void unpack_piece(const void *state, int64_t index, void *scratch) {
+    const Packing *p = state;
+    const Filter *f = &p->filter;
+    Piece at = piece_of(f, index);
+    int64_t taps = f->taps, part_size = filter_size(f);
+    float *rows = scratch;
+    for (int64_t tap = 0; tap < taps; tap++) {
+        const float *from = filter_at(f, at.group, tap * f->reads + at.read, at.result);
+        for (int64_t i = 0; i < at.depth; i++)
+            EACH_VECTOR(j, at.width) {
+                floats sum = load(from + i * PANEL + j);
+                for (int64_t part = 1; part < p->parts; part++) sum += load(from + part * part_size + i * PANEL + j);
+                store(rows + (i * taps + tap) * PANEL + j, sum);
+            }
+    }
+    float *w = p->w + ((at.group * f->results + at.result) * f->reads + at.read) * taps;
+    transpose(at.depth * taps, at.width, rows, PANEL, w, f->reads * taps);
+}
+
+static int run_pieces(Call *call, Task *task, const Packing *p) {
+    return call->parallel(call, pieces_of(&p->filter), task, p, PACKED_READS * p->filter.taps * PANEL * 4);
+}
+
+static int pack(Call *call, Packing *p) {
+    p->filter.data = call->scratch(call, filter_size(&p->filter) * 4);
+    return p->filter.data && run_pieces(call, pack_piece, p);
+}
+
+static const char MISFIT[] = "the channels of a convolution's input, filter and output do not fit";
+
+// The shape of the filter from `x` to `y`.
+static const char *read_filter(Call *call, const Images *x, const Images *y, Filter *f) {
+    const Window *window = (const Window *)call->arguments;
+    int64_t groups = call->arguments[WINDOW_ARGUMENTS];
+    REQUIRE(x->channels && y->channels && x->channels % groups == 0 && y->channels % groups == 0, MISFIT);
+    *f = (Filter){NULL, groups, window->kernel[0] * window->kernel[1], x->channels / groups, y->channels / groups};
+#ifdef DEPTHWISE
+    REQUIRE(f->reads == 1 && f->results == 1, MISFIT);
+    f->groups = 1, f->results = groups;
+#endif
+    return NULL;
+}
+
+static int is_filter(Call *call, const Tensor *w, int64_t outputs) {
+    return has_shape(w, FLOAT, SHAPE(outputs, -1, call->arguments[0], call->arguments[1]));
+}
+
+// From x and w.
+EXPORT const char *convolution(Call *call) {
+    const Window *window = (const Window *)call->arguments;
+    const Tensor *w = call->inputs + 1;
+    Images x, y;
+    REQUIRE(read_images(call->inputs, &x) && is_filter(call, w, -1), MISFIT);
+    y.batch = x.batch, y.channels = w->shape[0];
+    Packing packing = {.w = w->data};
+    PASS_ON(count_windows(window, &x, &y));
+    PASS_ON(read_filter(call, &x, &y, &packing.filter));
+    REQUIRE(packing.filter.reads == w->shape[1], MISFIT);
+    TRY(output_images(call, &y) && pack(call, &packing));
+    Sweep sweep = forward_sweep(window, x, y);
+    return sweep.pixels ? run_sweep(call, &sweep, &packing.filter) : NULL;
+}
+
+// With strides, the inputs fall into phases, each of which only some taps reach. Along axis i, this
+// gives the phase's sweep over dy, and those taps in the order in which it reads them.
+static Axis phase_of(const Window *w, int i, int64_t phase, int64_t size, int64_t *taps) {
+    int64_t stride = w->strides[i];
+    Axis axis = {CEIL_DIV(MAX(size - phase, 0), stride), phase, stride, 1, 0, 1, 0};
+    for (int64_t tap = w->kernel[i] - 1; tap >= 0; tap--) {
+        int64_t start = phase + w->before[i] - tap * w->dilations[i];
+        if (start % stride) continue;
+        if (axis.taps == 0) axis.offset = start / stride;
+        if (axis.taps == 1) axis.gap = start / stride - axis.offset;
+        taps[axis.taps++] = tap;
+    }
+    return axis;
+}
+
+// From dy, w and the input's height and width.
+EXPORT const char *input_gradient(Call *call) {
+    const Window *window = (const Window *)call->arguments;
+    const Tensor *w = call->inputs + 1;
+    Images dy, dx;
+    REQUIRE(read_images(call->inputs, &dy) && is_filter(call, w, dy.channels), MISFIT);
+    REQUIRE(read_sizes(call->inputs + 2, &dx), "a transposed convolution has a negative size");
+    dx.batch = dy.batch, dx.channels = w->shape[1] * call->arguments[WINDOW_ARGUMENTS];
+    Packing packing = {.w = w->data, .is_reversed = 1};
+    PASS_ON(read_filter(call, &dy, &dx, &packing.filter));
+    TRY(output_images(call, &dx));
+
+    int64_t phases = window->strides[0] * window->strides[1], taps = packing.filter.taps, *slots, used = 0;
+    Sweep *sweeps;
+    TRY(sweeps = call->scratch(call, phases * sizeof *sweeps));
+    TRY(packing.slots = slots = call->scratch(call, 3 * taps * sizeof *slots));
+    int64_t *rows = slots + taps, *columns = rows + taps;
+    for (int64_t phase = 0; phase < phases; phase++) {
+        Axis axes[] = {phase_of(window, 0, phase / window->strides[1], dx.sizes[0], rows),
+                       phase_of(window, 1, phase % window->strides[1], dx.sizes[1], columns)};
+        sweeps[phase] = sweep_of(dy, dx, axes);
+        for (int64_t i = 0; i < axes[0].taps; i++)
+            for (int64_t j = 0; j < axes[1].taps; j++) slots[rows[i] * window->kernel[1] + columns[j]] = used++;
+    }
+    TRY(pack(call, &packing));
+    Filter filter = packing.filter;
+    for (const Sweep *s = sweeps; s < sweeps + phases; filter.data += s++->taps * filter.reads * PANEL)
+        if (s->pixels) PASS_ON(run_sweep(call, s, &filter));
+    return NULL;
+}
+
+// From x and dy.
+EXPORT const char *weight_gradient(Call *call) {
+    const Window *window = (const Window *)call->arguments;
+    Images x, dy;
+    REQUIRE(read_images(call->inputs, &x) && read_images(call->inputs + 1, &dy) && x.batch == dy.batch, MISFIT);
+    Packing packing = {0};
+    const Filter *f = &packing.filter;
+    PASS_ON(read_filter(call, &x, &dy, &packing.filter));
+    TRY(packing.w = call->output(call, 0, FLOAT, SHAPE(dy.channels, f->reads, window->kernel[0], window->kernel[1])));
+    Sweep sweep = forward_sweep(window, x, dy);
+    if (!sweep.pixels) return __builtin_memset(packing.w, 0, dy.channels * f->reads * f->taps * 4), NULL;
+    PASS_ON(correlate(call, &sweep, &packing.filter, &packing.parts));
+    TRY(run_pieces(call, unpack_piece, &packing));
+    return NULL;
+}

@@ -1,0 +1,113 @@
+// A convolution in which each channel has a filter of its own. Vectors run along the channels.
+#define DEPTHWISE
+#include "convolution.h"
+
+enum {
+    TASK_SIZE = 1 << 15,  // results
+    AHEAD = 512,  // floats. The processor does not foresee these accesses
+};
+
+typedef struct {
+    const Sweep *sweep;
+    const Filter *filter;
+    int64_t parts;
+} Job;
+
+// Neighbours in a row, which have the same taps inside the image. All steps are in floats.
+typedef struct {
+    const float *x;  // at the first such tap
+    float *y;
+    int64_t first_tap, rows, columns, taps_across;
+    int64_t x_down, x_across, x_next, y_next;
+} Run;
+
+#define EACH_TAP(run, tap, x, c)                                                        \
+    for (int64_t i = 0, tap = (run).first_tap; i < (run).rows; i++, tap += (run).taps_across - (run).columns) \
+        for (const float *x = (run).x + i * (run).x_down + c, *end = x + (run).columns * (run).x_across; x < end; x += (run).x_across, tap++)
+
+INLINE void prefetch_run(Run run, int pixels, int64_t c) {
+    UNROLLED for (int n = 0; n < pixels; n++) {
+        const float *x = run.x + (run.rows - 1) * run.x_down + n * run.x_next + c + AHEAD + pixels * run.x_next;
+        __builtin_prefetch(x), __builtin_prefetch(x + run.x_across);
+        __builtin_prefetch(run.y + (n + pixels) * run.y_next + c + AHEAD);
+    }
+}
+
+INLINE void sweep_vector(Run run, int pixels, const float *w, int64_t c, int lanes) {
+    floats sums[4] = {0};
+    EACH_TAP(run, tap, x, c) {
+        floats weight = load(w + tap * PANEL);
+        UNROLLED for (int n = 0; n < pixels; n++) sums[n] = fused(load_some(x + n * run.x_next, lanes), weight, sums[n]);
+    }
+    UNROLLED for (int n = 0; n < pixels; n++) store_some(run.y + n * run.y_next + c, sums[n], lanes);
+}
+
+INLINE void correlate_vector(Run run, int pixels, float *sums, int64_t c, int lanes) {
+    floats dy[4];
+    UNROLLED for (int n = 0; n < pixels; n++) dy[n] = load_some(run.y + n * run.y_next + c, lanes);
+    EACH_TAP(run, tap, x, c) {
+        floats sum = splat(0);
+        UNROLLED for (int n = 0; n < pixels; n++) sum = fused(load_some(x + n * run.x_next, lanes), dy[n], sum);
+        store(sums + tap * PANEL, load(sums + tap * PANEL) + sum);
+    }
+}
+
+INLINE void each_vector(Run run, int pixels, const Filter *f, int is_gradient) {
+    WITH_LANES(c, f->results, {
+        prefetch_run(run, pixels, c);
+        if (is_gradient) correlate_vector(run, pixels, filter_at(f, 0, 0, c), c, lanes);
+        else sweep_vector(run, pixels, filter_at(f, 0, 0, c), c, lanes);
+    })
+}
+
+// How many taps of result `at` lie inside an axis of `size`, and which is the first.
+INLINE int64_t taps_inside(const Axis *a, int64_t at, int64_t size, int64_t *first) {
+    int64_t start = at * a->stride + a->offset, end = a->taps;
+    for (*first = 0; *first < end && start + *first * a->gap < 0;) ++*first;
+    while (end > *first && start + (end - 1) * a->gap >= size) end--;
+    return end - *first;
+}
+
+INLINE void each_run(const Job *job, int64_t part, Filter f, int is_gradient) {
+    const Sweep s = *job->sweep;
+    const Axis down = s.axes[0], across = s.axes[1];
+    int64_t rows = s.to.batch * down.count, channels = f.results, width = s.from.sizes[1], top, left;
+    Run run = {.taps_across = across.taps, down.gap * width * channels, across.gap * channels,
+               across.stride * channels, across.step * channels};
+    for (int64_t row = rows * part / job->parts; row < rows * (part + 1) / job->parts; row++) {
+        Pixel p = {row / down.count, {row % down.count}};
+        run.rows = taps_inside(&down, p.at[0], s.from.sizes[0], &top);
+        while (p.at[1] < across.count) {
+            run.columns = taps_inside(&across, p.at[1], width, &left);
+            run.x = s.from.data + tap_offset(&s, p, top, left), run.y = result_at(&s, p);
+            run.first_tap = top * across.taps + left;
+            int64_t last = p.at[1] + 3, reach = last * across.stride + across.offset + (across.taps - 1) * across.gap;
+            if (!left && last < across.count && reach < width) each_vector(run, 4, &f, is_gradient), p.at[1] += 4;
+            else each_vector(run, 1, &f, is_gradient), p.at[1]++;
+        }
+    }
+}
+
+static void sweep_part(const void *state, int64_t part, void *unused) {
+    const Job *job = state;
+    each_run(job, part, *job->filter, 0);
+}
+
+static void correlate_part(const void *state, int64_t part, void *unused) {
+    const Job *job = state;
+    Filter sums = *job->filter;
+    sums.data = __builtin_memset(sums.data + part * filter_size(&sums), 0, filter_size(&sums) * 4);
+    each_run(job, part, sums, 1);
+}
+
+static const char *run_sweep(Call *call, const Sweep *s, const Filter *f) {
+    Job job = {s, f, CEIL_DIV(s->pixels * f->results, TASK_SIZE)};
+    TRY(call->parallel(call, job.parts, sweep_part, &job, 0));
+    return NULL;
+}
+
+static const char *correlate(Call *call, const Sweep *s, Filter *sums, int64_t *parts) {
+    TRY(make_sums(call, sums, s->pixels * sums->results / TASK_SIZE, 1, parts));
+    TRY(call->parallel(call, *parts, correlate_part, &(Job){s, sums, *parts}, 0));
+    return NULL;
+}

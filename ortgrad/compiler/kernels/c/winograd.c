@@ -1,0 +1,209 @@
+// A 3×3 convolution of stride 1 by Winograd's F(4×4, 3×3), with a quarter of the multiplications:
+// y = Aᵀ[(G w Gᵀ) ⊙ (Bᵀ x B)]A on each tile, and dw = Gᵀ[(A dy Aᵀ) ⊙ (Bᵀ x B)]G summed over them.
+//
+// Summed over the channels, each of the 36 products is a matmul. A task transforms all that it
+// needs by itself. That repeats some work, but nothing transformed ever leaves its cache.
+#include "convolution.h"
+
+enum {
+    POINTS = 36,
+    WIDTH = 64,  // results that a task computes
+    SWEPT_TILES = 48, SWEPT_READS = 32,  // at a time
+    SUMMED_TILES = 32, SUMMED_READS = 64,
+};
+
+// The polynomials are taken at 0, ±P, ±Q and infinity. These round less than the usual 1 and 2.
+#define P 0.625f
+#define Q 1.5f
+#define AT_ZERO (1 / (P * P * Q * Q))
+#define AT_P (1 / (2 * P * P * (P * P - Q * Q)))
+#define AT_Q (1 / (2 * Q * Q * (Q * Q - P * P)))
+
+INLINE floats plus(floats a, float factor, floats b) { return fused(splat(factor), b, a); }
+
+// Each of these transforms one row or column in place, whose entries lie `s` apart.
+
+INLINE void spread_input(floats *x, int s) {  // Bᵀ
+    floats even_p = plus(x[4 * s], -Q * Q, x[2 * s]), odd_p = plus(x[3 * s], -Q * Q, x[s]);
+    floats even_q = plus(x[4 * s], -P * P, x[2 * s]), odd_q = plus(x[3 * s], -P * P, x[s]);
+    x[0] = plus(plus(x[4 * s], -P * P - Q * Q, x[2 * s]), P * P * Q * Q, x[0]);
+    x[5 * s] = plus(plus(x[5 * s], -P * P - Q * Q, x[3 * s]), P * P * Q * Q, x[s]);
+    x[s] = plus(even_p, P, odd_p), x[2 * s] = plus(even_p, -P, odd_p);
+    x[3 * s] = plus(even_q, Q, odd_q), x[4 * s] = plus(even_q, -Q, odd_q);
+}
+
+INLINE void spread_filter(floats *x, int s) {  // G
+    floats even_p = plus(x[0], P * P, x[2 * s]) * AT_P, even_q = plus(x[0], Q * Q, x[2 * s]) * AT_Q, odd = x[s];
+    x[0] *= AT_ZERO, x[5 * s] = x[2 * s];
+    x[s] = plus(even_p, P * AT_P, odd), x[2 * s] = plus(even_p, -P * AT_P, odd);
+    x[3 * s] = plus(even_q, Q * AT_Q, odd), x[4 * s] = plus(even_q, -Q * AT_Q, odd);
+}
+
+INLINE void spread_output(floats *x, int s) {  // A
+    floats even_p = plus(x[0], P * P, x[2 * s]), odd_p = plus(x[s], P * P, x[3 * s]);
+    floats even_q = plus(x[0], Q * Q, x[2 * s]), odd_q = plus(x[s], Q * Q, x[3 * s]);
+    x[5 * s] = x[3 * s];
+    x[s] = plus(even_p, P, odd_p), x[2 * s] = plus(even_p, -P, odd_p);
+    x[3 * s] = plus(even_q, Q, odd_q), x[4 * s] = plus(even_q, -Q, odd_q);
+}
+
+INLINE void gather_output(floats *x, int s) {  // Aᵀ
+    floats even_p = x[s] + x[2 * s], odd_p = x[s] - x[2 * s], even_q = x[3 * s] + x[4 * s], odd_q = x[3 * s] - x[4 * s];
+    x[0] += even_p + even_q;
+    x[s] = plus(odd_p * P, Q, odd_q);
+    x[2 * s] = plus(even_p * (P * P), Q * Q, even_q);
+    x[3 * s] = plus(plus(x[5 * s], P * P * P, odd_p), Q * Q * Q, odd_q);
+}
+
+INLINE void gather_filter(floats *x, int s) {  // Gᵀ
+    floats even_p = x[s] + x[2 * s], odd_p = x[s] - x[2 * s], even_q = x[3 * s] + x[4 * s], odd_q = x[3 * s] - x[4 * s];
+    x[0] = plus(plus(x[0] * AT_ZERO, AT_P, even_p), AT_Q, even_q);
+    x[s] = plus(odd_p * (P * AT_P), Q * AT_Q, odd_q);
+    x[2 * s] = plus(plus(x[5 * s], P * P * AT_P, even_p), Q * Q * AT_Q, even_q);
+}
+
+// From a square of `from` to one of `to`. `read` and `write` see the entry's row i and column j.
+#define TRANSFORM(function, from, to, read, write)                \
+    do {                                                          \
+        floats x[POINTS];                                         \
+        UNROLLED for (int j = 0; j < from; j++) {                 \
+            UNROLLED for (int i = 0; i < from; i++) x[6 * i + j] = read; \
+            function(x + j, 6);                                   \
+        }                                                         \
+        UNROLLED for (int i = 0; i < to; i++) {                   \
+            function(x + 6 * i, 1);                               \
+            UNROLLED for (int j = 0; j < to; j++) write;          \
+        }                                                         \
+    } while (0)
+#define ENTRY x[6 * i + j]
+
+// 36 matrices. The spare line keeps them from sharing places in the cache.
+#define PLANE(rows, columns) ((rows) * (columns) + 16)
+
+typedef struct {
+    const Sweep *sweep;
+    const Filter *filter;
+    Sweep tiles;  // its pixels are the tiles, and its taps their 6×6 inputs
+    int64_t parts;
+} Job;
+
+static Job job_of(const Sweep *s, const Filter *f) {
+    Axis axes[2];
+    for (int i = 0; i < 2; i++) axes[i] = (Axis){CEIL_DIV(s->axes[i].count, 4), 0, 4, 4, s->axes[i].offset, 1, 6};
+    return (Job){s, f, sweep_of(s->from, s->to, axes)};
+}
+
+static int is_three_by_three(const Sweep *s, const Filter *f) {
+    int fits = f->groups == 1 && f->taps == 9;
+    for (const Axis *a = s->axes; a < s->axes + 2; a++) fits &= a->taps == 3 && a->step == 1 && a->stride == 1 && a->gap == 1;
+    return fits;
+}
+
+static const float ZEROS[WIDTH];
+
+// Some channels of some tiles of x, into 36 matrices [tile, channel] with rows of `row`.
+static void transform_inputs(const Sweep *tiles, int64_t first, int64_t count, int64_t channel,
+                             int64_t depth, float *to, int64_t row, int64_t plane) {
+    Pixel p = pixel_of(tiles, first);
+    for (int64_t n = 0; n < count; n++, to += row, advance(tiles, &p)) {
+        const float *from[POINTS];
+        UNROLLED for (int i = 0; i < 6; i++)
+            UNROLLED for (int j = 0; j < 6; j++) {
+                int64_t offset = tap_offset(tiles, p, i, j);
+                from[6 * i + j] = offset < 0 ? ZEROS : tiles->from.data + offset + channel;
+            }
+        WITH_LANES(c, depth, TRANSFORM(spread_input, 6, 6, load_some(from[6 * i + j] + c, lanes), store(to + (6 * i + j) * plane + c, ENTRY)))
+    }
+}
+
+// Where the 4×4 results of a tile lie. Those outside the image lie at `outside`.
+INLINE void locate_results(const Images *y, Pixel p, int64_t channel, const float *outside, float *at[16]) {
+    UNROLLED for (int i = 0; i < 16; i++) {
+        int64_t offset = offset_in(y, p.image, 4 * p.at[0] + i / 4, 4 * p.at[1] + i % 4);
+        at[i] = offset < 0 ? (float *)outside : y->data + offset + channel;
+    }
+}
+
+static void sweep_tiles(const void *state, int64_t index, void *scratch) {
+    enum { X = PLANE(SWEPT_TILES, SWEPT_READS), W = PLANE(SWEPT_READS, WIDTH), Y = PLANE(SWEPT_TILES, WIDTH) };
+    const Job *job = state;
+    const Filter f = *job->filter;
+    const Sweep tiles = job->tiles;
+    int64_t part = index % job->parts, result = index / job->parts * WIDTH, width = MIN(f.results - result, WIDTH);
+    int64_t first = tiles.pixels * part / job->parts, count = tiles.pixels * (part + 1) / job->parts - first;
+    float *inputs = scratch, *filters = inputs + POINTS * X, *outputs = filters + POINTS * W;
+
+    for (int64_t read = 0; read < f.reads; read += SWEPT_READS) {
+        int64_t depth = MIN(f.reads - read, SWEPT_READS);
+        transform_inputs(&tiles, first, count, read, depth, inputs, SWEPT_READS, X);
+        for (int64_t r = 0; r < depth; r++)
+            EACH_VECTOR(c, width) {
+                const float *w = filter_at(&f, 0, read + r, result + c);
+                TRANSFORM(spread_filter, 3, 6, load(w + (3 * i + j) * f.reads * PANEL),
+                          store(filters + (6 * i + j) * W + r * WIDTH + c, ENTRY));
+            }
+        for (int k = 0; k < POINTS; k++)
+            multiply(count, width, depth, inputs + k * X, SWEPT_READS, 1, filters + k * W, WIDTH, outputs + k * Y, WIDTH, read > 0);
+    }
+    Pixel p = pixel_of(&tiles, first);
+    for (int64_t n = 0; n < count; n++, advance(&tiles, &p)) {
+        float *y[16];
+        locate_results(&tiles.to, p, result, inputs, y);
+        WITH_LANES(c, width, TRANSFORM(gather_output, 6, 4, load_some(outputs + (6 * i + j) * Y + n * WIDTH + c, lanes),
+                      store_some(y[4 * i + j] + c, ENTRY, lanes)))
+    }
+}
+
+static const char *run_sweep(Call *call, const Sweep *s, const Filter *f) {
+    REQUIRE(is_three_by_three(s, f), MISFIT);
+    Job job = job_of(s, f);
+    job.parts = CEIL_DIV(job.tiles.pixels, SWEPT_TILES);
+    size_t plane = PLANE(SWEPT_TILES, SWEPT_READS) + PLANE(SWEPT_READS, WIDTH) + PLANE(SWEPT_TILES, WIDTH);
+    TRY(call->parallel(call, job.parts * CEIL_DIV(f->results, WIDTH), sweep_tiles, &job, POINTS * plane * 4));
+    return NULL;
+}
+
+static void correlate_tiles(const void *state, int64_t index, void *scratch) {
+    enum { X = PLANE(SUMMED_TILES, SUMMED_READS), Y = PLANE(SUMMED_TILES, WIDTH), W = PLANE(SUMMED_READS, WIDTH) };
+    const Job *job = state;
+    const Filter f = *job->filter;
+    const Sweep tiles = job->tiles;
+    int64_t blocks = CEIL_DIV(f.reads, SUMMED_READS), part = index % job->parts;
+    int64_t read = index / job->parts % blocks * SUMMED_READS, depth = MIN(f.reads - read, SUMMED_READS);
+    int64_t result = index / job->parts / blocks * WIDTH, width = MIN(f.results - result, WIDTH);
+    int64_t start = tiles.pixels * part / job->parts, end = tiles.pixels * (part + 1) / job->parts;
+    int64_t step = CEIL_DIV(end - start, CEIL_DIV(end - start, SUMMED_TILES));
+    float *inputs = scratch, *outputs = inputs + POINTS * X, *filters = outputs + POINTS * Y;
+
+    for (int64_t first = start; first < end; first += step) {
+        int64_t count = MIN(end - first, step);
+        transform_inputs(&tiles, first, count, read, depth, inputs, SUMMED_READS, X);
+        Pixel p = pixel_of(&tiles, first);
+        for (int64_t n = 0; n < count; n++, advance(&tiles, &p)) {
+            float *dy[16];
+            locate_results(&tiles.to, p, result, ZEROS, dy);
+            WITH_LANES(c, width, TRANSFORM(spread_output, 4, 6, load_some(dy[4 * i + j] + c, lanes),
+                          store(outputs + (6 * i + j) * Y + n * WIDTH + c, ENTRY)))
+        }
+        for (int k = 0; k < POINTS; k++)
+            multiply(depth, width, count, inputs + k * X, 1, SUMMED_READS, outputs + k * Y, WIDTH, filters + k * W, WIDTH, first > start);
+    }
+    for (int64_t r = 0; r < depth; r++)
+        EACH_VECTOR(c, width) {
+            float *sums = filter_at(&f, 0, read + r, result + c) + part * filter_size(&f);
+            int lanes = MIN(width - c, LANES);
+            TRANSFORM(gather_filter, 6, 3, load_some(filters + (6 * i + j) * W + r * WIDTH + c, lanes),
+                      store(sums + (3 * i + j) * f.reads * PANEL, ENTRY));
+        }
+}
+
+static const char *correlate(Call *call, const Sweep *s, Filter *sums, int64_t *parts) {
+    REQUIRE(is_three_by_three(s, sums), MISFIT);
+    Job job = job_of(s, sums);
+    int64_t tasks = CEIL_DIV(sums->reads, SUMMED_READS) * CEIL_DIV(sums->results, WIDTH);
+    TRY(make_sums(call, sums, job.tiles.pixels / (2 * SUMMED_TILES), tasks, parts));
+    job.parts = *parts;
+    size_t plane = PLANE(SUMMED_TILES, SUMMED_READS) + PLANE(SUMMED_TILES, WIDTH) + PLANE(SUMMED_READS, WIDTH);
+    TRY(call->parallel(call, job.parts * tasks, correlate_tiles, &job, POINTS * plane * 4));
+    return NULL;
+}
