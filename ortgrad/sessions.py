@@ -1,5 +1,6 @@
 """From a graph to a session of our own: compiled for this machine, with its kernels loaded."""
 
+import os
 from typing import Any
 
 from ortgrad.compiler import kernels
@@ -18,6 +19,7 @@ def compile_options(options: SessionOptions) -> CompileOptions:
         own_session=True,
         channel_block=channel_block() if on_cpu else 0,
         kernels=kernels.are_native(options.kernels, on_cpu=on_cpu),
+        threads=options.threads or available_cores(),
         keep_inputs=(),
     )
 
@@ -30,3 +32,7 @@ def open_session(compiled: Compiled, options: SessionOptions, **changes: Any) ->
         "frozen_weights": options.frozen_weights,
     }
     return Session(compiled.to_ir(), options.device, **compiled.session_options | shared | changes)
+
+
+def available_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

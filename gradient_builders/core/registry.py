@@ -13,7 +13,7 @@ from gradient_builders.errors import OrtgradError
 
 F = TypeVar("F", bound=Callable[..., Any])
 Key = tuple[str, str]  # domain and operator
-When = Literal["read", "always", "differentiated"]
+When = Literal["read", "always", "differentiated", "for_kernels"]
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,8 @@ class Lowering:
     Attributes:
         when: "read" lowers each node as the model is read. "always" waits until the model has been
             edited (put in training mode, say). "differentiated" lowers only the nodes that a
-            gradient passes, so that the rest keep their fast kernels.
+            gradient passes, so that the rest keep their fast kernels. "for_kernels" does the same,
+            and only where native kernels will run.
         opsets: The opsets of the operator's domain in which it applies.
     """
 

@@ -5,12 +5,24 @@ product, which the CPU reads in place. As the second it would be repacked in eve
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from gradient_builders.core import NodeContext, Tensor, arange, dims, full, lowering, op, scan
+from gradient_builders.core import (
+    DataType,
+    NodeContext,
+    Tensor,
+    arange,
+    dims,
+    full,
+    lowering,
+    op,
+    scalar,
+    scan,
+)
 from gradient_builders.errors import OrtgradError, quoted
+from gradient_builders.rules.recurrent import recurrence
 
 Activation = Callable[[Tensor], Tensor]
 Cell = Callable[..., list[Tensor]]
@@ -37,51 +49,42 @@ class _Direction:
     """What the cell of one direction is made from."""
 
     weight: Tensor  # the recurrent one
-    biases: Sequence[Tensor]  # for the input and for the state, or none
+    inner_bias: Tensor | None  # what a GRU's reset gate multiplies
     peepholes: Tensor | None
     activations: Sequence[Activation]
     hidden: int
     attrs: dict[str, Any]
-
-    @property
-    def bias(self) -> Tensor | None:
-        return self.biases[0] + self.biases[1] if self.biases else None
 
     def clip(self, x: Tensor) -> Tensor:
         limit = self.attrs["clip"]
         return x if limit is None else op.Clip(x, -limit, limit)
 
 
-def _rnn(d: _Direction) -> tuple[Cell, Tensor | None]:
-    """Like the others, it returns the cell and the bias for the projected input."""
+def _rnn(d: _Direction) -> Cell:
     (f,) = d.activations
-    return lambda x, h: [f(d.clip(x + op.Gemm(d.weight, h)))], d.bias
+    return lambda x, h: [f(d.clip(x + op.Gemm(d.weight, h)))]
 
 
-def _gru(d: _Direction) -> tuple[Cell, Tensor | None]:
+def _gru(d: _Direction) -> Cell:
     f, g = d.activations
     sizes = [2 * d.hidden, d.hidden]
     gate_weight, new_weight = op.Split(d.weight, sizes, outputs=2)
-    bias, inner_bias, reset_last = d.bias, None, d.attrs["linear_before_reset"]
-    if reset_last and d.biases:
-        gate_bias, new_bias = op.Split(d.biases[1], sizes, outputs=2)
-        bias = d.biases[0] + op.Concat(gate_bias, full([d.hidden], 0, gate_bias.dtype), axis=0)
-        inner_bias = new_bias.unsqueeze(1)
+    inner_bias = None if d.inner_bias is None else d.inner_bias.unsqueeze(1)
 
     def cell(x: Tensor, h: Tensor) -> list[Tensor]:
         x_gates, x_new = op.Split(x, sizes, outputs=2)
         update, reset = _equal_parts(f(d.clip(x_gates + op.Gemm(gate_weight, h))), 2)
-        if reset_last:
+        if d.attrs["linear_before_reset"]:
             recurrent = reset * op.Gemm(new_weight, h, inner_bias)
         else:
             recurrent = op.Gemm(new_weight, reset * h)
         new = g(d.clip(x_new + recurrent))
         return [new + update * (h - new)]
 
-    return cell, bias
+    return cell
 
 
-def _lstm(d: _Direction) -> tuple[Cell, Tensor | None]:
+def _lstm(d: _Direction) -> Cell:
     f, g, squash = d.activations
     peepholes = () if d.peepholes is None else _equal_parts(d.peepholes.unsqueeze(1), 3)
 
@@ -96,7 +99,7 @@ def _lstm(d: _Direction) -> tuple[Cell, Tensor | None]:
         c = keep * c + admit * g(d.clip(new))
         return [gate(1, c) * squash(c), c]
 
-    return cell, d.bias
+    return cell
 
 
 # The cell, its gates and states, and its usual activations.
@@ -121,13 +124,31 @@ def time_first(ctx: NodeContext, *inputs: Tensor | None, layout: int) -> list[Te
     return [y.transpose(2, 0, 1, 3), *(state.transpose(1, 0, 2) for state in final)]
 
 
+@lowering("LSTM", "GRU", when="for_kernels")
+def usual_cells(ctx: NodeContext, x: Tensor, *_: Tensor | None) -> list[Tensor] | None:
+    """Those that PyTorch and Keras write."""
+    attrs, usual = ctx.attrs, [name.lower() for name in _KINDS[ctx.node.op_type][3]]
+    names = [name.lower() for name in ctx.node.attrs.get("activations") or usual]
+    is_usual = names in (usual, usual * 2) and attrs.get("linear_before_reset", 1)
+    has_extras = (
+        attrs["clip"] is not None or attrs.get("input_forget") or ctx.optional(7) is not None
+    )
+    return (
+        _layer(ctx, x, _as_one_node)
+        if is_usual and not has_extras and x.dtype == DataType.FLOAT
+        else None
+    )
+
+
 @lowering(*_KINDS)
-def recurrent(
-    ctx: NodeContext, x: Tensor, *_: Tensor | None, direction: str, hidden_size: int | None
-) -> list[Tensor]:
+def recurrent(ctx: NodeContext, x: Tensor, *_: Tensor | None) -> list[Tensor]:
+    return _layer(ctx, x, _scanned)
+
+
+def _layer(ctx: NodeContext, x: Tensor, over_time: Callable[..., Sequence[Tensor]]) -> list[Tensor]:
     make_cell, gates, states, usual = _KINDS[ctx.node.op_type]
-    ways = {"forward": [0], "reverse": [1], "bidirectional": [0, 1]}[direction]
-    hidden = hidden_size or ctx.inputs[2].shape[2]
+    ways = {"forward": [0], "reverse": [1], "bidirectional": [0, 1]}[ctx.attrs["direction"]]
+    hidden = ctx.attrs["hidden_size"] or ctx.inputs[2].shape[2]
     if not isinstance(hidden, int):
         raise OrtgradError(f"{ctx.node} has no hidden_size. Export the model again.")
     x = x if x.has_rank else x.assume(dims.unknown(3))
@@ -143,33 +164,72 @@ def recurrent(
     projections, weights = each_way(1, rows, width), each_way(2, rows, hidden)
     biases, peepholes = each_way(3, 2 * rows), each_way(7, 3 * hidden)
     initial = [each_way(5 + i, batch, hidden) for i in range(states)]
-    zeros = full([hidden, x.size(1)], 0, x.dtype)
+    zeros = full([x.size(1), hidden], 0, x.dtype)
     activations = _activations(ctx, usual * len(ways))
 
-    running = None
     if (lengths := ctx.optional(4)) is not None:
-        times = arange(x.size(0)).unsqueeze(1)
-        running = times < lengths.assume((batch,)).cast(times.dtype)
-        x = op.Where(running.unsqueeze(2), x, 0)  # the padding may hold anything, NaN too
+        lengths = lengths.assume((batch,)).cast(DataType.INT64)
+        x = op.Where(_running(x, lengths).unsqueeze(2), x, 0)  # padding may hold anything, NaN too
 
     results = []
     for i, way in enumerate(ways):
-        halves = () if biases[i] is None else _equal_parts(biases[i], 2)
         functions = [next(activations) for _ in usual]
-        cell, bias = make_cell(
-            _Direction(weights[i], halves, peepholes[i], functions, hidden, ctx.attrs)
-        )
+        bias, inner_bias = _biases(biases[i], hidden, ctx.attrs.get("linear_before_reset"))
+        direction = _Direction(weights[i], inner_bias, peepholes[i], functions, hidden, ctx.attrs)
         projected = op.Gemm(op.Flatten(x, axis=2), projections[i], bias, transB=1)
-        state = [zeros if given[i] is None else given[i].mT for given in initial]
-        results.append(_run(cell, projected.reshape([*x.sizes[:2], rows]), state, running, way))
-    y, *final = zip(*results, strict=True)
-    return [_stack(y, 1), *(_stack(state, 0) for state in final)]
+        projected = projected.reshape([*x.sizes[:2], rows])
+        state = [zeros if given[i] is None else given[i] for given in initial]
+        y, *final = over_time(make_cell, direction, projected, state, lengths, way)
+        if lengths is not None:  # the runtime ends a sequence of no steps with zeros
+            final = [op.Where(lengths.unsqueeze(1) > 0, last, 0) for last in final]
+        results.append([y, *final])
+    ys, *finals = zip(*results, strict=True)
+    return [_stack(ys, 1), *(_stack(lasts, 0) for lasts in finals)]
 
 
-def _run(
-    cell: Cell, projected: Tensor, initial: list[Tensor], running: Tensor | None, way: int
+def _biases(both: Tensor | None, hidden: int, reset_last: int | None) -> tuple[Tensor | None, ...]:
+    """The one for the projected input, and the one that a GRU's reset gate multiplies."""
+    if both is None:
+        return None, None
+    outer, inner = _equal_parts(both, 2)
+    if not reset_last:
+        return outer + inner, None
+    gates, new = op.Split(inner, [2 * hidden, hidden], outputs=2)
+    return outer + op.Concat(gates, full([hidden], 0, gates.dtype), axis=0), new
+
+
+def _running(x: Tensor, lengths: Tensor) -> Tensor:
+    return arange(x.size(0)).unsqueeze(1) < lengths
+
+
+def _as_one_node(
+    make_cell: Callable[[_Direction], Cell],
+    d: _Direction,
+    projected: Tensor,
+    initial: Sequence[Tensor],
+    lengths: Tensor | None,
+    way: int,
+) -> Sequence[Tensor]:
+    def loop(x: Tensor, weight: Tensor, bias: Tensor, ends: Tensor, *state: Tensor) -> list[Tensor]:
+        own = replace(d, weight=weight, inner_bias=bias)
+        return _scanned(make_cell, own, x, state, None if lengths is None else ends, way)
+
+    bias = full([d.hidden], 0, projected.dtype) if d.inner_bias is None else d.inner_bias
+    ends = op.Expand(scalar(projected.size(0)), [projected.size(1)]) if lengths is None else lengths
+    inputs = projected, d.weight, bias, ends, *initial
+    return recurrence(loop, *inputs, gates=len(initial) + 2, reverse=way)
+
+
+def _scanned(
+    make_cell: Callable[[_Direction], Cell],
+    d: _Direction,
+    projected: Tensor,
+    initial: Sequence[Tensor],
+    lengths: Tensor | None,
+    way: int,
 ) -> list[Tensor]:
     """The hidden state at each time, then the final states."""
+    cell = make_cell(d)
 
     def step(*inputs: Tensor) -> list[Tensor]:
         old, (x, *mask) = inputs[: len(initial)], inputs[len(initial) :]
@@ -178,16 +238,14 @@ def _run(
             return [*new, new[0].mT]
         return [*map(partial(op.Where, *mask), new, old), op.Where(*mask, new[0], 0).mT]
 
-    scanned = [projected] if running is None else [projected, running]
+    scanned = [projected] if lengths is None else [projected, _running(projected, lengths)]
     *final, y = scan(
         step,
-        initial,
+        [state.mT for state in initial],
         scanned,
         scan_input_directions=[way] * len(scanned),
         scan_output_directions=[way],
     )
-    if running is not None:  # the runtime ends a sequence of no steps with zeros
-        final = [op.Where(running.slice(0, 0, 1), state, 0) for state in final]
     return [y, *(state.mT for state in final)]
 
 

@@ -99,7 +99,8 @@ class Lowerer(Rewriter):
         if self._rules.users_rule(node):
             return None
         on_path = original in self._path
-        due = [entry for entry in lowerings_of(node) if on_path or entry.when != "differentiated"]
+        is_due = {"differentiated": on_path, "for_kernels": on_path and self._rules.for_kernels}
+        due = [entry for entry in lowerings_of(node) if is_due.get(entry.when, True)]
         outputs = apply_lowerings(node, due)
         if outputs is None and on_path and self._rules.rule(node) is None:
             outputs = inlined(node) if node.domain == COMPOSITE else expand_schema_function(node)

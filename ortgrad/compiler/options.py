@@ -23,6 +23,7 @@ class CompileOptions:
         own_session: Whether ortgrad runs it, with the session options that `Compiled` asks for.
         channel_block: The width of the runtime's NCHWc kernels. 0 forbids them.
         kernels: Whether native kernels may be used. They need `own_session`.
+        threads: How many a kernel divides its work for. No result depends on it.
         half: The type that matmuls run in, for mixed precision.
         keep_named: Whether the model's own tensors stay, to be differentiated by name later.
         keep_inputs: The inputs that stay even if nothing reads them. None keeps all.
@@ -32,6 +33,7 @@ class CompileOptions:
     own_session: bool = False
     channel_block: int = 0
     kernels: bool = False
+    threads: int = 1
     half: DataType | None = None
     checkpointing: Checkpointing | None = None
     keep_named: bool = False

@@ -13,6 +13,7 @@ from ortgrad.compiler.checkpointing import checkpointed
 from ortgrad.compiler.forms import cpu, cuda, lowered
 from ortgrad.compiler.fusion import fuse
 from ortgrad.compiler.host_values import without_host_copies
+from ortgrad.compiler.matmuls import with_native_matmuls
 from ortgrad.compiler.options import CompileOptions
 from ortgrad.compiler.precision import mixed_precision
 from ortgrad.compiler.schedule import schedule
@@ -47,6 +48,8 @@ def compile(graph: Graph, options: CompileOptions) -> Compiled:
     # No pass from here on merges equal nodes.
     if options.checkpointing:  # what is worth keeping depends on the forms
         graph = checkpointed(graph, options.checkpointing)
+    if options.kernels:
+        graph = with_native_matmuls(graph, options.threads)
     if _is_tuned(options):
         graph = graph.rewritten(Rewriter(visit=cpu.tuned, exact=True))
     if options.kernels:

@@ -21,7 +21,7 @@ from ortgrad.runtime import (
     Session,
     SessionOptions,
 )
-from ortgrad.sessions import compile_options, open_session
+from ortgrad.sessions import available_cores, compile_options, open_session
 
 # On the CPU, the chunks of a weight, its gradient and its moments stay in the cache through all
 # passes of an update. On a GPU, chunks only bound the memory for intermediate results.
@@ -85,10 +85,6 @@ class Backend:
 
     def close(self) -> None:
         self.pool.shutdown()
-
-
-def available_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class Sweep:

@@ -32,7 +32,7 @@ from ortgrad.runtime import (
     SessionOptions,
     choose_device,
 )
-from ortgrad.trainer.backend import available_cores
+from ortgrad.sessions import available_cores
 from ortgrad.trainer.process_group import Distribution, ProcessGroup
 from ortgrad.trainer.state import State
 from ortgrad.trainer.updater import RowBuffers, Updater

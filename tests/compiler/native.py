@@ -70,10 +70,10 @@ def with_gradients(function, wrt, for_kernels=True):
     return both
 
 
-def functions_run(nodes):
+def functions_run(nodes, but=("loops", "matmul")):
     """The names of the hand-written kernels among `nodes`."""
     names = {key: kernel.function for kernel, key in library._keys.items()}
-    return {names[n.attrs["key"]] for n in nodes if n.domain == traits.KERNELS} - {"loops"}
+    return {names[n.attrs["key"]] for n in nodes if n.domain == traits.KERNELS} - {*but}
 
 
 def assert_gradients_equal_portable(function, arrays, wrt, kernels, shapes=None, tolerance=2e-5):

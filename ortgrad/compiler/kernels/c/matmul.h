@@ -20,8 +20,12 @@ INLINE void tile(const Product *p, int64_t first, int rows, int height, int vect
     const float *a[NARROW_ROWS], *b = p->b;
     UNROLLED for (int i = 0; i < height; i++) {
         a[i] = p->a + (first + MIN(i, rows - 1)) * p->a_row;
-        UNROLLED for (int j = 0; j < vectors; j++) sum[i][j] = splat(0);
+        UNROLLED for (int j = 0; j < vectors; j++) {
+            sum[i][j] = splat(0);
+            __builtin_prefetch(p->c + (first + i) * p->c_row + j * LANES);
+        }
     }
+    _Pragma("GCC unroll 2")
     for (int64_t k = p->depth, at = 0; k > 0; k--, at += p->a_step, b += p->b_row) {
         floats y[TILE_VECTORS];
         UNROLLED for (int j = 0; j < vectors; j++)
@@ -109,7 +113,10 @@ static __attribute__((noinline, unused)) void copy_rows(
     int64_t rows, int64_t columns, const float *from, int64_t from_row, float scale, float *to, int64_t to_row) {
     for (int64_t i = 0; i < rows; i++, from += from_row, to += to_row) {
         int64_t j = 0;
-        for (; j + LANES <= columns; j += LANES) store(to + j, load(from + j) * scale);
+        for (; j + LANES <= columns; j += LANES) {
+            __builtin_prefetch(from + 4 * from_row + j);
+            store(to + j, load(from + j) * scale);
+        }
         if (j < columns) store_some(to + j, load_some(from + j, columns - j) * scale, columns - j);
     }
 }
