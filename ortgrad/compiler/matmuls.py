@@ -11,6 +11,9 @@ _NARROW = 32  # the runtime has kernels of its own for factors that are nearly v
 
 
 def with_native_matmuls(graph: Graph, threads: int) -> Graph:
+    if not kernels.has_wide_vectors():  # elsewhere the two have not been compared
+        return graph
+
     def visit(node: Node, _original: Node) -> Sequence[Tensor] | None:
         if not _suits(node):
             return None

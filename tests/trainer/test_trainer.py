@@ -174,7 +174,7 @@ def test_a_large_embedding_gets_a_whole_gradient_afresh_in_each_step():
 def test_a_wide_weight_gradient_transposes_its_factor_once(width, transposes):
     text = f"g (float[N, {width}] x) => (y) {{y = MatMul(x, w)}}"
     x, w = normal(5, width), normal(width, width)
-    made = trainer(parse(text, w=w), "mse", profile=True)
+    made = trainer(parse(text, w=w), "mse", profile=True, kernels="portable")
     for _ in range(2):
         gradient = made.gradients({"x": x, "target": np.zeros_like(x)})["w"]
     np.testing.assert_allclose(gradient, x.T @ x @ w * 2 / x.size, atol=1e-5)

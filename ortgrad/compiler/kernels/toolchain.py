@@ -85,6 +85,10 @@ def find_toolchain() -> Toolchain:
     return found
 
 
+def has_wide_vectors() -> bool:
+    return "#define __AVX2__ 1" in find_toolchain().identity
+
+
 @cache
 def _is_at_hand() -> bool:
     try:
