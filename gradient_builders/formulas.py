@@ -103,6 +103,15 @@ def per_channel(values: Tensor, x: Tensor) -> Tensor:
     return values.unsqueeze(range(1, x.rank - 1))
 
 
+def shared_among(x: Tensor, q: Tensor) -> Tensor:
+    """Keys or values, with each head repeated for the group of `q`'s heads that reads it."""
+    if x.shape[1] == q.shape[1]:
+        return x
+    batch, heads, length, size = x.sizes
+    repeated = op.Expand(x.unsqueeze(2), [batch, heads, q.size(1) // heads, length, size])
+    return repeated.reshape([batch, q.size(1), length, size])
+
+
 def biased(x: Tensor, bias: Tensor | None) -> Tensor:
     return x if bias is None else x + bias
 

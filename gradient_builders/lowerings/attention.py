@@ -16,6 +16,7 @@ from gradient_builders.core import (
     op,
     scalar,
 )
+from gradient_builders.formulas import shared_among
 
 
 def split_heads(x: Tensor, heads: Size) -> Tensor:
@@ -26,15 +27,6 @@ def split_heads(x: Tensor, heads: Size) -> Tensor:
 def merge_heads(x: Tensor) -> Tensor:
     batch, heads, length, size = x.sizes
     return x.swapaxes(1, 2).reshape([batch, length, heads * size])
-
-
-def shared_among(x: Tensor, q: Tensor) -> Tensor:
-    """Keys or values, with each head repeated for the group of `q`'s heads that reads it."""
-    if x.shape[1] == q.shape[1]:
-        return x
-    batch, heads, length, size = x.sizes
-    repeated = op.Expand(x.unsqueeze(2), [batch, heads, q.size(1) // heads, length, size])
-    return repeated.reshape([batch, q.size(1), length, size])
 
 
 def appended(past: Tensor | None, x: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from gradient_builders.core import (
     scalar,
 )
 from gradient_builders.core.schemas import MICROSOFT
-from gradient_builders.formulas import biased
+from gradient_builders.formulas import biased, shared_among
 from gradient_builders.lowerings.attention import (
     appended,
     as_bias,
@@ -26,7 +26,6 @@ from gradient_builders.lowerings.attention import (
     per_row,
     positions,
     rotated,
-    shared_among,
     similarities,
     split_heads,
 )

@@ -17,7 +17,7 @@ from gradient_builders.core import (
     op,
     unbroadcast,
 )
-from gradient_builders.lowerings.attention import shared_among
+from gradient_builders.formulas import shared_among
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from gradient_builders.core import constant, op
-from gradient_builders.lowerings.attention import shared_among
+from gradient_builders.formulas import shared_among
 from ortgrad import OrtgradError
 from ortgrad.model.dropout import with_masks
 from tests.compiler.native import (
