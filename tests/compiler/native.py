@@ -1,6 +1,8 @@
 """Running one graph with native kernels and without. The portable result is the oracle."""
 
+from contextlib import contextmanager
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 
@@ -8,6 +10,7 @@ from gradient_builders import traits
 from gradient_builders.catalogue import RuleBook
 from gradient_builders.core import DataType, Spec, Tensor, dims, nested, placeholder
 from ortgrad.autodiff.reverse import differentiate
+from ortgrad.compiler import kernels as native_kernels
 from ortgrad.compiler.kernels import library
 from ortgrad.compiler.pipeline import compile
 from ortgrad.graph.graph import Graph
@@ -74,6 +77,19 @@ def functions_run(nodes, but=("loops", "matmul")):
     """The names of the hand-written kernels among `nodes`."""
     names = {key: kernel.function for kernel, key in library._keys.items()}
     return {names[n.attrs["key"]] for n in nodes if n.domain == traits.KERNELS} - {*but}
+
+
+@contextmanager
+def watching():
+    """A list that gets the nodes of each session that is opened meanwhile."""
+    seen = []
+
+    def load(nodes):
+        seen.extend(nested(nodes))
+        return library.load(nodes)
+
+    with mock.patch.object(native_kernels, "load", load):
+        yield seen
 
 
 def assert_gradients_equal_portable(function, arrays, wrt, kernels, shapes=None, tolerance=2e-5):

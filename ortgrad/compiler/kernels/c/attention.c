@@ -116,7 +116,8 @@ static void apply(const Masks *m, const Place *at, float *scores, float *allowed
             for (int r = 0; r < MIN(at->keys - j, LANES); r++) {
                 int offset = (j + r) * TILE + i;
                 store(allowed + offset, counts[r]);
-                store(scores + offset, choose((bools)counts[r], load(scores + offset), splat(m->fill)) + bias[r]);
+                store(scores + offset,
+                      choose((bools)counts[r], load(scores + offset), splat(m->fill)) + bias[r]);
             }
         }
 }
@@ -138,7 +139,8 @@ INLINE int64_t of_row(const Attention *a, const Place *at) {
 // `rows` as [queries, size], and `columns` as [size, TILE] with zeros in the spare lanes.
 static void gather_queries(const Attention *a, const Place *at, const float *x, int64_t size,
                            float scale, float *rows, float *columns) {
-    copy_rows(at->queries, size, x + of_query(a, at, size), a->masks.heads * size, scale, rows, size);
+    copy_rows(at->queries, size, x + of_query(a, at, size), a->masks.heads * size, scale, rows,
+              size);
     if (at->queries < at->width) __builtin_memset(columns, 0, size * TILE * 4);
     transpose(at->queries, size, rows, size, columns, TILE);
 }
@@ -156,7 +158,8 @@ static size_t buffer_bytes(const Attention *a) {
 static Buffers buffers_in(float *p, const Attention *a) {
     float *r = p + 3 * AREA;
     int64_t n = TILE * MAX(a->size, a->value_size);
-    return (Buffers){p, p + AREA, p + 2 * AREA, r, r + n, r + 2 * n, r + 3 * n, r + 4 * n, r + 5 * n, r + 6 * n};
+    return (Buffers){p, p + AREA, p + 2 * AREA, r, r + n, r + 2 * n, r + 3 * n,
+                     r + 4 * n, r + 5 * n, r + 6 * n};
 }
 
 // Fetches the tile's keys and values, and computes its scores, unless it is hidden.
@@ -165,7 +168,8 @@ static int score(const Attention *a, const Place *at, const Buffers *b) {
     if (kind == HIDDEN) return kind;
     int64_t heads = a->key_heads, size = a->size, value_size = a->value_size;
     copy_rows(at->keys, size, a->k + of_key(a, at, heads, size), heads * size, 1, b->k, size);
-    copy_rows(at->keys, value_size, a->v + of_key(a, at, heads, value_size), heads * value_size, 1, b->v, value_size);
+    copy_rows(at->keys, value_size, a->v + of_key(a, at, heads, value_size), heads * value_size, 1,
+              b->v, value_size);
     multiply(at->keys, at->width, size, b->k, size, 1, b->q_columns, TILE, b->scores, TILE, 0);
     if (kind == MASKED) apply(&a->masks, at, b->scores, b->allowed);
     return kind;
@@ -209,7 +213,8 @@ static void forward(const void *state, int64_t index, void *scratch) {
             }
             floats decay = exponential(old - top);
             store(tops + j, top), store(totals + j, fused(load(totals + j), decay, sum));
-            for (int64_t i = 0; i < size; i++) store(b.sum + i * TILE + j, load(b.sum + i * TILE + j) * decay);
+            for (int64_t i = 0; i < size; i++)
+                store(b.sum + i * TILE + j, load(b.sum + i * TILE + j) * decay);
         }
         multiply(size, at.width, at.keys, b.v, 1, size, b.scores, TILE, b.sum, TILE, 1);
     }
@@ -217,7 +222,8 @@ static void forward(const void *state, int64_t index, void *scratch) {
     EACH_VECTOR(j, at.width) {
         floats sum = load(totals + j);
         floats share = choose(sum == 0, splat(a->is_safe || !m->keys ? 0 : NAN), 1 / sum);
-        for (int64_t i = 0; i < size; i++) store(b.sum + i * TILE + j, load(b.sum + i * TILE + j) * share);
+        for (int64_t i = 0; i < size; i++)
+            store(b.sum + i * TILE + j, load(b.sum + i * TILE + j) * share);
         float *statistics = a->statistics + of_row(a, &at) + j;
         int count = MIN(at.queries - j, LANES);
         store_some(statistics, load(tops + j), count);
@@ -237,7 +243,8 @@ static void backward(const void *state, int64_t index, void *scratch) {
         __builtin_memset(a->dk + of_key(a, &at, heads, size), 0, size * 4);
         __builtin_memset(a->dv + of_key(a, &at, heads, value_size), 0, value_size * 4);
     }
-    if (a->d_bias) __builtin_memset(a->d_bias + of_row(a, &at) * m->keys, 0, m->queries * m->keys * 4);
+    if (a->d_bias)
+        __builtin_memset(a->d_bias + of_row(a, &at) * m->keys, 0, m->queries * m->keys * 4);
 
     for (int64_t query = 0; query < m->queries; query += TILE) {
         at = place_of(m, at.batch, at.head, query);
@@ -256,7 +263,8 @@ static void backward(const void *state, int64_t index, void *scratch) {
         EACH_TILE(at, m) {
             int kind = score(a, &at, &b);
             if (kind == HIDDEN) continue;
-            multiply(at.keys, at.width, value_size, b.v, value_size, 1, b.dy_columns, TILE, b.changes, TILE, 0);
+            multiply(at.keys, at.width, value_size, b.v, value_size, 1, b.dy_columns, TILE,
+                     b.changes, TILE, 0);
             EACH_VECTOR(j, at.width) {
                 const float *statistics = a->statistics + of_row(a, &at) + j;
                 int count = MIN(at.queries - j, LANES);
@@ -271,11 +279,13 @@ static void backward(const void *state, int64_t index, void *scratch) {
                 }
             }
             if (a->d_bias)
-                transpose(at.keys, at.queries, b.changes, TILE, a->d_bias + of_row(a, &at) * m->keys + at.key, m->keys);
+                transpose(at.keys, at.queries, b.changes, TILE,
+                          a->d_bias + of_row(a, &at) * m->keys + at.key, m->keys);
             if (kind == MASKED && m->allowed.data)
                 for (int i = 0; i < at.keys * TILE; i += TILE)
                     EACH_VECTOR(j, at.width)
-                        store(b.changes + i + j, choose((bools)load(b.allowed + i + j), load(b.changes + i + j), splat(0)));
+                        store(b.changes + i + j, choose((bools)load(b.allowed + i + j),
+                                                        load(b.changes + i + j), splat(0)));
             multiply(at.keys, value_size, at.queries, b.scores, TILE, 1, b.dy, value_size,
                      a->dv + of_key(a, &at, heads, value_size), heads * value_size, 1);
             multiply(at.keys, size, at.queries, b.changes, TILE, 1, b.q, size,
@@ -314,7 +324,8 @@ static const char *read_inputs(Call *call, int more, Attention *a) {
                 k->shape[2] && q->shape[2] % k->shape[2] == 0,
             "the queries, keys and values of an attention do not fit each other");
     REQUIRE(has_shape(x + 3, FLOAT, 0, NULL), "the scale is not one number");
-    *a = (Attention){{q->shape[0], q->shape[2], q->shape[1], k->shape[1]}, q->data, k->data, v->data};
+    *a = (Attention){.q = q->data, .k = k->data, .v = v->data};
+    a->masks = (Masks){q->shape[0], q->shape[2], q->shape[1], k->shape[1]};
     a->key_heads = k->shape[2], a->size = q->shape[3], a->value_size = v->shape[3];
     a->scale = *(float *)x[3].data, a->is_safe = has[IS_SAFE];
     Masks *m = &a->masks;
@@ -324,7 +335,9 @@ static const char *read_inputs(Call *call, int more, Attention *a) {
                 "the mask of an attention does not fit its scores");
         m->fill = *(float *)x[1].data, x += 2;
     }
-    if (has[HAS_BIAS]) REQUIRE(is_mask(x++, FLOAT, m, &m->bias), "the mask of an attention does not fit its scores");
+    if (has[HAS_BIAS])
+        REQUIRE(is_mask(x++, FLOAT, m, &m->bias),
+                "the mask of an attention does not fit its scores");
     if (has[HAS_DROPOUT]) {
         REQUIRE(has_shape(x, INT32, SHAPE(m->batch, m->heads, m->queries, 1)) &&
                     has_shape(x + 1, INT32, SHAPE(m->keys)) && has_shape(x + 2, INT32, 0, NULL) &&
@@ -333,10 +346,12 @@ static const char *read_inputs(Call *call, int more, Attention *a) {
         a->row_draws = x[0].data, a->column_draws = x[1].data;
         a->threshold = *(int32_t *)x[2].data, a->gain = *(float *)x[3].data;
     }
-    if (!(has[HAS_ALLOWED] || has[HAS_BIAS]) || !(m->batch * m->heads * m->queries * m->keys)) return NULL;
+    if (!(has[HAS_ALLOWED] || has[HAS_BIAS]) || !(m->batch * m->heads * m->queries * m->keys))
+        return NULL;
     m->kind_batch = m->allowed.strides[0] || m->bias.strides[0] ? m->batch : 1;
     m->kind_heads = m->allowed.strides[1] || m->bias.strides[1] ? m->heads : 1;
-    int64_t rows = m->kind_batch * m->kind_heads * CEIL_DIV(m->queries, TILE), columns = CEIL_DIV(m->keys, TILE);
+    int64_t rows = m->kind_batch * m->kind_heads * CEIL_DIV(m->queries, TILE);
+    int64_t columns = CEIL_DIV(m->keys, TILE);
     TRY(m->kinds = call->scratch(call, rows * columns));
     TRY(call->parallel(call, rows, classify, m, columns * sizeof(float)));
     return NULL;
@@ -348,7 +363,8 @@ EXPORT const char *attention(Call *call) {
     const Masks *m = &a.masks;
     TRY(a.y = call->output(call, 0, FLOAT, SHAPE(m->batch, m->queries, m->heads, a.value_size)));
     TRY(a.statistics = call->output(call, 1, FLOAT, SHAPE(2, m->batch, m->heads, m->queries)));
-    TRY(call->parallel(call, m->batch * m->heads * CEIL_DIV(m->queries, TILE), forward, &a, buffer_bytes(&a)));
+    TRY(call->parallel(call, m->batch * m->heads * CEIL_DIV(m->queries, TILE), forward, &a,
+                       buffer_bytes(&a)));
     return NULL;
 }
 
@@ -367,7 +383,8 @@ EXPORT const char *attention_gradient(Call *call) {
     TRY(a.dk = call->output(call, 1, FLOAT, SHAPE(m->batch, m->keys, m->heads, a.size)));
     TRY(a.dv = call->output(call, 2, FLOAT, SHAPE(m->batch, m->keys, m->heads, a.value_size)));
     if (call->arguments[WANTS_BIAS_GRADIENT])
-        TRY(a.d_bias = call->output(call, 3, FLOAT, SHAPE(m->batch, m->heads, m->queries, m->keys)));
+        TRY(a.d_bias =
+                call->output(call, 3, FLOAT, SHAPE(m->batch, m->heads, m->queries, m->keys)));
     TRY(call->parallel(call, m->batch * m->heads, backward, &a, buffer_bytes(&a)));
     return NULL;
 }

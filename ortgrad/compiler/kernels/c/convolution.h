@@ -23,11 +23,13 @@ INLINE int64_t panels_of(const Filter *f) { return CEIL_DIV(f->results, PANEL); 
 INLINE int64_t filter_size(const Filter *f) { return f->groups * panels_of(f) * panel_size(f); }
 
 INLINE float *filter_at(const Filter *f, int64_t group, int64_t row, int64_t result) {
-    return f->data + (group * panels_of(f) + result / PANEL) * panel_size(f) + row * PANEL + result % PANEL;
+    return f->data + (group * panels_of(f) + result / PANEL) * panel_size(f) + row * PANEL +
+           result % PANEL;
 }
 
 // Divides `work` among enough parts to make some tasks, unless their sums would take much memory.
-static int make_sums(Call *call, Filter *sums, int64_t work, int64_t tasks_per_part, int64_t *parts) {
+static int make_sums(Call *call, Filter *sums, int64_t work, int64_t tasks_per_part,
+                     int64_t *parts) {
     int64_t wanted = MIN(CEIL_DIV(16, tasks_per_part), (1 << 21) / MAX(filter_size(sums), 1));
     *parts = MAX(MIN(wanted, work), 1);
     return (sums->data = call->scratch(call, *parts * filter_size(sums) * 4)) != NULL;
@@ -47,12 +49,15 @@ typedef struct {
     int64_t group, result, width, read, depth;
 } Piece;
 
-static int64_t pieces_of(const Filter *f) { return f->groups * panels_of(f) * CEIL_DIV(f->reads, PACKED_READS); }
+static int64_t pieces_of(const Filter *f) {
+    return f->groups * panels_of(f) * CEIL_DIV(f->reads, PACKED_READS);
+}
 
 static Piece piece_of(const Filter *f, int64_t index) {
     int64_t blocks = CEIL_DIV(f->reads, PACKED_READS), read = index % blocks * PACKED_READS;
     int64_t panel = index / blocks, result = panel % panels_of(f) * PANEL;
-    return (Piece){panel / panels_of(f), result, MIN(f->results - result, PANEL), read, MIN(f->reads - read, PACKED_READS)};
+    return (Piece){panel / panels_of(f), result, MIN(f->results - result, PANEL), read,
+                   MIN(f->reads - read, PACKED_READS)};
 }
 
 static void pack_piece(const void *state, int64_t index, void *scratch) {
@@ -67,12 +72,14 @@ static void pack_piece(const void *state, int64_t index, void *scratch) {
         transpose(at.width, at.depth * taps, w, f->reads * taps, rows, PANEL);
     }
     for (int64_t i = 0; p->is_reversed && i < at.depth; i++) {
-        const float *w = p->w + ((at.group * f->reads + at.read + i) * f->results + at.result) * taps;
+        const float *w =
+            p->w + ((at.group * f->reads + at.read + i) * f->results + at.result) * taps;
         if (taps == 1) __builtin_memcpy(rows + i * PANEL, w, at.width * 4);
         else transpose(at.width, taps, w, taps, rows + i * taps * PANEL, PANEL);
     }
     for (int64_t tap = 0; tap < taps; tap++) {
-        float *to = filter_at(f, at.group, (p->slots ? p->slots[tap] : tap) * f->reads + at.read, at.result);
+        float *to = filter_at(f, at.group, (p->slots ? p->slots[tap] : tap) * f->reads + at.read,
+                              at.result);
         copy_rows(at.depth, PANEL, rows + tap * PANEL, taps * PANEL, 1, to, PANEL);
     }
 }
@@ -88,7 +95,8 @@ static void unpack_piece(const void *state, int64_t index, void *scratch) {
         for (int64_t i = 0; i < at.depth; i++)
             EACH_VECTOR(j, at.width) {
                 floats sum = load(from + i * PANEL + j);
-                for (int64_t part = 1; part < p->parts; part++) sum += load(from + part * part_size + i * PANEL + j);
+                for (int64_t part = 1; part < p->parts; part++)
+                    sum += load(from + part * part_size + i * PANEL + j);
                 store(rows + (i * taps + tap) * PANEL + j, sum);
             }
     }
@@ -97,7 +105,8 @@ static void unpack_piece(const void *state, int64_t index, void *scratch) {
 }
 
 static int run_pieces(Call *call, Task *task, const Packing *p) {
-    return call->parallel(call, pieces_of(&p->filter), task, p, PACKED_READS * p->filter.taps * PANEL * 4);
+    return call->parallel(call, pieces_of(&p->filter), task, p,
+                          PACKED_READS * p->filter.taps * PANEL * 4);
 }
 
 static int pack(Call *call, Packing *p) {
@@ -111,8 +120,10 @@ static const char MISFIT[] = "the channels of a convolution's input, filter and 
 static const char *read_filter(Call *call, const Images *x, const Images *y, Filter *f) {
     const Window *window = (const Window *)call->arguments;
     int64_t groups = call->arguments[WINDOW_ARGUMENTS];
-    REQUIRE(x->channels && y->channels && x->channels % groups == 0 && y->channels % groups == 0, MISFIT);
-    *f = (Filter){NULL, groups, window->kernel[0] * window->kernel[1], x->channels / groups, y->channels / groups};
+    REQUIRE(x->channels && y->channels && x->channels % groups == 0 && y->channels % groups == 0,
+            MISFIT);
+    *f = (Filter){NULL, groups, window->kernel[0] * window->kernel[1], x->channels / groups,
+                  y->channels / groups};
 #ifdef DEPTHWISE
     REQUIRE(f->reads == 1 && f->results == 1, MISFIT);
     f->groups = 1, f->results = groups;
@@ -167,7 +178,8 @@ EXPORT const char *input_gradient(Call *call) {
     PASS_ON(read_filter(call, &dy, &dx, &packing.filter));
     TRY(output_images(call, &dx));
 
-    int64_t phases = window->strides[0] * window->strides[1], taps = packing.filter.taps, *slots, used = 0;
+    int64_t phases = window->strides[0] * window->strides[1], taps = packing.filter.taps;
+    int64_t *slots, used = 0;
     Sweep *sweeps;
     TRY(sweeps = call->scratch(call, phases * sizeof *sweeps));
     TRY(packing.slots = slots = call->scratch(call, 3 * taps * sizeof *slots));
@@ -177,12 +189,15 @@ EXPORT const char *input_gradient(Call *call) {
                        phase_of(window, 1, phase % window->strides[1], dx.sizes[1], columns)};
         sweeps[phase] = sweep_of(dy, dx, axes);
         for (int64_t i = 0; i < axes[0].taps; i++)
-            for (int64_t j = 0; j < axes[1].taps; j++) slots[rows[i] * window->kernel[1] + columns[j]] = used++;
+            for (int64_t j = 0; j < axes[1].taps; j++)
+                slots[rows[i] * window->kernel[1] + columns[j]] = used++;
     }
     TRY(pack(call, &packing));
     Filter filter = packing.filter;
-    for (const Sweep *s = sweeps; s < sweeps + phases; filter.data += s++->taps * filter.reads * PANEL)
+    for (const Sweep *s = sweeps; s < sweeps + phases; s++) {
         if (s->pixels) PASS_ON(run_sweep(call, s, &filter));
+        filter.data += s->taps * filter.reads * PANEL;
+    }
     return NULL;
 }
 
@@ -190,13 +205,16 @@ EXPORT const char *input_gradient(Call *call) {
 EXPORT const char *weight_gradient(Call *call) {
     const Window *window = (const Window *)call->arguments;
     Images x, dy;
-    REQUIRE(read_images(call->inputs, &x) && read_images(call->inputs + 1, &dy) && x.batch == dy.batch, MISFIT);
+    REQUIRE(read_images(call->inputs, &x) && read_images(call->inputs + 1, &dy), MISFIT);
+    REQUIRE(x.batch == dy.batch, MISFIT);
     Packing packing = {0};
     const Filter *f = &packing.filter;
     PASS_ON(read_filter(call, &x, &dy, &packing.filter));
-    TRY(packing.w = call->output(call, 0, FLOAT, SHAPE(dy.channels, f->reads, window->kernel[0], window->kernel[1])));
+    int64_t shape[] = {dy.channels, f->reads, window->kernel[0], window->kernel[1]};
+    TRY(packing.w = call->output(call, 0, FLOAT, 4, shape));
     Sweep sweep = forward_sweep(window, x, dy);
-    if (!sweep.pixels) return __builtin_memset(packing.w, 0, dy.channels * f->reads * f->taps * 4), NULL;
+    if (!sweep.pixels)
+        return __builtin_memset(packing.w, 0, dy.channels * f->reads * f->taps * 4), NULL;
     PASS_ON(correlate(call, &sweep, &packing.filter, &packing.parts));
     TRY(run_pieces(call, unpack_piece, &packing));
     return NULL;

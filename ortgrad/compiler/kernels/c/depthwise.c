@@ -21,13 +21,17 @@ typedef struct {
     int64_t x_down, x_across, x_next, y_next;
 } Run;
 
-#define EACH_TAP(run, tap, x, c)                                                        \
-    for (int64_t i = 0, tap = (run).first_tap; i < (run).rows; i++, tap += (run).taps_across - (run).columns) \
-        for (const float *x = (run).x + i * (run).x_down + c, *end = x + (run).columns * (run).x_across; x < end; x += (run).x_across, tap++)
+#define EACH_TAP(run, tap, x, c)                                    \
+    for (int64_t i = 0, tap = (run).first_tap; i < (run).rows;      \
+         i++, tap += (run).taps_across - (run).columns)             \
+        for (const float *x = (run).x + i * (run).x_down + c,       \
+                         *end = x + (run).columns * (run).x_across; \
+             x < end; x += (run).x_across, tap++)
 
 INLINE void prefetch_run(Run run, int pixels, int64_t c) {
     UNROLLED for (int n = 0; n < pixels; n++) {
-        const float *x = run.x + (run.rows - 1) * run.x_down + n * run.x_next + c + AHEAD + pixels * run.x_next;
+        const float *x =
+            run.x + (run.rows - 1) * run.x_down + n * run.x_next + c + AHEAD + pixels * run.x_next;
         __builtin_prefetch(x), __builtin_prefetch(x + run.x_across);
         __builtin_prefetch(run.y + (n + pixels) * run.y_next + c + AHEAD);
     }
@@ -37,9 +41,11 @@ INLINE void sweep_vector(Run run, int pixels, const float *w, int64_t c, int lan
     floats sums[4] = {0};
     EACH_TAP(run, tap, x, c) {
         floats weight = load(w + tap * PANEL);
-        UNROLLED for (int n = 0; n < pixels; n++) sums[n] = fused(load_some(x + n * run.x_next, lanes), weight, sums[n]);
+        UNROLLED for (int n = 0; n < pixels; n++)
+            sums[n] = fused(load_some(x + n * run.x_next, lanes), weight, sums[n]);
     }
-    UNROLLED for (int n = 0; n < pixels; n++) store_some(run.y + n * run.y_next + c, sums[n], lanes);
+    UNROLLED for (int n = 0; n < pixels; n++)
+        store_some(run.y + n * run.y_next + c, sums[n], lanes);
 }
 
 INLINE void correlate_vector(Run run, int pixels, float *sums, int64_t c, int lanes) {
@@ -47,7 +53,8 @@ INLINE void correlate_vector(Run run, int pixels, float *sums, int64_t c, int la
     UNROLLED for (int n = 0; n < pixels; n++) dy[n] = load_some(run.y + n * run.y_next + c, lanes);
     EACH_TAP(run, tap, x, c) {
         floats sum = splat(0);
-        UNROLLED for (int n = 0; n < pixels; n++) sum = fused(load_some(x + n * run.x_next, lanes), dy[n], sum);
+        UNROLLED for (int n = 0; n < pixels; n++)
+            sum = fused(load_some(x + n * run.x_next, lanes), dy[n], sum);
         store(sums + tap * PANEL, load(sums + tap * PANEL) + sum);
     }
 }
@@ -71,7 +78,8 @@ INLINE int64_t taps_inside(const Axis *a, int64_t at, int64_t size, int64_t *fir
 INLINE void each_run(const Job *job, int64_t part, Filter f, int is_gradient) {
     const Sweep s = *job->sweep;
     const Axis down = s.axes[0], across = s.axes[1];
-    int64_t rows = s.to.batch * down.count, channels = f.results, width = s.from.sizes[1], top, left;
+    int64_t rows = s.to.batch * down.count, channels = f.results, width = s.from.sizes[1];
+    int64_t top, left;
     Run run = {.taps_across = across.taps, down.gap * width * channels, across.gap * channels,
                across.stride * channels, across.step * channels};
     for (int64_t row = rows * part / job->parts; row < rows * (part + 1) / job->parts; row++) {
@@ -81,8 +89,10 @@ INLINE void each_run(const Job *job, int64_t part, Filter f, int is_gradient) {
             run.columns = taps_inside(&across, p.at[1], width, &left);
             run.x = s.from.data + tap_offset(&s, p, top, left), run.y = result_at(&s, p);
             run.first_tap = top * across.taps + left;
-            int64_t last = p.at[1] + 3, reach = last * across.stride + across.offset + (across.taps - 1) * across.gap;
-            if (!left && last < across.count && reach < width) each_vector(run, 4, &f, is_gradient), p.at[1] += 4;
+            int64_t last = p.at[1] + 3;
+            int64_t reach = last * across.stride + across.offset + (across.taps - 1) * across.gap;
+            int are_four_inside = !left && last < across.count && reach < width;
+            if (are_four_inside) each_vector(run, 4, &f, is_gradient), p.at[1] += 4;
             else each_vector(run, 1, &f, is_gradient), p.at[1]++;
         }
     }

@@ -7,9 +7,13 @@ enum { TRANSPOSES_A, TRANSPOSES_B, THREADS };
 EXPORT const char *matmul(Call *call) {
     static const char MISFIT[] = "the factors of a matmul do not fit each other";
     const Tensor *a = call->inputs, *b = a + 1;
-    int turns_a = !!call->arguments[TRANSPOSES_A], turns_b = !!call->arguments[TRANSPOSES_B], last = a->rank - 1;
-    REQUIRE(a->type == FLOAT && (turns_a ? last == 1 : last >= 1) && has_shape(b, FLOAT, SHAPE(-1, -1)), MISFIT);
-    Gemm g = {1, b->shape[!turns_b], b->shape[turns_b], {a->data, a->shape[last], turns_a}, {b->data, b->shape[1], turns_b}};
+    int turns_a = !!call->arguments[TRANSPOSES_A], turns_b = !!call->arguments[TRANSPOSES_B];
+    int last = a->rank - 1;
+    REQUIRE(a->type == FLOAT && (turns_a ? last == 1 : last >= 1), MISFIT);
+    REQUIRE(has_shape(b, FLOAT, SHAPE(-1, -1)), MISFIT);
+    Gemm g = {.m = 1, .n = b->shape[!turns_b], .k = b->shape[turns_b]};
+    g.a = (Factor){a->data, a->shape[last], turns_a};
+    g.b = (Factor){b->data, b->shape[1], turns_b};
     REQUIRE(a->shape[turns_a ? 0 : last] == g.k, MISFIT);
     int64_t shape[MAX_RANK];
     for (int axis = 0; axis < last; axis++) g.m *= shape[axis] = a->shape[axis + turns_a];

@@ -18,19 +18,22 @@ typedef struct {
 static int is_pointwise(const Sweep *s) {
     int is_same = s->taps == 1;
     for (int i = 0; i < 2; i++)
-        is_same &= s->axes[i].stride == 1 && !s->axes[i].offset && s->axes[i].count == s->from.sizes[i];
+        is_same &=
+            s->axes[i].stride == 1 && !s->axes[i].offset && s->axes[i].count == s->from.sizes[i];
     return is_same;
 }
 
 // It writes up to a vector past the end.
 INLINE void copy_run(float *to, const float *from, int64_t offset, int64_t length) {
-    EACH_VECTOR(i, length) store(to + i, offset < 0 ? splat(0) : load_some(from + offset + i, MIN(length - i, LANES)));
+    EACH_VECTOR(i, length)
+        store(to + i, offset < 0 ? splat(0) : load_some(from + offset + i, MIN(length - i, LANES)));
 }
 
 static int64_t window_row(const Job *job) { return staggered(job->depth + LANES); }
 
 // The windows of some pixels, as rows that lie `*row` apart.
-static const float *windows_of(const Job *job, int64_t group, int64_t first, int64_t count, float *buffer, int64_t *row) {
+static const float *windows_of(const Job *job, int64_t group, int64_t first, int64_t count,
+                               float *buffer, int64_t *row) {
     const Sweep s = *job->sweep;
     int64_t reads = job->filter->reads, across = s.axes[1].taps;
     const float *x = s.from.data + group * reads;
@@ -42,8 +45,11 @@ static const float *windows_of(const Job *job, int64_t group, int64_t first, int
         float *to = buffer + n * *row;
         for (int64_t i = 0; i < s.axes[0].taps; i++, to += across * reads) {
             int64_t start = tap_offset(&s, p, i, 0);
-            if (is_dense && start >= 0 && tap_offset(&s, p, i, across - 1) >= 0) copy_run(to, x, start, across * reads);
-            else for (int64_t j = 0; j < across; j++) copy_run(to + j * reads, x, tap_offset(&s, p, i, j), reads);
+            if (is_dense && start >= 0 && tap_offset(&s, p, i, across - 1) >= 0)
+                copy_run(to, x, start, across * reads);
+            else
+                for (int64_t j = 0; j < across; j++)
+                    copy_run(to + j * reads, x, tap_offset(&s, p, i, j), reads);
         }
     }
     return buffer;
@@ -66,7 +72,8 @@ static void sweep_pixels(const void *state, int64_t index, void *scratch) {
     EACH_PANEL(result, job, slice) {
         int64_t width = MIN(f->results - result, PANEL), channel = group * f->results + result;
         float *y = is_spaced ? spaced : s->to.data + first * channels + channel;
-        multiply(count, width, job->depth, windows, row, 1, filter_at(f, group, 0, result), PANEL, y, is_spaced ? PANEL : channels, 0);
+        multiply(count, width, job->depth, windows, row, 1, filter_at(f, group, 0, result), PANEL,
+                 y, is_spaced ? PANEL : channels, 0);
         Pixel p = pixel_of(s, first);
         for (int64_t n = 0; is_spaced && n < count; n++, advance(s, &p))
             copy_rows(1, width, spaced + n * PANEL, 0, 1, result_at(s, p) + channel, 0);
@@ -98,9 +105,11 @@ static void correlate_part(const void *state, int64_t index, void *scratch) {
         const float *windows = windows_of(job, group, first, count, dy + PIXELS * PANEL, &row);
         EACH_PANEL(result, job, slice) {
             int64_t width = MIN(f->results - result, PANEL);
-            copy_rows(count, width, s->to.data + first * channels + group * f->results + result, channels, 1, dy, PANEL);
+            copy_rows(count, width, s->to.data + first * channels + group * f->results + result,
+                      channels, 1, dy, PANEL);
             float *sums = filter_at(f, group, 0, result) + part * filter_size(f);
-            multiply(job->depth, width, count, windows, 1, row, dy, PANEL, sums, PANEL, first > start);
+            multiply(job->depth, width, count, windows, 1, row, dy, PANEL, sums, PANEL,
+                     first > start);
         }
     }
 }
@@ -109,7 +118,8 @@ static const char *correlate(Call *call, const Sweep *s, Filter *sums, int64_t *
     // Adding up another copy of the sums must cost little beside making it.
     TRY(make_sums(call, sums, s->pixels / (8 * PIXELS), sums->groups, parts));
     int64_t tasks = *parts * sums->groups;
-    Job job = {s, sums, s->taps * sums->reads, MIN(CEIL_DIV(FEWEST_TASKS / 2, tasks), panels_of(sums)), *parts};
+    Job job = {s, sums, s->taps * sums->reads,
+               MIN(CEIL_DIV(FEWEST_TASKS / 2, tasks), panels_of(sums)), *parts};
     TRY(call->parallel(call, tasks * job.slices, correlate_part, &job, scratch_bytes(&job)));
     return NULL;
 }

@@ -34,15 +34,18 @@ static void pack_rows(const void *state, int64_t index, void *scratch) {
     int64_t first = index * PANEL, count = MIN(l->count - first, PANEL), size = l->size;
     float *rows = scratch;
     __builtin_memset(rows + count * size, 0, (PANEL - count) * size * 4);
-    for (int64_t i = 0; i < count; i++) __builtin_memcpy(rows + i * size, l->x + l->rows[first + i] * size, size * 4);
+    for (int64_t i = 0; i < count; i++)
+        __builtin_memcpy(rows + i * size, l->x + l->rows[first + i] * size, size * 4);
     transpose(PANEL, size, rows, size, l->x_by_column + first * size, PANEL);
     for (int64_t j = 0; l->dw && j < size; j += PANEL)
-        copy_rows(count, MIN(size - j, PANEL), rows + j, size, 1, l->x_by_row + j * l->count + first * PANEL, PANEL);
+        copy_rows(count, MIN(size - j, PANEL), rows + j, size, 1,
+                  l->x_by_row + j * l->count + first * PANEL, PANEL);
 }
 
 // A block's weights, as [classes, size].
 static void fetch(const Loss *l, int64_t first, int64_t count, float *w) {
-    if (l->is_transposed) copy_rows(count, l->size, l->w + first * l->size, l->size, 1, w, staggered(l->size));
+    if (l->is_transposed)
+        copy_rows(count, l->size, l->w + first * l->size, l->size, 1, w, staggered(l->size));
     else transpose(l->size, count, l->w + first, l->classes, w, staggered(l->size));
 }
 
@@ -51,9 +54,11 @@ static void forward(const void *state, int64_t block, void *scratch) {
     int64_t first = block * BLOCK, count = MIN(l->classes - first, BLOCK), stride = l->stride;
     float *logits = l->weights + first * stride;
     fetch(l, first, count, scratch);
-    multiply_packed(count, l->width, l->size, scratch, staggered(l->size), 1, l->x_by_column, logits, stride, 0);
+    multiply_packed(count, l->width, l->size, scratch, staggered(l->size), 1, l->x_by_column,
+                    logits, stride, 0);
     for (int64_t i = 0; l->bias && i < count; i++)
-        EACH_VECTOR(j, l->width) store(logits + i * stride + j, load(logits + i * stride + j) + l->bias[first + i]);
+        EACH_VECTOR(j, l->width)
+            store(logits + i * stride + j, load(logits + i * stride + j) + l->bias[first + i]);
     for (int64_t j = 0; j < l->count; j++) {
         int64_t label = l->labels[l->rows[j]] - first;
         if (label >= 0 && label < count) l->picked[j] = logits[label * stride + j];
@@ -80,7 +85,8 @@ static double normalize(const Loss *l) {
         float *tops = l->tops + j, *totals = l->totals + j;
         int64_t end = l->blocks * l->stride;
         for (int64_t at = 0; at < end; at += l->stride) top = larger(top, load(tops + at));
-        for (int64_t at = 0; at < end; at += l->stride) sum += load(totals + at) * exponential(load(tops + at) - top);
+        for (int64_t at = 0; at < end; at += l->stride)
+            sum += load(totals + at) * exponential(load(tops + at) - top);
         floats log_sum = logarithm(sum);
         for (int i = 0; i < MIN(l->count - j, LANES); i++) {
             factor[i] = l->factors[l->rows[j + i]];
@@ -108,7 +114,8 @@ static void backward_block(const Loss *l, int64_t block, float *sum, int accumul
     }
     for (int64_t i = 0; l->d_bias && i < count; i++) {
         floats part = splat(0);
-        EACH_VECTOR(j, l->count) part += load_some(d_logits + i * stride + j, MIN(l->count - j, LANES));
+        EACH_VECTOR(j, l->count)
+            part += load_some(d_logits + i * stride + j, MIN(l->count - j, LANES));
         l->d_bias[first + i] = total(part) + (l->is_first ? 0 : l->d_bias[first + i]);
     }
     if (l->dx) {
@@ -116,10 +123,12 @@ static void backward_block(const Loss *l, int64_t block, float *sum, int accumul
         multiply(size, l->width, count, w, 1, row, d_logits, stride, sum, stride, accumulate);
     }
     if (l->dw && l->is_transposed) {
-        multiply_packed(count, size, l->count, d_logits, stride, 1, l->x_by_row, l->dw + first * size, size, !l->is_first);
+        multiply_packed(count, size, l->count, d_logits, stride, 1, l->x_by_row,
+                        l->dw + first * size, size, !l->is_first);
     } else if (l->dw) {
         if (!l->is_first) transpose(size, count, l->dw + first, l->classes, w, row);
-        multiply_packed(count, size, l->count, d_logits, stride, 1, l->x_by_row, w, row, !l->is_first);
+        multiply_packed(count, size, l->count, d_logits, stride, 1, l->x_by_row, w, row,
+                        !l->is_first);
         transpose(count, size, w, row, l->dw + first, l->classes);
     }
 }
@@ -136,27 +145,32 @@ static void sum_parts(const void *state, int64_t index, void *scratch) {
     float *sum = l->sums + index * LANES, *rows = scratch;
     for (int64_t i = 0; i < l->size; i++)
         for (int64_t part = 1; part < l->parts; part++)
-            store(sum + i * l->stride, load(sum + i * l->stride) + load(sum + (part * l->size + i) * l->stride));
+            store(sum + i * l->stride,
+                  load(sum + i * l->stride) + load(sum + (part * l->size + i) * l->stride));
     transpose(l->size, LANES, sum, l->stride, rows, l->size);
     for (int64_t i = 0; i < MIN(l->count - index * LANES, LANES); i++)
-        __builtin_memcpy(l->dx + l->rows[index * LANES + i] * l->size, rows + i * l->size, l->size * 4);
+        __builtin_memcpy(l->dx + l->rows[index * LANES + i] * l->size, rows + i * l->size,
+                         l->size * 4);
 }
 
 enum { IS_TRANSPOSED, WANTS_DX, WANTS_DW, WANTS_D_BIAS, ARGUMENTS };
 
-// From x, w, labels, ignored, factors and perhaps a bias: the loss, and the gradients that are wanted.
+// From x, w, labels, ignored, factors and perhaps a bias: the loss, and the wanted gradients.
 EXPORT const char *linear_cross_entropy(Call *call) {
     const Tensor *in = call->inputs, *x = in, *w = in + 1;
     const int64_t *wants = call->arguments;
-    REQUIRE(call->argument_count == ARGUMENTS && (call->input_count == 5 || call->input_count == 6), "wrong arguments");
+    REQUIRE(call->argument_count == ARGUMENTS && (call->input_count == 5 || call->input_count == 6),
+            "wrong arguments");
     int is_transposed = !!wants[IS_TRANSPOSED], has_bias = call->input_count == 6;
     REQUIRE(has_shape(x, FLOAT, SHAPE(-1, -1)) && has_shape(w, FLOAT, SHAPE(-1, -1)) && w->size &&
                 w->shape[is_transposed] == x->shape[1],
             "the weights of the last layer do not fit its input");
     int64_t all = x->shape[0], size = x->shape[1], classes = w->shape[!is_transposed];
-    REQUIRE(has_shape(in + 2, INT64, SHAPE(all)) && has_shape(in + 3, BOOL, SHAPE(all)) && has_shape(in + 4, FLOAT, SHAPE(all)),
+    REQUIRE(has_shape(in + 2, INT64, SHAPE(all)) && has_shape(in + 3, BOOL, SHAPE(all)) &&
+                has_shape(in + 4, FLOAT, SHAPE(all)),
             "the labels do not fit the logits");
-    REQUIRE(!has_bias || has_shape(in + 5, FLOAT, SHAPE(classes)), "the bias does not fit the logits");
+    REQUIRE(!has_bias || has_shape(in + 5, FLOAT, SHAPE(classes)),
+            "the bias does not fit the logits");
 
     Loss l = {x->data, w->data, has_bias ? in[5].data : NULL, in[4].data, in[2].data};
     l.size = size, l.classes = classes, l.is_transposed = is_transposed;
@@ -179,7 +193,8 @@ EXPORT const char *linear_cross_entropy(Call *call) {
     *loss = 0;
     if (!counted) return NULL;
 
-    int64_t most = MAX(FEWEST_ROWS, MIN(CHUNK_BYTES / 4 / classes, 2 * FEWEST_ROWS) / PANEL * PANEL);
+    int64_t most =
+        MAX(FEWEST_ROWS, MIN(CHUNK_BYTES / 4 / classes, 2 * FEWEST_ROWS) / PANEL * PANEL);
     int64_t chunk = CEIL_DIV(CEIL_DIV(counted, CEIL_DIV(counted, most)), PANEL) * PANEL;
     l.stride = staggered(chunk);
     TRY(l.x_by_row = call->scratch(call, packed_size(chunk, size) * 4));

@@ -102,15 +102,18 @@ static __attribute__((noinline, unused)) void transpose(
         for (int64_t j = 0; j < columns; j += LANES) {
             int height = MIN(rows - i, LANES), width = MIN(columns - j, LANES);
             floats x[LANES];
-            UNROLLED EACH_LANE(r) x[r] = load_some(from + (i + MIN(r, height - 1)) * from_row + j, width);
+            UNROLLED EACH_LANE(r)
+                x[r] = load_some(from + (i + MIN(r, height - 1)) * from_row + j, width);
             transpose_square(x);
-            UNROLLED EACH_LANE(r) if (r < width) store_some(to + (j + r) * to_row + i, x[r], height);
+            UNROLLED EACH_LANE(r)
+                if (r < width) store_some(to + (j + r) * to_row + i, x[r], height);
         }
 }
 
 // to[i * to_row + j] = from[i * from_row + j] * scale.
 static __attribute__((noinline, unused)) void copy_rows(
-    int64_t rows, int64_t columns, const float *from, int64_t from_row, float scale, float *to, int64_t to_row) {
+    int64_t rows, int64_t columns, const float *from, int64_t from_row, float scale, float *to,
+    int64_t to_row) {
     for (int64_t i = 0; i < rows; i++, from += from_row, to += to_row) {
         int64_t j = 0;
         for (; j + LANES <= columns; j += LANES) {
@@ -121,7 +124,7 @@ static __attribute__((noinline, unused)) void copy_rows(
     }
 }
 
-// A row length for buffers. Rows that lie a power of two apart would evict each other from the cache.
+// A row length for buffers. Rows a power of two apart would evict each other from the cache.
 INLINE int64_t staggered(int64_t columns) { return (CEIL_DIV(columns, 16) | 1) * 16; }
 
 // The size of a second factor [k, n] that is packed: the k rows of each PANEL lie together.
@@ -132,5 +135,6 @@ static __attribute__((noinline, unused)) void multiply_packed(
     int64_t m, int64_t n, int64_t k, const float *a, int64_t a_row, int64_t a_step, const float *b,
     float *c, int64_t c_row, int accumulate) {
     for (int64_t j = 0; j < n; j += PANEL)
-        multiply(m, MIN(n - j, PANEL), k, a, a_row, a_step, b + j * k, PANEL, c + j, c_row, accumulate);
+        multiply(m, MIN(n - j, PANEL), k, a, a_row, a_step, b + j * k, PANEL, c + j, c_row,
+                 accumulate);
 }

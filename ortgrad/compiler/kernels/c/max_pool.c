@@ -41,7 +41,8 @@ EXPORT const char *max_pool(Call *call) {
     PASS_ON(count_windows(window, &x, &y));
     TRY(output_images(call, &y));
     Pool pool = {forward_sweep(window, x, y)};
-    TRY(pool.choices = call->output(call, 1, UINT8, SHAPE(y.batch, y.sizes[0], y.sizes[1], y.channels)));
+    TRY(pool.choices =
+            call->output(call, 1, UINT8, SHAPE(y.batch, y.sizes[0], y.sizes[1], y.channels)));
     TRY(call->parallel(call, y.batch * y.sizes[0], pool_row, &pool, 0));
     return NULL;
 }
@@ -56,7 +57,8 @@ static void unpool_row(const void *state, int64_t index, void *unused) {
     for (int64_t i = 0; i < down->taps; i++) {
         int64_t start = index % s.from.sizes[0] - down->offset - i * down->gap;
         if (start < 0 || start % down->stride || start / down->stride >= down->count) continue;
-        for (Pixel p = {index / s.from.sizes[0], {start / down->stride}}; p.at[1] < s.axes[1].count; p.at[1]++) {
+        for (Pixel p = {index / s.from.sizes[0], {start / down->stride}}; p.at[1] < s.axes[1].count;
+             p.at[1]++) {
             int64_t at = result_at(&s, p) - s.to.data;
             EACH_VECTOR(c, channels) {
                 int lanes = MIN(channels - c, LANES);
@@ -78,7 +80,8 @@ static void unpool_row(const void *state, int64_t index, void *unused) {
 EXPORT const char *max_pool_gradient(Call *call) {
     const Tensor *in = call->inputs;
     Images dx, dy;
-    REQUIRE(read_images(in, &dy) && has_shape(in + 1, UINT8, in->rank, in->shape), "the gradient of a pool does not fit its result");
+    REQUIRE(read_images(in, &dy) && has_shape(in + 1, UINT8, in->rank, in->shape),
+            "the gradient of a pool does not fit its result");
     dx = dy;
     REQUIRE(read_sizes(in + 2, &dx), "a pool has a negative size");
     TRY(output_images(call, &dx));

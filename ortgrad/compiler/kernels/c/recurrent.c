@@ -26,7 +26,8 @@ typedef struct {
 
 static void pack_panel(const void *state, int64_t panel, void *unused) {
     const Packing *p = state;
-    copy_part(p->from, 0, panel * PANEL, p->k, MIN(p->n - panel * PANEL, PANEL), p->to + panel * PANEL * p->k, PANEL);
+    copy_part(p->from, 0, panel * PANEL, p->k, MIN(p->n - panel * PANEL, PANEL),
+              p->to + panel * PANEL * p->k, PANEL);
 }
 
 // Block `i` of a row, at the vector that WITH_LANES has come to.
@@ -34,21 +35,28 @@ static void pack_panel(const void *state, int64_t panel, void *unused) {
 #define PUT(row, i, x) store_some((row) + (i) * n + j, x, lanes)
 
 // The gates come in ONNX's order: input, output, forget, candidate.
-static void lstm_step(int64_t n, const float *x, const float *recurrent, float *h, float *c, float *saved) {
+static void lstm_step(int64_t n, const float *x, const float *recurrent, float *h, float *c,
+                      float *saved) {
     WITH_LANES(j, n, {
-        floats admit = sigmoid(GET(x, 0) + GET(recurrent, 0)), show = sigmoid(GET(x, 1) + GET(recurrent, 1));
-        floats keep = sigmoid(GET(x, 2) + GET(recurrent, 2)), new = hyperbolic_tangent(GET(x, 3) + GET(recurrent, 3));
+        floats admit = sigmoid(GET(x, 0) + GET(recurrent, 0));
+        floats show = sigmoid(GET(x, 1) + GET(recurrent, 1));
+        floats keep = sigmoid(GET(x, 2) + GET(recurrent, 2));
+        floats new = hyperbolic_tangent(GET(x, 3) + GET(recurrent, 3));
         floats cell = keep * GET(c, 0) + admit * new;
-        PUT(saved, 0, admit), PUT(saved, 1, show), PUT(saved, 2, keep), PUT(saved, 3, new), PUT(saved, OLD_C, GET(c, 0));
+        PUT(saved, 0, admit), PUT(saved, 1, show), PUT(saved, 2, keep), PUT(saved, 3, new);
+        PUT(saved, OLD_C, GET(c, 0));
         PUT(c, 0, cell), PUT(h, 0, show * hyperbolic_tangent(cell));
     })
 }
 
 // Each of these leaves in `dh` what does not pass through the recurrent weights.
-static void lstm_step_back(int64_t n, const float *saved, const float *dy, float *dh, float *dc, float *dx) {
+static void lstm_step_back(int64_t n, const float *saved, const float *dy, float *dh, float *dc,
+                           float *dx) {
     WITH_LANES(j, n, {
-        floats admit = GET(saved, 0), show = GET(saved, 1), keep = GET(saved, 2), new = GET(saved, 3);
-        floats old = GET(saved, OLD_C), shown = hyperbolic_tangent(keep * old + admit * new), d = GET(dh, 0) + GET(dy, 0);
+        floats admit = GET(saved, 0), show = GET(saved, 1), keep = GET(saved, 2);
+        floats new = GET(saved, 3);
+        floats old = GET(saved, OLD_C), shown = hyperbolic_tangent(keep * old + admit * new);
+        floats d = GET(dh, 0) + GET(dy, 0);
         floats d_cell = GET(dc, 0) + d * show * (1 - shown * shown);
         PUT(dx, 0, d_cell * new * admit * (1 - admit)), PUT(dx, 1, d * shown * show * (1 - show));
         PUT(dx, 2, d_cell * old * keep * (1 - keep)), PUT(dx, 3, d_cell * admit * (1 - new * new));
@@ -57,42 +65,53 @@ static void lstm_step_back(int64_t n, const float *saved, const float *dy, float
 }
 
 // Update, reset, candidate. The reset gate comes after the weights, as in PyTorch.
-static void gru_step(int64_t n, const float *x, const float *recurrent, const float *bias, float *h, float *saved) {
+static void gru_step(int64_t n, const float *x, const float *recurrent, const float *bias, float *h,
+                     float *saved) {
     WITH_LANES(j, n, {
-        floats update = sigmoid(GET(x, 0) + GET(recurrent, 0)), reset = sigmoid(GET(x, 1) + GET(recurrent, 1));
-        floats recalled = GET(recurrent, 2) + GET(bias, 0), new = hyperbolic_tangent(GET(x, 2) + reset * recalled);
+        floats update = sigmoid(GET(x, 0) + GET(recurrent, 0));
+        floats reset = sigmoid(GET(x, 1) + GET(recurrent, 1));
+        floats recalled = GET(recurrent, 2) + GET(bias, 0);
+        floats new = hyperbolic_tangent(GET(x, 2) + reset * recalled);
         PUT(saved, 0, update), PUT(saved, 1, reset), PUT(saved, 2, new), PUT(saved, 3, recalled);
         PUT(h, 0, new + update * (GET(h, 0) - new));
     })
 }
 
-static void gru_step_back(int64_t n, const float *saved, const float *dy, float *dh, float *dx, float *d_recurrent) {
+static void gru_step_back(int64_t n, const float *saved, const float *dy, float *dh, float *dx,
+                          float *d_recurrent) {
     WITH_LANES(j, n, {
-        floats update = GET(saved, 0), reset = GET(saved, 1), new = GET(saved, 2), d = GET(dh, 0) + GET(dy, 0);
-        floats d_new = d * (1 - update) * (1 - new * new), d_update = d * (GET(saved, OLD_H) - new) * update * (1 - update);
+        floats update = GET(saved, 0), reset = GET(saved, 1), new = GET(saved, 2);
+        floats d = GET(dh, 0) + GET(dy, 0);
+        floats d_new = d * (1 - update) * (1 - new * new);
+        floats d_update = d * (GET(saved, OLD_H) - new) * update * (1 - update);
         floats d_reset = d_new * GET(saved, 3) * reset * (1 - reset);
         PUT(dx, 0, d_update), PUT(dx, 1, d_reset), PUT(dx, 2, d_new);
-        PUT(d_recurrent, 0, d_update), PUT(d_recurrent, 1, d_reset), PUT(d_recurrent, 2, d_new * reset);
+        PUT(d_recurrent, 0, d_update), PUT(d_recurrent, 1, d_reset);
+        PUT(d_recurrent, 2, d_new * reset);
         PUT(dh, 0, d * update);
     })
 }
 
 static void forward(const void *state, int64_t part, void *scratch) {
     const Layer l = *(const Layer *)state;
-    int64_t first = l.batch * part / l.parts, end = l.batch * (part + 1) / l.parts, n = l.hidden, width = l.gates * n;
+    int64_t first = l.batch * part / l.parts, end = l.batch * (part + 1) / l.parts, n = l.hidden;
+    int64_t width = l.gates * n;
     for (int64_t step = 0; step < l.times; step++) {
         int64_t time = l.is_reversed ? l.times - 1 - step : step;
         float *recurrent = scratch;
-        multiply_packed(end - first, width, n, l.h + first * n, n, 1, l.packed, recurrent, staggered(width), 0);
+        multiply_packed(end - first, width, n, l.h + first * n, n, 1, l.packed, recurrent,
+                        staggered(width), 0);
         for (int64_t row = first; row < end; row++, recurrent += staggered(width)) {
             int64_t at = time * l.batch + row;
             float *saved = l.saved + at * l.saved_width, *h = l.h + row * n;
             if (time >= l.lengths[row]) {
-                __builtin_memset(saved, 0, l.saved_width * 4), __builtin_memset(l.y + at * n, 0, n * 4);
+                __builtin_memset(saved, 0, l.saved_width * 4);
+                __builtin_memset(l.y + at * n, 0, n * 4);
                 continue;
             }
             __builtin_memcpy(saved + OLD_H * n, h, n * 4);
-            if (l.gates == LSTM) lstm_step(n, l.projected + at * width, recurrent, h, l.c + row * n, saved);
+            if (l.gates == LSTM)
+                lstm_step(n, l.projected + at * width, recurrent, h, l.c + row * n, saved);
             else gru_step(n, l.projected + at * width, recurrent, l.bias, h, saved);
             __builtin_memcpy(l.y + at * n, h, n * 4);
         }
@@ -101,19 +120,23 @@ static void forward(const void *state, int64_t part, void *scratch) {
 
 static void backward(const void *state, int64_t part, void *unused) {
     const Layer l = *(const Layer *)state;
-    int64_t first = l.batch * part / l.parts, end = l.batch * (part + 1) / l.parts, n = l.hidden, width = l.gates * n;
+    int64_t first = l.batch * part / l.parts, end = l.batch * (part + 1) / l.parts, n = l.hidden;
+    int64_t width = l.gates * n;
     for (int64_t step = 0; step < l.times; step++) {
         int64_t time = l.is_reversed ? step : l.times - 1 - step;
         for (int64_t row = first; row < end; row++) {
             int64_t at = time * l.batch + row;
             const float *saved = l.saved + at * l.saved_width, *dy = l.dy + at * n;
             float *dx = l.d_projected + at * width, *d_recurrent = l.d_recurrent + at * width;
-            if (time >= l.lengths[row]) __builtin_memset(dx, 0, width * 4), __builtin_memset(d_recurrent, 0, width * 4);
-            else if (l.gates == LSTM) lstm_step_back(n, saved, dy, l.h + row * n, l.c + row * n, dx);
+            if (time >= l.lengths[row])
+                __builtin_memset(dx, 0, width * 4), __builtin_memset(d_recurrent, 0, width * 4);
+            else if (l.gates == LSTM)
+                lstm_step_back(n, saved, dy, l.h + row * n, l.c + row * n, dx);
             else gru_step_back(n, saved, dy, l.h + row * n, dx, d_recurrent);
         }
         const float *d_recurrent = l.d_recurrent + (time * l.batch + first) * width;
-        multiply_packed(end - first, n, width, d_recurrent, width, 1, l.packed, l.h + first * n, n, 1);
+        multiply_packed(end - first, n, width, d_recurrent, width, 1, l.packed, l.h + first * n, n,
+                        1);
     }
 }
 
@@ -121,14 +144,15 @@ static const char MISFIT[] = "the inputs of a recurrent layer do not fit each ot
 
 // Both kernels take the recurrent weights, the lengths, a tensor for each time, and one for each
 // state, which is copied to the outputs from the second on.
-static const char *begin(Call *call, const Tensor *weight, const Tensor *lengths, const Tensor *timed,
-                         const Tensor *states, int is_backward, Layer *l) {
+static const char *begin(Call *call, const Tensor *weight, const Tensor *lengths,
+                         const Tensor *timed, const Tensor *states, int is_backward, Layer *l) {
     int64_t gates = call->arguments[GATES], n = weight->shape[1];
-    REQUIRE(has_shape(weight, FLOAT, SHAPE(gates * n, -1)) && has_shape(timed, FLOAT, SHAPE(-1, -1, is_backward ? n : gates * n)) &&
+    REQUIRE(has_shape(weight, FLOAT, SHAPE(gates * n, -1)) &&
+                has_shape(timed, FLOAT, SHAPE(-1, -1, is_backward ? n : gates * n)) &&
                 has_shape(lengths, INT64, SHAPE(timed->shape[1])),
             MISFIT);
-    *l = (Layer){timed->shape[0], timed->shape[1], n, gates, (gates + 2) * n, .lengths = lengths->data};
-    l->is_reversed = call->arguments[IS_REVERSED];
+    *l = (Layer){timed->shape[0], timed->shape[1], n, gates, (gates + 2) * n};
+    l->lengths = lengths->data, l->is_reversed = call->arguments[IS_REVERSED];
     l->parts = MIN(call->arguments[THREADS], CEIL_DIV(l->batch, 4));
     for (int i = 0; i < gates - 2; i++) {
         float **state = i ? &l->c : &l->h;
@@ -136,7 +160,8 @@ static const char *begin(Call *call, const Tensor *weight, const Tensor *lengths
         TRY(*state = call->output(call, 1 + i, FLOAT, 2, states[i].shape));
         if (l->batch) __builtin_memcpy(*state, states[i].data, l->batch * n * 4);
     }
-    Packing packing = {{weight->data, n, !is_backward}, is_backward ? gates * n : n, is_backward ? n : gates * n};
+    Factor from = {weight->data, n, !is_backward};
+    Packing packing = {from, is_backward ? gates * n : n, is_backward ? n : gates * n};
     TRY(packing.to = l->packed = call->scratch(call, packed_size(packing.k, packing.n) * 4));
     TRY(call->parallel(call, CEIL_DIV(packing.n, PANEL), pack_panel, &packing, 0));
     return NULL;
@@ -152,7 +177,8 @@ EXPORT const char *recurrence(Call *call) {
     l.projected = in[0].data, l.bias = in[2].data;
     TRY(l.y = call->output(call, 0, FLOAT, SHAPE(l.times, l.batch, l.hidden)));
     TRY(l.saved = call->output(call, l.gates - 1, FLOAT, SHAPE(l.times, l.batch, l.saved_width)));
-    TRY(call->parallel(call, l.parts, forward, &l, CEIL_DIV(l.batch, MAX(l.parts, 1)) * staggered(l.gates * l.hidden) * 4));
+    TRY(call->parallel(call, l.parts, forward, &l,
+                       CEIL_DIV(l.batch, MAX(l.parts, 1)) * staggered(l.gates * l.hidden) * 4));
     return NULL;
 }
 
@@ -165,8 +191,8 @@ EXPORT const char *recurrence_gradient(Call *call) {
     REQUIRE(has_shape(in + 2, FLOAT, SHAPE(l.times, l.batch, l.saved_width)), MISFIT);
     int64_t n = l.hidden, width = l.gates * n, rows = l.times * l.batch;
     l.saved = in[2].data, l.dy = in[3].data;
-    TRY(l.d_recurrent = l.d_projected = call->output(call, 0, FLOAT, SHAPE(l.times, l.batch, width)));
-    if (l.gates == GRU) TRY(l.d_recurrent = call->scratch(call, rows * width * 4));
+    TRY(l.d_projected = call->output(call, 0, FLOAT, SHAPE(l.times, l.batch, width)));
+    TRY(l.d_recurrent = l.gates == GRU ? call->scratch(call, rows * width * 4) : l.d_projected);
     TRY(call->parallel(call, l.parts, backward, &l, 0));
 
     float *d_bias;

@@ -14,8 +14,9 @@ static void transpose_block(const void *state, int64_t index, void *unused) {
     int64_t across = CEIL_DIV(job->columns, BLOCK), down = CEIL_DIV(job->rows, BLOCK);
     int64_t j = index % across * BLOCK, i = index / across % down * BLOCK;
     int64_t image = index / across / down * job->rows * job->columns;
-    transpose(MIN(job->rows - i, BLOCK), MIN(job->columns - j, BLOCK), job->from + image + i * job->columns + j,
-              job->columns, job->to + image + j * job->rows + i, job->rows);
+    transpose(MIN(job->rows - i, BLOCK), MIN(job->columns - j, BLOCK),
+              job->from + image + i * job->columns + j, job->columns,
+              job->to + image + j * job->rows + i, job->rows);
 }
 
 // Axis 0 stays. The argument is the axis that comes next; those before it go to the end.

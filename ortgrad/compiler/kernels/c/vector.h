@@ -42,7 +42,9 @@ INLINE floats to_floats(ints x) { return __builtin_convertvector(x, floats); }
 INLINE ints to_ints(floats x) { return __builtin_convertvector(x, ints); }
 
 INLINE ints choose_int(bools c, ints a, ints b) { return (c & a) | (~c & b); }
-INLINE floats choose(bools c, floats a, floats b) { return (floats)choose_int(c, (ints)a, (ints)b); }
+INLINE floats choose(bools c, floats a, floats b) {
+    return (floats)choose_int(c, (ints)a, (ints)b);
+}
 
 INLINE bools first_lanes(int count) {
     ints index;
@@ -85,7 +87,9 @@ INLINE void store_some(float *p, floats x, int count) {
 #endif
 }
 
-INLINE ints load_ints(const int32_t *p, int count) { return (ints)load_some((const float *)p, count); }
+INLINE ints load_ints(const int32_t *p, int count) {
+    return (ints)load_some((const float *)p, count);
+}
 INLINE void store_ints(int32_t *p, ints x, int count) { store_some((float *)p, (floats)x, count); }
 
 INLINE ints load_bytes(const int8_t *p, int count) {
@@ -119,7 +123,9 @@ INLINE floats fused(floats a, floats b, floats c) {
 }
 
 INLINE floats magnitude(floats x) { return (floats)((ints)x & 0x7fffffff); }
-INLINE floats with_sign(floats size, floats of) { return (floats)((ints)size | ((ints)of & INT32_MIN)); }
+INLINE floats with_sign(floats size, floats of) {
+    return (floats)((ints)size | ((ints)of & INT32_MIN));
+}
 INLINE floats larger(floats a, floats b) { return choose((a > b) | (a != a), a, b); }
 INLINE floats smaller(floats a, floats b) { return choose((a < b) | (a != a), a, b); }
 INLINE floats sign(floats x) { return choose(x > 0, splat(1), choose(x < 0, splat(-1), x)); }
@@ -152,7 +158,8 @@ FOLD(largest, a > b || a != a ? a : b)
 FOLD(smallest, a < b || a != a ? a : b)
 
 // The coefficients, lowest power first, are least-squares fits at Chebyshev nodes.
-#define POLYNOMIAL(x, ...) horner(x, (const float[]){__VA_ARGS__}, sizeof((float[]){__VA_ARGS__}) / 4)
+#define POLYNOMIAL(x, ...) \
+    horner(x, (const float[]){__VA_ARGS__}, sizeof((float[]){__VA_ARGS__}) / 4)
 INLINE floats horner(floats x, const float *coefficients, int count) {
     floats y = splat(coefficients[count - 1]);
     _Pragma("GCC unroll 8")

@@ -16,7 +16,8 @@ typedef struct {
     int64_t batch, sizes[2], channels;
 } Images;
 
-// Along one axis, result i lies at first + i * step, and its tap t reads i * stride + offset + t * gap.
+// Along one axis, result i lies at first + i * step.
+// Its tap t reads i * stride + offset + t * gap.
 typedef struct {
     int64_t count, first, step, stride, offset, gap, taps;
 } Axis;
@@ -46,7 +47,8 @@ static inline int output_images(Call *call, Images *y) {
 // Sets the sizes of `y` to the numbers of windows over `x`.
 static inline const char *count_windows(const Window *w, const Images *x, Images *y) {
     for (int i = 0; i < 2; i++) {
-        int64_t room = x->sizes[i] + w->before[i] + w->after[i] - (w->kernel[i] - 1) * w->dilations[i] - 1;
+        int64_t room =
+            x->sizes[i] + w->before[i] + w->after[i] - (w->kernel[i] - 1) * w->dilations[i] - 1;
         REQUIRE(room >= 0, "the input is smaller than the window of a convolution or a pool");
         y->sizes[i] = room / w->strides[i] + 1;
     }
@@ -61,13 +63,15 @@ static inline int read_sizes(const Tensor *sizes, Images *x) {
 }
 
 static inline Sweep sweep_of(Images from, Images to, const Axis axes[2]) {
-    return (Sweep){from, to, {axes[0], axes[1]}, to.batch * axes[0].count * axes[1].count, axes[0].taps * axes[1].taps};
+    int64_t pixels = to.batch * axes[0].count * axes[1].count;
+    return (Sweep){from, to, {axes[0], axes[1]}, pixels, axes[0].taps * axes[1].taps};
 }
 
 static inline Sweep forward_sweep(const Window *w, Images x, Images y) {
     Axis axes[2];
     for (int i = 0; i < 2; i++)
-        axes[i] = (Axis){y.sizes[i], 0, 1, w->strides[i], -w->before[i], w->dilations[i], w->kernel[i]};
+        axes[i] =
+            (Axis){y.sizes[i], 0, 1, w->strides[i], -w->before[i], w->dilations[i], w->kernel[i]};
     return sweep_of(x, y, axes);
 }
 
@@ -84,7 +88,8 @@ INLINE void advance(const Sweep *s, Pixel *p) {
 
 // Where a pixel's channels begin, or -1 if it is padding.
 INLINE int64_t offset_in(const Images *x, int64_t image, int64_t row, int64_t column) {
-    int is_inside = (uint64_t)row < (uint64_t)x->sizes[0] && (uint64_t)column < (uint64_t)x->sizes[1];
+    int is_inside =
+        (uint64_t)row < (uint64_t)x->sizes[0] && (uint64_t)column < (uint64_t)x->sizes[1];
     return is_inside ? ((image * x->sizes[0] + row) * x->sizes[1] + column) * x->channels : -1;
 }
 
@@ -96,5 +101,6 @@ INLINE int64_t tap_offset(const Sweep *s, Pixel p, int64_t i, int64_t j) {
 
 INLINE float *result_at(const Sweep *s, Pixel p) {
     const Axis *a = s->axes;
-    return s->to.data + offset_in(&s->to, p.image, a[0].first + p.at[0] * a[0].step, a[1].first + p.at[1] * a[1].step);
+    return s->to.data + offset_in(&s->to, p.image, a[0].first + p.at[0] * a[0].step,
+                                  a[1].first + p.at[1] * a[1].step);
 }

@@ -33,7 +33,8 @@ INLINE void spread_input(floats *x, int s) {  // Bᵀ
 }
 
 INLINE void spread_filter(floats *x, int s) {  // G
-    floats even_p = plus(x[0], P * P, x[2 * s]) * AT_P, even_q = plus(x[0], Q * Q, x[2 * s]) * AT_Q, odd = x[s];
+    floats even_p = plus(x[0], P * P, x[2 * s]) * AT_P, even_q = plus(x[0], Q * Q, x[2 * s]) * AT_Q;
+    floats odd = x[s];
     x[0] *= AT_ZERO, x[5 * s] = x[2 * s];
     x[s] = plus(even_p, P * AT_P, odd), x[2 * s] = plus(even_p, -P * AT_P, odd);
     x[3 * s] = plus(even_q, Q * AT_Q, odd), x[4 * s] = plus(even_q, -Q * AT_Q, odd);
@@ -48,7 +49,8 @@ INLINE void spread_output(floats *x, int s) {  // A
 }
 
 INLINE void gather_output(floats *x, int s) {  // Aᵀ
-    floats even_p = x[s] + x[2 * s], odd_p = x[s] - x[2 * s], even_q = x[3 * s] + x[4 * s], odd_q = x[3 * s] - x[4 * s];
+    floats even_p = x[s] + x[2 * s], odd_p = x[s] - x[2 * s];
+    floats even_q = x[3 * s] + x[4 * s], odd_q = x[3 * s] - x[4 * s];
     x[0] += even_p + even_q;
     x[s] = plus(odd_p * P, Q, odd_q);
     x[2 * s] = plus(even_p * (P * P), Q * Q, even_q);
@@ -56,7 +58,8 @@ INLINE void gather_output(floats *x, int s) {  // Aᵀ
 }
 
 INLINE void gather_filter(floats *x, int s) {  // Gᵀ
-    floats even_p = x[s] + x[2 * s], odd_p = x[s] - x[2 * s], even_q = x[3 * s] + x[4 * s], odd_q = x[3 * s] - x[4 * s];
+    floats even_p = x[s] + x[2 * s], odd_p = x[s] - x[2 * s];
+    floats even_q = x[3 * s] + x[4 * s], odd_q = x[3 * s] - x[4 * s];
     x[0] = plus(plus(x[0] * AT_ZERO, AT_P, even_p), AT_Q, even_q);
     x[s] = plus(odd_p * (P * AT_P), Q * AT_Q, odd_q);
     x[2 * s] = plus(plus(x[5 * s], P * P * AT_P, even_p), Q * Q * AT_Q, even_q);
@@ -89,13 +92,15 @@ typedef struct {
 
 static Job job_of(const Sweep *s, const Filter *f) {
     Axis axes[2];
-    for (int i = 0; i < 2; i++) axes[i] = (Axis){CEIL_DIV(s->axes[i].count, 4), 0, 4, 4, s->axes[i].offset, 1, 6};
+    for (int i = 0; i < 2; i++)
+        axes[i] = (Axis){CEIL_DIV(s->axes[i].count, 4), 0, 4, 4, s->axes[i].offset, 1, 6};
     return (Job){s, f, sweep_of(s->from, s->to, axes)};
 }
 
 static int is_three_by_three(const Sweep *s, const Filter *f) {
     int fits = f->groups == 1 && f->taps == 9;
-    for (const Axis *a = s->axes; a < s->axes + 2; a++) fits &= a->taps == 3 && a->step == 1 && a->stride == 1 && a->gap == 1;
+    for (const Axis *a = s->axes; a < s->axes + 2; a++)
+        fits &= a->taps == 3 && a->step == 1 && a->stride == 1 && a->gap == 1;
     return fits;
 }
 
@@ -112,12 +117,15 @@ static void transform_inputs(const Sweep *tiles, int64_t first, int64_t count, i
                 int64_t offset = tap_offset(tiles, p, i, j);
                 from[6 * i + j] = offset < 0 ? ZEROS : tiles->from.data + offset + channel;
             }
-        WITH_LANES(c, depth, TRANSFORM(spread_input, 6, 6, load_some(from[6 * i + j] + c, lanes), store(to + (6 * i + j) * plane + c, ENTRY)))
+        WITH_LANES(c, depth,
+                   TRANSFORM(spread_input, 6, 6, load_some(from[6 * i + j] + c, lanes),
+                             store(to + (6 * i + j) * plane + c, ENTRY)))
     }
 }
 
 // Where the 4×4 results of a tile lie. Those outside the image lie at `outside`.
-INLINE void locate_results(const Images *y, Pixel p, int64_t channel, const float *outside, float *at[16]) {
+INLINE void locate_results(const Images *y, Pixel p, int64_t channel, const float *outside,
+                           float *at[16]) {
     UNROLLED for (int i = 0; i < 16; i++) {
         int64_t offset = offset_in(y, p.image, 4 * p.at[0] + i / 4, 4 * p.at[1] + i % 4);
         at[i] = offset < 0 ? (float *)outside : y->data + offset + channel;
@@ -125,12 +133,18 @@ INLINE void locate_results(const Images *y, Pixel p, int64_t channel, const floa
 }
 
 static void sweep_tiles(const void *state, int64_t index, void *scratch) {
-    enum { X = PLANE(SWEPT_TILES, SWEPT_READS), W = PLANE(SWEPT_READS, WIDTH), Y = PLANE(SWEPT_TILES, WIDTH) };
+    enum {
+        X = PLANE(SWEPT_TILES, SWEPT_READS),
+        W = PLANE(SWEPT_READS, WIDTH),
+        Y = PLANE(SWEPT_TILES, WIDTH)
+    };
     const Job *job = state;
     const Filter f = *job->filter;
     const Sweep tiles = job->tiles;
-    int64_t part = index % job->parts, result = index / job->parts * WIDTH, width = MIN(f.results - result, WIDTH);
-    int64_t first = tiles.pixels * part / job->parts, count = tiles.pixels * (part + 1) / job->parts - first;
+    int64_t part = index % job->parts, result = index / job->parts * WIDTH;
+    int64_t width = MIN(f.results - result, WIDTH);
+    int64_t first = tiles.pixels * part / job->parts;
+    int64_t count = tiles.pixels * (part + 1) / job->parts - first;
     float *inputs = scratch, *filters = inputs + POINTS * X, *outputs = filters + POINTS * W;
 
     for (int64_t read = 0; read < f.reads; read += SWEPT_READS) {
@@ -143,14 +157,17 @@ static void sweep_tiles(const void *state, int64_t index, void *scratch) {
                           store(filters + (6 * i + j) * W + r * WIDTH + c, ENTRY));
             }
         for (int k = 0; k < POINTS; k++)
-            multiply(count, width, depth, inputs + k * X, SWEPT_READS, 1, filters + k * W, WIDTH, outputs + k * Y, WIDTH, read > 0);
+            multiply(count, width, depth, inputs + k * X, SWEPT_READS, 1, filters + k * W, WIDTH,
+                     outputs + k * Y, WIDTH, read > 0);
     }
     Pixel p = pixel_of(&tiles, first);
     for (int64_t n = 0; n < count; n++, advance(&tiles, &p)) {
         float *y[16];
         locate_results(&tiles.to, p, result, inputs, y);
-        WITH_LANES(c, width, TRANSFORM(gather_output, 6, 4, load_some(outputs + (6 * i + j) * Y + n * WIDTH + c, lanes),
-                      store_some(y[4 * i + j] + c, ENTRY, lanes)))
+        WITH_LANES(c, width,
+                   TRANSFORM(gather_output, 6, 4,
+                             load_some(outputs + (6 * i + j) * Y + n * WIDTH + c, lanes),
+                             store_some(y[4 * i + j] + c, ENTRY, lanes)))
     }
 }
 
@@ -158,18 +175,25 @@ static const char *run_sweep(Call *call, const Sweep *s, const Filter *f) {
     REQUIRE(is_three_by_three(s, f), MISFIT);
     Job job = job_of(s, f);
     job.parts = CEIL_DIV(job.tiles.pixels, SWEPT_TILES);
-    size_t plane = PLANE(SWEPT_TILES, SWEPT_READS) + PLANE(SWEPT_READS, WIDTH) + PLANE(SWEPT_TILES, WIDTH);
-    TRY(call->parallel(call, job.parts * CEIL_DIV(f->results, WIDTH), sweep_tiles, &job, POINTS * plane * 4));
+    size_t plane =
+        PLANE(SWEPT_TILES, SWEPT_READS) + PLANE(SWEPT_READS, WIDTH) + PLANE(SWEPT_TILES, WIDTH);
+    TRY(call->parallel(call, job.parts * CEIL_DIV(f->results, WIDTH), sweep_tiles, &job,
+                       POINTS * plane * 4));
     return NULL;
 }
 
 static void correlate_tiles(const void *state, int64_t index, void *scratch) {
-    enum { X = PLANE(SUMMED_TILES, SUMMED_READS), Y = PLANE(SUMMED_TILES, WIDTH), W = PLANE(SUMMED_READS, WIDTH) };
+    enum {
+        X = PLANE(SUMMED_TILES, SUMMED_READS),
+        Y = PLANE(SUMMED_TILES, WIDTH),
+        W = PLANE(SUMMED_READS, WIDTH)
+    };
     const Job *job = state;
     const Filter f = *job->filter;
     const Sweep tiles = job->tiles;
     int64_t blocks = CEIL_DIV(f.reads, SUMMED_READS), part = index % job->parts;
-    int64_t read = index / job->parts % blocks * SUMMED_READS, depth = MIN(f.reads - read, SUMMED_READS);
+    int64_t read = index / job->parts % blocks * SUMMED_READS;
+    int64_t depth = MIN(f.reads - read, SUMMED_READS);
     int64_t result = index / job->parts / blocks * WIDTH, width = MIN(f.results - result, WIDTH);
     int64_t start = tiles.pixels * part / job->parts, end = tiles.pixels * (part + 1) / job->parts;
     int64_t step = CEIL_DIV(end - start, CEIL_DIV(end - start, SUMMED_TILES));
@@ -186,13 +210,15 @@ static void correlate_tiles(const void *state, int64_t index, void *scratch) {
                           store(outputs + (6 * i + j) * Y + n * WIDTH + c, ENTRY)))
         }
         for (int k = 0; k < POINTS; k++)
-            multiply(depth, width, count, inputs + k * X, 1, SUMMED_READS, outputs + k * Y, WIDTH, filters + k * W, WIDTH, first > start);
+            multiply(depth, width, count, inputs + k * X, 1, SUMMED_READS, outputs + k * Y, WIDTH,
+                     filters + k * W, WIDTH, first > start);
     }
     for (int64_t r = 0; r < depth; r++)
         EACH_VECTOR(c, width) {
             float *sums = filter_at(&f, 0, read + r, result + c) + part * filter_size(&f);
             int lanes = MIN(width - c, LANES);
-            TRANSFORM(gather_filter, 6, 3, load_some(filters + (6 * i + j) * W + r * WIDTH + c, lanes),
+            TRANSFORM(gather_filter, 6, 3,
+                      load_some(filters + (6 * i + j) * W + r * WIDTH + c, lanes),
                       store(sums + (3 * i + j) * f.reads * PANEL, ENTRY));
         }
 }
@@ -203,7 +229,8 @@ static const char *correlate(Call *call, const Sweep *s, Filter *sums, int64_t *
     int64_t tasks = CEIL_DIV(sums->reads, SUMMED_READS) * CEIL_DIV(sums->results, WIDTH);
     TRY(make_sums(call, sums, job.tiles.pixels / (2 * SUMMED_TILES), tasks, parts));
     job.parts = *parts;
-    size_t plane = PLANE(SUMMED_TILES, SUMMED_READS) + PLANE(SUMMED_TILES, WIDTH) + PLANE(SUMMED_READS, WIDTH);
+    size_t plane =
+        PLANE(SUMMED_TILES, SUMMED_READS) + PLANE(SUMMED_TILES, WIDTH) + PLANE(SUMMED_READS, WIDTH);
     TRY(call->parallel(call, job.parts * tasks, correlate_tiles, &job, POINTS * plane * 4));
     return NULL;
 }
