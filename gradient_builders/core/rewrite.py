@@ -83,11 +83,19 @@ class Rewriter:
                 }
                 return control.with_bodies(node.op_type, inputs, node.attrs, functions, **identity)
             # All that is known of an unknown operator's results is what the file declared.
-            outputs = len(node.outputs) if node.schema else [y.spec for y in node.outputs]
+            is_known = not node.schema or (self._exact and all(map(_alike, node.inputs, inputs)))
+            outputs = [y.spec for y in node.outputs] if is_known else len(node.outputs)
             return emit(node.op_type, inputs, node.attrs, outputs, **identity)
 
     def _replay(self, body: Body, visit: Visit | None, *inputs: Tensor) -> list[Tensor]:
         return replay(body, inputs, {x: self[x] for x in body.captures}, visit, exact=self._exact)
+
+
+def _alike(old: Tensor | None, new: Tensor | None) -> bool:
+    """Whether inference would learn nothing from `new` that it has not from `old`."""
+    if old is None or new is None or old is new:
+        return old is new
+    return new.data is None and old.spec.value is new.spec.value and old.spec == new.spec
 
 
 def replay(

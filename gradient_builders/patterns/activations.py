@@ -57,5 +57,6 @@ def silu(ctx: PatternContext, *_: Tensor) -> tuple[Tensor, ...] | None:
 
 @gradient("Silu", domain=COMPOSITE)
 def silu_gradient(ctx: Context, dy: Tensor) -> Tensor:
-    sigmoid = op.Sigmoid(ctx.inputs[0])
-    return dy * (sigmoid + ctx.outputs[0] * (1 - sigmoid))
+    (x,) = ctx.inputs
+    sigmoid = op.Sigmoid(x)
+    return dy * sigmoid * (1 + x * (1 - sigmoid))

@@ -14,10 +14,10 @@ def last_layer(ctx: PatternContext, logits: Tensor, *per_row: Tensor, axis: int)
     if not isinstance(classes := logits.shape[-1], int) or classes < _MANY_CLASSES:
         return None
     bias = None
-    node = ctx.sole_producer(_before_reshaping(ctx, logits), "Add", "MatMul", "Gemm")
+    node = ctx.sole_producer(before_reshaping(ctx, logits), "Add", "MatMul", "Gemm")
     if node and node.op_type == "Add":
         product, bias = sorted((node.input(0), node.input(1)), key=_is_bias)
-        node = ctx.sole_producer(_before_reshaping(ctx, product), "MatMul", "Gemm")
+        node = ctx.sole_producer(before_reshaping(ctx, product), "MatMul", "Gemm")
     if node is None or not all(x is None or x.has_rank for x in node.inputs):
         return None
     x, w, own_bias = node.input(0), node.input(1), (*node.inputs, None)[2]
@@ -40,7 +40,7 @@ def last_layer(ctx: PatternContext, logits: Tensor, *per_row: Tensor, axis: int)
     return linear_cross_entropy(op.Flatten(x, axis=-1), w, *vectors, is_transposed=is_transposed)
 
 
-def _before_reshaping(ctx: PatternContext, x: Tensor) -> Tensor:
+def before_reshaping(ctx: PatternContext, x: Tensor) -> Tensor:
     while node := ctx.sole_producer(x, *traits.RESHAPE):
         if not node.input().has_rank or node.input().shape[-1:] != x.shape[-1:]:
             break

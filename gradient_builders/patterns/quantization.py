@@ -5,8 +5,7 @@ them is said again in floats with the rounding left out. That surrogate takes th
 never run for its value: the forward pass stays the quantized one.
 """
 
-import math
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -31,6 +30,7 @@ from gradient_builders.core.node import producer
 from gradient_builders.core.schemas import MICROSOFT
 from gradient_builders.core.spec import QUANTIZED
 from gradient_builders.formulas import biased
+from gradient_builders.packed import Packing
 
 _MOVEMENTS = traits.MOVEMENT - {"Split"} | {"DepthToSpace", "MaxPool"}
 _PRODUCTS = {
@@ -96,41 +96,9 @@ def dequantize(ctx: PatternContext, q: Tensor, scale: Tensor, zero: Tensor | Non
 
 
 @pattern("MatMulNBits", domain=MICROSOFT)
-def packed_matmul(
-    ctx: PatternContext,
-    x: Tensor,
-    packed: Tensor,
-    scales: Tensor,
-    zeros: Tensor | None = None,
-    groups: Tensor | None = None,
-    bias: Tensor | None = None,
-    *,
-    K: int,
-    N: int,
-    block_size: int,
-    bits: int = 4,
-    accuracy_level: int = 0,
-    weight_prepacked: int = 0,
-) -> Tensor | None:
-    if weight_prepacked or 8 % bits or 0 in packed.shape:
-        return None
-    blocks = math.ceil(K / block_size)
-    columns = np.arange(K, dtype=np.int64)
-    block_of = constant(columns // block_size) if groups is None else groups.slice(0, 0, K)
-
-    def unpacked(rows: Tensor, count: int) -> Tensor:
-        shifted = op.BitShift(rows.reshape([N, -1, 1]), list(range(0, 8, bits)), direction="RIGHT")
-        return op.BitwiseAnd(shifted, 2**bits - 1).reshape([N, -1]).slice(1, 0, count).cast(x.dtype)
-
-    def per_element(per_block: Tensor) -> Tensor:
-        return op.Gather(per_block.reshape([N, blocks]), block_of, axis=1)
-
-    if zeros is None:
-        centre = constant(2 ** (bits - 1), x.dtype)
-    else:
-        centre = per_element(zeros if zeros.is_float else unpacked(zeros, blocks))
-    weights = (unpacked(packed, K) - centre) * per_element(scales)
-    return straight_through(ctx.outputs[0], biased(x @ weights.mT, bias))
+def packed_matmul(ctx: PatternContext, *inputs: Tensor, **_: Any) -> Tensor | None:
+    packing = Packing.of(ctx.node)
+    return straight_through(ctx.outputs[0], packing.product(*inputs)) if packing else None
 
 
 def _surrogate(ctx: PatternContext, q: Tensor) -> Tensor | None:

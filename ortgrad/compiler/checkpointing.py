@@ -1,7 +1,7 @@
 """Activation checkpointing: the backward pass computes activations again rather than keep them.
 
-This only remaps tensors, so no rule knows of it. It comes after simplification, and the runtime's
-own optimizers must be off: either would merge the copies with the originals.
+This only remaps tensors, so no rule knows of it. It comes after simplification, which would merge
+the copies with the originals. Barriers keep the runtime from doing so, and from running them early.
 """
 
 import math
@@ -12,6 +12,7 @@ from itertools import accumulate, pairwise
 from gradient_builders import traits
 from gradient_builders.core import Node, Rewriter, Tensor, topological
 from gradient_builders.core.node import is_repeatable
+from ortgrad.compiler.barriers import Delay, in_turn
 from ortgrad.compiler.options import Checkpointing
 from ortgrad.compiler.schedule import estimated_bytes, schedule
 from ortgrad.graph.graph import Graph
@@ -22,18 +23,30 @@ def checkpointed(graph: Graph, wanted: Checkpointing) -> Graph:
     forward = [graph.outputs[name] for name in wanted.forward]
     gradients = {name: y for name, y in graph.outputs.items() if name not in wanted.forward}
     only: set[Node] | None = None
-    if wanted.nodes is not None:
+    if wanted.nodes == "free":
+        only = _free_to_repeat(forward, gradients.values())
+    elif wanted.nodes != "auto":
         only = {node for node in topological(forward) if owner(node.name, wanted.nodes) is not None}
-    remade = recomputing(forward, list(gradients.values()), only)
-    return replace(graph, outputs={**graph.outputs, **dict(zip(gradients, remade, strict=True))})
+    copies: set[Node] = set()
+    remade = recomputing(forward, list(gradients.values()), only, copies)
+
+    def visit(node: Node, original: Node, delay: Delay) -> Sequence[Tensor] | None:
+        makers = (x.node for x in original.operands if x is not None)
+        return delay(node) if original in copies and copies.isdisjoint(makers) else None
+
+    outputs = {**graph.outputs, **dict(zip(gradients, remade, strict=True))}
+    return in_turn(replace(graph, outputs=outputs), visit)
 
 
 def recomputing(
-    forward: Collection[Tensor], gradients: Sequence[Tensor], only: Collection[Node] | None = None
+    forward: Collection[Tensor],
+    gradients: Sequence[Tensor],
+    only: Collection[Node] | None = None,
+    copies: set[Node] | None = None,
 ) -> list[Tensor]:
     """`gradients`, keeping of the pass that makes `forward` only what crosses a few cuts.
 
-    With `only`, the results of all other nodes are kept too.
+    With `only`, the results of all other nodes are kept too. `copies` gains the repeated nodes.
     """
     nodes = schedule(forward)
     in_forward = set(nodes)
@@ -44,18 +57,50 @@ def recomputing(
     if only is None:
         cuts.pop()  # the last stretch is needed again at once
 
+    varying = _varying(nodes)
     dropped = {
         y
         for start, stop in pairwise(cuts)
         for node in nodes[start:stop]
-        if _is_activation(node) and is_repeatable(node) and (only is None or node in only)
+        if node in varying and _is_activation(node) and is_repeatable(node)
+        if only is None or node in only
         for y in node.outputs
         if last_read.get(y, start) < stop and y not in forward
     }
     kept = {y: y for node in nodes for y in node.outputs if y not in dropped}
     sizes = (node for node in backward if node.op_type in traits.SHAPE_ONLY)
     kept |= {y: y for node in sizes if node.inputs[0] in dropped for y in node.outputs}
-    return Rewriter(kept, exact=True, copy=True)(gradients)
+
+    def note(node: Node, original: Node) -> None:
+        if copies is not None and original in in_forward:
+            copies.add(node)
+
+    return Rewriter(kept, note, exact=True, copy=True)(gradients)
+
+
+def _free_to_repeat(forward: Collection[Tensor], gradients: Iterable[Tensor]) -> set[Node]:
+    """The elementwise nodes whose operands follow from what the backward pass keeps anyway."""
+    nodes = topological(forward)
+    in_forward, varying = set(nodes), _varying(nodes)
+    backward = (node for node in topological(gradients) if node not in in_forward)
+    at_hand = {x for n in backward if n.op_type not in traits.SHAPE_ONLY for x in n.operands}
+    found = set()
+    for node in nodes:
+        floats = (x for x in node.operands if x is not None and x.is_float and x.node in varying)
+        if node.operator in traits.ELEMENTWISE | traits.VIEW and at_hand.issuperset(floats):
+            found.add(node)
+            at_hand.update(node.outputs)
+    return found
+
+
+def _varying(nodes: Iterable[Node]) -> set[Node]:
+    """Those that read more than frozen weights. `frozen_weights` sees to the others."""
+    found: set[Node] = set()
+    for node in nodes:
+        read = (x for x in node.operands if x is not None and x.data is None)
+        if any(x.node is None or x.node in found for x in read):
+            found.add(node)
+    return found
 
 
 def _is_activation(node: Node) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import Literal
 
 from gradient_builders.core import DataType, DeviceKind
 
@@ -11,7 +12,8 @@ class Checkpointing:
     """Activation checkpointing: the backward pass computes activations again."""
 
     forward: Collection[str]  # the outputs that the forward pass makes
-    nodes: Collection[str] | None  # names in the model; None leaves the choice to ortgrad
+    # Names in the model, or a policy. "free" takes only what costs next to no time.
+    nodes: frozenset[str] | Literal["auto", "free"]
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,13 @@
 """The passes, in order. Every graph that is run or written comes through `compile`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import onnx_ir as ir
 
-from gradient_builders.core import Rewriter
+from gradient_builders.core import Node, Rewriter, Tensor
+from ortgrad.compiler import frozen_weights
 from ortgrad.compiler.channels_last import with_channels_last
 from ortgrad.compiler.checkpointing import checkpointed
 from ortgrad.compiler.forms import cpu, cuda, lowered
@@ -34,20 +34,22 @@ class Compiled:
     @property
     def session_options(self) -> dict[str, Any]:
         """What keeps the runtime from undoing the passes."""
+        is_large = frozen_weights.are_large(self.graph)
         return {
             "file_order": True,
             "disabled_optimizers": cpu.UNDOING_OPTIMIZERS if _is_tuned(self.options) else (),
-            # It would merge recomputed nodes with their originals. It also runs a node that it has
-            # fused only when no other is ready, which is after all recomputation.
-            "optimize": self.options.checkpointing is None,
+            "share_on_cpu": frozen_weights.is_matrix if is_large else None,
         }
 
 
 def compile(graph: Graph, options: CompileOptions) -> Compiled:
+    is_large = _has_large_base(graph, options)
     graph = lower(graph, options)
-    # No pass from here on merges equal nodes.
-    if options.checkpointing:  # what is worth keeping depends on the forms
-        graph = checkpointed(graph, options.checkpointing)
+    # No pass from here on merges equal nodes. What is worth keeping depends on the forms.
+    if (wanted := options.checkpointing) and (wanted.nodes != "free" or is_large):
+        graph = checkpointed(graph, wanted)
+    if is_large:
+        graph = frozen_weights.widened_for_each_reader(graph)
     if options.kernels:
         graph = with_native_matmuls(graph, options.threads)
     if _is_tuned(options):
@@ -59,20 +61,27 @@ def compile(graph: Graph, options: CompileOptions) -> Compiled:
 
 def lower(graph: Graph, options: CompileOptions) -> Graph:
     """The first half of `compile`: every node simplified, and in the form in which it will run."""
-    for rewriter in _lowering_passes(options):
+    for rewriter in _lowering_passes(options, _has_large_base(graph, options)):
         graph = graph.rewritten(rewriter)
     return graph
 
 
-def _lowering_passes(options: CompileOptions) -> Iterator[Rewriter]:
+def _lowering_passes(options: CompileOptions, is_large: bool) -> Iterator[Rewriter]:
+    def form(node: Node) -> Sequence[Tensor] | None:
+        return (is_large and frozen_weights.streamed(node, options)) or lowered(node, options)
+
     keep_named = options.keep_named
     if options.half:
         yield simplifier(keep_named=keep_named)
         yield mixed_precision(options.half, options.target)
-    yield simplifier(partial(lowered, options=options), keep_named=keep_named)
+    yield simplifier(form, keep_named=keep_named)
     if options.target == "cuda":
         yield cuda.cuda_forms(keep_named=keep_named)
         yield without_host_copies(keep_named=keep_named)
+
+
+def _has_large_base(graph: Graph, options: CompileOptions) -> bool:
+    return not options.keep_named and frozen_weights.are_large(graph)
 
 
 def _is_tuned(options: CompileOptions) -> bool:

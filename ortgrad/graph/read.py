@@ -21,6 +21,8 @@ from ortgrad.guard import protect
 logging.getLogger("onnx_ir").addHandler(logging.NullHandler())
 
 _MOST_BYTES = 2**31 - 1  # of a protobuf message
+# Those of weights, which sessions then read where they lie.
+_AS_ARRAYS = [ir.DataType[name] for name in ("FLOAT", "DOUBLE", "FLOAT16", "INT8", "UINT8")]
 _EXPORT = "Export the model to ONNX first"
 _OTHER_FORMATS = [  # where a mark lies, the mark, and what to say
     (0, b"version https://git-lfs", "a Git LFS pointer, not the model. Run: git lfs pull"),
@@ -137,7 +139,7 @@ def _detached(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
     """Any part of a protobuf keeps all of it in memory. Apart, each weight can be dropped alone."""
     if not isinstance(tensor, ir.serde.TensorProtoTensor):
         return tensor
-    if tensor.dtype in (ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.FLOAT16):
+    if tensor.dtype in _AS_ARRAYS:
         labels = {"name": tensor.name, "doc_string": tensor.doc_string or None}
         return ir.Tensor(tensor.numpy(), metadata_props=tensor.metadata_props, **labels)  # type: ignore[arg-type]
     return ir.serde.TensorProtoTensor(deepcopy(tensor.raw))

@@ -1,11 +1,13 @@
 """Telling whether trained weights belong to a model."""
 
 import hashlib
+import sys
 import zlib
 from collections import defaultdict
 from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
 
+import numpy as np
 import onnx_ir as ir
 
 from gradient_builders.core import DataType, schemas
@@ -50,8 +52,15 @@ def fingerprint(model: Graph, trained: Container[str]) -> Fingerprint:
                 checksums[node.op_type] = zlib.crc32(data, checksums[node.op_type])
     for name, x in sorted(model.weights.items()):
         if name not in trained and x.data is not None and x.dtype != DataType.STRING:
-            digest.update(f"{name}{zlib.crc32(x.data.tobytes())}".encode())
+            digest.update(f"{name}{zlib.crc32(_bytes(x.data))}".encode())
     return Fingerprint(digest.hexdigest(), {name: f"{x:08x}" for name, x in checksums.items()})
+
+
+def _bytes(data: ir.TensorProtocol) -> bytes | memoryview:
+    """Without a copy, if the array's bytes are those of the file."""
+    if data.dtype.bitwidth < 8 or sys.byteorder != "little":
+        return data.tobytes()
+    return data.numpy().ravel().view(np.uint8).data
 
 
 def _attributes(node: ir.Node, opsets: Mapping[str, int]) -> Iterator[tuple[str, bytes]]:

@@ -1,24 +1,28 @@
-"""Frozen weights on a GPU, shared by all sessions of a model.
+"""Frozen weights, shared by all sessions of a model.
 
-A session uploads its own copy of each initializer, and of whatever it folds them into. So large
-weights become inputs that the caller never sees, and that are bound to the one copy.
+A session uploads or packs its own copy of each initializer, and of whatever it folds them into. So
+large weights become inputs that the caller never sees, and that are bound to the one copy. On the
+CPU that copy is the model's own, which may be a mapped file.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 import numpy as np
 import onnx_ir as ir
 
+from gradient_builders import traits
 from gradient_builders.core.schemas import MICROSOFT
-from ortgrad.runtime.buffer import Buffer
-from ortgrad.runtime.device import Device
+from ortgrad.runtime.buffer import Buffer, as_buffer
+from ortgrad.runtime.device import CPU, Device
 from ortgrad.runtime.weights import can_be_shared
 
 # Indices and masks gain more from being folded: much of their arithmetic has no CUDA kernel.
 _LEFT_TO_FOLD = (ir.DataType.INT64, ir.DataType.BOOL)
 _FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+
+Choice = Callable[[ir.TensorProtocol], bool]
 
 
 class Frozen(NamedTuple):
@@ -33,7 +37,7 @@ class Frozen(NamedTuple):
 
 
 class FrozenWeights:
-    """Give the same one to each session. A weight stays on the GPU while any of them reads it."""
+    """Give the same one to each session. A weight stays on its device while any reads it."""
 
     def __init__(self) -> None:
         self._buffers: WeakValueDictionary[tuple[Frozen, Device], Buffer] = WeakValueDictionary()
@@ -41,6 +45,9 @@ class FrozenWeights:
     def on(self, device: Device, weights: Mapping[str, Frozen]) -> dict[str, Buffer]:
         found = {w: self._buffers.get((w, device)) for w in weights.values()}
         buffers = {w: buffer for w, buffer in found.items() if buffer is not None}
+        if device == CPU:
+            for w in found.keys() - buffers.keys():
+                buffers[w] = self._buffers[w, device] = as_buffer(w.numpy())
         for dtype in {w.dtype for w in found.keys() - buffers.keys()}:
             # One allocation, since the driver rounds each large one up to a multiple of 2 MB.
             new = [w for w in found if w.dtype == dtype and w not in buffers]
@@ -51,10 +58,10 @@ class FrozenWeights:
         return {name: buffers[w] for name, w in weights.items()}
 
 
-def lift(graph: ir.Graph) -> dict[str, Frozen]:
+def lift(graph: ir.Graph, only: Choice | None = None) -> dict[str, Frozen]:
     """Turn large weights into inputs, and return what to feed those.
 
-    A weight that mixed precision casts is fed in the new type, so that no step has to cast it.
+    A weight that mixed precision narrows is fed in the new type, so that no step has to cast it.
     """
     lifted: dict[str, Frozen] = {}
 
@@ -67,10 +74,14 @@ def lift(graph: ir.Graph) -> dict[str, Frozen]:
     for name, value in list(graph.initializers.items()):
         if (tensor := value.const_value) is None or not _can_be_fed(value, tensor.dtype):
             continue
+        if only and not only(tensor):
+            continue
         while isinstance(tensor, ir.LazyTensor):  # each written graph wraps it under its own name
             tensor = tensor.raw()
         for node in value.consumers():
             if node.graph is graph and tensor.dtype in _FLOATS and (to := _float_cast(node)):
+                if to.bitwidth > tensor.dtype.bitwidth:
+                    continue
                 cast = ir.Value(name=node.outputs[0].name)
                 node.outputs[0].replace_all_uses_with(cast)
                 graph.remove(node, safe=True)
@@ -85,7 +96,8 @@ def _can_be_fed(weight: ir.Value, dtype: ir.DataType) -> bool:
     if dtype in _LEFT_TO_FOLD or weight.is_graph_input() or weight.is_graph_output():
         return False
     # A custom operator may read its weights when it is loaded.
-    return can_be_shared(weight) and all(n.domain in ("", MICROSOFT) for n in weight.consumers())
+    known = "", MICROSOFT, traits.KERNELS
+    return can_be_shared(weight) and all(n.domain in known for n in weight.consumers())
 
 
 def _float_cast(node: ir.Node) -> ir.DataType | None:

@@ -45,7 +45,8 @@ class Session:
     cuda_graph: bindings whose outputs all have buffers are captured once and then replayed.
     spin: whether its threads stay awake for a moment after a run. That speeds up runs which follow
         one another closely, and slows down any other threads that want the cores.
-    frozen_weights: on CUDA, where to keep large weights, which other sessions then share.
+    frozen_weights: where to keep large weights, which other sessions then share.
+    share_on_cpu: which of those the CPU shares too. By default only CUDA does.
     config: any other session configuration entries of the runtime.
     """
 
@@ -63,6 +64,7 @@ class Session:
         cuda_graph: bool = False,
         spin: bool = False,
         frozen_weights: FrozenWeights | None = None,
+        share_on_cpu: frozen.Choice | None = None,
         config: Mapping[str, str] | None = None,
     ) -> None:
         self.device = choose_device(device)
@@ -93,9 +95,9 @@ class Session:
         lifted: dict[str, frozen.Frozen] = {}
         # Other providers, such as TensorRT, compile weights into their kernels.
         is_plain = self.device.providers.keys() <= {CUDA_PROVIDER, CPU_PROVIDER}
-        if frozen_weights and self.on_cuda and is_plain:
+        if frozen_weights and (self.on_cuda or share_on_cpu) and is_plain:
             model = model.clone()  # shares the tensors
-            lifted = frozen.lift(model.graph)
+            lifted = frozen.lift(model.graph, None if self.on_cuda else share_on_cpu)
         data, self._weights = weights.serialize(model, options)
         with self.device.current():
             self.native = self._load(data, options, disabled_optimizers)

@@ -26,8 +26,11 @@ def serialize(model: ir.Model, options: Any) -> tuple[bytes, list[Buffer]]:
     try:
         data = ir.to_proto(model).SerializeToString()
     except Exception as error:  # the class depends on protobuf's implementation
+        cause: BaseException = error
+        while cause.__cause__:  # onnx-ir wraps a failure to read a small weight
+            cause = cause.__cause__
         raise OrtgradError(
-            f"Cannot serialize the model ({error}). If it holds over 2 GB in Constant nodes or "
+            f"Cannot serialize the model ({cause}). If it holds over 2 GB in Constant nodes or "
             "subgraphs, store those tensors as initializers of the main graph."
         ) from error
     if weights:

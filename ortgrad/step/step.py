@@ -97,11 +97,11 @@ class Step:
         same = self.task, self.optimizer, not self.unreached, self.accumulate
         return Step(*same, prefer_rows=self._prefer_rows, padded=True)
 
-    def checkpointing(self, outputs: GradientOutputs) -> Checkpointing | None:
-        if self._recompute is None:
-            return None
+    def checkpointing(self, outputs: GradientOutputs) -> Checkpointing:
         forward = [outputs.loss, outputs.weight, *outputs.statistics.values()]
-        return Checkpointing(forward, None if self._recompute == "auto" else set(self._recompute))
+        if self._recompute is None or self._recompute == "auto":
+            return Checkpointing(forward, "auto" if self._recompute else "free")
+        return Checkpointing(forward, frozenset(self._recompute))
 
     def state_name(self, parameter: str, slot: str) -> str:
         return parameter if slot == WEIGHT else self.task.unique(f"{parameter}.{slot}")

@@ -1,0 +1,141 @@
+"""Keeping a large model's frozen matrices in memory once, and in the type that they are stored in.
+
+Left alone, each session would hold its own copies: packed for its matmuls, transposed, cast to
+float32 or dequantized. Instead, sessions read the stored ones where they lie, and a wider form is
+made just before each reader and dropped after it. Convolutions' kernels are small beside their
+activations and gain much from another layout, so they are left to the runtime.
+"""
+
+from collections.abc import Iterable, Sequence
+
+import onnx_ir as ir
+
+from gradient_builders import traits
+from gradient_builders.core import DataType, Node, Rewriter, Tensor, dims, op
+from gradient_builders.core.node import producer
+from gradient_builders.core.rewrite import with_inputs
+from gradient_builders.core.schemas import MICROSOFT
+from gradient_builders.packed import Packing
+from ortgrad.compiler.barriers import Delay, in_turn
+from ortgrad.compiler.options import CompileOptions
+from ortgrad.graph.graph import Graph
+
+WORTH_SHARING = 1 << 24
+"""Bytes of frozen matrices. Copies of fewer cost little, and make matmuls of few rows faster."""
+
+_LEAST_MATRIX = 1 << 14  # bytes
+_ANY = 1 << 10  # bits, more than any type has
+
+
+def is_matrix(data: ir.TensorProtocol) -> bool:
+    """Whether it is a layer's weight, an embedding, or the scales or the bytes of a packed one."""
+    if data.dtype in (DataType.INT64, DataType.BOOL, DataType.STRING):
+        return False
+    most_axes = 3 if data.dtype == DataType.UINT8 else 2
+    return len(data.shape.numpy()) <= most_axes and data.nbytes >= _LEAST_MATRIX
+
+
+def are_large(graph: Graph) -> bool:
+    stored = {x.data for node in graph.nodes for x in node.operands if x is not None}
+    return sum(data.nbytes for data in stored if data and is_matrix(data)) >= WORTH_SHARING
+
+
+def streamed(node: Node, options: CompileOptions) -> Sequence[Tensor] | None:
+    """A form of `node` for which the runtime makes no whole copy of a weight, if it would."""
+    if node.operator == "Gather":
+        return _rows_first(node)
+    if not options.own_session or options.target != "cpu":
+        return None
+    if node.operator in ("MatMul", "Gemm") and node.input().dtype == DataType.FLOAT16:
+        # The CPU multiplies in float32. Its own cast of a weight would last from pass to pass.
+        (y,) = with_inputs(node, [None if x is None else _widened(x) for x in node.inputs])
+        return [y.cast(DataType.FLOAT16)]
+    if node.operator == f"{MICROSOFT}::MatMulNBits" and options.kernels:
+        packing = Packing.of(node)
+        return [packing.product(*node.inputs)] if packing else None  # type: ignore[arg-type]
+    return None
+
+
+def _widened(x: Tensor) -> Tensor:
+    if turn := producer(x, "Transpose"):  # it then becomes a flag of the matmul
+        return op.Transpose(_widened(turn.input()), **turn.attrs)
+    return x.cast(DataType.FLOAT)
+
+
+def _rows_first(node: Node) -> Sequence[Tensor] | None:
+    """Look up an embedding's rows before its table is cast, or transposed from a tied head."""
+    table, indices = node.input(), node.input(1)
+    maker = producer(table, "Cast", "Transpose")
+    if maker is None or not _is_stored(table) or node.attr("axis") or not indices.has_rank:
+        return None
+    if maker.op_type == "Cast":
+        return [op.Gather(maker.input(), indices).cast(table.dtype)]
+    if table.rank == 2 and maker.attr("perm") in (None, (1, 0)):
+        return [op.Gather(maker.input(), indices, axis=1).moveaxis(0, -1)]
+    return None
+
+
+def _is_stored(x: Tensor) -> bool:
+    maker = producer(x, "Cast", "Transpose")
+    return _is_stored(maker.input()) if maker else x.data is not None and is_matrix(x.data)
+
+
+def widened_for_each_reader(graph: Graph) -> Graph:
+    """Nothing may merge equal nodes after this."""
+    derived, wide = _derived(graph.nodes)
+    if not wide:
+        return graph
+
+    def visit(node: Node, original: Node, delay: Delay) -> Sequence[Tensor] | None:
+        if original in derived or node.bodies or wide.isdisjoint(node.inputs):
+            return None
+
+        def late(copy: Node, _original: Node) -> Sequence[Tensor] | None:
+            is_first = not any(x is not None and x.node in copies for x in copy.inputs)
+            outputs = delay(copy) if is_first else copy.outputs
+            copies.add(outputs[0].node)
+            return outputs
+
+        copies: set[Node | None] = set()
+        read = [x for x in node.inputs if x in wide]
+        again = Rewriter(_sources(read, derived), late, exact=True, copy=True)
+        own = dict(zip(read, again(read), strict=True))
+        return with_inputs(node, [own.get(x, x) for x in node.inputs])  # type: ignore[arg-type]
+
+    return in_turn(graph, visit)
+
+
+def _derived(nodes: Iterable[Node]) -> tuple[set[Node], set[Tensor]]:
+    """The nodes that work on frozen matrices alone, and their results that have more bits."""
+    derived: set[Node] = set()
+    bits: dict[Tensor, int] = {}  # of the narrowest matrix that a tensor comes from
+    for node in nodes:
+        operands = [x for x in node.operands if x is not None]
+        is_known = node.schema or node.domain == traits.KERNELS
+        if not is_known or node.bodies or node.operator in traits.RANDOM:
+            continue
+        if not all(x.data is not None or x in bits for x in operands):
+            continue
+        bits |= {x: x.dtype.bitwidth for x in operands if x.data and is_matrix(x.data)}
+        least, y = min((bits.get(x, _ANY) for x in operands), default=_ANY), node.outputs[0]
+        if y.spec.kind != "tensor" or y.dtype == DataType.STRING or not dims.static(y.spec.shape):
+            continue
+        if least == _ANY:
+            bits |= dict.fromkeys(node.outputs, _ANY)
+        elif node.operator == "Cast" and operands[0].data and y.dtype.bitwidth < least:
+            bits[y] = y.dtype.bitwidth  # mixed precision's, which all sessions share
+        else:
+            bits |= dict.fromkeys(node.outputs, least)
+            derived.add(node)
+    results = (y for node in derived for y in node.outputs)
+    return derived, {y for y in results if y.is_float and y.dtype.bitwidth > bits[y]}
+
+
+def _sources(tensors: Iterable[Tensor], derived: set[Node]) -> dict[Tensor, Tensor]:
+    found: dict[Tensor, Tensor] = {}
+    for x in tensors:
+        if x.node in derived and x.node:
+            found |= _sources((y for y in x.node.inputs if y is not None), derived)
+        else:
+            found[x] = x
+    return found
