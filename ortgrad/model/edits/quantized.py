@@ -18,7 +18,7 @@ from gradient_builders.errors import OrtgradError
 from gradient_builders.patterns.quantization import straight_through
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import Namer
-from ortgrad.graph.traversal import all_nodes, is_standard
+from ortgrad.graph.traversal import all_nodes
 from ortgrad.model import surgery
 from ortgrad.model.weights import stored
 
@@ -97,7 +97,7 @@ def with_float_copies(graph: Graph) -> tuple[Graph, Quantization]:
     """The same function, of new weights. The file's own stay in the graph, frozen."""
     assert graph.source is not None
     names = {_holder(origin): name for name, origin in graph.origins.items()}
-    pairs = [n for n in all_nodes(graph.source) if is_standard(n, *_PAIR) and n.inputs[1] in names]
+    pairs = [n for n in all_nodes(graph.source) if _is(n, *_PAIR) and n.inputs[1] in names]
     unique = Namer([*graph.inputs, *graph.weights])
     readers = {n.inputs[0]: n for n in pairs if n.inputs[0] in names and _is_weight(n)}
     weights = [_rounded(node, names, unique) for node in readers.values()]
@@ -131,7 +131,7 @@ def _rounding(graph: Graph, plan: Quantization, new: Mapping[str, Tensor]) -> Re
     by_integers = {graph.tensors[w.name]: w for w in plan.weights}
 
     def visit(node: Node, _original: Node) -> list[Tensor] | None:
-        if node.operator != "DequantizeLinear" or (w := by_integers.get(node.input())) is None:
+        if node.op_type != "DequantizeLinear" or (w := by_integers.get(node.input())) is None:
             return None
         with emitting(name=node.name):
             scale = w.spread(node.input(1).cast(DataType.FLOAT), op.Gather)
@@ -148,6 +148,12 @@ def _fake_quantized(w: _Rounded, copy: Tensor, scale: Tensor) -> Tensor:
     return straight_through(op.Min(op.Max(rounded, low), high), inside) * scale
 
 
+def _is(node: ir.Node | None, *op_types: str) -> bool:
+    """Below opset 21, ONNX Runtime's quantizer writes 4 and 16 bits in its own domain."""
+    domains = "", "ai.onnx", "com.microsoft"
+    return node is not None and node.op_type in op_types and node.domain in domains
+
+
 def _holder(origin: Any) -> ir.Value | None:
     return origin if isinstance(origin, ir.Value) else origin[0].outputs[0]
 
@@ -159,7 +165,7 @@ def _is_weight(node: ir.Node) -> bool:
     if q is None or data is None or not data.dtype.is_integer() or data.size < 2:
         return False
     return (zero is None or surgery.stored(zero) is not None) and all(
-        is_standard(other, "DequantizeLinear")
+        _is(other, "DequantizeLinear")
         and other.inputs == node.inputs
         and _layout(other) == _layout(node)
         for other in q.consumers()
@@ -215,13 +221,13 @@ def _factors(
 def _may_move(node: ir.Node) -> bool:
     scale = node.inputs[1]
     assert scale is not None
-    is_own = all(is_standard(use.node, *_PAIR) and use.idx == 1 for use in scale.uses())
+    is_own = all(_is(use.node, *_PAIR) and use.idx == 1 for use in scale.uses())
     return is_own and not _maker(node, 0, *_FIXED_RANGE)
 
 
 def _maker(node: ir.Node, position: int, *op_types: str) -> ir.Node | None:
     x = node.inputs[position] if position < len(node.inputs) else None
-    return x.producer() if x and is_standard(x.producer(), *op_types) else None
+    return x.producer() if x and _is(x.producer(), *op_types) else None
 
 
 def _is_product(scale: Array, of_input: Array, of_weight: Array) -> bool:

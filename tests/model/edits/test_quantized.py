@@ -12,8 +12,8 @@ SCALES = np.array([0.1, 0.2], "f")
 BATCH = {"x": normal(16, 3).astype("f"), "target": normal(16, 2, seed=1).astype("f")}
 
 
-def model():
-    return parse(
+def model(domain=""):
+    made = parse(
         """g (float[N, 3] x) => (float[N, 2] y) {
             q = QuantizeLinear(x, x_scale, x_zero)
             rounded = DequantizeLinear(q, x_scale, x_zero)
@@ -25,14 +25,22 @@ def model():
         x_scale=np.array(0.01, "f"),  # which clips some of x
         x_zero=np.array(0, np.int8),
     )
+    made.opset_import.add(domain="com.microsoft", version=1)
+    for node in made.graph.node[:3]:
+        node.domain = domain
+    return made
+
+
+each_domain = pytest.mark.parametrize("domain", ["", "com.microsoft"])
 
 
 @pytest.mark.slow
-def test_the_gradients_are_those_of_learned_step_sizes():
+@each_domain
+def test_the_gradients_are_those_of_learned_step_sizes(domain):
     import torch
 
     weight = INTEGERS * SCALES + np.array([[-0.3, 0.03], [0.02, 0.5], [-0.04, 0.07]], "f")
-    made = trainer(model(), "mse", qat=True)
+    made = trainer(model(domain), "mse", qat=True)
     made.parameters["w"] = weight
     found = made.gradients(BATCH)
 
@@ -47,8 +55,9 @@ def test_the_gradients_are_those_of_learned_step_sizes():
         np.testing.assert_allclose(found[name], gradient.detach(), atol=1e-5, err_msg=name)
 
 
-def test_the_export_is_integers_again_and_gives_what_was_trained(tmp_path):
-    made = trainer(model(), "mse", optim.Adam(0.02), qat=True)
+@each_domain
+def test_the_export_is_integers_again_and_gives_what_was_trained(tmp_path, domain):
+    made = trainer(model(domain), "mse", optim.Adam(0.02), qat=True)
     made.fit(BATCH, 20)
     made.export(tmp_path / "out.onnx")
     weights = stored(tmp_path / "out.onnx")
