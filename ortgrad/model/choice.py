@@ -1,10 +1,10 @@
 """Which weights `train` and `freeze` leave to be trained."""
 
 import logging
-from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
-from gradient_builders.errors import OrtgradError
+from gradient_builders.core import nested
+from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import Patterns, as_patterns, listing, select
 from ortgrad.model.edits import added_weights
@@ -23,8 +23,8 @@ def choose_parameters(
     """
     floats = [name for name, x in model.weights.items() if x.is_float]
     found, added = find_parameters(model), added_weights(model)
-    named = set(found if train is None else _matches(train, found, floats))
-    frozen = set(_matches(freeze or (), found, floats))
+    named = set(found if train is None else _matches(model, train, found, floats))
+    frozen = _matches(model, freeze or (), found, floats)
     implied: set[str] = set()
     if named.isdisjoint(added.adapters) and not {*added.drawn}.isdisjoint(added.adapters):
         implied = {*added.drawn} - named - frozen
@@ -45,9 +45,38 @@ def choose_parameters(
     return [name for name in floats if name in picked], sorted(implied)
 
 
-def _matches(patterns: Patterns, parameters: list[str], floats: list[str]) -> Iterable[str]:
-    """A glob reaches other weights only if it matches no parameter."""
-    what = "float weight of the model"
-    for pattern in as_patterns(patterns, what):
-        among = parameters if any(fnmatchcase(name, pattern) for name in parameters) else floats
-        yield from select(pattern, floats, what, globs_over=among)
+def _matches(
+    model: Graph, patterns: Patterns, parameters: list[str], floats: list[str]
+) -> set[str]:
+    """A glob tries the parameters, then the nodes that read them, and then the other weights."""
+    what, chosen, missed = "float weight of the model", set[str](), set[str]()
+    given = as_patterns(patterns, what)
+    readers = _readers(model, parameters) if given else []
+    for pattern in given:
+        by_node = {name for node, name in readers if "/" in pattern and fnmatchcase(node, pattern)}
+        by_name = any(fnmatchcase(name, pattern) for name in parameters)
+        if by_node and not by_name:
+            chosen |= by_node
+            continue
+        chosen.update(select(pattern, floats, what, globs_over=parameters if by_name else floats))
+        modules = ((node.strip("/").replace("/", "."), name) for node, name in readers)
+        missed |= {
+            name for path, name in modules if "onnx::" in name and fnmatchcase(path, pattern)
+        }
+    if unnamed := {name: node for node, name in readers if name in missed - chosen}:
+        logger.warning(
+            "The exporter renamed %s, which %s therefore leaves out. To pick them, give a glob of "
+            "the nodes that read them, such as %s.",
+            listing(unnamed, most=3),
+            listing(given),
+            quoted(f"{next(iter(unnamed.values())).rpartition('/')[0]}/*"),
+        )
+    return chosen
+
+
+def _readers(model: Graph, weights: list[str]) -> list[tuple[str, str]]:
+    """The names of a node and of a weight that it reads."""
+    names = {model.tensors[name]: name for name in weights}
+    return [
+        (node.name, names[x]) for node in nested(model.nodes) for x in node.inputs if x in names
+    ]
