@@ -23,6 +23,7 @@ from ortgrad.losses.objective import (
     Target,
     noted,
 )
+from ortgrad.model.edits import folder_of
 
 _NEVER = -1e30  # log 0, but finite, so that no gradient is NaN
 
@@ -32,20 +33,30 @@ class CTC(Loss):
     """PyTorch's CTC loss, of logits [batch, frames, classes] and labels padded with -100.
 
     Attributes:
-        blank: The class that stands for no token.
+        blank: The class that stands for no token. By default the `pad_token_id` of the model's
+            folder, as in Transformers, or else 0.
         lengths: The tensor of the model, or else the key of the data, that holds each row's number
             of frames. By default those that the real samples make, or without a mask all.
         mask: The input that marks real samples. By default the one named like `attention_mask`.
         zero_infinity: Whether a text that its frames cannot hold has a loss of 0.
     """
 
-    blank: int = 0
+    blank: int | None = None
     lengths: str | None = None
     mask: str | None = None
     zero_infinity: bool = False
 
     def __post_init__(self) -> None:
-        check_count("blank", self.blank, least=0)
+        check_count("blank", self._blank, least=0)
+
+    @property
+    def _blank(self) -> int:
+        return 0 if self.blank is None else self.blank
+
+    def bind(self, ctx: LossContext) -> Objective:
+        if self.blank is None and (folder := folder_of(ctx.graph)):
+            return replace(self, blank=folder.pad_token_id or 0).bind(ctx)
+        return super().bind(ctx)
 
     def __call__(self, output: Tensor, target: Tensor, lengths: Tensor | None = None) -> Tensor:
         return noted(self._called(output, target, lengths=lengths))
@@ -57,13 +68,13 @@ class CTC(Loss):
                 f'{output.spec}. Name them with output, or give a new head pooling="none".'
             )
         if isinstance(classes := output.shape[2], int):
-            require(self.blank < classes, "blank", self.blank, f"one of the {classes} classes")
+            require(self._blank < classes, "blank", self._blank, f"one of the {classes} classes")
         return self, class_logits(output, 2)
 
     def target(self, scores: Tensor) -> Target:
         valid = None
         if isinstance(classes := scores.shape[2], int):
-            valid = range(self.blank == 0, classes - (self.blank == classes - 1))
+            valid = range(self._blank == 0, classes - (self._blank == classes - 1))
         return Target(np.int64, (scores.shape[0], None), valid, IGNORED)
 
     def operands(self, ctx: LossContext, scores: Tensor) -> dict[str, Tensor]:
@@ -95,9 +106,9 @@ class CTC(Loss):
         losses = op.Where(likelihood > _NEVER / 2, -likelihood, impossible)
         mean = Objective.mean_of(losses / op.Max(counts.cast(scores.dtype), 1.0))
 
-        path = op.Where(is_real, scores.argmax(2), self.blank)
-        before = op.Concat(full([rows, 1], self.blank, path.dtype), path, axis=1)[:, :-1]
-        is_new = ~path.equal(self.blank) & ~path.equal(before)
+        path = op.Where(is_real, scores.argmax(2), self._blank)
+        before = op.Concat(full([rows, 1], self._blank, path.dtype), path, axis=1)[:, :-1]
+        is_new = ~path.equal(self._blank) & ~path.equal(before)
         decoded = op.Where(is_new, path, IGNORED)
         return replace(mean, predictions=Predictions(decoded, target, decoded=True))
 
@@ -105,8 +116,8 @@ class CTC(Loss):
         """Each row's labels, with a blank before, between and after them, and room to shift."""
         is_label = ~target.equal(IGNORED)
         places = op.Where(is_label, 2 * is_label.cast(DataType.INT64).cumsum(1) - 1, 0)
-        blanks = full([target.size(0), 2 * target.size(1) + 3], self.blank, DataType.INT64)
-        return op.ScatterElements(blanks, places, op.Where(is_label, target, self.blank), axis=1)
+        blanks = full([target.size(0), 2 * target.size(1) + 3], self._blank, DataType.INT64)
+        return op.ScatterElements(blanks, places, op.Where(is_label, target, self._blank), axis=1)
 
 
 def _real_frames(scores: Tensor, mask: Tensor, inputs: Iterable[Tensor]) -> Tensor:

@@ -21,6 +21,7 @@ MODEL = "model"
 """The role of the one file that holds a whole model."""
 
 _GENAI_CONFIG = "genai_config.json"
+_PREPROCESSING = "tokenizer.json", "vocab.json", "preprocessor_config.json"
 _PLACES = "", "onnx"  # the hub keeps a model's ONNX files apart from its settings
 # Optimum's layouts, as the file of each role. The first whose files are all there is taken.
 _LAYOUTS: list[dict[str, str]] = [
@@ -75,7 +76,20 @@ class ModelFolder:
     @property
     def tokenizer(self) -> str | None:
         """As the data option of that name."""
-        return str(self.path) if (self.path / "tokenizer.json").is_file() else None
+        return str(self.path) if any((self.path / x).is_file() for x in _PREPROCESSING) else None
+
+    @property
+    def pad_token_id(self) -> int | None:
+        if not (config := self.path / "config.json").is_file():
+            return None
+        with reading(config):
+            try:
+                found = json.loads(config.read_bytes()).get("pad_token_id")
+            except (ValueError, AttributeError) as error:
+                raise OrtgradError(
+                    f"{quoted(config)} holds no JSON object. Download it again."
+                ) from error
+        return found if isinstance(found, int) else None
 
     @property
     def genai_type(self) -> str | None:

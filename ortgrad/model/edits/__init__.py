@@ -214,8 +214,7 @@ def added_weights(graph: Graph) -> Added:
 
 
 def folder_of(graph: Graph) -> ModelFolder | None:
-    assert isinstance(graph, _Edited)
-    return graph.folder
+    return graph.folder if isinstance(graph, _Edited) else None
 
 
 def exported(graph: Graph, weights: Mapping[str, Array], *, merge_lora: bool = True) -> ir.Model:
