@@ -5,7 +5,7 @@ import json
 import shlex
 import subprocess
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -43,8 +43,33 @@ def ortgrad(*words: object) -> None:
 
 
 def flags(**values: object) -> list[object]:
-    """`batch_size=8` as `--batch-size 8`."""
-    return list(chain(*((f"--{name.replace('_', '-')}", x) for name, x in values.items())))
+    """`batch_size=8` as `--batch-size 8`, and `qat=True` as `--qat`."""
+    pairs = ((f"--{name.replace('_', '-')}", x) for name, x in values.items())
+    return [word for word in chain(*pairs) if word is not True]
+
+
+def write_json_lines(path: Path, rows: Iterable[dict[str, Any]]) -> Path:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def read_json_lines(path: Path) -> list[dict[str, Any]]:
+    with path.open(encoding="utf-8-sig") as file:
+        return [json.loads(line) for line in file if line.strip()]
+
+
+def token_inputs(encodings: Sequence[Any]) -> dict[str, np.ndarray]:
+    """What BERT takes, from a padded batch of a `tokenizers.Tokenizer`."""
+    rows = [(x.ids, x.attention_mask, x.type_ids) for x in encodings]
+    ids, mask, types = np.array(rows, np.int64).transpose(1, 0, 2)
+    return {"input_ids": ids, "attention_mask": mask, "token_type_ids": types}
+
+
+def embedded(session: onnxruntime.InferenceSession, inputs: dict[str, np.ndarray]) -> np.ndarray:
+    """The direction of each text's mean token."""
+    sums = np.einsum("btf,bt->bf", session.run(None, inputs)[0], inputs["attention_mask"])
+    return sums / np.linalg.norm(sums, axis=1, keepdims=True)
 
 
 def plain_session(model: Path) -> onnxruntime.InferenceSession:
@@ -70,16 +95,23 @@ def accuracies(
         return float(np.mean(classes[scores.argmax(axis=1)] == [label for _, label in held_out]))
 
     session = plain_session(trained)
-    classes = np.array(json.loads(session.get_modelmeta().custom_metadata_map["ortgrad.classes"]))
+    classes = classes_of(session)
     after = accuracy(run(session, logits, held_out))
 
     session = plain_session(original)
-    known, labels = run(session, features, train), np.array([label for _, label in train])
-    means = np.array([known[labels == name].mean(axis=0) for name in classes])
-    means /= np.linalg.norm(means, axis=1, keepdims=True)
+    means = class_means(run(session, features, train), [label for _, label in train], classes)
     return report(accuracy(run(session, features, held_out) @ means.T), after, len(held_out))
 
 
-def report(before: float, after: float, rows: int) -> tuple[float, float]:
-    print(f"Accuracy on {rows} held-out examples: {before:.1%} before, {after:.1%} after")
+def classes_of(session: onnxruntime.InferenceSession) -> np.ndarray:
+    return np.array(json.loads(session.get_modelmeta().custom_metadata_map["ortgrad.classes"]))
+
+
+def class_means(vectors: np.ndarray, labels: Sequence[str], classes: np.ndarray) -> np.ndarray:
+    means = np.array([vectors[np.array(labels) == name].mean(axis=0) for name in classes])
+    return means / np.linalg.norm(means, axis=1, keepdims=True)
+
+
+def report(before: float, after: float, rows: int, figure: str = "Accuracy") -> tuple[float, float]:
+    print(f"{figure} on {rows} held-out examples: {before:.1%} before, {after:.1%} after")
     return before, after

@@ -8,7 +8,6 @@ Run it from the repository's root: python -m examples.text [--quantized]
 """
 
 import ast
-import json
 import sysconfig
 import zlib
 from collections.abc import Iterator, Sequence
@@ -18,7 +17,17 @@ import numpy as np
 import onnxruntime
 from tokenizers import Tokenizer
 
-from examples.common import Rows, accuracies, flags, options, ortgrad
+from examples.common import (
+    Rows,
+    accuracies,
+    embedded,
+    flags,
+    options,
+    ortgrad,
+    read_json_lines,
+    token_inputs,
+    write_json_lines,
+)
 from models import hub
 
 PACKAGES = "asyncio", "email", "importlib", "logging", "unittest"
@@ -37,20 +46,21 @@ def summaries(package: str) -> Iterator[tuple[str, str]]:
 def write_docstrings(folder: Path) -> tuple[Path, Path]:
     """A text appears once. Namesakes, whose texts are often alike, stay on one side."""
     rows = {text: (name, package) for package in PACKAGES for name, text in summaries(package)}
-    train, held_out = folder / "docstrings.jsonl", folder / "docstrings.held-out.jsonl"
-    lines = {train: "", held_out: ""}
+    train, held_out = [], []
     for text, (name, package) in rows.items():
-        part = held_out if zlib.crc32(name.encode()) % 4 == 0 else train
-        lines[part] += json.dumps({"text": text, "label": package}) + "\n"
-    for part, content in lines.items():
-        part.write_text(content)
-    return train, held_out
+        (held_out if is_held_out(name) else train).append({"text": text, "label": package})
+    return (
+        write_json_lines(folder / "docstrings.jsonl", train),
+        write_json_lines(folder / "docstrings.held-out.jsonl", held_out),
+    )
+
+
+def is_held_out(name: str) -> bool:
+    return zlib.crc32(name.encode()) % 4 == 0
 
 
 def read_lines(path: Path) -> Rows:
-    with path.open(encoding="utf-8-sig") as file:
-        rows = [json.loads(line) for line in file if line.strip()]
-    return [(row["text"], str(row["label"])) for row in rows]
+    return [(row["text"], str(row["label"])) for row in read_json_lines(path)]
 
 
 def main(arguments: Sequence[str] | None = None) -> tuple[float, float]:
@@ -76,18 +86,11 @@ def main(arguments: Sequence[str] | None = None) -> tuple[float, float]:
     tokenizer.enable_truncation(given.max_length)
     tokenizer.enable_padding()
 
-    def encode(texts: list[str]) -> dict[str, np.ndarray]:
-        rows = [(x.ids, x.attention_mask, x.type_ids) for x in tokenizer.encode_batch(texts)]
-        ids, mask, types = np.array(rows, np.int64).transpose(1, 0, 2)
-        return {"input_ids": ids, "attention_mask": mask, "token_type_ids": types}
-
     def logits(session: onnxruntime.InferenceSession, texts: list[str]) -> np.ndarray:
-        return session.run(None, encode(texts))[0]
+        return session.run(None, token_inputs(tokenizer.encode_batch(texts)))[0]
 
     def embeddings(session: onnxruntime.InferenceSession, texts: list[str]) -> np.ndarray:
-        inputs = encode(texts)
-        sums = np.einsum("btf,bt->bf", session.run(None, inputs)[0], inputs["attention_mask"])
-        return sums / np.linalg.norm(sums, axis=1, keepdims=True)
+        return embedded(session, token_inputs(tokenizer.encode_batch(texts)))
 
     return accuracies(model, trained, embeddings, logits, read_lines(train), read_lines(held_out))
 

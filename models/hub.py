@@ -4,12 +4,13 @@ Those that are published as PyTorch weights are exported here.
 """
 
 import re
+import shutil
 import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
-from huggingface_hub import hf_hub_download, try_to_load_from_cache
+from huggingface_hub import hf_hub_download, snapshot_download, try_to_load_from_cache
 
 from models.zoo import MASK, token_ids
 from ortgrad.files import replacing
@@ -21,12 +22,20 @@ MINILM_ONNX = "Xenova/all-MiniLM-L6-v2"
 MINILM_PYTORCH = "sentence-transformers/all-MiniLM-L6-v2"
 RESNET18 = "timm/resnet18.a1_in1k"
 DISTILGPT2 = "distilbert/distilgpt2"
+T5_SMALL = "google-t5/t5-small"
+WHISPER_TINY = "Xenova/whisper-tiny"
+WAV2VEC2 = "facebook/wav2vec2-base-960h"
 
 
 def minilm_path(file: str = "onnx/model.onnx") -> Path:
     """The export at opset 11, or another file, such as onnx/model_quantized.onnx."""
     cached = try_to_load_from_cache(MINILM_ONNX, file)
     return Path(cached if isinstance(cached, str) else hf_hub_download(MINILM_ONNX, file))
+
+
+def minilm_folder() -> Path:
+    """As it is published, with the float file alone."""
+    return Path(snapshot_download(MINILM_ONNX, allow_patterns=["*.json", "onnx/model.onnx"]))
 
 
 def minilm_module() -> "nn.Module":
@@ -90,6 +99,31 @@ def export_distilgpt2(path: Path) -> None:
     """`input_ids` [batch, length] to `logits` [batch, length, 50257]."""
     example = np.zeros((2, 5), np.int64)
     _export(distilgpt2_module(), path, "input_ids", example, {0: "batch", 1: "length"})
+
+
+def whisper_folder() -> Path:
+    """As it is published, with the float encoder and merged decoder alone."""
+    files = ["*.json", "onnx/encoder_model.onnx", "onnx/decoder_model_merged.onnx"]
+    return Path(snapshot_download(WHISPER_TINY, allow_patterns=files))
+
+
+def export_t5(folder: Path) -> None:
+    from transformers import T5ForConditionalGeneration
+
+    from models.optimum import export_seq2seq
+
+    export_seq2seq(T5ForConditionalGeneration.from_pretrained(T5_SMALL), folder)
+    shutil.copy(hf_hub_download(T5_SMALL, "tokenizer.json"), folder)
+
+
+def export_wav2vec2(folder: Path) -> None:
+    from transformers import Wav2Vec2ForCTC
+
+    from models.optimum import export_ctc
+
+    export_ctc(Wav2Vec2ForCTC.from_pretrained(WAV2VEC2), folder)
+    for name in "preprocessor_config.json", "vocab.json":
+        shutil.copy(hf_hub_download(WAV2VEC2, name), folder)
 
 
 def _export(

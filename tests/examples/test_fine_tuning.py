@@ -1,11 +1,14 @@
 """The examples of docs/examples.md, the transformers at reduced sizes."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from PIL import Image
 
-from examples import common, images, table, text
+from examples import common, images, quantized, table, text
 from models import hub
+from models.zoo import ARCHITECTURES
 
 pytestmark = pytest.mark.slow
 
@@ -33,6 +36,25 @@ def test_the_resnet_has_its_pretrained_weights_in_place(resnet):
 def test_a_resnet_with_a_new_head_learns_from_an_image_folder(resnet):
     before, after = images.main(["--folder", str(resnet.parent)])  # a shorter run learns too little
     assert before < 0.85 < after
+
+
+def test_distillation_wins_back_what_four_bits_cost(tmp_path):
+    train, _ = images.write_digits(tmp_path, 640)
+    narrow = ARCHITECTURES["mobilenet_v2"]  # depthwise layers suffer most from one scale
+    network = replace(narrow, config=narrow.config | {"folded": False}, optimize=False)
+    teacher, short = tmp_path / "float.onnx", ["--lr", "0.001", "--epochs", "3", "--threads", "1"]
+    settings = common.flags(
+        data=train, head="auto", batch_norm="update", out=teacher, lr=0.02, threads=1
+    )
+    common.ortgrad(
+        "train",
+        network.export(),
+        *settings,
+        *common.flags(epochs=10, schedule="cosine"),
+    )
+    given = common.flags(folder=tmp_path, model=teacher, image_size=32, per_tensor=True)
+    before, after = quantized.main([*map(str, given), *short])
+    assert after > max(before + 0.05, 0.5)
 
 
 def test_the_example_sees_the_pixels_that_training_does(tmp_path):
