@@ -6,6 +6,7 @@ from scipy.special import softmax
 from sklearn import metrics as sk
 
 from ortgrad import OrtgradError, metrics, optim
+from ortgrad.losses import CrossEntropy, Target
 from tests.graphs import normal, parse
 from tests.trainer.common import trainer
 
@@ -47,6 +48,23 @@ def test_counts_of_classes_and_of_labels(average):
         expected = peer(target, scores.argmax(1), average=average)
         assert of_classes[metric.name] == pytest.approx(expected)
         assert of_labels[metric.name] == pytest.approx(peer(labels, scores > 0, average=average))
+
+
+CLASS = Target("int64")
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda y, target=CLASS: CrossEntropy()(y, target) + abs(y).mean(),
+        lambda y, target=CLASS: (y.max(1) - target.astype("float32")) ** 2,
+    ],
+    ids=["around a built-in one", "of its own"],
+)
+def test_a_python_loss_has_metrics_too(loss):
+    scores, target = labelled(4)
+    expected = sk.f1_score(target, scores.argmax(1), average="macro")
+    assert measured("f1", scores, target, loss)["f1"] == pytest.approx(expected)
 
 
 def test_of_two_classes_the_second_is_the_positive():
