@@ -22,11 +22,9 @@ def last_layer(ctx: PatternContext, logits: Tensor, *per_row: Tensor, axis: int)
         return None
     x, w, own_bias = node.input(0), node.input(1), (*node.inputs, None)[2]
     biases = [b for b in (bias, own_bias) if b is not None]
-    if (
-        w.rank != 2
-        or len(biases) > 1
-        or not all(_is_bias(b) and b.shape[-1] == classes for b in biases)
-    ):
+    if w.rank != 2 or len(biases) > 1:
+        return None
+    if not all(_is_bias(b) and b.shape[-1] == classes for b in biases):
         return None
     is_gemm = node.op_type == "Gemm"
     if is_gemm and [node.attr(name) for name in ("alpha", "beta", "transA")] != [1, 1, 0]:

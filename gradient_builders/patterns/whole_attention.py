@@ -4,6 +4,7 @@ Fused operators have been lowered by now, so they are found in the same way.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from gradient_builders import traits
@@ -12,11 +13,14 @@ from gradient_builders.core import (
     DataType,
     Node,
     PatternContext,
+    Rewriter,
+    Size,
     Tensor,
     constant,
     dims,
     op,
     pattern,
+    vector,
 )
 from gradient_builders.core.dims import Shape
 from gradient_builders.core.matching import Named, call
@@ -31,66 +35,105 @@ _DROPOUT = _KEEP * Named("gain")
 
 @pattern("MatMul", for_kernels=True)
 def attention(ctx: PatternContext, weights: Tensor, v: Tensor) -> Tensor | None:
-    if v.dtype != DataType.FLOAT or not v.has_rank or v.rank not in (3, 4):
+    if v.dtype != DataType.FLOAT or not all(x.has_rank for x in (weights, v)):
+        return None
+    if v.rank not in (3, 4) or weights.rank != v.rank:
         return None
     found = _Reader(ctx)
     scores = found.before_softmax(found.before_dropout(weights))
-    product = None if scores is None else ctx.sole_producer(found.before_masks(scores), "MatMul")
+    product = None if scores is None else found.producer(found.before_masks(scores), "MatMul")
     if product is None:
         return None
     q, k = (found.unscaled(product.input(i)) for i in (0, 1))
     if not all(x.has_rank and x.rank == v.rank for x in (q, k)):
         return None
     k = found.unscaled(found.transposed(k))
-    shape = (*q.shape[:-1], k.shape[-2])
-    masks = [*found.biases, *(x for name, x in found.parts.items() if name == "allowed")]
-    if not all(_fits(x, shape) for x in masks):
-        return None
     if not all(_agree(x.shape[:-2], q.shape[:-2]) for x in (k, v)):
         return None
-    if v.rank == 4 and (shared := found.unrepeated(k, v)):
-        k, v = shared
-    parts = found.parts | ({"bias": sum(found.biases[1:], found.biases[0])} if found.biases else {})
-    for name in parts.keys() & {"allowed", "bias", "row_draws"}:
-        x = parts[name].unsqueeze(range(v.rank - parts[name].rank))
-        parts[name] = x if v.rank == 4 else x.unsqueeze(1)
-    q, k, v = (x.swapaxes(1, 2) if x.rank == 4 else x.unsqueeze(2) for x in (q, k, v))
-    y = Attention(q, k, v, found.scale, **parts).result(is_safe=found.is_safe)
-    return y.swapaxes(1, 2) if ctx.outputs[0].rank == 4 else y.squeeze(2)
+    if not found.views:
+        return found.result(q, k, v)
+    if (heads := found.heads(product.outputs[0])) is None:
+        return None
+    y = found.result(*(x.reshape([q.size(0) // heads, heads, *x.sizes[1:]]) for x in (q, k, v)))
+    return None if y is None else y.reshape([*q.sizes[:2], v.size(2)])
 
 
 @dataclass
 class _Reader:
-    """Each method goes back over some nodes, notes what they do, and gives what they read."""
+    """A `before_` method goes back over nodes, notes what they do, and gives what they read.
+
+    Attributes:
+        views: The results of reshapes on the way. Bart and its heirs merge the heads into the
+            batch for both matmuls, and split them off again for each mask.
+    """
 
     ctx: PatternContext
     scale: Tensor = field(default_factory=lambda: constant(1.0))
     biases: list[Tensor] = field(default_factory=list)
     parts: dict[str, Tensor] = field(default_factory=dict)
     is_safe: bool = False
+    undropped: Tensor | None = None
+    views: list[Tensor] = field(default_factory=list)
+
+    @property
+    def masks(self) -> list[Tensor]:
+        return [*self.biases, *(x for name, x in self.parts.items() if name == "allowed")]
+
+    def result(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor | None:
+        rank, parts = v.rank, dict(self.parts)
+        if not all(_fits(x, (*q.shape[:-1], k.shape[-2])) for x in self.masks):
+            return None
+        if rank == 4 and (shared := self.unrepeated(k, v)):
+            k, v = shared
+        if self.biases:
+            parts["bias"] = sum(self.biases[1:], self.biases[0])
+        if self.undropped is not None:
+            parts |= self._draws(self.undropped, [*q.sizes[:-1], k.size(-2)])
+        for name in parts.keys() & {"allowed", "bias", "row_draws"}:
+            x = parts[name].unsqueeze(range(rank - parts[name].rank))
+            parts[name] = x if rank == 4 else x.unsqueeze(1)
+        q, k, v = (x.swapaxes(1, 2) if rank == 4 else x.unsqueeze(2) for x in (q, k, v))
+        y = Attention(q, k, v, self.scale, **parts).result(is_safe=self.is_safe)
+        return y.swapaxes(1, 2) if rank == 4 else y.squeeze(2)
+
+    def heads(self, product: Tensor) -> Size | None:
+        """How many, if the views do nothing but split them off the batch and merge them again."""
+        if product.rank != 3 or not all(x.has_rank for x in (*self.views, *self.masks)):
+            return None
+        split = {x.shape: x for x in self.views if x.rank != 3}
+        if [len(shape) for shape in split] != [4] or any(x.rank == 3 for x in self.masks):
+            return None
+        if any(x.shape[-2:] != product.shape[-2:] for x in self.views):
+            return None
+        return split.popitem()[1].size(1)
+
+    def producer(self, x: Tensor, *op_types: str, domain: str = "") -> Node | None:
+        """As `sole_producer`, through reshapes too."""
+        while view := self.ctx.sole_producer(x, "Reshape"):
+            self.views.append(x)
+            x = view.input()
+        return self.ctx.sole_producer(x, *op_types, domain=domain)
 
     def before_dropout(self, x: Tensor) -> Tensor:
-        if dropout := self.ctx.sole_producer(x, "Dropout"):
+        if dropout := self.producer(x, "Dropout"):
             is_idle = len(dropout.inputs) < 3 or self.ctx.number(dropout.inputs[2]) == 0
             return dropout.input() if is_idle else x
-        if product := self.ctx.sole_producer(x, "Mul"):
+        if product := self.producer(x, "Mul"):
             for found in _DROPOUT.matches(self.ctx, product.input(1), {}):
                 rows, columns = found["row_draws"], found["column_draws"]
                 numbers = {name: found[name] for name in ("threshold", "gain")}
-                is_outer = (
-                    rows.has_rank and rows.rank == x.rank and columns.has_rank and columns.rank == 1
-                )
-                is_outer = is_outer and rows.dtype == DataType.INT32 and rows.shape[-1] == 1
-                if is_outer and all(self._is_constant(n) and not n.rank for n in numbers.values()):
+                are_fixed = all(self._is_constant(n) and not n.rank for n in numbers.values())
+                if are_fixed and _is_outer_product(rows, columns, product.outputs[0]):
                     self.parts |= {"row_draws": rows, "column_draws": columns, **numbers}
-                    return product.input(0)
+                    self.undropped = product.input(0)
+                    return self.undropped
         return x
 
     def before_softmax(self, x: Tensor) -> Tensor | None:
-        node = self.ctx.sole_producer(x, "Softmax") or self.ctx.sole_producer(
-            x, "SafeSoftmax", domain=COMPOSITE
-        )
-        if not node or not x.has_rank or node.attr("axis") not in (-1, x.rank - 1):
+        node = self.producer(x, "Softmax") or self.producer(x, "SafeSoftmax", domain=COMPOSITE)
+        if not node or not (y := node.outputs[0]).has_rank:
+            return None
+        if node.attr("axis") not in (-1, y.rank - 1):
             return None
         self.is_safe = node.domain == COMPOSITE
         if len(node.inputs) == 1:
@@ -104,23 +147,23 @@ class _Reader:
         return add.input(0)
 
     def before_masks(self, x: Tensor) -> Tensor:
-        while add := self.ctx.sole_producer(x, "Add"):
+        while add := self.producer(x, "Add"):
             first = self._leads_to_product(add.input(0))
             x = add.input(0 if first else 1)
             self.biases.append(add.input(1 if first else 0))
-        if where := self.ctx.sole_producer(x, "Where"):
+        if where := self.producer(x, "Where"):
             condition, chosen, other = (where.input(i) for i in range(3))
             if self._is_constant(chosen):
                 condition, chosen, other = ~condition, other, chosen
-            if self._is_constant(other) and other.rank <= x.rank:
+            if self._is_constant(other) and chosen.has_rank and other.rank <= chosen.rank:
                 self.parts |= {"allowed": condition, "fill": other.reshape([])}
                 x = chosen
         elif len(self.biases) == 1 and (allowed := self._as_booleans(self.biases[0])) is not None:
             self.parts |= {"allowed": allowed, "fill": constant(-math.inf)}
             self.biases.clear()
-        while (node := self.ctx.sole_producer(x, "Mul", "Div")) and (
-            inner := self._scaled(node)
-        ) is not None:
+        while node := self.producer(x, "Mul", "Div"):
+            if (inner := self._scaled(node)) is None:
+                break
             x = inner
         return x
 
@@ -152,6 +195,18 @@ class _Reader:
             found.append(single.squeeze(2))
         return found if len({x.shape[1] for x in found}) == 1 else None
 
+    def _draws(self, weights: Tensor, sizes: Sequence[Size]) -> dict[str, Tensor]:
+        """Dropout reads the shape of `weights`, which must not be computed for that alone."""
+        own = sizes if weights.rank == len(sizes) else [sizes[0] * sizes[1], *sizes[2:]]
+
+        def visit(node: Node, _original: Node) -> list[Tensor] | None:
+            is_read = node.operator == "Shape" and node.input() is weights
+            return [vector(own[node.attr("start") : node.attr("end")])] if is_read else None
+
+        rewrite = Rewriter({weights: weights}, visit)
+        rows, columns = rewrite([self.parts["row_draws"], self.parts["column_draws"]])
+        return {"row_draws": rows.reshape([*sizes[:-1], 1]), "column_draws": columns}
+
     def _scaled(self, node: Node) -> Tensor | None:
         for position in (1, 0) if node.op_type == "Mul" else (1,):
             factor, x = node.input(position), node.input(1 - position)
@@ -166,16 +221,12 @@ class _Reader:
         if not where or not where.input().has_rank:
             return None
         numbers = [self.ctx.number(x) for x in where.inputs[1:]]
-        return (
-            where.input()
-            if numbers == [0, -math.inf]
-            else ~where.input()
-            if numbers == [-math.inf, 0]
-            else None
-        )
+        if numbers == [-math.inf, 0]:
+            return ~where.input()
+        return where.input() if numbers == [0, -math.inf] else None
 
     def _leads_to_product(self, x: Tensor) -> bool:
-        node = self.ctx.sole_producer(x, "MatMul", "Add", "Where", "Mul", "Div")
+        node = self.ctx.sole_producer(x, "MatMul", "Add", "Where", "Mul", "Div", "Reshape")
         if node is None or node.op_type == "MatMul":
             return node is not None
         return any(self._leads_to_product(x) for x in node.inputs if x is not None)
@@ -184,13 +235,22 @@ class _Reader:
         """Whether it is one number, which follows from constants and shapes."""
         if not x.has_rank or dims.product(x.shape) != 1:
             return False
-        pending = [x]
+        pending, seen = [x], set[Tensor | None]()
         while pending:
             if self.ctx.is_protected(x := pending.pop()) or (x.node is None and x.data is None):
                 return False
             if x.node and x.node.operator not in traits.SHAPE_ONLY:
-                pending += [operand for operand in x.node.operands if operand is not None]
+                pending += [
+                    read for read in x.node.operands if read is not None and read not in seen
+                ]
+                seen.update(x.node.operands)
         return True
+
+
+def _is_outer_product(rows: Tensor, columns: Tensor, weights: Tensor) -> bool:
+    if not all(x.has_rank for x in (rows, columns, weights)) or rows.dtype != DataType.INT32:
+        return False
+    return rows.rank == weights.rank and rows.shape[-1] == 1 and columns.rank == 1
 
 
 def _agree(a: Shape, b: Shape) -> bool:

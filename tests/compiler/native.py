@@ -103,6 +103,7 @@ def assert_gradients_equal_portable(function, arrays, wrt, kernels, shapes=None,
     assert_close(loaded(graph, "portable")[0](feeds), expected, tolerance)
     if kernels:  # the runtime's own matmuls vary with the number of threads
         assert_close(loaded(graph, threads=1)[0](feeds), results, 0)
+    return nodes
 
 
 def floats(*shape):

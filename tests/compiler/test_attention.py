@@ -60,6 +60,12 @@ def operands(batch, heads, key_heads, queries, keys, size, value_size):
     return [q, k, v], dy, shapes
 
 
+def assert_in_tiles(attention, arrays, shapes):
+    """No scores are computed beside the kernel, not even for their shape."""
+    nodes = assert_gradients_equal_portable(attention, arrays, range(3), KERNELS, shapes)
+    assert "MatMul" not in {node.op_type for node in nodes}
+
+
 @pytest.mark.parametrize("weights", WEIGHTS.values(), ids=WEIGHTS)
 @pytest.mark.parametrize("sizes", [(2, 4, 2, 150, 139, 24, 7), (3, 1, 1, 1, 5, 3, 70)])
 def test_each_form_is_recognised(weights, sizes):
@@ -73,7 +79,7 @@ def test_each_form_is_recognised(weights, sizes):
         return weights(q, shared_among(k, q), allowed) @ shared_among(v, q)
 
     shapes += [("b", 1, "n", "m"), dy.shape]
-    assert_gradients_equal_portable(attention, [*arrays, allowed, dy], [0, 1, 2], KERNELS, shapes)
+    assert_in_tiles(attention, [*arrays, allowed, dy], shapes)
 
 
 @pytest.mark.parametrize("shape", [(1, 3, 70, 65), (2, 1, 1, 65), (70, 1), (65,)])
@@ -101,6 +107,47 @@ def test_heads_may_be_merged_into_the_batch():
         floats(6, 9, 5),
     ]
     assert_gradients_equal_portable(attention, arrays, range(4), KERNELS)
+
+
+def split(x):
+    return x.reshape([x.size(0) // 3, 3, *x.sizes[1:]])
+
+
+def merged(x, like):
+    return x.reshape(like.sizes)
+
+
+MERGED_HEADS = {
+    "bart": lambda s, m: dropped(op.Softmax(merged(split(s) + hiding(m, LOWEST), s))),
+    "clip": lambda s, m: op.Softmax(
+        merged(split(merged(split(s) + hiding(m, -9.0), s)) + hiding(m.mT, -1.0), s)
+    ),
+    "deberta": lambda s, m: merged(dropped(op.Softmax(op.Where(m, split(s / 2), LOWEST))), s),
+}
+
+
+@pytest.mark.parametrize("weights", MERGED_HEADS.values(), ids=MERGED_HEADS)
+def test_merged_heads_may_be_split_for_the_masks(weights):
+    def attention(q, k, v, allowed):
+        q, k, v = (x.reshape([x.size(0) * 3, *x.sizes[2:]]) for x in (q, k, v))
+        return weights(q @ k.mT, allowed) @ v
+
+    arrays, _, _ = operands(2, 3, 3, 70, 70, 4, 5)
+    arrays += [RNG.random((2, 1, 70, 70)) < 0.6, floats(6, 70, 5)]
+    shapes = [*(("b", 3, "n", size) for size in (4, 4, 5)), ("b", 1, "n", "n"), (6, 70, 5)]
+    assert_in_tiles(attention, arrays, shapes)
+
+
+@pytest.mark.parametrize(
+    ("view", "mask"),
+    [((2, 3, 6, 4), (2, 1, 6, 4)), ((2, 3, 24), (2, 1, 24)), ((2, 3, 4, 6), (3, 1, 6))],
+)
+def test_other_reshapes_of_the_scores_are_left_alone(view, mask):
+    def attention(q, k, v, mask):
+        return op.Softmax(((q @ k).reshape(view) + mask).reshape([6, 4, 6])) @ v
+
+    arrays = [floats(6, 4, 2), floats(6, 2, 6), floats(6, 6, 5), floats(*mask), floats(6, 4, 5)]
+    assert_gradients_equal_portable(attention, arrays, range(4), ())
 
 
 @pytest.mark.parametrize(

@@ -310,6 +310,9 @@ static int is_mask(const Tensor *x, int type, const Masks *m, Mask *mask) {
 
 enum { HAS_ALLOWED, HAS_BIAS, HAS_DROPOUT, IS_SAFE, WANTS_BIAS_GRADIENT, ARGUMENTS };
 
+// A size that the model leaves open may turn out to be 1, and be broadcast by a matmul or an Add.
+#define IF_BROADCAST ". If they only broadcast, give input_shapes or use kernels=\"portable\""
+
 // The inputs are q, k, v, scale, [allowed, fill], [bias], [row and column draws, threshold, gain],
 // and then `more`.
 static const char *read_inputs(Call *call, int more, Attention *a) {
@@ -322,7 +325,7 @@ static const char *read_inputs(Call *call, int more, Attention *a) {
                 has_shape(k, FLOAT, SHAPE(q->shape[0], -1, -1, q->shape[3])) &&
                 has_shape(v, FLOAT, SHAPE(q->shape[0], k->shape[1], k->shape[2], -1)) &&
                 k->shape[2] && q->shape[2] % k->shape[2] == 0,
-            "the queries, keys and values of an attention do not fit each other");
+            "the queries, keys and values of an attention do not fit each other" IF_BROADCAST);
     REQUIRE(has_shape(x + 3, FLOAT, 0, NULL), "the scale is not one number");
     *a = (Attention){.q = q->data, .k = k->data, .v = v->data};
     a->masks = (Masks){q->shape[0], q->shape[2], q->shape[1], k->shape[1]};
@@ -332,12 +335,12 @@ static const char *read_inputs(Call *call, int more, Attention *a) {
     x += 4;
     if (has[HAS_ALLOWED]) {
         REQUIRE(is_mask(x, BOOL, m, &m->allowed) && has_shape(x + 1, FLOAT, 0, NULL),
-                "the mask of an attention does not fit its scores");
+                "the mask of an attention does not fit its scores" IF_BROADCAST);
         m->fill = *(float *)x[1].data, x += 2;
     }
     if (has[HAS_BIAS])
         REQUIRE(is_mask(x++, FLOAT, m, &m->bias),
-                "the mask of an attention does not fit its scores");
+                "the mask of an attention does not fit its scores" IF_BROADCAST);
     if (has[HAS_DROPOUT]) {
         REQUIRE(has_shape(x, INT32, SHAPE(m->batch, m->heads, m->queries, 1)) &&
                     has_shape(x + 1, INT32, SHAPE(m->keys)) && has_shape(x + 2, INT32, 0, NULL) &&
