@@ -151,3 +151,22 @@ def assert_gradients(models, feed, wrt=None, *, order=1, forward=None, device="c
                     assert_close(actual, expected[name], tolerance, f"d/d{name}", noise)
         models, forward = [built.model for built in graphs], None
         wrt = [*wrt, *graphs[0].seeds.values()]
+
+
+def assert_function_agrees(model, feed, tolerance=1e-4):
+    """`Function`, with either kind of kernels, against the gradient graph in a plain session."""
+    wrt = [name for name, x in feed.items() if is_float(x)]
+    built = ortgrad.gradient_graph(model, wrt=wrt)
+    seeds = None
+    for kernels in ("portable", "native"):
+        function = ortgrad.Function(model, wrt, device="cpu", threads=1, kernels=kernels)
+        outputs, backward = function.vjp(feed)
+        if seeds is None:
+            seeds = random_seeds({n: outputs[n] for n in built.seeds}, np.random.default_rng(0))
+            given = feed | {built.seeds[name]: seed for name, seed in seeds.items()}
+            expected = session(built.model, optimize=False)(given)
+        found = {name: outputs[name] for name in seeds}
+        found |= {built.grads[name]: gradient for name, gradient in backward(seeds).items()}
+        for name, y in found.items():
+            assert y.dtype == expected[name].dtype
+            assert_close(y, expected[name], tolerance, f"{name}, {kernels}", noise=2e-6)

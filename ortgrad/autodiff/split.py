@@ -83,6 +83,8 @@ def _crossing(
     for node in topological(outputs):
         if not varying.isdisjoint(node.operands) or not is_repeatable(node):
             varying.update(node.outputs)
+    # An optional value has no type to declare, so the backward pass makes it again.
+    varying -= {x for x in varying if x.spec.kind == "other" and x.node and is_repeatable(x.node)}
     # Of a tensor that is read for its shape, the shape is enough.
     for node in topological(grads, stop=varying):
         if node.operator in traits.SHAPE_ONLY and node.inputs[0] in varying:

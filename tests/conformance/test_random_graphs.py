@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from onnx import TensorProto, helper, numpy_helper
 
-from tests.oracle import assert_gradients
+from tests.oracle import assert_function_agrees, assert_gradients
 
 SIZES = st.integers(1, 3)
 MOST_ELEMENTS = 100
@@ -150,14 +150,24 @@ def graphs(draw):
     return helper.make_model(proto, opset_imports=opsets, ir_version=10), graph.feed
 
 
-@pytest.mark.slow
-@settings(
-    max_examples=100,
-    derandomize=True,
-    database=None,
-    deadline=None,
-    suppress_health_check=list(HealthCheck),
+REPEATABLE = settings(
+    derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
+
+
+@pytest.mark.slow
+@settings(REPEATABLE, max_examples=100)
 @given(graphs())
 def test_random_graph(device, graph):
     assert_gradients(*graph, order=2, device=device)
+
+
+@pytest.mark.slow
+@settings(REPEATABLE, max_examples=100)
+@given(graphs())
+def test_native_and_portable_kernels_give_the_same(graph):
+    """Kernels are for float32."""
+    model, feed = graph
+    for value in (*model.graph.input, *model.graph.output):
+        value.type.tensor_type.elem_type = TensorProto.FLOAT
+    assert_function_agrees(model, {name: x.astype(np.float32) for name, x in feed.items()})

@@ -1,4 +1,4 @@
-"""Every row of the table: `vmap` against a loop, and forward mode against reverse mode."""
+"""Every row of the table: `vmap`, forward mode and native kernels, against plain reverse mode."""
 
 import numpy as np
 import onnx
@@ -10,6 +10,7 @@ from tests.gradient_builders.test_samples import declare_output_ranks
 from tests.oldest import excused_if_the_forward_is_wrong
 from tests.oracle import (
     assert_close,
+    assert_function_agrees,
     assert_valid,
     is_float,
     random_seeds,
@@ -95,3 +96,10 @@ def test_forward_mode_is_the_transpose_of_reverse_mode(name):
             assert_dot_products_agree(
                 model, feed, list(outputs), wrt, {n: tangents[n] for n in wrt}
             )
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_native_and_portable_kernels_give_the_same(name):
+    model, feed, _ = prepared(name)
+    with excused_if_the_forward_is_wrong(model, feed):
+        assert_function_agrees(model, feed)

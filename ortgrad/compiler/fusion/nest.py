@@ -41,7 +41,8 @@ class View:
         if all(size == 1 for size in sizes):
             return 0
         inner = [a for a, size in zip(self.axes, self.base.shape, strict=True) if size != 1]
-        inner = inner[-len(loops) :]
+        # Along a loop of one turn, even a size that is not known must be 1.
+        inner = [a for a in inner if a.loop < 0 or shape[a.loop] != 1][-len(loops) :]
         if [axis.loop for axis in inner] != loops or any(a.start is not None for a in inner[1:]):
             return None
         if sizes == [shape[loop] for loop in loops]:
@@ -95,6 +96,7 @@ class Nest:
             if not (longer := replace(nest, row_rank=nest.row_rank + 1))._is_even():
                 break
             nest = longer
+        assert nest._is_even()
         return nest
 
     def step(self, x: Tensor) -> int | None:
