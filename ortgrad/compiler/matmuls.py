@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from gradient_builders.core import DataType, Node, Rewriter, Tensor, emitting
 from gradient_builders.core.node import site
 from ortgrad.compiler import kernels
+from ortgrad.compiler.fusion.operators import MAX_RANK
 from ortgrad.graph.graph import Graph
 
 _NARROW = 32  # the runtime has kernels of its own for factors that are nearly vectors
@@ -31,7 +32,7 @@ def _suits(node: Node) -> bool:
     if not all(x is not None and x.has_rank and x.dtype == DataType.FLOAT for x in node.inputs):
         return False
     a, b, *bias = (node.input(i) for i in range(len(node.inputs)))
-    if a.rank < 2 or b.rank != 2 or (a.data is not None and b.data is not None):
+    if not 2 <= a.rank <= MAX_RANK or b.rank != 2 or (a.data is not None and b.data is not None):
         return False
     if {node.attr("alpha"), node.attr("beta")} - {None, 1}:
         return False

@@ -52,8 +52,9 @@ def exporter_notes(graph: Graph) -> list[str]:
         )
     if (images := _images_of_open_size(graph)) is not None:
         notes.append(
-            f"The input {quoted(images)} leaves its height and width open, so convolutions take "
-            "slower gradients. If all images have one size, pass input_shapes (--input-shape)."
+            f"The input {quoted(images)} leaves its height and width open, so without native "
+            "kernels convolutions take slower gradients. If all images have one size, pass "
+            "input_shapes (--input-shape)."
         )
     return notes
 

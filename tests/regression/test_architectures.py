@@ -6,6 +6,7 @@ import pytest
 
 import ortgrad
 from models.zoo import ARCHITECTURES
+from tests.compiler.native import functions_run, watching
 from tests.gradient_builders.test_transformed_samples import (
     assert_dot_products_agree,
     assert_vmap_matches_loop,
@@ -14,18 +15,33 @@ from tests.oracle import random_seeds
 from tests.regression.compare import (
     assert_finds_exactly_the_parameters,
     assert_matches_pytorch,
+    assert_same_gradients,
     plain_session,
     random_seed,
 )
-from tests.trainer.common import stored
+from tests.trainer.common import stored, trainer
 
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize(
-    ("name", "exporter"),
-    [(name, exporter) for name, entry in ARCHITECTURES.items() for exporter in entry.exporters],
-)
+EXPORTS = [(name, how) for name, entry in ARCHITECTURES.items() for how in entry.exporters]
+
+CONVOLUTION = {"convolution", "weight_gradient", "input_gradient"}
+POOL = {"max_pool", "max_pool_gradient"}
+ATTENTION = {"attention", "attention_gradient"}
+KERNELS = {
+    "mlp": set(),
+    **dict.fromkeys(["resnet_training", "resnet_inference", "resnet_folded"], CONVOLUTION | POOL),
+    "mobilenet_v2": CONVOLUTION,
+    "unet": CONVOLUTION | POOL,
+    "lstm_tagger": {"recurrence", "recurrence_gradient"},
+    "vit": ATTENTION | CONVOLUTION - {"input_gradient"},
+    **dict.fromkeys(["bert", "gpt2", "llama", "t5"], ATTENTION),
+    "whisper": ATTENTION | CONVOLUTION,
+}
+
+
+@pytest.mark.parametrize(("name", "exporter"), EXPORTS)
 def test_one_gradient_graph_matches_pytorch_at_every_size(name, exporter):
     from models.twin import Twin
 
@@ -41,6 +57,36 @@ def test_one_gradient_graph_matches_pytorch_at_every_size(name, exporter):
     session = plain_session(built.model)
     for batch, length in [(4, 9), (1, 6), (2, 1)]:
         assert_matches_pytorch(built, session, twin, architecture.inputs(batch, length))
+
+
+@pytest.mark.parametrize("kernels", ["native", "portable"])
+@pytest.mark.parametrize(("name", "exporter"), EXPORTS)
+def test_a_trainer_matches_pytorch_with_either_kernels(name, exporter, kernels):
+    from models.twin import Twin
+
+    architecture = ARCHITECTURES[name]
+    path = architecture.export(exporter)
+    twin = Twin(architecture.module(), onnx.load(path))
+    padding_idx = None if exporter == "dynamo" else twin.padding_idx
+
+    def loss(logits, target):
+        return (logits * target).sum()
+
+    with watching() as nodes, trainer(path, loss, kernels=kernels, padding_idx=padding_idx) as made:
+        for batch, length in [(3, 70), (2, 1)]:  # more than a tile of attention, and one token
+            inputs = architecture.inputs(batch, length)
+            expected = twin.run(inputs)
+            seed = random_seed(expected.shape)
+            gradients = twin.collect(made.gradients({**inputs, "target": seed}))
+            assert_same_gradients(gradients, twin.gradients(expected, seed))
+    if kernels == "portable":
+        assert not functions_run(nodes, but=())
+        return
+    assert functions_run(nodes) - {"rotate_axes"} == KERNELS[name]
+    left = {node.op_type for node in nodes if not node.domain}
+    assert not left & {"Conv", "ConvTranspose", "MaxPool", "LSTM", "Scan"}
+    if KERNELS[name] >= ATTENTION:
+        assert not [node for node in nodes if node.op_type == "MatMul" and node.input(1).rank > 2]
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)

@@ -1,0 +1,160 @@
+"""Every hand-written kernel in one model, under the features that transform or cut into a graph."""
+
+import numpy as np
+import pytest
+
+import ortgrad
+from ortgrad.losses import CrossEntropy, Target
+from tests.compiler.native import RNG, floats, functions_run, watching
+from tests.graphs import parse
+from tests.regression.compare import assert_same_gradients
+from tests.trainer.common import trainer
+
+pytestmark = pytest.mark.slow
+
+CLASSES, LABELS = 1030, Target("int64")
+ATTENTION = {"attention", "attention_gradient"}
+RECURRENCE = {"recurrence", "recurrence_gradient"}
+LAST_LAYER = {"linear_cross_entropy"}
+IMAGES = {"convolution", "input_gradient", "weight_gradient", "max_pool", "max_pool_gradient"}
+ALL = ATTENTION | RECURRENCE | LAST_LAYER | IMAGES
+
+LAYERS = """
+    stem = Conv<pads=[1, 1, 1, 1]>(x, w_stem)
+    smooth = Tanh(stem)
+    features = Conv<pads=[1, 1, 1, 1], group=8>(smooth, w_depthwise)
+    pooled = MaxPool<kernel_shape=[2, 2], strides=[2, 2]>(features)
+    in_heads = Constant<value_ints=[0, 2, 4, -1]>()
+    columns = Reshape(pooled, in_heads)
+    v = Transpose<perm=[0, 1, 3, 2]>(columns)
+    q = MatMul(v, w_query)
+    product = MatMul(q, columns)
+    root = Constant<value_float=2.0>()
+    scores = Div(product, root)
+    [softmax] weights = Softmax(scores)
+    ratio = Constant<value_float=0.25>()
+    dropped = Dropout(weights, ratio)
+    mixed = MatMul(dropped, v)
+    by_time = Transpose<perm=[2, 0, 1, 3]>(mixed)
+    merged = Constant<value_ints=[0, 0, 8]>()
+    sequence = Reshape(by_time, merged)
+    [lstm] every, last = LSTM<hidden_size=5>(sequence, w_input, w_hidden)
+    first = Constant<value_ints=[0]>()
+    hidden = Squeeze(last, first)
+"""
+BODIES = {
+    "plain": LAYERS,
+    "in a branch": f"""
+        size = Size(x)  zero = Constant<value_int=0>()  has_data = Greater(size, zero)
+        state = If(has_data) <then_branch = a () => (float[N, 5] hidden) {{ {LAYERS} }},
+                              else_branch = b () => (float[N, 5] h) {{ h = Identity(nothing) }}>
+        hidden_too = Identity(state)""",
+    "in a loop": f"""
+        twice = Constant<value_int=2>()
+        image, states = Loop(twice, "", x) <body = b (int64 i, bool go, float[N, 3, H, W] x_i)
+                => (bool on, float[N, 3, H, W] next, float[N, 5] hidden) {{
+            on = Identity(go)  next = Sin(x_i)  {LAYERS.replace("(x,", "(x_i,")} }}>
+        turns = Constant<value_ints=[0]>()
+        hidden_too = ReduceSum<keepdims=0>(states, turns)""",
+}
+WEIGHTS = {
+    "w_stem": floats(8, 3, 3, 3) / 5,
+    "w_depthwise": floats(8, 1, 3, 3) / 3,
+    "w_query": floats(4, 4),
+    "w_input": floats(1, 20, 8) / 2,
+    "w_hidden": floats(1, 20, 5) / 2,
+    "w_last": floats(5, CLASSES),
+}
+BATCH = {"x": floats(3, 3, 6, 9), "target": RNG.integers(CLASSES, size=3)}
+
+
+def model(body="plain"):
+    last = f"logits = MatMul({'hidden' if body == 'plain' else 'hidden_too'}, w_last)"
+    text = f"g (float[N, 3, H, W] x) => (float[N, {CLASSES}] logits) {{ {BODIES[body]} {last} }}"
+    spare = {"nothing": np.zeros((1, 5), np.float32)} if "nothing" in text else {}
+    return parse(text, **WEIGHTS, **spare)
+
+
+def assert_both_agree(gradients, expected_kernels):
+    """`gradients` takes the kind of kernels."""
+    with watching() as nodes:
+        native = gradients("native")
+    assert_same_gradients(native, gradients("portable"))
+    assert functions_run(nodes) - {"rotate_axes"} == expected_kernels
+
+
+def with_gradient_penalty(logits, x, target=LABELS):
+    loss = CrossEntropy()(logits, target)
+    (dx,) = ortgrad.grad(loss, [x])
+    return loss + 100 * (dx * dx).sum()
+
+
+def with_attention_penalty(logits, weights, target=LABELS):
+    return CrossEntropy()(logits, target) + (weights * weights).sum()
+
+
+def doubled_softmax(ctx, dy):
+    y = ctx.outputs[0]
+    return 2 * y * (dy - (dy * y).sum(-1, keepdims=True))
+
+
+TRAINERS = {
+    "plain": ({}, ALL),
+    "dropout": ({"dropout": True}, ALL),
+    "recompute": ({"recompute": "auto", "dropout": True}, ALL),
+    "frozen layers": ({"freeze": ["w_depthwise", "w_hidden", "w_last"]}, ALL),
+    "lora": ({"lora": ortgrad.LoRA(2, targets="w_query"), "train": "w_stem"}, ALL),
+    "anomalies": ({"detect_anomaly": True}, ALL),
+    "stop at the scores": ({"stop": "scores", "freeze": "w_query"}, ALL - ATTENTION),
+    "a user's rule": ({"node_rules": {"softmax": doubled_softmax}}, ALL - ATTENTION),
+    "a loss of the weights": ({"loss": with_attention_penalty}, ALL - ATTENTION),
+    "a loss of a gradient": ({"loss": with_gradient_penalty}, IMAGES | RECURRENCE),
+}
+
+
+@pytest.mark.parametrize(("options", "expected"), TRAINERS.values(), ids=TRAINERS)
+def test_a_trainers_gradients(options, expected):
+    def gradients(kernels):
+        with trainer(model(), kernels=kernels, **options) as made:
+            return made.gradients(BATCH)
+
+    assert_both_agree(gradients, expected)
+
+
+@pytest.mark.parametrize("body", ["in a branch", "in a loop"])
+def test_control_flow(body):
+    def gradients(kernels):
+        with trainer(model(body), kernels=kernels, train="w_*", dropout=True) as made:
+            return made.gradients(BATCH)
+
+    assert_both_agree(gradients, ALL)
+
+
+def test_per_example_gradients():
+    def gradients(kernels):
+        with trainer(model(), kernels=kernels) as made:
+            return made.per_example_gradients(BATCH)
+
+    assert_same_gradients(gradients("native"), gradients("portable"))
+
+
+def test_mixed_precision_stays_near():
+    with trainer(model(), precision="bf16") as a, trainer(model(), kernels="portable") as b:
+        half, full = a.gradients(BATCH), b.gradients(BATCH)
+    for name, gradient in full.items():
+        assert np.linalg.norm(half[name] - gradient) < 0.2 * np.linalg.norm(gradient)
+
+
+@pytest.mark.parametrize(
+    ("inner", "expected"),
+    [("q", ATTENTION), ("product", set()), ("weights", set()), ("features", ATTENTION)],
+)
+def test_a_function_of_inner_tensors(inner, expected):
+    seed = floats(3, CLASSES)
+
+    def gradients(kernels):
+        function = ortgrad.Function(model(), ["x", inner, "w_*"], threads=1, kernels=kernels)
+        return function.vjp({"x": BATCH["x"]})[1]({"logits": seed})
+
+    # A filter that is stored, and not fed, is left to the runtime in the forward pass.
+    assert_both_agree(gradients, (RECURRENCE | IMAGES | expected) - {"convolution"})
