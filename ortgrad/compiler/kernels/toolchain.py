@@ -70,7 +70,10 @@ def are_native(kernels: str, *, on_cpu: bool) -> bool:
 def find_toolchain() -> Toolchain:
     """The C compiler of native kernels, once it has been seen to work. Without one, an error."""
     if given := os.environ.get("CC"):
-        command = tuple(shlex.split(given))
+        try:
+            command = tuple(shlex.split(given))
+        except ValueError as error:
+            raise OrtgradError(f"$CC is not a command: {error}.") from error
     elif shutil.which("cc"):
         command = ("cc",)
     elif importlib.util.find_spec("ziglang"):
