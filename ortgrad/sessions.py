@@ -4,21 +4,27 @@ import os
 from typing import Any
 
 from ortgrad.compiler import kernels
-from ortgrad.compiler.options import CompileOptions
+from ortgrad.compiler.options import CompileOptions, Gpu
 from ortgrad.compiler.pipeline import Compiled
-from ortgrad.runtime import Session, SessionOptions, channel_block
+from ortgrad.runtime import Session, SessionOptions, channel_block, cudart
 from ortgrad.runtime.device import CPU_PROVIDER
+from ortgrad.runtime.diagnosis import CUDA_PROVIDER
 
 
 def compile_options(options: SessionOptions) -> CompileOptions:
     """All that this machine allows. Inputs that nothing reads are dropped."""
     device = options.device
-    on_cpu = device.kind == "cpu" and device.providers.keys() <= {CPU_PROVIDER}
+    is_plain = device.providers.keys() <= {CPU_PROVIDER, CUDA_PROVIDER}
+    is_native, gpu = kernels.are_native(options.kernels, device.kind if is_plain else None), None
+    if is_native and device.kind == "cuda":
+        tf32 = str(device.providers[CUDA_PROVIDER]["use_tf32"]) not in ("0", "False")
+        gpu = Gpu(cudart.compute_capability(device.index), cudart.wheel_version(), tf32)
     return CompileOptions(
         device.kind,
         own_session=True,
-        channel_block=channel_block() if on_cpu else 0,
-        kernels=kernels.are_native(options.kernels, on_cpu=on_cpu),
+        channel_block=channel_block() if is_plain and device.kind == "cpu" else 0,
+        kernels=is_native,
+        gpu=gpu,
         threads=options.threads or available_cores(),
         keep_inputs=(),
     )

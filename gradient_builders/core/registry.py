@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from itertools import product
 from typing import Any, Literal, TypeVar, get_args
 
 from gradient_builders.core.context import NodeContext
@@ -61,7 +62,7 @@ class Lowering:
         when: "read" lowers each node as the model is read. "always" waits until the model has been
             edited (put in training mode, say). "differentiated" lowers only the nodes that a
             gradient passes, so that the rest keep their fast kernels. "for_kernels" does the same,
-            and only where native kernels will run.
+            and only where the CPU's native kernels will run.
         opsets: The opsets of the operator's domain in which it applies.
     """
 
@@ -77,7 +78,7 @@ RULES: dict[Key, Rule] = {}
 USER_RULES: dict[Key, Rule] = {}
 LOWERINGS: dict[Key, list[Lowering]] = {}
 PATTERNS: dict[Key, list[Callable[..., Any]]] = {}
-KERNEL_PATTERNS: dict[Key, list[Callable[..., Any]]] = {}
+KERNEL_PATTERNS: dict[DeviceKind, dict[Key, list[Callable[..., Any]]]] = {"cpu": {}, "cuda": {}}
 
 
 def gradient(*op_types: str, domain: str = "", **options: Any) -> Callable[[F], F]:
@@ -150,16 +151,18 @@ def _lowering(op_types: Sequence[str], domain: str, when: When, opsets: range) -
     return register
 
 
-def pattern(*op_types: str, domain: str = "", for_kernels: bool = False) -> Callable[[F], F]:
+def pattern(
+    *op_types: str, domain: str = "", kernels: Collection[DeviceKind] = ()
+) -> Callable[[F], F]:
     """Register a fusion of several nodes, tried at the last of them before the reverse pass.
 
     It is called like a lowering, with a `PatternContext`, and returns None if nothing matches.
-    One `for_kernels` pays only where native kernels run, and is tried only there, after lowering.
+    One that pays only with the native `kernels` of some devices is tried there, after lowering.
     """
-    table = KERNEL_PATTERNS if for_kernels else PATTERNS
+    tables = [KERNEL_PATTERNS[device] for device in kernels] or [PATTERNS]
 
     def register(function: F) -> F:
-        for op_type in op_types:
+        for table, op_type in product(tables, op_types):
             table.setdefault((domain, op_type), []).append(function)
         return function
 
@@ -184,7 +187,7 @@ class RuleBook:
         if target not in get_args(DeviceKind):
             raise OrtgradError(f'Unknown target {target!r}. Use "cpu" or "cuda".')
         self.target = target  # users' rules may ask
-        self.for_kernels = for_kernels and target == "cpu"
+        self.for_kernels = for_kernels
         if not all(isinstance(table or {}, Mapping) for table in (rules, node_rules)):
             raise OrtgradError(
                 'Give rules and node_rules as dicts, such as {"Relu": rule}. '

@@ -7,7 +7,7 @@ from gradient_builders.rules.cross_entropy import linear_cross_entropy
 _MANY_CLASSES = 1024
 
 
-@pattern("CrossEntropy", domain=COMPOSITE, for_kernels=True)
+@pattern("CrossEntropy", domain=COMPOSITE, kernels=["cpu"])
 def last_layer(ctx: PatternContext, logits: Tensor, *per_row: Tensor, axis: int) -> Tensor | None:
     if logits.dtype != DataType.FLOAT or axis not in (-1, logits.rank - 1):
         return None

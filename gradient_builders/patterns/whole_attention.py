@@ -33,7 +33,7 @@ _KEEP = call(
 _DROPOUT = _KEEP * Named("gain")
 
 
-@pattern("MatMul", for_kernels=True)
+@pattern("MatMul", kernels=("cpu", "cuda"))
 def attention(ctx: PatternContext, weights: Tensor, v: Tensor) -> Tensor | None:
     if v.dtype != DataType.FLOAT or not all(x.has_rank for x in (weights, v)):
         return None

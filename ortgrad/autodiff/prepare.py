@@ -61,7 +61,7 @@ def pattern_matcher(
 ) -> Rewriter:
     """Applies patterns that bypass no `protected` tensor and no node with a user's rule."""
     singled_out, read_again = set(protected), set(shared)
-    patterns = KERNEL_PATTERNS if for_kernels else PATTERNS
+    patterns = KERNEL_PATTERNS[rules.target] if for_kernels else PATTERNS
 
     def is_protected(tensor: Tensor) -> bool:
         node = tensor.node
@@ -99,7 +99,8 @@ class Lowerer(Rewriter):
         if self._rules.users_rule(node):
             return None
         on_path = original in self._path
-        is_due = {"differentiated": on_path, "for_kernels": on_path and self._rules.for_kernels}
+        has_kernels = self._rules.for_kernels and self._rules.target == "cpu"
+        is_due = {"differentiated": on_path, "for_kernels": on_path and has_kernels}
         due = [entry for entry in lowerings_of(node) if is_due.get(entry.when, True)]
         outputs = apply_lowerings(node, due)
         if outputs is None and on_path and self._rules.rule(node) is None:

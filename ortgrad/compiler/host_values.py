@@ -44,17 +44,24 @@ class _Sender:
 
     def visit(self, node: Node, _original: Node) -> Sequence[Tensor] | None:
         tensors = [x for x in (*node.inputs, *node.outputs) if x is not None]
-        if node.domain or node.bodies or node.op_type in traits.RANDOM:
+        is_kernel = node.domain == traits.KERNELS
+        if (node.domain and not is_kernel) or node.bodies or node.op_type in traits.RANDOM:
             return None
         if node.op_type == "Shape":
             self._on_host.update(node.outputs)
-        if all(x is None or x.data is not None or x in self._folded for x in node.inputs):
+        if not is_kernel and all(
+            x is None or x.data is not None or x in self._folded for x in node.inputs
+        ):
             self._folded.update(node.outputs)
         data, settings = _divided(node)
         if self._on_host.isdisjoint(data) or any(x.spec.kind != "tensor" for x in tensors):
             return None
         others = (x for x in data if x is not None and x not in self._on_host)
-        if self._on_host.isdisjoint(settings) and all(map(self._goes_anywhere, others)):
+        if (
+            not is_kernel
+            and self._on_host.isdisjoint(settings)
+            and all(map(self._goes_anywhere, others))
+        ):
             self._on_host.update(node.outputs)
             return None
         with emitting(name=node.name, internal=True):
@@ -72,7 +79,13 @@ class _Sender:
         specs = [y.spec for y in node.outputs]
         inputs += settings
         return emit(
-            node.op_type, inputs, node.attrs, specs, version=node.version, name=node.name
+            node.op_type,
+            inputs,
+            node.attrs,
+            specs,
+            domain=node.domain,
+            version=node.version,
+            name=node.name,
         ).outputs
 
     def _sent(self, x: Tensor) -> Tensor:

@@ -17,6 +17,15 @@ class Checkpointing:
 
 
 @dataclass(frozen=True)
+class Gpu:
+    """What native kernels on CUDA are compiled for."""
+
+    architecture: int  # the compute capability: 80 is 8.0
+    cuda_version: int  # the major one
+    tf32: bool
+
+
+@dataclass(frozen=True)
 class CompileOptions:
     """By default the result can be written to a file: it is right in any session, anywhere.
 
@@ -25,6 +34,7 @@ class CompileOptions:
         own_session: Whether ortgrad runs it, with the session options that `Compiled` asks for.
         channel_block: The width of the runtime's NCHWc kernels. 0 forbids them.
         kernels: Whether native kernels may be used. They need `own_session`.
+        gpu: Given if the kernels are CUDA's, and only then.
         threads: How many a kernel divides its work for. No result depends on it.
         half: The type that matmuls run in, for mixed precision.
         keep_named: Whether the model's own tensors stay, to be differentiated by name later.
@@ -35,6 +45,7 @@ class CompileOptions:
     own_session: bool = False
     channel_block: int = 0
     kernels: bool = False
+    gpu: Gpu | None = None
     threads: int = 1
     half: DataType | None = None
     checkpointing: Checkpointing | None = None

@@ -50,12 +50,14 @@ def compile(graph: Graph, options: CompileOptions) -> Compiled:
         graph = checkpointed(graph, wanted)
     if is_large:
         graph = frozen_weights.widened_for_each_reader(graph)
-    if options.kernels:
-        graph = with_native_matmuls(graph, options.threads)
+    if options.kernels and options.target == "cpu":
+        graph = with_channels_last(with_native_matmuls(graph, options.threads))
     if _is_tuned(options):
         graph = graph.rewritten(Rewriter(visit=cpu.tuned, exact=True))
     if options.kernels:
-        graph = fuse(with_channels_last(graph))
+        graph = fuse(graph, options)
+    if options.gpu:  # for what has not been fused after all
+        graph = graph.rewritten(cuda.cuda_forms())
     return Compiled(_without_unread_inputs(graph, options), options)
 
 
@@ -73,10 +75,10 @@ def _lowering_passes(options: CompileOptions, is_large: bool) -> Iterator[Rewrit
     keep_named = options.keep_named
     if options.half:
         yield simplifier(keep_named=keep_named)
-        yield mixed_precision(options.half, options.target)
+        yield mixed_precision(options.half, options.target, has_cudnn=bool(options.gpu))
     yield simplifier(form, keep_named=keep_named)
     if options.target == "cuda":
-        yield cuda.cuda_forms(keep_named=keep_named)
+        yield cuda.cuda_forms(keep_named=keep_named, before_fusion=options.kernels)
         yield without_host_copies(keep_named=keep_named)
 
 

@@ -14,6 +14,7 @@ from gradient_builders.core import DataType, DeviceKind, Node, Rewriter, Tensor,
 from gradient_builders.core.ops import emit
 from gradient_builders.core.rewrite import with_inputs
 from gradient_builders.errors import OrtgradError, quoted
+from ortgrad.compiler.forms import cudnn
 
 Precision = Literal["fp32", "fp16", "bf16"]
 _HALF_TYPES = {"fp32": None, "fp16": DataType.FLOAT16, "bf16": DataType.BFLOAT16}
@@ -32,12 +33,15 @@ def half_type(precision: str) -> DataType | None:
     return _HALF_TYPES[precision]
 
 
-def mixed_precision(half: DataType, target: DeviceKind) -> Rewriter:
+def mixed_precision(half: DataType, target: DeviceKind, *, has_cudnn: bool = False) -> Rewriter:
     """The CPU lacks the kernels, so there the same nodes get rounded operands and results."""
     kernel = half if target == "cuda" else DataType.FLOAT
 
     def visit(node: Node, _original: Node) -> list[Tensor] | None:
-        if not _runs_in_half(node, half):
+        lacks_kernel = half == DataType.BFLOAT16 and node.operator in _NO_BFLOAT16_KERNEL
+        if (lacks_kernel and not (has_cudnn and cudnn.window_of(node))) or not _runs_in_half(
+            node, half
+        ):
             return None
         with emitting(name=node.name, internal=True):
             inputs = [
@@ -53,8 +57,6 @@ def mixed_precision(half: DataType, target: DeviceKind) -> Rewriter:
 def _runs_in_half(node: Node, half: DataType) -> bool:
     floats = [x for x in node.inputs if x is not None and x.is_float]
     if not floats or not all(map(_is_single, floats)):
-        return False
-    if half == DataType.BFLOAT16 and node.operator in _NO_BFLOAT16_KERNEL:
         return False
     if node.operator in traits.MATMUL:
         return not _is_outer_product(node)

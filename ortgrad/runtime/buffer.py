@@ -108,8 +108,11 @@ class Buffer:
     def item(self) -> Any:
         return self.numpy(copy=False).item()
 
-    def copy_from(self, source: Any) -> None:
-        """Overwrite the contents with a tensor of this shape. Floats are not cut to integers."""
+    def copy_from(self, source: Any, *, wait: bool = True) -> None:
+        """Overwrite the contents with a tensor of this shape. Floats are not cut to integers.
+
+        An upload need not `wait` if a run reads it first, since that waits for the device.
+        """
         if not isinstance(source, np.ndarray):
             source = as_buffer(source) if hasattr(source, "__dlpack__") else np.asarray(source)
         fits = source.dtype == self.dtype or _kind(source.dtype) <= _kind(self.dtype)
@@ -127,7 +130,7 @@ class Buffer:
             self._array[...] = source
         else:
             data = np.ascontiguousarray(source, self.dtype)
-            self._transfer(self.address, data.ctypes.data, cudart.HOST_TO_DEVICE)
+            self._transfer(self.address, data.ctypes.data, cudart.HOST_TO_DEVICE, wait=wait)
 
     def to(self, device: Device) -> Buffer:
         """This buffer if it is there already, or else a copy."""
@@ -160,8 +163,8 @@ class Buffer:
     def _array(self) -> np.ndarray:
         return dlpack.unsigned_view(self._memory).view(self.dtype)
 
-    def _transfer(self, target: int, source: int, direction: int) -> None:
-        cudart.copy(target, source, self.nbytes, direction, self.device.index)
+    def _transfer(self, target: int, source: int, direction: int, *, wait: bool = True) -> None:
+        cudart.copy(target, source, self.nbytes, direction, self.device.index, wait=wait)
 
 
 def as_buffer(tensor: Any, device: Device | None = None) -> Buffer:

@@ -62,6 +62,14 @@ def driver_version() -> int:
     return version.value // 1000
 
 
+def compute_capability(device: int) -> int:
+    """80 is 8.0."""
+    major, minor = c_int(), c_int()
+    for number, attribute in ((major, 75), (minor, 76)):
+        _call("cudaDeviceGetAttribute", byref(number), attribute, device)
+    return 10 * major.value + minor.value
+
+
 @contextlib.contextmanager
 def current(device: int) -> Iterator[None]:
     """Make a device this thread's current one, and afterwards the one that it was using."""
@@ -85,10 +93,13 @@ def idle(device: int) -> Iterator[None]:
         yield
 
 
-def copy(target: int, source: int, nbytes: int, direction: int, device: int) -> None:
+def copy(
+    target: int, source: int, nbytes: int, direction: int, device: int, *, wait: bool = True
+) -> None:
+    """Without `wait`, an upload has read its source on return, but may not have arrived."""
     with current(device):
         _call("cudaMemcpy", c_void_p(target), c_void_p(source), c_size_t(nbytes), direction)
-        if direction != DEVICE_TO_HOST:  # only that direction has always finished
+        if wait and direction != DEVICE_TO_HOST:  # only that direction has always finished
             _call("cudaStreamSynchronize", None)
 
 

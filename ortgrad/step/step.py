@@ -97,6 +97,10 @@ class Step:
         same = self.task, self.optimizer, not self.unreached, self.accumulate
         return Step(*same, prefer_rows=self._prefer_rows, padded=True)
 
+    @property
+    def recomputes(self) -> bool:
+        return self._recompute is not None
+
     def checkpointing(self, outputs: GradientOutputs) -> Checkpointing:
         forward = [outputs.loss, outputs.weight, *outputs.statistics.values()]
         if self._recompute is None or self._recompute == "auto":

@@ -40,6 +40,7 @@ class Backend:
         if cuda_graph and self.target != "cuda":
             raise OrtgradError('cuda_graph needs a CUDA device. Use device="cuda", or turn it off.')
         self._compile_options = compile_options(options)
+        self.has_kernels, self.gpu = self._compile_options.kernels, self._compile_options.gpu
         self._pools: dict[int, ThreadPoolExecutor] = {}
 
     def session(
@@ -53,7 +54,7 @@ class Backend:
     ) -> Session:
         """Every graph that a trainer runs comes through here. Unread inputs are dropped."""
         how = replace(self._compile_options, half=half, checkpointing=checkpointing)
-        how = replace(how, kernels=False) if portable else how
+        how = replace(how, kernels=False, gpu=None) if portable else how
         return open_session(compile(graph, how), self.options, **options)
 
     def in_place(self, graph: Graph, buffers: Iterable[Buffer]) -> Session:
@@ -63,7 +64,7 @@ class Backend:
 
     def fuses(self, buffer: Buffer) -> bool:
         """Whether a formula makes one pass over this buffer, and so needs no chunks."""
-        return self._compile_options.kernels and buffer.dtype == np.float32
+        return self.has_kernels and buffer.dtype == np.float32
 
     @cached_property
     def workers(self) -> int:

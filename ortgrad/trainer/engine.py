@@ -1,11 +1,11 @@
-"""One training step on the device: the gradient run, a check, and the update run."""
+"""One training step on the device: the gradient run, a check and the update run, or all in one."""
 
 import math
 import time
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,9 +14,11 @@ from gradient_builders.core import Array, dims
 from ortgrad.compiler.forms.cpu import before_reshaping
 from ortgrad.compiler.options import CompileOptions
 from ortgrad.compiler.pipeline import compile
+from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import owner
 from ortgrad.runtime import Buffer, Profile
 from ortgrad.step.loss_scale import LossScale
+from ortgrad.step.step import GradientOutputs
 from ortgrad.trainer.accumulator import Accumulator
 from ortgrad.trainer.average import MovingAverage
 from ortgrad.trainer.backend import Backend
@@ -24,6 +26,7 @@ from ortgrad.trainer.process_group import Distribution
 from ortgrad.trainer.program import Program
 from ortgrad.trainer.state import State
 from ortgrad.trainer.updater import RowBuffers, Updater
+from ortgrad.trainer.whole_step import WholeStep
 
 UPDATE = "(update)"
 """In a profile, the check and the update together."""
@@ -54,22 +57,40 @@ class Engine:
         self._sum = Accumulator(state, backend) if step.accumulate > 1 else None
         self._average = MovingAverage(state, backend, step.ema) if step.ema else None
 
-        self._program = self._bound(padded=False, profile=profile)
+        is_plain = not (self._sum or step.sparse or step.optimizer.privacy) and self.group.size == 1
+        is_plain &= state.dtype == np.float32 and not step.recomputes
+        self._is_whole = bool(backend.gpu) and is_plain
+        self._has_applied = False
+        self._others: dict[bool, Program] = {}
+        self._program = self._bound(whole=self._is_whole, profile=profile)
         self._is_random = task.seed_name in self._program.session.inputs
         self._has_open_schedule = step.optimizer.has_open_schedule
         self._rows: RowBuffers = {}
         self._computed = False
         distribution.start(state, self.updater)
 
-    def compute(self, batch: Mapping[str, Any]) -> None:
-        """The forward and the backward pass, on a batch from `Feeder.filled`. No state changes."""
-        self._computed = False
+    def compute(self, batch: Mapping[str, Any], *, applies: bool = False) -> None:
+        """The forward and the backward pass, on a batch from `Feeder.filled`.
+
+        No state changes, unless `applies` promises that `apply` comes next. A GPU with native
+        kernels then takes the whole step here.
+        """
+        self._computed = self._has_applied = False
+        is_padded = self._task.rows_name in batch
+        is_whole = applies and self._is_whole and not is_padded
+        if is_whole:
+            self._close_schedule()
+            self.updater.send_count()
         if self.distribution.has_work(batch):
-            program = self._padded_program if self._task.rows_name in batch else self._program
+            program = (
+                self._program
+                if is_whole == self._is_whole and not is_padded
+                else self._other(is_padded)
+            )
             results = program.run({**batch, **self.draw()} if self._is_random else batch)
             self._rows = {n: (results[i], results[v]) for n, (i, v) in self._row_outputs.items()}
         self._rows = self.distribution.reduce(batch, self._rows)
-        self._computed = True
+        self._computed, self._has_applied = True, is_whole
 
     def draw(self) -> dict[str, Array]:
         """The inputs that decide the next batch's dropout masks."""
@@ -86,19 +107,22 @@ class Engine:
         """Update, or add up for a later update. False means not finite, and nothing has changed."""
         start, state = time.perf_counter(), self.state
         computed, self._computed = self._computed, False
-        if self._has_open_schedule:
-            state.end_schedule_at(None)
-            self._has_open_schedule = False
-        self.loss, self.weight, squared_norm, self.rate = self.updater.check(self._rows)
+        has_applied, self._has_applied = self._has_applied, False
+        self._close_schedule()
+        report = self.updater.read_report() if has_applied else self.updater.check(self._rows)
+        self.loss, self.weight, squared_norm, self.rate = report
         is_scale_suspect = computed and math.isfinite(self.loss) and not math.isfinite(squared_norm)
         self.overflowed = is_scale_suspect and state.loss_scale > LossScale.LEAST
-        if computed:
+        if computed and not has_applied:
             state.scale.commit()
         if not (math.isfinite(self.loss) and math.isfinite(squared_norm)):
             return False
-        if computed:
+        if computed and not has_applied:
             state.statistics.commit()
-        if self._sum is None:
+        if has_applied:
+            state.steps += 1
+            self._follow_update()
+        elif self._sum is None:
             self._update(self._rows)
         else:
             self._sum.add(self.weight)
@@ -119,6 +143,14 @@ class Engine:
 
     def _update(self, rows: RowBuffers) -> None:
         self.updater.update(rows)
+        self._follow_update()
+
+    def _close_schedule(self) -> None:
+        if self._has_open_schedule:
+            self.state.end_schedule_at(None)
+            self._has_open_schedule = False
+
+    def _follow_update(self) -> None:
         self.distribution.share_weights()
         if self._average:
             self._average.update()
@@ -147,8 +179,8 @@ class Engine:
     def reload(self) -> None:
         """A frozen weight has changed, which the gradient graph and its sessions hold."""
         self._step = self._step.of(self._task)
-        vars(self).pop("_padded_program", None)
-        self._program = self._bound(padded=False, profile=self._update_seconds is not None)
+        self._others.clear()
+        self._program = self._bound(whole=self._is_whole, profile=self._update_seconds is not None)
 
     def end_profiling(self) -> Profile:
         """Each of the model's nodes is charged for its gradient too."""
@@ -164,15 +196,20 @@ class Engine:
         )
         return replace(profile, by_operator=by_operator, by_node=by_node)
 
-    @cached_property
-    def _padded_program(self) -> Program:
-        return self._bound(padded=True)
+    def _other(self, padded: bool) -> Program:
+        """For gradients alone, where the usual program takes a whole step or another batch."""
+        if padded not in self._others:
+            self._others[padded] = self._bound(padded=padded)
+        return self._others[padded]
 
-    def _bound(self, *, padded: bool, profile: bool = False) -> Program:
-        graph, names = (self._step.padded() if padded else self._step).gradient_graph()
+    def _with_outputs(
+        self, graph: Graph, names: GradientOutputs
+    ) -> tuple[Graph, dict[str, Buffer | None]]:
         outputs: dict[str, Buffer | None] = dict.fromkeys(graph.outputs)
         outputs |= {names.loss: self.updater.loss, names.weight: self.updater.weight}
-        if self.backend.target == "cuda":  # where a bias's gradient then ends in a Squeeze
+        if (
+            self.backend.target == "cuda" and not self.backend.gpu
+        ):  # where a bias's gradient then ends in a Squeeze
             graph = compile(graph, CompileOptions("cuda")).graph
         made = {name: before_reshaping(graph.outputs[name]) for name in names.dense.values()}
         graph = replace(graph, outputs={**graph.outputs, **made})
@@ -180,19 +217,31 @@ class Engine:
             shape = dims.static(made[names.dense[name]].spec.shape)
             outputs[names.dense[name]] = view.view(shape) if shape else view
         outputs |= {names.statistics[n]: view for n, view in self.state.statistics.next.items()}
+        return graph, outputs
+
+    def _bound(
+        self, *, whole: bool = False, padded: bool = False, profile: bool = False
+    ) -> Program:
+        graph, names = (self._step.padded() if padded else self._step).gradient_graph()
+        buffers, checkpointing = self.state.buffers, self._step.checkpointing(names)
+        if whole:
+            step = WholeStep(self.state, graph, names, self.updater.report, self.updater.count)
+            graph, buffers, outputs = step.graph, buffers | step.inputs, step.outputs
+        else:
+            graph, outputs = self._with_outputs(graph, names)
         self._row_outputs = names.rows
         # Waking a thread takes as long as a small model's matmuls do.
         size = sum(math.prod(self._task.shapes[name]) for name in self._task.parameters)
         spins = self.backend.target == "cpu" and not self.backend.helpers(size)
         load = partial(
             self.backend.session,
-            checkpointing=self._step.checkpointing(names),
+            checkpointing=checkpointing,
             half=self._task.half,
             profile=profile,
             spin=spins,
         )
         replay = self.backend.cuda_graph and not padded  # at most one batch of an epoch is
-        return Program(graph, load, self.state.buffers, outputs, replay=replay)
+        return Program(graph, load, buffers, outputs, replay=replay)
 
     def _as_rows(self, name: str, gradient: Array) -> tuple[Buffer, Buffer]:
         used = np.any(gradient != 0, axis=tuple(range(1, gradient.ndim)))

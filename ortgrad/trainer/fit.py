@@ -215,7 +215,7 @@ class Loop:
 
     def _train_batch(self, batch: Batch) -> None:
         engine, progress = self._engine, self._progress
-        self._stepper.compute(batch.arrays)
+        self._stepper.compute(batch.arrays, applies=True)
         is_finite = engine.apply()
         progress.position, progress.rate = batch.position, engine.rate
         progress.batches += 1

@@ -39,7 +39,7 @@ class PrivateStepper(Stepper):
     def check(self, batch: Any) -> dict[str, Any]:
         return self._feeder.check(batch, may_be_empty=True)
 
-    def compute(self, arrays: dict[str, Any]) -> None:
+    def compute(self, arrays: dict[str, Any], *, applies: bool = False) -> None:
         state, name = self.engine.state, self._task.unique
         noise_multiplier, batch_size = self._privacy.fixed()
         batch = {

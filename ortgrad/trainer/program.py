@@ -62,7 +62,7 @@ class Program:
             if buffer is None or buffer.shape != value.shape:
                 buffer = staged[name] = self._staging(name, value.shape)
                 bound.bind_inputs({name: buffer})
-            buffer.copy_from(value)
+            buffer.copy_from(value, wait=False)
         results = bound.run()
         if bound.obstacle:
             _warn(bound.obstacle)

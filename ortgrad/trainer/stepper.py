@@ -43,11 +43,12 @@ class Stepper:
     def check(self, batch: Any) -> dict[str, Any]:
         return self._feeder.check(batch)
 
-    def compute(self, arrays: dict[str, Any]) -> None:
+    def compute(self, arrays: dict[str, Any], *, applies: bool = False) -> None:
+        """With `applies`, the caller goes straight on to the engine's `apply`."""
         batch = self._feeder.filled(arrays)
         if self._needs_rows or self._sees_padding:
             self._check_rows(arrays, batch)
-        self.engine.compute(batch)
+        self.engine.compute(batch, applies=applies and not self._detects)
         if self._detects:
             self._refuse_anomaly(arrays, batch)
 

@@ -36,7 +36,6 @@ from ortgrad.runtime import (
     release_memory,
     session_options,
 )
-from ortgrad.sessions import compile_options
 from ortgrad.step.options import TaskOptions
 from ortgrad.step.private import refuse_with_privacy
 from ortgrad.step.step import Step
@@ -173,7 +172,7 @@ class Trainer:
         self._guard, self._profile, self._detects = innermost(), profile, detect_anomaly
         self._metrics = as_metrics(metrics)
         protect(*session.custom_ops)
-        for_kernels = compile_options(session).kernels and precision == "fp32"
+        for_kernels = backend.has_kernels and (precision == "fp32" or backend.target == "cuda")
         options = TaskOptions.among(arguments, backend.target, for_kernels)
         task = Task(options.load(model), loss, options)
         # A GPU would wait while the host counts the rows, and only dense gradients are sharded.
@@ -209,7 +208,7 @@ class Trainer:
 
     def step(self, batch: Any) -> float:
         """Train on one batch, and return its loss. One that is not finite changes nothing."""
-        self._stepper.compute(self._stepper.check(batch))
+        self._stepper.compute(self._stepper.check(batch), applies=True)
         return self._apply()
 
     def gradients(self, batch: Any) -> Arrays:

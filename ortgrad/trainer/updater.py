@@ -66,16 +66,16 @@ class Updater:
         self._step, self._state, self._backend = step, state, backend
         task = step.task
         self.dense, self.gradients = state.flat[GRADIENTS], state.gradients
-        self._report = Buffer.zeros([4], state.dtype, state.device)
-        self.loss, self.weight, squared_norm, rate = (self._report.view((), i) for i in range(4))
-        self._count = Buffer.zeros((), np.int64, state.device)
+        self.report = Buffer.zeros([4], state.dtype, state.device)
+        self.loss, self.weight, squared_norm, rate = (self.report.view((), i) for i in range(4))
+        self.count = Buffer.zeros((), np.int64, state.device)
         self._buffers: dict[Tensor, Buffer] = {}
 
         self._norms: Sweep | None = None
         gradients = [*map(self._input, self._norm_parts())]
         self._measured = [] if state.shard.rank else [*step.sparse]  # all ranks have them whole
         gradients += [self._rows_placeholder(name, f"values of {name}") for name in self._measured]
-        plan = UpdatePlan(step.optimizer, step.groups, gradients, self._input(self._count))
+        plan = UpdatePlan(step.optimizer, step.groups, gradients, self._input(self.count))
         self._buffers |= {x: state.scalar(name) for name, x in plan.scalars.now.items()}
 
         results = {plan.squared_norm: squared_norm, plan.rate: rate}
@@ -118,10 +118,14 @@ class Updater:
         self._check = self._bind(dict(zip(given, results.values(), strict=True)))
         self._agree = agree
 
+    def send_count(self) -> None:
+        """Tell the device how many updates there have been, if a schedule asks."""
+        if self._counts:
+            self.count.copy_from(np.array(self._state.steps), wait=False)
+
     def check(self, rows: RowBuffers) -> list[float]:
         """The loss, its weight, the squared norm of the gradients, and the learning rate."""
-        if self._counts:
-            self._count.copy_from(np.array(self._state.steps))
+        self.send_count()
         for name in rows.keys() & self._measured:
             self._measure.bind_inputs({f"values of {name}": rows[name][1]})
         if self._norms:
@@ -131,7 +135,10 @@ class Updater:
             norm = self._results[self._squared_norm]
             norm.copy_from(np.array(self._agree(norm.item())))
         self._check.run()
-        report: list[float] = self._report.numpy(copy=False).tolist()
+        return self.read_report()
+
+    def read_report(self) -> list[float]:
+        report: list[float] = self.report.numpy(copy=False).tolist()
         return report
 
     def update(self, rows: RowBuffers) -> None:

@@ -1,4 +1,5 @@
 // The devices, the trace, errors, and kernel launches.
+#include <elf.h>
 #include <stdio.h>
 
 #include "pretend.h"
@@ -152,4 +153,34 @@ cudaError_t cudaFuncGetAttributes(struct cudaFuncAttributes *found, const void *
 cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(
     int *blocks, const void *function, int threads, size_t shared, unsigned flags) {
   GIVE(blocks, 1);
+}
+
+// The driver's calls for code that NVRTC has compiled.
+
+int cuLibraryLoadData(const void **library, const char *code, ...) {
+  if (memcmp(code, "\177ELF", 4)) return fail(cudaErrorInvalidKernelImage, __func__, "of no cubin");
+  GIVE(library, code);
+}
+
+int cuLibraryGetKernel(void **kernel, const char *library, const char *name) {
+  const Elf64_Ehdr *file = (const Elf64_Ehdr *)library;
+  const Elf64_Shdr *sections = (const Elf64_Shdr *)(library + file->e_shoff);
+  const char *names = library + sections[file->e_shstrndx].sh_offset;
+  for (int i = 0; i < file->e_shnum; i++) {
+    const char *section = names + sections[i].sh_name;
+    if (strncmp(section, ".text.", 6) || strcmp(section + 6, name)) continue;
+    LOCKED;
+    *kernel = malloc(16);
+    GIVE(find_kernel(*kernel), ((struct kernel){*kernel, strdup(name)}));
+  }
+  return fail(cudaErrorSymbolNotFound, __func__, "of a kernel that the code lacks");
+}
+
+int cuLaunchKernel(void *kernel, unsigned x, unsigned y, unsigned z, unsigned threads_x,
+                   unsigned threads_y, unsigned threads_z, unsigned shared, cudaStream_t stream,
+                   void **arguments, void **extra) {
+  if (!find_kernel(kernel)->name) return fail(cudaErrorInvalidValue, __func__, "of no kernel");
+  if (!stream) return fail(cudaErrorInvalidValue, __func__, "off the provider's stream");
+  dim3 grid = {x, y, z}, block = {threads_x, threads_y, threads_z};
+  return cudaLaunchKernel(kernel, grid, block, arguments, shared, stream);
 }

@@ -1,15 +1,10 @@
 // cuBLAS, cuDNN and TensorRT, whose headers are not needed for so little.
 #include <limits.h>
 
+#include "handle.h"
 #include "pretend.h"
 
-enum { MOST_AXES = 8, CUDNN_BAD_PARAM = 2000, CUDNN_NOT_SUPPORTED = 3000 };
-
-// One type serves for every handle and descriptor.
-typedef struct {
-  int device, rank, sizes[MOST_AXES];
-  cudaStream_t stream;
-} Handle;
+enum { CUDNN_BAD_PARAM = 2000, CUDNN_NOT_SUPPORTED = 3000 };
 
 int new_handle(Handle **handle) {
   *handle = calloc(1, sizeof **handle);
@@ -32,7 +27,7 @@ size_t cudnnGetCudartVersion(void) { return CUDART_VERSION; }
 
 // Tensors.
 
-static int refuse(int status, const char *name, const char *reason) {
+int refuse(int status, const char *name, const char *reason) {
   fail(status, name, reason);
   cudaGetLastError();  // which is for the runtime's errors only
   return status;
@@ -46,6 +41,7 @@ int cudnnSetTensorNdDescriptor(Handle *tensor, int type, int rank, const int *si
     elements *= tensor->sizes[i] = sizes[i];
   }
   if (elements > INT_MAX) return refuse(CUDNN_NOT_SUPPORTED, __func__, "with 2^31 elements");
+  tensor->type = type;
   GIVE(&tensor->rank, rank);
 }
 

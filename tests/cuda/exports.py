@@ -20,6 +20,9 @@ if os.environ.get("FULL_SIZE"):
     NETWORKS |= {f"full-{name}": (w.architecture, "torchscript") for name, w in WORKLOADS.items()}
 
 
+COUNTED = {name: WORKLOADS[name] for name in ("resnet18", "minilm")}  # at full size, always
+
+
 def path_of(name):
     if "CUDA_TEST_MODELS" not in os.environ:
         pytest.fail("This test needs the exported networks: run scripts/test-cuda.")
@@ -34,4 +37,5 @@ def classified_batch(name, rows=4):
 if __name__ == "__main__":
     with redirect_stdout(sys.stderr):
         paths = {name: str(a.export(exporter)) for name, (a, exporter) in NETWORKS.items()}
+        paths |= {f"full-{n}": str(w.architecture.export()) for n, w in COUNTED.items()}
     print(json.dumps(paths))

@@ -16,10 +16,12 @@ _MOST_ELEMENTS = 2**31  # of any tensor that cuDNN is given
 _FLOATS = (DataType.FLOAT16, DataType.FLOAT, DataType.DOUBLE)
 
 
-def cuda_forms(*, keep_named: bool = False) -> Rewriter:
+def cuda_forms(*, keep_named: bool = False, before_fusion: bool = False) -> Rewriter:
     """With `keep_named`, the model's own nodes keep their derivatives too."""
 
     def visit(node: Node, _original: Node) -> list[Tensor] | None:
+        if before_fusion and node.operator != "Size":  # the host's values must be known by then
+            return None
         form = _FORMS.get(node.operator)
         if form is _extremum and keep_named and not node.internal:
             form = None  # a maximum shares its gradient among ties, and a gather does not
@@ -43,6 +45,17 @@ def _equal(node: Node) -> Tensor | None:
     if a.dtype == DataType.BOOL:
         return ~op.Xor(a, b)
     return (a >= b) & (a <= b) if a.dtype in (*_FLOATS, DataType.INT32, DataType.INT64) else None
+
+
+def _adjacent_axes_first(node: Node) -> Tensor | None:
+    """Axes that lie apart take a slow path through cuDNN."""
+    x, axes = node.input(), reduced_axes(node)
+    if not axes or axes[-1] - axes[0] < len(axes) or axes[-1] != x.rank - 1 or not x.is_float:
+        return None
+    gap = max(set(range(x.rank)) - set(axes))
+    for some in ([axis for axis in axes if axis > gap], [axis for axis in axes if axis < gap]):
+        x = op[node.op_type](x, some, keepdims=1)
+    return x if node.attr("keepdims") else x.squeeze(axes)
 
 
 def _extremum(node: Node) -> Tensor | None:
@@ -92,6 +105,8 @@ def _batch_norm(node: Node) -> Tensor | None:
 _FORMS: dict[str, Callable[[Node], Tensor | None]] = {
     "Size": _size,
     "Equal": _equal,
+    "ReduceSum": _adjacent_axes_first,
+    "ReduceMean": _adjacent_axes_first,
     "ReduceMax": _extremum,
     "ReduceMin": _extremum,
     "BatchNormalization": _batch_norm,

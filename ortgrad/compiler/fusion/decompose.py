@@ -4,7 +4,8 @@ import math
 from collections.abc import Callable, Sequence
 
 from gradient_builders import traits
-from gradient_builders.core import DataType, Node, Tensor, emitting, op
+from gradient_builders.core import DataType, DeviceKind, Node, Tensor, emitting, op
+from gradient_builders.core.node import producer
 from gradient_builders.core.rewrite import with_inputs
 from gradient_builders.formulas import biased, per_channel
 from ortgrad.compiler.fusion.operators import is_fusible
@@ -13,9 +14,9 @@ from ortgrad.compiler.reductions import reduced_axes
 _SHORTEST_ROW = 8  # elements; a vector has little to do in a shorter one
 
 
-def decomposed(node: Node, _original: Node) -> Sequence[Tensor] | None:
+def decomposed(target: DeviceKind, node: Node, _original: Node) -> Sequence[Tensor] | None:
     if node.operator in traits.SHAPE_ONLY:
-        return _measured_earlier(node)
+        return _measured_earlier(node, target)
     form = _FORMS.get(node.operator)
     if form is None or not all(_is_single(x) for x in (*node.inputs[:1], *node.outputs)):
         return None
@@ -27,12 +28,12 @@ def _is_single(x: Tensor | None) -> bool:
     return x is not None and x.dtype == DataType.FLOAT and x.has_rank
 
 
-def _measured_earlier(node: Node) -> Sequence[Tensor] | None:
+def _measured_earlier(node: Node, target: DeviceKind) -> Sequence[Tensor] | None:
     """A tensor that is read for its shape would have to be stored."""
     x = node.input()
     while x.node and x.node.operator in traits.ELEMENTWISE:
         alike = [a for a in x.node.inputs if a is not None and a.same_shape(x)]
-        if not alike or not is_fusible(x.node):
+        if not alike or not is_fusible(x.node, target):
             break
         x = alike[0]
     return None if x is node.input() else with_inputs(node, [x])
@@ -89,7 +90,7 @@ def _sum_before_reshape(node: Node, x: Tensor, _axes: Tensor | None = None) -> l
     source = x.node.input()
     if reduced_axes(node) != list(range(x.rank - 1)) or not source.has_rank or source.rank < 2:
         return None
-    if source.shape[-1] != x.shape[-1] or not (source.node and is_fusible(source.node)):
+    if source.shape[-1] != x.shape[-1] or not producer(source, *traits.ELEMENTWISE):
         return None
     total = source.sum(range(source.rank - 1))
     return [total.unsqueeze(range(x.rank - 1)) if node.attr("keepdims") else total]

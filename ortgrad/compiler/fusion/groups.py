@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 
 from gradient_builders import traits
-from gradient_builders.core import Node, Tensor, dims
+from gradient_builders.core import DeviceKind, Node, Tensor, dims
 from gradient_builders.core.dims import Shape
 from ortgrad.compiler.fusion.operators import ROW_REDUCTIONS, SUMS, is_fusible, operands
 from ortgrad.compiler.reductions import reduced_axes
@@ -19,6 +19,7 @@ from ortgrad.compiler.schedule import estimated_bytes
 
 _MOST_NODES = 96  # a larger group runs out of registers, and is slow to compile
 _LARGE_BYTES = 1 << 14
+_FILLING = {"Range", "Expand", "ConstantOfShape", *traits.RANDOM}
 
 
 @dataclass(eq=False)
@@ -28,7 +29,7 @@ class Group:
     Attributes:
         row_rank: How many trailing axes its row reductions cover. A node gives a value for each
             element, one for each such row, or one of `sums`.
-        sums: The reductions over any other axes. They are complete only when the loops end.
+        sums: Reductions over other axes, the same for all. They are complete only at the end.
     """
 
     position: int
@@ -64,6 +65,8 @@ class Group:
             return None
         if not {node.outputs[0] for node in self.sums}.isdisjoint(other.inputs):
             return None
+        if len({tuple(reduced_axes(node) or ()) for node in (*self.sums, *other.sums)}) > 1:
+            return None
         return self._agreed(other.row_rank, other.nodes, other.sums)
 
     def _agreed(self, rank: int, more: Sequence[Node], sums: Collection[Node] = ()) -> int | None:
@@ -85,15 +88,17 @@ class Group:
         return rank if all(s.issuperset(axes) or s.isdisjoint(axes) for s in summed) else None
 
 
-def plan(nodes: Sequence[Node], outputs: Collection[Tensor]) -> list[Node | Group]:
+def plan(
+    nodes: Sequence[Node], outputs: Collection[Tensor], target: DeviceKind
+) -> list[Node | Group]:
     """The groups and the other nodes, in an order in which they can run."""
-    groups = _merged(_gathered(nodes, set(outputs)))
+    groups = _merged(_gathered(nodes, set(outputs), _fusible(nodes, target)))
     wanted = {*outputs, *(x for group in groups for x in group.inputs)}
     order = {node: position for position, node in enumerate(nodes)}
     steps: list[Node | Group] = []
     for group in groups:
         group.nodes.sort(key=order.__getitem__)
-        if group.shape is None or not _is_worth_a_kernel(group):
+        if group.shape is None or not _is_worth_a_kernel(group, target):
             steps += group.nodes
         else:
             group.outputs = [y for node in group.nodes for y in node.outputs if y in wanted]
@@ -102,8 +107,9 @@ def plan(nodes: Sequence[Node], outputs: Collection[Tensor]) -> list[Node | Grou
     return steps
 
 
-def _gathered(nodes: Sequence[Node], outputs: Collection[Tensor]) -> list[Group]:
-    fusible = _fusible(nodes)
+def _gathered(
+    nodes: Sequence[Node], outputs: Collection[Tensor], fusible: set[Node]
+) -> list[Group]:
     cheap = _cheap(nodes, fusible, outputs)
     readers: defaultdict[Tensor | None, dict[Group, None]] = defaultdict(dict)
     groups = []
@@ -137,15 +143,22 @@ def _started(node: Node, position: int, is_fusible: bool) -> Group:
     return Group(position, None)
 
 
-def _fusible(nodes: Sequence[Node]) -> set[Node]:
-    """What constants alone decide is left for the runtime to fold."""
+def _fusible(nodes: Sequence[Node], target: DeviceKind) -> set[Node]:
+    """What constants alone decide is left for the runtime to fold.
+
+    On CUDA, what sizes decide is left to the host too, up to the nodes that fill device memory.
+    """
     fixed: set[Tensor] = set()
+    sizes: set[Tensor] = set()
     fusible = set()
     for node in nodes:
-        is_fixed = all(x is None or x.data is not None or x in fixed for x in node.operands)
-        if is_fixed and node.operator not in traits.RANDOM:
+        computed = [x for x in node.operands if x is not None and x.data is None and x not in fixed]
+        is_of_sizes = node.operator == "Shape" or sizes.issuperset(computed)
+        if not computed and node.operator not in traits.RANDOM:
             fixed.update(node.outputs)
-        elif is_fusible(node):
+        elif target == "cuda" and is_of_sizes and node.operator not in _FILLING:
+            sizes.update(node.outputs)
+        elif is_fusible(node, target):
             fusible.add(node)
     return fusible
 
@@ -220,10 +233,15 @@ def _is_heavy(node: Node) -> bool:
     return node.operator in traits.MATMUL or sum(map(estimated_bytes, node.outputs)) > _LARGE_BYTES
 
 
-def _is_worth_a_kernel(group: Group) -> bool:
-    """The runtime runs one operator about as well, but for Where and the reductions."""
+def _is_worth_a_kernel(group: Group, target: DeviceKind) -> bool:
+    """The runtime runs one operator about as well, but for Where and the reductions.
+
+    On CUDA it lacks some, above all in bfloat16.
+    """
     if all(x.is_literal for x in group.inputs):
         return False
+    if target == "cuda":
+        return any(node.op_type != "Identity" for node in group.nodes)
     return len(group.nodes) > 1 or group.nodes[0].op_type in ("Where", *ROW_REDUCTIONS)
 
 

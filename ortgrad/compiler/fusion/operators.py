@@ -1,13 +1,18 @@
-"""The operators that can be fused, each with its spelling in the words of c/vector.h."""
+"""The operators that can be fused, each with its spelling in the words of c/vector.h.
+
+cuda/scalar.cuh has the same words.
+"""
 
 from gradient_builders import traits
-from gradient_builders.core import DataType, Node, Tensor
+from gradient_builders.core import DataType, DeviceKind, Node, Tensor
 from ortgrad.compiler.reductions import reduced_axes
 
 MAX_RANK = 8  # as in c/kernel.h
 
 _F, _I, _B = DataType.FLOAT, DataType.INT32, DataType.BOOL
-TYPES = (_F, _I, _B)
+# These are computed in float32, and each result is rounded.
+HALVES = {DataType.FLOAT16: "half", DataType.BFLOAT16: "bfloat"}
+_TYPES = {"cpu": {_F, _I, _B}, "cuda": {_F, _I, _B, *HALVES}}
 
 _ANY_NUMBER = {
     "Add": "{0} + {1}",
@@ -44,11 +49,11 @@ _SPELLINGS = {
         "Where": "choose({0}, {1}, {2})",
     },
     _I: {**_ANY_NUMBER, "Where": "choose_int({0}, {1}, {2})"},
-    _B: {"Not": "~{0}", "And": "{0} & {1}", "Or": "{0} | {1}", "Xor": "{0} ^ {1}"},
+    _B: {"Not": "{0} == 0", "And": "{0} & {1}", "Or": "{0} | {1}", "Xor": "{0} ^ {1}"},
 }
 _CASTS = {
     (_B, _F): "choose({0}, splat(1), splat(0))",
-    (_B, _I): "-{0}",
+    (_B, _I): "choose_int({0}, splat_int(1), splat_int(0))",
     (_I, _F): "to_floats({0})",
     (_I, _B): "{0} != 0",
     (_F, _B): "{0} != 0",
@@ -71,11 +76,13 @@ def operands(node: Node) -> list[Tensor]:
     return [x for x in given if x is not None]
 
 
-def is_fusible(node: Node) -> bool:
+def is_fusible(node: Node, target: DeviceKind) -> bool:
     if node.operator not in traits.ELEMENTWISE and node.operator not in ROW_REDUCTIONS:
         return False
     tensors = [*operands(node), *node.outputs]
-    if not all(x.dtype in TYPES and x.has_rank and x.spec.kind == "tensor" for x in tensors):
+    if not all(
+        x.dtype in _TYPES[target] and x.has_rank and x.spec.kind == "tensor" for x in tensors
+    ):
         return False
     if max(x.rank for x in tensors) > MAX_RANK or any(0 in x.shape for x in tensors):
         return False
@@ -86,20 +93,26 @@ def is_fusible(node: Node) -> bool:
 
 def spelling(node: Node) -> str | None:
     """Of an elementwise node, with a field for each of its `operands`."""
+    text, half = _unrounded(node), HALVES.get(node.outputs[0].dtype)
+    return f"{half}({text})" if text and half else text
+
+
+def _unrounded(node: Node) -> str | None:
     x, y = operands(node)[-1], node.outputs[0]
+    read, written = (_F if t.dtype in HALVES else t.dtype for t in (x, y))
     match node.op_type:
         case "Identity" | "Cast":
-            return "{0}" if x.dtype == y.dtype else _CASTS.get((x.dtype, y.dtype))
+            return "{0}" if read == written else _CASTS.get((read, written))
         case "Max" | "Min" if len(node.inputs) != 2:
             return None
         case "Pow":
             power = node.input(1).value
-            is_plain = x.dtype == _F and power is not None and power.size == 1 and x.same_shape(y)
+            is_plain = read == _F and power is not None and power.size == 1 and x.same_shape(y)
             return _POWERS.get(power.item()) if is_plain and power is not None else None
-        case "Clip" if x.dtype == _F:
+        case "Clip" if read == _F:
             _, low, high = (*node.inputs, None, None)[:3]
             given = iter(["{1}", "{2}"])
             floor = "splat(-__FLT_MAX__)" if low is None else next(given)
             ceiling = "splat(__FLT_MAX__)" if high is None else next(given)
             return f"smaller(larger({{0}}, {floor}), {ceiling})"
-    return _SPELLINGS[x.dtype].get(node.op_type)
+    return _SPELLINGS[read].get(node.op_type)

@@ -1,4 +1,4 @@
-"""Printing a loop nest's row function as C.
+"""Printing a loop nest's row function, as C with vectors or as CUDA.
 
 Tensors are known by their positions and operators by a table, so no text from a model gets here.
 A row is passed over once for each reduction that waits for another. Nothing is kept between the
@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from gradient_builders.core import DataType, Node, Tensor
 from ortgrad.compiler.fusion.nest import Nest
-from ortgrad.compiler.fusion.operators import ROW_REDUCTIONS, operands, spelling
+from ortgrad.compiler.fusion.operators import HALVES, ROW_REDUCTIONS, operands, spelling
 
 
 class _Type(NamedTuple):
@@ -26,27 +26,80 @@ _TYPES = {
     DataType.FLOAT: _Type("float", "floats", "splat({})", "load_some", "store_some"),
     DataType.INT32: _Type("int32_t", "ints", "splat_int({})", "load_ints", "store_ints"),
     DataType.BOOL: _Type("int8_t", "bools", "splat_int(-({} != 0))", "load_bools", "store_bools"),
+    **{
+        t: _Type(name, "floats", "splat({})", "load_some", "store_some")
+        for t, name in HALVES.items()
+    },
 }
 
-_FUNCTION = """#include "vector.h"
+
+class Dialect(NamedTuple):
+    """How a target spells what is around the operators. `i` counts along a row, `n` at a time."""
+
+    file: str
+    pointer: str
+    along_row: tuple[str, str]
+    only_real: str  # a term of a reduction, where a vector may reach past the row's end
+    store_once: str
+    add_row: str  # to a sum that has one element for the row
+    add_column: str  # to one that has an element for each of the row's
+
+
+CPU = Dialect(
+    """#include "vector.h"
 
 EXPORT void helper(char *const *at, const int64_t *stride, const int64_t *step, int64_t rows,
                    int64_t length) {{
     for (int64_t row = 0; row < rows; row++) {{
-{}
+{lines}
     }}
 }}
-"""
-_PASS = "for (int64_t i = 0; i < length; i += LANES) {", "    int n = MIN(length - i, LANES);"
+""",
+    "at[{place}] + row * stride[{place}]",
+    ("for (int64_t i = 0; i < length; i += LANES) {", "    int n = MIN(length - i, LANES);"),
+    "choose(first_lanes(n), {term}, splat({start}))",
+    "{store};",
+    "*p{place} += total({term});",
+    "store_some(p{place} + i, load_some(p{place} + i, n) + {term}, n);",
+)
+CUDA = Dialect(
+    """#include "scalar.cuh"
+
+enum {{ OPERANDS = {operands}, LOOPS = {loops} }};
+INLINE bool sums_rows(int i) {{ return {sums_rows}; }}
+
+INLINE void row(char *const *at, const int64_t *step, int64_t start, int64_t length, bool is_first,
+                float share, float *sums) {{
+{lines}
+}}
+
+#include "loops.cuh"
+""",
+    "at[{place}]",
+    (
+        "for (int64_t i = start + threadIdx.x; i < length; i += blockDim.x) {",
+        "    const int n = 1;",
+    ),
+    "{term}",
+    "if (threadIdx.x == 0) {store};",
+    "sums[{place}] += {term}{share};",
+    "p{place}[i] = (is_first ? 0 : p{place}[i]) + {term}{share};",
+)
 
 
-def render(nest: Nest) -> str:
-    return _FUNCTION.format("\n".join(f"        {line}" for line in _Row(nest).lines()))
+def render(nest: Nest, dialect: Dialect) -> str:
+    row = _Row(nest, dialect)
+    return dialect.file.format(
+        lines="\n".join(f"        {line}" for line in row.lines()),
+        operands=len(nest.inputs) + len(nest.group.outputs),
+        loops=len(nest.shape) - nest.row_rank,
+        sums_rows=" || ".join(f"i == {place}" for place in row.row_sums()) or "false",
+    )
 
 
 class _Row:
-    def __init__(self, nest: Nest) -> None:
-        self._nest, self._group = nest, nest.group
+    def __init__(self, nest: Nest, dialect: Dialect) -> None:
+        self._nest, self._group, self._dialect = nest, nest.group, dialect
         self._places = {x: i for i, x in enumerate([*nest.inputs, *nest.group.outputs])}
         self._names = {x: f"x{i}" for i, x in enumerate(nest.group.inputs)}
         # The first pass in which each is known, and those that are the same all along a row.
@@ -62,10 +115,18 @@ class _Row:
             if reduces:
                 self._reductions.append(node)
 
+    def row_sums(self) -> list[int]:
+        sums = (y for y in self._group.outputs if y.node in self._group.sums)
+        return [self._places[y] for y in sums if self._nest.step(y) == 0]
+
+    def _added(self, spelled: str, y: Tensor, term: str) -> str:
+        share = " * share" if y.node and y.node.op_type == "ReduceMean" else ""
+        return spelled.format(place=self._places[y], term=term, share=share)
+
     def lines(self) -> Iterator[str]:
         for x, i in self._places.items():
             element = _TYPES[x.dtype].element
-            yield f"{element} *p{i} = ({element} *)(at[{i}] + row * stride[{i}]);"
+            yield f"{element} *p{i} = ({element} *)({self._dialect.pointer.format(place=i)});"
         for stage in range(max(self._stage.values()) + 1):
             for x in self._names:
                 if x in self._constant and self._stage[x] == stage:
@@ -77,7 +138,7 @@ class _Row:
         node, name, kind = x.node, self._names[x], _TYPES[x.dtype]
         if node in self._group.sums:
             if self._nest.step(x) == 0:
-                yield f"*p{self._places[x]} += total({name}_lanes);"
+                yield self._added(self._dialect.add_row, x, f"{name}_lanes")
             return
         if node is not None and node in self._reductions:
             value = kind.splat.format(ROW_REDUCTIONS[node.op_type][2].format(f"{name}_lanes"))
@@ -85,7 +146,8 @@ class _Row:
             value = self._value(x)
         yield f"{kind.vector} {name} = {value};"
         if x in self._group.outputs and self._nest.step(x) == 0:
-            yield f"{kind.store}(p{self._places[x]}, {name}, 1);"
+            store = f"{kind.store}(p{self._places[x]}, {name}, 1)"
+            yield self._dialect.store_once.format(store=store)
 
     def _pass(self, stage: int) -> Iterator[str]:
         needed: list[Tensor] = []
@@ -96,12 +158,11 @@ class _Row:
                 continue
             needed.append(x)
             if node in self._group.sums and self._nest.step(y):
-                at = f"p{self._places[y]} + i"
-                writes.append(f"store_some({at}, load_some({at}, n) + {self._names[x]}, n);")
+                writes.append(self._added(self._dialect.add_column, y, self._names[x]))
             else:
                 (start, take, _), lanes = ROW_REDUCTIONS[node.op_type], f"{self._names[y]}_lanes"
                 yield f"floats {lanes} = splat({start});"
-                counted = f"choose(first_lanes(n), {self._names[x]}, splat({start}))"
+                counted = self._dialect.only_real.format(term=self._names[x], start=start)
                 writes.append(f"{lanes} = {take.format(lanes, counted)};")
         for y in self._group.outputs:
             is_stored_along = y.node not in self._reductions and (
@@ -113,7 +174,7 @@ class _Row:
                     f"{_TYPES[y.dtype].store}(p{self._places[y]} + i, {self._names[y]}, n);"
                 )
         if writes:
-            yield from _PASS
+            yield from self._dialect.along_row
             for x in self._computed_along(needed):
                 yield f"    {_TYPES[x.dtype].vector} {self._names[x]} = {self._value(x)};"
             yield from (f"    {line}" for line in writes)

@@ -1,12 +1,17 @@
 """Native kernels: C functions that one custom operator runs, in ortgrad's own sessions only."""
 
-from ortgrad.compiler.kernels.library import Kernel, launch, launch_for, load, source
+from ortgrad.compiler.kernels.library import CFunction, Kernel, launch, launch_for, load, source
+from ortgrad.compiler.kernels.nvidia import Cudnn, cuda_kernel, cuda_source
 from ortgrad.compiler.kernels.toolchain import Kernels, are_native, has_wide_vectors
 
 __all__ = [
+    "CFunction",
+    "Cudnn",
     "Kernel",
     "Kernels",
     "are_native",
+    "cuda_kernel",
+    "cuda_source",
     "has_wide_vectors",
     "launch",
     "launch_for",

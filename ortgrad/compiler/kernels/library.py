@@ -4,17 +4,28 @@ import ctypes
 import os
 import secrets
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import ClassVar, Protocol
 
 from gradient_builders import traits
-from gradient_builders.core import Node, Spec, Tensor, nested
+from gradient_builders.core import DataType, Node, Spec, Tensor, dims, nested
 from gradient_builders.core.ops import emit
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.compiler.kernels.toolchain import SOURCES, find_toolchain
+
+CUDA_OPERATOR = "CudaKernel"
+
+
+class Helpers(Hashable, Protocol):
+    """Functions that a kernel is handed: generated code, or that of NVIDIA's libraries."""
+
+    uses_cuda: ClassVar[bool]
+
+    def addresses(self) -> Sequence[int]: ...
 
 
 @dataclass(frozen=True)
@@ -23,18 +34,37 @@ class Kernel:
 
     source: str
     function: str
-    helper: str = ""  # a second source, whose function `helper` it is given
+    helpers: Helpers | None = None
+
+    @property
+    def uses_cuda(self) -> bool:
+        return self.helpers is not None and self.helpers.uses_cuda
+
+
+@dataclass(frozen=True)
+class CFunction:
+    source: str
+    name: str
+    uses_cuda: ClassVar[bool] = False
+
+    def addresses(self) -> list[int]:
+        return [address_of(_opened(find_toolchain().build(self.source)), self.name)]
 
 
 _keys: dict[Kernel, int] = {}
 _unloaded: dict[int, Kernel] = {}
+_tables: list[object] = []  # of helpers, to which the operator holds pointers
 _lock = threading.Lock()
 
 
 @cache
-def source(name: str) -> str:
+def source(name: str, folder: Path = SOURCES) -> str:
     """One of the files in c/."""
-    return (SOURCES / name).read_text()
+    return (folder / name).read_text()
+
+
+def address_of(library: ctypes.CDLL, function: str) -> int:
+    return ctypes.cast(library[function], ctypes.c_void_p).value or 0
 
 
 def launch(
@@ -46,8 +76,11 @@ def launch(
             _keys[kernel] = key = secrets.randbits(63)
             _unloaded[key] = kernel
     attrs = {"key": _keys[kernel], "arguments": tuple(map(int, arguments)) or (0,)}
-    specs = [Spec(spec.dtype, spec.shape) for spec in outputs]
-    return emit("Kernel", inputs, attrs, specs, domain=traits.KERNELS, version=1).outputs
+    specs, operator = [Spec(spec.dtype, spec.shape) for spec in outputs], "Kernel"
+    if kernel.uses_cuda:  # the last output is its workspace
+        specs, operator = [*specs, Spec(DataType.UINT8, (dims.fresh(),))], CUDA_OPERATOR
+    node = emit(operator, inputs, attrs, specs, domain=traits.KERNELS, version=1)
+    return node.outputs[: len(outputs)]
 
 
 def launch_for(
@@ -65,18 +98,22 @@ def load(nodes: Iterable[Node]) -> list[Path]:
         return []
     operator = find_toolchain().build(source("operator.c"))
     wanted = {key: kernel for key in keys if (kernel := _unloaded.get(key))}
-    sources = {text for k in wanted.values() for text in (k.source, k.helper) if text}
+    longest_first = sorted({kernel.source for kernel in wanted.values()}, key=len, reverse=True)
+    helpers = list({kernel.helpers for kernel in wanted.values() if kernel.helpers})
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        longest_first = sorted(sources, key=len, reverse=True)
-        built = dict(
-            zip(longest_first, pool.map(find_toolchain().build, longest_first), strict=True)
-        )
+        libraries = pool.map(find_toolchain().build, longest_first)
+        found = dict(zip(helpers, pool.map(lambda h: h.addresses(), helpers), strict=True))
+        built = dict(zip(longest_first, libraries, strict=True))
     with _lock:
         for key in wanted.keys() & _unloaded.keys():
             kernel = wanted[key]
-            function = _opened(built[kernel.source])[kernel.function]
-            helper = _opened(built[kernel.helper]).helper if kernel.helper else None
-            if not _opened(operator).register_kernel(ctypes.c_int64(key), function, helper):
+            addresses = found[kernel.helpers] if kernel.helpers else []
+            _tables.append(table := (ctypes.c_void_p * len(addresses))(*addresses))
+            function, register = (
+                _opened(built[kernel.source])[kernel.function],
+                _opened(operator).register_kernel,
+            )
+            if not register(ctypes.c_int64(key), function, table, kernel.uses_cuda):
                 raise MemoryError
             del _unloaded[key]
     return [operator]

@@ -15,12 +15,13 @@ from functools import cache
 from pathlib import Path
 from typing import Literal, get_args
 
+from gradient_builders.core import DeviceKind
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.files import check_writable, replacing
 
 Kernels = Literal["auto", "native", "portable"]
 
-SOURCES = Path(__file__).with_name("c")
+SOURCES, CUDA_SOURCES = Path(__file__).with_name("c"), Path(__file__).with_name("cuda")
 
 _PROCESSOR = "-mcpu=native" if platform.machine() in ("arm64", "aarch64") else "-march=native"
 # No fast-math: NaN and infinity must reach the check. The two -fno flags change no value.
@@ -46,23 +47,25 @@ class Toolchain:
         library = self.folder / f"{digest[:40]}.so"
         if not library.exists():  # it appears whole or not at all, whoever else is making it
             with replacing(library) as temporary:
-                arguments = ["-I", SOURCES, "-shared", "-o", temporary]
+                arguments = ["-I", SOURCES, "-I", CUDA_SOURCES, "-shared", "-o", temporary]
                 _run(self.command, [*map(str, arguments), "-x", "c", "-"], source)
         return library
 
 
-def are_native(kernels: str, *, on_cpu: bool) -> bool:
-    """What a user's choice comes to. `on_cpu` is whether the CPU provider runs every node."""
+def are_native(kernels: str, provider: DeviceKind | None) -> bool:
+    """What a user's choice comes to. `provider` is None if others than those two run nodes."""
     if kernels == "auto":
         kernels = os.environ.get("ORTGRAD_KERNELS") or kernels
     if kernels not in get_args(Kernels):
         raise OrtgradError(
             f'Unknown kernels {quoted(kernels)}. Use "auto", "native" or "portable".'
         )
-    if kernels == "native" and not on_cpu:
-        raise OrtgradError('Native kernels need the CPU provider alone. Use kernels="auto".')
-    if kernels == "auto":
-        return on_cpu and _is_at_hand()
+    if kernels == "native" and not provider:
+        raise OrtgradError(
+            'Native kernels need the CPU provider or CUDA\'s, and no other. Use kernels="auto".'
+        )
+    if kernels == "auto":  # CUDA's have yet to pass scripts/gpu-check on a real card
+        return provider == "cpu" and _is_at_hand()
     return kernels == "native" and bool(find_toolchain())
 
 
@@ -82,10 +85,17 @@ def find_toolchain() -> Toolchain:
         raise OrtgradError(f"Native kernels need a C compiler, and there is none. {_REMEDY}")
     # The predefined macros tell both the compiler's version and what the processor can do.
     macros = sorted(_run(command, ["-E", "-dM", "-x", "c", "-"], "").splitlines())
-    headers = [path.read_text() for path in sorted(SOURCES.glob("*.h"))]
-    found = Toolchain(command, "\n".join([*command, *_FLAGS, *macros, *headers]), _cache_folder())
+    identity = "\n".join([*command, *_FLAGS, *macros, *headers().values()])
+    found = Toolchain(command, identity, _cache_folder())
     found.build((SOURCES / "operator.c").read_text())
     return found
+
+
+@cache
+def headers() -> dict[str, str]:
+    """By name, all that a kernel may include."""
+    paths = sorted([*SOURCES.glob("*.h"), *CUDA_SOURCES.glob("*.*h")])
+    return {path.name: path.read_text() for path in paths}
 
 
 def has_wide_vectors() -> bool:

@@ -9,7 +9,7 @@
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
 
 enum { MAX_RANK = 8 };
-enum { FLOAT = 1, UINT8 = 2, INT32 = 6, INT64 = 7, BOOL = 9 };  // ONNX's numbers
+enum { FLOAT = 1, UINT8 = 2, INT32 = 6, INT64 = 7, BOOL = 9, HALF = 10, BFLOAT = 16 };  // ONNX's
 
 typedef struct {
     void *data;  // dense, in row-major order
@@ -26,12 +26,13 @@ struct Call {
     const Tensor *inputs;
     const int64_t *arguments;  // fixed when the graph is compiled
     int input_count, argument_count;
-    void *helper;  // the function `helper` of the kernel's second library, if it has one
+    void *const *helpers;  // functions from elsewhere, as library.py's `Kernel` names them
+    void *stream, *cudnn;  // on CUDA, the provider's. Tensors and scratch are then on the device
 
     // These three return 0 on failure, and the kernel then returns at once. The runtime's own
     // message is reported.
     void *(*output)(Call *, int index, int type, int rank, const int64_t *shape);
-    void *(*scratch)(Call *, size_t bytes);  // lasts until the kernel returns
+    void *(*scratch)(Call *, size_t bytes);  // lasts until the kernel's work is done
     int (*parallel)(Call *, int64_t count, Task *, const void *state, size_t scratch_bytes);
 };
 

@@ -1,4 +1,5 @@
-// The one custom operator. Each of its nodes runs a kernel that this process has registered.
+// The custom operator. Each of its nodes runs a kernel that this process has registered. It is
+// `Kernel` to the CPU provider and `CudaKernel` to CUDA's, where a kernel only queues its work.
 //
 // The wheels ship no header, so this declares the little that it uses of the runtime's C API.
 #include <stdlib.h>
@@ -23,6 +24,7 @@ enum {
     AllocatorFree = 76,
     KernelInfoGetAttribute_int64 = 86,
     KernelContext_GetInputCount = 88,
+    KernelContext_GetOutputCount = 89,
     KernelContext_GetInput = 90,
     KernelContext_GetOutput = 91,
     ReleaseStatus = 93,
@@ -30,8 +32,10 @@ enum {
     ReleaseAllocator = 132,
     KernelInfoGetAttributeArray_int64 = 163,
     KernelContext_GetAllocator = 253,
+    KernelContext_GetResource = 265,
     KernelContext_ParallelFor = 274,
 };
+enum { CUDA_STREAM = 10000, CUDNN_HANDLE = 10001 };  // resources
 
 typedef void *Status;  // NULL is success
 typedef uintptr_t Word;
@@ -55,16 +59,17 @@ static Status refusal(const char *problem) { return ORT(CreateStatus, /* invalid
 typedef struct Entry {
     int64_t key;
     Kernel *kernel;
-    void *helper;
+    void *const *helpers;
+    int uses_cuda;
     const struct Entry *next;
 } Entry;
 static const Entry *_Atomic entries;
 
 // One thread at a time.
-EXPORT int register_kernel(int64_t key, Kernel *kernel, void *helper) {
+EXPORT int register_kernel(int64_t key, Kernel *kernel, void *const *helpers, int uses_cuda) {
     Entry *entry = malloc(sizeof *entry);
     if (!entry) return 0;
-    *entry = (Entry){key, kernel, helper, entries};
+    *entry = (Entry){key, kernel, helpers, uses_cuda, entries};
     entries = entry;
     return 1;
 }
@@ -78,7 +83,7 @@ typedef struct {
 typedef struct {
     Call call;
     void *context, *allocator, *scratch[MAX_SCRATCH];
-    int scratch_count;
+    int scratch_count, has_workspace;
     Status failure;  // the first, from any thread
 } Run;
 
@@ -138,6 +143,17 @@ static void *scratch(Call *call, size_t bytes) {
     return memory;
 }
 
+// On CUDA it is the node's last output, so the runtime knows which stream uses it, and until when.
+// There is one for each call.
+static void *workspace(Call *call, size_t bytes) {
+    Run *run = (Run *)call;
+    size_t outputs;
+    if (run->has_workspace || !succeeds(run, ORT(KernelContext_GetOutputCount, run->context, &outputs)))
+        return NULL;
+    run->has_workspace = 1;
+    return output(call, outputs - 1, UINT8, SHAPE(bytes));
+}
+
 typedef struct {
     Run *run;
     Task *task;
@@ -163,8 +179,8 @@ static int parallel(Call *call, int64_t count, Task *task, const void *state, si
     return !run->failure;
 }
 
-static Status compute(void *state, void *context) {
-    const Node *node = state;
+static Status run_node(const Node *node, void *context, void *stream, void *cudnn) {
+    const Entry *entry = node->entry;
     size_t count;
     CHECK(ORT(KernelContext_GetInputCount, context, &count));
     Tensor inputs[MAX(count, 1)];
@@ -175,14 +191,24 @@ static Status compute(void *state, void *context) {
     }
     Run run = {
         .call = {inputs, node->arguments, (int)count, (int)node->argument_count,
-                 node->entry->helper, output, scratch, parallel},
+                 entry->helpers, stream, cudnn, output, entry->uses_cuda ? workspace : scratch, parallel},
         .context = context,
     };
-    const char *problem = node->entry->kernel(&run.call);
+    const char *problem = entry->kernel(&run.call);
+    if (entry->uses_cuda && !problem && !run.has_workspace) workspace(&run.call, 0);
     while (run.scratch_count)
         succeeds(&run, ORT(AllocatorFree, run.allocator, run.scratch[--run.scratch_count]));
     if (run.allocator) ORT(ReleaseAllocator, run.allocator);
     return run.failure ? run.failure : problem ? refusal(problem) : NULL;
+}
+
+static Status compute(void *node, void *context) { return run_node(node, context, NULL, NULL); }
+
+static Status compute_on_cuda(void *node, void *context) {
+    void *stream, *cudnn;
+    CHECK(ORT(KernelContext_GetResource, context, /* version */ 1, CUDA_STREAM, &stream));
+    CHECK(ORT(KernelContext_GetResource, context, 1, CUDNN_HANDLE, &cudnn));
+    return run_node(node, context, stream, cudnn);
 }
 
 static Status create(const void *op, const void *unused, const void *info, void **state) {
@@ -204,6 +230,8 @@ static Status create(const void *op, const void *unused, const void *info, void 
 
 static const char *name(const void *op) { return "Kernel"; }
 static const char *on_cpu(const void *op) { return NULL; }
+static const char *cuda_name(const void *op) { return "CudaKernel"; }
+static const char *on_cuda(const void *op) { return "CUDAExecutionProvider"; }
 static int zero(const void *op) { return 0; }
 static int zero_for(const void *op, size_t index) { return 0; }
 static int variadic(const void *op, size_t index) { return 2; }
@@ -211,13 +239,13 @@ static int one(const void *op) { return 1; }
 static size_t one_formal(const void *op) { return 1; }
 
 // The runtime's OrtCustomOp, as of API_VERSION.
-static const struct {
+static struct {
     uint32_t version;
     void *create_v1, *name, *provider, *input_type, *input_count, *output_type, *output_count;
     void *compute_v1, *destroy, *input_kind, *output_kind, *input_memory;
     void *least_inputs, *inputs_alike, *least_outputs, *outputs_alike, *create, *compute;
     void *infer_shapes, *first_opset, *last_opset, *in_place[2], *aliases[2];
-} kernel_op = {
+} cuda_op, kernel_op = {
     .version = API_VERSION,
     .name = name,
     .provider = on_cpu,
@@ -248,6 +276,9 @@ EXPORT Status RegisterCustomOps(void *options, const ApiBase *base) {
         CHECK(ORT(CreateCpuMemoryInfo, /* arena */ 1, /* default */ 0, &host_memory));
         CHECK(ORT(CreateCustomOpDomain, "ortgrad.kernels", &domain));
         CHECK(ORT(CustomOpDomain_Add, domain, &kernel_op));
+        cuda_op = kernel_op;
+        cuda_op.name = cuda_name, cuda_op.provider = on_cuda, cuda_op.compute = compute_on_cuda;
+        CHECK(ORT(CustomOpDomain_Add, domain, &cuda_op));
     }
     return ORT(AddCustomOpDomain, options, domain);
 }

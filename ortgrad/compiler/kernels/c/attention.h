@@ -1,0 +1,92 @@
+// The inputs of attention, for the CPU's kernels and CUDA's. rules/attention.py says what they mean.
+#pragma once
+
+// Broadcast to [batch, heads, queries, keys].
+typedef struct {
+    const char *data;  // NULL if there is none
+    int64_t strides[4];  // in bytes
+} Mask;
+
+typedef struct {
+    int64_t batch, heads, key_heads, queries, keys, size, value_size;
+    const float *q, *k, *v, *dy, *scale, *fill, *gain;
+    Mask allowed, bias;
+    const int32_t *row_draws, *column_draws, *threshold;  // NULL without dropout
+    int is_safe;
+    float *y, *statistics;  // each query's largest score, then the reciprocal of its sum
+    float *dq, *dk, *dv, *d_bias;
+} Attention;
+
+#ifndef __cplusplus  // the rest is for the host
+
+static int is_mask(const Tensor *x, int type, const Attention *a, Mask *mask) {
+    int64_t sizes[] = {a->batch, a->heads, a->queries, a->keys}, stride = type == BOOL ? 1 : 4;
+    if (x->type != type || x->rank != 4) return 0;
+    for (int axis = 3; axis >= 0; stride *= x->shape[axis--]) {
+        if (x->shape[axis] != 1 && x->shape[axis] != sizes[axis]) return 0;
+        mask->strides[axis] = x->shape[axis] == 1 ? 0 : stride;
+    }
+    mask->data = x->data;
+    return 1;
+}
+
+enum { HAS_ALLOWED, HAS_BIAS, HAS_DROPOUT, IS_SAFE, WANTS_BIAS_GRADIENT, ARGUMENTS };
+
+// The inputs are q, k, v, scale, [allowed, fill], [bias], [row and column draws, threshold, gain],
+// and then `more`.
+static const char *read_attention(Call *call, int more, Attention *a) {
+    static const char MISFIT_MASK[] = "the mask of an attention does not fit its scores";
+    const Tensor *x = call->inputs, *q = x, *k = x + 1, *v = x + 2;
+    const int64_t *has = call->arguments;
+    REQUIRE(call->argument_count == ARGUMENTS, "wrong arguments");
+    int count = 4 + 2 * !!has[HAS_ALLOWED] + !!has[HAS_BIAS] + 4 * !!has[HAS_DROPOUT] + more;
+    REQUIRE(call->input_count == count, "wrong number of inputs");
+    REQUIRE(has_shape(q, FLOAT, SHAPE(-1, -1, -1, -1)) &&
+                has_shape(k, FLOAT, SHAPE(q->shape[0], -1, -1, q->shape[3])) &&
+                has_shape(v, FLOAT, SHAPE(q->shape[0], k->shape[1], k->shape[2], -1)) &&
+                k->shape[2] && q->shape[2] % k->shape[2] == 0,
+            "the queries, keys and values of an attention do not fit each other");
+    REQUIRE(has_shape(x + 3, FLOAT, 0, NULL), "the scale is not one number");
+    *a = (Attention){q->shape[0], q->shape[2], k->shape[2], q->shape[1], k->shape[1], q->shape[3],
+                     v->shape[3], q->data, k->data, v->data, .scale = x[3].data};
+    a->is_safe = has[IS_SAFE];
+    x += 4;
+    if (has[HAS_ALLOWED]) {
+        REQUIRE(is_mask(x, BOOL, a, &a->allowed) && has_shape(x + 1, FLOAT, 0, NULL), MISFIT_MASK);
+        a->fill = x[1].data, x += 2;
+    }
+    if (has[HAS_BIAS]) REQUIRE(is_mask(x++, FLOAT, a, &a->bias), MISFIT_MASK);
+    if (!has[HAS_DROPOUT]) return NULL;
+    REQUIRE(has_shape(x, INT32, SHAPE(a->batch, a->heads, a->queries, 1)) &&
+                has_shape(x + 1, INT32, SHAPE(a->keys)) && has_shape(x + 2, INT32, 0, NULL) &&
+                has_shape(x + 3, FLOAT, 0, NULL),
+            "the dropout of an attention does not fit its scores");
+    a->row_draws = x[0].data, a->column_draws = x[1].data, a->threshold = x[2].data, a->gain = x[3].data;
+    return NULL;
+}
+
+static const char *begin_forward(Call *call, Attention *a) {
+    PASS_ON(read_attention(call, 0, a));
+    TRY(a->y = call->output(call, 0, FLOAT, SHAPE(a->batch, a->queries, a->heads, a->value_size)));
+    TRY(a->statistics = call->output(call, 1, FLOAT, SHAPE(2, a->batch, a->heads, a->queries)));
+    return NULL;
+}
+
+// The backward pass also takes y, the statistics and dy.
+static const char *begin_backward(Call *call, Attention *a) {
+    PASS_ON(read_attention(call, 3, a));
+    const Tensor *x = call->inputs + call->input_count - 3;
+    REQUIRE(has_shape(x, FLOAT, SHAPE(a->batch, a->queries, a->heads, a->value_size)) &&
+                has_shape(x + 1, FLOAT, SHAPE(2, a->batch, a->heads, a->queries)) &&
+                has_shape(x + 2, FLOAT, x->rank, x->shape),
+            "the gradient of an attention does not fit its result");
+    a->y = x[0].data, a->statistics = x[1].data, a->dy = x[2].data;
+    TRY(a->dq = call->output(call, 0, FLOAT, SHAPE(a->batch, a->queries, a->heads, a->size)));
+    TRY(a->dk = call->output(call, 1, FLOAT, SHAPE(a->batch, a->keys, a->heads, a->size)));
+    TRY(a->dv = call->output(call, 2, FLOAT, SHAPE(a->batch, a->keys, a->heads, a->value_size)));
+    if (call->arguments[WANTS_BIAS_GRADIENT])
+        TRY(a->d_bias = call->output(call, 3, FLOAT, SHAPE(a->batch, a->heads, a->queries, a->keys)));
+    return NULL;
+}
+
+#endif

@@ -1,0 +1,117 @@
+"""Helpers from NVIDIA's libraries: device code that NVRTC compiles, and cuDNN's functions."""
+
+import ctypes
+import hashlib
+from collections.abc import Sequence
+from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
+from dataclasses import dataclass
+from functools import cache
+from typing import ClassVar
+
+from gradient_builders.errors import OrtgradError
+from ortgrad.compiler.kernels.library import Kernel, address_of, source
+from ortgrad.compiler.kernels.toolchain import CUDA_SOURCES, find_toolchain, headers
+from ortgrad.compiler.options import Gpu
+from ortgrad.files import replacing
+
+# Nothing is contracted, so a value that two kernels compute is the same in both.
+_FLAGS = ("--std=c++17", "--fmad=false", "--device-as-default-execution-space")
+_REMEDY = "Run: pip install 'onnxruntime-gpu[cuda,cudnn]', or use kernels=\"portable\"."
+
+
+@dataclass(frozen=True)
+class DeviceCode:
+    """The driver's cuLaunchKernel, and then these kernels of a source."""
+
+    source: str
+    kernels: tuple[str, ...]
+    gpu: Gpu
+    uses_cuda: ClassVar[bool] = True
+
+    def addresses(self) -> list[int]:
+        """A library, unlike a module, is loaded for every device's context."""
+        driver, library, found = _library("libcuda.so.1"), c_void_p(), c_void_p()
+        _call(
+            driver,
+            "cuLibraryLoadData",
+            byref(library),
+            cubin(self.source, self.gpu),
+            *[None, None, 0] * 2,
+        )
+        addresses = [address_of(driver, "cuLaunchKernel")]
+        for name in self.kernels:
+            _call(driver, "cuLibraryGetKernel", byref(found), library, name.encode())
+            addresses.append(found.value or 0)
+        return addresses
+
+
+@dataclass(frozen=True)
+class Cudnn:
+    functions: tuple[str, ...]
+    uses_cuda: ClassVar[bool] = True
+
+    def addresses(self) -> list[int]:
+        return [address_of(_library("libcudnn.so.9"), f"cudnn{name}") for name in self.functions]
+
+
+def cuda_source(name: str) -> str:
+    """One of the files in cuda/."""
+    return source(name, CUDA_SOURCES)
+
+
+def cuda_kernel(host: str, function: str, device: str, kernels: Sequence[str], gpu: Gpu) -> Kernel:
+    """A function of the file `host`, which launches `kernels` of the source `device`."""
+    return Kernel(cuda_source(host), function, DeviceCode(device, tuple(kernels), gpu))
+
+
+@cache  # the driver may go on reading it
+def cubin(code: str, gpu: Gpu) -> bytes:
+    """From the cache on disk, if it is there."""
+    nvrtc, major, minor = _library(f"libnvrtc.so.{gpu.cuda_version}"), c_int(), c_int()
+    _call(nvrtc, "nvrtcVersion", byref(major), byref(minor))
+    flags = [*_FLAGS, f"--gpu-architecture=sm_{gpu.architecture}"]
+    identity = "\n".join([f"{major.value}.{minor.value}", *flags, *headers().values(), code])
+    path = find_toolchain().folder / f"{hashlib.sha256(identity.encode()).hexdigest()[:40]}.cubin"
+    if not path.exists():
+        with replacing(path) as temporary:
+            temporary.write_bytes(_compiled(nvrtc, code, flags))
+    return path.read_bytes()
+
+
+def _compiled(nvrtc: ctypes.CDLL, code: str, flags: Sequence[str]) -> bytes:
+    def strings(texts: Sequence[str]) -> ctypes.Array[c_char_p]:
+        return (c_char_p * len(texts))(*(text.encode() for text in texts))
+
+    def result(name: str) -> bytes:
+        _call(nvrtc, f"nvrtcGet{name}Size", program, byref(size := c_size_t()))
+        _call(nvrtc, f"nvrtcGet{name}", program, buffer := ctypes.create_string_buffer(size.value))
+        return buffer.raw
+
+    program, included = (
+        c_void_p(),
+        (len(headers()), strings([*headers().values()]), strings([*headers()])),
+    )
+    _call(nvrtc, "nvrtcCreateProgram", byref(program), code.encode(), b"kernel.cu", *included)
+    try:
+        if nvrtc.nvrtcCompileProgram(program, len(flags), strings(flags)):
+            log = result("ProgramLog").decode().strip("\0\n")
+            raise OrtgradError(f'NVRTC failed: {log[:1500]}\nUse kernels="portable".')
+        return result("CUBIN")
+    finally:
+        nvrtc.nvrtcDestroyProgram(byref(program))
+
+
+def _call(library: ctypes.CDLL, function: str, *arguments: object) -> None:
+    if status := library[function](*arguments):
+        raise OrtgradError(f'{function} failed with the code {status}. Use kernels="portable".')
+
+
+@cache
+def _library(name: str) -> ctypes.CDLL:
+    """By now the runtime has loaded those of NVIDIA's pip packages, so their names suffice."""
+    try:
+        return ctypes.CDLL(name)
+    except OSError as error:
+        raise OrtgradError(
+            f"Native kernels on CUDA need {name}, and so Linux. {_REMEDY}"
+        ) from error

@@ -1,0 +1,13 @@
+// One type serves for every handle and descriptor of cuBLAS and cuDNN.
+#pragma once
+
+enum { MOST_AXES = 8 };
+
+typedef struct {
+  int device, type, rank, sizes[MOST_AXES];
+  void *stream;
+  int strides[3], dilations[3], pads[3], groups;  // of a convolution
+} Handle;
+
+int library_call(const char *name, Handle *handle);
+int refuse(int status, const char *name, const char *reason);
