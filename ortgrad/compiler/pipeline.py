@@ -37,6 +37,7 @@ class Compiled:
         is_large = frozen_weights.are_large(self.graph)
         return {
             "file_order": True,
+            "waits_once": bool(self.options.gpu),
             "disabled_optimizers": cpu.UNDOING_OPTIMIZERS if _is_tuned(self.options) else (),
             "share_on_cpu": frozen_weights.is_matrix if is_large else None,
         }
@@ -75,7 +76,7 @@ def _lowering_passes(options: CompileOptions, is_large: bool) -> Iterator[Rewrit
     keep_named = options.keep_named
     if options.half:
         yield simplifier(keep_named=keep_named)
-        yield mixed_precision(options.half, options.target, has_cudnn=bool(options.gpu))
+        yield mixed_precision(options.half, options.target, fuses=bool(options.gpu))
     yield simplifier(form, keep_named=keep_named)
     if options.target == "cuda":
         yield cuda.cuda_forms(keep_named=keep_named, before_fusion=options.kernels)

@@ -33,15 +33,20 @@ def half_type(precision: str) -> DataType | None:
     return _HALF_TYPES[precision]
 
 
-def mixed_precision(half: DataType, target: DeviceKind, *, has_cudnn: bool = False) -> Rewriter:
-    """The CPU lacks the kernels, so there the same nodes get rounded operands and results."""
+def mixed_precision(half: DataType, target: DeviceKind, *, fuses: bool = False) -> Rewriter:
+    """The CPU lacks the kernels, so there the same nodes get rounded operands and results.
+
+    `fuses` is whether CUDA's native kernels will run the graph.
+    """
     kernel = half if target == "cuda" else DataType.FLOAT
 
     def visit(node: Node, _original: Node) -> list[Tensor] | None:
-        lacks_kernel = half == DataType.BFLOAT16 and node.operator in _NO_BFLOAT16_KERNEL
-        if (lacks_kernel and not (has_cudnn and cudnn.window_of(node))) or not _runs_in_half(
-            node, half
-        ):
+        if half == DataType.BFLOAT16 and node.operator in _NO_BFLOAT16_KERNEL:
+            if not (fuses and cudnn.window_of(node)):
+                return None
+        elif fuses and node.operator == "Add":
+            return None  # fused, a sum in float32 costs nothing, and saves casting its bias
+        if not _runs_in_half(node, half):
             return None
         with emitting(name=node.name, internal=True):
             inputs = [

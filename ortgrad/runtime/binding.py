@@ -1,11 +1,13 @@
 """Running a session again and again on the same buffers."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from typing import Any, Protocol
 
 import onnxruntime as ort
 
 from gradient_builders.errors import quoted
+from ortgrad.runtime import cudart
 from ortgrad.runtime.buffer import Buffer, as_buffer
 from ortgrad.runtime.device import Device
 from ortgrad.runtime.failures import FAILURES, failure, reason
@@ -24,6 +26,7 @@ class Bindable(Protocol):
     native: Any
     device: Device
     on_cuda: bool
+    waits_once: bool
     outputs: dict[str, Any]
 
     @property
@@ -47,8 +50,10 @@ class Binding:
         self._session, self._records = session, records
         self._native = session.native.io_binding()._iobinding
         self._execute = session.native._sess.run_with_iobinding
+        if session.waits_once:
+            self._execute = partial(_queue_and_wait, self._execute)
         self._device = session.device.native
-        self._options = session.run_options()
+        self._options = self._run_options()
         self._inputs: dict[str, Buffer] = {}
         self._outputs = dict(outputs)
         self._copied_inputs: dict[str, Buffer] = {}
@@ -149,7 +154,7 @@ class Binding:
 
     def _record(self) -> str | None:
         """Capture a CUDA graph, or say why not. That runs the model several times, so undo it."""
-        options = self._session.run_options(replay=True)
+        options = self._run_options(replay=True)
         saved = [(b, b.numpy()) for b in self._outputs.values() if b is not None]
         try:
             self._execute(self._native, options)
@@ -165,4 +170,17 @@ class Binding:
         return None
 
     def _forget_recording(self) -> None:
-        self._options, self._replays, self._read_by_host = self._session.run_options(), False, []
+        self._options, self._replays, self._read_by_host = self._run_options(), False, []
+
+    def _run_options(self, *, replay: bool = False) -> Any:
+        options = self._session.run_options(replay=replay)
+        if self._session.waits_once:
+            options.add_run_config_entry("disable_synchronize_execution_providers", "1")
+        return options
+
+
+def _queue_and_wait(execute: Callable[..., None], *arguments: Any) -> None:
+    try:
+        execute(*arguments)
+    finally:
+        cudart.synchronize()

@@ -89,8 +89,13 @@ def current(device: int) -> Iterator[None]:
 def idle(device: int) -> Iterator[None]:
     """Make a device current, and wait for the work that other libraries have queued on it."""
     with current(device):
-        _call("cudaDeviceSynchronize")
+        synchronize()
         yield
+
+
+def synchronize() -> None:
+    """Wait for all streams of the current device."""
+    _call("cudaDeviceSynchronize")
 
 
 def copy(

@@ -45,6 +45,7 @@ class Session:
     cuda_graph: bindings whose outputs all have buffers are captured once and then replayed.
     spin: whether its threads stay awake for a moment after a run. That speeds up runs which follow
         one another closely, and slows down any other threads that want the cores.
+    waits_once: on CUDA, a binding's run ends with one wait for the device, not the runtime's two.
     frozen_weights: where to keep large weights, which other sessions then share.
     share_on_cpu: which of those the CPU shares too. By default only CUDA does.
     config: any other session configuration entries of the runtime.
@@ -63,13 +64,14 @@ class Session:
         profile: bool = False,
         cuda_graph: bool = False,
         spin: bool = False,
+        waits_once: bool = False,
         frozen_weights: FrozenWeights | None = None,
         share_on_cpu: frozen.Choice | None = None,
         config: Mapping[str, str] | None = None,
     ) -> None:
         self.device = choose_device(device)
         self.on_cuda = self.device.kind == "cuda"
-        self.cuda_graph = cuda_graph
+        self.cuda_graph, self.waits_once = cuda_graph, waits_once and self.on_cuda
         if cuda_graph and not self.on_cuda:
             raise OrtgradError('cuda_graph needs a CUDA device. Use device="cuda", or turn it off.')
         if threads is not None and not (isinstance(threads, Integral) and threads >= 1):

@@ -184,3 +184,6 @@ int cuLaunchKernel(void *kernel, unsigned x, unsigned y, unsigned z, unsigned th
   dim3 grid = {x, y, z}, block = {threads_x, threads_y, threads_z};
   return cudaLaunchKernel(kernel, grid, block, arguments, shared, stream);
 }
+
+// NVRTC asks for the driver's cache, and does without.
+int cuGetExportTable(const void **table, const void *which) { return cudaErrorNotSupported; }

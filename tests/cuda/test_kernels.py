@@ -35,7 +35,6 @@ def test_a_step_is_one_run_of_few_operations(name, precision, monkeypatch):
     batch = COUNTED[name].batches()[0]
     with ortgrad.Trainer(path_of(f"full-{name}"), "cross_entropy", "adamw", **options) as made:
         seen, runs = second_step(made, batch, monkeypatch)
-    print(name, precision, len(seen.of(*OPERATIONS)))
     assert len(seen.of(*OPERATIONS)) <= 400
     assert runs == 1
     assert len(seen.wait) <= 2
