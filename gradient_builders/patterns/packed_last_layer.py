@@ -6,7 +6,7 @@ from gradient_builders.packed import Packing
 from gradient_builders.patterns.last_layer import before_reshaping, last_layer
 
 
-@pattern("CrossEntropy", domain=COMPOSITE, for_kernels=True)
+@pattern("CrossEntropy", domain=COMPOSITE, kernels=["cpu"])
 def packed_last_layer(
     ctx: PatternContext, logits: Tensor, *per_row: Tensor, axis: int
 ) -> Tensor | None:

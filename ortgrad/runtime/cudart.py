@@ -89,13 +89,14 @@ def current(device: int) -> Iterator[None]:
 def idle(device: int) -> Iterator[None]:
     """Make a device current, and wait for the work that other libraries have queued on it."""
     with current(device):
-        synchronize()
+        _call("cudaDeviceSynchronize")
         yield
 
 
 def synchronize() -> None:
-    """Wait for all streams of the current device."""
-    _call("cudaDeviceSynchronize")
+    """Wait for all streams of the current device. Other threads run meanwhile."""
+    if ctypes.CFUNCTYPE(c_int)(("cudaDeviceSynchronize", _runtime()))():
+        _call("cudaDeviceSynchronize")  # a kernel's fault stays, and this reports it
 
 
 def copy(

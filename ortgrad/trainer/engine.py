@@ -223,7 +223,10 @@ class Engine:
         self, *, whole: bool = False, padded: bool = False, profile: bool = False
     ) -> Program:
         graph, names = (self._step.padded() if padded else self._step).gradient_graph()
-        buffers, checkpointing = self.state.buffers, self._step.checkpointing(names)
+        buffers, checkpointing = (
+            self.state.buffers,
+            None if whole else self._step.checkpointing(names),
+        )
         if whole:
             step = WholeStep(self.state, graph, names, self.updater.report, self.updater.count)
             graph, buffers, outputs = step.graph, buffers | step.inputs, step.outputs

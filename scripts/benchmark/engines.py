@@ -88,6 +88,12 @@ class Replayed(Ortgrad):
     devices = ("cuda",)
 
 
+class Native(Replayed):
+    """With native kernels, which on CUDA have to be asked for."""
+
+    kernels = "native"
+
+
 class Eager(Engine):
     """PyTorch with its fastest optimizer, the fused AdamW. On CUDA, images are channels last."""
 
@@ -241,6 +247,8 @@ ENGINES: dict[str, type[Engine]] = {
     "replay": Replayed,
     "replay-fp16": _mixed(Replayed, "fp16"),
     "replay-bf16": _mixed(Replayed, "bf16"),
+    "native": Native,
+    "native-bf16": _mixed(Native, "bf16"),
     "eager": Eager,
     "channels-last": ChannelsLast,
     "eager-bf16": _mixed(Eager, "bf16"),

@@ -70,12 +70,15 @@ def command(name: str, options: argparse.Namespace, report: Report) -> list[obje
 
 
 @contextmanager
-def started(arguments: list[object], log: Path) -> Iterator[subprocess.Popen[bytes]]:
+def started(
+    arguments: list[object], log: Path, **variables: str
+) -> Iterator[subprocess.Popen[bytes]]:
     """A module in a process of its own. At the end, that and all its children are killed."""
     with log.open("a") as file:
         process = subprocess.Popen(
             [sys.executable, "-m", *map(str, arguments)],
             cwd=ROOT,
+            env=os.environ | variables,
             stdout=file,
             stderr=file,
             start_new_session=True,
@@ -114,7 +117,8 @@ def check(options: argparse.Namespace, report: Report, start: float) -> bool:
             report.outcomes[name] = "unfinished"
             found = outcome(exports[name], deadline, report)
             if found != OUT_OF_TIME:  # after a failed export, only the tests that need it fail
-                with started(command(name, options, report), report.log) as process:
+                arguments, kernels = command(name, options, report), PARTS[name].kernels
+                with started(arguments, report.log, ORTGRAD_KERNELS=kernels) as process:
                     found = outcome(process, deadline, report)
             outcomes.add(found)
             report.outcomes[name] = f"{found} ({time.monotonic() - began:.0f} s)"

@@ -14,6 +14,7 @@ from tests.gpu import jobs
 def needed(part: str, *workloads: str) -> list[Architecture]:
     return {
         "networks": list(ARCHITECTURES.values()),
+        "kernels": list(ARCHITECTURES.values()),
         "jobs": [jobs.RESNET] if jobs.published_minilm() else [jobs.RESNET, jobs.RANDOM_MINILM],
         "speed": [WORKLOADS[name].architecture for name in workloads],
     }.get(part, [])

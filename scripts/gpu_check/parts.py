@@ -10,12 +10,13 @@ class Part:
     title: str
     seconds: int  # its share of the whole; what it leaves goes to the next
     tests: tuple[str, ...] = ()  # of these, those that take the `device` fixture
+    kernels: str = "portable"
 
 
 PARTS = {
     "steps": Part(
         "Steps of small models, with each loss, optimizer and precision",
-        70,
+        50,
         ("tests/gpu/test_steps.py",),
     ),
     "networks": Part(
@@ -23,10 +24,21 @@ PARTS = {
         70,
         ("tests/regression/test_device.py", "tests/gpu/test_networks.py"),
     ),
-    "jobs": Part("`ortgrad train`, from file to file", 80, ("tests/gpu/test_jobs.py",)),
+    "kernels": Part(
+        "Native kernels against their definitions, and the steps and networks with them",
+        100,
+        (
+            "tests/compiler/test_cuda_kernels.py",
+            "tests/gpu/test_steps.py",
+            "tests/regression/test_device.py",
+            "tests/gpu/test_networks.py",
+        ),
+        kernels="native",
+    ),
+    "jobs": Part("`ortgrad train`, from file to file", 60, ("tests/gpu/test_jobs.py",)),
     "operators": Part(
         "Every operator, against finite differences on the CPU",
-        80,
+        60,
         ("tests/gradient_builders/test_samples.py",),
     ),
     "speed": Part("Speed beside PyTorch", 220),
@@ -44,4 +56,4 @@ PARTS = {
 }
 WORKLOADS = [*GPU_SIZED, "minilm"]  # on that one, launching kernels should take most of the time
 # In pairs, so that a run that is cut short still compares.
-ENGINES = ["ortgrad-fp16", "eager-bf16", "ortgrad", "eager", "replay-fp16", "ortgrad-bf16"]
+ENGINES = ["native-bf16", "eager-bf16", "native", "eager", "ortgrad-bf16", "ortgrad"]

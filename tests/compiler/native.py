@@ -18,6 +18,7 @@ from ortgrad.runtime import session_options
 from ortgrad.sessions import compile_options, open_session
 
 RNG = np.random.default_rng(0)
+DEVICE = "cpu"  # of the native kernels; the oracle is always on the CPU
 
 
 def traced(function, *arrays, shapes=None):
@@ -36,7 +37,9 @@ def traced(function, *arrays, shapes=None):
 
 def loaded(graph, kernels="native", threads=2):
     """A function from feeds to a list of outputs, and the compiled graph's nodes."""
-    options = session_options("cpu", threads=threads, kernels=kernels)
+    options = session_options(
+        DEVICE if kernels == "native" else "cpu", tf32=False, threads=threads, kernels=kernels
+    )
     compiled = compile(graph, replace(compile_options(options), keep_inputs=None))
     session = open_session(compiled, options, optimize=False)
     return lambda feeds: list(session.run(feeds).values()), list(nested(compiled.graph.nodes))
@@ -101,7 +104,7 @@ def assert_gradients_equal_portable(function, arrays, wrt, kernels, shapes=None,
     results = native(feeds)
     assert_close(results, expected, tolerance)
     assert_close(loaded(graph, "portable")[0](feeds), expected, tolerance)
-    if kernels:  # the runtime's own matmuls vary with the number of threads
+    if kernels and DEVICE == "cpu":  # the runtime's own matmuls vary with the number of threads
         assert_close(loaded(graph, threads=1)[0](feeds), results, 0)
     return nodes
 

@@ -1,4 +1,6 @@
-"""CUDA's kernels, emulated on the host, against their portable definitions."""
+"""CUDA's kernels against their portable definitions: emulated, or with --device on a card."""
+
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -7,6 +9,7 @@ from gradient_builders.core import DataType, op
 from gradient_builders.formulas import shared_among
 from ortgrad import OrtgradError, Trainer, optim
 from ortgrad.compiler.forms.flatten import flatten
+from tests.compiler import native
 from tests.compiler import test_attention as attention
 from tests.compiler.emulation import emulated_cuda
 from tests.compiler.native import (
@@ -25,8 +28,8 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(autouse=True)
-def emulation():
-    with emulated_cuda():
+def cuda(device):
+    with emulated_cuda() if device == "cpu" else mock.patch.object(native, "DEVICE", device):
         yield
 
 
@@ -161,10 +164,12 @@ def test_convolution_gradients_by_cudnn(x, w, attrs):
     ],
 )
 @pytest.mark.filterwarnings("ignore:Skipped a step")
-def test_whole_steps_equal_portable_ones_and_skip_what_is_not_finite(optimizer):
+def test_whole_steps_equal_portable_ones_and_skip_what_is_not_finite(optimizer, device):
     whole, portable = (
-        Trainer(stateful(), "cross_entropy", optimizer, device="cpu", kernels=kernels, ema=0.5)
-        for kernels in ("native", "portable")
+        Trainer(
+            stateful(), "cross_entropy", optimizer, device=on, tf32=False, kernels=kernels, ema=0.5
+        )
+        for on, kernels in ((device, "native"), ("cpu", "portable"))
     )
     assert whole._engine._is_whole
     batches = [rows(DATA, start, start + 8) for start in range(0, 32, 8)]

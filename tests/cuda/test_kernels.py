@@ -70,12 +70,19 @@ def test_a_job_moves_nothing_but_batches_and_reports(options, monkeypatch):
 
 @pytest.mark.parametrize(
     "name",
-    ["llama-dynamo", "mobilenet_v2-torchscript", "t5-torchscript", "lstm_tagger-torchscript"],
+    [
+        "llama-dynamo",
+        "resnet_training-torchscript",
+        "bert-torchscript",
+        "mobilenet_v2-torchscript",
+        "t5-torchscript",
+        "lstm_tagger-torchscript",
+    ],
 )
 def test_nvrtc_compiles_every_kernel_for_each_card(name):
-    before = set(library._keys)
-    ortgrad.Trainer(path_of(name), device="cuda", kernels="native", precision="fp16").close()
-    helpers = (kernel.helpers for kernel in library._keys.keys() - before)
+    precision = "bf16" if name.startswith(("resnet", "bert")) else "fp16"
+    ortgrad.Trainer(path_of(name), device="cuda", kernels="native", precision=precision).close()
+    helpers = (kernel.helpers for kernel in library._keys)
     sources = {code.source for code in helpers if isinstance(code, nvidia.DeviceCode)}
     assert sources
     for source in sources:
