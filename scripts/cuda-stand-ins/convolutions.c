@@ -1,6 +1,7 @@
 // cuDNN's convolutions by descriptors, which are checked against each other as its manual asks.
 //
-// With COMPUTES they also give their results, in the plainest way: tests/compiler/emulation uses that.
+// With COMPUTES they also give their results, in the plainest way: tests/compiler/emulation uses
+// that.
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdlib.h>
@@ -25,10 +26,12 @@ int cudnnSetFilterNdDescriptor(Handle *w, int type, int format, int rank, const 
 
 int cudnnSetConvolutionNdDescriptor(Handle *c, int axes, const int *pads, const int *strides,
                                     const int *dilations, int mode, int type) {
-  if (axes < 2 || axes > 3 || mode != CROSS_CORRELATION) return refuse(BAD_PARAM, __func__, "of another kind");
+  if (axes < 2 || axes > 3 || mode != CROSS_CORRELATION)
+    return refuse(BAD_PARAM, __func__, "of another kind");
   c->rank = axes, c->type = type, c->groups = 1;
   for (int i = 0; i < axes; i++) {
-    if (pads[i] < 0 || strides[i] < 1 || dilations[i] < 1) return refuse(BAD_PARAM, __func__, "with a bad window");
+    if (pads[i] < 0 || strides[i] < 1 || dilations[i] < 1)
+      return refuse(BAD_PARAM, __func__, "with a bad window");
     c->pads[i] = pads[i], c->strides[i] = strides[i], c->dilations[i] = dilations[i];
   }
   return 0;
@@ -59,10 +62,12 @@ static void compute(const Handle *x, const Handle *w, const Handle *c, const Han
   for (long j = 0; j < volume(y, 0); j++) {
     long image = j / volume(y, 1), output = j / volume(y, 2) % y->sizes[1];
     for (long k = output * volume(w, 1); k < (output + 1) * volume(w, 1); k++) {
-      long channel = output / (y->sizes[1] / c->groups) * w->sizes[1] + k / volume(w, 2) % w->sizes[1];
+      long channel =
+          output / (y->sizes[1] / c->groups) * w->sizes[1] + k / volume(w, 2) % w->sizes[1];
       long i = image * x->sizes[1] + channel;
       for (int axis = 2; i >= 0 && axis < x->rank; axis++) {
-        long at = j / volume(y, axis + 1) % y->sizes[axis] * c->strides[axis - 2] - c->pads[axis - 2] +
+        long at = j / volume(y, axis + 1) % y->sizes[axis] * c->strides[axis - 2] -
+                  c->pads[axis - 2] +
                   k / volume(w, axis + 1) % w->sizes[axis] * c->dilations[axis - 2];
         i = at >= 0 && at < x->sizes[axis] ? i * x->sizes[axis] + at : -1;
       }
@@ -77,21 +82,23 @@ static void compute(const Handle *x, const Handle *w, const Handle *c, const Han
 
 // The heuristics' first choice fails, as some do. a and b are the operands, and c the result.
 #define PASS(name, x, w, y)                                                                        \
-  int cudnnGetConvolution##name##Algorithm_v7(void *handle, Handle *a, Handle *b,          \
-      Handle *window, Handle *c, int most, int *count, Performance *ranked) {              \
+  int cudnnGetConvolution##name##Algorithm_v7(void *handle, Handle *a, Handle *b, Handle *window,  \
+                                              Handle *c, int most, int *count,                     \
+                                              Performance *ranked) {                               \
     if (!fit(x, w, window, y) || most < 2) return refuse(BAD_PARAM, __func__, "of misfits");       \
     ranked[0] = (Performance){0, .status = 3000};                                                  \
     ranked[1] = (Performance){GOOD_ALGORITHM, .memory = WORKSPACE};                                \
     return *count = 2, 0;                                                                          \
   }                                                                                                \
-  int cudnnGetConvolution##name##WorkspaceSize(void *handle, Handle *a, Handle *b,         \
-      Handle *window, Handle *c, int algorithm, size_t *bytes) {                           \
+  int cudnnGetConvolution##name##WorkspaceSize(void *handle, Handle *a, Handle *b, Handle *window, \
+                                               Handle *c, int algorithm, size_t *bytes) {          \
     return *bytes = WORKSPACE, 0;                                                                  \
   }                                                                                                \
-  int cudnnConvolution##name(void *handle, float *alpha, Handle *a, float *as, Handle *b,  \
-      float *bs, Handle *window, int algorithm, void *workspace, size_t bytes, float *beta,    \
-      Handle *c, float *cs) {                                                                  \
-    if (!fit(x, w, window, y) || window->type != FLOAT) return refuse(BAD_PARAM, __func__, "of misfits"); \
+  int cudnnConvolution##name(void *handle, float *alpha, Handle *a, float *as, Handle *b,          \
+                             float *bs, Handle *window, int algorithm, void *workspace,            \
+                             size_t bytes, float *beta, Handle *c, float *cs) {                    \
+    if (!fit(x, w, window, y) || window->type != FLOAT)                                            \
+      return refuse(BAD_PARAM, __func__, "of misfits");                                            \
     if (algorithm != GOOD_ALGORITHM || !workspace || bytes < WORKSPACE || *alpha != 1 || *beta)    \
       return refuse(BAD_PARAM, __func__, "with a bad algorithm, workspace or factor");             \
     compute(x, w, window, y, x##s, w##s, y##s, cs);                                                \

@@ -130,8 +130,9 @@ cudaError_t cudaLaunchKernel(const void *function, dim3 grid, dim3 block, void *
       !within(block, MOST_THREADS, MOST_THREADS, 64) ||
       block.x * block.y * block.z > MOST_THREADS || shared > 3 * SHARED_BYTES) {
     char reason[140];
-    snprintf(reason, sizeof reason, "has a bad grid: %ux%ux%u blocks of %ux%ux%u, sharing %zu bytes",
-             grid.x, grid.y, grid.z, block.x, block.y, block.z, shared);
+    snprintf(reason, sizeof reason,
+             "has a bad grid: %ux%ux%u blocks of %ux%ux%u, sharing %zu bytes", grid.x, grid.y,
+             grid.z, block.x, block.y, block.z, shared);
     return fail(cudaErrorInvalidConfiguration, name, reason);
   }
   return launch("launch", name, stream);

@@ -29,7 +29,9 @@ static struct {
   bool broken;
 } capture;
 
-static bool is_default(cudaStream_t stream) { return (size_t)stream <= (size_t)cudaStreamPerThread; }
+static bool is_default(cudaStream_t stream) {
+  return (size_t)stream <= (size_t)cudaStreamPerThread;
+}
 static bool is_captured(cudaStream_t stream) { return stream && stream == capture.stream; }
 static bool capturing_here(void) {
   return capture.stream && pthread_equal(capture.thread, pthread_self());
@@ -118,7 +120,8 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
 }
 
 cudaError_t cudaEventQuery(cudaEvent_t event) {
-  if (event->captured) return break_capture(cudaErrorCapturedEvent, "A wait", "for a captured event");
+  if (event->captured)
+    return break_capture(cudaErrorCapturedEvent, "A wait", "for a captured event");
   return check_not_capturing(__func__);
 }
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {

@@ -58,6 +58,7 @@ def test_a_replaced_operator_keeps_its_values(operator, function, reference, x):
 @pytest.mark.parametrize("axes", [None, (0,), (-1, 0)])
 def test_a_sum_keeps_axes_that_may_be_empty_and_drops_them_afterwards(axes, x):
     y, nodes = on_cuda(lambda given: given.sum(axes), x)
-    assert [n.attributes["keepdims"].value for n in nodes if n.op_type == "ReduceSum"] == [1]
+    sums = [n.attributes["keepdims"].value for n in nodes if n.op_type == "ReduceSum"]
+    assert sums == [1] * len(axes or [0])  # axes that lie apart are summed one after the other
     assert y.shape == x.sum(axes).shape
     np.testing.assert_allclose(y, x.sum(axes), atol=1e-5)

@@ -6,7 +6,8 @@ int library_call(const char *name, Handle *handle) { return 0; }
 int refuse(int status, const char *name, const char *reason) { return status; }
 int cudnnSetConvolutionMathType(Handle *convolution, int type) { return 0; }
 
-int cudnnSetTensorNdDescriptor(Handle *x, int type, int rank, const int *sizes, const int *strides) {
+int cudnnSetTensorNdDescriptor(Handle *x, int type, int rank, const int *sizes,
+                               const int *strides) {
   cudnnSetFilterNdDescriptor(x, type, 0, rank, sizes);
   for (int axis = 0; axis < rank; axis++)
     if (strides[axis] != volume(x, axis + 1)) return BAD_PARAM;

@@ -26,7 +26,9 @@ const float *exchange(float value);
 static inline void __syncthreads() { exchange(0); }
 
 // Stricter than a warp's: the whole block must take part.
-static inline float __shfl_xor_sync(unsigned, float x, int lanes) { return exchange(x)[threadIdx.x ^ lanes]; }
+static inline float __shfl_xor_sync(unsigned, float x, int lanes) {
+    return exchange(x)[threadIdx.x ^ lanes];
+}
 
 static inline int __syncthreads_or(int x) {
     const float *all = exchange(x != 0);

@@ -44,9 +44,11 @@ static __attribute__((noinline)) void create(unsigned thread) {
     if (!_setjmp(scheduler)) setcontext(&context);
 }
 
-extern "C" int cuLaunchKernel(void (*function)(void *), unsigned x, unsigned y, unsigned z, unsigned count,
-                              unsigned count_y, unsigned count_z, unsigned shared, void *, void **parameters, void **) {
-    if (!x || !y || z * count_y * count_z != 1 || shared || count % 32 || count > MOST_THREADS) return INVALID_VALUE;
+extern "C" int cuLaunchKernel(void (*function)(void *), unsigned x, unsigned y, unsigned z,
+                              unsigned count, unsigned count_y, unsigned count_z, unsigned shared,
+                              void *, void **parameters, void **) {
+    if (!x || !y || z * count_y * count_z != 1 || shared || count % 32 || count > MOST_THREADS)
+        return INVALID_VALUE;
     while (created < count) create(created++);
     kernel = function, parameter = *parameters, gridDim = {x, y}, blockDim = {count, 1};
     for (blockIdx.y = 0; blockIdx.y < y; blockIdx.y++)

@@ -4,34 +4,10 @@
 // needs no sum across a vector. The backward pass computes each tile again, from every query's
 // largest score and the reciprocal of its sum.
 #include "matmul.h"
+#include "attention.h"
 
 enum { TILE = 64, AREA = TILE * TILE };
 enum { HIDDEN, CLEAR, MASKED };  // what the masks make of a tile
-
-// Broadcast to [batch, heads, queries, keys].
-typedef struct {
-    const char *data;  // NULL if there is none
-    int64_t strides[4];  // in bytes
-} Mask;
-
-typedef struct {
-    int64_t batch, heads, queries, keys;
-    Mask allowed, bias;
-    float fill;
-    uint8_t *kinds;  // of the tiles
-    int64_t kind_batch, kind_heads;  // 1 where no mask varies
-} Masks;
-
-typedef struct {
-    Masks masks;
-    const float *q, *k, *v, *dy;
-    float *y, *statistics, *dq, *dk, *dv, *d_bias;
-    int64_t key_heads, size, value_size;
-    float scale, gain;
-    int is_safe;
-    const int32_t *row_draws, *column_draws;  // NULL without dropout
-    int32_t threshold;
-} Attention;
 
 // A tile's place. `width` is its number of queries, rounded up to whole vectors.
 typedef struct {
@@ -39,18 +15,18 @@ typedef struct {
     int queries, keys, width;
 } Place;
 
-static Place place_of(const Masks *m, int64_t batch, int64_t head, int64_t query) {
-    int queries = MIN(m->queries - query, TILE);
+static Place place_of(const Attention *a, int64_t batch, int64_t head, int64_t query) {
+    int queries = MIN(a->queries - query, TILE);
     return (Place){batch, head, query, 0, queries, 0, CEIL_DIV(queries, LANES) * LANES};
 }
 
-#define EACH_TILE(at, m) \
-    for (at.key = 0; (at.keys = MIN((m)->keys - at.key, TILE)) > 0; at.key += TILE)
+#define EACH_TILE(at, a) \
+    for (at.key = 0; (at.keys = MIN((a)->keys - at.key, TILE)) > 0; at.key += TILE)
 
-static uint8_t *kind_of(const Masks *m, const Place *at) {
-    int64_t plane = at->batch % m->kind_batch * m->kind_heads + at->head % m->kind_heads;
-    int64_t row = plane * CEIL_DIV(m->queries, TILE) + at->query / TILE;
-    return m->kinds + row * CEIL_DIV(m->keys, TILE) + at->key / TILE;
+static uint8_t *kind_of(const Attention *a, const Place *at) {
+    int64_t plane = at->batch % a->kind_batch * a->kind_heads + at->head % a->kind_heads;
+    int64_t row = plane * CEIL_DIV(a->queries, TILE) + at->query / TILE;
+    return a->kinds + row * CEIL_DIV(a->keys, TILE) + at->key / TILE;
 }
 
 INLINE const char *entry(const Mask *m, const Place *at, int query, int key) {
@@ -59,87 +35,89 @@ INLINE const char *entry(const Mask *m, const Place *at, int query, int key) {
            (at->key + key) * s[3];
 }
 
+INLINE floats fill_of(const Attention *a) { return splat(a->fill ? *a->fill : 0); }
+
 // These two run along the keys, as the masks do.
-INLINE bools allowed_at(const Masks *m, const Place *at, int query, int key) {
-    if (!m->allowed.data) return splat_int(-1);
-    const int8_t *p = (const int8_t *)entry(&m->allowed, at, query, key);
-    return m->allowed.strides[3] ? load_bools(p, MIN(at->keys - key, LANES)) : splat_int(-!!*p);
+INLINE bools allowed_at(const Attention *a, const Place *at, int query, int key) {
+    if (!a->allowed.data) return splat_int(-1);
+    const int8_t *p = (const int8_t *)entry(&a->allowed, at, query, key);
+    return a->allowed.strides[3] ? load_bools(p, MIN(at->keys - key, LANES)) : splat_int(-!!*p);
 }
 
-INLINE floats bias_at(const Masks *m, const Place *at, int query, int key) {
-    if (!m->bias.data) return splat(0);
-    const float *p = (const float *)entry(&m->bias, at, query, key);
-    return m->bias.strides[3] ? load_some(p, MIN(at->keys - key, LANES)) : splat(*p);
+INLINE floats bias_at(const Attention *a, const Place *at, int query, int key) {
+    if (!a->bias.data) return splat(0);
+    const float *p = (const float *)entry(&a->bias, at, query, key);
+    return a->bias.strides[3] ? load_some(p, MIN(at->keys - key, LANES)) : splat(*p);
 }
 
 // A tile is hidden if all its weights come to 0: it has only -infinity, or lies so far below each
 // query's best key that no score can make up for it.
 static void classify(const void *state, int64_t index, void *scratch) {
-    const Masks *m = state;
-    int64_t blocks = CEIL_DIV(m->queries, TILE), plane = index / blocks;
-    Place at = place_of(m, plane / m->kind_heads, plane % m->kind_heads, index % blocks * TILE);
+    const Attention *a = state;
+    int64_t blocks = CEIL_DIV(a->queries, TILE), plane = index / blocks;
+    Place at = place_of(a, plane / a->kind_heads, plane % a->kind_heads, index % blocks * TILE);
     float *tops = scratch, least_best = INFINITY;
     floats best[TILE];
     for (int i = 0; i < at.queries; i++) best[i] = splat(-INFINITY);
-    EACH_TILE(at, m) {
+    EACH_TILE(at, a) {
         floats top = splat(-INFINITY);
         bools acts = {0};
         for (int i = 0; i < at.queries; i++)
             EACH_VECTOR(j, at.keys) {
-                bools real = first_lanes(at.keys - j), allowed = allowed_at(m, &at, i, j);
-                floats added = choose(allowed, splat(0), splat(m->fill)) + bias_at(m, &at, i, j);
+                bools real = first_lanes(at.keys - j), allowed = allowed_at(a, &at, i, j);
+                floats added = choose(allowed, splat(0), fill_of(a)) + bias_at(a, &at, i, j);
                 acts |= real & (~allowed | (added != 0));
                 added = choose(real, added, splat(-INFINITY));
                 top = larger(top, added), best[i] = larger(best[i], added);
             }
         tops[at.key / TILE] = largest(top);
-        *kind_of(m, &at) = total(to_floats(acts)) ? MASKED : CLEAR;
+        *kind_of(a, &at) = total(to_floats(acts)) ? MASKED : CLEAR;
     }
     for (int i = 0; i < at.queries; i++) least_best = MIN(least_best, largest(best[i]));
-    EACH_TILE(at, m) {
+    EACH_TILE(at, a) {
         float top = tops[at.key / TILE];
-        if (top == -INFINITY || top < least_best - 1e30f) *kind_of(m, &at) = HIDDEN;
+        if (top == -INFINITY || top < least_best - 1e30f) *kind_of(a, &at) = HIDDEN;
     }
 }
 
 // Masks the tile `scores`. `allowed` is left with all bits set where a score still counts.
-static void apply(const Masks *m, const Place *at, float *scores, float *allowed) {
+static void apply(const Attention *a, const Place *at, float *scores, float *allowed) {
     for (int i = 0; i < at->width; i += LANES)
         EACH_VECTOR(j, at->keys) {
             floats counts[LANES], bias[LANES];
             UNROLLED EACH_LANE(r) {
                 int query = MIN(i + r, at->queries - 1);
-                counts[r] = (floats)allowed_at(m, at, query, j), bias[r] = bias_at(m, at, query, j);
+                counts[r] = (floats)allowed_at(a, at, query, j), bias[r] = bias_at(a, at, query, j);
             }
-            if (m->allowed.data) transpose_square(counts);
-            if (m->bias.data) transpose_square(bias);
+            if (a->allowed.data) transpose_square(counts);
+            if (a->bias.data) transpose_square(bias);
             for (int r = 0; r < MIN(at->keys - j, LANES); r++) {
                 int offset = (j + r) * TILE + i;
                 store(allowed + offset, counts[r]);
                 store(scores + offset,
-                      choose((bools)counts[r], load(scores + offset), splat(m->fill)) + bias[r]);
+                      choose((bools)counts[r], load(scores + offset), fill_of(a)) + bias[r]);
             }
         }
 }
 
 // Where a row of [batch, length, heads, size] begins.
 INLINE int64_t of_query(const Attention *a, const Place *at, int64_t size) {
-    return ((at->batch * a->masks.queries + at->query) * a->masks.heads + at->head) * size;
+    return ((at->batch * a->queries + at->query) * a->heads + at->head) * size;
 }
 
 INLINE int64_t of_key(const Attention *a, const Place *at, int64_t heads, int64_t size) {
-    int64_t head = at->head / (a->masks.heads / heads);
-    return ((at->batch * a->masks.keys + at->key) * heads + head) * size;
+    int64_t head = at->head / (a->heads / heads);
+    return ((at->batch * a->keys + at->key) * heads + head) * size;
 }
 
 INLINE int64_t of_row(const Attention *a, const Place *at) {
-    return (at->batch * a->masks.heads + at->head) * a->masks.queries + at->query;
+    return (at->batch * a->heads + at->head) * a->queries + at->query;
 }
 
 // `rows` as [queries, size], and `columns` as [size, TILE] with zeros in the spare lanes.
 static void gather_queries(const Attention *a, const Place *at, const float *x, int64_t size,
                            float scale, float *rows, float *columns) {
-    copy_rows(at->queries, size, x + of_query(a, at, size), a->masks.heads * size, scale, rows,
+    copy_rows(at->queries, size, x + of_query(a, at, size), a->heads * size, scale, rows,
               size);
     if (at->queries < at->width) __builtin_memset(columns, 0, size * TILE * 4);
     transpose(at->queries, size, rows, size, columns, TILE);
@@ -164,14 +142,14 @@ static Buffers buffers_in(float *p, const Attention *a) {
 
 // Fetches the tile's keys and values, and computes its scores, unless it is hidden.
 static int score(const Attention *a, const Place *at, const Buffers *b) {
-    int kind = a->masks.kinds ? *kind_of(&a->masks, at) : CLEAR;
+    int kind = a->kinds ? *kind_of(a, at) : CLEAR;
     if (kind == HIDDEN) return kind;
     int64_t heads = a->key_heads, size = a->size, value_size = a->value_size;
     copy_rows(at->keys, size, a->k + of_key(a, at, heads, size), heads * size, 1, b->k, size);
     copy_rows(at->keys, value_size, a->v + of_key(a, at, heads, value_size), heads * value_size, 1,
               b->v, value_size);
     multiply(at->keys, at->width, size, b->k, size, 1, b->q_columns, TILE, b->scores, TILE, 0);
-    if (kind == MASKED) apply(&a->masks, at, b->scores, b->allowed);
+    if (kind == MASKED) apply(a, at, b->scores, b->allowed);
     return kind;
 }
 
@@ -182,21 +160,20 @@ INLINE ints draws_of(const Attention *a, const Place *at, int j) {
 
 INLINE floats dropped(const Attention *a, floats x, ints draws, int64_t key) {
     if (!a->row_draws) return x;
-    return x * choose(draws * a->column_draws[key] > a->threshold, splat(a->gain), splat(0));
+    return x * choose(draws * a->column_draws[key] > *a->threshold, splat(*a->gain), splat(0));
 }
 
 static void forward(const void *state, int64_t index, void *scratch) {
     const Attention copy = *(const Attention *)state, *a = &copy;
-    const Masks *m = &a->masks;
-    int64_t blocks = CEIL_DIV(m->queries, TILE), plane = index / blocks, size = a->value_size;
-    Place at = place_of(m, plane / m->heads, plane % m->heads, index % blocks * TILE);
+    int64_t blocks = CEIL_DIV(a->queries, TILE), plane = index / blocks, size = a->value_size;
+    Place at = place_of(a, plane / a->heads, plane % a->heads, index % blocks * TILE);
     Buffers b = buffers_in(scratch, a);
-    gather_queries(a, &at, a->q, a->size, a->scale, b.q, b.q_columns);
+    gather_queries(a, &at, a->q, a->size, *a->scale, b.q, b.q_columns);
     __builtin_memset(b.sum, 0, size * TILE * 4);
     float tops[TILE], totals[TILE] = {0};
     EACH_VECTOR(j, TILE) store(tops + j, splat(-__FLT_MAX__));
 
-    EACH_TILE(at, m) {
+    EACH_TILE(at, a) {
         if (score(a, &at, &b) == HIDDEN) continue;
         EACH_VECTOR(j, at.width) {
             floats old = load(tops + j), top = old, sum = splat(0);
@@ -221,37 +198,36 @@ static void forward(const void *state, int64_t index, void *scratch) {
 
     EACH_VECTOR(j, at.width) {
         floats sum = load(totals + j);
-        floats share = choose(sum == 0, splat(a->is_safe || !m->keys ? 0 : NAN), 1 / sum);
+        floats share = choose(sum == 0, splat(a->is_safe || !a->keys ? 0 : NAN), 1 / sum);
         for (int64_t i = 0; i < size; i++)
             store(b.sum + i * TILE + j, load(b.sum + i * TILE + j) * share);
         float *statistics = a->statistics + of_row(a, &at) + j;
         int count = MIN(at.queries - j, LANES);
         store_some(statistics, load(tops + j), count);
-        store_some(statistics + m->batch * m->heads * m->queries, share, count);
+        store_some(statistics + a->batch * a->heads * a->queries, share, count);
     }
-    transpose(size, at.queries, b.sum, TILE, a->y + of_query(a, &at, size), m->heads * size);
+    transpose(size, at.queries, b.sum, TILE, a->y + of_query(a, &at, size), a->heads * size);
 }
 
 // One task has a whole head, and so alone adds to its keys' and values' gradients.
 static void backward(const void *state, int64_t index, void *scratch) {
     const Attention copy = *(const Attention *)state, *a = &copy;
-    const Masks *m = &a->masks;
-    int64_t heads = m->heads, size = a->size, value_size = a->value_size;
+    int64_t heads = a->heads, size = a->size, value_size = a->value_size;
     Buffers b = buffers_in(scratch, a);
     Place at = {index / heads, index % heads};
-    for (at.key = 0; at.key < m->keys; at.key++) {
+    for (at.key = 0; at.key < a->keys; at.key++) {
         __builtin_memset(a->dk + of_key(a, &at, heads, size), 0, size * 4);
         __builtin_memset(a->dv + of_key(a, &at, heads, value_size), 0, value_size * 4);
     }
     if (a->d_bias)
-        __builtin_memset(a->d_bias + of_row(a, &at) * m->keys, 0, m->queries * m->keys * 4);
+        __builtin_memset(a->d_bias + of_row(a, &at) * a->keys, 0, a->queries * a->keys * 4);
 
-    for (int64_t query = 0; query < m->queries; query += TILE) {
-        at = place_of(m, at.batch, at.head, query);
+    for (int64_t query = 0; query < a->queries; query += TILE) {
+        at = place_of(a, at.batch, at.head, query);
         float means[TILE];  // of the weights' gradients, under the weights: that is dy . y
         gather_queries(a, &at, a->y, value_size, 1, b.dy, b.sum);
         gather_queries(a, &at, a->dy, value_size, 1, b.dy, b.dy_columns);
-        gather_queries(a, &at, a->q, size, a->scale, b.q, b.q_columns);
+        gather_queries(a, &at, a->q, size, *a->scale, b.q, b.q_columns);
         EACH_VECTOR(j, at.width) {
             floats sum = splat(0);
             for (int64_t i = 0; i < value_size; i++)
@@ -260,7 +236,7 @@ static void backward(const void *state, int64_t index, void *scratch) {
         }
         __builtin_memset(b.sum, 0, size * TILE * 4);
 
-        EACH_TILE(at, m) {
+        EACH_TILE(at, a) {
             int kind = score(a, &at, &b);
             if (kind == HIDDEN) continue;
             multiply(at.keys, at.width, value_size, b.v, value_size, 1, b.dy_columns, TILE,
@@ -269,7 +245,7 @@ static void backward(const void *state, int64_t index, void *scratch) {
                 const float *statistics = a->statistics + of_row(a, &at) + j;
                 int count = MIN(at.queries - j, LANES);
                 floats top = load_some(statistics, count), mean = load(means + j);
-                floats share = load_some(statistics + m->batch * heads * m->queries, count);
+                floats share = load_some(statistics + a->batch * heads * a->queries, count);
                 ints draws = draws_of(a, &at, j);
                 for (int i = 0, offset = j; i < at.keys; i++, offset += TILE) {
                     floats weight = exponential(load(b.scores + offset) - top) * share;
@@ -280,8 +256,8 @@ static void backward(const void *state, int64_t index, void *scratch) {
             }
             if (a->d_bias)
                 transpose(at.keys, at.queries, b.changes, TILE,
-                          a->d_bias + of_row(a, &at) * m->keys + at.key, m->keys);
-            if (kind == MASKED && m->allowed.data)
+                          a->d_bias + of_row(a, &at) * a->keys + at.key, a->keys);
+            if (kind == MASKED && a->allowed.data)
                 for (int i = 0; i < at.keys * TILE; i += TILE)
                     EACH_VECTOR(j, at.width)
                         store(b.changes + i + j, choose((bools)load(b.allowed + i + j),
@@ -292,102 +268,36 @@ static void backward(const void *state, int64_t index, void *scratch) {
                      a->dk + of_key(a, &at, heads, size), heads * size, 1);
             multiply(size, at.width, at.keys, b.k, 1, size, b.changes, TILE, b.sum, TILE, 1);
         }
-        copy_rows(size, at.width, b.sum, TILE, a->scale, b.sum, TILE);
+        copy_rows(size, at.width, b.sum, TILE, *a->scale, b.sum, TILE);
         transpose(size, at.queries, b.sum, TILE, a->dq + of_query(a, &at, size), heads * size);
     }
 }
 
-static int is_mask(const Tensor *x, int type, const Masks *m, Mask *mask) {
-    int64_t sizes[] = {m->batch, m->heads, m->queries, m->keys}, stride = type == BOOL ? 1 : 4;
-    if (x->type != type || x->rank != 4) return 0;
-    for (int axis = 3; axis >= 0; stride *= x->shape[axis--]) {
-        if (x->shape[axis] != 1 && x->shape[axis] != sizes[axis]) return 0;
-        mask->strides[axis] = x->shape[axis] == 1 ? 0 : stride;
-    }
-    mask->data = x->data;
-    return 1;
-}
-
-enum { HAS_ALLOWED, HAS_BIAS, HAS_DROPOUT, IS_SAFE, WANTS_BIAS_GRADIENT, ARGUMENTS };
-
-// A size that the model leaves open may turn out to be 1, and be broadcast by a matmul or an Add.
-#define IF_BROADCAST ". If they only broadcast, give input_shapes or use kernels=\"portable\""
-
-// The inputs are q, k, v, scale, [allowed, fill], [bias], [row and column draws, threshold, gain],
-// and then `more`.
-static const char *read_inputs(Call *call, int more, Attention *a) {
-    const Tensor *x = call->inputs, *q = x, *k = x + 1, *v = x + 2;
-    const int64_t *has = call->arguments;
-    REQUIRE(call->argument_count == ARGUMENTS, "wrong arguments");
-    int count = 4 + 2 * !!has[HAS_ALLOWED] + !!has[HAS_BIAS] + 4 * !!has[HAS_DROPOUT] + more;
-    REQUIRE(call->input_count == count, "wrong number of inputs");
-    REQUIRE(has_shape(q, FLOAT, SHAPE(-1, -1, -1, -1)) &&
-                has_shape(k, FLOAT, SHAPE(q->shape[0], -1, -1, q->shape[3])) &&
-                has_shape(v, FLOAT, SHAPE(q->shape[0], k->shape[1], k->shape[2], -1)) &&
-                k->shape[2] && q->shape[2] % k->shape[2] == 0,
-            "the queries, keys and values of an attention do not fit each other" IF_BROADCAST);
-    REQUIRE(has_shape(x + 3, FLOAT, 0, NULL), "the scale is not one number");
-    *a = (Attention){.q = q->data, .k = k->data, .v = v->data};
-    a->masks = (Masks){q->shape[0], q->shape[2], q->shape[1], k->shape[1]};
-    a->key_heads = k->shape[2], a->size = q->shape[3], a->value_size = v->shape[3];
-    a->scale = *(float *)x[3].data, a->is_safe = has[IS_SAFE];
-    Masks *m = &a->masks;
-    x += 4;
-    if (has[HAS_ALLOWED]) {
-        REQUIRE(is_mask(x, BOOL, m, &m->allowed) && has_shape(x + 1, FLOAT, 0, NULL),
-                "the mask of an attention does not fit its scores" IF_BROADCAST);
-        m->fill = *(float *)x[1].data, x += 2;
-    }
-    if (has[HAS_BIAS])
-        REQUIRE(is_mask(x++, FLOAT, m, &m->bias),
-                "the mask of an attention does not fit its scores" IF_BROADCAST);
-    if (has[HAS_DROPOUT]) {
-        REQUIRE(has_shape(x, INT32, SHAPE(m->batch, m->heads, m->queries, 1)) &&
-                    has_shape(x + 1, INT32, SHAPE(m->keys)) && has_shape(x + 2, INT32, 0, NULL) &&
-                    has_shape(x + 3, FLOAT, 0, NULL),
-                "the dropout of an attention does not fit its scores");
-        a->row_draws = x[0].data, a->column_draws = x[1].data;
-        a->threshold = *(int32_t *)x[2].data, a->gain = *(float *)x[3].data;
-    }
-    if (!(has[HAS_ALLOWED] || has[HAS_BIAS]) || !(m->batch * m->heads * m->queries * m->keys))
-        return NULL;
-    m->kind_batch = m->allowed.strides[0] || m->bias.strides[0] ? m->batch : 1;
-    m->kind_heads = m->allowed.strides[1] || m->bias.strides[1] ? m->heads : 1;
-    int64_t rows = m->kind_batch * m->kind_heads * CEIL_DIV(m->queries, TILE);
-    int64_t columns = CEIL_DIV(m->keys, TILE);
-    TRY(m->kinds = call->scratch(call, rows * columns));
-    TRY(call->parallel(call, rows, classify, m, columns * sizeof(float)));
+static const char *classify_tiles(Call *call, Attention *a) {
+    if (!(a->allowed.data || a->bias.data)) return NULL;
+    if (!a->batch || !a->heads || !a->queries || !a->keys) return NULL;
+    a->kind_batch = a->allowed.strides[0] || a->bias.strides[0] ? a->batch : 1;
+    a->kind_heads = a->allowed.strides[1] || a->bias.strides[1] ? a->heads : 1;
+    int64_t rows = a->kind_batch * a->kind_heads * CEIL_DIV(a->queries, TILE);
+    int64_t columns = CEIL_DIV(a->keys, TILE);
+    TRY(a->kinds = call->scratch(call, rows * columns));
+    TRY(call->parallel(call, rows, classify, a, columns * sizeof(float)));
     return NULL;
 }
 
 EXPORT const char *attention(Call *call) {
     Attention a;
-    PASS_ON(read_inputs(call, 0, &a));
-    const Masks *m = &a.masks;
-    TRY(a.y = call->output(call, 0, FLOAT, SHAPE(m->batch, m->queries, m->heads, a.value_size)));
-    TRY(a.statistics = call->output(call, 1, FLOAT, SHAPE(2, m->batch, m->heads, m->queries)));
-    TRY(call->parallel(call, m->batch * m->heads * CEIL_DIV(m->queries, TILE), forward, &a,
-                       buffer_bytes(&a)));
+    PASS_ON(begin_forward(call, &a));
+    PASS_ON(classify_tiles(call, &a));
+    int64_t tasks = a.batch * a.heads * CEIL_DIV(a.queries, TILE);
+    TRY(call->parallel(call, tasks, forward, &a, buffer_bytes(&a)));
     return NULL;
 }
 
-// It also takes y, the statistics and dy.
 EXPORT const char *attention_gradient(Call *call) {
     Attention a;
-    PASS_ON(read_inputs(call, 3, &a));
-    const Masks *m = &a.masks;
-    const Tensor *x = call->inputs + call->input_count - 3;
-    REQUIRE(has_shape(x, FLOAT, SHAPE(m->batch, m->queries, m->heads, a.value_size)) &&
-                has_shape(x + 1, FLOAT, SHAPE(2, m->batch, m->heads, m->queries)) &&
-                has_shape(x + 2, FLOAT, x->rank, x->shape),
-            "the gradient of an attention does not fit its result");
-    a.y = x[0].data, a.statistics = x[1].data, a.dy = x[2].data;
-    TRY(a.dq = call->output(call, 0, FLOAT, SHAPE(m->batch, m->queries, m->heads, a.size)));
-    TRY(a.dk = call->output(call, 1, FLOAT, SHAPE(m->batch, m->keys, m->heads, a.size)));
-    TRY(a.dv = call->output(call, 2, FLOAT, SHAPE(m->batch, m->keys, m->heads, a.value_size)));
-    if (call->arguments[WANTS_BIAS_GRADIENT])
-        TRY(a.d_bias =
-                call->output(call, 3, FLOAT, SHAPE(m->batch, m->heads, m->queries, m->keys)));
-    TRY(call->parallel(call, m->batch * m->heads, backward, &a, buffer_bytes(&a)));
+    PASS_ON(begin_backward(call, &a));
+    PASS_ON(classify_tiles(call, &a));
+    TRY(call->parallel(call, a.batch * a.heads, backward, &a, buffer_bytes(&a)));
     return NULL;
 }

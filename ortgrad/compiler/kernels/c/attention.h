@@ -1,4 +1,4 @@
-// The inputs of attention, for the CPU's kernels and CUDA's. rules/attention.py says what they mean.
+// The inputs of attention, for the CPU's kernels and CUDA's. rules/attention.py defines them.
 #pragma once
 
 // Broadcast to [batch, heads, queries, keys].
@@ -15,6 +15,9 @@ typedef struct {
     int is_safe;
     float *y, *statistics;  // each query's largest score, then the reciprocal of its sum
     float *dq, *dk, *dv, *d_bias;
+    // On the CPU: what the masks make of each tile, and for how many rows and heads that is kept.
+    unsigned char *kinds;
+    int64_t kind_batch, kind_heads;
 } Attention;
 
 #ifndef __cplusplus  // the rest is for the host
@@ -32,10 +35,14 @@ static int is_mask(const Tensor *x, int type, const Attention *a, Mask *mask) {
 
 enum { HAS_ALLOWED, HAS_BIAS, HAS_DROPOUT, IS_SAFE, WANTS_BIAS_GRADIENT, ARGUMENTS };
 
+// A size that the model leaves open may turn out to be 1, and be broadcast by a matmul or an Add.
+#define IF_BROADCAST ". If they only broadcast, give input_shapes or use kernels=\"portable\""
+
 // The inputs are q, k, v, scale, [allowed, fill], [bias], [row and column draws, threshold, gain],
 // and then `more`.
 static const char *read_attention(Call *call, int more, Attention *a) {
-    static const char MISFIT_MASK[] = "the mask of an attention does not fit its scores";
+    static const char MISFIT_MASK[] = "the mask of an attention does not fit its scores"
+        IF_BROADCAST;
     const Tensor *x = call->inputs, *q = x, *k = x + 1, *v = x + 2;
     const int64_t *has = call->arguments;
     REQUIRE(call->argument_count == ARGUMENTS, "wrong arguments");
@@ -45,7 +52,7 @@ static const char *read_attention(Call *call, int more, Attention *a) {
                 has_shape(k, FLOAT, SHAPE(q->shape[0], -1, -1, q->shape[3])) &&
                 has_shape(v, FLOAT, SHAPE(q->shape[0], k->shape[1], k->shape[2], -1)) &&
                 k->shape[2] && q->shape[2] % k->shape[2] == 0,
-            "the queries, keys and values of an attention do not fit each other");
+            "the queries, keys and values of an attention do not fit each other" IF_BROADCAST);
     REQUIRE(has_shape(x + 3, FLOAT, 0, NULL), "the scale is not one number");
     *a = (Attention){q->shape[0], q->shape[2], k->shape[2], q->shape[1], k->shape[1], q->shape[3],
                      v->shape[3], q->data, k->data, v->data, .scale = x[3].data};
@@ -61,7 +68,8 @@ static const char *read_attention(Call *call, int more, Attention *a) {
                 has_shape(x + 1, INT32, SHAPE(a->keys)) && has_shape(x + 2, INT32, 0, NULL) &&
                 has_shape(x + 3, FLOAT, 0, NULL),
             "the dropout of an attention does not fit its scores");
-    a->row_draws = x[0].data, a->column_draws = x[1].data, a->threshold = x[2].data, a->gain = x[3].data;
+    a->row_draws = x[0].data, a->column_draws = x[1].data, a->threshold = x[2].data,
+    a->gain = x[3].data;
     return NULL;
 }
 
@@ -85,7 +93,8 @@ static const char *begin_backward(Call *call, Attention *a) {
     TRY(a->dk = call->output(call, 1, FLOAT, SHAPE(a->batch, a->keys, a->heads, a->size)));
     TRY(a->dv = call->output(call, 2, FLOAT, SHAPE(a->batch, a->keys, a->heads, a->value_size)));
     if (call->arguments[WANTS_BIAS_GRADIENT])
-        TRY(a->d_bias = call->output(call, 3, FLOAT, SHAPE(a->batch, a->heads, a->queries, a->keys)));
+        TRY(a->d_bias =
+                call->output(call, 3, FLOAT, SHAPE(a->batch, a->heads, a->queries, a->keys)));
     return NULL;
 }
 

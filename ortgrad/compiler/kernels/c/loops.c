@@ -29,7 +29,8 @@ static void run_task(const void *state, int64_t task, void *unused) {
     for (int i = 0; i < nest->count; i++) {
         const Operand *x = &nest->operands[i];
         base[i] = x->data;
-        if (x->partials && task) base[i] = memset(x->partials + (task - 1) * x->size, 0, 4 * x->size);
+        if (x->partials && task)
+            base[i] = memset(x->partials + (task - 1) * x->size, 0, 4 * x->size);
         stride[i] = nest->rank ? x->stride[last] : 0;
     }
     int64_t grains = work->units / work->grain;

@@ -22,7 +22,9 @@ typedef struct {
 
 static const char MISMATCH[] = "The shapes of its inputs do not fit together.";
 
-static int element_bytes(int64_t type) { return type == BOOL ? 1 : type == HALF || type == BFLOAT ? 2 : 4; }
+static int element_bytes(int64_t type) {
+    return type == BOOL ? 1 : type == HALF || type == BFLOAT ? 2 : 4;
+}
 
 // An input is its type and rank, then for each axis: its loop or -1, whether it may be broadcast,
 // and the start and length of the part that is read. A length of -1 is the whole axis.
@@ -37,12 +39,14 @@ static const char *read_inputs(Call *call, Nest *nest, const int64_t **cursor) {
             int64_t stride = operand->bytes;
             for (int axis = x->rank - 1; axis >= 0; stride *= x->shape[axis--]) {
                 const int64_t *part = a + 2 + 4 * axis;
-                int64_t loop = part[0], start = part[2], size = part[3] < 0 ? x->shape[axis] : part[3];
+                int64_t loop = part[0], start = part[2],
+                        size = part[3] < 0 ? x->shape[axis] : part[3];
                 REQUIRE(start + size <= x->shape[axis] && (loop >= 0 || size == 1), MISMATCH);
                 if (start) operand->data += start * stride;
                 if (loop < 0) continue;
                 if (size != 1) operand->stride[loop] = stride;
-                if (is_checking) REQUIRE(size == nest->extent[loop] || (size == 1 && part[1]), MISMATCH);
+                if (is_checking)
+                    REQUIRE(size == nest->extent[loop] || (size == 1 && part[1]), MISMATCH);
                 else if (size != 1) nest->extent[loop] = size;
             }
             a += 2 + 4 * x->rank;
@@ -90,7 +94,8 @@ static const char *merge_loops(Nest *nest, int row_rank) {
         int64_t extent = nest->extent[loop];
         int joins = nest->rank > 0;
         for (int i = 0; i < nest->count && joins; i++)
-            joins = nest->operands[i].stride[nest->rank - 1] == nest->operands[i].stride[loop] * extent;
+            joins =
+                nest->operands[i].stride[nest->rank - 1] == nest->operands[i].stride[loop] * extent;
         if (joins) extent *= nest->extent[--nest->rank];
         for (int i = 0; i < nest->count; i++)
             nest->operands[i].stride[nest->rank] = nest->operands[i].stride[loop];

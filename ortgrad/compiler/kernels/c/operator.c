@@ -126,13 +126,14 @@ static void *output(Call *call, int index, int type, int rank, const int64_t *sh
 
 // From the session's arena, whose pages are already mapped.
 static int has_allocator(Run *run) {
-    return run->allocator ||
-           succeeds(run, ORT(KernelContext_GetAllocator, run->context, host_memory, &run->allocator));
+    return run->allocator || succeeds(run, ORT(KernelContext_GetAllocator, run->context,
+                                               host_memory, &run->allocator));
 }
 
 static void *allocate(Run *run, size_t bytes) {
     void *memory = NULL;
-    return succeeds(run, ORT(AllocatorAlloc, run->allocator, MAX(bytes, 1), &memory)) ? memory : NULL;
+    return succeeds(run, ORT(AllocatorAlloc, run->allocator, MAX(bytes, 1), &memory)) ? memory
+                                                                                      : NULL;
 }
 
 static void *scratch(Call *call, size_t bytes) {
@@ -148,7 +149,8 @@ static void *scratch(Call *call, size_t bytes) {
 static void *workspace(Call *call, size_t bytes) {
     Run *run = (Run *)call;
     size_t outputs;
-    if (run->has_workspace || !succeeds(run, ORT(KernelContext_GetOutputCount, run->context, &outputs)))
+    if (run->has_workspace ||
+        !succeeds(run, ORT(KernelContext_GetOutputCount, run->context, &outputs)))
         return NULL;
     run->has_workspace = 1;
     return output(call, outputs - 1, UINT8, SHAPE(bytes));
@@ -190,8 +192,8 @@ static Status run_node(const Node *node, void *context, void *stream, void *cudn
         CHECK(value ? describe(value, &inputs[i]) : refusal("A kernel's node lacks an input."));
     }
     Run run = {
-        .call = {inputs, node->arguments, (int)count, (int)node->argument_count,
-                 entry->helpers, stream, cudnn, output, entry->uses_cuda ? workspace : scratch, parallel},
+        .call = {inputs, node->arguments, (int)count, (int)node->argument_count, entry->helpers,
+                 stream, cudnn, output, entry->uses_cuda ? workspace : scratch, parallel},
         .context = context,
     };
     const char *problem = entry->kernel(&run.call);
@@ -222,7 +224,8 @@ static Status create(const void *op, const void *unused, const void *info, void 
     if (!node) return refusal("There is no such kernel in this process.");
     node->entry = entry;
     node->argument_count = count;
-    Status status = ORT(KernelInfoGetAttributeArray_int64, info, "arguments", node->arguments, &count);
+    Status status =
+        ORT(KernelInfoGetAttributeArray_int64, info, "arguments", node->arguments, &count);
     if (status) free(node);
     else *state = node;
     return status;

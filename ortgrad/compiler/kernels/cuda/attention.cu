@@ -22,12 +22,17 @@ struct Rows {
     float *data;
     int64_t count, stride, size;
 
-    __device__ Rows(const float *x, int64_t batch, int64_t first, int64_t length, int64_t head, int64_t heads, int64_t size)
-        : data((float *)x + ((batch * length + first) * heads + head) * size), count(length - first), stride(heads * size), size(size) {}
+    __device__ Rows(const float *x, int64_t batch, int64_t first, int64_t length, int64_t head,
+                    int64_t heads, int64_t size)
+        : data((float *)x + ((batch * length + first) * heads + head) * size),
+          count(length - first),
+          stride(heads * size),
+          size(size) {}
     __device__ bool has(int i, int j) const { return i < count && j < size; }
     __device__ float operator()(int i, int j) const { return has(i, j) ? data[i * stride + j] : 0; }
     __device__ void write(const float (&x)[EACH][WIDE], float scale) const {
-        EACH_ENTRY(r, c, WIDE) if (has(ROW(r), COLUMN(c))) data[ROW(r) * stride + COLUMN(c)] = x[r][c] * scale;
+        EACH_ENTRY(r, c, WIDE)
+            if (has(ROW(r), COLUMN(c))) data[ROW(r) * stride + COLUMN(c)] = x[r][c] * scale;
     }
 };
 
@@ -41,7 +46,8 @@ INLINE void times_transposed(float (&sums)[EACH][EACH], Rows a, float scale, Row
         }
         __syncthreads();
         UNROLLED for (int k = 0; k < SIDE; k++)
-            EACH_ENTRY(r, c, EACH) sums[r][c] = fmaf(left[k][ROW(r)], right[k][COLUMN(c)], sums[r][c]);
+            EACH_ENTRY(r, c, EACH)
+                sums[r][c] = fmaf(left[k][ROW(r)], right[k][COLUMN(c)], sums[r][c]);
     }
 }
 
@@ -50,7 +56,8 @@ template <bool is_transposed>
 INLINE void times(float (&sums)[EACH][WIDE], const float (&tile)[TILE][TILE + 1], Rows b) {
     for (int first = 0; first < MIN((int64_t)TILE, b.count); first += SIDE) {
         __syncthreads();
-        UNROLLED for (int c = 0; c < WIDE; c++) right[ROW(0)][COLUMN(c)] = b(first + ROW(0), COLUMN(c));
+        UNROLLED for (int c = 0; c < WIDE; c++)
+            right[ROW(0)][COLUMN(c)] = b(first + ROW(0), COLUMN(c));
         __syncthreads();
         UNROLLED for (int k = 0; k < SIDE; k++)
             EACH_ENTRY(r, c, WIDE) {
@@ -66,30 +73,43 @@ struct Tile {
 
     // The block's head, and its place along an axis of `length`.
     __device__ static Tile of_block(const Attention &a, int64_t length) {
-        int64_t tiles = CEIL_DIV(length, TILE), plane = blockIdx.x / tiles, first = blockIdx.x % tiles * TILE;
+        int64_t tiles = CEIL_DIV(length, TILE), plane = blockIdx.x / tiles,
+                first = blockIdx.x % tiles * TILE;
         return {a, plane / a.heads, plane % a.heads, first, first};
     }
-    __device__ Rows of_queries(const float *x, int64_t size) const { return {x, batch, query, a.queries, head, a.heads, size}; }
+    __device__ Rows of_queries(const float *x, int64_t size) const {
+        return {x, batch, query, a.queries, head, a.heads, size};
+    }
     __device__ Rows of_keys(const float *x, int64_t size, int64_t heads) const {
         return {x, batch, key, a.keys, head / (a.heads / heads), heads, size};
     }
     __device__ bool has(int r) const { return query + ROW(r) < a.queries; }
     __device__ bool has(int r, int c) const { return has(r) && key + COLUMN(c) < a.keys; }
-    __device__ int64_t row(int r) const { return (batch * a.heads + head) * a.queries + query + ROW(r); }
+    __device__ int64_t row(int r) const {
+        return (batch * a.heads + head) * a.queries + query + ROW(r);
+    }
     __device__ float &top(int r) const { return a.statistics[row(r)]; }
-    __device__ float &share(int r) const { return a.statistics[a.batch * a.heads * a.queries + row(r)]; }
+    __device__ float &share(int r) const {
+        return a.statistics[a.batch * a.heads * a.queries + row(r)];
+    }
 
     __device__ const char *entry(const Mask &m, int r, int c) const {
-        return m.data + batch * m.strides[0] + head * m.strides[1] + (query + ROW(r)) * m.strides[2] + (key + COLUMN(c)) * m.strides[3];
+        return m.data + batch * m.strides[0] + head * m.strides[1] +
+               (query + ROW(r)) * m.strides[2] + (key + COLUMN(c)) * m.strides[3];
     }
-    __device__ bool allows(int r, int c) const { return !a.allowed.data || *entry(a.allowed, r, c); }
+    __device__ bool allows(int r, int c) const {
+        return !a.allowed.data || *entry(a.allowed, r, c);
+    }
     __device__ float masked(float score, int r, int c) const {
         if (!has(r, c)) return -INFINITY;
-        return (allows(r, c) ? score : *a.fill) + (a.bias.data ? *(const float *)entry(a.bias, r, c) : 0);
+        return (allows(r, c) ? score : *a.fill) +
+               (a.bias.data ? *(const float *)entry(a.bias, r, c) : 0);
     }
     __device__ float dropped(float x, int r, int c) const {
         if (!a.row_draws || !has(r, c)) return x;
-        return x * (ints(a.row_draws[row(r)]) * a.column_draws[key + COLUMN(c)] > *a.threshold ? *a.gain : 0);
+        return x * (ints(a.row_draws[row(r)]) * a.column_draws[key + COLUMN(c)] > *a.threshold
+                        ? *a.gain
+                        : 0);
     }
 
     // False if the masks hide the whole tile.
@@ -97,7 +117,8 @@ struct Tile {
         bool shows = false;
         EACH_ENTRY(r, c, EACH) shows |= masked(0, r, c) != -INFINITY, scores[r][c] = 0;
         if (!__syncthreads_or(shows)) return false;
-        times_transposed(scores, of_queries(a.q, a.size), *a.scale, of_keys(a.k, a.size, a.key_heads));
+        times_transposed(scores, of_queries(a.q, a.size), *a.scale,
+                         of_keys(a.k, a.size, a.key_heads));
         EACH_ENTRY(r, c, EACH) scores[r][c] = masked(scores[r][c], r, c);
         return true;
     }
@@ -110,7 +131,8 @@ struct Tile {
         if (shows) times_transposed(d_weights, dy, 1, of_keys(a.v, a.value_size, a.key_heads));
         EACH_ROW(r) {
             float mean = 0;
-            UNROLLED for (int c = 0; c < WIDE; c++) mean += shows ? dy(ROW(r), COLUMN(c)) * y(ROW(r), COLUMN(c)) : 0;
+            UNROLLED for (int c = 0; c < WIDE; c++)
+                mean += shows ? dy(ROW(r), COLUMN(c)) * y(ROW(r), COLUMN(c)) : 0;
             mean = among<plus>(SIDE, mean);
             UNROLLED for (int c = 0; c < EACH; c++) {
                 bool counts = shows && has(r, c);
@@ -157,7 +179,8 @@ extern "C" __global__ void __launch_bounds__(SIDE * SIDE) query_gradients(const 
     Tile t = Tile::of_block(a, a.queries);
     float dq[EACH][WIDE] = {};
     for (t.key = 0; t.key < a.keys; t.key += TILE)
-        if (t.differentiate(a.d_bias)) times<false>(dq, changes, t.of_keys(a.k, a.size, a.key_heads));
+        if (t.differentiate(a.d_bias))
+            times<false>(dq, changes, t.of_keys(a.k, a.size, a.key_heads));
     t.of_queries(a.dq, a.size).write(dq, *a.scale);
 }
 

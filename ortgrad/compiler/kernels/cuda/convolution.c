@@ -8,8 +8,20 @@
 
 // The helpers, in the order of forms/cudnn.py. The last three depend on the pass.
 enum {
-    CREATE_TENSOR, CREATE_FILTER, CREATE_CONVOLUTION, DESTROY_TENSOR, DESTROY_FILTER, DESTROY_CONVOLUTION,
-    SET_TENSOR, SET_FILTER, SET_CONVOLUTION, SET_GROUPS, SET_MATH, RANK_ALGORITHMS, GET_WORKSPACE, RUN,
+    CREATE_TENSOR,
+    CREATE_FILTER,
+    CREATE_CONVOLUTION,
+    DESTROY_TENSOR,
+    DESTROY_FILTER,
+    DESTROY_CONVOLUTION,
+    SET_TENSOR,
+    SET_FILTER,
+    SET_CONVOLUTION,
+    SET_GROUPS,
+    SET_MATH,
+    RANK_ALGORITHMS,
+    GET_WORKSPACE,
+    RUN,
 };
 enum { CUDNN_FLOAT = 0, CUDNN_HALF = 2, CUDNN_BFLOAT = 9, NCHW = 0, CROSS_CORRELATION = 1 };
 enum { DEFAULT_MATH, TENSOR_MATH, CONVERTING_MATH, FMA_MATH };  // the default allows TF32
@@ -47,30 +59,39 @@ static const char *describe(Call *call, const Layer *l, void **descriptors) {
     for (int role = X; role <= Y; role++) {
         const int *shape = l->shapes[role];
         int strides[5], rank = l->axes + 2;
-        for (int axis = rank - 1, stride = 1; axis >= 0; stride *= shape[axis--]) strides[axis] = stride;
+        for (int axis = rank - 1, stride = 1; axis >= 0; stride *= shape[axis--])
+            strides[axis] = stride;
         CUDNN(role == W ? CREATE_FILTER : CREATE_TENSOR, (P *), descriptors + role);
-        if (role == W) CUDNN(SET_FILTER, (P, int, int, int, const int *), descriptors[W], l->type, NCHW, rank, shape);
-        else CUDNN(SET_TENSOR, (P, int, int, const int *, int *), descriptors[role], l->type, rank, shape, strides);
+        if (role == W)
+            CUDNN(SET_FILTER, (P, int, int, int, const int *), descriptors[W], l->type, NCHW, rank,
+                  shape);
+        else
+            CUDNN(SET_TENSOR, (P, int, int, const int *, int *), descriptors[role], l->type, rank,
+                  shape, strides);
     }
     CUDNN(CREATE_CONVOLUTION, (P *), descriptors + 3);
-    CUDNN(SET_CONVOLUTION, (P, int, const int *, const int *, const int *, int, int), descriptors[3], l->axes,
-          l->pads, l->strides, l->dilations, CROSS_CORRELATION, /* sums in */ CUDNN_FLOAT);
+    CUDNN(SET_CONVOLUTION, (P, int, const int *, const int *, const int *, int, int),
+          descriptors[3], l->axes, l->pads, l->strides, l->dilations, CROSS_CORRELATION,
+          /* sums in */ CUDNN_FLOAT);
     CUDNN(SET_GROUPS, (P, int), descriptors[3], l->groups);
     CUDNN(SET_MATH, (P, int), descriptors[3], l->math);
     return NULL;
 }
 
 // The first by cuDNN's heuristics that rounds no more than was asked, and has room.
-static const char *choose(Call *call, const Layer *l, void *a, void *b, void *window, void *c, Choice *choice) {
+static const char *choose(Call *call, const Layer *l, void *a, void *b, void *window, void *c,
+                          Choice *choice) {
     Performance ranked[MOST_ALGORITHMS];
     int count = 0;
-    CUDNN(RANK_ALGORITHMS, (P, P, P, P, P, int, int *, P), l->handle, a, b, window, c, MOST_ALGORITHMS, &count, ranked);
+    CUDNN(RANK_ALGORITHMS, (P, P, P, P, P, int, int *, P), l->handle, a, b, window, c,
+          MOST_ALGORITHMS, &count, ranked);
     for (const Performance *p = ranked; p < ranked + count; p++) {
         if (p->status || p->memory > MOST_WORKSPACE || p->math == CONVERTING_MATH) continue;
         Choice found = {*l, p->algorithm, l->math == FMA_MATH ? FMA_MATH : p->math};
         CUDNN(SET_MATH, (P, int), window, found.math);
         int (*measure)(P, P, P, P, P, int, size_t *) = call->helpers[GET_WORKSPACE];
-        if (!measure(l->handle, a, b, window, c, found.algorithm, &found.workspace)) return *choice = found, NULL;
+        if (!measure(l->handle, a, b, window, c, found.algorithm, &found.workspace))
+            return *choice = found, NULL;
     }
     return "cuDNN has no algorithm for a convolution. bf16 needs a GPU of compute capability 8.0";
 }
@@ -82,14 +103,16 @@ static const char *run(Call *call, const Layer *l, void **descriptors, void *res
     Choice *choice = remembered + hash % REMEMBERED;
     PASS_ON(describe(call, l, descriptors));
     const int *roles = ROLES[l->pass];
-    void *a = descriptors[roles[0]], *b = descriptors[roles[1]], *c = descriptors[roles[2]], *workspace;
-    if (memcmp(&choice->layer, l, sizeof *l)) PASS_ON(choose(call, l, a, b, descriptors[3], c, choice));
+    void *a = descriptors[roles[0]], *b = descriptors[roles[1]], *c = descriptors[roles[2]],
+         *workspace;
+    if (memcmp(&choice->layer, l, sizeof *l))
+        PASS_ON(choose(call, l, a, b, descriptors[3], c, choice));
     CUDNN(SET_MATH, (P, int), descriptors[3], choice->math);
     TRY(workspace = call->scratch(call, choice->workspace));
     float one = 1, zero = 0;
-    CUDNN(RUN, (P, float *, P, P, P, P, P, int, P, size_t, float *, P, P), l->handle, &one, a, call->inputs[0].data,
-          b, call->inputs[1].data, descriptors[3], choice->algorithm, choice->workspace ? workspace : NULL,
-          choice->workspace, &zero, c, result);
+    CUDNN(RUN, (P, float *, P, P, P, P, P, int, P, size_t, float *, P, P), l->handle, &one, a,
+          call->inputs[0].data, b, call->inputs[1].data, descriptors[3], choice->algorithm,
+          choice->workspace ? workspace : NULL, choice->workspace, &zero, c, result);
     return NULL;
 }
 
@@ -107,12 +130,15 @@ static const char *read_shapes(Call *call, int64_t shapes[3][5]) {
     int64_t *x = shapes[X], *w = shapes[W], *y = shapes[Y];
     if (pass == FORWARD) y[0] = x[0], y[1] = w[0];
     if (pass == INPUT_GRADIENT) x[0] = y[0], x[1] = w[1] * a[GROUPS];
-    if (pass == WEIGHT_GRADIENT) w[0] = y[1], w[1] = x[1] / a[GROUPS], memcpy(w + 2, kernel, axes * sizeof *w);
+    if (pass == WEIGHT_GRADIENT)
+        w[0] = y[1], w[1] = x[1] / a[GROUPS], memcpy(w + 2, kernel, axes * sizeof *w);
     REQUIRE(x[0] == y[0] && w[0] == y[1] && x[1] == w[1] * a[GROUPS], MISFIT);
     for (int i = 0; i < axes; i++) {
-        int64_t room = x[2 + i] + 2 * kernel[3 * axes + i] - (kernel[i] - 1) * kernel[2 * axes + i] - 1;
+        int64_t room =
+            x[2 + i] + 2 * kernel[3 * axes + i] - (kernel[i] - 1) * kernel[2 * axes + i] - 1;
         if (pass == FORWARD) y[2 + i] = room / kernel[axes + i] + 1;
-        REQUIRE(room >= 0 && w[2 + i] == kernel[i] && y[2 + i] == room / kernel[axes + i] + 1, MISFIT);
+        REQUIRE(room >= 0 && w[2 + i] == kernel[i] && y[2 + i] == room / kernel[axes + i] + 1,
+                MISFIT);
     }
     return NULL;
 }
@@ -130,13 +156,16 @@ EXPORT const char *convolution(Call *call) {
     l.strides[0] = l.dilations[0] = 1;
     for (int i = 0; i < axes; i++) {
         const int64_t *window = a + WINDOW + i;
-        l.strides[i + added] = window[axes], l.dilations[i + added] = window[2 * axes], l.pads[i + added] = window[3 * axes];
+        l.strides[i + added] = window[axes], l.dilations[i + added] = window[2 * axes],
+                      l.pads[i + added] = window[3 * axes];
     }
     for (int role = X; role <= Y; role++) {
         int64_t size = 1;
         l.shapes[role][2] = 1;
-        for (int i = 0; i < axes + 2; i++) size *= shapes[role][i], l.shapes[role][i + (i > 1) * added] = shapes[role][i];
-        REQUIRE(size > 0 && size <= INT32_MAX, "cuDNN takes no tensor that is empty, or has 2^31 elements");
+        for (int i = 0; i < axes + 2; i++)
+            size *= shapes[role][i], l.shapes[role][i + (i > 1) * added] = shapes[role][i];
+        REQUIRE(size > 0 && size <= INT32_MAX,
+                "cuDNN takes no tensor that is empty, or has 2^31 elements");
     }
     void *result, *descriptors[4] = {0};
     TRY(result = call->output(call, 0, type, axes + 2, shapes[ROLES[l.pass][2]]));

@@ -1,5 +1,6 @@
 // The arguments are how many tensors to take, and the room of each. Further inputs are not read:
-// they only have to be complete first. The outputs are the vector, and norms that add up to its own.
+// they only have to be complete first. The outputs are the vector, and norms that add up to its
+// own.
 #include "launch.h"
 #include "flatten.h"
 

@@ -22,7 +22,8 @@ static const char *add_partials(Call *call, const Nest *nest, int64_t parts, int
     int64_t words[2 + 2 * nest->count], sums = 0;
     words[0] = parts, words[1] = size;
     for (const Operand *y = nest->operands; y < nest->operands + nest->count; y++)
-        if (y->kind != STORE) words[2 + 2 * sums] = (int64_t)y->partials, words[3 + 2 * sums++] = (int64_t)y->data;
+        if (y->kind != STORE)
+            words[2 + 2 * sums] = (int64_t)y->partials, words[3 + 2 * sums++] = (int64_t)y->data;
     return launch(call, 1, CEIL_DIV(size, WARP), sums, MOST_THREADS, words);
 }
 
@@ -34,7 +35,8 @@ EXPORT const char *loops(Call *call) {
     Nest nest;
     PASS_ON(read_nest(call, operands, steps, &nest));
     const Operand *sum = first_sum(&nest);
-    int sums_columns = sum && steps[sum - operands], owns_pieces = !sum || sums_columns, threads = WARP;
+    int sums_columns = sum && steps[sum - operands], owns_pieces = !sum || sums_columns,
+        threads = WARP;
     while (threads < MOST_THREADS && threads * (sums_columns ? 2 : 1) < nest.length) threads *= 2;
     int64_t piece = nest.has_whole_rows ? nest.length : threads * (sums_columns ? 1 : PER_THREAD);
     int64_t pieces = nest.has_whole_rows ? 1 : CEIL_DIV(nest.length, piece);
@@ -44,12 +46,14 @@ EXPORT const char *loops(Call *call) {
     }
     *(owns_pieces ? &blocks : &units) *= pieces;
 
-    if (sum && blocks) parts = MIN(CEIL_DIV(BUSY_THREADS, blocks * threads), CEIL_DIV(units, FEWEST_UNITS));
+    if (sum && blocks)
+        parts = MIN(CEIL_DIV(BUSY_THREADS, blocks * threads), CEIL_DIV(units, FEWEST_UNITS));
     float *partials = NULL;
     if (parts > 1) TRY(partials = call->scratch(call, 4 * parts * sum->size * call->arguments[3]));
     int64_t words[7 + rank + count * (3 + rank)], *word = words;
     *word++ = nest.length, *word++ = piece, *word++ = pieces, *word++ = units;
-    *word++ = owned, *word++ = owns_pieces, *word++ = sum && sum->size ? nest.elements / sum->size : 0;
+    *word++ = owned, *word++ = owns_pieces,
+    *word++ = sum && sum->size ? nest.elements / sum->size : 0;
     for (int loop = 0; loop < rank; loop++) *word++ = loop < nest.rank ? nest.extent[loop] : 1;
     for (Operand *x = operands; x < operands + count; x++) {
         if (x->kind != STORE && partials) x->partials = partials, partials += parts * x->size;

@@ -1,5 +1,6 @@
 // The loops around a generated row function. The code that includes this has said:
-// how many OPERANDS there are, how many LOOPS around the row, `row`, and which operands `sums_rows`.
+// how many OPERANDS there are, how many LOOPS around the row, `row`, and which operands
+// `sums_rows`.
 //
 // A unit is a piece of a row. Blocks across the grid own the loops along which the sums vary, and
 // blocks down it share out the other units, each into a copy of the sums.
@@ -13,14 +14,17 @@ struct Plan {
 
     __device__ int64_t extent(int loop) const { return words[loop]; }
     // The address, the bytes from copy to copy, the step along a row, and the stride of each loop.
-    __device__ int64_t of(int operand, int word) const { return words[LOOPS + operand * (3 + LOOPS) + word]; }
+    __device__ int64_t of(int operand, int word) const {
+        return words[LOOPS + operand * (3 + LOOPS) + word];
+    }
 };
 
 extern "C" __global__ void loops(const Plan plan) {
     char *at[OPERANDS];
     int64_t step[OPERANDS];
     float sums[OPERANDS] = {}, share = plan.terms ? 1.f / plan.terms : 0;
-    int64_t first = plan.units * blockIdx.y / gridDim.y, end = plan.units * (blockIdx.y + 1) / gridDim.y;
+    int64_t first = plan.units * blockIdx.y / gridDim.y,
+            end = plan.units * (blockIdx.y + 1) / gridDim.y;
     for (int64_t unit = first; unit < end; unit++) {
         int64_t own = blockIdx.x, other = unit;
         auto take = [&](bool is_owned, int64_t extent) {
@@ -58,7 +62,8 @@ extern "C" __global__ void add_partials(const Partials p) {
     int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
     int64_t i = (int64_t)blockIdx.x * WARP + lane;
     float sum = 0;
-    for (int64_t part = warp; i < p.size && part < p.parts; part += 8) sum += p.sums[blockIdx.y].copies[part * p.size + i];
+    for (int64_t part = warp; i < p.size && part < p.parts; part += 8)
+        sum += p.sums[blockIdx.y].copies[part * p.size + i];
     of_warps[warp][lane] = sum;
     __syncthreads();
     if (warp || i >= p.size) return;

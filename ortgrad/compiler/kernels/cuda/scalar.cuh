@@ -52,7 +52,8 @@ struct ints {
     int32_t value;
     __device__ ints(int32_t x) : value(x) {}
 };
-#define WRAPPING(sign) INLINE ints operator sign(ints a, ints b) { return (unsigned)a.value sign (unsigned)b.value; }
+#define WRAPPING(sign) \
+    INLINE ints operator sign(ints a, ints b) { return (unsigned)a.value sign(unsigned) b.value; }
 #define COMPARING(sign) INLINE bool operator sign(ints a, ints b) { return a.value sign b.value; }
 WRAPPING(+) WRAPPING(-) WRAPPING(*)
 COMPARING(==) COMPARING(!=) COMPARING(<) COMPARING(<=) COMPARING(>) COMPARING(>=)
@@ -94,7 +95,8 @@ INLINE float plus(float a, float b) { return a + b; }
 
 // Among each `width` neighbours in a warp. All of them get the same result.
 template <float combined(float, float)> INLINE float among(int width, float x) {
-    UNROLLED for (int lane = width / 2; lane; lane /= 2) x = combined(x, __shfl_xor_sync(~0u, x, lane));
+    UNROLLED for (int lane = width / 2; lane; lane /= 2)
+        x = combined(x, __shfl_xor_sync(~0u, x, lane));
     return x;
 }
 
