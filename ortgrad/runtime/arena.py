@@ -46,4 +46,5 @@ def _register() -> None:
     kind = ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR
     memory = ort.OrtMemoryInfo("Cpu", kind, 0, ort.OrtMemType.DEFAULT)
     with contextlib.suppress(*FAILURES):  # the application has registered its own
-        ort.create_and_register_allocator(memory, ort.OrtArenaCfg({}))
+        # By default a block may be twice its tensor, and in time all its pages get touched.
+        ort.create_and_register_allocator(memory, ort.OrtArenaCfg({"max_dead_bytes_per_chunk": 1 << 12}))
