@@ -1,5 +1,7 @@
 """Pools. As in PyTorch, the first of equal maxima gets the whole gradient."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from gradient_builders.core import (
@@ -89,7 +91,14 @@ def global_lp_pool(ctx: Context, dy: Tensor, *, p: int) -> Tensor:
 
 
 def _window(ctx: Context) -> Window:
-    return Window.over(ctx.inputs[0], ctx.node, ctx.attrs["kernel_shape"])
+    x, kernel = ctx.inputs[0], ctx.attrs["kernel_shape"]
+    window = Window.over(x, ctx.node, kernel)
+    if not (ctx.attrs["ceil_mode"] and _tiles(window) and not any(n != 0 for n in window.pads)):
+        return window
+    # A window far larger than the image, as EfficientNet's last, covers no more than the image.
+    sizes = zip(kernel, x.shape[2:], strict=True)
+    kernel = tuple(min(k, n) if isinstance(n, int) and n else k for k, n in sizes)
+    return replace(window, kernel=kernel, strides=kernel)
 
 
 def _tiles(window: Window) -> bool:

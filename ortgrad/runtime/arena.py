@@ -47,4 +47,6 @@ def _register() -> None:
     memory = ort.OrtMemoryInfo("Cpu", kind, 0, ort.OrtMemType.DEFAULT)
     with contextlib.suppress(*FAILURES):  # the application has registered its own
         # By default a block may be twice its tensor, and in time all its pages get touched.
-        ort.create_and_register_allocator(memory, ort.OrtArenaCfg({"max_dead_bytes_per_chunk": 1 << 12}))
+        ort.create_and_register_allocator(
+            memory, ort.OrtArenaCfg({"max_dead_bytes_per_chunk": 1 << 12})
+        )

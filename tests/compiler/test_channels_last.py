@@ -40,6 +40,8 @@ LAYERS = {
         {"strides": [3, 4], "dilations": [2, 2], "pads": [0, 4, 3, 1]},
     ),
     "groups": ((2, 12, 9, 9), (15, 4, 3, 3), {"group": 3, **PADDED}),
+    "groups of two": ((2, 70, 9, 11), (70, 2, 3, 3), {"group": 35, **PADDED}),
+    "groups of eight": ((2, 24, 12, 13), (24, 8, 3, 3), {"group": 3, "strides": [2, 2], **PADDED}),
     "many pixels": ((3, 4, 40, 41), (5, 4, 3, 3), {}),
     "signal": ((2, 5, 50), (9, 5, 6), {"strides": [4], "pads": [2, 1]}),
     "depthwise": ((3, 83, 23, 19), (83, 1, 3, 3), {"group": 83, **PADDED}),

@@ -73,7 +73,7 @@ def _convolution_window(node: Node) -> Window | None:
     if not (shape := dims.static(_filter(node).shape)) or 0 in shape:
         return None
     group = node.attr("group")
-    if group > 1 and not _is_depthwise(node) and shape[0] // group < _FEWEST_IN_A_GROUP:
+    if group > 1 and not _narrow_group(node) and shape[0] // group < _FEWEST_IN_A_GROUP:
         return None
     if node.op_type == "Conv":
         return Window.over(node.input(), node, shape[2:])
@@ -87,8 +87,13 @@ def _filter(node: Node) -> Tensor:
     return node.outputs[0] if node.op_type == "ConvWeightGradient" else node.input(1)
 
 
-def _is_depthwise(node: Node) -> bool:
-    return _filter(node).shape[:2] == (node.attr("group"), 1)
+def _narrow_group(node: Node) -> int | None:
+    """The channels of each group, if a vector holds whole groups and c/depthwise.c can run it."""
+    (outputs, reads), group = _filter(node).shape[:2], node.attr("group")
+    widths = (1, 2, 4, 8) if kernels.has_wide_vectors() else (1, 2, 4)
+    return next(
+        (n for n in widths if (outputs, reads) == (group * n, n) and (group > 1 or n == 1)), None
+    )
 
 
 def _convolution(node: Node, window: Window, layout: Layout) -> list[Tensor] | None:
@@ -96,11 +101,11 @@ def _convolution(node: Node, window: Window, layout: Layout) -> list[Tensor] | N
     is_frozen = w.data is not None or producer(w, "DequantizeLinear")
     if node.op_type == "Conv" and is_frozen and not layout.has_twin(x):
         return None  # the runtime packs that filter once, and folds into it what follows
-    if _is_depthwise(node):
-        file = "depthwise.c"
+    if width := _narrow_group(node):
+        source = f"#define GROUP {width}\n{kernels.source('depthwise.c')}"
     else:
-        file = "winograd.c" if _suits_winograd(node, window) else "im2col.c"
-    kernel = kernels.Kernel(kernels.source(file), _CONVOLUTIONS[node.operator])
+        source = kernels.source("winograd.c" if _suits_winograd(node, window) else "im2col.c")
+    kernel = kernels.Kernel(source, _CONVOLUTIONS[node.operator])
     arguments = [*_arguments(window), node.attr("group")]
 
     inputs = [_images(x, layout)]

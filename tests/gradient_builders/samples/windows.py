@@ -38,6 +38,7 @@ SAMPLES = [
     pool("MaxPool", (1, 2, 2), [2], dilations=[3], pads=[1, 1], order=1),  # empty windows
     pool("AveragePool", (2, 2, 4, 5), [2, 2], strides=[2, 2]),
     pool("AveragePool", (1, 2, 5, 3), [2, 2], strides=[2, 2], ceil_mode=1),
+    pool("AveragePool", (2, 3, 3, 4), [10**5, 3], strides=[10**5, 3], ceil_mode=1),
     pool("AveragePool", (1, 2, 4, 4), [3, 2], pads=[1, 0, 2, 1], strides=[2, 1]),
     pool("AveragePool", (2, 1, 6), [3], pads=[1, 1], strides=[2], ceil_mode=1, count_include_pad=1),
     pool("AveragePool", (1, 1, 7), [2], dilations=[3], pads=[0, 1]),

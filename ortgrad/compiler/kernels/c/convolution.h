@@ -5,8 +5,8 @@
 #pragma once
 #include "window.h"
 
-// For each group and each PANEL of results, a matrix [tap, channel] by PANEL. A depthwise filter is
-// one group whose every result reads one channel.
+// For each group and each PANEL of results, a matrix [tap, channel] by PANEL. depthwise.c's filter
+// is one group, whose every result reads only the channels of its own real group.
 typedef struct {
     float *data;
     int64_t groups, taps, reads, results;  // the last two are channels, for each group
@@ -72,10 +72,17 @@ static void pack_piece(const void *state, int64_t index, void *scratch) {
         transpose(at.width, at.depth * taps, w, f->reads * taps, rows, PANEL);
     }
     for (int64_t i = 0; p->is_reversed && i < at.depth; i++) {
+#ifdef GROUP
+        for (int64_t j = 0, c = at.result; j < at.width; j++, c++) {
+            const float *w = p->w + ((c / GROUP * GROUP + i) * GROUP + c % GROUP) * taps;
+            for (int64_t tap = 0; tap < taps; tap++) rows[(i * taps + tap) * PANEL + j] = w[tap];
+        }
+#else
         const float *w =
             p->w + ((at.group * f->reads + at.read + i) * f->results + at.result) * taps;
         if (taps == 1) __builtin_memcpy(rows + i * PANEL, w, at.width * 4);
         else transpose(at.width, taps, w, taps, rows + i * taps * PANEL, PANEL);
+#endif
     }
     for (int64_t tap = 0; tap < taps; tap++) {
         float *to = filter_at(f, at.group, (p->slots ? p->slots[tap] : tap) * f->reads + at.read,
@@ -124,9 +131,9 @@ static const char *read_filter(Call *call, const Images *x, const Images *y, Fil
             MISFIT);
     *f = (Filter){NULL, groups, window->kernel[0] * window->kernel[1], x->channels / groups,
                   y->channels / groups};
-#ifdef DEPTHWISE
-    REQUIRE(f->reads == 1 && f->results == 1, MISFIT);
-    f->groups = 1, f->results = groups;
+#ifdef GROUP
+    REQUIRE(f->reads == GROUP && f->results == GROUP, MISFIT);
+    f->groups = 1, f->results = y->channels;
 #endif
     return NULL;
 }

@@ -1,6 +1,11 @@
-// A convolution in which each channel has a filter of its own. Vectors run along the channels.
-#define DEPTHWISE
+// A convolution whose groups are single channels, or so narrow that a vector holds whole ones.
+// Vectors run along all channels. GROUP is how many channels each group reads and writes.
+#ifndef GROUP
+#define GROUP 1
+#endif
 #include "convolution.h"
+
+_Static_assert(LANES % GROUP == 0, "a vector must hold whole groups");
 
 enum {
     TASK_SIZE = 1 << 15,  // results
@@ -33,29 +38,43 @@ INLINE void prefetch_run(Run run, int pixels, int64_t c) {
         const float *x =
             run.x + (run.rows - 1) * run.x_down + n * run.x_next + c + AHEAD + pixels * run.x_next;
         __builtin_prefetch(x), __builtin_prefetch(x + run.x_across);
-        __builtin_prefetch(run.y + (n + pixels) * run.y_next + c + AHEAD);
+        __builtin_prefetch(run.y + (n + 3 * pixels) * run.y_next + c);
     }
 }
 
+// In each lane, channel `read` of that lane's group.
+INLINE floats of_group(floats x, int read) {
+    ints from;
+    UNROLLED EACH_LANE(i) from[i] = i / GROUP * GROUP + read;
+    return GROUP == 1 ? x : permuted(x, from);
+}
+
 INLINE void sweep_vector(Run run, int pixels, const float *w, int64_t c, int lanes) {
-    floats sums[4] = {0};
+    floats sums[4] = {0}, xs[4];
     EACH_TAP(run, tap, x, c) {
-        floats weight = load(w + tap * PANEL);
-        UNROLLED for (int n = 0; n < pixels; n++)
-            sums[n] = fused(load_some(x + n * run.x_next, lanes), weight, sums[n]);
+        UNROLLED for (int n = 0; n < pixels; n++) xs[n] = load_some(x + n * run.x_next, lanes);
+        UNROLLED for (int read = 0; read < GROUP; read++) {
+            floats weight = load(w + (tap * GROUP + read) * PANEL);
+            UNROLLED for (int n = 0; n < pixels; n++)
+                sums[n] = fused(of_group(xs[n], read), weight, sums[n]);
+        }
     }
     UNROLLED for (int n = 0; n < pixels; n++)
         store_some(run.y + n * run.y_next + c, sums[n], lanes);
 }
 
 INLINE void correlate_vector(Run run, int pixels, float *sums, int64_t c, int lanes) {
-    floats dy[4];
+    floats dy[4], xs[4];
     UNROLLED for (int n = 0; n < pixels; n++) dy[n] = load_some(run.y + n * run.y_next + c, lanes);
     EACH_TAP(run, tap, x, c) {
-        floats sum = splat(0);
-        UNROLLED for (int n = 0; n < pixels; n++)
-            sum = fused(load_some(x + n * run.x_next, lanes), dy[n], sum);
-        store(sums + tap * PANEL, load(sums + tap * PANEL) + sum);
+        UNROLLED for (int n = 0; n < pixels; n++) xs[n] = load_some(x + n * run.x_next, lanes);
+        UNROLLED for (int read = 0; read < GROUP; read++) {
+            float *at = sums + (tap * GROUP + read) * PANEL;
+            floats sum = splat(0);
+            UNROLLED for (int n = 0; n < pixels; n++)
+                sum = fused(of_group(xs[n], read), dy[n], sum);
+            store(at, load(at) + sum);
+        }
     }
 }
 

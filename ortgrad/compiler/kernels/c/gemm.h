@@ -48,12 +48,14 @@ static void gemm_block(const void *state, int64_t index, void *scratch) {
     int64_t left = panels * j / g.across * PANEL;
     int64_t right = MIN(panels * (j + 1) / g.across * PANEL, g.n);
     int64_t step = CEIL_DIV(CEIL_DIV(g.k, CEIL_DIV(g.k, GEMM_DEPTH)), 16) * 16;
-    int64_t a_row = staggered(step);
+    int copies_a = g.a.is_transposed || right - left > 2 * PANEL;  // else it is hardly read again
+    int64_t a_row = copies_a ? staggered(step) : g.a.row;
     int64_t strips = CEIL_DIV(rows, GEMM_STRIP);
-    float *b = scratch, *a = b + GEMM_DEPTH * PANEL;
+    float *b = scratch, *copy = b + GEMM_DEPTH * PANEL;
     for (int64_t k = 0; k < g.k; k += step) {
         int64_t depth = MIN(g.k - k, step);
-        copy_part(g.a, top, k, rows, depth, a, a_row);
+        const float *a = copies_a ? copy : g.a.data + top * a_row + k;
+        if (copies_a) copy_part(g.a, top, k, rows, depth, copy, a_row);
         for (int64_t column = left; column < right; column += PANEL) {
             int64_t width = MIN(right - column, PANEL), is_last = column + PANEL >= right;
             copy_part(g.b, k, column, depth, width, b, PANEL);

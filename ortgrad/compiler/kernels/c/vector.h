@@ -46,6 +46,15 @@ INLINE floats choose(bools c, floats a, floats b) {
     return (floats)choose_int(c, (ints)a, (ints)b);
 }
 
+// Lane i is x[from[i]].
+INLINE floats permuted(floats x, ints from) {
+#ifdef __clang__
+    return __builtin_shufflevector(x, from);
+#else
+    return __builtin_shuffle(x, from);
+#endif
+}
+
 INLINE bools first_lanes(int count) {
     ints index;
     EACH_LANE(i) index[i] = i;
