@@ -27,7 +27,22 @@ def row_inputs(inputs: Iterable[Tensor]) -> list[Tensor]:
 
 def one_row(rows: Mapping[Tensor, Tensor]) -> Rewriter:
     """What makes a graph for a batch into one for these shorter inputs."""
-    return Rewriter(rows, _keep_what_is_fixed)
+    pairs = (pair for x, new in rows.items() for pair in zip(x.shape, new.shape, strict=True))
+    sizes: dict[dims.Dim, dims.Dim] = {
+        old: new for old, new in pairs if old != new and not isinstance(old, int)
+    }
+    names = {atom for size in sizes for atom in _atoms(size)}
+
+    def resized(size: dims.Dim) -> dims.Dim:
+        return sizes.get(size, size if names.isdisjoint(_atoms(size)) else dims.fresh())
+
+    def visit(node: Node, original: Node) -> None:
+        if node is not original and not node.schema:  # its shapes were not inferred again
+            for y in (y for y in node.outputs if y.has_rank):
+                y.spec = replace(y.spec, shape=tuple(map(resized, y.shape)))
+        _keep_what_is_fixed(node, original)
+
+    return Rewriter(rows, visit)
 
 
 def _keep_what_is_fixed(node: Node, original: Node) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -134,4 +135,10 @@ def accounting() -> Any:
         raise OrtgradError(
             'Epsilon is computed by dp-accounting. Install it with: pip install "ortgrad[privacy]"'
         ) from error
+    logging.getLogger("absl").addFilter(_matters)
     return dp_accounting
+
+
+def _matters(record: logging.LogRecord) -> bool:
+    """The accountant warns of each Rényi order that it leaves out. Its bound holds all the same."""
+    return "Excluding this order" not in str(record.msg)

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from models import mlp
-from ortgrad import OrtgradError, losses
+from models.decoder import Decoder
+from ortgrad import LoRA, OrtgradError, losses
 from ortgrad.losses.attach import BY_NAME
 from tests.graphs import normal, parse
 from tests.trainer.common import (
@@ -63,6 +64,17 @@ def test_each_loss_gives_the_gradient_of_a_batch_of_one_example(loss):
         for i, gradients in enumerate(found):
             assert gradients["w"].any()
             assert_same(gradients, made.gradients(rows(batch, i * size, (i + 1) * size)), 1e-5)
+
+
+@pytest.mark.slow
+def test_the_adapters_of_a_decoder_whose_operators_have_no_schema(tmp_path):
+    Decoder(1, 64, 96, 4, 2, 1100, 16).save(path := tmp_path / "model.onnx")
+    ids = RANDOM.integers(1100, size=(3, 9))
+    batch = {"input_ids": ids, "attention_mask": np.tri(3, 9, 6, np.int64), "target": ids}
+    with trainer(path, "causal_lm", lora=LoRA(2, targets="all-linear")) as made:
+        made.step(batch)
+        for i, gradients in enumerate(each(made.per_example_gradients(batch))):
+            assert_same(gradients, made.gradients(rows(batch, i, i + 1)), 1e-6)
 
 
 def test_class_weights_do_not_cancel():
