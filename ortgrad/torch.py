@@ -29,6 +29,7 @@ from ortgrad.runtime import (
     SessionOptions,
     session_options,
 )
+from ortgrad.sessions import compile_options
 
 try:
     import torch
@@ -74,7 +75,8 @@ class OnnxModule(torch.nn.Module):
     ) -> None:
         super().__init__()
         options = pick(session_options, locals(), device=str(device))
-        how = pick(GradientOptions, locals(), target=options.device.kind)
+        for_kernels = compile_options(options).kernels
+        how = pick(GradientOptions, locals(), target=options.device.kind, for_kernels=for_kernels)
         request = Request.resolve(model, None, train, how, with_inputs=True)
         graph = request.graph
         ends = {**graph.inputs, **graph.outputs}

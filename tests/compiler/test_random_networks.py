@@ -42,8 +42,18 @@ class Network:
         pads = self._each(x, 0, 1) + self._each(x, 0)
         return op.ConvTranspose(x, w, strides=strides, group=group, pads=pads, **attrs)
 
+    def same_size(self, x):
+        w = self._weight(7, x.shape[1], *self._each(x, 2, 3)) / x.shape[1]
+        auto_pad = self._pick("SAME_UPPER", "SAME_LOWER")
+        return op.Conv(x, w, strides=self._each(x, 1, 2), auto_pad=auto_pad)
+
+    def resized(self, x):
+        return op.Resize(x, None, [1.0, 1.0, *self._each(x, 1.0, 2.0)])
+
     def pool(self, x):
-        attrs = {"strides": self._each(x, 1, 2), "pads": self._each(x, 1) * 2}
+        padded = {"pads": self._each(x, 1) * 2, "ceil_mode": self._pick(0, 1)}
+        attrs = self._pick(padded, padded, {"auto_pad": "SAME_UPPER"})
+        attrs["strides"] = self._each(x, 1, 2)
         kind = self._pick("MaxPool", "MaxPool", "AveragePool")
         return op[kind](x, kernel_shape=self._each(x, 2, 3), **attrs)
 

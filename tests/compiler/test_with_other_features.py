@@ -6,7 +6,9 @@ import pytest
 import ortgrad
 from ortgrad.losses import CrossEntropy, Target
 from tests.compiler.native import RNG, floats, functions_run, watching
+from tests.gradient_builders.test_transformed_samples import prepared
 from tests.graphs import parse
+from tests.oracle import assert_function_agrees
 from tests.regression.compare import assert_same_gradients
 from tests.trainer.common import trainer
 
@@ -158,3 +160,65 @@ def test_a_function_of_inner_tensors(inner, expected):
 
     # A filter that is stored, and not fed, is left to the runtime in the forward pass.
     assert_both_agree(gradients, (RECURRENCE | IMAGES | expected) - {"convolution"})
+
+
+@pytest.mark.parametrize("mode", ["backward", "forward", "vmap"])
+def test_a_pytorch_module(mode):
+    import torch
+
+    from ortgrad.torch import OnnxModule
+
+    x, seed = torch.from_numpy(BATCH["x"]), torch.from_numpy(floats(3, CLASSES))
+
+    def gradients(kernels):
+        module = OnnxModule(model(), device="cpu", threads=1, kernels=kernels)
+        if mode == "forward":
+            return {"logits": torch.func.jvp(module, (x,), (x.cos(),))[1].detach().numpy()}
+        if mode == "vmap":
+            each = torch.func.vmap(torch.func.grad(lambda x: (module(x) * seed).sum()))
+            return {"x": each(torch.stack([x, -x])).detach().numpy()}
+        module(x).backward(seed)
+        return {name: w.grad.numpy() for name, w in module.named_parameters()}
+
+    if mode == "backward":
+        assert_both_agree(gradients, ALL - LAST_LAYER)
+    else:
+        assert_same_gradients(gradients("native"), gradients("portable"))
+
+
+QUANTIZED = """g (float[N, 3, H, W] x) => (float[N, 8, A, B] y) {
+    stem = Conv(x, w_stem)
+    smooth = Tanh(stem)
+    codes = QuantizeLinear(smooth, step)
+    rounded = DequantizeLinear(codes, step)
+    filter = DequantizeLinear<axis=0>(filter_codes, filter_steps)
+    y = Conv<pads=[1, 1, 1, 1]>(rounded, filter)
+}"""
+
+
+@pytest.mark.parametrize("options", [{"train": "w_stem"}, {"qat": True}], ids=["frozen", "qat"])
+def test_quantized_convolutions(options):
+    """The stem's results are exact, so none is rounded to another code."""
+    quantized = parse(
+        QUANTIZED,
+        w_stem=floats(8, 3, 1, 1).round() / 4,
+        step=np.array(0.1, np.float32),
+        filter_codes=RNG.integers(-127, 128, (8, 8, 3, 3), np.int8),
+        filter_steps=np.linspace(0.001, 0.002, 8, dtype=np.float32),
+    )
+    batch = {"x": BATCH["x"].round(), "target": floats(3, 8, 6, 9)}
+
+    def gradients(kernels):
+        with trainer(quantized, "mse", kernels=kernels, **options) as made:
+            return made.gradients(batch)
+
+    assert_both_agree(gradients, {"convolution", "input_gradient", "weight_gradient"})
+
+
+@pytest.mark.parametrize(
+    "name", ["Attention-0", "Attention-7", "MultiHeadAttention-1", "GroupQueryAttention-5"]
+)
+def test_fused_attention_runs_in_tiles(name):
+    with watching() as nodes:
+        assert_function_agrees(*prepared(name)[:2])
+    assert functions_run(nodes) == ATTENTION
