@@ -5,13 +5,14 @@ import pytest
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # before anything imports the runtime
 
-# Each of these folders needs what a script sets up: test-cuda, test-training and test-browser.
+# Each of these needs what one of scripts/test-* sets up.
 _SET_BY_SCRIPT = {
     "cuda": "CUDA_STAND_INS",
     "ort_training": "ORTGRAD_TRAINING_WHEEL",
     "browser": "ORTGRAD_BROWSER",
+    "compiler/test_sanitizer.py": "ORTGRAD_SANITIZER",
 }
-collect_ignore = [folder for folder, name in _SET_BY_SCRIPT.items() if name not in os.environ]
+collect_ignore = [path for path, name in _SET_BY_SCRIPT.items() if name not in os.environ]
 collect_ignore.append("gpu")  # scripts/gpu_check names its files
 
 

@@ -6,6 +6,10 @@
 
 #include "kernel.h"
 
+#ifndef RUN_KERNEL  // scripts/test-sanitizer puts a guard in between
+#define RUN_KERNEL(kernel, call) (kernel)(call)
+#endif
+
 enum { API_VERSION = 18, MAX_SCRATCH = 32 };
 
 // OrtApi is a table of functions that only ever grows. These are places in it.
@@ -196,7 +200,7 @@ static Status run_node(const Node *node, void *context, void *stream, void *cudn
                  stream, cudnn, output, entry->uses_cuda ? workspace : scratch, parallel},
         .context = context,
     };
-    const char *problem = entry->kernel(&run.call);
+    const char *problem = RUN_KERNEL(entry->kernel, &run.call);
     if (entry->uses_cuda && !problem && !run.has_workspace) workspace(&run.call, 0);
     while (run.scratch_count)
         succeeds(&run, ORT(AllocatorFree, run.allocator, run.scratch[--run.scratch_count]));
