@@ -24,6 +24,9 @@ INLINE void tile(const Product *p, int64_t first, int rows, int height, int vect
             sum[i][j] = splat(0);
             __builtin_prefetch(p->c + (first + i) * p->c_row + j * LANES);
         }
+        // A narrow product has too little to do for its wait for `a` to be hidden.
+        for (int64_t k = 0; vectors < TILE_VECTORS && p->a_step == 1 && k < p->depth; k += 16)
+            __builtin_prefetch(a[i] + 2 * height * p->a_row + k);
     }
     _Pragma("GCC unroll 2")
     for (int64_t k = p->depth, at = 0; k > 0; k--, at += p->a_step, b += p->b_row) {

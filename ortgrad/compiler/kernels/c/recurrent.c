@@ -92,6 +92,16 @@ static void gru_step_back(int64_t n, const float *saved, const float *dy, float 
     })
 }
 
+// y[m, n] = x[m, k] times the weights. Going to and fro, a step begins with what is still cached.
+static void recur(const Layer *l, int64_t step, int64_t m, int64_t n, int64_t k, const float *x,
+                  float *y, int64_t y_row, int accumulate) {
+    for (int64_t i = 0, panels = CEIL_DIV(n, PANEL); i < panels; i++) {
+        int64_t j = (step % 2 ? panels - 1 - i : i) * PANEL;
+        multiply(m, MIN(n - j, PANEL), k, x, k, 1, l->packed + j * k, PANEL, y + j, y_row,
+                 accumulate);
+    }
+}
+
 static void forward(const void *state, int64_t part, void *scratch) {
     const Layer l = *(const Layer *)state;
     int64_t first = l.batch * part / l.parts, end = l.batch * (part + 1) / l.parts, n = l.hidden;
@@ -99,8 +109,7 @@ static void forward(const void *state, int64_t part, void *scratch) {
     for (int64_t step = 0; step < l.times; step++) {
         int64_t time = l.is_reversed ? l.times - 1 - step : step;
         float *recurrent = scratch;
-        multiply_packed(end - first, width, n, l.h + first * n, n, 1, l.packed, recurrent,
-                        staggered(width), 0);
+        recur(&l, step, end - first, width, n, l.h + first * n, recurrent, staggered(width), 0);
         for (int64_t row = first; row < end; row++, recurrent += staggered(width)) {
             int64_t at = time * l.batch + row;
             float *saved = l.saved + at * l.saved_width, *h = l.h + row * n;
@@ -135,8 +144,7 @@ static void backward(const void *state, int64_t part, void *unused) {
             else gru_step_back(n, saved, dy, l.h + row * n, dx, d_recurrent);
         }
         const float *d_recurrent = l.d_recurrent + (time * l.batch + first) * width;
-        multiply_packed(end - first, n, width, d_recurrent, width, 1, l.packed, l.h + first * n, n,
-                        1);
+        recur(&l, step, end - first, n, width, d_recurrent, l.h + first * n, n, 1);
     }
 }
 
