@@ -24,7 +24,8 @@ class Network:
         outputs = channels if group == channels else group * self._pick(1, 5, 17, 33)
         kernel, dilations = self._each(x, 1, 2, 3, 3), self._each(x, 1, 1, 2)
         reach = [(k - 1) * d for k, d in zip(kernel, dilations, strict=True)]
-        before = self._each(x, 0, 1, 3)
+        # The first window starts at a pixel or ends at one, so that the input has a gradient.
+        before = [self._pick(0, r) for r in reach]
         after = [max(r - b, self._pick(0, 2)) for r, b in zip(reach, before, strict=True)]
         attrs = {"strides": self._each(x, 1, 1, 2, 3), "dilations": dilations, "group": group}
         w = self._weight(outputs, channels // group, *kernel) / (channels // group * spatial) ** 0.5
@@ -127,4 +128,6 @@ def test_random_network(seed):
     arrays.append(rng.standard_normal(y.shape, np.float32))
     shapes = [declared, (POOL_SIZE,), y.shape]
     both = traced(with_gradients(network, [0, 1]), *arrays, shapes=shapes)
-    assert_close(run(both, "native"), run(both, "portable"), 1e-4)
+    expected = run(both, "portable")
+    assert all(np.abs(result).max() > 1e-12 for result in expected)
+    assert_close(run(both, "native"), expected, 1e-4)
