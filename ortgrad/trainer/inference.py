@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -10,8 +10,9 @@ import numpy as np
 
 from gradient_builders.core import Array
 from gradient_builders.errors import OrtgradError, quoted
+from ortgrad.compiler.frozen_weights import are_large
 from ortgrad.metrics.base import Metric, Scored
-from ortgrad.runtime import Buffer, Session
+from ortgrad.runtime import Buffer, Session, release_memory
 from ortgrad.step.task import Task
 from ortgrad.trainer.backend import Backend
 from ortgrad.trainer.process_group import ProcessGroup
@@ -46,7 +47,7 @@ class Inference:
         sums: defaultdict[str, float] = defaultdict(float)
         weights: defaultdict[str, float] = defaultdict(float)
         tables: list[list[Array]] = [[] for _ in self._metrics]
-        for batch in batches:
+        for batch in self._on_free_memory(batches):
             if (padded := task.rows_name in batch) not in self._evaluators:
                 graph, names = task.evaluation(padded=padded, with_predictions=bool(tables))
                 self._evaluators[padded] = self._backend.session(graph), names
@@ -68,6 +69,14 @@ class Inference:
             whole = group.concatenate(np.concatenate(table) if table else np.zeros((0, 0)))
             metrics[metric.name] = float(metric.compute(whole)) if len(whole) else math.nan
         return metrics
+
+    def _on_free_memory(self, batches: Iterable[Mapping[str, Any]]) -> Iterator[Mapping[str, Any]]:
+        """Whole logits fit no block that a step has freed, so the two peaks would add up."""
+        if releases := self._backend.target == "cpu" and are_large(self._task.model):
+            release_memory()
+        yield from batches
+        if releases:
+            release_memory()
 
     def predict(self, batches: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
         parts: defaultdict[str, list[Any]] = defaultdict(list)
