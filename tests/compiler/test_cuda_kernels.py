@@ -7,12 +7,14 @@ import pytest
 
 from gradient_builders.core import DataType, op
 from gradient_builders.formulas import shared_among
+from models.zoo import ARCHITECTURES
 from ortgrad import OrtgradError, Trainer, optim
 from ortgrad.compiler.forms.flatten import flatten
 from tests.compiler import native
 from tests.compiler import test_attention as attention
 from tests.compiler.emulation import emulated_cuda
 from tests.compiler.native import (
+    assert_close,
     assert_equals_portable,
     assert_gradients_equal_portable,
     floats,
@@ -184,3 +186,16 @@ def test_whole_steps_equal_portable_ones_and_skip_what_is_not_finite(optimizer, 
     found, expected = (made._state.read(made._state.buffers) for made in (whole, portable))
     for name in expected:
         np.testing.assert_allclose(found[name], expected[name], 1e-3, 1e-5, err_msg=name)
+
+
+@pytest.mark.parametrize("name", ["resnet_training", "llama"])
+def test_a_network_s_gradients_equal_portable_ones(name, device):
+    architecture = ARCHITECTURES[name]
+    path, inputs = architecture.export(), architecture.inputs(3, 9)
+    fused, portable = (
+        Trainer(path, "mse", device=on, tf32=False, kernels=kernels)
+        for on, kernels in ((device, "native"), ("cpu", "portable"))
+    )
+    (y,) = portable.predict(inputs).values()
+    batch = {**inputs, "target": floats(*y.shape)}
+    assert_close([fused.gradients(batch).vector], [portable.gradients(batch).vector], 1e-4)
