@@ -10,8 +10,8 @@ import itertools
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Literal
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from gradient_builders import traits
 from gradient_builders.core import schemas
@@ -32,8 +32,7 @@ def now() -> int:
     return next(_serials)
 
 
-@dataclass(frozen=True, slots=True)
-class Site:
+class Site(NamedTuple):
     """On whose behalf nodes are being made."""
 
     name: str = ""  # the prefix of their names
@@ -49,7 +48,7 @@ site = _site.get
 @contextmanager
 def emitting(**changes: Any) -> Iterator[None]:
     """Change fields of the `Site` for the nodes made in this block, in this thread."""
-    token = _site.set(replace(_site.get(), **changes))
+    token = _site.set(_site.get()._replace(**changes))
     try:
         yield
     finally:
@@ -85,7 +84,7 @@ class Node:
 
     @property
     def bodies(self) -> list[Body]:
-        return [value for value in self.attrs.values() if isinstance(value, Body)]
+        return [value for value in self.attrs.values() if type(value) is Body]
 
     def input(self, position: int = 0) -> Tensor:
         """An input that may not be left out."""
