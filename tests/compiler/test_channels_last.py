@@ -125,15 +125,19 @@ def test_empty_misfit_and_infinite_inputs(name):
     x, w, attrs = LAYERS[name]
     function = with_gradients(lambda x, w: op.Conv(x, w, **attrs), [0, 1])
     (y,) = traced(lambda x, w: op.Conv(x, w, **attrs), floats(*x), floats(*w))[0].outputs.values()
-    shapes = [("n", "c", *x[2:]), w, ("n", *y.shape[1:])]
+    shapes = [("n", *x[1:]), w, ("n", *y.shape[1:])]
     graph, feeds = traced(function, floats(*x), floats(*w), floats(*y.shape), shapes=shapes)
     run, _ = loaded(graph)
 
     _, dx, dw = run({**feeds, "x0": feeds["x0"][:0], "x2": feeds["x2"][:0]})
     assert dx.shape == (0, *x[1:])
     np.testing.assert_array_equal(dw, np.zeros(w, np.float32), strict=True)
+    open_channels = [("n", "c", *x[2:]), w]
+    forward, _ = traced(
+        lambda x, w: op.Conv(x, w, **attrs), floats(*x), floats(*w), shapes=open_channels
+    )
     with pytest.raises(OrtgradError, match="do not fit"):
-        run({**feeds, "x0": feeds["x0"][:, 1:]})
+        loaded(forward)[0]({"x0": feeds["x0"][:, 1:], "x1": feeds["x1"]})
     feeds["x0"][1, 2, 5, 5] = np.inf
     y, dx, dw = run(feeds)
     assert [np.isfinite(t).all() for t in (y[0], y[1], dx, dw)] == [True, False, True, False]

@@ -13,7 +13,7 @@ from gradient_builders import packed
 from models.decoder import Decoder
 from ortgrad.compiler import frozen_weights
 from tests.graphs import normal, parse
-from tests.oracle import assert_close
+from tests.oracle import ON_OLDEST_RUNTIME, assert_close
 from tests.trainer.common import assert_same, trainer
 
 KERNELS = pytest.mark.parametrize("kernels", ["native", "portable"])
@@ -44,6 +44,8 @@ def pack(levels, bits):
 def test_a_packed_weight_has_its_closed_form_in_both_passes(
     kernels, bits, zero_points, as_if_large
 ):
+    if ON_OLDEST_RUNTIME and bits != 4 and kernels == "portable":
+        pytest.skip("this runtime's MatMulNBits has only 4 bits")
     as_if_large()
     rows, columns, block, random = 500, 150, 32, np.random.default_rng(0)  # the last block is short
     levels, zeros = (random.integers(2**bits, size=(rows, 5, n)) for n in (block, 1))
@@ -73,6 +75,7 @@ def test_a_packed_weight_has_its_closed_form_in_both_passes(
 
 @pytest.mark.slow
 @KERNELS
+@pytest.mark.skipif(ON_OLDEST_RUNTIME, reason="this runtime has no GatherBlockQuantized")
 @pytest.mark.parametrize("recompute", [None, "auto"])
 def test_a_decoder_trains_as_it_does_with_whole_copies(kernels, recompute, as_if_large, tmp_path):
     Decoder(2, 128, 384, 4, 2, 1100, 16).save(path := tmp_path / "model.onnx")
