@@ -19,7 +19,7 @@ typedef struct {
 } Performance;
 
 int cudnnSetFilterNdDescriptor(Handle *w, int type, int format, int rank, const int *sizes) {
-  if (format || rank < 4 || rank > 5) return refuse(BAD_PARAM, __func__, "of no NCHW filter");
+  if (format || rank < 3 || rank > MOST_AXES) return refuse(BAD_PARAM, __func__, "of no NCHW filter");
   w->type = type, w->rank = rank, memcpy(w->sizes, sizes, rank * sizeof *sizes);
   return 0;
 }
