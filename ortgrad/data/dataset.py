@@ -49,6 +49,10 @@ class Dataset(ABC):
         """Whether examples may share a row of a batch, so that the model must keep them apart."""
         return False
 
+    def with_random_access(self) -> "Dataset":
+        """The same data as `Rows`, where it can be read into those."""
+        return self
+
     def augmented(self, seed: int) -> "Dataset":
         """The same rows as training sees them, changed at random in each epoch."""
         if self.options.random_flip or self.options.random_crop:

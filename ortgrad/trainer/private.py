@@ -15,7 +15,6 @@ from gradient_builders.core import Array
 from gradient_builders.errors import OrtgradError
 from ortgrad.data import Batch, Dataset
 from ortgrad.data.dataset import Rows, batch_starts
-from ortgrad.data.language.corpus import Corpus
 from ortgrad.optim.privacy import Privacy, Spending
 from ortgrad.step.examples import rows_per_example
 from ortgrad.step.private import BATCH_SIZE, NOISE_MULTIPLIER, RANDOM_BITS
@@ -148,12 +147,8 @@ def _generator(seed: int | None, *stream: int) -> np.random.Generator:
 
 
 def _with_random_access(data: Dataset) -> Rows:
-    if isinstance(data, Rows):
-        return data
-    if isinstance(data, Corpus) and not data.is_packed:
-        examples = list(data.examples())
-        indices = np.arange(len(examples))
-        return Rows(lambda some: data.collate([examples[i] for i in some]), indices, data.options)
+    if isinstance(rows := data.with_random_access(), Rows):
+        return rows
     if data.is_packed:
         raise OrtgradError(
             "Private training clips each row, so examples cannot share one. Leave out packing."

@@ -18,6 +18,7 @@ from ortgrad.data.dataset import (
     SPLIT,
     Batch,
     Dataset,
+    Rows,
     batch_starts,
     held_out_count,
     random_stream,
@@ -61,6 +62,13 @@ class Corpus(Dataset):
     @property
     def is_packed(self) -> bool:
         return self.options.packing
+
+    def with_random_access(self) -> Dataset:
+        if self.is_packed:
+            return self
+        examples = list(self.examples())
+        indices = np.arange(len(examples))
+        return Rows(lambda some: self.collate([examples[i] for i in some]), indices, self.options)
 
     def batch_count(self, batch_size: int) -> int:
         return len(batch_starts(0, self.rows, batch_size))
