@@ -62,9 +62,7 @@ def call(
     """A node that is defined by `function` of those inputs that are present."""
     definition = Body.trace(function, [placeholder(x.spec) for x in inputs if x is not None])
     specs = [replace(y.spec, value=None) for y in definition.outputs]
-    node = emit(op_type, inputs, attrs, specs, definition=definition, **identity)
-    node.captures = definition.captures
-    return node
+    return emit(op_type, inputs, attrs, specs, definition=definition, **identity)
 
 
 def with_bodies(

@@ -11,6 +11,7 @@ from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from gradient_builders import traits
@@ -65,26 +66,26 @@ class Node:
     version: int = schemas.OPSET  # the opset of `domain` that says what the node means
     internal: bool = False
     definition: Body | None = None  # what the node computes, if it is a call of a function
-    captures: tuple[Tensor, ...] = ()  # outer tensors that its subgraphs read
     outputs: tuple[Tensor, ...] = ()
     serial: int = field(default_factory=now)
 
-    @property
-    def operands(self) -> tuple[Tensor | None, ...]:
-        """Everything that the node reads."""
-        return self.inputs + self.captures
+    # Every pass asks each node for these.
+    operator: str = field(init=False)  # with its domain
+    bodies: tuple[Body, ...] = field(init=False)
+    captures: tuple[Tensor, ...] = field(init=False)  # outer tensors that its subgraphs read
+    operands: tuple[Tensor | None, ...] = field(init=False)  # everything that it reads
 
-    @property
-    def operator(self) -> str:
-        return f"{self.domain}::{self.op_type}" if self.domain else self.op_type
+    def __post_init__(self) -> None:
+        self.operator = f"{self.domain}::{self.op_type}" if self.domain else self.op_type
+        self.bodies = tuple([value for value in self.attrs.values() if type(value) is Body])
+        self.captures = self.definition.captures if self.definition else ()
+        if self.bodies:
+            self.captures = tuple(dict.fromkeys(x for body in self.bodies for x in body.captures))
+        self.operands = self.inputs + self.captures
 
     @property
     def schema(self) -> schemas.Schema | None:
         return schemas.find(self.op_type, self.domain, self.version)
-
-    @property
-    def bodies(self) -> list[Body]:
-        return [value for value in self.attrs.values() if type(value) is Body]
 
     def input(self, position: int = 0) -> Tensor:
         """An input that may not be left out."""
@@ -144,14 +145,14 @@ def topological(
         if node not in found and node.serial > since and tensor not in stop:
             found.add(node)
             pending += node.operands
-    return sorted(found, key=lambda node: node.serial)
+    return sorted(found, key=attrgetter("serial"))
 
 
 def nested(nodes: Iterable[Node]) -> Iterator[Node]:
     """`nodes`, each followed by the nodes of its subgraphs and definition."""
     for node in nodes:
         yield node
-        for body in [node.definition] if node.definition else node.bodies:
+        for body in (node.definition,) if node.definition else node.bodies:
             yield from nested(body.nodes)
 
 

@@ -98,6 +98,7 @@ def emit(
     version: int = OPSET,
     name: str | None = None,
     definition: Body | None = None,
+    internal: bool | None = None,
 ) -> Node:
     """Make a node. `outputs` is their number, or their specs where inference cannot find them."""
     here, operands = site(), list(inputs)
@@ -113,11 +114,10 @@ def emit(
         name or (f"{here.name}/{op_type}" if here.name else op_type),
         domain,
         version,
-        here.internal,
+        here.internal if internal is None else internal,
         definition,
     )
-    node.captures = tuple(dict.fromkeys(t for body in node.bodies for t in body.captures))
-    node.outputs = tuple(tensors.Tensor(spec, node=node) for spec in outputs)
+    node.outputs = tuple([tensors.Tensor(spec, node=node) for spec in outputs])
     return node
 
 

@@ -47,7 +47,7 @@ class Rewriter:
 
     def _rewrite(self, original: Node) -> None:
         start, node = now(), original
-        changed = any(x is not None and self[x] is not x for x in original.operands)
+        changed = any(self._done.get(x, x) is not x for x in original.operands if x is not None)
         if changed or self._copy or (self._visit and original.bodies):
             node = self._remade(original, [None if x is None else self[x] for x in original.inputs])
             self._inherit(original.outputs, node.outputs, start)
@@ -62,7 +62,7 @@ class Rewriter:
         for old, new in zip(olds, news, strict=False):
             if new is not None and new.node is not None and new.node.serial > start:
                 new.name = old.name if new.name is None else new.name
-                if self._exact:
+                if self._exact and new.spec is not old.spec:
                     new.spec = new.spec.refined(old.spec)
 
     def _remade(self, node: Node, inputs: Sequence[Tensor | None]) -> Node:
@@ -71,21 +71,28 @@ class Rewriter:
             "version": node.version,
             "name": node.name,
         }
-        with emitting(internal=node.internal):
-            if node.definition:
-                function = partial(self._replay, node.definition, None)
-                return control.call(node.op_type, inputs, node.attrs, function, **identity)
-            if node.bodies:
-                functions: dict[str, control.Function] = {
-                    name: partial(self._replay, body, self._visit)
-                    for name, body in node.attrs.items()
-                    if isinstance(body, Body)
-                }
-                return control.with_bodies(node.op_type, inputs, node.attrs, functions, **identity)
-            # All that is known of an unknown operator's results is what the file declared.
-            is_known = not node.schema or (self._exact and all(map(_alike, node.inputs, inputs)))
-            outputs = [y.spec for y in node.outputs] if is_known else len(node.outputs)
-            return emit(node.op_type, inputs, node.attrs, outputs, **identity)
+        is_alike = self._exact and all(map(_alike, node.inputs, inputs))
+        if node.bodies or (node.definition and (node.captures or not is_alike)):
+            with emitting(internal=node.internal):
+                return self._retraced(node, inputs, identity)
+        # All that is known of an unknown operator's results is what the file declared.
+        is_known = is_alike or not node.schema
+        outputs = [y.spec for y in node.outputs] if is_known else len(node.outputs)
+        identity |= {"definition": node.definition, "internal": node.internal}
+        return emit(node.op_type, inputs, node.attrs, outputs, **identity)
+
+    def _retraced(
+        self, node: Node, inputs: Sequence[Tensor | None], identity: dict[str, Any]
+    ) -> Node:
+        if node.definition:
+            function = partial(self._replay, node.definition, None)
+            return control.call(node.op_type, inputs, node.attrs, function, **identity)
+        functions: dict[str, control.Function] = {
+            name: partial(self._replay, body, self._visit)
+            for name, body in node.attrs.items()
+            if isinstance(body, Body)
+        }
+        return control.with_bodies(node.op_type, inputs, node.attrs, functions, **identity)
 
     def _replay(self, body: Body, visit: Visit | None, *inputs: Tensor) -> list[Tensor]:
         return replay(body, inputs, {x: self[x] for x in body.captures}, visit, exact=self._exact)
@@ -95,7 +102,9 @@ def _alike(old: Tensor | None, new: Tensor | None) -> bool:
     """Whether inference would learn nothing from `new` that it has not from `old`."""
     if old is None or new is None or old is new:
         return old is new
-    return new.data is None and old.spec.value is new.spec.value and old.spec == new.spec
+    if new.data is not None or old.spec.value is not new.spec.value:
+        return False
+    return old.spec is new.spec or old.spec == new.spec
 
 
 def replay(

@@ -1,8 +1,9 @@
 """An order of nodes in which activations die early."""
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Collection, Iterable
+from functools import cache
 
 from gradient_builders.core import Node, Tensor, topological
 
@@ -27,27 +28,24 @@ def schedule(outputs: Collection[Tensor]) -> list[Node]:
     return _Scheduler(outputs).run()
 
 
-def _reads(node: Node) -> list[Tensor]:
-    return [x for x in dict.fromkeys(node.operands) if x is not None and x.node is not None]
-
-
 class _Scheduler:
     def __init__(self, outputs: Collection[Tensor]) -> None:
         self._outputs = dict.fromkeys(outputs)
         self._order: dict[Node, None] = {}
         self._depth: dict[Node, int] = {}
         self._readers: defaultdict[Tensor, list[Node]] = defaultdict(list)
-        self._unread: Counter[Tensor] = Counter()
-        self._waiting: Counter[Node] = Counter()
+        self._reads: dict[Node, list[Tensor]] = {}
+        self._waiting: dict[Node, int] = {}
+        self._bytes = cache(estimated_bytes)
         for node in topological(outputs):
-            reads = _reads(node)
+            reads = self._reads[node] = [x for x in dict.fromkeys(node.operands) if x is not None and x.node]
             # Shape arithmetic adds no depth, or it would pass for the longest chain of work.
             own = int(node.outputs[0].is_float)
             self._depth[node] = own + max((self._depth[x.node] for x in reads if x.node), default=0)
             self._waiting[node] = len(reads)
-            self._unread.update(reads)
             for x in reads:
                 self._readers[x].append(node)
+        self._unread = {x: len(readers) for x, readers in self._readers.items()}
 
     def run(self) -> list[Node]:
         stack = self._shallowest_first(self._outputs)[::-1]
@@ -56,7 +54,7 @@ class _Scheduler:
             if node in self._order:
                 stack.pop()
             elif self._waiting[node]:  # the deepest operand goes first, so the others live briefly
-                stack += self._shallowest_first(_reads(node))
+                stack += self._shallowest_first(self._reads[node])
             else:
                 self._place(node)
         return list(self._order)
@@ -71,12 +69,13 @@ class _Scheduler:
             if node in self._order or (node is not first and not self._is_free(node)):
                 continue
             self._order[node] = None
-            for x in _reads(node):
+            for x in self._reads[node]:
                 self._unread[x] -= 1
                 if self._unread[x] == 1:
                     pending += self._readers[x]
             for y in node.outputs:
-                self._waiting.subtract(self._readers[y])
+                for reader in self._readers[y]:
+                    self._waiting[reader] -= 1
                 pending += self._readers[y]
 
     def _is_free(self, node: Node) -> bool:
@@ -84,6 +83,6 @@ class _Scheduler:
         if self._waiting[node]:
             return False
         # The graph's outputs take their memory whenever they are made.
-        taken = sum(estimated_bytes(y) for y in node.outputs if y not in self._outputs)
-        last_reads = (x for x in _reads(node) if self._unread[x] == 1 and x not in self._outputs)
-        return taken <= sum(map(estimated_bytes, last_reads)) + _NEGLIGIBLE_BYTES
+        taken = sum(self._bytes(y) for y in node.outputs if y not in self._outputs)
+        last_reads = (x for x in self._reads[node] if self._unread[x] == 1 and x not in self._outputs)
+        return taken <= sum(map(self._bytes, last_reads)) + _NEGLIGIBLE_BYTES

@@ -93,12 +93,11 @@ class Session:
             except FAILURES as error:
                 raise failure(f"load the operator library {quoted(library)}", error) from error
 
-        model = ir.from_proto(model) if isinstance(model, onnx.ModelProto) else model
+        model = ir.from_proto(model) if isinstance(model, onnx.ModelProto) else model.clone()
         lifted: dict[str, frozen.Frozen] = {}
         # Other providers, such as TensorRT, compile weights into their kernels.
         is_plain = self.device.providers.keys() <= {CUDA_PROVIDER, CPU_PROVIDER}
         if frozen_weights and (self.on_cuda or share_on_cpu) and is_plain:
-            model = model.clone()  # shares the tensors
             lifted = frozen.lift(model.graph, None if self.on_cuda else share_on_cpu)
         data, self._weights = weights.serialize(model, options)
         with self.device.current():

@@ -16,10 +16,9 @@ _LARGE = 1 << 14  # bytes; shape inference reads shapes and axes from the protob
 def serialize(model: ir.Model, options: Any) -> tuple[bytes, list[Buffer]]:
     """The model's bytes without its large weights, which go into the session's `options`.
 
-    The session reads them where they lie, so the second result must outlive it.
+    The session reads them where they lie, so the second result must outlive it. `model` loses them.
     """
     try:
-        model = model.clone()  # shares the tensors
         weights = _detach_weights(model)
     except (OSError, ValueError, RuntimeError) as error:
         raise OrtgradError(f"Cannot read the model: {error}") from error
