@@ -1,9 +1,15 @@
 """Softmax and negative log likelihood as one step, which needs no one-hot tensor."""
 
-from functools import partial
+from collections.abc import Sequence
+from functools import partial, reduce
 from itertools import compress
+from operator import add
+from typing import NamedTuple
 
 from gradient_builders.core import COMPOSITE, Context, Tensor, composite, gradient, op, scatter_add
+
+PER_ROW = 3
+"""How many inputs come with the logits: `labels`, `ignored` and `factors`."""
 
 
 def cross_entropy(
@@ -32,49 +38,78 @@ def cross_entropy_gradient(ctx: Context, dy: Tensor, *, axis: int) -> tuple[Tens
     return dx, _log_likelihood(logits, labels, ignored, axis) * dy
 
 
-def linear_cross_entropy(*inputs: Tensor, is_transposed: bool) -> Tensor:
+class Term(NamedTuple):
+    """One of the matmuls whose sum the logits are: a layer's own, or its adapter's."""
+
+    x: Tensor
+    w: Tensor
+    is_transposed: bool
+
+    @property
+    def matrix(self) -> Tensor:
+        return self.w.mT if self.is_transposed else self.w
+
+
+def linear_cross_entropy(
+    per_row: Sequence[Tensor], terms: Sequence[Term], bias: Sequence[Tensor]
+) -> Tensor:
     """`cross_entropy` of a linear layer's output, which a native kernel never holds whole.
 
-    The inputs are a matrix and the layer's weights, then vectors: `labels`, `ignored`, `factors`
-    and perhaps a bias.
+    `per_row` are its `labels`, `ignored` and `factors`, as vectors. `bias` has one vector or none.
     """
-    return _with_gradients(inputs, is_transposed, (False, False, False))[0]
+    layer = [*(matrix for term in terms for matrix in (term.x, term.w)), *bias]
+    transposed = tuple(term.is_transposed for term in terms)
+    return _with_gradients([*per_row, *layer], transposed, (False,) * len(layer))[0]
 
 
-@gradient("LinearCrossEntropy", domain=COMPOSITE, wrt=[0, 1, 4, 5])
+def split_layer(
+    inputs: Sequence[Tensor], transposed: Sequence[bool]
+) -> tuple[list[Term], Sequence[Tensor]]:
+    """The terms and the bias among the inputs of a LinearCrossEntropy."""
+    layer = inputs[PER_ROW:]
+    terms = list(map(Term, layer[::2], layer[1::2], transposed))
+    return terms, layer[2 * len(terms) :]
+
+
+@gradient("LinearCrossEntropy", domain=COMPOSITE)
 def linear_cross_entropy_gradient(
-    ctx: Context, dy: Tensor, *, is_transposed: bool
+    ctx: Context, dy: Tensor, *, transposed: tuple[bool, ...]
 ) -> list[Tensor | None]:
     """The loss is one number, so the forward pass can work out the gradients but for `dy`."""
-    x, w, labels, ignored, _, *bias = ctx.inputs
-    wanted = (*ctx.needs_input_grad[:2], bool(bias) and ctx.needs_input_grad[5])
-    loss, *found = _with_gradients(ctx.inputs, is_transposed, wanted)
+    wanted = ctx.needs_input_grad[PER_ROW : len(ctx.inputs)]
+    loss, *found = _with_gradients(ctx.inputs, transposed, wanted)
     ctx.replace_outputs([loss])
     grads = iter(found)
-    dx, dw, d_bias = (next(grads) * dy if is_wanted else None for is_wanted in wanted)
-    logits = op.Gemm(x, w, *bias, transB=int(is_transposed))
-    d_factors = _log_likelihood(logits, labels.unsqueeze(1), ignored.unsqueeze(1), 1).squeeze(1)
-    return [dx, dw, d_factors * dy, d_bias][: 3 + len(bias)]
+    labels, ignored = (vector.unsqueeze(1) for vector in ctx.inputs[:2])
+    logits = _logits(*split_layer(ctx.inputs, transposed))
+    d_factors = _log_likelihood(logits, labels, ignored, 1).squeeze(1) * dy
+    return [None, None, d_factors, *(next(grads) * dy if wants else None for wants in wanted)]
 
 
 def _with_gradients(
-    inputs: tuple[Tensor, ...], is_transposed: bool, wanted: tuple[bool, ...]
+    inputs: Sequence[Tensor], transposed: tuple[bool, ...], wanted: tuple[bool, ...]
 ) -> tuple[Tensor, ...]:
     name = "LinearCrossEntropyWithGradients" if any(wanted) else "LinearCrossEntropy"
-    definition = partial(_loss_and_gradients, is_transposed, wanted)
-    return composite(name, definition, *inputs, is_transposed=is_transposed, wanted=wanted)
+    definition = partial(_loss_and_gradients, transposed, wanted)
+    return composite(name, definition, *inputs, transposed=transposed, wanted=wanted)
 
 
 def _loss_and_gradients(
-    is_transposed: bool, wanted: tuple[bool, ...], x: Tensor, w: Tensor, *vectors: Tensor
+    transposed: tuple[bool, ...], wanted: tuple[bool, ...], *inputs: Tensor
 ) -> list[Tensor]:
-    labels, ignored, factors = (vector.unsqueeze(1) for vector in vectors[:3])
-    w = w.mT if is_transposed else w
-    logits = op.Gemm(x, w, *vectors[3:])
-    d_logits = _logits_gradient(logits, labels, factors, 1)
-    dw = d_logits.mT @ x if is_transposed else x.mT @ d_logits
+    labels, ignored, factors = (vector.unsqueeze(1) for vector in inputs[:PER_ROW])
+    terms, bias = split_layer(inputs, transposed)
+    logits = _logits(terms, bias)
+    d_logits, grads = _logits_gradient(logits, labels, factors, 1), []
+    for term in terms:
+        dw = d_logits.mT @ term.x if term.is_transposed else term.x.mT @ d_logits
+        grads += [d_logits @ term.matrix.mT, dw]
     loss = (_log_likelihood(logits, labels, ignored, 1) * factors).sum()
-    return [loss, *compress([d_logits @ w.mT, dw, d_logits.sum(0)], wanted)]
+    return [loss, *compress([*grads, d_logits.sum(0)], wanted)]
+
+
+def _logits(terms: Sequence[Term], bias: Sequence[Tensor]) -> Tensor:
+    return reduce(add, [*(term.x @ term.matrix for term in terms), *bias])
 
 
 def _logits_gradient(logits: Tensor, labels: Tensor, at_label: Tensor, axis: int) -> Tensor:

@@ -38,7 +38,9 @@ class _Scheduler:
         self._waiting: dict[Node, int] = {}
         self._bytes = cache(estimated_bytes)
         for node in topological(outputs):
-            reads = self._reads[node] = [x for x in dict.fromkeys(node.operands) if x is not None and x.node]
+            reads = self._reads[node] = [
+                x for x in dict.fromkeys(node.operands) if x is not None and x.node
+            ]
             # Shape arithmetic adds no depth, or it would pass for the longest chain of work.
             own = int(node.outputs[0].is_float)
             self._depth[node] = own + max((self._depth[x.node] for x in reads if x.node), default=0)
@@ -84,5 +86,7 @@ class _Scheduler:
             return False
         # The graph's outputs take their memory whenever they are made.
         taken = sum(self._bytes(y) for y in node.outputs if y not in self._outputs)
-        last_reads = (x for x in self._reads[node] if self._unread[x] == 1 and x not in self._outputs)
+        last_reads = (
+            x for x in self._reads[node] if self._unread[x] == 1 and x not in self._outputs
+        )
         return taken <= sum(map(self._bytes, last_reads)) + _NEGLIGIBLE_BYTES

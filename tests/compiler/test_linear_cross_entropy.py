@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from gradient_builders.core import op
+from gradient_builders.core import constant, op
+from gradient_builders.core.schemas import MICROSOFT
 from ortgrad import OrtgradError
 from ortgrad.losses import CrossEntropy
 from tests.compiler.native import (
@@ -67,6 +68,73 @@ def test_a_logit_that_is_not_finite(odd):
     arrays = operands(5, 0)
     arrays[2][:400], arrays[3] = odd, np.maximum(arrays[3], 400)
     assert_gradients_equal_portable(loss_of(LAYERS["bias first"]), arrays, range(3), KERNELS)
+
+
+def adapted(layer):
+    def loss(x, down, up, labels):
+        return CrossEntropy(axis=-1)(layer(x) + (x @ down * 0.5) @ up, labels)
+
+    return loss
+
+
+def adapter_operands(length, ignored=0.3):
+    x, _, _, labels, dy = operands(length, ignored)
+    return [x, floats(SIZE, 5), floats(5, CLASSES) / 4, labels, dy]
+
+
+@pytest.mark.parametrize("wrt", [[0, 1, 2], [2]])
+@pytest.mark.parametrize("name", LAYERS)
+def test_an_adapter_is_a_second_term(name, wrt):
+    w, b = constant(floats(SIZE, CLASSES)), constant(floats(CLASSES))
+    loss = adapted(lambda x: LAYERS[name](x, w, b))
+    assert_gradients_equal_portable(loss, adapter_operands(333), wrt, KERNELS)
+
+
+def test_the_deepest_sum_has_enough_scratch():
+    def layer(x, w, b):
+        parts = [x @ (w * (i / 28)) for i in range(8)]
+        while len(parts) > 1:
+            parts = [a + b for a, b in zip(parts[::2], parts[1::2], strict=True)]
+        return parts[0]
+
+    assert_gradients_equal_portable(loss_of(layer), operands(9), [0, 1], KERNELS)
+
+
+def test_a_term_that_is_broadcast_is_left_alone():
+    loss = loss_of(lambda x, w, b: x @ w + x.mean(1, keepdims=True) @ w)
+    assert_gradients_equal_portable(loss, operands(4), [0, 1], ())
+
+
+def packed(bits, zeros):
+    """A quantized layer whose last block is not full."""
+    blocks = -(-SIZE // 16)
+    levels = RNG.integers(256, size=(CLASSES, blocks, 2 * bits), dtype=np.uint8)
+    points = {
+        "none": [],
+        "floats": [floats(CLASSES, blocks) + 2 ** (bits - 1)],
+        "packed": [RNG.integers(256, size=(CLASSES, -(-blocks * bits // 8)), dtype=np.uint8)],
+    }[zeros]
+    attrs = {"K": SIZE, "N": CLASSES, "bits": bits, "block_size": 16, "domain": MICROSOFT}
+    scales = floats(CLASSES, blocks) / 2**bits
+    return scales, lambda x, s: op.MatMulNBits(
+        x, constant(levels), s, *map(constant, points), **attrs
+    )
+
+
+@pytest.mark.parametrize(
+    ("bits", "zeros"), [(4, "none"), (4, "floats"), (4, "packed"), (8, "packed")]
+)
+def test_a_quantized_layer_is_never_unpacked_whole(bits, zeros):
+    scales, layer = packed(bits, zeros)
+    loss = adapted(lambda x: layer(x, constant(scales)))
+    assert_gradients_equal_portable(loss, adapter_operands(120), range(3), KERNELS)
+
+
+def test_scales_that_train_get_their_gradient():
+    scales, layer = packed(4, "none")
+    x, _, _, labels, dy = operands(20)
+    loss = lambda x, s, labels: CrossEntropy(axis=-1)(layer(x, s), labels)  # noqa: E731
+    assert_gradients_equal_portable(loss, [x, scales, labels, dy], [0, 1], KERNELS)
 
 
 def test_logits_that_are_read_again_are_left_alone():

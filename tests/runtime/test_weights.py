@@ -31,7 +31,7 @@ def test_large_weights_stay_out_of_the_protobuf_and_can_be_folded(optimize, plac
     w, b, x = normal(64, 96), normal(64), normal(2, 96)
     model = with_weights(LINEAR, w=w, b=b, unused=normal(100, 100))
     before = ir.to_proto(model)
-    assert len(weights.serialize(model, ort.SessionOptions())[0]) < 1000
+    assert len(weights.serialize(model.clone(), ort.SessionOptions())[0]) < 1000
     y = Session(model, place, threads=1, optimize=optimize).run({"x": x})["y"]
     assert_allclose(y, x @ w.T + b, atol=1e-4)
     assert ir.to_proto(model) == before

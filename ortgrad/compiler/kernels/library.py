@@ -91,6 +91,10 @@ def launch_for(
     return launch(Kernel(source(file), function), inputs, [y.spec for y in node.outputs], arguments)
 
 
+def is_launch_of(node: Node, kernel: Kernel) -> bool:
+    return node.domain == traits.KERNELS and node.attrs["key"] == _keys.get(kernel)
+
+
 def load(nodes: Iterable[Node]) -> list[Path]:
     """Compile what these nodes run, and return the operator libraries that their session needs."""
     keys = {node.attrs["key"] for node in nested(nodes) if node.domain == traits.KERNELS}
