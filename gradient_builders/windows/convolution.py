@@ -54,7 +54,12 @@ def _transposed(dy: Tensor, w: Tensor, sizes: Sequence[Size], window: Window, gr
         if symmetric.is_plain and all(e in range(stride) for e, stride in pairs):
             return op.ConvTranspose(dy, w, group=group, output_padding=extra, **symmetric.attrs)
     whole = op.ConvTranspose(dy, w, group=group, **window.unpadded.attrs)
-    return pad(whole, [-n for n in window.before], [-n for n in window.after])
+    after = window.after
+    if window.starts_in_padding:
+        # Where a Pad crops all and then grows, the oldest runtime leaves garbage. So grow first.
+        whole = pad(whole, [0] * window.rank, window.strides)
+        after = tuple(n + stride for n, stride in zip(after, window.strides, strict=True))
+    return pad(whole, [-n for n in window.before], [-n for n in after])
 
 
 def _correlated(x: Tensor, dy: Tensor, window: Window, group: int) -> Tensor:

@@ -132,6 +132,12 @@ class Window:
         return all(n == 1 for n in (*self.kernel, *self.strides)) and all(n == 0 for n in self.pads)
 
     @property
+    def starts_in_padding(self) -> bool:
+        """Whether the first window is known to read nothing else."""
+        pairs = zip(self.before, self.reach, strict=True)
+        return any(isinstance(n, int) and isinstance(r, int) and n >= r for n, r in pairs)
+
+    @property
     def pads(self) -> tuple[Size, ...]:
         return self.before + self.after
 

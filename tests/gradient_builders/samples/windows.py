@@ -24,6 +24,8 @@ SAMPLES = [
     conv("Conv", (1, 1, 4, 5), (2, 1, 3, 2), strides=[2, 2], auto_pad="SAME_LOWER"),
     conv("Conv", (1, 2, 6), (1, 2, 4), fixed=False, auto_pad="SAME_UPPER"),
     conv("Conv", (1, 1, 3, 3, 4), (2, 1, 2, 2, 2), strides=[1, 2, 2], pads=[0, 1, 0, 1, 0, 3]),
+    conv("Conv", (2, 2, 2, 1), (2, 2, 2, 1), 2, strides=[3, 2], pads=[1, 1, 3, 0]),  # only padding
+    conv("Conv", (1, 1, 4), (2, 1, 2), strides=[3], pads=[2, 0]),
     conv("ConvTranspose", (2, 2, 2, 3), (2, 3, 2, 2), 3, strides=[2, 2]),
     conv("ConvTranspose", (1, 4, 3), (4, 1, 3), 2, group=2, dilations=[2], pads=[2, 1]),
     conv("ConvTranspose", (1, 1, 2, 3), (1, 2, 3, 2), strides=[3, 2], output_padding=[2, 1]),
