@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -31,6 +31,8 @@ from ortgrad.trainer.whole_step import WholeStep
 UPDATE = "(update)"
 """In a profile, the check and the update together."""
 _DRAWS_PER_RANK = 1 << 40  # of the numbers that decide dropout's masks
+
+Run = Literal["whole step", "gradients", "gradients of a padded batch"]
 
 
 class Engine:
@@ -59,11 +61,10 @@ class Engine:
 
         is_plain = not (self._sum or step.sparse or step.optimizer.privacy) and self.group.size == 1
         is_plain &= state.dtype == np.float32 and not step.recomputes
-        self._is_whole = bool(backend.gpu) and is_plain
+        self._usual: Run = "whole step" if backend.gpu and is_plain else "gradients"
         self._has_applied = False
-        self._others: dict[bool, Program] = {}
-        self._program = self._bound(whole=self._is_whole, profile=profile)
-        self._is_random = task.seed_name in self._program.session.inputs
+        self._programs: dict[Run, Program] = {}
+        self._is_random = task.seed_name in self._program(self._usual).session.inputs
         self._has_open_schedule = step.optimizer.has_open_schedule
         self._rows: RowBuffers = {}
         self._computed = False
@@ -76,21 +77,17 @@ class Engine:
         kernels then takes the whole step here.
         """
         self._computed = self._has_applied = False
-        is_padded = self._task.rows_name in batch
-        is_whole = applies and self._is_whole and not is_padded
-        if is_whole:
+        run = self._usual if applies else "gradients"
+        if self._task.rows_name in batch:
+            run = "gradients of a padded batch"
+        if run == "whole step":
             self._close_schedule()
             self.updater.send_count()
         if self.distribution.has_work(batch):
-            program = (
-                self._program
-                if is_whole == self._is_whole and not is_padded
-                else self._other(is_padded)
-            )
-            results = program.run({**batch, **self.draw()} if self._is_random else batch)
+            results = self._program(run).run({**batch, **self.draw()} if self._is_random else batch)
             self._rows = {n: (results[i], results[v]) for n, (i, v) in self._row_outputs.items()}
         self._rows = self.distribution.reduce(batch, self._rows)
-        self._computed, self._has_applied = True, is_whole
+        self._computed, self._has_applied = True, run == "whole step"
 
     def draw(self) -> dict[str, Array]:
         """The inputs that decide the next batch's dropout masks."""
@@ -179,12 +176,12 @@ class Engine:
     def reload(self) -> None:
         """A frozen weight has changed, which the gradient graph and its sessions hold."""
         self._step = self._step.of(self._task)
-        self._others.clear()
-        self._program = self._bound(whole=self._is_whole, profile=self._update_seconds is not None)
+        self._programs.clear()
+        self._program(self._usual)
 
     def end_profiling(self) -> Profile:
         """Each of the model's nodes is charged for its gradient too."""
-        profile = self._program.session.end_profiling(skip=1)
+        profile = self._program(self._usual).session.end_profiling(skip=1)
         update, self._update_seconds = {UPDATE: sum((self._update_seconds or [])[1:])}, None
         names = {node.name for node in self._task.model.nodes} | {"loss"}
         by_owner: defaultdict[str, float] = defaultdict(float)
@@ -196,20 +193,18 @@ class Engine:
         )
         return replace(profile, by_operator=by_operator, by_node=by_node)
 
-    def _other(self, padded: bool) -> Program:
-        """For gradients alone, where the usual program takes a whole step or another batch."""
-        if padded not in self._others:
-            self._others[padded] = self._bound(padded=padded)
-        return self._others[padded]
+    def _program(self, run: Run) -> Program:
+        if run not in self._programs:
+            self._programs[run] = self._bound(run)
+        return self._programs[run]
 
     def _with_outputs(
         self, graph: Graph, names: GradientOutputs
     ) -> tuple[Graph, dict[str, Buffer | None]]:
         outputs: dict[str, Buffer | None] = dict.fromkeys(graph.outputs)
         outputs |= {names.loss: self.updater.loss, names.weight: self.updater.weight}
-        if (
-            self.backend.target == "cuda" and not self.backend.gpu
-        ):  # where a bias's gradient then ends in a Squeeze
+        if self.backend.target == "cuda" and not self.backend.gpu:
+            # Only then does a bias's gradient end in a Squeeze, which the next line drops.
             graph = compile(graph, CompileOptions("cuda")).graph
         made = {name: before_reshaping(graph.outputs[name]) for name in names.dense.values()}
         graph = replace(graph, outputs={**graph.outputs, **made})
@@ -219,19 +214,16 @@ class Engine:
         outputs |= {names.statistics[n]: view for n, view in self.state.statistics.next.items()}
         return graph, outputs
 
-    def _bound(
-        self, *, whole: bool = False, padded: bool = False, profile: bool = False
-    ) -> Program:
+    def _bound(self, run: Run) -> Program:
+        padded = run == "gradients of a padded batch"
         graph, names = (self._step.padded() if padded else self._step).gradient_graph()
-        buffers, checkpointing = (
-            self.state.buffers,
-            None if whole else self._step.checkpointing(names),
-        )
-        if whole:
+        buffers, checkpointing = self.state.buffers, None
+        if run == "whole step":
             step = WholeStep(self.state, graph, names, self.updater.report, self.updater.count)
             graph, buffers, outputs = step.graph, buffers | step.inputs, step.outputs
         else:
             graph, outputs = self._with_outputs(graph, names)
+            checkpointing = self._step.checkpointing(names)
         self._row_outputs = names.rows
         # Waking a thread takes as long as a small model's matmuls do.
         size = sum(math.prod(self._task.shapes[name]) for name in self._task.parameters)
@@ -240,7 +232,7 @@ class Engine:
             self.backend.session,
             checkpointing=checkpointing,
             half=self._task.half,
-            profile=profile,
+            profile=run == self._usual and self._update_seconds is not None,
             spin=spins,
         )
         replay = self.backend.cuda_graph and not padded  # at most one batch of an epoch is

@@ -173,7 +173,7 @@ def test_whole_steps_equal_portable_ones_and_skip_what_is_not_finite(optimizer, 
         )
         for on, kernels in ((device, "native"), ("cpu", "portable"))
     )
-    assert whole._engine._is_whole
+    assert whole._engine._usual == "whole step"
     batches = [rows(DATA, start, start + 8) for start in range(0, 32, 8)]
     batches.insert(2, {**batches[0], "x": batches[0]["x"] * np.inf})
     for i, batch in enumerate(batches):

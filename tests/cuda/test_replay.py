@@ -160,7 +160,7 @@ def test_the_providers_own_switch_records_nothing():
 
 def test_a_replayed_run_writes_no_state_and_gets_a_new_dropout_counter():
     made = replaying(stateful())
-    step, counters = made._engine._program, []
+    step, counters = made._engine._program("gradients"), []
     for _ in range(3):
         made.step(rows(DATA, 0, 8))
         ((_, staged),) = step._replayed.values()

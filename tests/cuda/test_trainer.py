@@ -75,7 +75,7 @@ def test_fit_reads_ahead_and_reads_back_one_report_for_each_step(monkeypatch):
 def test_providers_choose_the_device_and_keep_their_options():
     providers = [(CUDA, {"cudnn_conv_algo_search": "HEURISTIC"})]
     made = trainer(device="auto", providers=providers, tf32=False)
-    options = made._engine._program.session.native.get_provider_options()[CUDA]
+    options = made._engine._program("gradients").session.native.get_provider_options()[CUDA]
     assert (options["cudnn_conv_algo_search"], options["use_tf32"]) == ("HEURISTIC", "0")
 
 
