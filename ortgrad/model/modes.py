@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Literal, get_args
 
-from gradient_builders.core import Node, Rewriter, Tensor, constant, nested, op
+from gradient_builders import traits
+from gradient_builders.core import Node, Rewriter, Tensor, constant, nested, op, topological
 from gradient_builders.core.node import site
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.graph.dialect import Outputs, stand_in
@@ -76,7 +77,7 @@ class _BatchNorms:
     updates: dict[str, Tensor] = field(default_factory=dict)
 
     def visit(self, node: Node, _original: Node) -> Outputs | None:
-        if node.op_type != "BatchNormalization" or node.domain:
+        if node.operator != "BatchNormalization" or _tracks_nothing(node):
             return None
         is_training = bool(node.attr("training_mode"))
         if self.mode == "update" or (self.mode == "auto" and is_training):
@@ -90,6 +91,13 @@ class _BatchNorms:
         outputs = op.BatchNormalization(*node.inputs[:3], *before, outputs=3, **attrs)
         self.updates |= {name: y for (name, _), y in zip(running, outputs[1:], strict=True)}
         return outputs
+
+
+def _tracks_nothing(node: Node) -> bool:
+    """Exporters give a layer without running statistics those of its own input, in every mode."""
+    x = node.input()
+    makers = topological(node.inputs[3:], since=x.node.serial if x.node else -1)
+    return any(x in n.operands and n.operator not in traits.SHAPE_ONLY for n in makers)
 
 
 def _frozen(node: Node) -> list[Tensor | None]:

@@ -155,6 +155,24 @@ def test_inference_and_export_drop_nothing():
         np.testing.assert_array_equal(predict(model, {"x": x}), x)
 
 
+@pytest.mark.parametrize("mode", ["auto", "update", "frozen"])
+@pytest.mark.parametrize("outputs", ["y", "y, m2, v2"])
+def test_a_layer_without_running_statistics_always_takes_the_batchs(outputs, mode):
+    """As PyTorch exports `track_running_stats=False`, and BiT's standardised weights."""
+    text = f"""m (float[n,3] x) => (float[n,3] y) {{
+        m = ReduceMean<keepdims = 0>(x, rows)  centred = Sub(x, m)  squares = Mul(centred, centred)
+        v = ReduceMean<keepdims = 0>(squares, rows)
+        {outputs} = BatchNormalization<training_mode = {int(outputs != "y")}>(x, scale, shift, m, v)
+    }}"""
+    x, model = normal(5, 3), parse(text, rows=np.array([0]), **AFFINE)
+    expected = (x - x.mean(0)) / np.sqrt(x.var(0) + 1e-5) * AFFINE["scale"] + AFFINE["shift"]
+    found, graph = runner(model, batch_norm=mode)(x), load(model)
+    assert found.keys() == {"y"}
+    np.testing.assert_allclose(found["y"], expected, rtol=1e-5, atol=1e-6)
+    exported = predict(with_weights(graph, {}), {"x": x})
+    np.testing.assert_allclose(exported, expected, rtol=1e-5, atol=1e-6)
+
+
 def test_statistics_that_are_computed_cannot_be_updated():
     text = "m (float[n,3] x) => (float[n,3] y) { v = Abs(w) y = BatchNormalization(x, w, w, w, v) }"
     with pytest.raises(OrtgradError, match='batch_norm="frozen"'):
