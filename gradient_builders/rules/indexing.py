@@ -28,6 +28,8 @@ from gradient_builders.core import (
 )
 from gradient_builders.core.values import slice_of
 
+_MOST_SPACED = 4  # the longest stride of a Slice whose gradient is padded, not scattered
+
 
 def numbered(shape: Tensor) -> Tensor:
     """A tensor of this shape that holds 0, 1, 2..."""
@@ -143,7 +145,10 @@ def slice_(ctx: Context, dy: Tensor) -> Tensor | Partial:
             cuts.append((axis % x.rank, start, end, step))
     for axis, start, end, step in cuts:
         size, first, last = x.size(axis), _known(start), _known(end)
-        if _known(step) != 1:
+        if (stride := _known(step)) and 1 < stride <= _MOST_SPACED:
+            before, dy = _clamped(start, size), _spaced(dy, axis, stride)
+            dy = op.Pad(dy, [before, size - before - dy.size(axis)], None, [axis])
+        elif stride != 1:
             sizes = dy.sizes
             sizes[axis] = size
             taken = op.Slice(arange(size), start, end, [0], step)
@@ -155,6 +160,13 @@ def slice_(ctx: Context, dy: Tensor) -> Tensor | Partial:
             before = _clamped(start, size)
             dy = op.Pad(dy, [before, size - before - dy.size(axis)], None, [axis])
     return dy
+
+
+def _spaced(x: Tensor, axis: int, stride: int) -> Tensor:
+    """With zeros after each element along `axis`, which is several times as fast as a scatter."""
+    sizes = x.sizes
+    sizes[axis] *= stride
+    return op.Pad(x.unsqueeze(axis + 1), [0, stride - 1], None, [axis + 1]).reshape(sizes)
 
 
 def _known(x: Tensor) -> int | None:
