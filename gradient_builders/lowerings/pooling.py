@@ -1,17 +1,25 @@
-"""Pools with `ceil_mode`, said so that the runtime infers the shape that it then computes.
+"""Pools, in forms that the runtime gets right and that native kernels run."""
 
-Its kernels drop a last window that would start beyond the input. Its shape inference counts that
-window, and then folds the wrong size into the graph or refuses to load it.
-"""
+import math
 
-from gradient_builders.core import NodeContext, Tensor, dims, lowering, op
+import numpy as np
+
+from gradient_builders.core import DataType, NodeContext, Tensor, constant, dims, full, lowering, op
+from gradient_builders.windows.convolution import convolve
 from gradient_builders.windows.window import Window
+
+_MOST_CONVOLVED = 49  # elements of a window; the runtime sums a larger one along its rows
 
 
 @lowering("MaxPool", "AveragePool", "LpPool", when="always")
 def without_dropped_window(
     ctx: NodeContext, x: Tensor, *, ceil_mode: int, auto_pad: str, kernel_shape: tuple[int, ...]
 ) -> tuple[Tensor, ...] | None:
+    """With `ceil_mode`, the runtime's kernels drop a last window that would start beyond the input.
+
+    Its shape inference counts that window, and then folds the wrong size into the graph or refuses
+    to load it.
+    """
     if not ceil_mode or not x.has_rank:
         return None
     pool, attrs, count = op[ctx.node.op_type], dict(ctx.node.attrs), len(ctx.outputs)
@@ -36,3 +44,32 @@ def without_dropped_window(
         return None
     changes = {"auto_pad": None, "pads": (*window.before, *after)}
     return pool(cropped, outputs=count, **attrs | changes)
+
+
+@lowering("AveragePool", when="for_kernels")
+def as_depthwise_convolution(
+    ctx: NodeContext,
+    x: Tensor,
+    *,
+    ceil_mode: int,
+    auto_pad: str,
+    count_include_pad: int,
+    kernel_shape: tuple[int, ...],
+) -> Tensor | None:
+    if x.dtype != DataType.FLOAT or not x.has_rank or x.rank not in (3, 4):
+        return None
+    window, size, channels = (
+        Window.given(ctx.node, kernel_shape),
+        math.prod(kernel_shape),
+        x.shape[1],
+    )
+    if auto_pad.startswith("SAME") or size > _MOST_CONVOLVED or not isinstance(channels, int):
+        return None
+    box = constant(np.full([channels, 1, *kernel_shape], 1 / size, np.float32))
+    y = convolve(x, box, window, channels)
+    if ceil_mode and y.shape[2:] != ctx.outputs[0].shape[2:]:
+        return None
+    if count_include_pad or not any(window.pads):
+        return y
+    inside = convolve(full([1, 1, *x.sizes[2:]], 1, x.dtype), box.slice(0, 0, 1), window)
+    return y * op.Where(inside > 0, 1 / inside, 0)

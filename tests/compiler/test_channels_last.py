@@ -1,5 +1,7 @@
 """Native convolutions and pools, and the layout around them, against the runtime's operators."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -118,6 +120,52 @@ def test_the_operators_between_convolutions_follow_them():
     nodes = assert_equals_portable(graph, feeds)
     turns = [n for n in nodes if n.op_type == "Transpose" or "rotate_axes" in functions_run([n])]
     assert len(turns) == 2  # on the way in, and on the way out
+
+
+def exported_group_norm(x, scale, bias):
+    rows = op.InstanceNormalization(op.Reshape(x, [0, 3, -1]), scale.slice(0, 3), bias.slice(0, 3))
+    return op.Reshape(rows, op.Shape(x)) * scale.unsqueeze([1, 2])
+
+
+def through_tokens(x, scale, bias):
+    tokens = op.Reshape(x, [0, 0, -1]).transpose(0, 2, 1)
+    return op.LayerNormalization(tokens, scale, bias).transpose(0, 2, 1).reshape(x.sizes)
+
+
+def averaged(**attrs):
+    return lambda x, scale, bias: op.AveragePool(x, **attrs) * (scale + bias).unsqueeze([1, 2])
+
+
+BETWEEN = {
+    "instance norm": op.InstanceNormalization,
+    "group norm": lambda *inputs: op.GroupNormalization(*inputs, num_groups=2),
+    "group norm from PyTorch": exported_group_norm,
+    "tokens": through_tokens,
+    "average": averaged(kernel_shape=[2, 2], strides=[2, 2]),
+    "average with pads": averaged(kernel_shape=[3, 3], count_include_pad=1, **PADDED),
+    "average without pads": averaged(kernel_shape=[3, 2], strides=[2, 1], pads=[1, 0, 2, 1]),
+}
+
+
+@pytest.mark.parametrize("open_sizes", [False, True])
+@pytest.mark.parametrize("name", BETWEEN)
+def test_norms_pools_and_tokens_keep_the_channels_last(name, open_sizes):
+    def network(x, w, scale, bias):
+        between = BETWEEN[name](op.Conv(x, w, **PADDED) + 30, scale, bias)
+        return op.Conv(op.Sigmoid(between / 20), w).mean([2, 3])
+
+    arrays = [floats(3, 6, 9, 8), floats(6, 6, 3, 3), floats(6), floats(6), floats(3, 6)]
+    shapes = [("n", 6, *("hw" if open_sizes else (9, 8))), (6, 6, 3, 3), (6,), (6,), ("n", 6)]
+    nodes = assert_gradients_equal_portable(network, arrays, range(4), CONVOLUTION, shapes)
+    turns = [n for n in nodes if n.op_type == "Transpose" or "rotate_axes" in functions_run([n])]
+    assert len(turns) == 2  # the image on its way in, and its gradient on the way out
+
+
+@pytest.mark.parametrize("side", [6, 7])
+def test_an_average_over_the_edge_is_the_runtimes(side):
+    pool = partial(op.AveragePool, kernel_shape=[2, 2], strides=[2, 2], ceil_mode=1)
+    kernels = {"input_gradient", "rotate_axes"} if side == 6 else ()
+    check(lambda x: op.Tanh(pool(x)), [floats(2, 5, side, side)], kernels)
 
 
 @pytest.mark.parametrize("name", ["stem", "depthwise", "winograd"])

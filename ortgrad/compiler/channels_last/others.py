@@ -3,8 +3,10 @@
 from collections.abc import Callable, Sequence
 
 from gradient_builders import traits
-from gradient_builders.core import Node, Tensor, op, vector
+from gradient_builders.core import Node, Size, Tensor, dims, op, vector
+from gradient_builders.core.node import producer
 from gradient_builders.core.rewrite import with_inputs
+from gradient_builders.core.sizes import product
 from ortgrad.compiler.channels_last.layout import Layout, channels_last, permuted
 from ortgrad.compiler.reductions import reduced_axes
 
@@ -15,6 +17,8 @@ def moved(node: Node, layout: Layout) -> list[Tensor] | None:
     is_turned = node.operator == "Transpose" and node.attr("perm") == (0, 3, 1, 2)
     if is_turned and node.input().has_rank and not layout.has_twin(node.input()):
         return [layout.first(node.input())]  # the model has its channels last here too
+    if node.operator == "Reshape":
+        return _positions_reshaped(node, layout)
     if node.operator not in _MOVES or not any(map(layout.has_twin, node.inputs)):
         return None
     if not all(x is None or x.has_rank for x in (*node.inputs, *node.outputs)):
@@ -41,6 +45,25 @@ def _elementwise(node: Node, layout: Layout) -> list[Tensor] | None:
         return None
     inputs = [None if x is None else layout.last(x, rank) for x in node.inputs]
     return _results(node, with_inputs(node, inputs), layout)
+
+
+def _positions_reshaped(node: Node, layout: Layout) -> list[Tensor] | None:
+    """Between images and sequences of tokens, as networks of both convolutions and attention go."""
+    x, y = node.input(), node.outputs[0]
+    turn = producer(x, "Transpose")
+    if not (layout.has_twin(x) or (turn and turn.attr("perm") == (0, 2, 1))):
+        return None
+    if not (x.has_rank and y.has_rank and y.rank > 2 and x.shape[:2] == y.shape[:2]):
+        return None
+    twin, given = layout.last(x), node.input(1).spec.value
+    positions: Sequence[Size] | None = dims.static(y.shape[2:])
+    if positions is None and y.rank == 3:
+        positions = [product(twin.sizes[1:-1])]
+    elif positions is None and given is not None and tuple(given[2:]) == y.shape[2:]:
+        positions = [node.input(1).slice(0, 2)]
+    if positions is None:
+        return None
+    return _results(node, [twin.reshape(vector([twin.size(0), *positions, twin.size(-1)]))], layout)
 
 
 def _reduction(node: Node, layout: Layout) -> list[Tensor] | None:
