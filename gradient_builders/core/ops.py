@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
@@ -211,9 +212,21 @@ def _as_tensors(inputs: Sequence[Any], variables: Sequence[str]) -> list[Tensor 
             return vector(x, dtype or DataType.INT64)
         if isinstance(x, float) and dtype is not None and dtype.is_integer() and x % 1:
             raise OrtgradError(f"{x} does not fit a tensor of integers. Cast the tensor first.")
+        if type(x) is list and x and all(type(n) is int for n in x):
+            spec, data = _integers(tuple(x), dtype)
+            return tensors.Tensor(spec, data=data)
         return constant(x, dtype or (floats if isinstance(x, float) else None))
 
     return list(map(convert, inputs, kinds))
+
+
+@lru_cache(maxsize=1024)
+def _integers(
+    entries: tuple[int, ...], dtype: DataType | None
+) -> tuple[Spec, ir.TensorProtocol | None]:
+    """The same few axes and bounds recur all over a graph."""
+    literal = constant(entries, dtype)
+    return literal.spec, literal.data
 
 
 class Operators:

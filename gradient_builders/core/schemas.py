@@ -76,6 +76,5 @@ def to_attribute(name: str, value: Any, schema: Schema | None) -> ir.Attr:
         return ir.convenience.convert_attribute(
             name, value, ir.AttributeType(int(cast("int", formal.type)))
         )
-    return ir.convenience.convert_attribute(
-        name, value, ir.AttributeType.INTS if value == () else None
-    )
+    is_ints = isinstance(value, tuple) and all(type(n) is int for n in value)
+    return ir.convenience.convert_attribute(name, value, ir.AttributeType.INTS if is_ints else None)
