@@ -48,6 +48,10 @@ class Rule:
         return sum(p.default is p.empty for p in positional) - 1
 
     @property
+    def is_built_in(self) -> bool:
+        return getattr(self.function, "__module__", "").startswith("gradient_builders.")
+
+    @property
     def name(self) -> str:
         return getattr(self.function, "__name__", repr(self.function))
 

@@ -7,7 +7,7 @@ have a faster form: ConvInputGradient(dy, w, *open sizes) and ConvWeightGradient
 from collections.abc import Sequence
 from dataclasses import replace
 
-from gradient_builders.core import Size, Tensor, composite, dims, op, scalar
+from gradient_builders.core import Node, Size, Tensor, composite, dims, op, scalar
 from gradient_builders.formulas import pad
 from gradient_builders.windows.window import Window
 
@@ -32,6 +32,12 @@ def input_gradient(
     given = [scalar(n) for n in sizes if not isinstance(n, int)]
     attrs = {"window": window, "group": group, "sizes": fixed}
     return composite("ConvInputGradient", definition, dy, w, *given, **attrs)[0]
+
+
+def input_sizes(node: Node) -> list[Size]:
+    """The `sizes` that a ConvInputGradient was made with."""
+    given = (node.input(i) for i in range(2, len(node.inputs)))
+    return [next(given) if n is None else n for n in node.attrs["sizes"]]
 
 
 def weight_gradient(x: Tensor, dy: Tensor, window: Window, group: int) -> Tensor:

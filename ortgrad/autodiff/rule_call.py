@@ -84,6 +84,12 @@ def _checked(rule: Rule, node: Node, position: int, result: object) -> Tensor | 
     if rule.broadcasts and not dims.differ(result.spec.shape, node.outputs[0].spec.shape):
         result = unbroadcast(result.assume(node.outputs[0].spec.shape), x)
     if x.spec.kind == "tensor" and dims.differ(result.spec.shape, x.spec.shape):
+        if rule.is_built_in:
+            raise OrtgradError(
+                f"The shapes at {node} do not fit each other: {x.label} is {x.spec}, and its "
+                f"gradient would be {result.spec}. If the model does not run in ONNX Runtime "
+                "either, export it again."
+            )
         raise _blame(
             rule,
             node,

@@ -171,6 +171,12 @@ def test_a_bad_result_names_the_rule_and_the_node(result, message):
         slope(model("[it] y = Round(x)"), rules={"Round": faulty})
 
 
+def test_a_built_in_rule_is_not_blamed_for_a_broken_export():
+    broken = parse("g (float[n,2] x) => (float[n,4] y) { [it] y = MatMul(x, w) }", w=normal(4, 4))
+    with pytest.raises(OrtgradError, match=r'shapes at MatMul \(node "it"\) .* export it again'):
+        gradient_graph(broken, wrt="w")
+
+
 def test_missing_rules_are_named_together_and_only_on_the_path():
     blocked = model("[one] a = my.Warp(x)  b = Sin(a)  [two] c = my.Twist(b)  y = Add(c, x)")
     with pytest.raises(OrtgradError, match=r'my::Warp \(node "one"\), my::Twist \(node "two"\)'):

@@ -136,7 +136,18 @@ def averaged(**attrs):
     return lambda x, scale, bias: op.AveragePool(x, **attrs) * (scale + bias).unsqueeze([1, 2])
 
 
+def upsampled(factors, **attrs):
+    def layer(x, scale, bias):
+        larger = op.Resize(x, None, [1.0, 1.0, *factors], mode="nearest", **attrs)
+        return larger * (scale + bias).unsqueeze([1, 2])
+
+    return layer
+
+
+AS_IN_PYTORCH = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
 BETWEEN = {
+    "upsampling": upsampled([2.0, 3.0]),
+    "upsampling from PyTorch": upsampled([7.0, 1.0], **AS_IN_PYTORCH),
     "instance norm": op.InstanceNormalization,
     "group norm": lambda *inputs: op.GroupNormalization(*inputs, num_groups=2),
     "group norm from PyTorch": exported_group_norm,
@@ -159,6 +170,26 @@ def test_norms_pools_and_tokens_keep_the_channels_last(name, open_sizes):
     nodes = assert_gradients_equal_portable(network, arrays, range(4), CONVOLUTION, shapes)
     turns = [n for n in nodes if n.op_type == "Transpose" or "rotate_axes" in functions_run([n])]
     assert len(turns) == 2  # the image on its way in, and its gradient on the way out
+
+
+@pytest.mark.parametrize(
+    ("targets", "attrs", "is_native"),
+    [
+        ([None, [2, 5, 8, 15]], AS_IN_PYTORCH, True),
+        ([None, [2, 5, 8, 15]], {"nearest_mode": "round_prefer_ceil"}, True),
+        ([None, [2, 5, 8, 11]], AS_IN_PYTORCH, False),
+        ([[1.0, 1.0, 2.2, 2.0]], AS_IN_PYTORCH, False),  # which gives twice the rows too
+        ([[1.0, 1.0, 3.0, 3.0]], {"nearest_mode": "floor"}, False),
+    ],
+)
+def test_only_a_resize_that_repeats_is_a_convolution(targets, attrs, is_native):
+    def layer(x):
+        return op.Tanh(op.Resize(x, None, *targets, mode="nearest", **attrs))
+
+    graph, feeds = traced(layer, x := floats(2, 5, 4, 5))
+    (y,) = loaded(graph, "portable")[0](feeds)
+    kernels = CONVOLUTION - {"weight_gradient"} if is_native else ()
+    assert_gradients_equal_portable(layer, [x, floats(*y.shape)], [0], kernels)
 
 
 @pytest.mark.parametrize("side", [6, 7])

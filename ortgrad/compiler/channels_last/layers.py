@@ -9,6 +9,7 @@ from gradient_builders.core import COMPOSITE, DataType, Node, Size, Spec, Tensor
 from gradient_builders.core.node import producer, site
 from gradient_builders.errors import OrtgradError
 from gradient_builders.formulas import biased
+from gradient_builders.windows.convolution import input_sizes
 from gradient_builders.windows.window import Window
 from ortgrad.compiler import kernels
 from ortgrad.compiler.channels_last.layout import Layout, channels_last
@@ -115,7 +116,7 @@ def _convolution(node: Node, window: Window, layout: Layout) -> list[Tensor] | N
         return [dw if y.rank == 4 else dw.squeeze(2)]
     inputs.append(w if w.rank == 4 else w.unsqueeze(2))
     if node.op_type != "Conv":
-        inputs.append(vector(_two(_transposed_sizes(node, window), 1)))
+        inputs.append(vector(_two(_transposed_sizes(node, window, layout), 1)))
     (result,) = kernels.launch(kernel, inputs, [_images_spec(y)], arguments)
     bias = None if node.domain else (*node.inputs, None)[2]
     return [layout.first(biased(_like(result, y), bias))]
@@ -128,12 +129,12 @@ def _suits_winograd(node: Node, window: Window) -> bool:
     return window.kernel == (3, 3) and is_dense and is_wide and not is_small
 
 
-def _transposed_sizes(node: Node, window: Window) -> list[Size]:
+def _transposed_sizes(node: Node, window: Window, layout: Layout) -> list[Size]:
     if node.op_type == "ConvInputGradient":
-        given = (node.input(i) for i in range(2, len(node.inputs)))
-        return [next(given) if n is None else n for n in node.attrs["sizes"]]
+        return input_sizes(node)
     extra = node.attr("output_padding") or (0,) * window.rank
-    parts = window.extents(node.input().sizes[2:]), extra, window.before, window.after
+    counts = layout.last(node.input()).sizes[1:-1]
+    parts = window.extents(counts), extra, window.before, window.after
     return [n + more - before - after for n, more, before, after in zip(*parts, strict=True)]
 
 

@@ -5,6 +5,7 @@ from contextlib import suppress
 from gradient_builders.core import COMPOSITE, DataType, Node, Tensor, dims, full
 from gradient_builders.errors import OrtgradError
 from gradient_builders.formulas import biased, per_channel
+from gradient_builders.windows.convolution import input_sizes
 from gradient_builders.windows.window import Window
 from ortgrad.compiler import kernels
 from ortgrad.compiler.forms.registry import form
@@ -41,10 +42,8 @@ def by_cudnn(node: Node, options: CompileOptions) -> list[Tensor] | None:
         return None
     inputs = [x, node.input(1)]
     if node.op_type == "ConvInputGradient":
-        given = (node.input(i) for i in range(2, len(node.inputs)))
-        sizes = [next(given) if n is None else n for n in node.attrs["sizes"]]
         # Sizes lie on the host and a kernel's inputs on the device, so an empty tensor brings them.
-        inputs = [*inputs[::-1], full([0, 1, *sizes], 0, DataType.FLOAT)]
+        inputs = [*inputs[::-1], full([0, 1, *input_sizes(node)], 0, DataType.FLOAT)]
     places = dims.static([*window.kernel, *window.strides, *window.dilations, *window.before]) or ()
     which = list(_PASSES).index(node.operator)
     arguments = [which, options.gpu.tf32, node.attr("group"), window.rank, *places]
