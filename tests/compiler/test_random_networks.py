@@ -55,13 +55,24 @@ class Network:
         padded = {"pads": self._each(x, 1) * 2, "ceil_mode": self._pick(0, 1)}
         attrs = self._pick(padded, padded, {"auto_pad": "SAME_UPPER"})
         attrs["strides"] = self._each(x, 1, 2)
-        kind = self._pick("MaxPool", "MaxPool", "AveragePool")
+        if (kind := self._pick("MaxPool", "AveragePool")) == "AveragePool":
+            attrs["count_include_pad"] = self._pick(0, 1)
         return op[kind](x, kernel_shape=self._each(x, 2, 3), **attrs)
 
     def norm(self, x):
         scale, bias = self._weight(x.shape[1]), self._weight(x.shape[1])
         mean, variance = (constant(np.full(x.shape[1], n, np.float32)) for n in (0.1, 2))
         return op.BatchNormalization(x, scale, bias, mean, variance)
+
+    def group_norm(self, x):
+        groups = self._pick(*(n for n in (1, 2, 3, x.shape[1]) if x.shape[1] % n == 0))
+        scale, bias = self._weight(groups), self._weight(groups)
+        rows = op.InstanceNormalization(op.Reshape(x, [0, groups, -1]), scale, bias, epsilon=0.1)
+        return x + rows.reshape_like(x)
+
+    def tokens(self, x):
+        rows = op.Reshape(x, [0, 0, -1]).transpose(0, 2, 1)
+        return op.Softmax(rows, axis=1).transpose(0, 2, 1).reshape_like(x) + x
 
     def gate(self, x):
         axes = self._random.sample(range(x.rank), self._pick(1, 2))
