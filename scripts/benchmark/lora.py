@@ -80,10 +80,10 @@ def smollm2() -> Iterator[Figure]:
         yield Figure(f"{precision}: seconds to build the step", ours.build, most=8)
 
 
-def whole_job(folder: Path, recompute: str | None) -> float:
+def whole_job(folder: Path) -> float:
     from ortgrad import LoRA, Trainer
 
-    options = {"lora": LoRA(RANK, targets="all-linear"), "recompute": recompute, "threads": THREADS}
+    options = {"lora": LoRA(RANK, targets="all-linear"), "threads": THREADS}
     with Trainer(folder / "model.onnx", "causal_lm", device="cpu", **options) as trainer:
         assert np.isfinite([trainer.step(BATCH), trainer.evaluate(BATCH)["loss"]]).all()
         trainer.save_checkpoint(folder / "checkpoint.safetensors")
@@ -91,10 +91,10 @@ def whole_job(folder: Path, recompute: str | None) -> float:
     return peak_mb()
 
 
-def _billion(name: str, decoder: Decoder, recompute: str | None = None) -> Iterator[Figure]:
+def _billion(name: str, decoder: Decoder) -> Iterator[Figure]:
     with tempfile.TemporaryDirectory() as folder:
         elsewhere(decoder.save, Path(folder, "model.onnx"))
-        peak = elsewhere(whole_job, Path(folder), recompute)
+        peak = elsewhere(whole_job, Path(folder))
     yield Figure(f"GB to train, evaluate, save and export {name} in 4 bits", peak / 1e3, most=4)
 
 
@@ -103,7 +103,7 @@ def tinyllama() -> Iterator[Figure]:
 
 
 def llama() -> Iterator[Figure]:
-    return _billion('1.24 billion parameters under recompute="auto"', Decoder(), "auto")
+    return _billion("1.24 billion parameters", Decoder())
 
 
 if __name__ == "__main__":

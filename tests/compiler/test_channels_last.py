@@ -162,7 +162,7 @@ BETWEEN = {
 @pytest.mark.parametrize("name", BETWEEN)
 def test_norms_pools_and_tokens_keep_the_channels_last(name, open_sizes):
     def network(x, w, scale, bias):
-        between = BETWEEN[name](op.Conv(x, w, **PADDED) + 30, scale, bias)
+        between = BETWEEN[name](op.Conv(x, w, **PADDED) + 3, scale, bias)
         return op.Conv(op.Sigmoid(between / 20), w).mean([2, 3])
 
     arrays = [floats(3, 6, 9, 8), floats(6, 6, 3, 3), floats(6), floats(6), floats(3, 6)]

@@ -15,6 +15,7 @@ from tests.compiler.native import (
     traced,
     with_gradients,
 )
+from tests.oracle import ON_OLDEST_RUNTIME
 
 CLASSES, SIZE = 1777, 37
 KERNELS = {"linear_cross_entropy"}
@@ -125,6 +126,8 @@ def packed(bits, zeros):
     ("bits", "zeros"), [(4, "none"), (4, "floats"), (4, "packed"), (8, "packed")]
 )
 def test_a_quantized_layer_is_never_unpacked_whole(bits, zeros):
+    if ON_OLDEST_RUNTIME and bits != 4:
+        pytest.skip("this runtime's MatMulNBits, which is the oracle, has only 4 bits")
     scales, layer = packed(bits, zeros)
     loss = adapted(lambda x: layer(x, constant(scales)))
     assert_gradients_equal_portable(loss, adapter_operands(120), range(3), KERNELS)

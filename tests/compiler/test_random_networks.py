@@ -7,6 +7,7 @@ import pytest
 
 from gradient_builders.core import DataType, constant, op
 from tests.compiler.native import assert_close, loaded, traced, with_gradients
+from tests.oracle import ON_OLDEST_RUNTIME
 
 LAYERS = 4
 POOL_SIZE = 1 << 14  # of the weights, from which each layer takes what it needs
@@ -57,7 +58,9 @@ class Network:
         attrs["strides"] = self._each(x, 1, 2)
         if (kind := self._pick("MaxPool", "AveragePool")) == "AveragePool":
             attrs["count_include_pad"] = self._pick(0, 1)
-        return op[kind](x, kernel_shape=self._each(x, 2, 3), **attrs)
+        # That runtime's forward pass fails where a last window holds nothing but padding.
+        sides = (3, 3) if attrs.get("ceil_mode") and ON_OLDEST_RUNTIME else (2, 3)
+        return op[kind](x, kernel_shape=self._each(x, *sides), **attrs)
 
     def norm(self, x):
         scale, bias = self._weight(x.shape[1]), self._weight(x.shape[1])
