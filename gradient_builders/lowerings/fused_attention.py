@@ -9,6 +9,7 @@ from gradient_builders.core import (
     NodeContext,
     Tensor,
     arange,
+    composite,
     constant,
     full,
     lowering,
@@ -182,8 +183,9 @@ def group_query_attention(
             ids = op.Where(longest.equal(q.size(2)), positions(q) + op.GatherND(ids, [0, 0]), ids)
         angles = op.Gather(cos, ids), op.Gather(sin, ids)
         q, k = (rotated(x, *angles, rotary_interleaved) for x in (q, k))
-    present = [_cached(past, x, offset, longest) for past, x in ((past_key, k), (past_value, v))]
-    k, v = (x.slice(2, 0, longest) for x in present)
+    pairs = (past_key, k), (past_value, v)
+    present = [_cached(past, x, offset, longest) for past, x in pairs]
+    k, v = (_appended(y.slice(2, 0, longest), *xs) for y, xs in zip(present, pairs, strict=True))
 
     behind, allowed = distances(q, k, offset), positions(k) < lengths
     if causal:
@@ -202,6 +204,13 @@ def group_query_attention(
         weights = op.Softmax(op.Concat(scores, column, axis=3)).slice(3, 0, -1)
     y = weights @ shared_among(v, q)
     return merge_heads(y * sees_a_key.cast(y.dtype) if has_window else y), *present
+
+
+def _appended(entries: Tensor, past: Tensor | None, x: Tensor) -> Tensor:
+    """`entries`, marked as being just `x` if `past` turns out to be empty, as it is in training."""
+    if past is None:
+        return entries
+    return composite("Appended", lambda y, *_: [op.Identity(y)], entries, past, x)[0]
 
 
 def _cached(past: Tensor | None, x: Tensor, offset: Tensor, longest: Tensor) -> Tensor:

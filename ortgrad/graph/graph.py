@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 
 import onnx_ir as ir
 
@@ -25,8 +24,8 @@ class Graph:
     origins: Mapping[str, Origin] = field(default_factory=dict)  # of the weights, in `source`
     node_origins: Mapping[str, ir.Node] = field(default_factory=dict)  # by the nodes' names here
 
-    @cached_property
-    def nodes(self) -> Sequence[Node]:
+    @property
+    def nodes(self) -> list[Node]:
         return topological(self.outputs.values())
 
     @property

@@ -5,7 +5,18 @@ import re
 from dataclasses import replace
 
 from gradient_builders import traits
-from gradient_builders.core import Node, Rewriter, Size, Tensor, emitting, full, nested, op, replay
+from gradient_builders.core import (
+    COMPOSITE,
+    Node,
+    Rewriter,
+    Size,
+    Tensor,
+    emitting,
+    full,
+    nested,
+    op,
+    replay,
+)
 from gradient_builders.core.dims import Shape
 from ortgrad.graph.dialect import Outputs
 from ortgrad.graph.graph import Graph
@@ -70,6 +81,8 @@ def _shorten(node: Node, _original: Node) -> Outputs | None:
     inputs = [x for x in node.inputs if x is not None]
     if node.operator == "If" and (condition := inputs[0].value) is not None:
         return replay(node.attrs["then_branch" if condition.item() else "else_branch"], ())
+    if node.operator == f"{COMPOSITE}::Appended" and 0 in (inputs[1].spec.shape or ())[2:3]:
+        return [op.Identity(inputs[2])]
     if node.operator == "Concat":
         axis = node.attr("axis")
         parts = [x for x in inputs if not x.spec.shape or x.shape[axis] != 0]

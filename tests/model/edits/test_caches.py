@@ -49,6 +49,7 @@ def test_a_head_size_that_is_only_named_is_that_of_the_new_keys(batch):
 
     feed = {"x": x, "last": np.int32([2, 2]), "total": np.array(3, np.int32)}
     found = predict(built(graph, graph.outputs), feed)
+    assert "GatherElements" not in {node.op_type for node in graph.nodes}  # nothing joins the cache
 
     q, k = (a.reshape(2, 3, 2, 16) for a in (x.astype(float) @ normal(32, 32), x))
     weights = np.tril(np.exp(np.einsum("nqhd,nkhd->nhqk", q, k) / 4))
