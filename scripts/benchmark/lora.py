@@ -3,10 +3,10 @@
 import resource
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
@@ -14,26 +14,24 @@ from models import genai
 from models.decoder import Decoder
 from scripts.benchmark.engines import THREADS
 from scripts.benchmark.figures import Figure, fastest, report
-from scripts.benchmark.measure import elsewhere
+from scripts.benchmark.measure import elsewhere, process
 
-RANK, TOKENS, STEPS = 8, 1024, 3
+RANK, TOKENS, ROUNDS = 8, 1024, 5
+MOST_MEMORY = {"fp32": 0.6, "int4": 0.5}  # over PEFT's
 IDS = np.random.default_rng(0).integers(32_000, size=(1, TOKENS))
 BATCH = {"input_ids": IDS, "attention_mask": np.ones_like(IDS), "target": IDS}
 FOLDERS = Path(__file__).parents[2] / ".cache" / "models"
 
 
-class Run(NamedTuple):
-    build: float  # seconds, with the libraries imported
-    first_loss: float
-    step: float  # seconds, of the fastest after the first
-    peak: float  # MB
+Step = Callable[[], float]
+_step: Step  # that of this process
 
 
 def peak_mb() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
 
 
-def by_peft(source: Path) -> Run:
+def by_peft(source: Path) -> tuple[Step, float]:
     import torch
     from peft import LoraConfig, get_peft_model
     from transformers import AutoModelForCausalLM
@@ -51,33 +49,48 @@ def by_peft(source: Path) -> Run:
         optimizer.zero_grad()
         return loss.item()
 
-    return Run(time.perf_counter() - start, step(), *fastest(STEPS, step), peak_mb())
+    return step, time.perf_counter() - start
 
 
-def by_ortgrad(folder: Path) -> Run:
+def by_ortgrad(folder: Path) -> tuple[Step, float]:
     from ortgrad import LoRA, Trainer
 
     start, lora = time.perf_counter(), LoRA(RANK, targets="all-linear")
     trainer = Trainer(folder, "causal_lm", lora=lora, device="cpu", threads=THREADS)
-    step = partial(trainer.step, BATCH)
-    return Run(time.perf_counter() - start, step(), *fastest(STEPS, step), peak_mb())
+    return partial(trainer.step, BATCH), time.perf_counter() - start
+
+
+def begin(engine: Callable[[Path], tuple[Step, float]], folder: Path) -> tuple[float, float]:
+    """The seconds to build the step, with the libraries imported, and the first loss."""
+    global _step
+    _step, seconds = engine(folder)
+    return seconds, _step()
+
+
+def take_step() -> float:
+    return _step()
 
 
 def smollm2() -> Iterator[Figure]:
     """Adapters of rank 8 on all linear layers but the last, AdamW, and one row of 1,024 tokens."""
     source = genai.smollm2_source()
-    peft = elsewhere(by_peft, source)
-    for precision, most_memory in (("fp32", 0.6), ("int4", 0.5)):
-        ours = elsewhere(
-            by_ortgrad, genai.built(source, FOLDERS / f"smollm2-{precision}", precision)
-        )
-        if precision == "fp32":
-            np.testing.assert_allclose(ours.first_loss, peft.first_loss, rtol=1e-4)
-        what = f"{precision}: PEFT's step ({peft.step:.2f} s), over ours ({ours.step:.2f} s)"
-        yield Figure(what, peft.step / ours.step, least=1.6)
-        what = f"{precision}: peak memory ({ours.peak:.0f} MB), over PEFT's ({peft.peak:.0f} MB)"
-        yield Figure(what, ours.peak / peft.peak, most=most_memory)
-        yield Figure(f"{precision}: seconds to build the step", ours.build, most=8)
+    engines = {"peft": (by_peft, source)}
+    for precision in MOST_MEMORY:
+        folder = genai.built(source, FOLDERS / f"smollm2-{precision}", precision)
+        engines[precision] = by_ortgrad, folder
+    with ExitStack() as stack:
+        calls = {name: stack.enter_context(process()) for name in engines}
+        started = {name: call(begin, *engines[name]) for name, call in calls.items()}
+        times = fastest(ROUNDS, *(partial(call, take_step) for call in calls.values()))
+        peaks = {name: call(peak_mb) for name, call in calls.items()}
+    np.testing.assert_allclose(started["fp32"][1], started["peft"][1], rtol=1e-4)
+    seconds = dict(zip(engines, times, strict=True))
+    for name, most_memory in MOST_MEMORY.items():
+        what = f"{name}: PEFT's step ({seconds['peft']:.2f} s), over ours ({seconds[name]:.2f} s)"
+        yield Figure(what, seconds["peft"] / seconds[name], least=1.6)
+        what = f"{name}: peak memory ({peaks[name]:.0f} MB), over PEFT's ({peaks['peft']:.0f} MB)"
+        yield Figure(what, peaks[name] / peaks["peft"], most=most_memory)
+        yield Figure(f"{name}: seconds to build the step", started[name][0], most=8)
 
 
 def whole_job(folder: Path) -> float:

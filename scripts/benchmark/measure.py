@@ -8,7 +8,7 @@ import subprocess
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -28,10 +28,16 @@ class Settings:
     timeout: float | None = None  # for each answer of an engine
 
 
-def elsewhere(function: Callable[..., Any], *arguments: object) -> Any:
-    """Call it in another process. This one must stay small: children inherit its peak memory."""
+@contextmanager
+def process() -> Iterator[Callable[..., Any]]:
+    """Calls functions in another. This one must stay small: children inherit its peak memory."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
+        yield lambda function, *arguments: pool.submit(function, *arguments).result()
+
+
+def elsewhere(function: Callable[..., Any], *arguments: object) -> Any:
+    with process() as call:
+        return call(function, *arguments)
 
 
 def export(workload: str, engines: Sequence[str]) -> dict[str, Path]:
