@@ -23,7 +23,8 @@ ALWAYS = {
         "Loop-* Scan-7 Scan-9 SequenceInsert-* SequenceConstruct-0"
     ),
     "A setting is an input, which both the host and the device must read.": (
-        "Dropout-1 Pad-2 Slice-6 Slice-7 Tile-1 Resize-12 Resize-13 Resize-14 Resize-15 Resize-16"
+        "Dropout-1 Pad-2 Slice-8 Slice-9 Slice-10 Tile-1 "
+        "Resize-12 Resize-13 Resize-14 Resize-15 Resize-16"
     ),
     "The number of samples depends on the boxes, which are on the device.": "RoiAlign-1",
 }
