@@ -8,7 +8,7 @@ from gradient_builders.core import DataType, NodeContext, Tensor, constant, dims
 from gradient_builders.windows.convolution import convolve
 from gradient_builders.windows.window import Window
 
-_MOST_CONVOLVED = 49  # elements of a window; the runtime sums a larger one along its rows
+_MOST_CONVOLVED = 49  # elements of a window, for each of which the filter has a weight
 
 
 @lowering("MaxPool", "AveragePool", "LpPool", when="always")

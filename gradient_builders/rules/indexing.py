@@ -145,25 +145,26 @@ def slice_(ctx: Context, dy: Tensor) -> Tensor | Partial:
             cuts.append((axis % x.rank, start, end, step))
     for axis, start, end, step in cuts:
         size, first, last = x.size(axis), _known(start), _known(end)
-        if (stride := _known(step)) and 1 < stride <= _MOST_SPACED:
-            before, dy = _clamped(start, size), _spaced(dy, axis, stride)
-            dy = op.Pad(dy, [before, size - before - dy.size(axis)], None, [axis])
-        elif stride != 1:
+        stride = _known(step)
+        is_piece = stride == 1 and len(cuts) == 1
+        if stride is None or not 1 <= stride <= _MOST_SPACED:
             sizes = dy.sizes
             sizes[axis] = size
             taken = op.Slice(arange(size), start, end, [0], step)
             dy = add_at(full(sizes, 0, x.dtype), taken, dy, axis)
-        elif len(cuts) == 1 and isinstance(size, int) and first is not None and last is not None:
+        elif is_piece and isinstance(size, int) and first is not None and last is not None:
             span = slice_of(size, first, last, 1)
             return Piece(dy, axis, span.start, span.start + len(span))
         else:
-            before = _clamped(start, size)
+            before, dy = _clamped(start, size), _spaced(dy, axis, stride)
             dy = op.Pad(dy, [before, size - before - dy.size(axis)], None, [axis])
     return dy
 
 
 def _spaced(x: Tensor, axis: int, stride: int) -> Tensor:
     """With zeros after each element along `axis`, which is several times as fast as a scatter."""
+    if stride == 1:
+        return x
     sizes = x.sizes
     sizes[axis] *= stride
     return op.Pad(x.unsqueeze(axis + 1), [0, stride - 1], None, [axis + 1]).reshape(sizes)

@@ -204,7 +204,7 @@ class Engine:
         outputs: dict[str, Buffer | None] = dict.fromkeys(graph.outputs)
         outputs |= {names.loss: self.updater.loss, names.weight: self.updater.weight}
         if self.backend.target == "cuda" and not self.backend.gpu:
-            # Only then does a bias's gradient end in a Squeeze, which the next line drops.
+            # Once compiled, a bias's gradient ends in a Squeeze, which the next line drops.
             graph = compile(graph, CompileOptions("cuda")).graph
         made = {name: before_reshaping(graph.outputs[name]) for name in names.dense.values()}
         graph = replace(graph, outputs={**graph.outputs, **made})

@@ -259,6 +259,13 @@ static const char *run_chunks(Call *call, Loss *l, const int64_t *rows, int64_t 
 EXPORT const char *linear_cross_entropy(Call *call) {
     const Tensor *in = call->inputs;
     const int64_t *given = call->arguments;
+    REQUIRE(call->argument_count > ARGUMENTS &&
+                call->argument_count == ARGUMENTS + given[TERMS] * TERM_ARGUMENTS,
+            "wrong arguments");
+    int64_t inputs = 3 + !!given[HAS_BIAS];
+    for (int64_t i = 0; i < given[TERMS]; i++)
+        inputs += 1 + given[ARGUMENTS + i * TERM_ARGUMENTS + WEIGHT_INPUTS];
+    REQUIRE(call->input_count == inputs, "wrong arguments");
     int64_t all = in->size, counted = 0, *rows;
     REQUIRE(has_shape(in, INT64, SHAPE(all)) && has_shape(in + 1, BOOL, SHAPE(all)) &&
                 has_shape(in + 2, FLOAT, SHAPE(all)),
