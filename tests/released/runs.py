@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 
 import ortgrad
-from ortgrad import optim
+from ortgrad import optim, testing
 
 MODEL = """<ir_version: 10, opset_import: ["" : 21]>
 g (int64[N, 2] ids, float[N, 3] x) => (float[N, 2] logits) {
@@ -40,6 +40,7 @@ OPTIMIZERS = {
     "lion": optim.Lion(0.01),
 }
 ADAPTER = {"lora": ortgrad.LoRA(2, 4), "head": ortgrad.Head(3)}
+DORA = {"lora": ortgrad.LoRA(2, 4, dora=True)}
 FIT = {"epochs": 3, "batch_size": 4, "validation": 0.25, "keep_best": True}
 
 _row = np.arange(16)
@@ -57,6 +58,10 @@ def model(text=MODEL, shapes=SHAPES):
         array = values.reshape(shape).astype(np.float32)
         made.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
     return made
+
+
+def repeatable():
+    return model(MODEL.replace("bool {1}", "bool {0}"))
 
 
 def trainer(optimizer="adamw", **options):
@@ -79,6 +84,11 @@ def frozen_norm(**options):
     return ortgrad.Trainer(model(text, shapes), device="cpu", threads=1, **options)
 
 
+def private():
+    privacy = optim.Privacy(1.0, batch_size=16, insecure_seed=3)
+    return trainer(optim.SGD(0.1, privacy=privacy), batch_norm="frozen")
+
+
 def stepped(made, count):
     for _ in range(count):
         made.step(DATA)
@@ -99,11 +109,16 @@ class CutShort(ortgrad.callbacks.Callback):
 def write(folder):
     for name, optimizer in OPTIMIZERS.items():
         stepped(trainer(optimizer), 2).save_checkpoint(folder / f"{name}.safetensors")
-    stepped(frozen_norm(), 2).save_checkpoint(folder / "frozen_norm.safetensors")
+    everything = frozen_norm(train=["w", "bn.weight", "bn.bias"])
+    stepped(everything, 2).save_checkpoint(folder / "frozen_norm.safetensors")
     checkpoint = folder / "cut_short.safetensors"
     long_run().fit(DATA, **FIT, checkpoint=checkpoint, callbacks=[CutShort()])
     stepped(trainer(**ADAPTER), 2).export_adapter(folder / "adapter.safetensors")
     ortgrad.convert(model(), folder / "step", optimizer=OPTIMIZERS["adamw"])
+    stepped(trainer(ema=0.5), 2).save_checkpoint(folder / "ema.safetensors")
+    stepped(private(), 2).save_checkpoint(folder / "private.safetensors")
+    stepped(trainer(**DORA), 2).export_adapter(folder / "dora.safetensors")
+    testing.record(repeatable(), folder / "baseline.safetensors", loss="cross_entropy")
 
 
 if __name__ == "__main__":
