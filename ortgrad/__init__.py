@@ -4,9 +4,12 @@ docs/api.md lists the public names. Everything else is private, and may change i
 """
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 from ortgrad.version import __version__ as __version__
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # before anything imports the runtime
 
 # Names load on first use, so that `ortgrad --help` does not wait for onnx and its runtime.
 _HOMES = {

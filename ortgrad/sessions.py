@@ -7,14 +7,12 @@ from ortgrad.compiler import kernels
 from ortgrad.compiler.options import CompileOptions, Gpu
 from ortgrad.compiler.pipeline import Compiled
 from ortgrad.runtime import Session, SessionOptions, channel_block, cudart
-from ortgrad.runtime.device import CPU_PROVIDER
 from ortgrad.runtime.diagnosis import CUDA_PROVIDER
 
 
 def compile_options(options: SessionOptions) -> CompileOptions:
     """All that this machine allows. Inputs that nothing reads are dropped."""
-    device = options.device
-    is_plain = device.providers.keys() <= {CPU_PROVIDER, CUDA_PROVIDER}
+    device, is_plain = options.device, options.device.is_plain
     is_native, gpu = kernels.are_native(options.kernels, device.kind if is_plain else None), None
     if is_native and device.kind == "cuda":
         tf32 = str(device.providers[CUDA_PROVIDER]["use_tf32"]) not in ("0", "False")

@@ -5,6 +5,7 @@ imports onnx, NumPy and the rest of ortgrad inside that function, so that help c
 """
 
 import importlib
+import io
 import logging
 import sys
 import warnings
@@ -72,6 +73,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
     given = list(sys.argv[1:] if arguments is None else arguments)
     debug = "--debug" in given
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe's code page may lack the user's text
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
         with _messages_on_stderr(logging.DEBUG if debug else logging.INFO), guarding():
             app([argument for argument in given if argument != "--debug"], prog_name="ortgrad")

@@ -3,8 +3,6 @@
 import logging
 from pathlib import Path
 
-from bs4 import UnicodeDammit
-
 from gradient_builders.errors import OrtgradError, quoted
 
 
@@ -15,6 +13,8 @@ def read_text(path: Path, encoding: str | None = None) -> str:
 
 def decode(content: bytes, path: Path, encoding: str | None) -> str:
     """As `read_text`, for all or part of the file at `path`."""
+    from bs4 import UnicodeDammit  # a job on arrays runs without it
+
     encodings = [encoding] if encoding else ["utf-8", "windows-1252"]
     decoded = UnicodeDammit(content, user_encodings=encodings)
     # The library never fails: past what it is given, it guesses. That is no text to train on.

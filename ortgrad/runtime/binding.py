@@ -1,5 +1,6 @@
 """Running a session again and again on the same buffers."""
 
+import threading
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any, Protocol
@@ -18,6 +19,8 @@ the pinned table of Concat's and Split's pointers, and the ones that broadcast G
 
 UPLOADING_TEMPORARIES = () if RECORDINGS_SURVIVE_OTHER_RUNS else ("GatherND", "ScatterND")
 """There these kernels upload strides from memory that they then free. A capture lets that pass."""
+
+_MOST_THREADS = 4  # that a binding records on, since the runtime keeps each recording for good
 
 
 class Bindable(Protocol):
@@ -59,6 +62,8 @@ class Binding:
         self._copied_inputs: dict[str, Buffer] = {}
         self._replays = False
         self._read_by_host: list[tuple[Buffer, bytes]] = []  # with what was recorded
+        self._thread = threading.local()  # only that of the latest recording has `recorded`
+        self._moves = 0  # to another thread
         self.obstacle: str | None = None
 
         # The runtime hands back an input that is also an output, and ignores the output's buffer.
@@ -136,12 +141,18 @@ class Binding:
     def _keep_recorded(self) -> None:
         if any(b.numpy().tobytes() != recorded for b, recorded in self._read_by_host):
             self._forget_recording()
+        # The runtime keeps recordings by thread. On another, a replay would run three times.
+        if self._replays and not hasattr(self._thread, "recorded"):
+            self._moves += 1
+            self._forget_recording()
         if not self._replays:
             self.obstacle = self._find_obstacle() or self._record()
             self._records = not self.obstacle
 
     def _find_obstacle(self) -> str | None:
         """What a capture would leave out without failing."""
+        if self._moves >= _MOST_THREADS:
+            return "it keeps moving to another thread"
         if self._fresh:
             return f"{quoted(next(iter(self._fresh)))} gets new memory on every run"
         places = self._session.native.get_output_memory_infos()
@@ -166,7 +177,8 @@ class Binding:
                 buffer.copy_from(contents)
         on_host = (b for b in self._inputs.values() if b.device.kind == "cpu")
         self._read_by_host = [(b, b.numpy().tobytes()) for b in on_host]
-        self._options, self._replays = options, True
+        self._options, self._replays, self._thread = options, True, threading.local()
+        self._thread.recorded = True
         return None
 
     def _forget_recording(self) -> None:

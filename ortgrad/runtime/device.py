@@ -34,6 +34,11 @@ class Device:
         return "cpu" if self.kind == "cpu" else f"cuda:{self.index}"
 
     @property
+    def is_plain(self) -> bool:
+        """Whether no provider but the CPU's and CUDA's runs nodes."""
+        return self.providers.keys() <= {CPU_PROVIDER, CUDA_PROVIDER}
+
+    @property
     def native(self) -> Any:
         kind = OrtDevice.cpu() if self.kind == "cpu" else OrtDevice.cuda()
         return OrtDevice(kind, OrtDevice.default_memory(), self.index)

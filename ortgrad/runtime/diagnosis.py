@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import importlib.metadata
-import os
 import re
 import shutil
 import subprocess
@@ -14,7 +13,7 @@ import numpy as np
 import onnxruntime as ort
 
 from gradient_builders.errors import OrtgradError
-from ortgrad.runtime import cudart, fork
+from ortgrad.runtime import cudart, fork, telemetry
 from ortgrad.runtime.failures import FAILURES, reason
 
 CUDA_PROVIDER = "CUDAExecutionProvider"
@@ -50,7 +49,7 @@ def diagnose() -> Diagnosis:
     """Describe the runtime, its providers and what is wrong with them."""
     wheels, problem = installed_wheels(), cuda_problem()
     faults = [_clash(wheels) if len(wheels) > 1 else None, _outdated_wheel()]
-    telemetry = "ONNX Runtime's wheels can send telemetry. Set ORT_DISABLE_TELEMETRY=1 to stop it."
+    sending = "ONNX Runtime may send telemetry, because ORT_DISABLE_TELEMETRY is 0."
     return Diagnosis(
         version=ort.__version__,
         wheels=wheels,
@@ -58,7 +57,7 @@ def diagnose() -> Diagnosis:
         cuda_devices=0 if problem else cudart.device_count(),
         cuda_problem=problem,
         problems=[fault for fault in faults if fault],
-        notes=[] if os.environ.get("ORT_DISABLE_TELEMETRY") == "1" else [telemetry],
+        notes=[sending] if telemetry.is_on() else [],
     )
 
 

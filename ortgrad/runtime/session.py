@@ -78,6 +78,8 @@ class Session:
             raise OrtgradError(f"threads must be at least 1, not {threads!r}.")
 
         options = _options({"session.force_spinning_stop": str(int(not spin)), **(config or {})})
+        if self.device.is_plain:  # with it, WebGPU gives wrong values and no error
+            arena.share(options)
         options.intra_op_num_threads = threads or 0
         if not optimize:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -96,8 +98,7 @@ class Session:
         model = ir.from_proto(model) if isinstance(model, onnx.ModelProto) else model.clone()
         lifted: dict[str, frozen.Frozen] = {}
         # Other providers, such as TensorRT, compile weights into their kernels.
-        is_plain = self.device.providers.keys() <= {CUDA_PROVIDER, CPU_PROVIDER}
-        if frozen_weights and (self.on_cuda or share_on_cpu) and is_plain:
+        if frozen_weights and (self.on_cuda or share_on_cpu) and self.device.is_plain:
             lifted = frozen.lift(model.graph, None if self.on_cuda else share_on_cpu)
         data, self._weights = weights.serialize(model, options)
         with self.device.current():
@@ -270,7 +271,6 @@ class Session:
 def _options(config: Mapping[str, str]) -> Any:
     options = ort.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
-    arena.share(options)
     for key, value in config.items():
         options.add_session_config_entry(key, value)
     return options

@@ -1,5 +1,7 @@
 """A step is replayed only where that gives what a run would. Otherwise it runs, with a warning."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
@@ -95,6 +97,26 @@ def test_a_binding_records_again_when_such_a_setting_is_overwritten(cuda):
         with trace() as seen:
             binding.run()
         assert len(seen.capture) == captures
+
+
+@pytest.mark.parametrize("kernels", ["portable", "native"])
+def test_a_step_on_another_thread_is_recorded_anew_and_its_repeats_undone(kernels, caplog):
+    """The runtime would record by itself, and leave the state as its three runs moved it."""
+    made, seen = replaying(after_a_product("y = Tanh(h)"), "mse", kernels=kernels), []
+
+    def two_steps():
+        with trace() as first:
+            made.step(batch_of())
+        seen.append((len(first.capture), len(first.download), *ways(made, [batch_of()])))
+
+    for _ in range(6):
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(two_steps).result()
+    _, saved, _ = seen[0]
+    assert saved > 1
+    assert seen == [(1, saved, "replay")] * 4 + [(0, 1, "run")] * 2
+    assert made.steps == 12
+    assert caplog.text.count("another thread") == 1
 
 
 def test_a_binding_does_not_record_an_output_that_the_host_makes(cuda):

@@ -4,12 +4,14 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import pytest
 
-from ortgrad.runtime import Session, release_memory
+from ortgrad.runtime import Session, choose_device, release_memory
 from tests.runtime.graphs import parse
 
 STATM = Path("/proc/self/statm")
+OTHER = "AzureExecutionProvider"  # the CPU wheel has it, and it takes none of these nodes
 
 
 def taken_and_given_back():
@@ -38,3 +40,14 @@ def test_sessions_share_one_peak_and_give_it_back():
         taken, given_back = fresh.submit(taken_and_given_back).result()
     assert taken < 1.5
     assert given_back > 0.5
+
+
+@pytest.mark.skipif(OTHER not in onnxruntime.get_available_providers(), reason="needs a provider")
+def test_only_the_providers_that_are_known_to_be_right_with_it_get_the_shared_arena():
+    """With it, WebGPU gives wrong values and no error."""
+    model = parse("(float x) => (float y) { y = Neg(x) }")
+    own, other = (Session(model, choose_device(providers=p)) for p in (None, [OTHER]))
+    key = "session.use_env_allocators"
+    assert own.native.get_session_options().get_session_config_entry(key) == "1"
+    with pytest.raises(RuntimeError, match=key):
+        other.native.get_session_options().get_session_config_entry(key)

@@ -107,5 +107,5 @@ def test_the_diagnosis_finds_the_wheel_and_mentions_telemetry(monkeypatch):
     versions = [version.split("+")[0] for version in found.wheels.values()]
     assert versions == [found.version]
     assert found.problems == found.notes == []
-    monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
-    assert "ORT_DISABLE_TELEMETRY=1" in diagnose().notes[0]
+    monkeypatch.setenv("ORT_DISABLE_TELEMETRY", "0")
+    assert "may send telemetry" in diagnose().notes[0]
