@@ -40,14 +40,13 @@ class Dataset(ABC):
     """Whether another thread may read it while an earlier batch is in use."""
 
     @property
-    def is_grouped(self) -> bool:
-        """Whether shuffling groups rows by length, so that the order depends on the batch size."""
-        return False
-
-    @property
     def is_packed(self) -> bool:
         """Whether examples may share a row of a batch, so that the model must keep them apart."""
         return False
+
+    def grouped_for(self, batch_size: int) -> "Dataset":
+        """Where shuffling groups rows by length, the same data in this batch size's order."""
+        return self
 
     def with_random_access(self) -> "Dataset":
         """The same data as `Rows`, where it can be read into those."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from gradient_builders.core import SparseRows, Tensor, constant, emitting
 from ortgrad.autodiff.reverse import Derivative, differentiate
 from ortgrad.compiler.narrow import narrowed
+from ortgrad.step.short_batch import ShortBatch, for_short_batch
 from ortgrad.step.task import Task
 
 
@@ -21,10 +22,11 @@ class BackwardPass:
     statistics: dict[str, Tensor]  # the next running statistics
 
 
-def backward_pass(task: Task, *, padded: bool = False) -> BackwardPass:
-    objective = task.attach(task.training, padded=True) if padded else task.objective
+def backward_pass(task: Task, short: ShortBatch | None = None) -> BackwardPass:
+    objective = task.attach(task.training, padded=True) if short == "padded" else task.objective
     results, scale = [objective.loss, objective.weight, *task.moved.values()], task.loss_scale
-    lifted = task.lifter()([*results, *task.stopped])
+    wanted = [*results, *task.stopped]
+    lifted = task.lifter()(for_short_batch(task, short)(wanted) if short else wanted)
     derivative, (loss, weight, *moved) = derivative_of(
         task, lifted[: len(results)], lifted[len(results) :], scale.factor if scale else None
     )

@@ -13,6 +13,7 @@ from ortgrad.graph.names import Patterns, listing, select
 from ortgrad.optim.base import Optimizer
 from ortgrad.step.backward import backward_pass
 from ortgrad.step.private import private_pass, refuse_with_privacy
+from ortgrad.step.short_batch import ShortBatch
 from ortgrad.step.task import Task
 from ortgrad.step.update import WEIGHT, distinct
 
@@ -54,7 +55,7 @@ class Step:
         ema: float | None = None,
         *,
         prefer_rows: bool = False,
-        padded: bool = False,
+        short: ShortBatch | None = None,
     ) -> None:
         check_count("accumulate", accumulate)
         if ema is not None:
@@ -68,7 +69,7 @@ class Step:
         groups = optimizer.divide(task.parameters)
         if privacy := optimizer.privacy:
             refuse_with_privacy(accumulate=accumulate > 1, recompute=recompute, precision=task.half)
-        backward = private_pass(task, privacy) if privacy else backward_pass(task, padded=padded)
+        backward = private_pass(task, privacy) if privacy else backward_pass(task, short)
         self.backward = backward
         if not backward.grads:
             raise OrtgradError(
@@ -77,7 +78,7 @@ class Step:
             )
         without = [name for name in task.parameters if name not in backward.grads]
         self.unreached = [] if materialize_grads else without
-        if self.unreached and not padded:
+        if self.unreached and not short:
             logger.warning("The loss does not reach %s: left unchanged.", listing(self.unreached))
         self.groups = [(o, [n for n in names if n not in self.unreached]) for o, names in groups]
 
@@ -92,10 +93,10 @@ class Step:
         """The same step, for another task."""
         return Step(task, *self._settings, prefer_rows=self._prefer_rows)
 
-    def padded(self) -> "Step":
-        """The same step, for a batch of which only the first rows count."""
+    def for_short_batch(self, kind: ShortBatch) -> "Step":
+        """The same step, for a batch that is padded or has one row."""
         same = self.task, self.optimizer, not self.unreached, self.accumulate
-        return Step(*same, prefer_rows=self._prefer_rows, padded=True)
+        return Step(*same, prefer_rows=self._prefer_rows, short=kind)
 
     @property
     def recomputes(self) -> bool:

@@ -18,6 +18,7 @@ from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import owner
 from ortgrad.runtime import Buffer, Profile
 from ortgrad.step.loss_scale import LossScale
+from ortgrad.step.short_batch import ShortBatch
 from ortgrad.step.step import GradientOutputs
 from ortgrad.trainer.accumulator import Accumulator
 from ortgrad.trainer.average import MovingAverage
@@ -32,7 +33,7 @@ UPDATE = "(update)"
 """In a profile, the check and the update together."""
 _DRAWS_PER_RANK = 1 << 40  # of the numbers that decide dropout's masks
 
-Run = Literal["whole step", "gradients", "gradients of a padded batch"]
+Run = Literal["whole step", "gradients"] | ShortBatch
 
 
 class Engine:
@@ -70,16 +71,16 @@ class Engine:
         self._computed = False
         distribution.start(state, self.updater)
 
-    def compute(self, batch: Mapping[str, Any], *, applies: bool = False) -> None:
+    def compute(
+        self, batch: Mapping[str, Any], *, applies: bool = False, short: ShortBatch | None = None
+    ) -> None:
         """The forward and the backward pass, on a batch from `Feeder.filled`.
 
         No state changes, unless `applies` promises that `apply` comes next. A GPU with native
         kernels then takes the whole step here.
         """
         self._computed = self._has_applied = False
-        run = self._usual if applies else "gradients"
-        if self._task.rows_name in batch:
-            run = "gradients of a padded batch"
+        run = short or (self._usual if applies else "gradients")
         if run == "whole step":
             self._close_schedule()
             self.updater.send_count()
@@ -215,8 +216,8 @@ class Engine:
         return graph, outputs
 
     def _bound(self, run: Run) -> Program:
-        padded = run == "gradients of a padded batch"
-        graph, names = (self._step.padded() if padded else self._step).gradient_graph()
+        short = run if run == "padded" or run == "one row" else None
+        graph, names = (self._step.for_short_batch(short) if short else self._step).gradient_graph()
         buffers, checkpointing = self.state.buffers, None
         if run == "whole step":
             step = WholeStep(self.state, graph, names, self.updater.report, self.updater.count)
@@ -235,7 +236,7 @@ class Engine:
             profile=run == self._usual and self._update_seconds is not None,
             spin=spins,
         )
-        replay = self.backend.cuda_graph and not padded  # at most one batch of an epoch is
+        replay = self.backend.cuda_graph and not short  # at most one batch of an epoch is
         return Program(graph, load, buffers, outputs, replay=replay)
 
     def _as_rows(self, name: str, gradient: Array) -> tuple[Buffer, Buffer]:

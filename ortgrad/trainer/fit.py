@@ -21,6 +21,7 @@ from ortgrad.trainer.stepper import FINDING_THE_CAUSE, DivergedError, Stepper
 logger = logging.getLogger("ortgrad")
 
 _MOST_SKIPPED_IN_A_ROW = 10
+_MOST_SKIPPED_SHARE = 0.05  # of an epoch's batches, if that is more than one
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,14 +91,6 @@ class Loop:
                     max(last_step - progress.first_step, 0) * self._state.step.accumulate
                 )
         engine.state.end_schedule_at(last_step)
-        is_regrouped = options.shuffle and data.is_grouped and progress.position
-        if is_regrouped and progress.batch_size != options.batch_size:
-            logger.warning(
-                "The batches were grouped for a batch size of %s. With another, this epoch repeats "
-                "a few examples and leaves out as many.",
-                progress.batch_size,
-            )
-        progress.batch_size = options.batch_size
         if validation is None and (options.patience or options.keep_best or options.validate_every):
             raise OrtgradError(
                 "patience, keep_best and validate_every need validation data. Give validation."
@@ -138,7 +131,7 @@ class Loop:
             going = True
             while going and not self._is_over():
                 progress.finished = False
-                going = self._train_epoch() and self._end_epoch()
+                going = self._train_epoch() and self._end_epoch() and not self._is_at_last_step()
             progress.finished = self._is_over()
             self._must_stop("the end of fit")
             if self._signal or options.checkpoint_every != 0:
@@ -178,7 +171,7 @@ class Loop:
 
     def _train_epoch(self) -> bool:
         """Whether it came to the end of the data."""
-        engine, progress = self._engine, self._progress
+        engine = self._engine
         with closing(self._batches()) as batches:
             for batch in batches:
                 if self._must_stop(f"the batch that ends at row {batch.position}"):
@@ -187,6 +180,7 @@ class Loop:
                 if self._is_validation_due() and not self._validate_within_epoch():
                     return False
                 if self._is_at_last_step():
+                    self._require_learning(whole_epoch=False)
                     return False
                 before = self._state.steps
                 self._train_batch(batch)
@@ -195,16 +189,32 @@ class Loop:
                     answers = [c.on_step(self._trainer, report) for c in self._callbacks]
                     self._stopped = any(answers)
                 self._save_if_due(before)
-        if progress.skipped > progress.taken:
-            self._diverge(f"{progress.skipped} of this epoch's {progress.skipped + progress.taken}")
+        self._require_learning(whole_epoch=True)
         return True
 
+    def _require_learning(self, *, whole_epoch: bool) -> None:
+        """A run that has learned nothing, or from only a part of its data, must not succeed."""
+        progress = self._progress
+        batches = progress.skipped + progress.taken
+        if progress.skipped > min(progress.taken, max(_MOST_SKIPPED_SHARE * batches, 1)):
+            self._diverge(f"{progress.skipped} of this epoch's {batches}")
+        is_all = whole_epoch or progress.epoch == progress.first_epoch
+        if is_all and progress.taken and not progress.weight_sum:
+            raise OrtgradError(
+                "There is nothing to learn: the loss ignores every label in the data. Check the "
+                "labels against ignore_index, and that max_length does not cut the answers off."
+            )
+
     def _batches(self) -> Generator[Batch, None, None]:
-        batches: Iterable[Batch] = self._data.batches(
+        progress = self._progress
+        if not (progress.position and progress.batch_size):
+            progress.batch_size = self._options.batch_size
+        # An epoch that is resumed with another batch size keeps the order that it began with.
+        batches: Iterable[Batch] = self._data.grouped_for(progress.batch_size).batches(
             self._options.batch_size,
             seed=self._state.seed if self._options.shuffle else None,
-            epoch=self._progress.epoch,
-            start=self._progress.position,
+            epoch=progress.epoch,
+            start=progress.position,
             rank=self._group.rank,
             ranks=self._group.size,
         )

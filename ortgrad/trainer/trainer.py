@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import sys
 import warnings
 from collections.abc import Mapping, Sequence
 from functools import cache, partial
@@ -333,7 +334,7 @@ class Trainer:
     def fit(
         self,
         data: Any,
-        epochs: int = 1,
+        epochs: int | None = None,
         batch_size: int | None = None,
         *,
         validation: Any = None,
@@ -353,6 +354,7 @@ class Trainer:
 
         Args:
             data: Arrays, a data frame, a map-style dataset, an iterable of batches, or a path.
+            epochs: By default one, or as many as `max_steps` needs.
             batch_size: By default the model's fixed size, or else 32.
             validation: More data, or the fraction of `data` to hold out. By default the validation
                 split, if `data` is a folder of splits.
@@ -369,6 +371,8 @@ class Trainer:
         feeder = self._feeder
         check_keywords(self.fit, data_options, vars(feeder.options))
         batch_size = feeder.batch_size(batch_size, self._engine.group.size)
+        if epochs is None:
+            epochs = 1 if max_steps is None else sys.maxsize
         options = pick(FitOptions, locals())
         # Callbacks run outside the guard, since what they read is no input of this run.
         with guarding(self._guard), guarding():
@@ -384,6 +388,11 @@ class Trainer:
                 rows, validation = rows.split(float(validation), self._state.seed)
             elif validation is not None:
                 validation = self._open(validation, {})
+        if max_steps and self.steps >= max_steps and not resumed:
+            raise OrtgradError(
+                f"This trainer has made {self.steps} steps already, and max_steps counts those. "
+                f"To train {max_steps} more, give max_steps={self.steps + max_steps}."
+            )
         self._state.begin_run(rows.rows, epochs, resumed=resumed)
         higher_is_better = self._inference.higher_is_better
         stepper, rows = self._stepper.for_run(rows, batch_size, epochs, max_steps)

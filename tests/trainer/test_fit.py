@@ -1,3 +1,4 @@
+import contextlib
 import json
 import signal
 
@@ -257,3 +258,43 @@ def test_the_rows_of_a_pair_stay_together(validation):
         assert report.loss < 1e-10
         assert not validation or report.validation["loss"] < 1e-10
     assert made.steps == 2 * (3 if validation else 4)
+
+
+@pytest.mark.parametrize("data", [DATA, [rows(DATA, 0, 8)] * 3], ids=["rows", "batches"])
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_max_steps_alone_trains_that_many_steps(data, accumulate):
+    optimizer = optim.SGD(0.1, schedule=optim.Schedule("linear"))
+    made, counted = (trainer(optimizer=optimizer, accumulate=accumulate) for _ in range(2))
+    made.fit(data, batch_size=16, max_steps=11)
+    counted.fit(data, 50, 16, max_steps=11)
+    assert made.steps == 11
+    assert_same(made.parameters, counted.parameters)
+
+
+def test_epochs_still_end_a_run_before_max_steps():
+    made = trainer()
+    made.fit(DATA, 1, 16, max_steps=11)
+    assert made.steps == 3
+
+
+def test_max_steps_that_are_used_up_are_refused():
+    made = trainer()
+    made.fit(DATA, max_steps=4)
+    with pytest.raises(OrtgradError, match="max_steps=8"):
+        made.fit(DATA, max_steps=4)
+
+
+@pytest.mark.parametrize("max_steps", [None, 1])
+def test_a_run_in_which_no_label_counts_is_refused(max_steps):
+    with pytest.raises(OrtgradError, match="nothing to learn"):
+        trainer().fit([DATA | {"target": np.full(40, -100)}] * 2, max_steps=max_steps)
+
+
+@pytest.mark.parametrize(("bad", "max_steps"), [(3, None), (3, 30), (2, None)])
+def test_a_run_that_loses_over_a_twentieth_of_its_batches_fails(bad, max_steps):
+    sound = rows(DATA, 0, 4)
+    huge = sound | {"x": sound["x"] * 1e30}
+    batches = [huge, sound] * bad + [sound] * (40 - 2 * bad)
+    fails = pytest.raises(DivergedError, match=f"{bad} of this epoch's")
+    with fails if bad > 2 else contextlib.nullcontext():
+        trainer().fit(batches, max_steps=max_steps)

@@ -9,6 +9,7 @@ import pytest
 from ortgrad import OrtgradError, optim
 from ortgrad.cli import main
 from tests.data.language.common import chat, save_folder, save_lines
+from tests.graphs import normal, parse
 from tests.trainer.common import assert_same, trainer
 
 RANDOM = np.random.default_rng(0)
@@ -82,7 +83,7 @@ def test_packing_is_refused_where_it_would_change_the_result(model, reason):
     assert len(made.fit(RECORDS)) == 1
 
 
-def test_a_run_on_grouped_batches_resumes(tmp_path, caplog):
+def test_a_run_on_grouped_batches_resumes(tmp_path):
     path, saved = save_lines(tmp_path / "a.jsonl", RECORDS), tmp_path / "run"
     unbroken, first, second = (language_trainer("of padding") for _ in range(3))
     unbroken.fit(path, 2, 2)
@@ -90,9 +91,30 @@ def test_a_run_on_grouped_batches_resumes(tmp_path, caplog):
     second.load_checkpoint(saved)
     second.fit(path, 2, 2)
     assert_same(second.parameters, unbroken.parameters)
-    assert "were grouped" not in caplog.text
-    first.fit(path, 2, 3)
-    assert "grouped for a batch size of 2" in caplog.text
+
+
+def test_an_epoch_that_goes_on_with_another_batch_size_uses_each_example_once(monkeypatch):
+    records = [{"input_ids": [1] * length} for length in [*range(2, 18)] * 4]
+    made, lengths = language_trainer("of padding"), []
+    compute = made._stepper.compute
+
+    def counting(arrays, **options):
+        lengths.extend(arrays["attention_mask"].sum(1))
+        compute(arrays, **options)
+
+    monkeypatch.setattr(made._stepper, "compute", counting)
+    made.fit(records, 1, 4, max_steps=2)
+    made.fit(records, 1, 3)
+    assert sorted(lengths) == sorted([*range(2, 18)] * 4)
+
+
+def test_a_run_whose_answers_are_all_cut_off_is_refused(tmp_path):
+    text = "g (int64[N,T] input_ids) => (float[N,T,320] logits) { logits = Gather(w, input_ids) }"
+    made = trainer(parse(text, w=normal(320, 320)), "causal_lm")
+    chats = [{"messages": chat("a a a a a a a a a", "b")}] * 4
+    with pytest.raises(OrtgradError, match=r"nothing to learn.*max_length \(6\)"):
+        made.fit(chats, tokenizer=save_folder(tmp_path), max_length=6)
+    assert made.steps == 0
 
 
 def test_the_preview_from_a_trainer_and_the_command_line(tmp_path, capsys):

@@ -13,7 +13,7 @@ from ortgrad.step.options import TaskOptions
 from ortgrad.step.task import Task
 from ortgrad.trainer.inference import _ERRORS
 from tests.graphs import normal, parse
-from tests.trainer.common import DATA, assert_same, rows, stateful, trainer
+from tests.trainer.common import DATA, assert_same, stateful, trainer
 
 ADAPTERS = [f"fc{i}.lora_{side}" for i in (1, 2) for side in "AB"]
 
@@ -97,41 +97,6 @@ def test_a_mode_for_nodes_that_the_model_lacks_warns(options, message, caplog):
     assert message not in caplog.text
     trainer(**options)
     assert message in caplog.text
-
-
-def normalizing(shape):
-    text = f"""g (float[{shape}] x) => (float[{shape}] y) {{
-        y = BatchNormalization(x, scale, bias, mean, variance) }}"""
-    names = "scale", "bias", "mean", "variance"
-    return parse(text, **{name: 1 + normal(2, seed=i) ** 2 for i, name in enumerate(names)})
-
-
-@pytest.mark.parametrize(
-    ("shape", "batch", "mode", "message"),
-    [
-        ("N, 2", (1, 2), "update", "one row"),
-        ("1, 2", (1, 2), "update", "one row"),
-        ("N, 2, 1, 1", (1, 2, 1, 1), "update", "one row"),
-        ("4, 2", (3, 2), "update", "counts the repeats"),
-        ("N, 2", (2, 2), "update", None),
-        ("N, 2, 3", (1, 2, 3), "update", None),
-        ("4, 2", (4, 2), "update", None),
-        ("4, 2", (1, 2), "frozen", None),
-    ],
-)
-def test_batch_norm_warns_once_of_one_row_and_of_padding(shape, batch, mode, message, caplog):
-    made = trainer(normalizing(shape), "mse", batch_norm=mode)
-    data = {"x": normal(*batch), "target": normal(*batch, seed=1)}
-    made.evaluate(data)
-    assert not caplog.records
-    made.fit(data, 2)
-    made.step(data)
-    assert [message in line for line in caplog.messages] == ([True] if message else [])
-
-
-def test_the_last_batch_of_an_epoch_may_be_the_single_row(caplog):
-    trainer(stateful()).fit(rows(DATA, 0, 33))
-    assert "one row" in caplog.text
 
 
 def test_a_misspelt_keyword_is_blamed_on_the_public_callable(tmp_path):

@@ -50,18 +50,18 @@ class Corpus(Dataset):
     collate: Callable[[Sequence[Example]], dict[str, Array]]
     options: DataOptions
     in_memory: bool = False
+    group_size: int | None = None  # by default the batch size
 
     @property
     def rows(self) -> int:
         return sum(part.rows for part in self.parts)
 
     @property
-    def is_grouped(self) -> bool:
-        return self.options.group_by_length and not self.options.packing
-
-    @property
     def is_packed(self) -> bool:
         return self.options.packing
+
+    def grouped_for(self, batch_size: int) -> Dataset:
+        return replace(self, group_size=batch_size)
 
     def with_random_access(self) -> Dataset:
         if self.is_packed:
@@ -95,7 +95,7 @@ class Corpus(Dataset):
         rank: int = 0,
         ranks: int = 1,
     ) -> Iterator[Batch]:
-        examples = self.examples(start, batch_size, seed, epoch)
+        examples = self.examples(start, self.group_size or batch_size, seed, epoch)
         for first in batch_starts(start, self.rows, batch_size):
             whole = list(islice(examples, batch_size))
             share = whole[share_of(len(whole), rank, ranks)]
@@ -104,9 +104,10 @@ class Corpus(Dataset):
     def examples(
         self, start: int = 0, batch_size: int = 1, seed: int | None = None, epoch: int = 0
     ) -> Iterator[Example]:
+        is_grouped = self.options.group_by_length and not self.is_packed
         for first, pool in self._pools(start, seed, epoch):
             examples = self.encode(pool)
-            if self.is_grouped and seed is not None and batch_size > 1:
+            if is_grouped and seed is not None and batch_size > 1:
                 lengths = np.array([len(example.ids) for example in examples])
                 random = random_stream(seed, SHUFFLE, epoch, first, 1)
                 order = _grouped(lengths, -first % batch_size, batch_size, random)

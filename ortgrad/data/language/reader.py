@@ -24,6 +24,12 @@ def read_corpus(blocks: Sequence[Block], fields: Sequence[Field], options: DataO
     options, size = reader.form.options, sum(block.size for block in blocks)
     if size <= corpus.WINDOW_BYTES:
         examples = reader.encode([item for block in blocks for item in reader.read(block)])
+        if reader.has_target and all(map(_is_idle, examples)):
+            raise OrtgradError(
+                "There is nothing to learn: every answer is empty, or is cut off by max_length "
+                f"({reader.form.length}). Raise max_length (--max-length), and check an example "
+                "with preview."
+            )
         whole = Part(lambda: examples, len(examples), size)
         return Corpus([whole], list, reader.collate, options, in_memory=True)
     parts = []
@@ -44,6 +50,7 @@ class Reader:
         if first is None:
             raise OrtgradError("The data is empty. Give at least one example.")
         self.form = form_of(first, collator.ids, collator.target, options)
+        self.has_target = collator.target is not None
         self._warned: set[str] = set()
 
     def read(self, block: Block, expected: int | None = None) -> list[Raw]:
@@ -59,13 +66,14 @@ class Reader:
     def encode(self, items: Sequence[Raw]) -> list[Example]:
         examples, cut = self.form.encode(items)
         target, idle = self._collator.target, []
-        for (ids, labels), (_, place) in zip(examples, items, strict=True):
+        for example, (_, place) in zip(examples, items, strict=True):
+            ids, labels = example
             if not len(ids):
                 raise OrtgradError(f"The text in {place} is empty. Remove that line.")
             _check_range(ids, self._collator.ids, place)
             if target:
                 _check_range(labels[labels != IGNORED], target, place)
-                if (labels[1:] == IGNORED).all():
+                if _is_idle(example):
                     idle.append(place)
         if cut:
             message = "%d of %d texts are cut to %d tokens (max_length)."
@@ -87,6 +95,10 @@ class Reader:
         if message not in self._warned:
             self._warned.add(message)
             logger.warning(message, *arguments)
+
+
+def _is_idle(example: Example) -> bool:
+    return bool((example.labels[1:] == IGNORED).all())
 
 
 def _check_range(tokens: Array, field: Field, place: str) -> None:
