@@ -62,8 +62,8 @@ class Binding:
         self._copied_inputs: dict[str, Buffer] = {}
         self._replays = False
         self._read_by_host: list[tuple[Buffer, bytes]] = []  # with what was recorded
-        self._thread = threading.local()  # only that of the latest recording has `recorded`
-        self._moves = 0  # to another thread
+        self._thread = _this_thread()  # of the latest run
+        self._abandoned = 0  # recordings, on other threads
         self.obstacle: str | None = None
 
         # The runtime hands back an input that is also an output, and ignores the output's buffer.
@@ -142,16 +142,16 @@ class Binding:
         if any(b.numpy().tobytes() != recorded for b, recorded in self._read_by_host):
             self._forget_recording()
         # The runtime keeps recordings by thread. On another, a replay would run three times.
-        if self._replays and not hasattr(self._thread, "recorded"):
-            self._moves += 1
-            self._forget_recording()
-        if not self._replays:
+        if not hasattr(self._thread, "is_current"):
+            self._thread, self._abandoned = _this_thread(), self._abandoned + self._replays
+            self._forget_recording()  # and make a new one only if the next run is here too
+        elif not self._replays:
             self.obstacle = self._find_obstacle() or self._record()
             self._records = not self.obstacle
 
     def _find_obstacle(self) -> str | None:
         """What a capture would leave out without failing."""
-        if self._moves >= _MOST_THREADS:
+        if self._abandoned >= _MOST_THREADS:
             return "it keeps moving to another thread"
         if self._fresh:
             return f"{quoted(next(iter(self._fresh)))} gets new memory on every run"
@@ -177,8 +177,7 @@ class Binding:
                 buffer.copy_from(contents)
         on_host = (b for b in self._inputs.values() if b.device.kind == "cpu")
         self._read_by_host = [(b, b.numpy().tobytes()) for b in on_host]
-        self._options, self._replays, self._thread = options, True, threading.local()
-        self._thread.recorded = True
+        self._options, self._replays = options, True
         return None
 
     def _forget_recording(self) -> None:
@@ -189,6 +188,13 @@ class Binding:
         if self._session.waits_once:
             options.add_run_config_entry("disable_synchronize_execution_providers", "1")
         return options
+
+
+def _this_thread() -> threading.local:
+    """Unlike a thread's identifier, it does not pass to a later thread."""
+    mark = threading.local()
+    mark.is_current = True
+    return mark
 
 
 def _queue_and_wait(execute: Callable[..., None], *arguments: Any) -> None:

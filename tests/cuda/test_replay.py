@@ -100,22 +100,14 @@ def test_a_binding_records_again_when_such_a_setting_is_overwritten(cuda):
 
 
 @pytest.mark.parametrize("kernels", ["portable", "native"])
-def test_a_step_on_another_thread_is_recorded_anew_and_its_repeats_undone(kernels, caplog):
-    """The runtime would record by itself, and leave the state as its three runs moved it."""
-    made, seen = replaying(after_a_product("y = Tanh(h)"), "mse", kernels=kernels), []
-
-    def two_steps():
-        with trace() as first:
-            made.step(batch_of())
-        seen.append((len(first.capture), len(first.download), *ways(made, [batch_of()])))
-
-    for _ in range(6):
+def test_a_step_on_another_thread_runs_once(kernels, caplog):
+    """Asked to replay there, the runtime would record, and its three runs would move the state."""
+    made = replaying(after_a_product("y = Tanh(h)"), "mse", kernels=kernels)
+    seen = [ways(made, [batch_of()] * 2)]
+    for _ in range(4):
         with ThreadPoolExecutor(1) as thread:
-            thread.submit(two_steps).result()
-    _, saved, _ = seen[0]
-    assert saved > 1
-    assert seen == [(1, saved, "replay")] * 4 + [(0, 1, "run")] * 2
-    assert made.steps == 12
+            seen.append(thread.submit(ways, made, [batch_of()] * 3).result())
+    assert seen == [["record", "replay"], *[["run", "record", "replay"]] * 3, ["run"] * 3]
     assert caplog.text.count("another thread") == 1
 
 
