@@ -53,10 +53,9 @@ def _checked(item: Any) -> Any:
         return index.cast(DataType.INT64)
     if index.dtype == DataType.BOOL and index.rank:
         return index
-    remedy = "Give integers, or a mask of booleans"
-    if isinstance(item, bool):
-        remedy = "== and != on tensors compare identity: write x.equal(y) or ~x.equal(y)"
-    raise OrtgradError(f"A tensor cannot be indexed with {item!r}. {remedy}.")
+    raise OrtgradError(
+        f"A tensor cannot be indexed with {item!r}. Give integers, or a mask of booleans."
+    )
 
 
 def _axes_taken(item: Any) -> int:
@@ -85,8 +84,7 @@ def _positions(x: Tensor, axis: int, index: Tensor) -> list[Tensor]:
         end = axis + index.rank
         if dims.differ(index.shape, x.shape[axis:end]):
             raise OrtgradError(f"A mask of {index.spec} does not fit axis {axis} on of {x.spec}.")
-        # The Reshape fails when the graph runs, if sizes that are not yet known differ.
-        found = ops.op.NonZero(index.reshape(x.sizes[axis:end]))
+        found = ops.op.NonZero(index.checked(x.sizes[axis:end]))
         return [ops.op.Gather(found, row) for row in range(index.rank)]
     size, known = x.shape[axis], index.value
     if isinstance(size, int) and known is not None and np.any((known < -size) | (known >= size)):

@@ -40,6 +40,7 @@ class Site(NamedTuple):
     internal: bool = False  # whether they are ortgrad's own work, which users' rules leave alone
     singular: bool = False  # whether the gradient that a rule is given may be infinite
     body: int | None = None  # tells apart the subgraph being traced, if any
+    by_user: bool = False  # whether a user's loss or rule is running, where operators are NumPy's
 
 
 _site = ContextVar("site", default=Site())  # noqa: B039 (a Site is immutable)

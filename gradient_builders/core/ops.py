@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
@@ -153,8 +152,6 @@ class Operator:
         key = (self._op_type, domain, version)
         if not domain:
             _check_against_schema(key, len(inputs), given)
-        if self._op_type in ("Mul", "Where") and not site().internal:
-            _warn_of_identity_test(inputs if self._op_type == "Mul" else inputs[:1])
         operands = _as_tensors(inputs, schemas.type_variables(*key))
         node = emit(self._op_type, operands, given, outputs or 1, domain=domain, version=version)
         return node.outputs if outputs else node.outputs[0]
@@ -184,14 +181,6 @@ def _check_against_schema(key: tuple[str, str, int], inputs: int, attrs: Attrs) 
         )
 
 
-def _warn_of_identity_test(masks: Sequence[object]) -> None:
-    if any(isinstance(mask, bool) for mask in masks):
-        logging.getLogger("ortgrad").warning(
-            "A mask is a plain True or False. If it comes from == or != on a tensor, those compare "
-            "identity: write x.equal(y) or ~x.equal(y)."
-        )
-
-
 def _as_tensors(inputs: Sequence[Any], variables: Sequence[str]) -> list[Tensor | None]:
     """Turn numbers and lists into tensors of the type that the schema ties them to."""
     if all(x is None or isinstance(x, tensors.Tensor) for x in inputs):
@@ -210,14 +199,19 @@ def _as_tensors(inputs: Sequence[Any], variables: Sequence[str]) -> list[Tensor 
         dtype = DataType.FLOAT if kind == "tensor(float)" else bound.get(kind)
         if isinstance(x, list | tuple) and any(isinstance(e, tensors.Tensor) for e in x):
             return vector(x, dtype or DataType.INT64)
-        if isinstance(x, float) and dtype is not None and dtype.is_integer() and x % 1:
-            raise OrtgradError(f"{x} does not fit a tensor of integers. Cast the tensor first.")
         if type(x) is list and x and all(type(n) is int for n in x):
             spec, data = _integers(tuple(x), dtype)
             return tensors.Tensor(spec, data=data)
+        if dtype is not None and dtype.is_integer() and _has_fraction(x):
+            raise OrtgradError(f"{x} does not fit a tensor of integers. Cast the tensor first.")
         return constant(x, dtype or (floats if isinstance(x, float) else None))
 
     return list(map(convert, inputs, kinds))
+
+
+def _has_fraction(x: Any) -> bool:
+    numbers = np.asarray(x)
+    return numbers.dtype.kind == "f" and bool((numbers != np.trunc(numbers)).any())
 
 
 @lru_cache(maxsize=1024)

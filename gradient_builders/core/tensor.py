@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import numpy.typing as npt
@@ -13,7 +13,7 @@ import gradient_builders.core.indexing as indexing  # as modules, because they n
 import gradient_builders.core.ops as ops
 from gradient_builders.core import operators
 from gradient_builders.core.dims import Shape, Symbol
-from gradient_builders.core.node import Node
+from gradient_builders.core.node import Node, site
 from gradient_builders.core.properties import Property
 from gradient_builders.core.spec import FLOATS, Array, DataType, Spec
 from gradient_builders.errors import OrtgradError, quoted
@@ -27,7 +27,10 @@ class Tensor:
     """A value in a graph. Arithmetic on it adds nodes, and numbers take its type.
 
     It is the output of a `node`, a stored weight (`data` and a `name`), a literal (`data` alone) or
-    a placeholder for an input. `==` compares identity; `equal` compares elements.
+    a placeholder for an input.
+
+    In a user's loss or rule, operators follow NumPy. In ortgrad's own code, which keeps tensors in
+    lists and records, `==` compares identity. `equal` compares elements in both.
     """
 
     __slots__ = ("data", "name", "node", "properties", "spec")
@@ -49,8 +52,20 @@ class Tensor:
 
     def __bool__(self) -> bool:
         raise OrtgradError(
-            f"{self.label} has no truth value before the graph runs. Use `is None` or op.Where."
+            f"{self.label} has no truth value before the graph runs. Choose with op.Where, and "
+            "join conditions with &, | and ~. To tell tensors apart, use `is`."
         )
+
+    def __eq__(self, other: Any) -> Any:
+        if site().by_user and isinstance(other, _OPERANDS):
+            return self.equal(cast("Operand", other))
+        return self is other
+
+    def __ne__(self, other: Any) -> Any:
+        same = self == other
+        return ~same if isinstance(same, Tensor) else not same
+
+    __hash__ = object.__hash__  # no two are equal, so dicts and sets never ask `__eq__`
 
     def __getitem__(self, key: Any) -> Tensor:
         return indexing.getitem(self, key)
@@ -138,8 +153,22 @@ class Tensor:
             sizes = [sizes, *more]  # type: ignore[list-item]
         if not isinstance(sizes, Tensor):
             sizes = [self._size_named(n) if isinstance(n, Symbol) else n for n in sizes]
-        inferred = not isinstance(sizes, Tensor) and -1 in sizes
+        inferred = not isinstance(sizes, Tensor) and any(
+            not isinstance(n, Tensor) and n == -1 for n in sizes
+        )
         return ops.op.Reshape(self, sizes, allowzero=None if inferred else 1)
+
+    def checked(self, sizes: Sequence[Size]) -> Tensor:
+        """This tensor, in a graph that fails to run unless it has `sizes`, one for each axis."""
+        x, wanted = self, self.reshape(sizes).shape
+        doubtful = [axis for axis, size in enumerate(wanted) if size != self.shape[axis]]
+        # A Reshape copies nothing but counts only the elements, which settles one size.
+        for axis in doubtful[1:]:
+            (x,) = ops.op.Split(x, [sizes[axis]], axis=axis, outputs=1)
+        # A size of 0 keeps that of `x`. Straight after a Concat, the runtime would turn the one
+        # open size into -1, which fits anything.
+        is_checked = [int(axis in doubtful) for axis in range(self.rank)]
+        return ops.op.Reshape(x, ops.vector(sizes) * is_checked) if doubtful else x
 
     def _size_named(self, symbol: Symbol) -> Size:
         if symbol not in self.shape:
@@ -205,15 +234,15 @@ class Tensor:
         self, axis: Axes | None = None, *, keepdims: bool = False, axes: Axes | None = None
     ) -> Tensor:
         """None is all axes, and an empty list is none. `axes` is the first release's name."""
-        x = self.cast(DataType.INT64) if self.dtype == DataType.BOOL else self
+        x = operators.summable(self)
         return x._reduce("ReduceSum", axis if axes is None else axes, keepdims)
 
     def mean(
         self, axis: Axes | None = None, *, keepdims: bool = False, axes: Axes | None = None
     ) -> Tensor:
         x = self.cast(DataType.FLOAT) if self.dtype == DataType.BOOL else self
-        mean = x._reduce("ReduceMean", axis if axes is None else axes, keepdims)
-        return operators.warn_if_truncated(mean, "The mean")
+        x = operators.promoted(x, 1.0)
+        return x._reduce("ReduceMean", axis if axes is None else axes, keepdims)
 
     def max(
         self, axis: Axes | None = None, *, keepdims: bool = False, axes: Axes | None = None
@@ -224,7 +253,7 @@ class Tensor:
         return self._reduce("ReduceMin", axis, keepdims)
 
     def prod(self, axis: Axes | None = None, *, keepdims: bool = False) -> Tensor:
-        return self._reduce("ReduceProd", axis, keepdims)
+        return operators.summable(self)._reduce("ReduceProd", axis, keepdims)
 
     def var(self, axis: Axes | None = None, *, ddof: int = 0, keepdims: bool = False) -> Tensor:
         x = self if self.is_float else self.cast(DataType.FLOAT)
@@ -252,12 +281,14 @@ class Tensor:
         return self._position("ArgMin", axis, keepdims)
 
     def cumsum(self, axis: int | None = None) -> Tensor:
-        x = self.cast(DataType.INT64) if self.dtype == DataType.BOOL else self
+        x = operators.summable(self)
         return ops.op.CumSum(x.flatten() if axis is None else x, axis or 0)
 
     def clip(self, min: Operand | None = None, max: Operand | None = None) -> Tensor:
         """As in PyTorch, an element that equals a bound keeps its gradient."""
-        x = self if min is None else ops.op.Where(self < min, min, self)
+        x = operators.promoted(self, *(bound for bound in (min, max) if bound is not None))
+        min, max = (b.cast(x.dtype) if isinstance(b, Tensor) else b for b in (min, max))
+        x = x if min is None else ops.op.Where(x < min, min, x)
         return x if max is None else ops.op.Where(x > max, max, x)
 
     def _position(self, op_type: str, axis: int | None, keepdims: bool) -> Tensor:
@@ -274,31 +305,31 @@ class Tensor:
         return self if listed == [] else ops.op[op_type](self, listed, keepdims=int(keepdims))
 
     def equal(self, other: Operand) -> Tensor:
-        return ops.op.Equal(self, other)
+        return operators.binary("Equal", self, other)
 
     def __add__(self, other: Operand) -> Tensor:
-        return ops.op.Add(self, other)
+        return operators.binary("Add", self, other)
 
     def __radd__(self, other: Operand) -> Tensor:
-        return ops.op.Add(other, self)
+        return operators.binary("Add", other, self)
 
     def __sub__(self, other: Operand) -> Tensor:
-        return ops.op.Sub(self, other)
+        return operators.binary("Sub", self, other)
 
     def __rsub__(self, other: Operand) -> Tensor:
-        return ops.op.Sub(other, self)
+        return operators.binary("Sub", other, self)
 
     def __mul__(self, other: Operand) -> Tensor:
-        return ops.op.Mul(self, other)
+        return operators.binary("Mul", self, other)
 
     def __rmul__(self, other: Operand) -> Tensor:
-        return ops.op.Mul(other, self)
+        return operators.binary("Mul", other, self)
 
     def __truediv__(self, other: Operand) -> Tensor:
-        return operators.warn_if_truncated(ops.op.Div(self, other), "Division")
+        return operators.binary("Div", self, other)
 
     def __rtruediv__(self, other: Operand) -> Tensor:
-        return operators.warn_if_truncated(ops.op.Div(other, self), "Division")
+        return operators.binary("Div", other, self)
 
     def __floordiv__(self, other: Operand) -> Tensor:
         return operators.floor_divide(self, other)
@@ -313,10 +344,10 @@ class Tensor:
         return operators.power(other, self)
 
     def __matmul__(self, other: Operand) -> Tensor:
-        return ops.op.MatMul(self, other)
+        return operators.binary("MatMul", self, other)
 
     def __rmatmul__(self, other: Operand) -> Tensor:
-        return ops.op.MatMul(other, self)
+        return operators.binary("MatMul", other, self)
 
     def __mod__(self, other: Operand) -> Tensor:
         return operators.remainder(self, other)
@@ -325,16 +356,16 @@ class Tensor:
         return operators.remainder(other, self)
 
     def __lt__(self, other: Operand) -> Tensor:
-        return ops.op.Less(self, other)
+        return operators.binary("Less", self, other)
 
     def __le__(self, other: Operand) -> Tensor:
-        return ops.op.LessOrEqual(self, other)
+        return operators.binary("LessOrEqual", self, other)
 
     def __gt__(self, other: Operand) -> Tensor:
-        return ops.op.Greater(self, other)
+        return operators.binary("Greater", self, other)
 
     def __ge__(self, other: Operand) -> Tensor:
-        return ops.op.GreaterOrEqual(self, other)
+        return operators.binary("GreaterOrEqual", self, other)
 
     def __and__(self, other: Operand) -> Tensor:
         return operators.logical("And", self, other)
@@ -359,6 +390,7 @@ class Tensor:
 
 Size = int | Tensor
 Operand = Tensor | float | Sequence[Any] | Array
+_OPERANDS = Tensor, int, float, list, tuple, np.ndarray, np.generic
 
 
 def carries_gradient(x: Tensor) -> bool:

@@ -71,7 +71,7 @@ def test_formulas(text):
         ("x[0, 4]", "outside axis 1"),
         ("x[0, 0, 0, 0]", "too many indices"),
         ("x[0.5]", "Give integers"),
-        ("x[x != 0]", "x.equal"),
+        ("x[True]", "a mask of booleans"),
         ("x[:, m]", "does not fit"),
         ("list(x)", "cannot be counted"),
         ("m.T[0, 0].reshape(x.shape[0], -1)", "x.size"),
