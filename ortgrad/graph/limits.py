@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import onnx_ir as ir
 
-from gradient_builders.core import Node, dims
+from gradient_builders.core import Node, Rewriter, Tensor, constant, dims, topological
 from gradient_builders.errors import OrtgradError, quoted
 
 MAX_NODES = 1_000_000
@@ -66,7 +66,19 @@ def check_constants(nodes: Iterable[Node]) -> None:
     """ortgrad computes no large constant, but the runtime would, before the first step."""
     for node in nodes:
         if node.op_type in _GENERATORS and node.outputs:
-            check_constant(dims.static(node.outputs[0].spec.shape) or (), repr(node))
+            y = node.outputs[0]
+            y = _folded(y) if node.op_type == "Range" and y.is_float else y
+            check_constant(dims.static(y.spec.shape) or (), repr(node))
+
+
+def _folded(y: Tensor) -> Tensor:
+    """`y` made of literals. Inference reads no stored float, since it may be trained."""
+    nodes = topological([y])
+    if any(node.operator == "Shape" for node in nodes):  # it is as long as another tensor
+        return y
+    stored = (x for node in nodes for x in node.inputs if x is not None and x.is_float)
+    scalars = {x: constant(x.data.numpy()) for x in stored if x.data is not None and not x.rank}
+    return Rewriter(scalars)([y])[0]
 
 
 def check_constant(shape: Iterable[int], maker: str) -> None:
