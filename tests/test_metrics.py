@@ -92,7 +92,7 @@ def test_ignored_tokens_do_not_count():
 def test_an_entity_counts_only_whole():
     classes = ["O", "B-PER", "I-PER", "B-LOC"]
     true, chosen = np.array([[1, 2, 0, 1], [2, 0, 3, 3]]), np.array([[1, 0, 0, 1], [2, 0, 3, 0]])
-    found = measured("entity_f1", np.eye(4)[chosen], true, classes=classes)
+    found = measured("entity_f1", np.eye(5)[chosen], true, classes=[*classes, "I-LOC"])
     assert found["entity_f1"] == pytest.approx(2 * 3 / (5 + 4))
 
 

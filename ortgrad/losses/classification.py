@@ -13,12 +13,13 @@ from gradient_builders.errors import OrtgradError
 from gradient_builders.formulas import softplus
 from gradient_builders.rules.cross_entropy import cross_entropy
 from ortgrad.arguments import require, require_positive
+from ortgrad.losses.fitting import fitted
 from ortgrad.losses.logits import binary_logits, class_axis, class_logits
 from ortgrad.losses.objective import (
     IGNORED,
-    Loss,
     LossContext,
     Objective,
+    OnLogits,
     Predictions,
     Target,
     count_elements,
@@ -27,11 +28,17 @@ from ortgrad.losses.objective import (
 
 
 @dataclass(frozen=True, kw_only=True)
-class _OverClasses(Loss):
+class _OverClasses(OnLogits):
     axis: int | None = None
 
+    @property
+    def _takes_class_numbers(self) -> bool:
+        return False
+
     def prepared(self, output: Tensor) -> tuple[Self, Tensor]:
-        axis = class_axis(output) if self.axis is None else self.axis
+        axis = self.axis
+        if axis is None:
+            axis = class_axis(output, is_checked=self._takes_class_numbers)
         if not -output.rank <= axis < output.rank or output.shape[axis] == 1:
             raise OrtgradError(
                 f"{type(self).__name__} needs a score for each of several classes along axis "
@@ -39,7 +46,7 @@ class _OverClasses(Loss):
                 "bce_with_logits for one score and mse for a number."
             )
         axis %= output.rank
-        return replace(self, axis=axis), class_logits(output, axis)
+        return replace(self, axis=axis), class_logits(output, axis, self.from_logits)
 
     @property
     def _axis(self) -> int:
@@ -72,6 +79,13 @@ class CrossEntropy(_OverClasses):
             is_valid = weights.ndim == 1 and bool((weights >= 0).all())
             require(is_valid, "weight", self.weight, "a list of numbers that are not negative")
             object.__setattr__(self, "weight", tuple(weights.tolist()))
+
+    @property
+    def _takes_class_numbers(self) -> bool:
+        return not self.soft_targets
+
+    def taught(self, teacher: Tensor) -> Tensor:
+        return op.Softmax(class_logits(teacher, self._axis), axis=self._axis)
 
     def target(self, scores: Tensor) -> Target:
         if self.soft_targets:
@@ -156,7 +170,7 @@ class KLDivergence(_OverClasses):
     Attributes:
         axis: The class axis. The mean is over all the others.
         temperature: What both sides' logits are divided by.
-        teacher: Whether the target holds the teacher's "logits" or its "probabilities".
+        teacher: Whether the data's target holds the teacher's "logits" or its "probabilities".
         mask: The input of the model, or else the key of the data, that is 0 where a position does
             not count. It has the output's shape without the class axis.
     """
@@ -173,6 +187,9 @@ class KLDivergence(_OverClasses):
     def __call__(self, output: Tensor, target: Tensor, mask: Tensor | None = None) -> Tensor:
         return self._called(output, target, mask=mask).loss  # a teacher is no truth for metrics
 
+    def target(self, scores: Tensor) -> Target:
+        return replace(super().target(scores), logits=self.teacher == "logits")
+
     def operands(self, ctx: LossContext, scores: Tensor) -> dict[str, Tensor]:
         if self.mask is None:
             return {}
@@ -181,9 +198,11 @@ class KLDivergence(_OverClasses):
 
     def objective(self, scores: Tensor, target: Tensor, mask: Tensor | None = None) -> Objective:
         axis, temperature = self._axis, self.temperature
+        if self.teacher == "logits":  # a teacher's model may end in a softmax too
+            target = class_logits(target, axis)
         if mask is not None:
             sizes = [size for place, size in enumerate(scores.sizes) if place != axis]
-            mask = mask.cast(DataType.BOOL).reshape(sizes)
+            mask = fitted(mask.cast(DataType.BOOL), sizes)
             target = op.Where(mask.unsqueeze(axis), target, 1.0)  # padding may hold anything
         teacher = target if self.teacher == "logits" else op.Log(target)
         log_p = op.LogSoftmax(teacher / temperature, axis=axis)
@@ -207,7 +226,7 @@ def _agreement(scores: Tensor, target: Tensor, axis: int) -> tuple[Tensor, Tenso
 
 
 @dataclass(frozen=True, kw_only=True)
-class BCEWithLogits(Loss):
+class BCEWithLogits(OnLogits):
     """Binary cross entropy of each score with a target between 0 and 1.
 
     Attributes:
@@ -217,7 +236,10 @@ class BCEWithLogits(Loss):
     pos_weight: float | Sequence[float] | None = None
 
     def prepared(self, output: Tensor) -> tuple[Self, Tensor]:
-        return self, binary_logits(output)
+        return self, binary_logits(output, self.from_logits)
+
+    def taught(self, teacher: Tensor) -> Tensor:
+        return op.Sigmoid(binary_logits(teacher))
 
     def objective(self, scores: Tensor, target: Tensor) -> Objective:
         if_positive = softplus(-scores)

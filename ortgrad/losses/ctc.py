@@ -1,14 +1,13 @@
 """Connectionist temporal classification: the likelihood of a text over all of its alignments."""
 
-import logging
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Literal, Self
 
 import numpy as np
 
-from gradient_builders.core import DataType, Size, Tensor, arange, full, op, scan, topological
+from gradient_builders.core import DataType, Size, Tensor, arange, dims, full, op, scan, topological
 from gradient_builders.errors import OrtgradError
 from gradient_builders.windows.window import Window
 from ortgrad.arguments import check_count, require
@@ -16,9 +15,9 @@ from ortgrad.graph.names import attention_masks, listing, select
 from ortgrad.losses.logits import class_logits
 from ortgrad.losses.objective import (
     IGNORED,
-    Loss,
     LossContext,
     Objective,
+    OnLogits,
     Predictions,
     Target,
     noted,
@@ -29,7 +28,7 @@ _NEVER = -1e30  # log 0, but finite, so that no gradient is NaN
 
 
 @dataclass(frozen=True, kw_only=True)
-class CTC(Loss):
+class CTC(OnLogits):
     """PyTorch's CTC loss, of logits [batch, frames, classes] and labels padded with -100.
 
     Attributes:
@@ -38,12 +37,13 @@ class CTC(Loss):
         lengths: The tensor of the model, or else the key of the data, that holds each row's number
             of frames. By default those that the real samples make, or without a mask all.
         mask: The input that marks real samples. By default the one named like `attention_mask`.
+            False says that there is none.
         zero_infinity: Whether a text that its frames cannot hold has a loss of 0.
     """
 
     blank: int | None = None
     lengths: str | None = None
-    mask: str | None = None
+    mask: str | Literal[False] | None = None
     zero_infinity: bool = False
 
     def __post_init__(self) -> None:
@@ -69,7 +69,7 @@ class CTC(Loss):
             )
         if isinstance(classes := output.shape[2], int):
             require(self._blank < classes, "blank", self._blank, f"one of the {classes} classes")
-        return self, class_logits(output, 2)
+        return self, class_logits(output, 2, self.from_logits)
 
     def target(self, scores: Tensor) -> Target:
         valid = None
@@ -80,17 +80,19 @@ class CTC(Loss):
     def operands(self, ctx: LossContext, scores: Tensor) -> dict[str, Tensor]:
         if self.lengths is not None:
             return {"lengths": ctx.named(self.lengths, Target(np.int64, scores.shape[:1]))}
+        if self.mask is False:
+            return {}
         inputs = ctx.graph.inputs
         masks = attention_masks(inputs) if self.mask is None else select(self.mask, inputs, "input")
         if len(masks) > 1:
             raise OrtgradError(f"The model has the masks {listing(masks)}. Choose one with mask.")
         if masks:
             return {"lengths": _real_frames(scores, inputs[masks[0]], inputs.values())}
-        if len(inputs) > 1:
-            logging.getLogger("ortgrad").warning(
-                "CTC counts every frame, padding too. If one of %s marks what is real, name it "
-                "with mask, or give lengths.",
-                listing(inputs, "or"),
+        if others := _could_mark_padding(inputs):
+            raise OrtgradError(
+                f"CTC must leave out padding, which {listing(others, 'or')} may mark. Name a mask "
+                "with CTC(mask=...), or each row's number of frames with CTC(lengths=...). If "
+                "nothing is padded, give mask=False."
             )
         return {}
 
@@ -118,6 +120,19 @@ class CTC(Loss):
         places = op.Where(is_label, 2 * is_label.cast(DataType.INT64).cumsum(1) - 1, 0)
         blanks = full([target.size(0), 2 * target.size(1) + 3], self._blank, DataType.INT64)
         return op.ScatterElements(blanks, places, op.Where(is_label, target, self._blank), axis=1)
+
+
+def _could_mark_padding(inputs: Mapping[str, Tensor]) -> list[str]:
+    """The inputs beside the signal that hold a number for each row, or for each of its samples."""
+    shapes = {name: x.shape for name, x in inputs.items() if x.spec.shape}
+    floats = [name for name in shapes if inputs[name].is_float] or list(shapes)
+    signal = max(floats, key=lambda name: len(shapes[name]), default="")
+
+    def could_mark(shape: dims.Shape) -> bool:
+        sizes = [n for n in shape[1:] if n != 1]
+        return len(sizes) < 2 and all(n in shapes[signal] or not isinstance(n, int) for n in sizes)
+
+    return [name for name, shape in shapes.items() if name != signal and could_mark(shape)]
 
 
 def _real_frames(scores: Tensor, mask: Tensor, inputs: Iterable[Tensor]) -> Tensor:

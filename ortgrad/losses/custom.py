@@ -8,7 +8,7 @@ from typing import Any
 
 from gradient_builders import traits
 from gradient_builders.catalogue import RuleBook
-from gradient_builders.core import Node, Rewriter, Tensor, constant, topological
+from gradient_builders.core import Node, Rewriter, Tensor, constant, emitting, topological
 from gradient_builders.core.node import now
 from gradient_builders.errors import OrtgradError, quoted
 from gradient_builders.formulas import widened
@@ -51,7 +51,12 @@ def of_function(function: Callable[..., Any], ctx: LossContext) -> Objective:
             f"No parameter of the loss function {label} names a tensor of the model. "
             f'Call one "output", or name it after an output such as {quoted(min(graph.outputs))}.'
         )
-    return _objective(lambda given: function(**given), arguments, ctx, label)
+
+    def apply(given: Arguments) -> Any:
+        with emitting(by_user=True):
+            return function(**given)
+
+    return _objective(apply, arguments, ctx, label)
 
 
 def of_model(model: ModelLike, ctx: LossContext, rules: RuleBook | None) -> Objective:

@@ -10,6 +10,7 @@ from gradient_builders.formulas import widened
 from ortgrad.arguments import require, require_positive
 from ortgrad.graph.names import attention_masks, listing
 from ortgrad.losses.classification import CrossEntropy
+from ortgrad.losses.fitting import fitted
 from ortgrad.losses.objective import Loss, LossContext, Objective, Predictions, Target
 from ortgrad.losses.regression import MSE
 
@@ -22,7 +23,7 @@ def pool(tokens: Tensor, mask: Tensor | None = None, pooling: Pooling = "mean") 
     x = widened(tokens)
     if mask is None:
         mask = op.Expand(1, x.sizes[:2])
-    weights = mask.cast(x.dtype).reshape(*x.sizes[:2], 1)
+    weights = fitted(mask.cast(x.dtype), x.sizes[:2]).unsqueeze(2)
     if pooling == "mean":
         return (x * weights).sum(1) / op.Max(weights.sum(1), 1.0)
     if pooling == "max":

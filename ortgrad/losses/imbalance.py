@@ -10,11 +10,11 @@ from gradient_builders.formulas import softplus
 from ortgrad.arguments import require
 from ortgrad.losses.classification import BCEWithLogits, CrossEntropy
 from ortgrad.losses.logits import label_axis
-from ortgrad.losses.objective import IGNORED, Loss, Objective, Target, nonzero
+from ortgrad.losses.objective import IGNORED, Loss, Objective, OnLogits, Target, nonzero
 
 
 @dataclass(frozen=True, kw_only=True)
-class _ClassesOrLabels(Loss):
+class _ClassesOrLabels(OnLogits):
     """Cross entropy's scores and target, or for independent labels those of its binary form."""
 
     axis: int | None = None
@@ -25,7 +25,8 @@ class _ClassesOrLabels(Loss):
         axes = (1, -1) if self.axis is None else (self.axis,)
         if self.multilabel or output.rank < 2 or any(output.shape[axis] == 1 for axis in axes):
             axis = label_axis(output) if self.axis is None else self.axis % output.rank
-            return replace(self, axis=axis, multilabel=True), BCEWithLogits().prepared(output)[1]
+            loss = replace(self, axis=axis, multilabel=True)
+            return loss, loss._plain.prepared(output)[1]
         plain, scores = self._plain.prepared(output)
         assert isinstance(plain, CrossEntropy)
         return replace(self, axis=plain.axis), scores
@@ -33,11 +34,16 @@ class _ClassesOrLabels(Loss):
     def target(self, scores: Tensor) -> Target:
         return self._plain.target(scores)
 
+    def taught(self, teacher: Tensor) -> Tensor:
+        return self._plain.taught(teacher)
+
     @property
     def _plain(self) -> Loss:
         if self.multilabel:
-            return BCEWithLogits()
-        return CrossEntropy(axis=self.axis, ignore_index=self.ignore_index)
+            return BCEWithLogits(from_logits=self.from_logits)
+        return CrossEntropy(
+            axis=self.axis, ignore_index=self.ignore_index, from_logits=self.from_logits
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

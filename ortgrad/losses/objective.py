@@ -18,6 +18,7 @@ from gradient_builders.core import (
     Tensor,
     constant,
     dims,
+    emitting,
     ones_like,
     op,
     placeholder,
@@ -26,6 +27,8 @@ from gradient_builders.errors import OrtgradError, quoted
 from gradient_builders.formulas import count, widened
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import listing, select
+from ortgrad.graph.probabilities import Holds, bounds
+from ortgrad.losses.fitting import fitted, fitted_like
 from ortgrad.losses.logits import class_axis
 
 IGNORED = -100
@@ -37,16 +40,18 @@ class Target:
 
     Attributes:
         dtype: By default the type of the model's output.
-        shape: With the batch axis; None is any size. By default the output's shape, less its last
-            axis if `dtype` is an integer type.
+        shape: With the batch axis. None is any size, and sizes with one name must be equal. By
+            default the output's shape, less its last axis if `dtype` is an integer type.
         valid: The integers that are allowed.
         ignore_index: One more allowed integer.
+        logits: Whether data that holds probabilities is refused.
     """
 
     dtype: npt.DTypeLike | None = None
     shape: Sequence[int | str | dims.Symbol | None] | None = None
     valid: range | None = None
     ignore_index: int | None = None
+    logits: bool = False
 
 
 @dataclass(frozen=True)
@@ -56,6 +61,8 @@ class TargetInput:
     tensor: Tensor  # a placeholder
     valid: range | None = None
     ignore_index: int | None = None
+    logits: bool = False
+    named: dims.Shape = ()  # the sizes that were asked for, under the names that inputs use too
 
 
 @dataclass(frozen=True)
@@ -67,6 +74,7 @@ class Predictions:
     axis: int | None = None  # of the classes, where the target holds class numbers
     ignore_index: int = IGNORED
     decoded: bool = False  # the scores are tokens among IGNORED, and not aligned with the target
+    holds: Holds = Holds.SCORES
 
 
 @dataclass(frozen=True)
@@ -85,11 +93,11 @@ class Objective:
             return self.predictions
         if self.ctx is None or self.ctx.label is None:
             raise OrtgradError("The loss has no target that metrics could use. Leave out metrics.")
-        scores, target = map(self.ctx.real_rows, (widened(self.ctx.output()), self.ctx.label))
+        output = self.ctx.output()
+        scores, target = map(self.ctx.real_rows, (widened(output), self.ctx.label))
         has_classes = not target.is_float and target.rank < scores.rank
-        return Predictions(
-            scores, target, class_axis(scores) % scores.rank if has_classes else None
-        )
+        axis = class_axis(output) % scores.rank if has_classes else None
+        return Predictions(scores, target, axis, holds=bounds(output).holds)
 
     @staticmethod
     def mean_of(losses: Tensor) -> Objective:
@@ -164,11 +172,17 @@ class LossContext:
             shape = like[:-1] if dtype.is_integer() else like
         sizes = None if shape is None else tuple(map(self._size, range(len(shape)), shape))
         tensor = placeholder(Spec(dtype, sizes), name)
-        self.targets[name] = TargetInput(tensor, wanted.valid, wanted.ignore_index)
-        fitted = self._fitted(tensor, shape)
+        named = tuple(n if isinstance(n, int | dims.Symbol) else dims.named(n) for n in shape or ())
+        self.targets[name] = TargetInput(
+            tensor, wanted.valid, wanted.ignore_index, wanted.logits, named
+        )
+        if shape is not None and any(isinstance(n, dims.Symbol) for n in shape):
+            tensor = _with_sizes_of(self.output(), tensor, shape)
+        elif shape is None and tensor.is_float:
+            tensor = fitted_like(tensor, self.output())
         if name == self.target_name:
-            self.label = fitted
-        return fitted
+            self.label = tensor
+        return tensor
 
     def taught(self, wanted: Target) -> Tensor:
         """The teacher's output for the model's own inputs."""
@@ -193,7 +207,7 @@ class LossContext:
             raise OrtgradError(
                 'This loss takes class numbers, and a teacher gives scores. Use "kl_div".'
             )
-        self.label = y.cast(widened(own).dtype).reshape_like(own)
+        self.label = fitted_like(y.cast(widened(own).dtype), own)
         return self.label
 
     def named(self, name: str, otherwise: Target) -> Tensor:
@@ -210,21 +224,6 @@ class LossContext:
         if is_batch and batch is not None and size in (batch.shape[0], repr(batch.shape[0])):
             return batch.shape[0]
         return dims.fresh()
-
-    def _fitted(self, target: Tensor, shape: Sequence[object] | None) -> Tensor:
-        """A Reshape fails on a wrong number of elements, where arithmetic might broadcast."""
-        if shape is None:
-            return target.reshape_like(self.output()) if target.is_float else target
-        pairs = list(zip(shape, target.shape, strict=True))
-        if all(wanted == size or not isinstance(wanted, dims.Symbol) for wanted, size in pairs):
-            return target
-        output = self.output()
-        return target.reshape(
-            [
-                output.size(output.shape.index(n)) if isinstance(n, dims.Symbol) else size
-                for n, size in zip(shape, target.sizes, strict=True)
-            ]
-        )
 
     def real_rows(self, x: Tensor) -> Tensor:
         """`x` without the rows that only pad the batch."""
@@ -247,6 +246,17 @@ class LossContext:
 
     def _batch_input(self) -> Tensor | None:
         return next((x for x in self.graph.inputs.values() if x.spec.shape), None)
+
+
+def _with_sizes_of(output: Tensor, target: Tensor, shape: Sequence[object]) -> Tensor:
+    """`target`, checked against `shape`, whose symbols are sizes of `output`."""
+    sizes = [
+        output.size(output.shape.index(n))
+        if isinstance(n, dims.Symbol)
+        else (n if isinstance(n, int) else own)
+        for n, own in zip(shape, target.sizes, strict=True)
+    ]
+    return fitted(target, sizes)
 
 
 _noted: ContextVar[list[Predictions] | None] = ContextVar("noted", default=None)
@@ -275,6 +285,7 @@ class Loss(ABC):
     def __call__(self, output: Tensor, target: Tensor) -> Tensor:
         return noted(self._called(output, target))
 
+    @emitting(by_user=False)
     def _called(self, output: Tensor, target: Tensor, **operands: Tensor | None) -> Objective:
         loss, scores = self.prepared(output)
         wanted = loss.target(scores)
@@ -290,11 +301,16 @@ class Loss(ABC):
                 f'{target.spec}. Give that parameter the default Target("{kind}", {sizes}).'
             )
         dtype = DataType.INT64 if takes_integers else scores.dtype
+        if wanted.shape is None:
+            target = fitted_like(target, scores)
+        elif target.has_rank:
+            target = _with_sizes_of(scores, target, shape)
         return loss.objective(scores, target.cast(dtype), **operands)
 
     def bind(self, ctx: LossContext) -> Objective:
         loss, scores = self.prepared(self.input(ctx))
         target = ctx.target(loss.target(scores))
+        target = loss.taught(target) if ctx.teacher else target
         operands = {name: ctx.real_rows(x) for name, x in loss.operands(ctx, scores).items()}
         objective = loss.objective(ctx.real_rows(scores), ctx.real_rows(target), **operands)
         return replace(objective, targets=ctx.targets)
@@ -313,5 +329,21 @@ class Loss(ABC):
     def target(self, scores: Tensor) -> Target:
         return Target(scores.dtype.numpy(), scores.spec.shape)
 
+    def taught(self, teacher: Tensor) -> Tensor:
+        """The target that a teacher's output stands for."""
+        return teacher
+
     @abstractmethod
     def objective(self, scores: Tensor, target: Tensor) -> Objective: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class OnLogits(Loss):
+    """A loss that applies a softmax or a sigmoid, unless the model has done so.
+
+    Attributes:
+        from_logits: Whether the output holds logits and not probabilities. By default the model's
+            graph tells.
+    """
+
+    from_logits: bool | None = None

@@ -11,6 +11,8 @@ import numpy as np
 
 from gradient_builders.core import Array
 from gradient_builders.errors import OrtgradError, quoted
+from ortgrad.graph.axes import layer_axis
+from ortgrad.graph.probabilities import Holds
 from ortgrad.losses.objective import Predictions
 
 
@@ -22,12 +24,14 @@ class Scored:
         scores: [rows, classes]. For a decoded text, each example's tokens among ignored ones.
         target: [rows] of class numbers, or else a matrix like `scores`.
         examples: The number of the example that each row belongs to.
+        are_probabilities: So they are where the model gives those, and the loss takes no logits.
     """
 
     scores: Array
     target: Array
     examples: Array
     classes: Sequence[str] | None
+    are_probabilities: bool = False
 
     @staticmethod
     def of(
@@ -37,18 +41,29 @@ class Scored:
         if kind.decoded:
             return Scored(scores, target, examples, classes)
         axis = kind.axis
-        if axis is None:  # independent scores, with channels first in an image
+        if axis is None:  # independent scores, with a label for each of the last layer's channels
             if scores.ndim == 1:
                 scores = scores[:, None]
-            axis = 1 if scores.ndim > 3 and scores.shape[1] <= scores.shape[-1] else -1
+            is_image = scores.ndim > 3 and scores.shape[1] <= scores.shape[-1]
+            axis = layer_axis(kind.scores) or (1 if is_image else -1)
             target = np.moveaxis(target.reshape(scores.shape), axis, -1)
         scores = np.moveaxis(scores, axis, -1)
         examples = examples.repeat(np.prod(scores.shape[1:-1], dtype=int))
         scores = scores.reshape(len(examples), -1)
         if kind.axis is None:
-            return Scored(scores, target.reshape(scores.shape), examples, classes)
-        counts = target.ravel() != kind.ignore_index
-        return Scored(scores[counts], target.ravel()[counts], examples[counts], classes)
+            target = target.reshape(scores.shape)
+        else:
+            counts = target.ravel() != kind.ignore_index
+            scores, target, examples = scores[counts], target.ravel()[counts], examples[counts]
+        return Scored(scores, target, examples, classes, kind.holds is Holds.PROBABILITIES)
+
+    @property
+    def logits(self) -> Array:
+        if not self.are_probabilities:
+            return self.scores
+        p = self.scores.astype(np.float64).clip(1e-300, 1 - 2**-53)
+        logits: Array = np.log(p if self.has_classes else p / (1 - p))
+        return logits
 
     @property
     def has_classes(self) -> bool:
@@ -86,6 +101,12 @@ class Metric(ABC):
             raise OrtgradError(
                 f"The metric {quoted(self.name)} needs "
                 f"{wanted.get(self.needs, 'a target for each score')}. Choose another."
+            )
+        if given.holds is Holds.UNCLEAR and not isinstance(self, Custom):
+            raise OrtgradError(
+                f"The metric {quoted(self.name)} needs logits or probabilities, and it is unclear "
+                f"which {given.scores.label} holds. Name one of those with output, or give a "
+                "function as the metric."
             )
 
     @abstractmethod

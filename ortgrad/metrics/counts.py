@@ -32,7 +32,7 @@ class _OfCounts(Metric):
             parts = truth[chosen == truth], chosen, truth
             counts = [np.bincount(part, minlength=batch.scores.shape[1]) for part in parts]
         else:
-            chosen, truth = batch.scores > 0, batch.truth()
+            chosen, truth = batch.logits > 0, batch.truth()
             counts = [part.sum(0) for part in (chosen & truth, chosen, truth)]
         is_binary = batch.has_classes and batch.scores.shape[1] == 2
         first = int(is_binary and self.average == "auto" and self._of_the_positive_class)

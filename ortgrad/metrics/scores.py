@@ -20,14 +20,14 @@ class _Mean(Metric):
 
 
 class Accuracy(_Mean):
-    """The share of rows whose class is chosen, or of independent scores on the right side of 0."""
+    """The share of rows whose class is chosen, or of independent logits on the right side of 0."""
 
     default_name = "accuracy"
 
     def collect(self, batch: Scored) -> Array:
         if batch.has_classes:
             return _summed(batch.scores.argmax(1) == batch.target)
-        return _summed((batch.scores > 0) == batch.truth())
+        return _summed((batch.logits > 0) == batch.truth())
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class TopK(_Mean):
 
     def collect(self, batch: Scored) -> Array:
         # A tie or a NaN counts against it.
-        return _summed((~(batch.scores < _own(batch))).sum(1) <= self.k)
+        return _summed((~(batch.scores < _own(batch.scores, batch))).sum(1) <= self.k)
 
 
 class Perplexity(_Mean):
@@ -55,9 +55,10 @@ class Perplexity(_Mean):
     higher_is_better = False
 
     def collect(self, batch: Scored) -> Array:
-        top = batch.scores.max(1, keepdims=True)
-        total = np.exp(batch.scores - top).sum(1, np.float64, keepdims=True)
-        return _summed(np.log(total) + (top - _own(batch)))
+        logits = batch.logits
+        top = logits.max(1, keepdims=True)
+        total = np.exp(logits - top).sum(1, np.float64, keepdims=True)
+        return _summed(np.log(total) + (top - _own(logits, batch)))
 
     def compute(self, table: Array) -> float:
         with np.errstate(over="ignore"):
@@ -82,7 +83,7 @@ class AUROC(Metric):
     default_name = "auroc"
 
     def collect(self, batch: Scored) -> Array:
-        scores = batch.scores.astype(np.float64)
+        scores = batch.logits.astype(np.float64)
         if batch.has_classes:
             scores -= np.logaddexp.reduce(scores, axis=1, keepdims=True)
         return np.column_stack([scores, batch.truth()])
@@ -108,8 +109,8 @@ def _edit_distance(a: Array, b: Array) -> int:
     return int(row[-1])
 
 
-def _own(batch: Scored) -> Array:
-    return np.take_along_axis(batch.scores, batch.target[:, None], 1)
+def _own(scores: Array, batch: Scored) -> Array:
+    return np.take_along_axis(scores, batch.target[:, None], 1)
 
 
 def _summed(values: Array) -> Array:

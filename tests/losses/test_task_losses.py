@@ -6,6 +6,8 @@ import torch
 from torch.nn import functional as f
 
 from ortgrad import OrtgradError, losses
+from ortgrad.graph.normalize import load
+from ortgrad.losses.attach import attach
 from tests.graphs import normal, parse
 from tests.losses.test_losses import assert_matches, evaluate, labels, model
 
@@ -199,10 +201,18 @@ def test_ctc_counts_the_frames_that_convolutions_make_of_the_real_samples(name, 
     assert_matches(found, lambda _, x, t: ctc(network(x), t, lengths), x, TEXTS)
 
 
-def test_ctc_says_that_it_knows_no_mask_of_that_name(caplog):
-    source, real = parse(MASKED.replace("attention_mask", "real")), np.ones((4, 9), np.int64)
-    evaluate(source, "ctc", x=normal(4, 9, 5), target=TEXTS, real=real)
-    assert "counts every frame" in caplog.text
+@pytest.mark.parametrize("other", ["int64[n,t] real", "float[n,t] real", "int64[n] real"])
+def test_ctc_refuses_to_pass_over_what_may_mark_padding(other):
+    source = parse(f"m (float[n,t,5] x, {other}) => (float[n,t,5] y) {{ y = Identity(x) }}")
+    with pytest.raises(OrtgradError, match='"real" may mark'):
+        attach(load(source), "ctc")
+    assert list(attach(load(source), losses.CTC(mask=False)).targets) == ["target"]
+
+
+@pytest.mark.parametrize("other", ["float[n,192] speaker", "float[2,n,8] state", "int64 rate"])
+def test_ctc_passes_over_inputs_that_mark_no_padding(other):
+    source = parse(f"m (float[n,t,5] x, {other}) => (float[n,t,5] y) {{ y = Identity(x) }}")
+    assert list(attach(load(source), "ctc").targets) == ["target"]
 
 
 MASK = np.array([[1, 1, 0], [0, 1, 1], [1, 1, 1], [1, 0, 0]])

@@ -9,18 +9,21 @@ import numpy as np
 import onnx_ir as ir
 
 from gradient_builders import traits
-from gradient_builders.core import Tensor
+from gradient_builders.core import Node, Tensor
+from gradient_builders.core.node import producer
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.arguments import require
+from ortgrad.graph.axes import computed_inputs, layer_axis
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import attention_masks, listing, select
+from ortgrad.graph.probabilities import bounds, last_layers
 from ortgrad.graph.traversal import all_values
 from ortgrad.model.surgery import Surgeon, remove_if_unused
 
 Pooling = Literal["mean", "first", "max", "none"]
 
 OUTPUT = "logits"
-_AFTER_LAST_LAYER = traits.COPY | traits.VIEW | traits.SOFTMAX | {"Sigmoid", "Add"}
+_AFTER_LAST_LAYER = traits.COPY | traits.VIEW | {"Add"}
 _AXES_BECOME_INPUT = {"ReduceSum": 13, "Unsqueeze": 13, "ReduceMean": 18, "ReduceMax": 18}
 
 
@@ -31,9 +34,9 @@ class Head:
     Attributes:
         classes: The number of results.
         on: The tensor that it reads. By default the input of the model's own last linear layer or,
-            if it does not end in one, its first float output.
+            if it does not end in one, its first float output. Never probabilities.
         pooling: How tokens or pixels become one vector. "none" gives a result for each.
-        axis: The axis of the features. By default 1 for images and otherwise the last.
+        axis: The axis of the features. By default that of the layer that makes or reads them.
         mask: The input that marks real tokens. By default the one named like `attention_mask`.
         features: The size of `axis`, for a model that does not tell it.
     """
@@ -56,7 +59,8 @@ def resolved(head: Head, graph: Graph) -> Head:
     """`head` with every choice made."""
     assert graph.source is not None
     inner = [name for name, x in graph.tensors.items() if x.is_float and x.data is None]
-    names = select(head.on or _default_tensor(graph), inner, "float tensor of the model")
+    on, read_axis = (head.on, None) if head.on else _default_tensor(graph)
+    names = select(on, inner, "float tensor of the model")
     if len(names) > 1:
         raise OrtgradError(f"{quoted(head.on)} matches {listing(names)}. Name one of them.")
     x = graph.tensors[names[0]]
@@ -67,7 +71,7 @@ def resolved(head: Head, graph: Graph) -> Head:
     if declared is not None and len(declared) == x.rank:  # a layer's width is never a traced size
         sizes = [n if isinstance(n, int) else m for n, m in zip(sizes, declared, strict=True)]
 
-    axis = _feature_axis(sizes) if head.axis is None else head.axis
+    axis = (read_axis or _feature_axis(x, sizes)) if head.axis is None else head.axis
     require(0 < abs(axis) < x.rank, "axis", axis, f"an axis of {x.spec} other than the batch")
     axis %= x.rank
     if not isinstance(features := head.features or sizes[axis], int):
@@ -80,34 +84,46 @@ def resolved(head: Head, graph: Graph) -> Head:
     return replace(head, on=names[0], pooling=pooling, axis=axis, mask=mask, features=features)
 
 
-def _default_tensor(graph: Graph) -> str:
+def _default_tensor(graph: Graph) -> tuple[str, int | None]:
+    """Its name, and the axis that the old last layer reads."""
     floats = {name: y for name, y in graph.outputs.items() if y.is_float}
     if not floats:
         raise OrtgradError("The model has no float output. Name a tensor for the head with on.")
     name, y = next(iter(floats.items()))
-    while y.node is not None:
-        computed = [x for x in y.node.inputs if x is not None and x.is_float and not _is_fixed(x)]
-        if len(computed) != 1:
-            break
-        if y.node.op_type in ("Gemm", "MatMul") and computed[0].name in graph.tensors:
-            return computed[0].name or name
-        if y.node.op_type not in _AFTER_LAST_LAYER:
-            break
-        y = computed[0]
-    return name
+    found = bounds(y)
+    is_classifier = found.of_probabilities or found.are_logarithms
+    layer = _classifier(y) if is_classifier else _last_linear_layer(y)
+    if layer and len(read := computed_inputs(layer)) == 1 and read[0].name in graph.tensors:
+        return read[0].name or name, 1 if layer.op_type.startswith("Conv") else None
+    if is_classifier:
+        raise OrtgradError(
+            f"{y.label} is made of the old classes' probabilities, and no one layer outside a "
+            "subgraph makes their logits. Name the features for the new head with on (--head-on)."
+        )
+    return name, None
 
 
-def _is_fixed(x: Tensor) -> bool:
-    if x.node and x.node.op_type in (*traits.COPY, "Transpose", "DequantizeLinear"):
-        return all(operand is None or _is_fixed(operand) for operand in x.node.inputs)
-    return x.data is not None
+def _classifier(y: Tensor) -> Node | None:
+    """The one layer that makes the logits of `y`."""
+    layers = last_layers(y)
+    while len(layers) == 1 and layers[0].op_type.endswith("Normalization"):
+        layers = last_layers(layers[0].input())
+    return layers[0] if len(layers) == 1 and layers[0].operator in traits.MATMUL else None
 
 
-def _feature_axis(sizes: list[Any]) -> int:
+def _last_linear_layer(y: Tensor) -> Node | None:
+    while (
+        y.node and y.node.op_type in _AFTER_LAST_LAYER and len(read := computed_inputs(y.node)) == 1
+    ):
+        y = read[0]
+    return producer(y, "Gemm", "MatMul")
+
+
+def _feature_axis(x: Tensor, sizes: list[Any]) -> int:
     first, last = isinstance(sizes[1], int), isinstance(sizes[-1], int)
     if first != last:
         return 1 if first else -1
-    return -1 if len(sizes) < 4 or sizes[1] == sizes[2] != sizes[-1] else 1
+    return layer_axis(x) or (-1 if len(sizes) < 4 or sizes[1] == sizes[2] != sizes[-1] else 1)
 
 
 def _mask(head: Head, graph: Graph) -> str | None:

@@ -79,3 +79,44 @@ def test_the_seed_decides_its_first_weights():
 def test_bad_options(options, message):
     with pytest.raises(OrtgradError, match=message):
         load_edited(mlp.build(), Edits(head=Head(**{"classes": 3, **options})))
+
+
+def classifier(ending, outputs="n,3"):
+    return parse(
+        f"m (float[n,4] x) => (float[{outputs}] y) {{ hidden = Relu(x) z = MatMul(hidden, w) "
+        f"{ending} }}",
+        w=normal(4, 3),
+        scale=normal(3),
+        one=np.array(1, np.float32),
+        last=np.array([1]),
+    )
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "m = ReduceMax(z, last) d = Sub(z, m) e = Exp(d) s = ReduceSum(e, last) y = Div(e, s)",
+        "e = Exp(z) s = Add(e, one) y = Reciprocal(s)",
+        "r = Relu(z) y = Softmax(r)",
+        "r = LayerNormalization(z, scale) y = LogSoftmax(r)",
+        "p = Sigmoid(z) y = Add(p, p)",
+    ],
+)
+def test_it_reads_the_features_and_not_the_old_probabilities(ending):
+    graph, x = load_edited(classifier(ending), Edits(head=Head(2))), normal(2, 4)
+    expected = applied(graph, np.maximum(x, 0))
+    np.testing.assert_allclose(predict(exported(graph, {}), {"x": x}), expected, rtol=1e-5)
+
+
+def test_it_reads_the_channels_that_a_last_convolution_read():
+    nodes = "{ z = Conv(x, w) p = Sigmoid(z) y = GlobalAveragePool(p) }"
+    source = parse(f"m (float[n,4,6] x) => (float[n,1,1] y) {nodes}", w=normal(1, 4, 1))
+    graph, x = load_edited(source, Edits(head=Head(2))), normal(2, 4, 6)
+    expected = applied(graph, x.mean(2))
+    np.testing.assert_allclose(predict(exported(graph, {}), {"x": x}), expected, rtol=1e-5)
+
+
+def test_probabilities_of_several_layers_leave_the_choice_to_the_user():
+    source = classifier("p = Sigmoid(z) v = MatMul(x, w) q = Sigmoid(v) y = Mul(p, q)")
+    with pytest.raises(OrtgradError, match="Name the features"):
+        load_edited(source, Edits(head=Head(2)))
