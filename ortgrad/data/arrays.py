@@ -18,6 +18,7 @@ from ortgrad.data.fields import (
     as_array,
     at_index,
     check_finite,
+    check_logits,
     converted,
     shaped,
 )
@@ -34,8 +35,6 @@ def from_arrays(
     fields: Sequence[Field],
     options: DataOptions,
     locate: Locate = at_index,
-    *,
-    finite: bool = True,
 ) -> Rows:
     """Check every row now, so that none fails in the middle of training."""
     values = by_name(values, fields, *options.targets[:1])
@@ -51,13 +50,13 @@ def from_arrays(
             labels = ["" if label is None else str(label) for label in array.flat]
             numbers, classes = encode_labels(labels, field, options.classes, locate)
             array, options = numbers.reshape(array.shape), replace(options, classes=classes)
-        must_be_finite = finite and (field.target or not options.allow_nan)
         if field.per_row and array.ndim:
-            _check_rows(array, field, locate, must_be_finite)
+            _check_rows(array, field, locate, finite=not options.allow_nan)
+            check_logits(array, field)
             columns.append((field, array))
         else:
             constants[field.name] = converted(array, field, locate)
-            if must_be_finite:
+            if not options.allow_nan:
                 check_finite(constants[field.name], field, locate)
     rows = common_length({field.name: len(array) for field, array in columns}, "The data")
 
@@ -91,7 +90,7 @@ def _from_files(
     return from_arrays(arrays, fields, options, lambda row: f"{at_index(row)} of {quoted(path)}")
 
 
-def _check_rows(array: Array, field: Field, locate: Locate, finite: bool) -> None:
+def _check_rows(array: Array, field: Field, locate: Locate, *, finite: bool) -> None:
     step = max(_CHECKED_AT_ONCE // max(array[:1].size, 1), 1)
     for first in range(0, len(array), step):
 

@@ -5,8 +5,17 @@ from typing import Any
 
 import numpy as np
 
+from gradient_builders.core.dims import Symbol
 from gradient_builders.errors import OrtgradError, quoted
-from ortgrad.data.fields import Field, as_array, converted, shaped, wrong_shape
+from ortgrad.data.fields import (
+    Field,
+    as_array,
+    check_finite,
+    check_logits,
+    converted,
+    shaped,
+    wrong_shape,
+)
 from ortgrad.data.frames import ColumnOrder
 from ortgrad.data.options import DataOptions
 from ortgrad.graph.names import listing
@@ -18,7 +27,7 @@ _DLPACK_HOST_DEVICES = (1, 3)  # ordinary and pinned memory
 class BatchChecker:
     """Checks and converts batches. Arrays that are right, and device tensors, are not copied.
 
-    NaN passes: looking for it would cost more than all the rest, and it shows in the loss.
+    NaN passes, since `check_batch_finite` costs more than all the rest.
     With `any_rows`, a batch need not have the model's fixed batch size. `options` say which
     columns of a data frame to take.
     """
@@ -55,10 +64,48 @@ class BatchChecker:
         if not _on_device(value):
             value = self._order.arranged(value, field)
             array = shaped(as_array(value, field), field, any_rows=self._any_rows)
-            return converted(array, field), array.shape
+            check_logits(array := converted(array, field), field)
+            return array, array.shape
         if not field.fits(shape := _shape(value), any_rows=self._any_rows):
             raise wrong_shape(shape, field)
         return value, shape
+
+
+class SharedSizes:
+    """Checks that the axes to which a model gives one name are equally long.
+
+    Gradients are built on that, and the runtime does not check it.
+    """
+
+    def __init__(self, shapes: Mapping[str, Sequence[object]], rows: object) -> None:
+        first: dict[object, tuple[str, int]] = {}
+        self._pairs = [
+            (size, *other, name, axis)
+            for name, shape in shapes.items()
+            for axis, size in enumerate(shape)
+            if isinstance(size, Symbol)
+            and (other := first.setdefault(size, (name, axis))) != (name, axis)
+            and (axis or other[1] or size != rows)  # `BatchChecker` counts the rows
+        ]
+
+    def __call__(self, batch: Mapping[str, Any]) -> None:
+        for size, other, other_axis, name, axis in self._pairs:
+            if name in batch and other in batch:
+                a, b = _shape(batch[other]), _shape(batch[name])
+                if a[other_axis] != b[axis] and 0 not in (a[0], b[0]):
+                    raise OrtgradError(
+                        f"The size {quoted(size)} is {a[other_axis]} in axis {other_axis} of "
+                        f"{quoted(other)}, and {b[axis]} in axis {axis} of {quoted(name)}, whose "
+                        f"shape is {list(b)}. Make them equal or, if the model's inputs may differ "
+                        "there, name them apart with input_shapes (--input-shape)."
+                    )
+
+
+def check_batch_finite(batch: Mapping[str, Any], fields: Sequence[Field]) -> None:
+    """Tensors on a device are not read."""
+    for field in fields:
+        if isinstance(array := batch.get(field.name), np.ndarray):
+            check_finite(array, field)
 
 
 def by_name(batch: Any, fields: Sequence[Field], label_key: str | None = None) -> dict[str, Any]:

@@ -13,6 +13,8 @@ Array = NDArray[Any]
 Locate = Callable[[int], str]
 """Says where the row with this index is, in the user's terms: `line 7 of "train.jsonl"`."""
 
+_ROWS_JUDGED = 16
+
 
 @dataclass(frozen=True)
 class Field:
@@ -31,6 +33,8 @@ class Field:
     """Whether a batch may leave it out."""
     per_row: bool = True
     """Whether the first axis is the batch. If not, every batch gets the whole array."""
+    logits: bool = False
+    """Whether probabilities are refused."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "dtype", np.dtype(self.dtype))
@@ -109,13 +113,25 @@ def converted(array: Array, field: Field, locate: Locate = at_index) -> Array:
     return array if array.flags.c_contiguous else np.ascontiguousarray(array)
 
 
-def check_finite(array: Array, field: Field, locate: Locate) -> None:
-    if not (field.is_integer or field.is_text):
-        remedy = "Correct or remove that row"
-        if not field.target:
-            remedy += ", or set allow_nan if the model deals with such values"
-        problem = f"which is not a finite {field.dtype}. {remedy}."
-        _refuse(~np.isfinite(array), array, field, locate, problem)
+def check_finite(array: Array, field: Field, locate: Locate = at_index) -> None:
+    if not (field.is_integer or field.is_text or (finite := np.isfinite(array)).all()):
+        problem = (
+            f"which is not a finite {field.dtype}. Correct or remove that row, or set allow_nan if "
+            f"the {'loss' if field.target else 'model'} deals with such values."
+        )
+        _refuse(~finite, array, field, locate, problem)
+
+
+def check_logits(array: Array, field: Field) -> None:
+    """Logits are not, in row after row, shares that sum to 1."""
+    rows = array[:_ROWS_JUDGED] if field.logits else None
+    if rows is None or not rows.size or rows.min() < 0:
+        return
+    if any(np.allclose(rows.sum(axis), 1, atol=1e-3) for axis in range(1, rows.ndim)):
+        raise OrtgradError(
+            f"{quoted(field.name)} holds probabilities, and the loss takes it for logits. Use "
+            'KLDivergence(teacher="probabilities") or "soft_cross_entropy".'
+        )
 
 
 def _cast(array: Array, field: Field, locate: Locate) -> Array:

@@ -20,15 +20,16 @@ from ortgrad.data import (
     open_data,
     pad_batch,
 )
-from ortgrad.data.batch import row_count
+from ortgrad.data.batch import SharedSizes, row_count
 from ortgrad.data.dataset import Rows
+from ortgrad.data.fields import as_array
 from ortgrad.data.folders import find_splits
 from ortgrad.data.frames import is_frame, is_table
 from ortgrad.data.indexed import is_map_style
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.lookups import table_sizes
 from ortgrad.graph.names import listing, select
-from ortgrad.losses.attach import as_loss
+from ortgrad.losses.attach import TargetInput, as_loss
 from ortgrad.losses.classification import CausalLM
 from ortgrad.losses.contrastive import Contrastive
 from ortgrad.losses.embeddings import OnGroups
@@ -62,10 +63,12 @@ class Feeder:
         tensors = [*inputs.values(), *(target.tensor for target in task.targets.values())]
         batch = next((x.shape[0] for x in inputs.values() if x.spec.shape), None)
         self.fields = [_field(name, x, batch, valid=ranges.get(x)) for name, x in inputs.items()]
-        self.fields += [
-            _field(name, t.tensor, batch, valid=t.valid, ignore_index=t.ignore_index, target=True)
-            for name, t in task.targets.items()
-        ]
+        self.fields += [_target_field(name, t, batch) for name, t in task.targets.items()]
+        self.check_sizes = SharedSizes(
+            {name: x.spec.shape or () for name, x in inputs.items()}
+            | {name: target.named for name, target in task.targets.items()},
+            rows=batch,
+        )
         self.batch_fields = [
             replace(field, per_row=False) if x.spec.shape and x.shape[0] != batch else field
             for field, x in zip(self.fields, tensors, strict=True)
@@ -93,12 +96,23 @@ class Feeder:
 
     def filled(self, arrays: dict[str, Any]) -> dict[str, Any]:
         """A short batch comes back padded, and with the number of its real rows."""
+        self.check_sizes(arrays)
         if self.fixed_size is None:
             return arrays
         padded, rows = pad_batch(arrays, self.fields)
         if rows == self.fixed_size:
             return arrays
         return {**padded, self._rows_name: np.array(rows, np.int64)}
+
+    def refuse_nan(self, arrays: Mapping[str, Any]) -> None:
+        """For a batch whose step was not finite. Skipping it would lose its sound rows too."""
+        floats = (f for f in self.fields if f.name in arrays and not (f.is_integer or f.is_text))
+        if names := [f.name for f in floats if not np.isfinite(as_array(arrays[f.name], f)).all()]:
+            raise OrtgradError(
+                f"A batch holds NaN or infinity in {listing(names)}, and its loss or gradient is "
+                "not finite, so the model does not deal with such values. Fill them in or remove "
+                "their rows, which are named when allow_nan is not set."
+            )
 
     def batch_size(self, wanted: int | None, ranks: int) -> int:
         if wanted is None:
@@ -162,6 +176,8 @@ class Feeder:
             batch = BatchChecker(fields, any_rows=True, options=self.options.copy())(inputs)
             if not self.fixed_size or row_count(batch, self.fields) <= self.fixed_size:
                 return [self.filled(batch)]
+        if are_arrays and not is_table(inputs, fields):  # a NaN here costs no other row
+            changes = {"allow_nan": True, **changes}
         return self.batches(self.open(inputs, changes, labelled=False), batch_size, ProcessGroup())
 
 
@@ -181,6 +197,11 @@ def _field(name: str, x: Tensor, batch: dims.Dim | None, **details: Any) -> Fiel
         per_row = not isinstance(shape[0], int) and (isinstance(batch, int) or batch not in shape)
     sizes = None if shape is None else tuple(n if isinstance(n, int) else None for n in shape)
     return Field(name, x.dtype.numpy(), sizes, per_row=per_row, **details)
+
+
+def _target_field(name: str, target: TargetInput, batch: dims.Dim | None) -> Field:
+    field = _field(name, target.tensor, batch, target=True, logits=target.logits)
+    return replace(field, valid=target.valid, ignore_index=target.ignore_index)
 
 
 def _id_ranges(model: Graph) -> dict[Tensor, range]:

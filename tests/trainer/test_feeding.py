@@ -10,7 +10,9 @@ import pyarrow as pa
 import pytest
 
 import ortgrad
+from ortgrad import OrtgradError
 from tests.data.common import VOCABULARY, save_tokenizer, write
+from tests.graphs import normal, parse
 
 RNG = np.random.default_rng(0)
 WEIGHT = RNG.standard_normal((3, 2)).astype(np.float32)
@@ -123,3 +125,91 @@ def test_the_contrastive_loss_compares_a_pairs_two_texts(tmp_path):
     with trainer(model, loss="contrastive") as contrastive:
         [epoch] = contrastive.fit(path, tokenizer=save_tokenizer(tmp_path))
     assert epoch.loss == pytest.approx(expected, rel=1e-4)
+
+
+def sized(inputs):
+    nodes = "{ z = Mul(x, w) y = Add(z, other) }"
+    source = parse(f"m ({inputs}) => (float[?,?,?] y) {nodes}", w=np.float32([2]))
+    return ortgrad.Trainer(source, "mse", train="w", threads=1)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "other", "target", "message"),
+    [
+        ("float[n,s,s] x, float[n,1,1] other", (2, 1, 1), (2, 3, 4), '"s" is 3 in axis 1 of "x"'),
+        ("float[n,h,w] x, float[n,1,w] other", (2, 1, 1), (2, 3, 4), '1 in axis 2 of "other"'),
+        ("float[n,h,w] x, float[1,n,1] other", (1, 3, 1), (2, 3, 4), '3 in axis 1 of "other"'),
+        ("float[n,h,w] x, float[n,1,1] other", (2, 1, 1), (2, 4, 3), '4 in axis 1 of "target"'),
+    ],
+)
+def test_sizes_with_one_name_must_be_equal(inputs, other, target, message):
+    made, batch = sized(inputs), (normal(2, 3, 4), normal(*other), normal(*target))
+    for use in (made.step, made.gradients, made.fit, made.evaluate, made.predict):
+        with pytest.raises(OrtgradError, match=message):
+            use(batch)
+
+
+def test_first_axes_that_are_not_the_batch_must_be_equal_too():
+    nodes = "{ a = Mul(u, v) b = ReduceSum(a) z = Mul(x, w) y = Add(z, b) }"
+    inputs = "float[n,1] x, float[edges] u, float[edges] v"
+    source = parse(f"m ({inputs}) => (float[n,1] y) {nodes}", w=np.float32([2]))
+    with pytest.raises(OrtgradError, match='"edges" is 3'):
+        ortgrad.Trainer(source, "mse", train="w").step((X[:, :1], X[0], X[0, :1], X[:, :1]))
+
+
+@pytest.mark.parametrize("name", ["?", '"None"', '"-1"', '"*"'])
+def test_an_exporters_word_for_unknown_names_no_size(name):
+    made, x = sized(f"float[n,{name},{name}] x, float[n,1,1] other"), normal(2, 3, 4)
+    assert made.step((x, np.zeros((2, 1, 1)), x)) == pytest.approx((x**2).mean())
+
+
+def regression(body="y = MatMul(x, w)", loss="mse"):
+    stored = {"w": np.ones((2, 1), np.float32), "zero": np.array(0, np.float32)}
+    source = parse(f"m (float[n,2] x) => (float[n,1] y) {{ {body} }}", **stored)
+    return ortgrad.Trainer(source, loss, train="w", threads=1)
+
+
+def with_row_5(array, value=np.nan):
+    return np.where(np.arange(len(array))[:, None] == 5, np.float32(value), array)
+
+
+ROWS, GOALS = normal(8, 2), normal(8, 1)
+
+
+@pytest.mark.parametrize("value", [np.nan, -np.inf])
+@pytest.mark.parametrize(
+    ("data", "place"),
+    [
+        (lambda x, y: (x, y), "row 5"),
+        (lambda x, y: {"x": pd.DataFrame(x), "target": y}, "row 5"),
+        (lambda x, y: list(zip(x, y, strict=True)), "example 5"),
+        (lambda x, y: [(x[:4], y[:4]), (x[4:], y[4:])], "batch 1 .* row 1"),
+    ],
+    ids=["arrays", "frame", "examples", "batches"],
+)
+def test_rows_that_are_not_finite_are_named(data, place, value):
+    made = regression()
+    for arrays in ((with_row_5(ROWS, value), GOALS), (ROWS, with_row_5(GOALS, value))):
+        for use in (made.fit, made.evaluate):
+            with pytest.raises(OrtgradError, match=f"{place}.*allow_nan"):
+                use(data(*arrays))
+
+
+def test_allow_nan_is_for_models_and_losses_that_deal_with_it():
+    def known(y, target):
+        return (y - target)[target == target] ** 2
+
+    filling = "m = IsNaN(x) f = Where(m, zero, x) y = MatMul(f, w)"
+    for made, data in (
+        (regression(filling), (with_row_5(ROWS), GOALS)),
+        (regression(loss=known), (ROWS, with_row_5(GOALS))),
+    ):
+        made.fit(data, batch_size=2, allow_nan=True)
+        assert made.steps == 4
+    with pytest.raises(OrtgradError, match='NaN or infinity in "x"'):
+        regression().fit((with_row_5(ROWS), GOALS), batch_size=2, allow_nan=True)
+
+
+def test_a_prediction_of_nan_costs_no_other_row():
+    found = regression().predict(with_row_5(ROWS), batch_size=2)["y"]
+    np.testing.assert_allclose(found, with_row_5(ROWS).sum(1, keepdims=True), rtol=1e-6)
