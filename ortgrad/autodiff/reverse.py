@@ -39,6 +39,7 @@ class Derivative:
     rows: list[SparseRows | None]  # the same gradient as rows and indices, where it has that form
 
 
+@emitting(by_user=False)  # a user's loss or rule may ask for a gradient
 def differentiate(
     of: Sequence[Tensor],
     seeds: Sequence[Tensor | None],

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from gradient_builders.catalogue import Rule
-from gradient_builders.core import Context, Node, Partial, Tensor, dims, unbroadcast
+from gradient_builders.core import Context, Node, Partial, Tensor, dims, emitting, unbroadcast
 from gradient_builders.core.node import now
 from gradient_builders.core.registry import invoke
 from gradient_builders.core.schemas import OPSET
@@ -38,7 +38,8 @@ def call_rule(
     start = now()
     try:
         arguments = [*seeds, *[None] * (rule.required_seeds - len(seeds))]
-        returned = invoke(rule.function, ctx, arguments)
+        with emitting(by_user=not rule.is_built_in):
+            returned = invoke(rule.function, ctx, arguments)
         results = list(returned) if isinstance(returned, tuple | list) else [returned]
         if rule.opset != OPSET:
             settle = settler(start)

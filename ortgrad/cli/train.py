@@ -35,7 +35,7 @@ class Data:
     columns: Annotated[
         list[str] | None, repeatable("--column", "NAME", "A feature's column, or a text's key.")
     ] = None
-    allow_nan: Annotated[bool, option("--allow-nan", None, "Let missing inputs through.")] = False
+    allow_nan: Annotated[bool, option("--allow-nan", None, "Let missing values through.")] = False
     decimal: Annotated[str | None, option("--decimal", ".|,", "A table's decimal mark.")] = None
     encoding: Annotated[str | None, option("--encoding", "NAME", "Of a text file.")] = None
     image_size: Annotated[

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradient_builders.errors import OrtgradError, quoted
-from ortgrad.data.batch import BatchChecker, by_name, row_count
+from ortgrad.data.batch import BatchChecker, by_name, check_batch_finite, row_count
 from ortgrad.data.fields import Array, Field
 from ortgrad.data.loaders import fixed_order, samplers_of
 from ortgrad.data.options import DataOptions
@@ -212,6 +212,8 @@ class Stream(Dataset):
         for number, given in enumerate(self._epoch(seed, epoch, start, ranks)):
             try:
                 arrays = self._check(by_name(given, self._fields, *self.options.targets[:1]))
+                if not self.options.allow_nan:
+                    check_batch_finite(arrays, self._fields)
             except OrtgradError as error:
                 raise OrtgradError(f"In batch {number} (counting from 0): {error}") from error
             total = row_count(arrays, self._fields)

@@ -58,9 +58,7 @@ def read_map_style(source: Any, fields: Sequence[Field], options: DataOptions) -
         with _generators_restored():
             examples = list(map(example, numbers, seeds.tolist() or [0]))
         values = _collated(examples, numbers, fields, options)
-        rows = from_arrays(
-            values, fields, options, lambda row: f"example {numbers[row]}", finite=False
-        )
+        rows = from_arrays(values, fields, options, lambda row: f"example {numbers[row]}")
         return rows.take(np.arange(len(indices)))
 
     def take(indices: Array) -> dict[str, Array]:

@@ -50,9 +50,9 @@ def open_data(source: Any, fields: Sequence[Field], options: DataOptions | None 
 
         return tables.from_table(columnar.read_frame(source), fields, options)
     if isinstance(source, Mapping):
-        return from_arrays(source, fields, options, finite=False)
+        return from_arrays(source, fields, options)
     if _is_array(source) or (isinstance(source, tuple) and all(map(_is_array, source))):
-        return from_arrays(by_name(source, fields), fields, options, finite=False)
+        return from_arrays(by_name(source, fields), fields, options)
     if is_map_style(source, fields):
         return read_map_style(source, fields, options)
     if isinstance(source, Iterable):

@@ -177,7 +177,7 @@ class _Columns:
             numbers = column.to_numpy(zero_copy_only=False)
             numbers = numbers if len(numbers) == rows else numbers.reshape(rows, -1)
         missing = np.isnan(numbers).reshape(rows, -1).any(axis=1)
-        if missing.any() and (field.target or not self._options.allow_nan):
+        if missing.any() and (field.is_integer or not self._options.allow_nan):
             raise OrtgradError(
                 f"The value in column {quoted(name)}, {self._locate(int(missing.argmax()))}, is "
                 "missing or NaN. Fill it in or remove that row."

@@ -239,6 +239,7 @@ class Loop:
             message = "Skipped batch %d: a float16 gradient overflowed. The loss scale is now %g."
             logger.warning(message, progress.batches, self._state.loss_scale)
             return
+        self._stepper.refuse_nan(batch.arrays)
         progress.skipped += 1
         progress.skipped_in_a_row += 1
         message = "Skipped batch %d: its loss or gradient is not finite. %s"

@@ -41,6 +41,7 @@ class PrivateStepper(Stepper):
     def compute(self, arrays: dict[str, Any], *, applies: bool = False) -> None:
         state, name = self.engine.state, self._task.unique
         noise_multiplier, batch_size = self._privacy.fixed()
+        self._feeder.check_sizes(arrays)
         batch = {
             **arrays,
             name(RANDOM_BITS): self._random_bits(),

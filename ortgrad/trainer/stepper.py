@@ -37,6 +37,9 @@ class Stepper:
     def check(self, batch: Any) -> dict[str, Any]:
         return self._feeder.check(batch)
 
+    def refuse_nan(self, arrays: Mapping[str, Any]) -> None:
+        self._feeder.refuse_nan(arrays)
+
     def compute(self, arrays: dict[str, Any], *, applies: bool = False) -> None:
         """With `applies`, the caller goes straight on to the engine's `apply`."""
         batch = self._feeder.filled(arrays)

@@ -222,7 +222,9 @@ class Trainer:
 
     def per_example_gradients(self, batch: Any) -> dict[str, Any]:
         """For each parameter an array [rows, *shape]: the gradient of each row's own loss."""
-        return self._per_example().gradients(self._feeder.check(batch))
+        per_example, arrays = self._per_example(), self._feeder.check(batch)
+        self._feeder.check_sizes(arrays)
+        return per_example.gradients(arrays)
 
     def apply_gradients(self, gradients: Any) -> float:
         """The second half of a step, with gradients by name or as one vector. Returns the loss."""

@@ -51,7 +51,7 @@ THROUGH_A_SEQUENCE = """a = Acosh(h) s = SequenceConstruct(a, h)
 )
 def test_the_first_node_at_fault_is_named(nodes, x, cause):
     made = detecting(model(nodes))
-    for call in (made.step, made.gradients, made.fit):
+    for call in (made.step, made.gradients, lambda data: made.fit(data, allow_nan=True)):
         with pytest.raises(DivergedError, match=cause):
             call(batch(*x))
     assert made.steps == 0 and made.parameters["w"].tolist() == [1, 2]

@@ -195,7 +195,7 @@ def test_a_callback_stops_the_run():
 
 
 def test_one_bad_batch_is_skipped_and_many_stop_the_run(caplog):
-    bad = {**DATA, "x": np.full_like(DATA["x"], np.inf)}
+    bad = {**DATA, "x": np.full_like(DATA["x"], 3e38)}
     made = trainer()
     [report] = made.fit([DATA, bad, DATA])
     assert made.steps == 2 and np.isfinite(report.loss) and "Skipped batch 2" in caplog.text

@@ -29,7 +29,8 @@ LABELS = np.array([[1, 2, -100, -100, -100], *RANDOM.integers(1, 4, (5, 5))])
 SHARES = RANDOM.dirichlet(np.ones(4), (6, 5)).astype("f")
 TARGETS = {
     **dict.fromkeys(["cross_entropy", "causal_lm", "dice", "focal"], LABELS),
-    **dict.fromkeys(["soft_cross_entropy", "bce_with_logits", "kl_div"], SHARES),
+    **dict.fromkeys(["soft_cross_entropy", "bce_with_logits"], SHARES),
+    "kl_div": np.log(SHARES),
     **dict.fromkeys(["mse", "l1", "huber"], SHARES),
     "ctc": np.array([[1, -100], [2, 2], [3, 1], [1, 2], [2, -100], [3, 3]]),
     "cosine_similarity": np.repeat([0.1, 0.9, 0.5], 2).astype("f"),
