@@ -3,16 +3,18 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from gradient_builders.core import Tensor, arange, dims, op, placeholder
+from gradient_builders.core import DataType, Spec, Tensor, arange, dims, op, placeholder
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.autodiff.batching import batch
-from ortgrad.autodiff.rows import one_row, refuse_interacting_rows, row_inputs
+from ortgrad.autodiff.interaction import refuse_interacting_rows
+from ortgrad.autodiff.rows import one_row, row_inputs
 from ortgrad.graph.graph import Graph
 from ortgrad.losses.attach import as_loss
 from ortgrad.losses.classification import CrossEntropy
 from ortgrad.losses.contrastive import Contrastive
 from ortgrad.losses.embeddings import MultipleNegatives, OnGroups
 from ortgrad.losses.objective import Loss, nonzero
+from ortgrad.model.modes import inference_mode
 from ortgrad.step.backward import derivative_of
 from ortgrad.step.task import Task
 
@@ -27,14 +29,12 @@ class Examples:
         axes: For each input that has rows, their axis.
         inputs: The batch's. They take any number of rows, even if the model takes only one.
         count: The number of examples in those.
+        sizes: With `padded`, an input with each example's own size along each of `open_axes`.
     """
 
-    def __init__(self, task: Task) -> None:
-        self._task, self.rows_each = task, rows_per_example(task)
-        first = row_inputs(task.model.inputs.values())[0]
-        found = {name: _row_axis(x, first.shape[0]) for name, x in task.batch_inputs.items()}
-        self.axes = {name: axis for name, axis in found.items() if axis is not None}
-        _refuse_interaction(task, first)
+    def __init__(self, task: Task, *, padded: bool = False) -> None:
+        self._task, self.rows_each, self.axes = task, rows_per_example(task), row_axes(task)
+        _refuse_interaction(task, self.axes)
 
         self._own = {
             n: _resized(task.batch_inputs[n], a, self.rows_each) for n, a in self.axes.items()
@@ -49,16 +49,30 @@ class Examples:
         self._grads = {name: gradient for name, gradient in pairs if gradient is not None}
         self.reached = list(self._grads)
 
+        first = row_inputs(task.model.inputs.values())[0]
         rows = dims.fresh() if isinstance(first.shape[0], int) else first.shape[0]
         self.inputs = dict(task.batch_inputs)
         self.inputs |= {n: _resized(self.inputs[n], axis, rows) for n, axis in self.axes.items()}
+        self._open, self.sizes = open_axes(task) if padded else [], None
+        for name, axis in self._open:  # the model's names for these sizes are left to the example
+            self.inputs[name] = _resized(self.inputs[name], axis, dims.fresh())
+        if self._open:
+            self.sizes = placeholder(Spec(DataType.INT64, (dims.fresh(), len(self._open))))
         name, axis = next(iter(self.axes.items()))
         self.count = op.Div(op.Shape(self.inputs[name])[axis], self.rows_each)
 
-    def between(self, start: Tensor, stop: Tensor) -> dict[str, Tensor]:
-        """The inputs of some examples."""
+    def chunk(self, start: Tensor, most: int) -> tuple[Tensor, dict[str, Tensor]]:
+        """Where a run of examples of one size ends, and their inputs without the padding."""
+        stop = op.Min(start + most, self.count)
+        if self.sizes is not None:
+            sizes = self.sizes.slice(0, start, stop)
+            is_alike = abs(sizes - sizes[0]).sum(1).equal(0)
+            stop = start + is_alike.cast(DataType.INT64).sum()
         ends = start * self.rows_each, stop * self.rows_each
-        return {name: self.inputs[name].slice(axis, *ends) for name, axis in self.axes.items()}
+        inputs = {name: self.inputs[name].slice(axis, *ends) for name, axis in self.axes.items()}
+        for column, (name, axis) in enumerate(self._open):
+            inputs[name] = inputs[name].slice(axis, 0, sizes[0, column])
+        return stop, inputs
 
     def of(self, inputs: Mapping[str, Tensor], draws: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         """The losses and gradients, stacked. Each of `draws` decides one example's dropout."""
@@ -80,6 +94,23 @@ class Examples:
 
 def rows_per_example(task: Task) -> int:
     return loss.texts if isinstance(loss := as_loss(task.loss), OnGroups) else 1
+
+
+def row_axes(task: Task) -> dict[str, int]:
+    """For each of a batch's inputs that has rows, their axis."""
+    rows = row_inputs(task.model.inputs.values())[0].shape[0]
+    found = {name: _row_axis(x, rows) for name, x in task.batch_inputs.items()}
+    return {name: axis for name, axis in found.items() if axis is not None}
+
+
+def open_axes(task: Task) -> list[tuple[str, int]]:
+    """The inputs' axes along which examples may differ in size."""
+    return [
+        (name, axis)
+        for name, rows in row_axes(task).items()
+        for axis, size in enumerate(task.batch_inputs[name].shape)
+        if axis != rows and not isinstance(size, int)
+    ]
 
 
 def _row_axis(x: Tensor, rows: dims.Dim) -> int | None:
@@ -107,8 +138,8 @@ def _own_loss(task: Task) -> Tensor:
     return objective.loss
 
 
-def _refuse_interaction(task: Task, first: Tensor) -> None:
-    loss, objective = as_loss(task.loss), task.objective
+def _refuse_interaction(task: Task, axes: Mapping[str, int]) -> None:
+    loss = as_loss(task.loss)
     if isinstance(loss, Contrastive | MultipleNegatives):
         raise OrtgradError(
             f"{type(loss).__name__} compares each row with the others in its batch, so no row has "
@@ -120,9 +151,15 @@ def _refuse_interaction(task: Task, first: Tensor) -> None:
             f"{quoted(task.statistics[0])}, so no row has a gradient of its own. "
             'Use batch_norm="frozen" (--batch-norm frozen).'
         )
-    inputs = [x for x in task.model.inputs.values() if _row_axis(x, first.shape[0]) == 0]
+    # Dropout's masks are made from positions in the batch, and yet keep the rows apart.
+    objective = task.attach(inference_mode(task.model), padded=False)
+    inputs = task.inputs(objective)
+    rows = {inputs[name]: axis for name, axis in axes.items()}
     if isinstance(loss, Loss):
-        assert objective.ctx is not None
-        refuse_interacting_rows([objective.ctx.output()], inputs)
+        ctx = objective.ctx
+        assert ctx is not None
+        taught = [ctx.label] if ctx.teacher and ctx.label is not None else []
+        refuse_interacting_rows([ctx.output(), *taught], rows)
     else:
-        refuse_interacting_rows([objective.loss], inputs, may_reduce=True)
+        parameters = [task.model.tensors[name] for name in task.parameters]
+        refuse_interacting_rows([objective.loss], rows, loss_of=parameters)
