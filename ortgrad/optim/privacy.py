@@ -31,11 +31,12 @@ class Privacy:
         noise_multiplier: The noise's standard deviation, over `max_grad_norm`.
         max_grad_norm: What each example's gradient is clipped to.
         epsilon: In place of `noise_multiplier`: `fit` adds the least noise that stays within it.
-        delta: The probability with which epsilon may fail. Keep it below 1 / rows.
+        delta: The probability with which epsilon may fail. It must be below 1 / rows.
         batch_size: For `step` and `convert`, the expected size of the batches that you draw.
         sample_rate: The probability with which each row joins one of those, on its own.
         accountant: "pld" is the tighter, and "rdp" the faster.
         chunk_size: How many examples' gradients are held at once. By default, some megabytes.
+        report_loss: Report the exact training loss, which no noise covers. Otherwise it is NaN.
         insecure_seed: For tests. It fixes the noise and the sampling, which voids the guarantee.
     """
 
@@ -48,6 +49,7 @@ class Privacy:
     sample_rate: float = 1.0
     accountant: Literal["pld", "rdp"] = "pld"
     chunk_size: int | None = None
+    report_loss: bool = False
     insecure_seed: int | None = None
 
     def __post_init__(self) -> None:
@@ -68,6 +70,16 @@ class Privacy:
         for name, least in (("batch_size", 1), ("chunk_size", 1), ("insecure_seed", 0)):
             if (value := getattr(self, name)) is not None:
                 check_count(name, value, least)
+        require(isinstance(self.report_loss, bool), "report_loss", self.report_loss, "a bool")
+        if self.batch_size:
+            self.check_delta(round(self.batch_size / self.sample_rate))
+
+    def check_delta(self, rows: int) -> None:
+        if self.delta * rows >= 1:
+            raise OrtgradError(
+                f"A delta of {self.delta:g} allows publishing one of the {rows} rows whole. Give "
+                f"Privacy one well below 1 / rows (--privacy-option delta={0.1 / rows:.0e})."
+            )
 
     def fixed(self) -> tuple[float, int]:
         """The noise multiplier and the batch size, where `fit` is not there to choose them."""

@@ -6,37 +6,60 @@ import os
 from collections.abc import Iterator
 from copy import copy
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
 
 from gradient_builders.core import Array
 from gradient_builders.errors import OrtgradError
-from ortgrad.data import Batch, Dataset
+from ortgrad.data import Batch, DataOptions, Dataset
 from ortgrad.data.dataset import Rows, batch_starts
-from ortgrad.optim.privacy import Privacy, Spending
+from ortgrad.optim.privacy import Spending
 from ortgrad.step.examples import rows_per_example
-from ortgrad.step.private import BATCH_SIZE, NOISE_MULTIPLIER, RANDOM_BITS
+from ortgrad.step.private import BATCH_SIZE, NOISE_MULTIPLIER, RANDOM_BITS, refuse_with_privacy
+from ortgrad.trainer.engine import Engine
+from ortgrad.trainer.feeding import Feeder
+from ortgrad.trainer.ragged import Ragged
 from ortgrad.trainer.state import State
 from ortgrad.trainer.stepper import Stepper
 
 logger = logging.getLogger("ortgrad")
 
 _NOISE, _SAMPLING = range(2)  # separate streams of an insecure seed
+_READ_OFF_THE_DATA = {
+    "classes": "--class",
+    "mask_values": "--mask-value",
+    "image_range": "--image-range",
+}
 
 
 class PrivateStepper(Stepper):
     """Every gradient that it computes enters the ledger, whether or not it is applied."""
 
-    @cached_property
-    def _privacy(self) -> Privacy:
-        privacy = self.engine.state.step.optimizer.privacy
+    def __init__(self, engine: Engine, feeder: Feeder, *, detect_anomaly: bool) -> None:
+        refuse_with_privacy(detect_anomaly=detect_anomaly)
+        super().__init__(engine, feeder, detect_anomaly=False)
+        privacy = engine.state.step.optimizer.privacy
         assert privacy is not None
-        return privacy
+        self._privacy, self._ragged = privacy, Ragged(self._task)
 
     def check(self, batch: Any) -> dict[str, Any]:
-        return self._feeder.check(batch, may_be_empty=True)
+        return self._ragged.of_batch(self._feeder.check(batch, may_be_empty=True))
+
+    def check_data(self, known: DataOptions, found: DataOptions, *, holds_out: bool) -> None:
+        if holds_out:
+            raise OrtgradError(
+                "Validating on a part of the private data would publish its exact loss. Give only "
+                "the training rows as the data, and as validation rows that need no privacy."
+            )
+        numbered = [tuple(map(str, target.valid or ())) for target in self._task.targets.values()]
+        for name, flag in _READ_OFF_THE_DATA.items():
+            if getattr(known, name) is None and getattr(found, name) not in (None, *numbered):
+                raise OrtgradError(
+                    f"Private training cannot read {name} off the data: one example could change "
+                    f"that, and the trained model would show it. Give {name} ({flag})."
+                )
 
     def compute(self, arrays: dict[str, Any], *, applies: bool = False) -> None:
         state, name = self.engine.state, self._task.unique
@@ -50,8 +73,6 @@ class PrivateStepper(Stepper):
         }
         self.engine.compute(batch)
         _spend(state.ledger, noise_multiplier, self._privacy.sample_rate)
-        if self._detects:
-            self._refuse_anomaly(arrays, batch)
 
     def for_run(
         self, data: Dataset, batch_size: int, epochs: int, max_steps: int | None
@@ -62,6 +83,7 @@ class PrivateStepper(Stepper):
                 f"Each example of the data is {rows.rows_each} rows, which this loss would clip "
                 "one by one. Use a loss on pairs or triplets, or split_pairs=False."
             )
+        privacy.check_delta(rows.rows)
         per_epoch = rows.batch_count(batch_size)
         rate, noise_multiplier = 1 / per_epoch, privacy.noise_multiplier
         if noise_multiplier is None:
@@ -73,12 +95,6 @@ class PrivateStepper(Stepper):
                 privacy.calibrated(_spendings(state), rate, left) if left > 0 else 0.0
             )
             logger.info("The noise multiplier is %.4g.", noise_multiplier)
-        if privacy.delta * rows.rows >= 1:
-            logger.warning(
-                "A delta of %g allows publishing one of the %d rows whole. Give a smaller one.",
-                privacy.delta,
-                rows.rows,
-            )
         stepper = copy(self)
         stepper._privacy = replace(
             privacy,
@@ -87,7 +103,9 @@ class PrivateStepper(Stepper):
             batch_size=rows.rows // per_epoch,
             sample_rate=rate,
         )
-        return stepper, _PoissonSampled(**vars(rows), insecure_seed=privacy.insecure_seed)
+        return stepper, _PoissonSampled(
+            **vars(rows), ragged=self._ragged, insecure_seed=privacy.insecure_seed
+        )
 
     def _random_bits(self) -> Array:
         state, seed = self.engine.state, self._privacy.insecure_seed
@@ -114,11 +132,12 @@ def _spend(ledger: list[Spending], noise_multiplier: float, sample_rate: float) 
     ledger.append(Spending(*settings, before + 1))
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class _PoissonSampled(Rows):
     """Each row joins each batch on its own, once an epoch on average, as the accountant assumes."""
 
-    insecure_seed: int | None = None
+    ragged: Ragged
+    insecure_seed: int | None
 
     def batches(
         self,
@@ -130,16 +149,18 @@ class _PoissonSampled(Rows):
         rank: int = 0,
         ranks: int = 1,
     ) -> Iterator[Batch]:
-        rate, take = 1 / self.batch_count(batch_size), self._taking(epoch)
+        rate = 1 / self.batch_count(batch_size)
         for first in batch_starts(start, self.rows, batch_size):
             random = _generator(self.insecure_seed, _SAMPLING, epoch, first)
             chosen = random.choice(self.indices, random.binomial(self.rows, rate), replace=False)
-            position = min(first + batch_size, self.rows)
-            arrays = take(np.sort(chosen)) if len(chosen) else self._no_rows()
-            yield Batch(arrays, len(chosen), position)
+            arrays = self.ragged.of_rows(partial(self._take, random), np.sort(chosen))
+            yield Batch(arrays, len(chosen), min(first + batch_size, self.rows))
 
-    def _no_rows(self) -> dict[str, Array]:
-        return {name: x[:0] for name, x in self.take(self.indices[:1]).items()}
+    def _take(self, random: np.random.Generator, indices: Array) -> dict[str, Array]:
+        """A seed that went by a row's number would change if an earlier row were removed."""
+        if self.take_seeded is None:
+            return self.take(indices)
+        return self.take_seeded(indices, random.integers(2**31, size=len(indices)))
 
 
 def _generator(seed: int | None, *stream: int) -> np.random.Generator:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import takewhile
 
 
@@ -13,7 +13,7 @@ class Report:
     Attributes:
         step: The updates that the trainer has made.
         epoch: The one in progress or just finished, counting from 1.
-        loss: The batch's, or the mean over the epoch so far.
+        loss: The batch's, or the mean over the epoch so far. NaN in a private run.
         learning_rate: Of the last update, after the schedule.
         batches: Those that this run has done, out of `total_batches` if that is known.
         validation: The loss and the metrics on the validation data, if it has just been evaluated.
@@ -31,7 +31,8 @@ class Report:
 
     def numbers(self) -> dict[str, float]:
         held_out = {f"validation_{name}": value for name, value in self.validation.items()}
-        return {"loss": self.loss, "learning_rate": self.learning_rate, **held_out}
+        own = {} if math.isnan(self.loss) else {"loss": self.loss}
+        return {**own, "learning_rate": self.learning_rate, **held_out}
 
 
 @dataclass
@@ -82,6 +83,12 @@ class Progress:
 
     def _is_best(self, report: Report) -> bool:
         return report.epoch == self.best_epoch and self.best_step in (None, report.step)
+
+    def without_losses(self) -> "Progress":
+        """What a private run may save: nothing that was measured on the training data."""
+        history = [replace(report, loss=math.nan) for report in self.history]
+        unmeasured = replace(self, loss_sum=0.0, weight_sum=0.0, history=history)
+        return replace(unmeasured, taken=self.taken + self.skipped, skipped=0, skipped_in_a_row=0)
 
     def next_epoch(self) -> None:
         self.epoch += 1
