@@ -168,6 +168,39 @@ def test_a_jacobian_of_each_example_is_refused(body):
         ortgrad.jacobian(model, "y", "x", per_example=True)
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        # torch.nn.MultiheadAttention puts the rows second, and merges them with either neighbour
+        "t = Transpose<perm=[1, 0, 2]>(x)  f = Flatten<axis=2>(t)  h = MatMul(f, w)  "
+        "m = Mul(n, at2)  s = Concat<axis=0>(four, m, at2)  r = Reshape(h, s)  "
+        "p = Softmax<axis=0>(r)  y = Transpose<perm=[1, 0, 2]>(p)",
+        # DeBERTa repeats each head's positions for each row
+        "s = Concat<axis=0>(rest, four)  f = Reshape(x, s)  k = Shape<end=1>(f)  m = Div(k, four)  "
+        "r = Concat<axis=0>(m, at1)  t = Tile(w, r)  y = Mul(f, t)",
+        # x[arange(rows), at], by each of PyTorch's exporters
+        "f = Flatten<axis=2>(x)  k = Mul(numbers, four)  i = Add(k, at2)  y = Gather(f, i)",
+        "u = Unsqueeze(numbers, at1)  s = Shape(u)  j = Expand(at2, s)  "
+        "i = Concat<axis=1>(u, j)  y = GatherND(x, i)",
+        # x[x > 1] = 1
+        "m = Greater(x, one)  z = NonZero(m)  i = Transpose(z)  s = Shape<end=1>(i)  "
+        "u = Expand(one, s)  y = ScatterND(x, i, u)",
+    ],
+)
+def test_what_exporters_write_for_independent_rows_passes(body):
+    run = session(model := model_of(body))
+    alone = np.concatenate([run({"x": row[None]})["y"] for row in X])
+    np.testing.assert_allclose(run({"x": X})["y"], alone, 1e-5, 1e-6)
+    assert is_proved(model)
+
+
+def test_a_jacobian_of_each_example_has_the_closed_form():
+    built = ortgrad.jacobian(model_of("y = MatMul(x, w)"), "y", "x", per_example=True)
+    found = session(built.model)({"x": X})[built.grads["x"]]
+    expected = np.einsum("ik,lj->ijkl", np.eye(4), CONSTANTS["w"])
+    np.testing.assert_allclose(found, [expected] * 4, atol=1e-6)
+
+
 def test_an_unknown_operator_is_refused_unless_the_model_takes_one_row():
     assert not is_proved(parse("g (float[N, 4] x) => (float[N, 4] y) { y = my.Warp(x) }"))
     assert is_proved(parse("g (float[1, 4] x) => (float[1, 4] y) { y = my.Warp(x) }"))
