@@ -73,7 +73,8 @@ class ProgressBar(_Recorder):
         now, (then, batches) = time.monotonic(), self._shown
         if now - then > 0.2:
             rate = (report.batches - batches) / (now - then)
-            text = f"epoch {report.epoch}  loss {report.loss:.4g}  {rate:,.1f} batches/s"
+            loss = "" if math.isnan(report.loss) else f"  loss {report.loss:.4g}"
+            text = f"epoch {report.epoch}{loss}  {rate:,.1f} batches/s"
             self._bar.update(self._task, completed=report.batches, description=text, refresh=True)
             self._shown = now, report.batches
 

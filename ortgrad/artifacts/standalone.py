@@ -5,11 +5,9 @@ import math
 import numpy as np
 
 from gradient_builders.core import (
-    Rewriter,
     SparseRows,
     Spec,
     Tensor,
-    constant,
     emitting,
     op,
     placeholder,
@@ -18,7 +16,7 @@ from gradient_builders.core import (
 from gradient_builders.errors import OrtgradError
 from ortgrad.graph.graph import Graph
 from ortgrad.step.layout import Layout
-from ortgrad.step.private import BATCH_SIZE, NOISE_MULTIPLIER, RANDOM_BITS
+from ortgrad.step.private import RANDOM_BITS, fixed_settings
 from ortgrad.step.step import Step
 from ortgrad.step.update import WEIGHT, Formula, UpdatePlan, with_rows
 
@@ -59,15 +57,14 @@ class Standalone:
             source=task.model.source,
         )
         if privacy := step.optimizer.privacy:
-            settings = zip((NOISE_MULTIPLIER, BATCH_SIZE), privacy.fixed(), strict=True)
-            fixed = {given[task.unique(name)]: constant(x, task.dtype) for name, x in settings}
-            self.graph = self.graph.rewritten(Rewriter(fixed, exact=True))
+            self.graph = self.graph.rewritten(fixed_settings(task, privacy, given))
 
     def _carry_all(self) -> None:
         step, task, backward = self._step, self._step.task, self._step.backward
         gradients = [*step.dense.values(), *(rows.values for rows in step.sparse.values())]
         plan = UpdatePlan(step.optimizer, step.groups, gradients, task.draw)
-        self._is_finite = abs(backward.loss) + plan.squared_norm < math.inf
+        loss = 0.0 if step.optimizer.privacy else abs(backward.loss)  # no row may decide a skip
+        self._is_finite = loss + plan.squared_norm < math.inf
 
         for name, x in task.state.items():
             self._carry(name, x, backward.statistics.get(name, x))

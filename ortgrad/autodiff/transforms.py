@@ -15,11 +15,12 @@ from ortgrad.autodiff.batching import batch, stacked_spec
 from ortgrad.autodiff.forward import linearize
 from ortgrad.autodiff.grad import enclosing, pull_back
 from ortgrad.autodiff.gradient_graph import GradientGraph, labelled
+from ortgrad.autodiff.interaction import refuse_interacting_rows
 from ortgrad.autodiff.jacobians import Mode, cheaper_mode, jacobians
 from ortgrad.autodiff.options import GradientOptions
 from ortgrad.autodiff.prepare import prepare, runnable
 from ortgrad.autodiff.request import Request, lifted
-from ortgrad.autodiff.rows import one_row, refuse_interacting_rows, row_inputs
+from ortgrad.autodiff.rows import one_row, row_inputs
 from ortgrad.compiler.options import CompileOptions
 from ortgrad.compiler.pipeline import compile
 from ortgrad.graph.collector import collector_paused
@@ -202,7 +203,7 @@ def _blocks(
             return _by_mode(function(ys, xs), xs, mode, chunk_size, request)
 
     inputs = row_inputs(request.graph.inputs.values())
-    refuse_interacting_rows(ys, inputs)
+    refuse_interacting_rows(ys, dict.fromkeys(inputs, 0))
     own = {x: placeholder(replace(x.spec, shape=(1, *x.shape[1:]))) for x in inputs}
     alone, examples = one_row(own), {row: x.unsqueeze(1) for x, row in own.items()}
     own_ys, own_xs = alone(ys), alone(xs)

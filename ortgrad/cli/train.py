@@ -250,6 +250,8 @@ def train(
     callbacks = [*records.callbacks(), *filter(None, [profiler])]
     label = data_options.get("target")
     optimizer = optimizing.made()
+    if optimizer.privacy and edits.head == "auto" and not reading.classes:
+        raise OrtgradError("Private training cannot count the data's classes. Give each --class.")
     if optimizer.privacy:
         accounting()  # if it is missing, say so before training
     with Trainer(

@@ -96,9 +96,12 @@ class Pixels:
                 "floating-point" if mode == "F" else "32-bit",
                 *self._ranges[mode],
             )
-        if len(found := set(self._ranges.values())) == 1:  # later data must be scaled alike
-            return replace(self._options, image_range=found.pop())
-        return self._options
+        if len(found := set(self._ranges.values())) > 1:  # later data must be scaled alike
+            raise OrtgradError(
+                "The floating-point and the 32-bit images have different ranges. Convert them to "
+                "one kind, and give image_range."
+            )
+        return replace(self._options, image_range=found.pop()) if found else self._options
 
     def batch(self, paths: Sequence[Path], crops: Sequence[Crop]) -> Array:
         shape = (len(paths), self._height, self._width, self._channels)

@@ -63,7 +63,10 @@ class Writer:
         return fingerprint(self._state.step.task.model, self._state.step.task.state)
 
     def _record(self, data_options: DataOptions) -> str:
-        state, history = self._state, self._state.progress.history
+        state, progress = self._state, self._state.progress
+        if state.step.optimizer.privacy:
+            progress = progress.without_losses()
+        history = progress.history
         if history is not self._history:
             self._history, self._reports = history, []
         self._reports += [as_json(asdict(report)) for report in history[len(self._reports) :]]
@@ -77,7 +80,7 @@ class Writer:
             "learning_rate": state.learning_rate,
             **({"privacy": state.ledger} if state.step.optimizer.privacy else {}),
             "data": asdict(data_options),
-            "progress": asdict(replace(state.progress, history=[])),
+            "progress": asdict(replace(progress, history=[])),
         }
         before, key, after = as_json(record).rpartition('"history": [')
         return before + key + ", ".join(self._reports) + after

@@ -113,7 +113,8 @@ class Engine:
         self.overflowed = is_scale_suspect and state.loss_scale > LossScale.LEAST
         if computed and not has_applied:
             state.scale.commit()
-        if not (math.isfinite(self.loss) and math.isfinite(squared_norm)):
+        is_private = self._step.optimizer.privacy is not None  # then no row may decide a skip
+        if not ((is_private or math.isfinite(self.loss)) and math.isfinite(squared_norm)):
             return False
         if computed and not has_applied:
             state.statistics.commit()

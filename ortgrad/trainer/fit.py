@@ -301,7 +301,7 @@ class Loop:
     def _announce(self, report: Report) -> None:
         shown = {n: x for n, x in report.numbers().items() if n != "learning_rate"}
         summary = ", ".join(f"{name.replace('_', ' ')} {x:.4g}" for name, x in shown.items())
-        logger.info("%s: %s", _place(report).capitalize(), summary)
+        logger.info("%s: %s", _place(report).capitalize(), summary or "done")
         hooks = [c.on_validation for c in self._callbacks if report.validation]
         hooks += [c.on_epoch for c in self._callbacks if report.ends_epoch]
         answers = [hook(self._trainer, report) for hook in hooks]

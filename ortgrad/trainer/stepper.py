@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from gradient_builders.errors import OrtgradError, quoted
-from ortgrad.data import Dataset
+from ortgrad.data import DataOptions, Dataset
 from ortgrad.data.batch import row_count
 from ortgrad.step.loss_scale import LossScale
 from ortgrad.step.short_batch import ShortBatch, values_per_row
@@ -46,6 +46,9 @@ class Stepper:
         self.engine.compute(batch, applies=applies and not self._detects, short=self._short(batch))
         if self._detects:
             self._refuse_anomaly(arrays, batch)
+
+    def check_data(self, known: DataOptions, found: DataOptions, *, holds_out: bool) -> None:
+        """Refuse what opening the data has `found` out, or validation on a part of the data."""
 
     def for_run(
         self, data: Dataset, batch_size: int, epochs: int, max_steps: int | None

@@ -6,6 +6,7 @@ import logging
 import sys
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from numbers import Real
 from pathlib import Path
@@ -383,8 +384,10 @@ class Trainer:
             for path in (path for callback in callbacks for path in callback.output_files):
                 check_destination(path)
             resumed = resume and self._resume(checkpoint)
-            data, validation = feeder.splits(data, validation, data_options)
-            rows = self._open(data, data_options)
+            data, split = feeder.splits(data, validation, data_options)
+            holds_out, validation = split is not validation or isinstance(split, Real), split
+            rows, known = self._open(data, data_options), replace(feeder.options, **data_options)
+            self._stepper.check_data(known, rows.options, holds_out=holds_out)
             feeder.options = rows.options
             if isinstance(validation, Real):
                 rows, validation = rows.split(float(validation), self._state.seed)
