@@ -11,7 +11,7 @@ from pathlib import Path
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.guard import Kind, protect, refuse_input, reserve
 from ortgrad.guard import StrPath as StrPath
-from ortgrad.scratch import clear_abandoned, scratch_in
+from ortgrad.scratch import NEW, clear_abandoned, final_place, scratch_in
 
 
 def as_path(path: StrPath) -> Path:
@@ -48,7 +48,7 @@ def writing(path: StrPath) -> Iterator[None]:
         yield
     except OSError as error:
         raise OrtgradError(
-            f"Cannot write {quoted(path)}: {error.strerror or error}. "
+            f"Cannot write {quoted(final_place(Path(path)))}: {error.strerror or error}. "
             "Choose another path, or free some space."
         ) from error
 
@@ -57,7 +57,7 @@ def check_writable(path: StrPath) -> None:
     """Try to make a file there, since permissions do not tell for root or on every file system."""
     final = real_path(path)
     with writing(path):
-        _refuse_special(final)
+        refuse_special(final)
         with scratch_in(next(parent for parent in final.parents if parent.exists())) as folder:
             (folder / "trial").touch()
 
@@ -77,41 +77,45 @@ def replacing(path: StrPath, kind: Kind = None) -> Iterator[Path]:
     final = real_path(path)
     refuse_input(path, kind)
     with writing(path):
-        _refuse_special(final)
+        refuse_special(final)
         final.parent.mkdir(parents=True, exist_ok=True)
         clear_abandoned(final.parent)
         with scratch_in(final.parent) as folder:
-            temporary = folder / "new"
+            temporary = folder / NEW
             temporary.touch()
             like = (final if final.exists() else temporary).stat()
             yield temporary
-            with temporary.open("rb+") as file:
-                os.fsync(file.fileno())
-            _set_permissions(temporary, like)
+            sync_file(temporary)
+            set_permissions(temporary, like)
             temporary.replace(final)
-        _sync_folder(final.parent)
+        sync_folder(final.parent)
 
 
 def keep_beside(path: StrPath, label: str) -> Path:
     """Give a file that is about to be replaced a second name, which no other file has."""
-    old = real_path(path)
     labels = (f"{label}-{n}" if n > 1 else label for n in itertools.count(1))
     names = (as_path(path).with_stem(f"{Path(path).stem}.{label}") for label in labels)
     kept = next(name for name in names if not os.path.lexists(name))
-    try:
-        kept.hardlink_to(old)
-    except OSError:  # not every file system has hard links
-        with replacing(kept) as temporary:
-            shutil.copyfile(old, temporary)
-        _set_permissions(kept, old.stat())
+    link_or_copy(real_path(path), kept)
     return kept
+
+
+def link_or_copy(source: Path, path: Path) -> None:
+    try:
+        path.hardlink_to(source)
+    except OSError:  # not every file system has hard links
+        with scratch_in(path.parent) as folder:
+            shutil.copyfile(source, copy := folder / NEW)
+            sync_file(copy)
+            set_permissions(copy, source.stat())
+            copy.rename(path)
 
 
 def real_path(path: StrPath) -> Path:
     return Path(os.path.realpath(as_path(path)))
 
 
-def _set_permissions(path: Path, like: os.stat_result) -> None:
+def set_permissions(path: Path, like: os.stat_result) -> None:
     """As far as the user's rights and the file system allow."""
     if hasattr(os, "chown"):
         for owner, group in ((-1, like.st_gid), (like.st_uid, -1)):
@@ -121,13 +125,18 @@ def _set_permissions(path: Path, like: os.stat_result) -> None:
         path.chmod(stat.S_IMODE(like.st_mode))
 
 
-def _refuse_special(path: Path) -> None:
+def refuse_special(path: Path) -> None:
     """A rename would put a plain file in the place of a pipe, or of /dev/null."""
     if path.exists() and not path.is_file():
         raise OSError("it is a folder" if path.is_dir() else "it is not a plain file")
 
 
-def _sync_folder(folder: Path) -> None:
+def sync_file(path: Path) -> None:
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
+
+
+def sync_folder(folder: Path) -> None:
     """Windows and some file systems cannot. The file is in its place all the same."""
     with suppress(OSError):
         descriptor = os.open(folder, os.O_RDONLY)

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from pathlib import PurePath
 from typing import Literal
 
 from gradient_builders.errors import OrtgradError, quoted
@@ -28,6 +29,7 @@ class Guard:
 
     inputs: dict[str | _Identity, tuple[str, Kind]] = field(default_factory=dict)
     outputs: dict[str, Kind] = field(default_factory=dict)  # by their real paths
+    data: set[str] = field(default_factory=set)  # the inputs that hold examples, likewise
 
     def forget(self, path: StrPath) -> None:
         identity = _identity(path)
@@ -71,6 +73,16 @@ def protect(*paths: StrPath, kind: Kind = None) -> None:
                 guard.inputs[name] = guard.inputs[identity] = name, kind
 
 
+def mark_as_data(path: StrPath) -> None:
+    """So that no export takes the file along, whatever it is called."""
+    for guard in _active.get():
+        guard.data.add(os.path.realpath(path))
+
+
+def is_data(path: StrPath) -> bool:
+    return any(os.path.realpath(path) in guard.data for guard in _active.get())
+
+
 def is_protected(path: StrPath, kind: Kind = None) -> bool:
     """Whether a write of that kind would destroy an input, under whichever name."""
     if (identity := _identity(path)) is None:
@@ -91,9 +103,16 @@ def reserve(path: StrPath, kind: Kind = None) -> None:
     """Note an output ahead of time, so that a clash is refused before the work and not after it."""
     refuse_input(path, kind)
     outputs, name = innermost().outputs, os.path.realpath(path)
-    if name in outputs:
-        raise OrtgradError(f"{quoted(path)} is named for two outputs. Give each its own path.")
+    for other in outputs:  # a file's path cannot be that of another's folder either
+        outer, inner = sorted([name, other], key=len)
+        if PurePath(inner).is_relative_to(outer):
+            shown = quoted(path if outer == name else outer)
+            raise OrtgradError(f"{shown} is named for two outputs. Give each its own path.")
     outputs[name] = kind
+
+
+def is_reserved(path: StrPath) -> bool:
+    return any(os.path.realpath(path) in guard.outputs for guard in _active.get())
 
 
 def _identity(path: StrPath) -> _Identity | None:

@@ -4,7 +4,8 @@ import itertools
 import logging
 import os
 import re
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -16,7 +17,8 @@ from ortgrad.files import StrPath, as_path, keep_beside, real_path, replacing, w
 from ortgrad.graph.external import Computed, all_tensors, map_tensors
 from ortgrad.graph.serde import to_proto, write_streaming
 from ortgrad.graph.write import shared
-from ortgrad.guard import Guard, guarding, is_protected
+from ortgrad.guard import Guard, guarding, is_protected, is_reserved
+from ortgrad.scratch import final_place
 
 logger = logging.getLogger("ortgrad")
 
@@ -25,26 +27,27 @@ _LEAST_EXTERNAL_BYTES = 1024  # shape inference reads only what is in the model'
 _ALIGNMENT = 2**16  # so that any system can map a large tensor
 
 
-def save(model: ir.Model, path: StrPath, data_suffix: str | None = None) -> None:
-    """Weights that are too large for one file go into a second, `<name>.data`.
+def save(
+    model: ir.Model, path: StrPath, *, apart: bool = False, data_names: Sequence[str] = ()
+) -> None:
+    """Weights that are too large for one file go into a second, `<name>.data`, one at a time.
 
-    With `data_suffix` they always do, and that ends its name. They are written one at a time.
+    With `apart` they always do. With `data_names` they are spread over files of those names.
     """
     final, model = real_path(path), model.clone()
     tensors = [_unwrapped(tensor) for tensor in all_tensors(model)]
     sources = {Path(t.path).resolve() for t in tensors if isinstance(t, ir.ExternalTensor)}
-    outdated = [file for file in _own_data_files(final) if file.resolve() not in sources]
+    outdated = [file for file in own_data_files(final) if file.resolve() not in sources]
 
-    if data_suffix is None and sum(map(_size, tensors)) <= MOST_INLINE_BYTES:
+    if apart or data_names or sum(map(_size, tensors)) > MOST_INLINE_BYTES:
+        _save_apart(model, path, data_names or [_free_data_name(final)])
+    else:
         map_tensors(model, _inline)
         with replacing(path) as temporary, temporary.open("wb") as stream:
             write_streaming(model, stream)
-    else:
-        _save_apart(model, path, data_suffix or ".data")
     for file in outdated:
-        if not is_protected(file):
-            with suppress(OSError):  # Windows keeps a file that is mapped
-                file.unlink()
+        with suppress(OSError):  # Windows keeps a file that is mapped
+            file.unlink()
 
 
 def save_in_place(model: ir.Model, path: StrPath, guard: Guard) -> None:
@@ -67,18 +70,66 @@ def inline(model: ir.Model) -> onnx.ModelProto:
     return to_proto(model)
 
 
-def _save_apart(model: ir.Model, path: StrPath, suffix: str) -> None:
-    """The data gets a free name, so that the old model's stays until that has been replaced."""
-    final = real_path(path)
-    names = (f"{final.name}{f'.{n}' if n else ''}{suffix}" for n in itertools.count())
-    data = next(file for name in names if not os.path.lexists(file := final.parent / name))
+def data_files(path: Path) -> set[Path]:
+    """The files named after the model at `path` that it reads, or that it has left empty."""
+    named = re.compile(re.escape(path.name) + r"(\.\d+)?[._]data(_\d+)?")
     try:
-        with replacing(path) as temporary, replacing(data) as weights, weights.open("wb") as stream:
-            map_tensors(model, lambda tensor: _appended(tensor, stream, data.name))
+        files = {x for x in path.parent.iterdir() if named.fullmatch(x.name) and x.is_file()}
+    except OSError:
+        return set()
+    read = _external_files(path) if files else set()
+    return {file for file in files if file in read or (path.exists() and not file.stat().st_size)}
+
+
+def own_data_files(path: Path) -> set[Path]:
+    """Those that go with the model: the run does not read them, nor does a copy beside it."""
+    files = {file for file in data_files(path) if not is_protected(file)}
+    for other in path.parent.iterdir() if files else ():
+        if ".onnx" in other.suffixes and not re.search(r"data(_\d+)?$", other.suffix):
+            files -= set() if real_path(other) == real_path(path) else _external_files(other)
+    return files
+
+
+def data_in(folder: Path, names: Iterable[Path]) -> set[Path]:
+    """The own data of the models among `names`. Both are relative to `folder`."""
+    models = (folder / name for name in names if name.suffix == ".onnx")
+    return {file.relative_to(folder) for model in models for file in own_data_files(model)}
+
+
+def header(path: Path) -> onnx.ModelProto:
+    """The file without its external data. It is empty if there is no model."""
+    with suppress(Exception):  # the class depends on protobuf's implementation
+        if path.is_file() and path.stat().st_size < 2**31:
+            return onnx.load_model_from_string(path.read_bytes())
+    return onnx.ModelProto()
+
+
+def _free_data_name(path: Path) -> str:
+    """The old model's data stays until that has been replaced. In a folder, the two go at once."""
+    final = final_place(path)
+    freed = own_data_files(final) if final != path else set()
+    files = (final.with_name(f"{path.name}{f'.{n}' if n else ''}.data") for n in itertools.count())
+    return next(x.name for x in files if x in freed or not (os.path.lexists(x) or is_reserved(x)))
+
+
+def _save_apart(model: ir.Model, path: StrPath, names: Sequence[str]) -> None:
+    final = real_path(path)
+    share = max(sum(map(_size, all_tensors(model))), 1) / len(names)
+    try:
+        with replacing(path) as temporary, ExitStack() as stack:
+            files = [stack.enter_context(replacing(final.with_name(name))) for name in names]
+            streams = [stack.enter_context(file.open("wb")) for file in files]
+
+            def moved(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+                n = next((n for n, stream in enumerate(streams) if stream.tell() < share), -1)
+                return _appended(tensor, streams[n], names[n])
+
+            map_tensors(model, moved)
             temporary.write_bytes(to_proto(model).SerializeToString())
     except OrtgradError:
-        with suppress(OSError):
-            data.unlink()
+        for name in names:
+            with suppress(OSError):
+                final.with_name(name).unlink()
         raise
     if real_path(Path(path).parent) != final.parent:
         logger.warning(
@@ -113,26 +164,15 @@ def _appended(tensor: ir.TensorProtocol, stream: BinaryIO, location: str) -> ir.
     )
 
 
-def _own_data_files(path: Path) -> set[Path]:
-    """The files named after the model at `path` that it reads, and no copy of it beside it does."""
-    ours = re.compile(re.escape(path.name) + r"(\.\d+)?[._]data")
-    try:
-        beside = [file for file in path.parent.iterdir() if file != path]
-    except OSError:
-        return set()
-    files = {file for file in beside if ours.fullmatch(file.name)}
-    files = files and files & _external_files(path)
-    for other in beside:
-        if files and ".onnx" in other.suffixes and not other.suffix.endswith("data"):
-            files -= set() if real_path(other) == path else _external_files(other)
-    return files
-
-
 def _external_files(path: Path) -> set[Path]:
-    if not path.is_file() or path.stat().st_size >= 2**31:
-        return set()
-    try:
-        weights = onnx.load_model_from_string(path.read_bytes()).graph.initializer
-    except Exception:  # no model there; the class depends on protobuf's implementation
-        return set()
-    return {path.parent / e.value for x in weights for e in x.external_data if e.key == "location"}
+    entries = (entry for weight in _weights(header(path).graph) for entry in weight.external_data)
+    return {path.parent / entry.value for entry in entries if entry.key == "location"}
+
+
+def _weights(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
+    yield from graph.initializer
+    for attribute in (attribute for node in graph.node for attribute in node.attribute):
+        if attribute.HasField("t"):
+            yield attribute.t
+        elif attribute.HasField("g"):
+            yield from _weights(attribute.g)
