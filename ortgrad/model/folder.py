@@ -1,21 +1,30 @@
 """A model as it is published: its ONNX files, with the tokenizer and the settings beside them."""
 
+import filecmp
 import json
+import logging
 import os
-from collections.abc import Mapping
+import re
+import shutil
+from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import onnx_ir as ir
 
 from gradient_builders.errors import OrtgradError, quoted
-from ortgrad.files import StrPath, as_path, check_destination, reading, replacing
+from ortgrad.files import StrPath, as_path, check_destination, reading
+from ortgrad.folders import Destination, recover, unnamed_file
 from ortgrad.graph.external import all_tensors
 from ortgrad.graph.names import listing
 from ortgrad.graph.read import ModelLike, read
-from ortgrad.graph.save import save
-from ortgrad.guard import protect
+from ortgrad.graph.save import data_files, data_in, save
+from ortgrad.guard import is_data, is_protected, protect, refuse_input
+from ortgrad.model.companions import companions, licences
 from ortgrad.model.joined import DECODER, ENCODER, Joined
+
+logger = logging.getLogger("ortgrad")
 
 MODEL = "model"
 """The role of the one file that holds a whole model."""
@@ -36,13 +45,10 @@ _FOLLOWERS = {
     "decoder_without_past": "decoder_model.onnx",
     "decoder_with_past": "decoder_with_past_model.onnx",
 }
-_COMPANIONS = "*", "onnx/*", "additional_chat_templates/*", "[0-9]_*/*"
-# Other files of weights would still hold the old ones, and data is not meant to be served.
-_LEFT_BEHIND = (
-    *("*.onnx", "*.onnx[._]*", "*.data", "*.ort", "*.safetensors", "*.index.json", "*.gguf"),
-    *("*.bin", "*.pt", "*.pth", "*.ckpt", "*.h5", "*.msgpack", "*.ot", "*.tflite"),
-    *("*.jsonl", "*.ndjson", "*.parquet", "*.csv", "*.tsv", "*.npz", "*.npy", ".*"),
-)
+# What a loader may pick by its name: those files, and transformers.js's forms in other types.
+_USUAL_NAMES = {name for layout in (*_LAYOUTS, _FOLLOWERS) for name in layout.values()}
+_TYPE_SUFFIX = re.compile(r"_(fp16|u?int8|quantized|q4|q4f16|bnb4)(?=\.onnx$)")
+_WEIGHTS = re.compile(r".*\.(onnx|onnx_adapter|ort|safetensors|gguf|bin|pth?|h5|msgpack|tflite)")
 
 
 @dataclass(frozen=True)
@@ -64,10 +70,11 @@ class ModelFolder:
         if not isinstance(model, str | os.PathLike) or not os.path.isdir(model):  # noqa: PTH112
             return None
         path = Path(model).absolute()
+        recover(path)
         with reading(path):
             files = _genai_files(path) if (path / _GENAI_CONFIG).exists() else _optimum_files(path)
             folder = ModelFolder(path, files)
-            protect(*(path / file for file in folder.companions()))
+            protect(*(path / file for file in companions(path)))
         return folder
 
     def file(self, role: str = MODEL) -> Path:
@@ -99,24 +106,66 @@ class ModelFolder:
         with reading(config):
             return str(json.loads(config.read_bytes())["model"].get("type"))
 
-    def companions(self) -> list[Path]:
-        """The files that are served with the model, relative to `path`."""
-        found = sorted(file for pattern in _COMPANIONS for file in self.path.glob(pattern))
-        return [
-            file.relative_to(self.path)
-            for file in found
-            if file.is_file() and not any(map(file.match, _LEFT_BEHIND))
-        ]
-
-    def write(self, models: Mapping[str, ir.Model], path: StrPath) -> None:
-        """Write a folder like this one, with the model of each role in the place of its file."""
-        for role, model in models.items():
-            save(model, as_path(path) / self.files[role], _data_suffix(model))
+    def destination(self, path: Path, beside: Collection[Path] = ()) -> Destination:
+        """What writing a folder like this one, and the files `beside`, does to that at `path`."""
+        recover(path)
+        models = {*self.files.values()}
+        for name in models:
+            refuse_input(path / name)
+        chunks = {name.with_name(x) for name in models for x in self._data_names(name)}
         with reading(self.path):
-            for file in self.companions():
-                contents = (self.path / file).read_bytes()
-                with replacing(Path(path, file)) as temporary:
-                    temporary.write_bytes(contents)
+            copies = self._copies(path)
+            earlier = _models_in(path) | {name for name in models if (path / name).is_file()}
+            removed, stale = data_in(path, models), earlier - models
+            taken = [name for name in chunks - removed if os.path.lexists(path / name)]
+            if earlier:
+                stale |= data_in(path, stale) | (_served_with(path) - copies - models)
+            else:  # settings without a model are the user's own
+                taken += [name for name in copies if _differs(path / name, self.path / name)]
+        if taken:
+            raise unnamed_file(path / min(taken))
+        sources = {name: [self.path / name] for name in (Path(), *copies)}
+        for name in models:
+            originals = [self.path / name, *data_files(self.path / name)]
+            for own in (name.name, f"{name.name}.data", *self._data_names(name)):
+                sources[name.with_name(own)] = originals
+        return Destination(path, models | chunks | copies | {*beside}, removed, stale, sources)
+
+    def write(self, model: ir.Model, staged: Path, path: Path) -> None:
+        """Fill the folder that the destination at `path` yields."""
+        for role, part in (self.joined.split(model) if self.joined else {MODEL: model}).items():
+            name = self.files[role]
+            apart = any(isinstance(tensor, ir.ExternalTensor) for tensor in all_tensors(part))
+            apart = apart or bool(data_files(self.path / name))
+            save(part, staged / name, apart=apart, data_names=self._data_names(name))
+        for name in self._copies(path):
+            (staged / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(self.path / name, staged / name)
+
+    def tell_what_stays(self) -> None:
+        """Name the files that an export leaves behind."""
+        taken = {*self.files.values(), *companions(self.path), *licences(self.path)}
+        files = (file for at in _PLACES for file in (self.path / at).glob("[!.]*"))
+        names = {x.relative_to(self.path) for x in files if x.is_file() and not is_protected(x)}
+        left = sorted(str(name) for name in names - taken)
+        if weights := [name for name in left if _WEIGHTS.fullmatch(name)]:
+            logger.warning(
+                "These files were not trained, and are not exported: %s. Make any other form "
+                "that you serve from the exported model.",
+                listing(weights, most=len(weights)),
+            )
+        if others := [name for name in left if name not in weights and ".onnx" not in name]:
+            logger.info("Not exported, since they are no known settings: %s.", listing(others))
+
+    def _copies(self, path: Path) -> set[Path]:
+        """A licence that is at `path` already may be the user's own."""
+        names = _served_with(self.path) | (licences(self.path) - licences(path))
+        return names - {*self.files.values()}
+
+    def _data_names(self, name: Path) -> list[str]:
+        """Optimum's, if the model has those. transformers.js fetches them by name and number."""
+        count = sum("_data" in file.suffix for file in data_files(self.path / name))
+        return [f"{name.name}_data{f'_{n}' if n else ''}" for n in range(count)]
 
 
 def read_with_folder(model: ModelLike) -> tuple[ir.Model, ModelFolder | None]:
@@ -136,24 +185,24 @@ def is_one_file(path: StrPath) -> bool:
 
 def save_like(folder: ModelFolder | None, model: ir.Model, path: StrPath) -> None:
     """Write a model in the form that it came in."""
-    _refuse_one_file(folder, path)
+    refuse_one_file(folder, path)
     if folder is None or is_one_file(path):
-        save(model, path)
-    else:
-        folder.write(folder.joined.split(model) if folder.joined else {MODEL: model}, path)
+        return save(model, path)
+    with folder.destination(as_path(path)).replacing() as staged:
+        folder.write(model, staged, as_path(path))
+    return folder.tell_what_stays()
 
 
 def check_export(model: object, path: StrPath) -> None:
     """Refuse, before any work is done, a place that `save_like` could not write to."""
-    _refuse_one_file(folder := ModelFolder.find(model), path)
+    refuse_one_file(folder := ModelFolder.find(model), path)
     if folder is None or is_one_file(path):
-        return check_destination(path)
-    for file in [*folder.files.values(), *folder.companions()]:
-        check_destination(as_path(path) / file)
-    return None
+        check_destination(path)
+    else:
+        folder.destination(as_path(path)).check()
 
 
-def _refuse_one_file(folder: ModelFolder | None, path: StrPath) -> None:
+def refuse_one_file(folder: ModelFolder | None, path: StrPath) -> None:
     if folder and len(folder.files) > 1 and is_one_file(path):
         raise OrtgradError(
             f"An encoder and a decoder are written as a folder, not as {quoted(path)}. Name one."
@@ -206,9 +255,20 @@ def _optimum_files(folder: Path) -> dict[str, Path]:
     )
 
 
-def _data_suffix(model: ir.Model) -> str | None:
-    """Weights that came in a second file go into one, which is named as its exporter names it."""
-    for tensor in all_tensors(model):
-        if isinstance(tensor, ir.ExternalTensor):
-            return "_data" if str(tensor.location).endswith("_data") else ".data"
-    return None
+def _models_in(folder: Path) -> set[Path]:
+    """The ONNX files that a loader could take for the folder's model."""
+    found = {Path(name) for name in _USUAL_NAMES}
+    for file in (folder / "onnx").glob("*.onnx"):
+        if _TYPE_SUFFIX.sub("", file.name) in _USUAL_NAMES:
+            found.add(file.relative_to(folder))
+    with suppress(OSError, OrtgradError):
+        found.update(_genai_files(folder).values())
+    return {name for name in found if (folder / name).is_file()}
+
+
+def _served_with(folder: Path) -> set[Path]:
+    return {name for name in companions(folder) if not is_data(folder / name)}
+
+
+def _differs(file: Path, source: Path) -> bool:
+    return file.is_file() and not filecmp.cmp(file, source, shallow=False)

@@ -108,3 +108,111 @@ def test_other_folders_are_refused(tmp_path, contents, message):
         (tmp_path / name).write_text(text)
     with pytest.raises(OrtgradError, match=message):
         ModelFolder.find(tmp_path)
+
+
+def put(folder, contents):
+    for name, value in contents.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(value if isinstance(value, str) else json.dumps(value))
+
+
+def export(base, path):
+    ortgrad.Trainer(base, "causal_lm", kernels="portable").export(path)
+
+
+def test_only_what_serves_the_model_is_copied(tmp_path, caplog):
+    base, tuned = published(tmp_path / "base", "onnx/model.onnx"), tmp_path / "tuned"
+    modules = {"0_Transformer": "Transformer", "1_Pooling": "Pooling", "2_Dense": "Dense"}
+    named = {"vocab_file": "words.txt", "a_file": "../outside", "b_file": ".env"}
+    put(
+        base,
+        {
+            "config.json": {"auto_map": {"AutoConfig": "custom.Config"}, "train_file": "rows.json"},
+            "tokenizer_config.json": {"eos_token": "end", **named},
+            "modules.json": [{"path": path, "type": f"a.{x}"} for path, x in modules.items()],
+            "custom.py": "from .helper import x",
+            **dict.fromkeys(["helper.py", "words.txt", "merges.txt", "LICENSE"], ""),
+            **dict.fromkeys(["1_Pooling/config.json", "2_Dense/model.safetensors"], ""),
+        },
+    )
+    expected = files(base)
+    private = ["rows.json", "token.txt", ".env", "train.py", "1_Pooling/notes.txt", "../outside"]
+    untrained = ["onnx/model_q4.onnx", "model.safetensors"]
+    put(base, dict.fromkeys([*private, *untrained, "0_Transformer/model.safetensors"], ""))
+    put(base, {"vocab.json": [{"text": "a c b"}]})
+    trainer = ortgrad.Trainer(base, "causal_lm", kernels="portable")
+    trainer.fit(base / "vocab.json")
+    trainer.export(tuned)
+    assert files(tuned) == expected
+    assert all(name in caplog.text for name in untrained)
+
+
+def test_a_copy_is_no_more_readable_than_its_source(tmp_path):
+    base, tuned = published(tmp_path / "base", data="model.onnx_data"), tmp_path / "tuned"
+    export(base, tuned)
+    modes = {"tokenizer.json": 0o600, "tokenizer_config.json": 0o640, "model.onnx_data": 0o600}
+    for name, mode in {**modes, ".": 0o700}.items():
+        (base / name).chmod(mode)
+    for path in (tuned, tmp_path / "new"):
+        export(base, path)
+        assert not any((path / name).stat().st_mode & 0o777 & ~x for name, x in modes.items())
+    assert not (tmp_path / "new").stat().st_mode & 0o077
+
+
+@pytest.mark.parametrize("chunks", [1, 3])
+def test_external_data_keeps_its_names_and_their_number(tmp_path, chunks):
+    """The source is laid out as a download cache is, whose real files have other names."""
+    blobs, base = published(tmp_path / "blobs"), tmp_path / "base"
+    model = onnx.load(blobs / "model.onnx")
+    for n, weight in enumerate(model.graph.initializer):
+        location = "model.onnx_data" + (f"_{n}" if n % chunks else "")
+        onnx.external_data_helper.set_external_data(weight, location)
+    onnx.save(model, blobs / "model.onnx")
+    base.mkdir()
+    for n, name in enumerate(files(blobs)):
+        (base / name).symlink_to((blobs / name).rename(blobs / str(n)))
+    for _ in range(2):
+        export(base, tmp_path / "tuned")
+        assert files(tmp_path / "tuned") == files(base)
+    written = onnx.load(tmp_path / "tuned/model.onnx").graph.initializer
+    original = onnx.load(published(tmp_path / "plain") / "model.onnx").graph.initializer
+    assert [x.raw_data for x in written] == [x.raw_data for x in original]
+
+
+def test_an_earlier_export_makes_way_and_other_files_stay(tmp_path):
+    first = published(tmp_path / "first", "net.onnx", "net.onnx.data", genai=True)
+    second, tuned = published(tmp_path / "second", "onnx/model.onnx"), tmp_path / "tuned"
+    put(first, {"chat_template.jinja": "old"})
+    put(second, {"LICENSE": "theirs"})
+    export(first, tuned)
+    mine = dict.fromkeys(["notes.txt", "best.onnx", "LICENSE", "runs/config.json"], "mine")
+    put(tuned, mine | {"onnx/model_quantized.onnx": "old"})
+    export(second, tuned)
+    stale = (files(first) - files(second)) | {"onnx/model_quantized.onnx"}
+    assert files(tuned) == files(second) | {*mine} | {f"previous/{name}" for name in stale}
+    assert all((tuned / name).read_text() == "mine" for name in mine)
+    ort.InferenceSession(tuned / "previous/net.onnx")
+
+
+def test_files_of_the_user_are_not_replaced(tmp_path):
+    base, tuned = published(tmp_path / "base", data="model.onnx_data"), tmp_path / "tuned"
+    put(tuned, {"tokenizer.json": "mine"})
+    with pytest.raises(OrtgradError, match=r"tokenizer\.json.*did not name"):
+        export(base, tuned)
+    (tuned / "tokenizer.json").unlink()
+    export(base, tuned)
+    (tuned / "best.onnx").write_bytes((tuned / "model.onnx").read_bytes())
+    with pytest.raises(OrtgradError, match=r"model\.onnx_data.*did not name"):
+        export(base, tuned)
+
+
+def test_a_run_keeps_its_records_in_the_folder_that_it_exports(tmp_path, texts, monkeypatch):
+    base = published(tmp_path / "base", data="model.onnx.data")
+    (tmp_path / "tuned").mkdir()
+    monkeypatch.chdir(tmp_path / "tuned")
+    command = f"train {base} --data {texts} --loss causal_lm --lora 2 --kernels portable -o . "
+    command += "--log log.jsonl --checkpoint run --resume --save-adapter lora --adapter-format onnx"
+    for epochs in "12":
+        assert main([*command.split(), "--epochs", epochs]) == 0
+    adapter = {f"lora/{name}" for name in (*files(base), "adapter.onnx_adapter")}
+    assert files(tmp_path / "tuned") == files(base) | adapter | {"log.jsonl", "run"}
