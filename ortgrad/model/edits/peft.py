@@ -11,7 +11,8 @@ import numpy as np
 
 from gradient_builders.core import Array
 from gradient_builders.errors import OrtgradError, quoted
-from ortgrad.files import StrPath, as_path, reading, replacing
+from ortgrad.files import StrPath, as_path, reading
+from ortgrad.folders import Destination, recover
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import listing
 from ortgrad.model.edits.adapter import Adapter
@@ -29,12 +30,21 @@ _KEYS = {
     "lora_B": "lora_B.weight",
     "lora_magnitude": "lora_magnitude_vector",
 }
-# These change what an adapter computes, or the base that it was trained on.
-_UNSUPPORTED = (
-    *("rank_pattern", "alpha_pattern", "layer_replication", "target_parameters", "use_qalora"),
-    *("alora_invocation_tokens", "use_bdlora", "arrow_config", "kasa_config"),
-)
-_CHANGES_THE_BASE = re.compile("pissa|olora|corda|loftq|lora_ga")
+# Any other option that is on may change what an adapter computes, or the base that it needs.
+_KNOWN_OPTIONS = {
+    *("peft_type", "r", "lora_alpha", "lora_dropout", "use_rslora", "use_dora"),
+    # What these choose shows in the saved tensors, each of which must find its place.
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    *("modules_to_save", "bias", "fan_in_fan_out"),
+    # These act only through another option.
+    *("init_lora_weights", "eva_config", "corda_config", "astra_config", "loftq_config"),
+    *("lora_ga_config", "megatron_core", "qalora_group_size"),
+    # These say where the adapter is from, or how PEFT loads it.
+    *("task_type", "base_model_name_or_path", "revision", "auto_mapping", "peft_version"),
+    *("inference_mode", "runtime_config"),
+}
+# The initialisations that leave the base alone. PiSSA, for one, subtracts its adapter from it.
+_KNOWN_INITIALISATIONS = "true", "false", "gaussian", "eva", "orthogonal", "mica", "nora"
 # The types of onnxruntime-genai's builder that keep the layers of Transformers, and the norms too.
 _SAME_NORMS = "llama|mistral|qwen2|qwen3|granite|smollm3"
 _SAME_LAYERS = f"{_SAME_NORMS}|gemma|gemma2|gemma3_text|olmo|nemotron"
@@ -52,19 +62,17 @@ class PeftAdapter:
 
     @staticmethod
     def load(folder: StrPath) -> "PeftAdapter":
+        recover(folder)
         path = Path(folder, CONFIG)
         try:
             with reading(path, "adapter"):
                 config = {**json.loads(path.read_bytes())}
         except (ValueError, TypeError, RecursionError) as error:
             raise OrtgradError(f"{quoted(path)} holds no JSON object. Get it again.") from error
-        used = [name for name in _UNSUPPORTED if config.get(name)]
-        used += _CHANGES_THE_BASE.findall(str(config.get("init_lora_weights")))
-        if used or config.get("peft_type") != "LORA":
-            unknown = listing(used or [str(config.get("peft_type"))])
+        if unknown := _unknown_in(config):
             raise OrtgradError(
-                f"{quoted(folder)} uses {unknown}, and ortgrad "
-                "reads only LoRA, rsLoRA and DoRA of one rank. Merge it with PEFT, and export it."
+                f"{quoted(folder)} uses {listing(unknown)}, and ortgrad reads only LoRA, rsLoRA "
+                "and DoRA of one rank, on an unchanged base. Merge it with PEFT, and export it."
             )
         with open_tensors(Path(folder, WEIGHTS), "adapter") as file:
             keys = file.keys()
@@ -130,9 +138,21 @@ def write_peft(
         "modules_to_save": [_in_pytorch(x).rpartition(".")[0] for x in beside.values()] or None,
     }
     arrays = {_PREFIX + key: np.ascontiguousarray(array) for key, array in tensors.items()}
-    with replacing(as_path(folder) / CONFIG, "adapter") as temporary:
-        temporary.write_text(as_json(config) + "\n", encoding="utf-8")
-        write_tensors(Path(folder, WEIGHTS), arrays, {"format": "pt"}, "adapter")
+    with peft_destination(folder).replacing() as staged:
+        (staged / CONFIG).write_text(as_json(config) + "\n", encoding="utf-8")
+        write_tensors(staged / WEIGHTS, arrays, {"format": "pt"})
+
+
+def peft_destination(folder: StrPath) -> Destination:
+    return Destination(as_path(folder), [Path(name) for name in FILES], kind="adapter")
+
+
+def _unknown_in(config: Mapping[str, Any]) -> list[str]:
+    if config.get("peft_type") != "LORA":
+        return [str(config.get("peft_type"))]
+    unknown = [name for name, value in config.items() if value and name not in _KNOWN_OPTIONS]
+    start = str(config.get("init_lora_weights") or False)
+    return unknown if start.lower() in _KNOWN_INITIALISATIONS else [start, *unknown]
 
 
 def _tensors_of(pair: Pair, weights: Mapping[str, Array]) -> Iterator[tuple[str, Array]]:

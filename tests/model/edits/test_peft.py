@@ -1,10 +1,12 @@
 """Adapters that PEFT and ONNX Runtime load, and PEFT's that ortgrad does."""
 
+import json
+
 import numpy as np
 import onnxruntime
 import pytest
 
-from ortgrad import LoRA, optim
+from ortgrad import LoRA, OrtgradError, optim
 from tests.graphs import normal
 from tests.trainer.common import plain_session, trainer
 
@@ -105,3 +107,33 @@ def test_dropout_acts_on_the_adapter_in_training_alone(model):
     plain.parameters = dropping.parameters
     assert dropping.evaluate(BATCH) == pytest.approx(plain.evaluate(BATCH))
     assert dropping.gradients(BATCH).loss != pytest.approx(plain.gradients(BATCH).loss, rel=1e-3)
+
+
+@pytest.mark.parametrize("start", [True, False, "gaussian", "orthogonal", "mica", "nora"])
+def test_initialisations_that_leave_the_base_alone_give_the_outputs_of_peft(model, start, tmp_path):
+    import peft
+    import torch
+
+    config = peft.LoraConfig(r=2, target_modules=["up", "down"], init_lora_weights=start)
+    theirs = peft.get_peft_model(network(), config)
+    for weight in theirs.parameters():
+        weight.data += 0.1 * torch.randn_like(weight) * weight.requires_grad
+    theirs.save_pretrained(tmp_path / "adapter")
+    expected = theirs(torch.from_numpy(X["x"])).detach().numpy()
+    ours = trainer(model, "mse", lora=tmp_path / "adapter").predict(X)["y"]
+    np.testing.assert_allclose(ours, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("option", "value"),
+    [
+        *[("init_lora_weights", start) for start in ("pissa_niter_4", "astra", "of_next_year")],
+        ("alpha_pattern", {"up": 4}),
+        ("lora_bias", True),
+        ("use_what_comes_next", True),
+    ],
+)
+def test_what_is_not_known_to_be_harmless_is_refused(option, value, tmp_path):
+    (tmp_path / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", option: value}))
+    with pytest.raises(OrtgradError, match=value if isinstance(value, str) else option):
+        trainer(lora=tmp_path)
