@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 import math
 import time
 from abc import ABC, abstractmethod
@@ -11,12 +12,14 @@ from pathlib import Path
 
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.data.reading import require
-from ortgrad.files import StrPath, check_writable, replacing, writing
+from ortgrad.files import StrPath, check_writable, keep_beside, replacing, writing
 from ortgrad.trainer.callback import Callback
 from ortgrad.trainer.progress import Report
 from ortgrad.trainer.trainer import Trainer
 
 __all__ = ["Callback", "JsonLog", "LossCurve", "Profiler", "ProgressBar", "Report", "TensorBoard"]
+
+logger = logging.getLogger("ortgrad")
 
 
 class _Recorder(Callback):
@@ -26,6 +29,13 @@ class _Recorder(Callback):
         check_writable(path)
         self.output_files = [path]
         return Path(path)
+
+    def _keep_earlier(self, path: Path) -> None:
+        """Forgetting to resume must not cost the record of the run that was to be resumed."""
+        if path.is_file() and path.stat().st_size:
+            with writing(path):
+                kept = keep_beside(path, "previous")
+            logger.warning("%s is from another run, and is kept as %s.", *map(quoted, (path, kept)))
 
 
 class _Log(_Recorder, ABC):
@@ -90,8 +100,10 @@ class JsonLog(_Log):
 
     def on_start(self, trainer: Trainer, report: Report) -> None:
         with replacing(self._path) as temporary:
-            lines = self._lines_until(report, {past.step for past in trainer.history})
+            lines = list(self._lines_until(report, {past.step for past in trainer.history}))
             temporary.write_text("".join(lines), encoding="utf-8")
+            if not lines:
+                self._keep_earlier(self._path)
         with writing(self._path):
             self._file = self._path.open("ab", buffering=0)
 
@@ -129,7 +141,7 @@ class TensorBoard(_Log):
 
     def __init__(self, folder: StrPath) -> None:
         require("tensorboard", "tensorboard")
-        check_writable(Path(folder, "events"))
+        self._will_write(Path(folder, "events"))  # TensorBoard makes the name unique
         self._folder = folder
 
     def on_start(self, trainer: Trainer, report: Report) -> None:
@@ -160,6 +172,9 @@ class LossCurve(_Recorder):
         require("matplotlib", "plot")
         self._steps: list[tuple[int, float]] = []
 
+    def on_start(self, trainer: Trainer, report: Report) -> None:
+        self._starts_afresh = not report.step
+
     def on_step(self, trainer: Trainer, report: Report) -> None:
         self._steps.append((report.step, report.loss))
 
@@ -180,6 +195,8 @@ class LossCurve(_Recorder):
                 axes.legend()
         with replacing(self._path) as temporary:
             figure.savefig(temporary, format=self._format, dpi=120)
+            if self._starts_afresh:
+                self._keep_earlier(self._path)
 
 
 class Profiler(_Recorder):

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+import safetensors
 
 from gradient_builders.core import Array
 from gradient_builders.errors import OrtgradError, quoted
@@ -21,6 +22,14 @@ def stored_fingerprint(record: Any) -> Fingerprint:
 
 def is_checkpoint(file: Any) -> bool:
     return bool((file.metadata() or {}).get("format") == FORMAT)
+
+
+def holds_checkpoint(path: StrPath) -> bool:
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            return is_checkpoint(file)
+    except (OSError, safetensors.SafetensorError):
+        return False
 
 
 def verified_record(file: Any, path: StrPath) -> Any:

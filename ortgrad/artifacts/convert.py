@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
+import safetensors
 
 from gradient_builders.core import Array, DeviceKind
 from gradient_builders.errors import OrtgradError, quoted
@@ -17,11 +18,12 @@ from ortgrad.artifacts.ort_training.artifacts import FILES, write_artifacts
 from ortgrad.artifacts.standalone import Standalone
 from ortgrad.compiler.options import CompileOptions
 from ortgrad.compiler.pipeline import compile
-from ortgrad.files import StrPath, as_path, check_destination
+from ortgrad.files import StrPath, as_path
+from ortgrad.folders import Destination, recover, unnamed_file
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import listing
 from ortgrad.graph.read import ModelLike
-from ortgrad.graph.save import save
+from ortgrad.graph.save import data_in, header, save
 from ortgrad.guard import guarding, protect
 from ortgrad.losses.attach import LossLike
 from ortgrad.model.classes import set_classes, set_columns
@@ -79,9 +81,11 @@ def convert(
         raise OrtgradError(f'Unknown device {quoted(device)}. Use "cpu" or "cuda".')
     if format not in _FILES:
         raise OrtgradError(f"Unknown format {quoted(format)}. Use {listing(_FILES, 'or')}.")
-    paths = [as_path(folder) / name for name in _FILES[format]]
-    for path in paths:
-        check_destination(path)
+    recover(folder := as_path(folder))
+    files = [Path(name) for name in _FILES[format]]
+    destination = Destination(folder, files, data_in(folder, files))
+    destination.check()
+    paths = [folder / name for name in files]
     wanted = TaskOptions.among(options, device)
     task = Task(wanted.load(model), loss, wanted)
     step = Step(task, as_optimizer(optimizer), materialize_grads)
@@ -89,7 +93,10 @@ def convert(
     if format == "ort-training":
         if privacy:
             raise OrtgradError('The format "ort-training" cannot train privately. Use "onnx".')
-        return Converted(paths[0], paths[1], paths[2], write_artifacts(step, *paths), paths[3])
+        return Converted(paths[0], paths[1], paths[2], write_artifacts(step, folder), paths[3])
+    for path in paths[:2]:
+        if path.exists() and STEP_KEY not in (entry.key for entry in header(path).metadata_props):
+            raise unnamed_file(path)
     built = Standalone(step)
 
     evaluation, metrics = task.evaluation()
@@ -112,17 +119,19 @@ def convert(
         if y.spec.kind == "tensor" and name not in {*evaluation.inputs, *evaluation.outputs}
     }
     evaluation = replace(evaluation, outputs={**evaluation.outputs, **predictions})
-    kept = {*task.batch_inputs, *task.state}
+    inputs = {*task.batch_inputs, *task.state}
     graphs = [
         (built.graph, CompileOptions(device, half=task.half)),
-        (evaluation, CompileOptions(device, keep_inputs=kept)),
+        (evaluation, CompileOptions(device, keep_inputs=inputs)),
     ]
     models = [compile(replace(graph, metadata=metadata), how).to_ir() for graph, how in graphs]
-    for path, written in zip(paths, models, strict=False):
-        save(written, path)
     own = fingerprint(task.model, task.state)
     metadata |= {_MODEL_KEY: own.model, _ATTRIBUTES_KEY: json.dumps(own.attributes)}
-    write_tensors(paths[2], built.initial, metadata)
+    kept = [files[2]] if _was_trained(paths[2]) else []
+    with replace(destination, set_aside=kept).replacing() as staged:
+        for name, written in zip(files, models, strict=False):
+            save(written, staged / name)
+        write_tensors(staged / files[2], built.initial, metadata)
     return Converted(paths[0], paths[1], paths[2], names)
 
 
@@ -136,6 +145,7 @@ def export_state(model: ModelLike, state: StrPath, path: StrPath, **edits: Any) 
     """
     check_keywords(export_state, edits, EDIT_KEYWORDS)
     check_export(model, path)
+    recover(as_path(state).parent)
     protect(as_path(state))
     graph, data = TaskOptions.among(edits).load(model), {}
     if on_device.is_checkpoint(state):
@@ -158,6 +168,15 @@ def export_state(model: ModelLike, state: StrPath, path: StrPath, **edits: Any) 
     set_columns(trained, data.get("feature_names"))
     save_like(folder_of(graph), trained, path)
     return list(weights)
+
+
+def _was_trained(state: Path) -> bool:
+    """Whether the file may hold training, which a loop saves over the state that it loaded."""
+    try:
+        with safetensors.safe_open(state, "numpy") as file:
+            return bool(file.get_tensor("step").any())
+    except (OSError, safetensors.SafetensorError):
+        return state.is_file()
 
 
 def _trained_on(metadata: Mapping[str, str]) -> Fingerprint | None:

@@ -113,7 +113,9 @@ class Data:
 
 @dataclass
 class Run:
-    epochs: Annotated[int, option("--epochs", "N", "By default 1.")] = 1
+    epochs: Annotated[
+        int | None, option("--epochs", "N", "By default 1, or as many as --max-steps needs.")
+    ] = None
     batch_size: Annotated[
         int | None, option("--batch-size", "N", "By default the model's own, or 32.")
     ] = None
@@ -147,7 +149,7 @@ class Run:
             with contextlib.suppress(ValueError):
                 chosen["validation"] = float(self.validation)
         if self.checkpoint is None:
-            chosen["checkpoint"] = out.parent / f"{out.stem}.checkpoint.safetensors"
+            chosen["checkpoint"] = _beside(out, "checkpoint.safetensors")
             chosen["checkpoint_every"] = self.checkpoint_every or 0
         return chosen
 
@@ -228,9 +230,9 @@ def train(
     """
     from ortgrad import DivergedError, Trainer
     from ortgrad.callbacks import Profiler
-    from ortgrad.files import check_destination
-    from ortgrad.model.folder import check_export
+    from ortgrad.model.folder import ModelFolder, check_export
     from ortgrad.optim.privacy import accounting
+    from ortgrad.trainer.adapters import check_adapter_path
     from ortgrad.trainer.signals import deferred_signals
 
     distributed = "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
@@ -238,14 +240,13 @@ def train(
     if is_quiet:  # it would only repeat what rank 0 says
         logging.getLogger("ortgrad").setLevel(logging.ERROR)
     fitting, data_options = run.arguments(out), reading.arguments()
-    trace = out.parent / f"{out.stem}.trace.json" if profile else None
-    check_destination(fitting["checkpoint"], "checkpoint")
-    check_export(model, out)
-    adapter_file = save_adapter if adapter_format == "ortgrad" else None
-    for path in filter(None, [adapter_file, records.log, records.plot, trace]):
-        check_destination(path)
+    trace = _beside(out, "trace.json") if profile else None
     if save_adapter and edits.lora is None and not edits.adapter:
         raise OrtgradError("--save-adapter has no adapters to save. Add --lora RANK.")
+    _check_records(fitting["checkpoint"], trace, records, is_named=run.checkpoint is not None)
+    check_export(model, out)
+    if save_adapter:
+        check_adapter_path(ModelFolder.find(model), save_adapter, adapter_format)
     profiler = Profiler(trace) if trace else None
     callbacks = [*records.callbacks(), *filter(None, [profiler])]
     label = data_options.get("target")
@@ -276,6 +277,8 @@ def train(
         **goal.arguments(),
         **edits.arguments(reading.count_classes),
     ) as trainer:
+        if save_adapter:
+            trainer.check_adapter_format(adapter_format)
         try:
             history = trainer.fit(reading.data, callbacks=callbacks, **fitting, **data_options)
         except DivergedError as error:
@@ -307,6 +310,29 @@ def train(
     for kind, table in times.items():
         rows = [(f"{ms:9.3f}", name) for name, ms in table.items()][:_PROFILE_ROWS]
         print_table(f"Milliseconds per step, {kind.replace('_', ' ')}", rows)
+
+
+def _beside(out: Path, ending: str) -> Path:
+    """A dot in a folder's name, as in "qwen2.5-tuned", starts no suffix."""
+    return out.parent / f"{out.stem if out.suffix.lower() == '.onnx' else out.name}.{ending}"
+
+
+def _check_records(
+    checkpoint: Path, trace: Path | None, records: Records, *, is_named: bool
+) -> None:
+    """The trace, and a checkpoint that is not named, replace only files of their own kind."""
+    from ortgrad.artifacts.checkpoint_file import holds_checkpoint
+    from ortgrad.files import check_destination
+    from ortgrad.folders import unnamed_file
+
+    check_destination(checkpoint, "checkpoint")
+    events = records.tensorboard and records.tensorboard / "events"
+    for path in filter(None, [records.log, records.plot, events, trace]):
+        check_destination(path)
+    if not is_named and checkpoint.exists() and not holds_checkpoint(checkpoint):
+        raise unnamed_file(checkpoint)
+    if trace and trace.exists() and b'"session_initialization"' not in trace.read_bytes():
+        raise unnamed_file(trace)
 
 
 def _text(value: object) -> str:
