@@ -58,7 +58,7 @@ def test_options_of_a_trainer(options, message):
     [
         (lambda: trainer().fit(X, Y), "together, in one dict"),
         (lambda: trainer().predict(X, Y), "together, in one dict"),
-        (lambda: trainer().fit(DATA, epochs=None), "epochs is None"),
+        (lambda: trainer().fit(DATA, epochs=0.5), "epochs is 0.5"),
         (lambda: trainer().fit(DATA, validation=20), "fraction between 0 and 1"),
         (lambda: trainer().fit(DATA, checkpoint=True), "no path"),
         (lambda: trainer().load_checkpoint(None), "no path"),

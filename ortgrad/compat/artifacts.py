@@ -13,8 +13,9 @@ from ortgrad.compat import onnxblock
 from ortgrad.compat.onnxblock.context import building_on
 from ortgrad.compat.onnxblock.models import evaluation_model, lift_weights, set_outputs
 from ortgrad.files import StrPath
+from ortgrad.folders import Destination
 from ortgrad.graph.read import ModelLike, read
-from ortgrad.graph.save import inline, save
+from ortgrad.graph.save import data_in, inline, save
 from ortgrad.graph.serde import from_proto
 from ortgrad.guard import guarding
 
@@ -70,13 +71,16 @@ def generate_artifacts(
         ortgrad.gradient_graph(forward, forward.graph.output[0].name, requires_grad)
 
     folder = Path(os.fsdecode(artifact_directory or "."))
-    save(from_proto(forward), folder / f"{prefix}training_model.onnx")
-    save(evaluation_model(forward), folder / f"{prefix}eval_model.onnx")
-    onnxblock.save_checkpoint(parameters, folder / f"{prefix}checkpoint")
-    if nominal_checkpoint:
-        onnxblock.save_checkpoint(parameters, folder / f"{prefix}nominal_checkpoint", True)
-    if optimizer:
-        save(from_proto(optimizer.to_model_proto()), folder / f"{prefix}optimizer_model.onnx")
+    models = {"training": from_proto(forward), "eval": evaluation_model(forward)}
+    models |= {"optimizer": from_proto(optimizer.to_model_proto())} if optimizer else {}
+    files = {Path(f"{prefix}{name}_model.onnx"): built for name, built in models.items()}
+    checkpoints = {Path(f"{prefix}checkpoint"): False}
+    checkpoints |= {Path(f"{prefix}nominal_checkpoint"): True} if nominal_checkpoint else {}
+    with Destination(folder, [*files, *checkpoints], data_in(folder, files)).replacing() as staged:
+        for name, built in files.items():
+            save(built, staged / name)
+        for name, is_nominal in checkpoints.items():
+            onnxblock.save_checkpoint(parameters, staged / name, is_nominal)
 
 
 def _add_loss(

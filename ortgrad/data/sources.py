@@ -20,8 +20,8 @@ from ortgrad.data.indexed import is_map_style, read_map_style
 from ortgrad.data.language.sources import find_blocks
 from ortgrad.data.options import DataOptions
 from ortgrad.data.reading import check_content, require
-from ortgrad.files import reading
-from ortgrad.guard import protect
+from ortgrad.files import as_path, reading
+from ortgrad.guard import mark_as_data, protect
 
 if TYPE_CHECKING:
     from ortgrad.data.language.preview import Preview
@@ -36,6 +36,8 @@ def open_data(source: Any, fields: Sequence[Field], options: DataOptions | None 
     options = options.copy() if options else DataOptions()
     if isinstance(source, Dataset):
         return source
+    if isinstance(source, str | os.PathLike):
+        mark_as_data(as_path(source))
     if options.causal_lm and (blocks := find_blocks(source, options.encoding)) is not None:
         require("tokenizers", "text")
         from ortgrad.data.language.reader import read_corpus

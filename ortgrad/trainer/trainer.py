@@ -43,7 +43,7 @@ from ortgrad.step.private import refuse_with_privacy
 from ortgrad.step.step import Step
 from ortgrad.step.task import Task
 from ortgrad.trainer import checkpoint as checkpoints
-from ortgrad.trainer.adapters import AdapterFormat, export_adapter
+from ortgrad.trainer.adapters import AdapterFormat, check_adapter_format, export_adapter
 from ortgrad.trainer.arrays import Arrays, by_name
 from ortgrad.trainer.backend import Backend
 from ortgrad.trainer.callback import Callback
@@ -494,6 +494,11 @@ class Trainer:
         with guarding(self._guard):
             columns = self._feeder.options.feature_names
             export_adapter(model, weights, path, format, self.classes, columns)
+
+    def check_adapter_format(self, format: AdapterFormat) -> None:
+        """Raise now what `export_adapter` would, if the format cannot hold what is trained."""
+        weights = self._state.read_for_inference(copy=False)
+        check_adapter_format(self._state.step.task.model, weights, format)
 
     def end_profiling(self) -> Profile:
         """Where the time of the steps went. The first, which allocates memory, is left out."""

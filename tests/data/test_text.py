@@ -179,10 +179,13 @@ def test_the_loss_covers_the_completion_alone(text, line, options):
 
 
 def test_completions_that_are_cut(text, tmp_path, caplog):
-    line = lines({"prompt": "very very good", "completion": " bad film"})
+    line = lines(record := {"prompt": "very very good", "completion": " bad film"})
     given = {"fields": [IDS, TOKEN_LABELS], "causal_lm": True, "max_length": 5}
-    assert text(line, **given)["target"] == [[-100] * 5]
-    assert "1 of 1 completions are empty or wholly cut off" in caplog.text
+    with pytest.raises(OrtgradError, match="nothing to learn"):
+        text(line, **given)
+    both = lines(record, {"prompt": "good", "completion": " film"})
+    assert text(both, **given)["target"][0] == [-100] * 5
+    assert "1 of 2 completions are empty or wholly cut off" in caplog.text
     _, path = changed_tokenizer(tmp_path, lambda t: t.enable_truncation(9, direction="left"))
     assert text(line, tokenizer=path, **given) == {
         "input_ids": [[2, 4, 5, 7, 3]],

@@ -167,8 +167,9 @@ def running_statistics_are_averaged_by_rows():
     made, start = together(stateful(), optimizer=optim.SGD(0.0)), stored(stateful())
     made.fit([rows(DATA, 0, 7), rows(DATA, 7, 10), rows(DATA, 10, 11)])
     h, mean = DATA["x"] @ start["w1"], start["mean"]
-    for batch in (h[:7], h[7:10], h[10:11]):
-        mean = 0.9 * mean + 0.1 * batch.mean(0)
+    # A share of one row leaves them alone: the second rank's in one batch, and all of the last.
+    for batch, share in ((h[:7], 1), (h[7:9], 2 / 3)):
+        mean = mean + 0.1 * share * (batch.mean(0) - mean)
     first, second = on_both(made.predict(DATA["x"])["logits"])
     assert np.isfinite(first).all() and np.array_equal(first, second)
     made.export("stateful.onnx")
