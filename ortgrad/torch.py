@@ -1,12 +1,13 @@
 """An ONNX model as a PyTorch module."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any, TypeVar
 
 from gradient_builders.catalogue import Rules
-from gradient_builders.errors import OrtgradError
+from gradient_builders.core import DataType, Spec, constant, placeholder
+from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.arguments import pick
 from ortgrad.autodiff.options import GradientOptions
 from ortgrad.autodiff.request import Request
@@ -16,13 +17,17 @@ from ortgrad.function.feeds import conformed, converted, in_order, is_numeric
 from ortgrad.function.passes import MAX_PATTERNS, Passes
 from ortgrad.function.transformed import Transformed
 from ortgrad.graph.graph import Graph
-from ortgrad.graph.names import Patterns, listing
+from ortgrad.graph.names import Namer, Patterns, listing
 from ortgrad.graph.normalize import InputShapes
 from ortgrad.graph.read import ModelLike
 from ortgrad.graph.save import save_in_place
 from ortgrad.guard import guarding, innermost, protect
 from ortgrad.model.export import with_weights
+from ortgrad.model.modes import inference_mode, training_mode
 from ortgrad.model.padding import PaddingIdx
+from ortgrad.model.repairs import BatchNormMode
+from ortgrad.model.tie import Copy, with_copies
+from ortgrad.model.weights import stored
 from ortgrad.runtime import (
     Buffer,
     Providers,
@@ -47,10 +52,12 @@ class OnnxModule(torch.nn.Module):
     """A module whose parameters are a file's weights, and whose passes run in ONNX Runtime.
 
     It takes the model's inputs by position or by name, and returns its output, or a tuple of them.
-    The file runs as it was exported, whatever `train()` and `eval()` say.
+    Under `train()` it runs as `Trainer` trains, and under `eval()` in inference mode. The running
+    statistics that move are its buffers.
 
     Args:
         train: Names or globs of the weights that become parameters. By default, all that are found.
+        batch_norm, dropout: The mode of those layers under `train()`, as for `Trainer`.
 
     The other arguments are those of `Function`.
     """
@@ -67,6 +74,11 @@ class OnnxModule(torch.nn.Module):
         node_rules: Rules | None = None,
         input_shapes: InputShapes | None = None,
         padding_idx: PaddingIdx | None = None,
+        tie: bool | Patterns | None = None,
+        untie: bool | Patterns | None = None,
+        detach: bool | None = None,
+        batch_norm: BatchNormMode = "auto",
+        dropout: bool | None = None,
         providers: Providers | None = None,
         tf32: bool = True,
         threads: int | None = None,
@@ -77,33 +89,55 @@ class OnnxModule(torch.nn.Module):
         options = pick(session_options, locals(), device=str(device))
         for_kernels = compile_options(options).kernels
         how = pick(GradientOptions, locals(), target=options.device.kind, for_kernels=for_kernels)
-        request = Request.resolve(model, None, train, how, with_inputs=True)
+        loaded = how.load(model, statistics=True)
+        request = Request.on(loaded.graph, None, train, how, with_inputs=True)
+        if train is not None:
+            originals = {copy.name: copy.original for copy in loaded.tied}
+            wrt = dict.fromkeys(originals.get(name, name) for name in request.wrt)
+            request = replace(request, wrt=list(wrt))
         graph = request.graph
         ends = {**graph.inputs, **graph.outputs}
         if others := [name for name, x in ends.items() if not is_numeric(x)]:
             raise OrtgradError(f"PyTorch has no tensor for {listing(others)}. Use a Function.")
-        weights = graph.weights
-        stored = {name: weights[name].data for name in request.wrt if name in weights}
         self._guard = innermost()
         protect(*options.custom_ops)
-        self._engine = _Engine(graph, request.lifted(stored), options)
+        self._modes = modes = _Modes(request, loaded.tied, batch_norm, dropout, options)
         self._paths: dict[str, str] = {}
-        for name, data in stored.items():
-            assert data is not None
-            values = _tensor(Buffer.from_numpy(data.numpy())).to(str(options.device))
-            self._paths[name] = _register(self, name, torch.nn.Parameter(values))
+        for name in (*modes.parameters, *modes.statistics):
+            values = _tensor(Buffer.from_numpy(stored(graph, name))).to(str(options.device))
+            weight = values if name in modes.statistics else torch.nn.Parameter(values)
+            self._paths[name] = _register(self, name, weight)
 
     def forward(self, *args: torch.Tensor, **kwargs: torch.Tensor) -> Any:
-        names = list(self._engine.source.inputs)
+        modes, weights = self._modes, self.onnx_weights()
+        names = list(modes.source.inputs)
         if len(args) > len(names) or not kwargs.keys().isdisjoint(names[: len(args)]):
             raise OrtgradError(f"Give each input once. They are {listing(names)}.")
-        given = dict(zip(names, args, strict=False)) | kwargs | self.onnx_weights()
-        inputs = self._engine.transformed.inputs
-        outputs = self._outputs({n: torch.as_tensor(x) for n, x in in_order(given, inputs).items()})
-        return outputs[0] if len(outputs) == 1 else outputs
+        engine = modes.training if self.training else modes.inference
+        given, inputs = (
+            dict(zip(names, args, strict=False)) | kwargs | weights,
+            engine.transformed.inputs,
+        )
+        for name in modes.statistics:
+            self._check_mode(name)
+            given[name] = weights[name].clone()  # the backward pass may read it after it has moved
+        if modes.seed in inputs:
+            given[modes.seed] = torch.randint(2**62, ())
+        tensors = {n: torch.as_tensor(x) for n, x in in_order(given, inputs).items()}
+        results, count = self._outputs(engine, tensors), len(modes.source.outputs)
+        for name, moved in zip(modes.statistics, results[count:], strict=False):
+            weights[name].copy_(moved.detach())
+        return results[0] if count == 1 else results[:count]
 
-    def _outputs(self, tensors: Tensors) -> tuple[torch.Tensor, ...]:
-        engine = self._engine
+    def _check_mode(self, statistic: str) -> None:
+        owner = self._paths[statistic].rpartition(".")[0]
+        if self.get_submodule(owner).training != self.training:
+            raise OrtgradError(
+                f"{quoted(owner)} is in another mode than its OnnxModule, which has one for all "
+                'layers. To train with frozen statistics, make it with batch_norm="frozen".'
+            )
+
+    def _outputs(self, engine: "_Engine", tensors: Tensors) -> tuple[torch.Tensor, ...]:
         if torch._C._are_functorch_transforms_active() or _unpacked(tensors)[1]:
             return _call(engine.transformed, *tensors.values())
         wrt = tuple(name for name, x in tensors.items() if x.requires_grad)
@@ -113,7 +147,7 @@ class OnnxModule(torch.nn.Module):
         return _Bridge.apply(engine.passes(wrt), feeds, list(tensors), *tensors.values())  # type: ignore[no-any-return,no-untyped-call]
 
     def onnx_weights(self) -> dict[str, torch.Tensor]:
-        """The parameters, by their names in the file."""
+        """The parameters and the buffers, by their names in the file."""
         found = {}
         for name, path in self._paths.items():
             owner, _, leaf = path.rpartition(".")
@@ -123,26 +157,59 @@ class OnnxModule(torch.nn.Module):
     def export(self, path: StrPath) -> None:
         """Write the original model with the present weights."""
         weights = {n: Buffer.from_dlpack(_shareable(w)) for n, w in self.onnx_weights().items()}
-        save_in_place(
-            with_weights(self._engine.source, {name: w.numpy() for name, w in weights.items()}),
-            path,
-            self._guard,
+        arrays = with_copies(self._modes.tied, {name: w.numpy() for name, w in weights.items()})
+        save_in_place(with_weights(self._modes.source, arrays), path, self._guard)
+
+
+class _Modes:
+    """The graphs and sessions. They hold no weight that changes, so copies of a module share them.
+
+    Attributes:
+        training: It has a further output for each of `statistics`, with its next value.
+        seed: Its input that decides dropout's masks, if it draws any.
+    """
+
+    def __init__(
+        self,
+        request: Request,
+        tied: Sequence[Copy],
+        batch_norm: BatchNormMode,
+        dropout: bool | None,
+        options: SessionOptions,
+    ) -> None:
+        self.source = graph = request.graph
+        self.tied, new_name, weights = tied, Namer(graph.tensors), graph.weights
+        self.seed = new_name("random_seed")
+        seed = placeholder(Spec(DataType.INT64, ()), self.seed)
+        trained, moved = training_mode(
+            graph, batch_norm=batch_norm, dropout=dropout, seed=seed, step=constant(0)
         )
+        self.statistics = [name for name in moved if name in weights]
+        self.parameters = [name for name in request.wrt if name in weights and name not in moved]
+        following = {new_name(f"{name}.next"): moved[name] for name in self.statistics}
+        trained = replace(trained, outputs={**trained.outputs, **following})
+        if any(seed in node.operands for node in trained.nodes):
+            trained = replace(trained, inputs={**trained.inputs, self.seed: seed})
+
+        def engine(graph: Graph) -> _Engine:
+            held = [*self.parameters, *self.statistics]
+            return _Engine(replace(request, graph=graph).lifted(held), options)
+
+        served = inference_mode(graph)
+        self.training = engine(trained)
+        self.inference = self.training if served.outputs == trained.outputs else engine(served)
+
+    def __deepcopy__(self, _memo: object) -> "_Modes":
+        return self
 
 
 class _Engine:
-    """The graphs and sessions. They hold no parameter, so copies of a module share them."""
-
-    def __init__(self, source: Graph, request: Request, options: SessionOptions) -> None:
+    def __init__(self, request: Request, options: SessionOptions) -> None:
         @lru_cache(MAX_PATTERNS)
         def passes(wrt: tuple[str, ...]) -> Passes:
             return Passes(replace(request, wrt=list(wrt)), False, options)
 
-        self.source, self.passes = source, passes
-        self.transformed = Transformed(request, options)
-
-    def __deepcopy__(self, _memo: object) -> "_Engine":
-        return self
+        self.passes, self.transformed = passes, Transformed(request, options)
 
 
 class _Bridge(torch.autograd.Function):
@@ -271,7 +338,7 @@ def _packed(primals: Tensors, tangents: Tensors) -> Tensors:
     return primals | {name: forward_ad.make_dual(primals[name], t) for name, t in tangents.items()}  # type: ignore[no-untyped-call]
 
 
-def _register(root: torch.nn.Module, name: str, parameter: torch.nn.Parameter) -> str:
+def _register(root: torch.nn.Module, name: str, weight: torch.Tensor) -> str:
     """Put "a.b" at `root.a.b`. A part of the name that is taken gets an underscore."""
     *owners, leaf = (part or "_" for part in name.split("."))
     module, path = root, []
@@ -284,7 +351,10 @@ def _register(root: torch.nn.Module, name: str, parameter: torch.nn.Parameter) -
         path.append(part)
     while hasattr(module, leaf):
         leaf += "_"
-    module.register_parameter(leaf, parameter)
+    if isinstance(weight, torch.nn.Parameter):
+        module.register_parameter(leaf, weight)
+    else:
+        module.register_buffer(leaf, weight)
     return ".".join([*path, leaf])
 
 

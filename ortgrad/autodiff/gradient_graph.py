@@ -31,6 +31,7 @@ from ortgrad.graph.write import to_ir
 from ortgrad.guard import Guard, guarding, innermost
 from ortgrad.model.padding import PADDING_KEY, PaddingIdx, with_padding
 from ortgrad.model.parameters import PARAMETERS_KEY
+from ortgrad.model.repairs import BatchNormMode
 
 # Each order makes a graph some times larger.
 MAX_ORDER = 8
@@ -99,6 +100,10 @@ def gradient_graph(
     weights_as_inputs: bool = False,
     input_shapes: InputShapes | None = None,
     padding_idx: PaddingIdx | None = None,
+    tie: bool | Patterns | None = None,
+    untie: bool | Patterns | None = None,
+    detach: bool | None = None,
+    batch_norm: BatchNormMode = "auto",
     target: DeviceKind = "cpu",
 ) -> GradientGraph:
     """Build the graph that computes the gradients of `of` with respect to `wrt`.
@@ -116,6 +121,11 @@ def gradient_graph(
         weights_as_inputs: Make the parameters, and any other weight in `wrt`, inputs of the graph.
         input_shapes: Shapes for inputs whose shape the model leaves out. A string names a size.
         padding_idx: For embedding tables, the row that gets no gradient. By default, as recorded.
+        tie, untie: Join weights that the file stores twice, or part those that it merged. By
+            default, as the source model had them.
+        detach: With False, the gradient passes a `detach` that the file records.
+        batch_norm: "update" normalises by the batch, and "frozen" by the running statistics. By
+            default, as each layer did when it was exported.
         target: Where the graph will run. This only chooses between equivalent forms.
     """
     check_order(order)

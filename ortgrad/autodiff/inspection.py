@@ -14,8 +14,9 @@ from ortgrad.autodiff.reverse import differentiate
 from ortgrad.autodiff.rule_call import MissingRules
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.normalize import InputShapes
-from ortgrad.graph.read import ModelLike, read
-from ortgrad.model.notes import exporter_notes, missing_option_notes
+from ortgrad.graph.read import ModelLike
+from ortgrad.model.detach import with_detaches
+from ortgrad.model.notes import exporter_notes, repair_notes
 from ortgrad.model.padding import padded_tables
 from ortgrad.model.parameters import decide
 
@@ -38,7 +39,7 @@ class Inspection:
         inputs, outputs: The type and shape of each.
         parameters, constants: The float weights that are trained by default, and the others.
         padding_idx: For embedding tables, the row that gets no gradient.
-        notes: What the export has lost, and options that the model seems to need.
+        notes: What the export has lost, and which of that is brought back.
         unreached: The parameters that get no gradient.
         missing_rules: The `node` and the `operator` of each that needs a custom rule.
         blocked: Why there is no gradient, or None.
@@ -67,21 +68,27 @@ def inspect(
     The arguments are those of `gradient_graph`.
     """
     options = pick(GradientOptions, locals())
-    graph = options.normalize(read(model))
+    loaded, obstacle = options.load(model, statistics=True), None
+    try:
+        graph, detached = with_detaches(loaded.graph)
+    except OrtgradError as error:
+        graph, detached, obstacle = loaded.graph, [], str(error)
     found = Inspection(
         inputs={name: str(x.spec) for name, x in graph.inputs.items()},
         outputs={name: str(y.spec) for name, y in graph.outputs.items()},
         parameters={},
         constants={},
         padding_idx=padded_tables(graph),
-        notes=[*exporter_notes(graph), *missing_option_notes(graph)],
+        notes=[*repair_notes(graph, loaded.tied, loaded.parted, detached), *exporter_notes(graph)],
     )
     for name, decision in decide(graph).items():
         x = graph.tensors[name]
         assert x.data is not None
         weights = found.parameters if decision.is_parameter else found.constants
         weights[name] = WeightInfo(str(x.spec), x.data.size, x.data.nbytes, decision.reason)
-    return _with_obstacles(found, graph, options.book)
+    if obstacle:
+        return replace(found, blocked=obstacle)
+    return _with_obstacles(found, graph, detached, options.book)
 
 
 def operators(pattern: str = "*") -> list[OperatorStatus]:
@@ -89,14 +96,17 @@ def operators(pattern: str = "*") -> list[OperatorStatus]:
     return [entry for entry in statuses() if fnmatchcase(entry.operator.lower(), pattern.lower())]
 
 
-def _with_obstacles(found: Inspection, graph: Graph, rules: RuleBook) -> Inspection:
+def _with_obstacles(
+    found: Inspection, graph: Graph, stop: list[str], rules: RuleBook
+) -> Inspection:
     ys = [graph.outputs[name] for name in floats_among(graph.outputs)]
     xs = [graph.tensors[name] for name in found.parameters or floats_among(graph.inputs)]
     if not ys or not xs:
         lacking = "parameter or float input" if ys else "float output"
         return replace(found, blocked=f"The model has no {lacking}. Name inner tensors instead.")
     try:
-        grads = differentiate(ys, [placeholder(y.spec) for y in ys], xs, rules=rules).grads
+        seeds, stopped = [placeholder(y.spec) for y in ys], [graph.tensors[name] for name in stop]
+        grads = differentiate(ys, seeds, xs, stop=stopped, rules=rules).grads
     except OrtgradError as error:
         nodes = error.nodes if isinstance(error, MissingRules) else []
         missing = [{"node": node.name, "operator": node.operator} for node in nodes]

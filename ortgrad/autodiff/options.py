@@ -1,5 +1,6 @@
 """The options that everything which differentiates a model has in common."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
@@ -12,11 +13,27 @@ from ortgrad.autodiff.grad import gradient_node
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import Patterns
 from ortgrad.graph.normalize import InputShapes, normalize
+from ortgrad.graph.ranks import forget_doubtful_ranks
+from ortgrad.graph.read import ModelLike, read
+from ortgrad.model.modes import with_batch_norms
 from ortgrad.model.padding import PaddingIdx
+from ortgrad.model.parameters import find_parameters
+from ortgrad.model.repairs import Repairs
+from ortgrad.model.tie import Copy, chosen, copies, require_ties, tie
+from ortgrad.model.untie import Parted, untie
 
 
 @dataclass(frozen=True)
-class GradientOptions:
+class Loaded:
+    """A model with its weights shared as in the source model, and each BatchNorm in its mode."""
+
+    graph: Graph
+    tied: Sequence[Copy]
+    parted: Parted
+
+
+@dataclass(frozen=True)
+class GradientOptions(Repairs):
     """`gradient_graph` describes them.
 
     With `padding_idx=False` no row is left out, so the gradient is the true derivative.
@@ -36,3 +53,17 @@ class GradientOptions:
 
     def normalize(self, model: ir.Model) -> Graph:
         return normalize(model, self.book, self.input_shapes, gradient_node)
+
+    def load(self, model: ModelLike, *, statistics: bool = False) -> Loaded:
+        """With `statistics`, the running statistics are going to be updated."""
+        parted = untie(source := read(model), self.untie, statistics=statistics)
+        graph = self.normalize(source)
+        forget_doubtful_ranks(graph)
+        found = [] if self.tie is False else copies(graph, parted)
+        if found and self.tie is None:
+            parameters = {*find_parameters(graph)}
+            found = [copy for copy in found if {copy.name, copy.original} <= parameters]
+        tied = chosen(graph, found, self.tie)
+        if self.tie is True:
+            require_ties(graph, tied)
+        return Loaded(with_batch_norms(tie(graph, tied), self.batch_norm), tied, parted)

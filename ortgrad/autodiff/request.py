@@ -13,10 +13,11 @@ from ortgrad.compiler.options import CompileOptions
 from ortgrad.compiler.pipeline import compile
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import Patterns, select
-from ortgrad.graph.ranks import forget_doubtful_ranks
-from ortgrad.graph.read import ModelLike, read
+from ortgrad.graph.read import ModelLike
+from ortgrad.model.detach import with_detaches
 from ortgrad.model.padding import with_padding
 from ortgrad.model.parameters import find_parameters
+from ortgrad.model.untie import merging_objection
 
 
 @dataclass(frozen=True)
@@ -41,8 +42,19 @@ class Request:
     ) -> Request:
         """`wrt` is by default the parameters, and `with_inputs` the float inputs too."""
         options = options or GradientOptions()
-        graph = options.normalize(read(model))
-        forget_doubtful_ranks(graph)
+        return Request.on(options.load(model).graph, of, wrt, options, with_inputs=with_inputs)
+
+    @staticmethod
+    def on(
+        graph: Graph,
+        of: Patterns | None,
+        wrt: Patterns | None,
+        options: GradientOptions,
+        *,
+        with_inputs: bool = False,
+    ) -> Request:
+        """`graph` comes from `options.load`."""
+        graph, detached = (graph, []) if options.detach is False else with_detaches(graph)
         graph = with_padding(graph, options.padding_idx)
         parameters = find_parameters(graph)
         if wrt is None:
@@ -54,7 +66,10 @@ class Request:
             raise OrtgradError(
                 "There is no parameter to differentiate by. Name an input or a weight with wrt."
             )
-        stop = list(float_tensors(graph, options.stop))
+        assert graph.source is not None
+        if options.untie is None and (objection := merging_objection(graph.source, xs)):
+            raise OrtgradError(objection)
+        stop = list(dict.fromkeys([*float_tensors(graph, options.stop), *detached]))
         return Request(graph, options.book, parameters, ys, xs, stop)
 
     def tensors(self, names: Collection[str]) -> list[Tensor]:

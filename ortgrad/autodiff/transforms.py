@@ -5,7 +5,7 @@ Their `**options` are those of `gradient_graph`, but for `order` and `seed_with_
 
 import json
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any, Self, get_args
 
 from gradient_builders.core import Tensor, dims, ones_like, placeholder, zeros_like
@@ -26,8 +26,7 @@ from ortgrad.compiler.pipeline import compile
 from ortgrad.graph.collector import collector_paused
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import Namer, Patterns, listing, select
-from ortgrad.graph.ranks import forget_doubtful_ranks
-from ortgrad.graph.read import ModelLike, read
+from ortgrad.graph.read import ModelLike
 from ortgrad.guard import guarding
 
 
@@ -39,12 +38,13 @@ def vmap(model: ModelLike, inputs: Patterns, **options: Any) -> GradientGraph:
     Args:
         inputs: Names or globs of inputs, or of weights, which become inputs. These gain a first
             axis, and so do the outputs that depend on them or on a random operator.
-        options: `input_shapes`, which are those of one example, `rules`, `node_rules` and `target`.
+        options: `input_shapes`, which are those of one example, `rules`, `node_rules`, `tie`,
+            `untie`, `batch_norm` and `target`.
     """
-    check_keywords(vmap, options, ("input_shapes", "rules", "node_rules", "target"))
+    known = "input_shapes", "rules", "node_rules", "tie", "untie", "batch_norm", "target"
+    check_keywords(vmap, options, known)
     how = GradientOptions(**options)
-    graph = how.normalize(read(model))
-    forget_doubtful_ranks(graph)
+    graph = how.load(model).graph
     names = select(inputs, {**graph.inputs, **graph.weights}, "input or weight of the model")
     graph = lifted(runnable(graph, how.book), names)
     mapped = vectorized(graph, names)
@@ -265,7 +265,11 @@ class _Call:
         wrt: Patterns | None,
         options: dict[str, Any],
     ) -> Self:
-        known = [*GradientOptions.__annotations__, "materialize_grads", "weights_as_inputs"]
+        known = [
+            *(f.name for f in fields(GradientOptions)),
+            "materialize_grads",
+            "weights_as_inputs",
+        ]
         check_keywords(caller, options, known)
         request = Request.resolve(model, of, wrt, pick(GradientOptions, options))
         return pick(cls, options, request=request)

@@ -30,6 +30,7 @@ from ortgrad.graph.names import Namer, Patterns
 from ortgrad.graph.normalize import InputShapes
 from ortgrad.graph.read import ModelLike, read
 from ortgrad.graph.write import to_ir
+from ortgrad.model.repairs import BatchNormMode
 from ortgrad.runtime import Buffer, Session, session_options
 
 logger = logging.getLogger("ortgrad")
@@ -57,6 +58,9 @@ def check_gradients(
     rules: Rules | None = None,
     node_rules: Rules | None = None,
     input_shapes: InputShapes | None = None,
+    tie: bool | Patterns | None = None,
+    untie: bool | Patterns | None = None,
+    batch_norm: BatchNormMode = "auto",
     custom_ops: Iterable[StrPath] = (),
     device: str = "auto",
     threads: int | None = None,
@@ -82,7 +86,10 @@ def check_gradients(
         raise OrtgradError("Give the inputs as a dict by name, or none to have them made up.")
     check_count("random_seed", random_seed, least=0)
     options = pick(session_options, locals(), tf32=False)
-    how = pick(GradientOptions, locals(), padding_idx=False, target=options.device.kind)
+    # Finite differences know of no padding row and of no detach.
+    how = pick(
+        GradientOptions, locals(), padding_idx=False, detach=False, target=options.device.kind
+    )
     request = Request.resolve(model, of, wrt, how, with_inputs=True)
     session = partial(
         Session, device=options.device, threads=threads, custom_ops=options.custom_ops

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.cli import options
+from ortgrad.cli import repair_options as repairs
 from ortgrad.cli.groups import option, settings
 from ortgrad.cli.options import repeatable
 
@@ -38,8 +39,8 @@ class Edits:
     adapter: Annotated[
         Path | None, option("--adapter", "PATH", "Start from saved adapters, or PEFT's folder.")
     ] = None
-    tie: Annotated[bool, option("--tie", None, "Join weights that are stored twice.")] = False
-    untie: Annotated[bool, option("--untie", None, "Part weights that were merged.")] = False
+    tie: repairs.Tie = None
+    untie: repairs.Untie = None
     input_shape: options.InputShape = None
     qat: Annotated[
         bool, option("--qat", None, "Train a QDQ file's integer weights and its scales.")
@@ -117,14 +118,13 @@ class Goal:
     ] = None
     freeze: Annotated[list[str] | None, repeatable("--freeze", "GLOB", "What not to train.")] = None
     stop: options.Stop = None
+    detach: repairs.Detach = None
     padding_idx: options.PaddingIdx = None
     rules: options.Rules = None
     materialize_grads: Annotated[
         bool, option("--materialize-grads", None, "Decay parameters that the loss does not reach.")
     ] = False
-    batch_norm: Annotated[
-        str, option("--batch-norm", "MODE", "update or frozen. By default, as exported.")
-    ] = "auto"
+    batch_norm: repairs.BatchNorm = "auto"
     dropout: Annotated[
         bool | None, option("--dropout/--no-dropout", None, "By default, as exported.")
     ] = None
@@ -144,6 +144,7 @@ class Goal:
             "train": self.train or None,
             "freeze": self.freeze,
             "stop": self.stop or (),
+            "detach": self.detach,
             "padding_idx": options.padding_idx(self.padding_idx),
             "materialize_grads": self.materialize_grads,
             "batch_norm": self.batch_norm,

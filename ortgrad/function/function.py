@@ -20,6 +20,7 @@ from ortgrad.graph.names import Patterns, select
 from ortgrad.graph.normalize import InputShapes
 from ortgrad.graph.read import ModelLike
 from ortgrad.model.padding import PaddingIdx
+from ortgrad.model.repairs import BatchNormMode
 from ortgrad.runtime import Buffer, Providers, SessionOptions, session_options
 from ortgrad.sessions import compile_options
 
@@ -54,6 +55,10 @@ class Function:
         node_rules: Rules | None = None,
         input_shapes: InputShapes | None = None,
         padding_idx: PaddingIdx | None = None,
+        tie: bool | Patterns | None = None,
+        untie: bool | Patterns | None = None,
+        detach: bool | None = None,
+        batch_norm: BatchNormMode = "auto",
         providers: Providers | None = None,
         tf32: bool = True,
         threads: int | None = None,

@@ -5,17 +5,21 @@ import re
 import onnx_ir as ir
 
 from ortgrad.graph.traversal import is_standard
-from ortgrad.model.provenance import aten_call
+from ortgrad.model.provenance import aten_call, is_training_batch_norm
 from ortgrad.model.surgery import behind_identity, stored
 
 _RULE_KEY = "pkg.onnxscript.rewriter.rule_name"
 _FOLDED = re.compile(r"(?:onnx::\w+_)?([0-9]{1,9})")  # a constant of the TorchScript exporter
 
 
-def has_folded_batch_norm(model: ir.Model) -> bool:
-    """Whether one has become a part of the weights of the layer before it."""
+def folded_batch_norms(model: ir.Model) -> list[ir.Node]:
+    """The layers of whose weights the BatchNorm after them has become a part."""
     layers = (node for node in model.graph if is_standard(node, "Conv", "ConvTranspose", "Gemm"))
-    return any(map(_holds_batch_norm, layers))
+    return list(filter(_holds_batch_norm, layers))
+
+
+def folded_in_training_mode(model: ir.Model) -> list[ir.Node]:
+    return list(filter(is_training_batch_norm, folded_batch_norms(model)))
 
 
 def _holds_batch_norm(layer: ir.Node) -> bool:

@@ -1,77 +1,124 @@
 """Which weights `train` and `freeze` leave to be trained."""
 
-import logging
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
+import onnx_ir as ir
+
 from gradient_builders.core import nested
-from gradient_builders.errors import OrtgradError, quoted
+from gradient_builders.errors import OrtgradError
 from ortgrad.graph.graph import Graph
-from ortgrad.graph.names import Patterns, as_patterns, listing, select
-from ortgrad.model.edits import added_weights
-from ortgrad.model.parameters import find_parameters
+from ortgrad.graph.names import Patterns, as_patterns, select
+from ortgrad.model.edits import added_weights, repaired
+from ortgrad.model.edits.layers import find_layers
+from ortgrad.model.parameters import find_parameters, is_made_up
+from ortgrad.model.provenance import sources
 
-logger = logging.getLogger("ortgrad")
+_QUANTIZED_REMEDY = (
+    "Add LoRA adapters (--lora 8), or train a QDQ file's integer weights with qat (--qat)."
+)
 
 
-def choose_parameters(
-    model: Graph, train: Patterns | None, freeze: Patterns | None
-) -> tuple[list[str], list[str]]:
-    """The weights to train, and those of them that `train` only implies.
+@dataclass(frozen=True)
+class Choice:
+    """The weights to train.
 
-    A new adapter does nothing until it is trained, so a `train` that names none adds to them.
-    Inputs that were made weights are trained whatever `train` says.
+    Attributes:
+        inferred: The weights that are trained, or frozen, although no pattern matches their name.
+    """
+
+    trained: list[str]
+    inferred: set[str]
+
+
+def choose_parameters(model: Graph, train: Patterns | None, freeze: Patterns | None) -> Choice:
+    """New adapters and a new head are useless until trained, so `train` adds to them.
+
+    If it matches some of the adapters or of the head, only its matches among those train. Inputs
+    that were made weights are trained whatever `train` says.
     """
     floats = [name for name, x in model.weights.items() if x.is_float]
     found, added = find_parameters(model), added_weights(model)
-    named = set(found if train is None else _matches(model, train, found, floats))
-    frozen = _matches(model, freeze or (), found, floats)
-    implied: set[str] = set()
-    if named.isdisjoint(added.adapters) and not {*added.drawn}.isdisjoint(added.adapters):
-        implied = {*added.drawn} - named - frozen
-    if not (picked := (named | implied | {*added.inputs}) - frozen):
+    named, renamed = (set(found), set()) if train is None else _matches(model, train, found, floats)
+    frozen, renamed_frozen = _matches(model, freeze or (), found, floats)
+    implied = {
+        name
+        for part in (added.adapters, added.head)
+        if named.isdisjoint(part)
+        for name in part
+        if name in added.drawn and name not in frozen
+    }
+    picked = (named | renamed | implied | {*added.inputs}) - frozen - renamed_frozen
+    if not picked:
         reason = "train and freeze leave none" if found else "the model has no parameters"
         raise OrtgradError(
             f"There is nothing to train: {reason}. `ortgrad inspect` lists the model's weights, "
             "and train (--train) can name any of them."
+            + f" {_QUANTIZED_REMEDY}"
+            * (not found and is_mostly_quantized(model))
         )
-    new_head = [name for name in added.head if name in added.drawn]
-    for what, names in (("the adapters", added.adapters), ("the new head", new_head)):
-        if names and (picked | frozen).isdisjoint(names):
-            logger.warning(
-                "train leaves out %s (%s). Name them in train, or in freeze if that is meant.",
-                what,
-                listing(names, most=2),
-            )
-    return [name for name in floats if name in picked], sorted(implied)
+    inferred = implied | (renamed - named) | (renamed_frozen - frozen)
+    return Choice([name for name in floats if name in picked], inferred)
+
+
+def quantization_objection(model: Graph) -> str | None:
+    """Why not to train the parameters of a model to which nothing has been added."""
+    added = added_weights(model)
+    if added.adapters or added.head or added.inputs or not is_mostly_quantized(model):
+        return None
+    return (
+        "Most of the model's layers are quantized, and so frozen: only its norms, biases and the "
+        f'like would train. {_QUANTIZED_REMEDY} To train only those, pass train="*" (--train "*").'
+    )
+
+
+def is_mostly_quantized(model: Graph) -> bool:
+    assert model.source is not None
+    if all(x.is_float or x.rank < 2 for x in model.weights.values()):
+        return False
+    stored = [layer.weight.const_value for layer in find_layers(model.source)]
+    return 2 * sum(data is not None and data.dtype.bitwidth <= 8 for data in stored) > len(stored)
 
 
 def _matches(
     model: Graph, patterns: Patterns, parameters: list[str], floats: list[str]
-) -> set[str]:
-    """A glob tries the parameters, then the nodes that read them, and then the other weights."""
-    what, chosen, missed = "float weight of the model", set[str](), set[str]()
+) -> tuple[set[str], set[str]]:
+    """The weights that match, and those that would if the exporter had not renamed them.
+
+    A glob tries the parameters, then the nodes that read them, and then the other weights. The
+    name of a tied copy stands for its original.
+    """
+    what, chosen, renamed = "float weight of the model", set[str](), set[str]()
     given = as_patterns(patterns, what)
+    tied = {copy.name: copy.original for copy in repaired(model).tied}
+    parameters, floats = [*parameters, *tied], [*floats, *tied]
     readers = _readers(model, parameters) if given else []
+    former = _former_names(model, readers)
     for pattern in given:
         by_node = {name for node, name in readers if "/" in pattern and fnmatchcase(node, pattern)}
         by_name = any(fnmatchcase(name, pattern) for name in parameters)
+        by_former = {name for was, name in former if fnmatchcase(was, pattern)}
         if by_node and not by_name:
             chosen |= by_node
-            continue
-        chosen.update(select(pattern, floats, what, globs_over=parameters if by_name else floats))
-        modules = ((node.strip("/").replace("/", "."), name) for node, name in readers)
-        missed |= {
-            name for path, name in modules if "onnx::" in name and fnmatchcase(path, pattern)
-        }
-    if unnamed := {name: node for node, name in readers if name in missed - chosen}:
-        logger.warning(
-            "The exporter renamed %s, which %s therefore leaves out. To pick them, give a glob of "
-            "the nodes that read them, such as %s.",
-            listing(unnamed, most=3),
-            listing(given),
-            quoted(f"{next(iter(unnamed.values())).rpartition('/')[0]}/*"),
-        )
-    return chosen
+        elif by_name or not by_former or pattern in floats:
+            chosen.update(
+                select(pattern, floats, what, globs_over=parameters if by_name else floats)
+            )
+        renamed |= by_former
+    return {tied.get(name, name) for name in chosen}, {tied.get(name, name) for name in renamed}
+
+
+def _former_names(model: Graph, readers: list[tuple[str, str]]) -> list[tuple[str, str]]:
+    """What PyTorch called each weight that an exporter has renamed, and its name now."""
+    found = []
+    for node, name in readers:
+        origin = model.origins.get(name)
+        if isinstance(origin, ir.Value) and (recorded := sources(origin)):
+            found += [(was, name) for was in recorded if was != name]
+        elif "onnx::" in name and is_made_up(name) and "/" in node:
+            module = node.rpartition("/")[0].strip("/").replace("/", ".")
+            found.append((f"{module}.{'weight' if model.tensors[name].rank > 1 else 'bias'}", name))
+    return found
 
 
 def _readers(model: Graph, weights: list[str]) -> list[tuple[str, str]]:

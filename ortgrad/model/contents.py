@@ -41,8 +41,14 @@ def is_sinusoidal(array: Array) -> bool:
     """Whether each column is a wave: v[t-1] + v[t+1] = 2 cos(w) v[t]."""
     if array.ndim < 2:
         return False
-    rows = array.reshape(-1, array.shape[-1])[-7:].astype(np.float64)  # the first may be padding
-    if len(rows) < 5 or not 0.9 < abs(rows).max() < 1.001 or is_uniform(rows):
+    rows = array.reshape(-1, array.shape[-1])
+    # The very first rows may be padding, and in a long table the last angles are rounded coarsely.
+    return _are_waves(rows[-7:].astype(np.float64)) or _are_waves(rows[2:9].astype(np.float64))
+
+
+def _are_waves(rows: Array) -> bool:
+    # YaRN and LongRoPE scale their tables up.
+    if len(rows) < 5 or not 0.9 < abs(rows).max() < 1.5 or (rows == rows[0]).all():
         return False
     middle, around = rows[1:-1], rows[:-2] + rows[2:]
     factor = (middle * around).sum(0) / np.maximum((middle * middle).sum(0), 1e-30)

@@ -10,6 +10,7 @@ from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.graph.graph import Graph, Origin
 from ortgrad.graph.names import select
 from ortgrad.graph.traversal import all_graphs, all_nodes, is_standard
+from ortgrad.model.provenance import forget_training_mode
 from ortgrad.model.surgery import remove_if_unused
 
 
@@ -21,6 +22,7 @@ def with_weights(graph: Graph, weights: Mapping[str, Array]) -> ir.Model:
 def to_inference_mode(model: ir.Model) -> ir.Model:
     """Changes the model itself."""
     for node in all_nodes(model):
+        forget_training_mode(node)
         if is_standard(node, "BatchNormalization"):
             _use_running_statistics(node)
         elif is_standard(node, "Dropout") and len(node.inputs) > 2:

@@ -1,9 +1,8 @@
 """Putting BatchNormalization and Dropout in training or inference mode."""
 
-import logging
+from collections.abc import Container
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Literal, get_args
 
 from gradient_builders import traits
 from gradient_builders.core import Node, Rewriter, Tensor, constant, nested, op, topological
@@ -12,10 +11,8 @@ from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.graph.dialect import Outputs, stand_in
 from ortgrad.graph.graph import Graph
 from ortgrad.model.dropout import is_dropout, with_masks
-
-logger = logging.getLogger("ortgrad")
-
-BatchNormMode = Literal["auto", "update", "frozen"]
+from ortgrad.model.provenance import is_training_batch_norm
+from ortgrad.model.repairs import BatchNormMode
 
 
 def training_mode(
@@ -29,32 +26,41 @@ def training_mode(
     """The graph to train, and the next value of each running statistic by its weight's name.
 
     Args:
-        batch_norm: "update" normalises by the batch and updates the running statistics, "frozen"
-            normalises by those, and "auto" leaves each node as it was exported.
+        batch_norm: As in `Repairs`.
         dropout: Whether every Dropout node drops, or none. By default, as each was exported.
         seed: An integer scalar. With `step`, another, it decides every mask.
     """
-    if batch_norm not in get_args(BatchNormMode):
-        raise OrtgradError(f'batch_norm is "auto", "update" or "frozen", not {batch_norm!r}.')
     if not isinstance(dropout, bool | None):
         raise OrtgradError(f"dropout is True or False, not {dropout!r}. The model holds the rates.")
     if dropout and not any(map(is_dropout, nested(graph.nodes))):
-        logger.warning(
-            "dropout is on, but the model has no Dropout node, so nothing is dropped. Exporters "
-            "remove them in inference mode: export the model in training mode."
+        raise OrtgradError(
+            "dropout is on, but the model has no Dropout node. Exporters remove them in inference "
+            "mode: export the model in training mode, or leave out dropout (--dropout)."
         )
     if dropout is False:
         graph = graph.rewritten(Rewriter(visit=_without_dropout, exact=True))
     else:
         graph = graph.rewritten(with_masks(seed, step, everywhere=bool(dropout)))
-    norms = _BatchNorms(batch_norm)
-    graph = graph.rewritten(Rewriter(visit=norms.visit, exact=True))
-    if batch_norm == "update" and not norms.updates:
-        logger.warning(
-            'batch_norm is "update", but the model has no BatchNormalization node. An exporter '
-            "may have folded them into the layers before them."
-        )
-    return graph, norms.updates
+    norms = _BatchNorms.of(graph, batch_norm)
+    return graph.rewritten(Rewriter(visit=norms.visit, exact=True)), norms.updates
+
+
+def with_batch_norms(graph: Graph, mode: BatchNormMode) -> Graph:
+    """Each normalises as it would in `training_mode`, but no statistic moves."""
+    norms = _BatchNorms.of(graph, mode, tracks=False)
+    if mode == "as_written" or (mode == "auto" and not norms.recorded):
+        return graph
+    return graph.rewritten(Rewriter(visit=norms.visit, exact=True))
+
+
+def recorded_in_training(graph: Graph) -> set[str]:
+    """The BatchNormalization nodes that are in training mode by the exporter's record alone."""
+    return {
+        name
+        for name, node in graph.node_origins.items()
+        if node.op_type == "BatchNormalization" and is_training_batch_norm(node)
+        if not node.attributes.get_int("training_mode")
+    }
 
 
 def inference_mode(graph: Graph) -> Graph:
@@ -74,21 +80,32 @@ def _without_dropout(node: Node, _original: Node) -> Outputs | None:
 @dataclass
 class _BatchNorms:
     mode: BatchNormMode
+    recorded: Container[str] = ()
+    tracks: bool = True
     updates: dict[str, Tensor] = field(default_factory=dict)
+
+    @staticmethod
+    def of(graph: Graph, mode: BatchNormMode, *, tracks: bool = True) -> "_BatchNorms":
+        if mode == "update" and all(n.op_type != "BatchNormalization" for n in nested(graph.nodes)):
+            raise OrtgradError(
+                'batch_norm is "update", but the model has no BatchNormalization node. If the '
+                "exporter folded them into other layers, export with optimize=False (with "
+                "dynamo=False, do_constant_folding=False). Otherwise leave out batch_norm."
+            )
+        return _BatchNorms(mode, recorded_in_training(graph) if mode == "auto" else (), tracks)
 
     def visit(self, node: Node, _original: Node) -> Outputs | None:
         if node.operator != "BatchNormalization" or _tracks_nothing(node):
             return None
-        is_training = bool(node.attr("training_mode"))
-        if self.mode == "update" or (self.mode == "auto" and is_training):
-            return stand_in(node, partial(self._updating, node))
+        is_training = bool(node.attr("training_mode")) or node.name in self.recorded
+        if self.mode == "update" or (self.mode != "frozen" and is_training):
+            return stand_in(node, partial(self._updating if self.tracks else _by_batch, node))
         return stand_in(node, partial(_frozen, node)) if is_training else None
 
     def _updating(self, node: Node) -> tuple[Tensor, ...]:
         running = [(_stored_name(x, node), x) for x in node.inputs[3:] if x is not None]
         before = [self.updates.get(name, x) for name, x in running]  # a layer may be called twice
-        attrs = {**node.attrs, "training_mode": 1}
-        outputs = op.BatchNormalization(*node.inputs[:3], *before, outputs=3, **attrs)
+        outputs = _by_batch(node, *before)
         self.updates |= {name: y for (name, _), y in zip(running, outputs[1:], strict=True)}
         return outputs
 
@@ -98,6 +115,11 @@ def _tracks_nothing(node: Node) -> bool:
     x = node.input()
     makers = topological(node.inputs[3:], since=x.node.serial if x.node else -1)
     return any(x in n.operands and n.operator not in traits.SHAPE_ONLY for n in makers)
+
+
+def _by_batch(node: Node, *statistics: Tensor) -> tuple[Tensor, ...]:
+    inputs = (*node.inputs[:3], *(statistics or node.inputs[3:]))
+    return tuple(op.BatchNormalization(*inputs, outputs=3, **{**node.attrs, "training_mode": 1}))
 
 
 def _frozen(node: Node) -> list[Tensor | None]:

@@ -16,11 +16,13 @@ from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.graph.graph import Graph, Origin
 from ortgrad.model import contents
 from ortgrad.model.batch_norms import frozen_batch_norm_constants
+from ortgrad.model.provenance import FOLDED_FROM_KEY, KIND_KEY, signature, sources
 from ortgrad.model.roles import (
     FREQUENCY,
     INPUT_SCALING,
     OUTPUT,
     QUANTIZATION,
+    ROTARY,
     STATISTIC,
     Role,
     roles,
@@ -29,12 +31,10 @@ from ortgrad.model.roles import (
 PARAMETERS_KEY = "ortgrad.parameters"
 """Metadata of a graph that ortgrad wrote or edited: its parameters, as a JSON list."""
 
-TORCH_KIND_KEY = "pkg.torch.export.graph_signature.InputSpec.kind"
-
-_TORCH_SIGNATURE_KEY = "pkg.torch.export.ExportedProgram.graph_signature"
-_FOLDED_FROM_KEY = "pkg.onnxscript.optimizer.folded_from"
+_SINUSOIDAL = "a rotary or sinusoidal table"
 _TORCH_KINDS = {"PARAMETER": "a parameter in PyTorch", "BUFFER": "a buffer in PyTorch"}
 _MOST_READ = 2**23  # elements; what is larger is an embedding or a layer, and stays on the disk
+_WIDEST_HEAD = 512
 _MADE_UP = re.compile(
     r"^(\w*coder\w*/)?"  # the file's role, where several are joined
     r"(onnx::\w+_|val_|_?v_?|const_?(fold_opt|axes|starts)?_*|ortshared_.*)?\d+(_\d+)?$"
@@ -77,11 +77,13 @@ def decide(graph: Graph) -> dict[str, Decision]:
     origins = {name: graph.origins.get(name) for name in floats}
     used = {name: _roles(origin, model) for name, origin in origins.items()}
     has_layers = any(role.kind == "layer" for found in used.values() for role in found)
-    signature = model.graph.metadata_props.get(_TORCH_SIGNATURE_KEY, "")
-    declared = frozenset(re.findall(r"PARAMETER target='([^']*)'", signature))
-    frozen = set() if declared else frozen_batch_norm_constants(model)
-    judge = _Judge(model.producer_name == "pytorch", declared, has_layers, frozen)
+    judge = Judge.of(model, has_layers)
     return {name: judge(origins[name], data, used[name]) for name, data in floats.items()}
+
+
+def rotary_tables(graph: Graph) -> set[str]:
+    reasons = ROTARY.text, _SINUSOIDAL
+    return {name for name, decision in decide(graph).items() if decision.reason in reasons}
 
 
 def listed_parameters(text: str | None) -> list[str] | None:
@@ -115,17 +117,28 @@ def _roles(origin: Origin | None, model: ir.Model) -> set[Role]:
 
 
 @dataclass(frozen=True)
-class _Judge:
+class Judge:
+    model: ir.Model
     from_pytorch: bool
     declared: frozenset[str]  # the module's parameters, which PyTorch's newer exporter lists
     has_layers: bool
     of_frozen_batch_norms: set[ir.Value]
 
+    @staticmethod
+    def of(model: ir.Model, has_layers: bool = True) -> "Judge":
+        declared = frozenset(x.name for x in signature(model).values() if x.kind == "PARAMETER")
+        frozen = set() if declared else frozen_batch_norm_constants(model)
+        return Judge(model, model.producer_name == "pytorch", declared, has_layers, frozen)
+
+    def is_parameter(self, initializer: ir.Value) -> bool:
+        data = initializer.const_value
+        assert data is not None
+        return self(initializer, data, roles(initializer, self.model)).is_parameter
+
     def _torch_kind(self, value: ir.Value) -> str | None:
-        if self.declared and (sources := value.metadata_props.get(_FOLDED_FROM_KEY)):
-            is_learned = not self.declared.isdisjoint(re.findall(r"'([^']*)'", sources))
-            return "PARAMETER" if is_learned else "CONSTANT"
-        return value.metadata_props.get(TORCH_KIND_KEY)
+        if self.declared and value.metadata_props.get(FOLDED_FROM_KEY):
+            return "CONSTANT" if self.declared.isdisjoint(sources(value)) else "PARAMETER"
+        return value.metadata_props.get(KIND_KEY)
 
     def __call__(self, origin: Origin | None, data: ir.TensorProtocol, used: set[Role]) -> Decision:
         if not used or not data.size:
@@ -148,8 +161,11 @@ class _Judge:
         array = None if is_plain_layer or data.size > _MOST_READ else data.numpy()
         if array is not None and (formula := _formula(array, used, role)):
             return Decision(False, formula)
+        is_long_table = data.size > _MOST_READ and data.shape.numpy()[-1] <= _WIDEST_HEAD
+        if is_long_table and role.kind != "layer" and contents.is_sinusoidal(data.numpy()):
+            return Decision(False, _SINUSOIDAL)
         # The row of an empty EmbeddingBag is folded from the table, of which it has only the width.
-        is_folded = _FOLDED_FROM_KEY in value.metadata_props
+        is_folded = FOLDED_FROM_KEY in value.metadata_props
         if is_folded and used == {OUTPUT} and array is not None and not array.any():
             return Decision(False, "a result that is all zeros")
         if kind:
@@ -209,5 +225,5 @@ def _formula(array: Array, used: set[Role], role: Role) -> str | None:
         if FREQUENCY in used and contents.are_frequencies(array):
             return "rotary or sinusoidal frequencies"
         if role.kind in ("operand", "table") and contents.is_sinusoidal(array):
-            return "a rotary or sinusoidal table"
+            return _SINUSOIDAL
     return None

@@ -30,12 +30,14 @@ class Role:
 
 STATISTIC = Role("setting", "a running statistic")
 QUANTIZATION = Role("setting", "a quantization scale")
+ROTARY = Role("setting", "a rotary table")
 INPUT_SCALING = Role("operand", "normalises the model's input")
 FREQUENCY = Role("operand", "leads into a sine or cosine")
 OUTPUT = Role("operand", "an output")
 
 _MOVES = traits.MOVEMENT - traits.GATHER | {"Cast", "CastLike", "Concat"}
 _MATMULS = traits.MATMUL | {"Einsum", "FusedMatMul", "FusedGemm"}
+_MAKES_TABLES = _MOVES | traits.GATHER | traits.ARITHMETIC | {"Where", "Cos", "Sin"}
 _NEARBY = 8  # how many nodes a search passes
 
 
@@ -90,9 +92,7 @@ _SLOTS = {
         SoftmaxCrossEntropyLoss=(2,),
         NegativeLogLikelihoodLoss=(2,),
     ),
-    **_slots(
-        Role("setting", "a rotary table"), RotaryEmbedding=(1, 2, 3), GroupQueryAttention=(7, 8)
-    ),
+    **_slots(ROTARY, RotaryEmbedding=(1, 2, 3), GroupQueryAttention=(7, 8)),
     **_slots(
         Role("setting", "only compared or measured"),
         **dict.fromkeys(traits.COMPARISON, (0, 1)),
@@ -104,6 +104,8 @@ _SLOTS = {
 
 def roles(value: ir.Value, model: ir.Model) -> set[Role]:
     """One role for each use, looking through nodes that only move elements, and into functions."""
+    if _only_rotates(value, model):
+        return {ROTARY}
     found, pending, seen = set(), [value], {value}
     while pending:
         current = pending.pop()
@@ -116,6 +118,42 @@ def roles(value: ir.Value, model: ir.Model) -> set[Role]:
             else:
                 found.add(_role(node, position))
     return found
+
+
+def _only_rotates(value: ir.Value, model: ir.Model) -> bool:
+    """Whether all that is made of it ends in an operator's cosines and sines."""
+    pending, seen, rotates = [value], {value}, False
+    while pending:
+        current = pending.pop()
+        onward = _as_results(current, model) if current.is_graph_output() else []
+        if current.is_graph_output() and not onward:
+            return False
+        for node, position in current.uses():
+            if passed := _passed_on(node, position, model):
+                onward += passed
+            elif _SLOTS.get((node.op_type, position)) == ROTARY:
+                rotates = True
+            elif node.op_type in _MAKES_TABLES:
+                onward += node.outputs
+            elif node.op_type not in traits.SHAPE_ONLY:
+                return False
+        pending += [y for y in onward if y not in seen]
+        seen.update(onward)
+    return rotates
+
+
+def _as_results(output: ir.Value, model: ir.Model) -> list[ir.Value]:
+    """What the output of a branch is outside of its If."""
+    if output.graph is model.graph:
+        return []
+    return [
+        result
+        for node in model.graph.all_nodes()
+        if is_standard(node, "If")
+        for branch in node.attributes.values()
+        for y, result in zip(branch.as_graph().outputs, node.outputs, strict=False)
+        if y is output
+    ]
 
 
 def _passed_on(node: ir.Node, position: int, model: ir.Model) -> list[ir.Value]:

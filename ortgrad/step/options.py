@@ -1,7 +1,7 @@
 """What is to be trained, as `Trainer` and `convert` are told it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from gradient_builders.core import DeviceKind
@@ -11,8 +11,9 @@ from ortgrad.compiler.precision import Precision
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import Patterns
 from ortgrad.graph.read import ModelLike
+from ortgrad.model.choice import choose_parameters
 from ortgrad.model.edits import Edits, load_edited
-from ortgrad.model.modes import BatchNormMode
+from ortgrad.model.repairs import Repairs
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,6 @@ class TaskOptions:
     teacher: ModelLike | None = None
     train: Patterns | None = None
     freeze: Patterns | None = None
-    batch_norm: BatchNormMode = "auto"
     dropout: bool | None = None
     precision: Precision = "fp32"
     edits: Edits = field(default_factory=Edits)
@@ -41,14 +41,22 @@ class TaskOptions:
         gradients = pick(GradientOptions, arguments, target=device, for_kernels=for_kernels)
         return pick(TaskOptions, arguments, edits=pick(Edits, arguments), gradients=gradients)
 
+    def with_repairs(self, repairs: Repairs) -> "TaskOptions":
+        return replace(self, gradients=replace(self.gradients, **vars(repairs.repairs)))
+
     def load(self, model: ModelLike) -> Graph:
-        return load_edited(model, self.edits, self.gradients.normalize, self.gradients.padding_idx)
+        def trained(graph: Graph) -> list[str]:
+            return choose_parameters(graph, self.train, self.freeze).trained
+
+        how, is_chosen = self.gradients, self.train is not None or self.freeze
+        choice = trained if is_chosen else None
+        return load_edited(model, self.edits, how.normalize, how.padding_idx, how.repairs, choice)
 
 
-EDIT_KEYWORDS = [*Edits.__annotations__, "rules", "input_shapes", "padding_idx"]
+EDIT_KEYWORDS = [*Edits.__annotations__, "tie", "untie", "rules", "input_shapes", "padding_idx"]
 KEYWORDS = [
-    name
+    option.name
     for record in (TaskOptions, GradientOptions, Edits)
-    for name in record.__annotations__
-    if name not in ("edits", "gradients", "for_kernels")
+    for option in fields(record)
+    if option.name not in ("edits", "gradients", "for_kernels")
 ]

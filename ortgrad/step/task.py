@@ -1,21 +1,28 @@
 """What is to be trained: a model, which of its weights, and on what loss."""
 
 import functools
-import logging
+import os
+from collections.abc import Collection
 from dataclasses import replace
+from pathlib import Path
 
 from gradient_builders.core import DataType, Rewriter, Spec, Tensor, constant, placeholder
-from gradient_builders.errors import OrtgradError
+from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.autodiff.grad import enclosing
 from ortgrad.autodiff.request import float_tensors
 from ortgrad.compiler.precision import half_type
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import Namer, listing
+from ortgrad.graph.read import ModelLike
 from ortgrad.losses.attach import LossLike, Objective, attach
-from ortgrad.model.choice import choose_parameters
-from ortgrad.model.modes import inference_mode, training_mode
-from ortgrad.model.notes import missing_option_notes
+from ortgrad.model.batch_norms import folded_in_training_mode
+from ortgrad.model.choice import choose_parameters, quantization_objection
+from ortgrad.model.detach import with_detaches
+from ortgrad.model.edits import repaired, with_repair_options
+from ortgrad.model.modes import inference_mode, recorded_in_training, training_mode
+from ortgrad.model.repairs import Repairs
 from ortgrad.model.teacher import load_teacher
+from ortgrad.model.untie import merging_objection
 from ortgrad.step.loss_scale import LossScale
 from ortgrad.step.options import TaskOptions
 
@@ -32,29 +39,43 @@ class Task:
         half: The type that a step's matmuls run in, under mixed precision.
         training, objective: The model in training mode, and its loss.
         moved: The next value of each running statistic.
-        implied: The parameters that are trained although `train` leaves them out.
+        inferred: The weights that are trained, or frozen, although no pattern matches their name.
+        repairs: What was decided, for files to record.
+        objection: Why training would not do what the user expects. Evaluating is sound regardless.
         state: An input for each parameter and each running statistic.
         counters: The inputs that decide dropout's masks.
         unique: Turns a name into one that the model does not use, the same one each time.
     """
 
-    def __init__(self, model: Graph, loss: LossLike, options: TaskOptions) -> None:
-        """`model` comes from `options.load`."""
+    def __init__(
+        self,
+        model: Graph,
+        loss: LossLike,
+        options: TaskOptions,
+        parameters: Collection[str] | None = None,
+    ) -> None:
+        """`model` comes from `options.load`. `parameters` overrule `train` and `freeze`."""
+        self._loaded = model
+        asked = repaired(model).options
+        model, detached = (model, []) if asked.detach is False else with_detaches(model)
         self.model, self.loss, self.options = model, loss, options
         self.target, self.rules = options.gradients.target, options.gradients.book
         self.random_seed, precision = int(options.edits.random_seed), options.precision
         self.half = half_type(precision)
         self.loss_scale = LossScale() if precision == "fp16" else None
-        self.stop = list(float_tensors(model, options.gradients.stop))
-        unset = {"batch_norm": options.batch_norm == "auto", "stop": not self.stop}
-        for note in missing_option_notes(model, **unset):
-            logging.getLogger("ortgrad").warning("%s", note)
-        self.parameters, self.implied = choose_parameters(model, options.train, options.freeze)
+        self.stop = list(dict.fromkeys([*float_tensors(model, options.gradients.stop), *detached]))
+        choice = choose_parameters(model, options.train, options.freeze)
+        self.parameters, self.inferred = choice.trained, choice.inferred
+        if parameters is not None:
+            self.parameters = [name for name in model.weights if name in parameters]
+        self.repairs = self._by_default = asked.following(_found(model, detached))
+        self._file: ModelLike | None = None
+        self.objection = _objection(model, options, asked, self.parameters)
 
         self.seed, self.draw, self.rows = (placeholder(Spec(DataType.INT64, ())) for _ in range(3))
         self.training, self.moved = training_mode(
             model,
-            batch_norm=options.batch_norm,
+            batch_norm=asked.batch_norm,
             dropout=options.dropout,
             seed=self.seed,
             step=self.draw,
@@ -90,8 +111,29 @@ class Task:
         self.shapes = {name: tuple(map(int, x.shape)) for name, x in weights.items()}  # type: ignore[arg-type]
         self.state = {n: placeholder(Spec(self.dtype, x.shape), n) for n, x in weights.items()}
 
-    def with_parameters(self, names: list[str]) -> "Task":
-        return Task(self.model, self.loss, replace(self.options, train=names))
+    @staticmethod
+    def of(model: ModelLike, loss: LossLike, options: TaskOptions) -> "Task":
+        task = Task(options.load(model), loss, options)
+        if repaired(task.model).tied or repaired(task.model).parted:
+            # A checkpoint may share the weights otherwise, and then they are read again.
+            task._file = Path(model).absolute() if isinstance(model, str | os.PathLike) else model
+        return task
+
+    def with_parameters(self, names: Collection[str]) -> "Task":
+        return self._like(self._loaded, set(names))
+
+    def with_repairs(self, repairs: Repairs) -> "Task":
+        """It keeps its own `options`, which say what the user has left open."""
+        now, repairs = self.repairs, repairs.following(self._by_default)
+        if self._file is not None and (repairs.tie, repairs.untie) != (now.tie, now.untie):
+            return self._like(self.options.with_repairs(repairs).load(self._file))
+        repairs = replace(repairs, tie=now.tie, untie=now.untie)
+        return self if repairs == now else self._like(with_repair_options(self._loaded, repairs))
+
+    def _like(self, model: Graph, parameters: Collection[str] | None = None) -> "Task":
+        task = Task(model, self.loss, self.options, parameters)
+        task._file, task._by_default = self._file, self._by_default
+        return task
 
     @property
     def prediction_names(self) -> list[str]:
@@ -161,3 +203,30 @@ class Task:
             elif x.is_float and x.data.size <= _LARGEST_LITERAL:
                 replacements[x] = constant(x.data.numpy())
         return Rewriter(replacements, exact=True)
+
+
+def _found(model: Graph, detached: list[str]) -> Repairs:
+    """The options that say what the defaults have come to for this model."""
+    done = repaired(model)
+    return Repairs(
+        tie=[copy.name for copy in done.tied] or False,
+        untie=None if done.parted else False,
+        detach=bool(detached),
+        batch_norm="auto" if recorded_in_training(model) else "as_written",
+    )
+
+
+def _objection(
+    model: Graph, options: TaskOptions, repairs: Repairs, parameters: Collection[str]
+) -> str | None:
+    assert model.source is not None
+    if repairs.batch_norm == "auto" and (layers := folded_in_training_mode(model.source)):
+        return (
+            f"BatchNorm was in training mode, but the exporter folded it into "
+            f"{quoted(layers[0].name)}, which cannot normalise by the batch. Export with "
+            'optimize=False, or pass batch_norm="frozen" (--batch-norm frozen) to train without it.'
+        )
+    if repairs.untie is None and (objection := merging_objection(model.source, parameters)):
+        return objection
+    is_chosen = options.train is not None or options.edits.qat
+    return None if is_chosen else quantization_objection(model)

@@ -12,6 +12,7 @@ import numpy as np
 from gradient_builders.core import Array
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.files import StrPath, as_path, reading
+from ortgrad.model.repairs import Repairs, recorded
 from ortgrad.tensor_files import as_json, open_tensors, write_tensors
 from ortgrad.testing.options import Recipe
 from ortgrad.testing.summary import BUCKETS, Summaries, Summary
@@ -36,6 +37,7 @@ class Baseline:
     recipe: dict[str, Any]  # the fields of the `Recipe` that JSON can hold
     given_as_objects: list[str]  # the others, which a comparison must be given again
     made_with: dict[str, str]
+    repairs: Repairs  # as they were given, since each model is to go by its own evidence
 
 
 def remembered(recipe: Recipe) -> tuple[dict[str, Any], list[str]]:
@@ -66,6 +68,7 @@ def save(baseline: Baseline, path: StrPath) -> None:
         "made_with": baseline.made_with,
         "recipe": baseline.recipe,
         "given_as_objects": baseline.given_as_objects,
+        **baseline.repairs.as_record(),
         **{part: {name: x.shape for name, x in named.items()} for part, named in point.items()},
         "summaries": {
             kind: {name: [s.shape, s.norm, s.tolerance, s.nonfinite] for name, s in named.items()}
@@ -118,6 +121,7 @@ def _parsed(record: Mapping[str, Any], tensors: Mapping[str, Array]) -> Baseline
         recipe={name: record["recipe"][name] for name in _REMEMBERED if name in record["recipe"]},
         given_as_objects=record["given_as_objects"],
         made_with=record["made_with"],
+        repairs=recorded(record),
     )
 
 

@@ -12,6 +12,7 @@ from ortgrad.autodiff.request import floats_among
 from ortgrad.graph.names import listing
 from ortgrad.graph.read import ModelLike
 from ortgrad.guard import guarding
+from ortgrad.model.parameters import rotary_tables
 from ortgrad.testing.baseline import Baseline
 from ortgrad.testing.findings import Difference, Pass, Unmatched, difference
 from ortgrad.testing.locating import Trace
@@ -48,8 +49,8 @@ def compare(
     but for a loss or an optimizer that is not a name, and for `trainer`.
     """
     given, setup = split(compare, options)
-    subject = Subject(model, setup)
     baseline, recipe = reference_for(reference, by_name(inputs), given, setup)
+    subject = Subject(model, setup.following(baseline.repairs))
     if tolerance is not None:
         baseline = with_tolerance(baseline, tolerance)
     report = _Comparer(subject, baseline, recipe).run()
@@ -156,6 +157,10 @@ class _Comparer:
     def _compare_training(self, outputs: Mapping[str, str]) -> None:
         recipe = self._recipe
         recipe = replace(recipe, output=recipe.output and outputs.get(recipe.output, recipe.output))
+        # Earlier releases took some rotary tables for parameters.
+        tables = rotary_tables(self._subject.graph) & self._baseline.summaries["update"].keys()
+        if tables:
+            recipe = replace(recipe, trainer={"train": ["*", *sorted(tables)], **recipe.trainer})
         with trainer_for(self._subject, recipe) as trainer:
             results = train(trainer, self._inputs | self._baseline.targets, recipe.steps)
         for kind, tensors in results.items():

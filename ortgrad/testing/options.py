@@ -14,6 +14,7 @@ from ortgrad.graph.names import Patterns, as_patterns
 from ortgrad.graph.normalize import InputShapes
 from ortgrad.losses.attach import LossLike
 from ortgrad.model.padding import PaddingIdx
+from ortgrad.model.repairs import BatchNormMode, Repairs
 from ortgrad.optim import Optimizer
 
 Inputs = Mapping[str, Any] | StrPath | None
@@ -35,6 +36,10 @@ class Options(TypedDict, total=False):
     node_rules: Rules | None
     input_shapes: InputShapes | None
     padding_idx: PaddingIdx | None
+    tie: bool | Patterns | None
+    untie: bool | Patterns | None
+    detach: bool | None
+    batch_norm: BatchNormMode
     custom_ops: Iterable[StrPath]
     device: str
     threads: int | None
@@ -64,7 +69,7 @@ class Recipe:
 
 
 @dataclass(frozen=True)
-class Setup:
+class Setup(Repairs):
     """How a model is run, as keywords of `Function` and `Trainer`."""
 
     stop: Patterns = ()

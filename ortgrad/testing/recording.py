@@ -52,8 +52,8 @@ def record(
         random_seed: For all that is made up.
 
     The other options are those of `Function`: stop, rules, node_rules, input_shapes, padding_idx,
-    custom_ops, device, threads and kernels. The padding rows that a file records count only with
-    `padding_idx=None`.
+    tie, untie, detach, batch_norm, custom_ops, device, threads and kernels. The padding rows that
+    a file records count only with `padding_idx=None`.
     """
     recipe, setup = split(record, options)
     check_destination(path)
@@ -95,7 +95,8 @@ def observe(subject: Subject, recipe: Recipe, given: Mapping[str, Any]) -> Basel
         targets = point.make_targets(subject, recipe, given, draw.outputs, rng)
         summaries |= record_training(subject, recipe, draw.inputs | targets, rng)
     plain, objects = baselines.remembered(recipe)
-    return Baseline(draw.inputs, targets, draw.seeds, summaries, plain, objects, made_with(subject))
+    how = plain, objects, made_with(subject), subject.setup.repairs
+    return Baseline(draw.inputs, targets, draw.seeds, summaries, *how)
 
 
 def made_with(subject: Subject) -> dict[str, str]:

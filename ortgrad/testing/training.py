@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from gradient_builders.errors import OrtgradError
+from ortgrad.model.choice import is_mostly_quantized
 from ortgrad.testing import tolerance
 from ortgrad.testing.options import Recipe
 from ortgrad.testing.subject import Subject, Tensors
@@ -17,6 +18,8 @@ from ortgrad.trainer.trainer import Trainer
 def trainer_for(subject: Subject, recipe: Recipe) -> Trainer:
     assert recipe.loss is not None
     options = {"output": recipe.output, "target": recipe.target, "random_seed": recipe.random_seed}
+    if is_mostly_quantized(subject.graph):  # what little trains is still worth comparing
+        options["train"] = "*"
     options = {**vars(subject.setup), **options, **recipe.trainer}
     return Trainer(subject.model, recipe.loss, recipe.optimizer, **options)  # type: ignore[arg-type]
 

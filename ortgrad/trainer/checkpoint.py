@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import cached_property
@@ -21,7 +21,8 @@ from ortgrad.data import DataOptions
 from ortgrad.files import StrPath, keep_beside, real_path, replacing
 from ortgrad.graph.names import listing
 from ortgrad.model.fingerprint import Fingerprint, fingerprint
-from ortgrad.model.parameters import find_parameters
+from ortgrad.model.parameters import find_parameters, rotary_tables
+from ortgrad.model.repairs import readings
 from ortgrad.optim.privacy import Spending
 from ortgrad.step.layout import Layout
 from ortgrad.step.loss_scale import LossScale
@@ -74,6 +75,7 @@ class Writer:
             **asdict(self._fingerprint),
             "optimizer": _optimizer(state.step),
             "parameters": state.step.task.parameters,
+            **state.step.task.repairs.as_record(),
             "steps": state.steps,
             "pending": state.pending,
             "random_seed": state.seed,
@@ -104,26 +106,23 @@ class Writer:
 def load(path: StrPath, state: State, rebuild: Callable[[Step], State]) -> DataOptions:
     """Nothing changes unless the whole file is sound and fits.
 
-    If it trains more than `state` does, and may, it is loaded into the state that `rebuild` makes.
+    Where the trainer's options leave it open, training goes on as the checkpoint's run did. If
+    that takes another step, the checkpoint is loaded into the state that `rebuild` makes.
     """
     with open_tensors(path, "checkpoint") as file:
-        record, names, step = verified_record(file, path), set(file.keys()), state.step
-        if extra := _extra_parameters(record, step.task):
-            step = step.of(step.task.with_parameters([*step.task.parameters, *extra]))
-        best = {n: key for n in step.task.state if (key := step.state_name(n, "best")) in names}
-        shapes = {n: tuple(file.get_slice(n).get_shape()) for n in names - set(best.values())}
-        if problem := _misfit(record, shapes, Layout(step) if extra else state.layout):
-            raise OrtgradError(f"The checkpoint {quoted(path)} {problem}")
+        record, names = verified_record(file, path), set(file.keys())
+        shapes = {name: tuple(file.get_slice(name).get_shape()) for name in names}
+        step = _fitting_step(record, shapes, state, path)
+        best = _best(step, names)
         history = [Report(**report) for report in record["progress"]["history"]]
         record["progress"].pop("best_score", None)  # of version 0.1; the history tells it
         progress = Progress(**record["progress"] | {"history": history})
         data_options = DataOptions(**_DATA_OF_VERSION_0_1 | record["data"])
 
-        if extra:
-            logger.warning(
-                "%s also trains %s, so this trainer now does too.", quoted(path), listing(extra)
-            )
+        if step is not state.step:
+            _tell_changes(path, state.step.task, step.task)
             state = rebuild(step)
+        step.task.objection = None  # the run has been started, by an option or by an older release
         state.learning_rate = record["learning_rate"]
         for name, entry in state.layout.saved.items():
             if name in names:
@@ -139,12 +138,55 @@ def load(path: StrPath, state: State, rebuild: Callable[[Step], State]) -> DataO
     return data_options
 
 
-def _extra_parameters(record: Any, task: Task) -> list[str]:
-    """Those to follow the checkpoint in, as when version 0.1 trained a frozen BatchNorm."""
-    if task.options.train is not None or task.options.freeze:
-        return []
-    floats = {name for name, x in task.model.weights.items() if x.is_float}
-    return [name for name in record["parameters"] if name in floats and name not in task.state]
+def _fitting_step(
+    record: Any, shapes: Mapping[str, tuple[int, ...]], state: State, path: StrPath
+) -> Step:
+    own, problems = state.step, []
+    for repairs in readings(own.task.options.gradients.repairs, record):
+        try:
+            task = _with_parameters(record["parameters"], own.task.with_repairs(repairs))
+            if problems and {*task.parameters} != {*record["parameters"]}:
+                continue
+            step = own if task is own.task else own.of(task)
+        except OrtgradError as error:
+            problems.append(f"does not fit this trainer. {error}")
+            continue
+        best = _best(step, shapes).values()
+        saved = {name: shape for name, shape in shapes.items() if name not in best}
+        if not (problem := _misfit(record, saved, state.layout if step is own else Layout(step))):
+            return step
+        problems.append(problem)
+    raise OrtgradError(f"The checkpoint {quoted(path)} {problems[0]}")
+
+
+def _best(step: Step, names: Container[str]) -> dict[str, str]:
+    return {n: key for n in step.task.state if (key := step.state_name(n, "best")) in names}
+
+
+def _with_parameters(theirs: list[str], task: Task) -> Task:
+    """Releases differ in what they take for a parameter, and in what `train` implies."""
+    if not (differing := {*theirs} ^ {*task.parameters}):
+        return task
+    free = task.inferred | rotary_tables(task.model)
+    if task.options.train is None and not task.options.freeze:
+        free |= {n for n, x in task.model.weights.items() if x.is_float and n not in task.state}
+    return task.with_parameters(theirs) if differing <= free else task
+
+
+def _tell_changes(path: StrPath, old: Task, new: Task) -> None:
+    changes = [
+        f"{name}={value!r}"
+        for name, value in vars(new.repairs).items()
+        if value != getattr(old.repairs, name)
+    ]
+    if extra := [name for name in new.parameters if name not in old.parameters]:
+        changes.append(f"also trains {listing(extra)}")
+    if fewer := [n for n in old.parameters if n not in new.parameters and n in new.model.weights]:
+        changes.append(f"freezes {listing(fewer)}")
+    if changes:
+        logger.warning(
+            "This trainer goes on as the run of %s: %s.", quoted(path), ", ".join(changes)
+        )
 
 
 def _misfit(record: Any, shapes: Mapping[str, tuple[int, ...]], layout: Layout) -> str | None:
@@ -156,9 +198,7 @@ def _misfit(record: Any, shapes: Mapping[str, tuple[int, ...]], layout: Layout) 
     for name in task.state:
         if shapes.get(name, ours[name]) != ours[name]:
             return another.format(f"{quoted(name)} is {list(shapes[name])}, not {list(ours[name])}")
-    # Version 0.1 froze new adapters that `train` did not name. They are still as they were drawn.
-    untouched = set() if "attributes" in record else {*task.implied} - {*record["parameters"]}
-    if differing := sorted({*record["parameters"]} ^ {*task.parameters} - untouched):
+    if differing := sorted({*record["parameters"]} ^ {*task.parameters}):
         if {*differing}.isdisjoint([*task.parameters, *find_parameters(task.model)]):
             return (
                 "also trains weights that are not taken for parameters. Add them to your train, or "
@@ -174,13 +214,12 @@ def _misfit(record: Any, shapes: Mapping[str, tuple[int, ...]], layout: Layout) 
             f"{quoted(_optimizer(step))}. Give that one, or export its weights and start anew."
         )
     optional = {task.unique(LossScale.NAME), task.unique(LossScale.COUNT_NAME)}  # any precision
-    optional |= {name for name in ours if {name, name.rpartition(".")[0]} & untouched}
     if differing := sorted((shapes.keys() ^ ours.keys()) - optional):
         return (
             f"has another state: it and this trainer disagree on {listing(differing)}. Give the "
             "optimizer settings, batch_norm, accumulate and ema that it was made with."
         )
-    own = fingerprint(task.model, task.state.keys() - untouched)
+    own = fingerprint(task.model, task.state)
     difference = own.difference(stored_fingerprint(record))
     return difference and another.format(difference)
 

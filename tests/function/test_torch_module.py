@@ -231,3 +231,45 @@ def test_names_that_a_module_already_has(torch, wrap):
     module = wrap(model, train=list(weights))
     assert module.onnx_weights().keys() == weights.keys()
     assert_allclose(module(torch.zeros(2)).detach(), sum(weights.values()), atol=1e-6)
+
+
+def test_train_moves_the_statistics_as_pytorchs_layer_does_and_eval_uses_them(torch, wrap):
+    text = """g (float[N, 3] x) => (float[N, 3] y) { y, m, v = BatchNormalization<training_mode=1>(
+        x, "bn.weight", "bn.bias", "bn.running_mean", "bn.running_var") }"""
+    twin = torch.nn.BatchNorm1d(3)
+    names = "weight", "bias", "running_mean", "running_var"
+    module = wrap(parse(text, **{f"bn.{n}": getattr(twin, n).detach().numpy() for n in names}))
+    assert [name for name, _ in module.named_buffers()] == ["bn.running_mean", "bn.running_var"]
+    a, b = (torch.tensor(3 * normal(5, 3, seed=seed) + 2) for seed in (1, 2))
+    for network in (module, twin):
+        (network(a).sin().sum() + network(b).sin().sum()).backward()
+        with torch.no_grad():
+            network(a)
+        network.eval()(b).sin().sum().backward()
+    assert_allclose(module(a).detach(), twin(a).detach(), atol=1e-5)
+    assert_allclose(module.bn.running_var, twin.running_var, rtol=1e-5)
+    assert_allclose(module.bn.weight.grad, twin.weight.grad, atol=1e-4)
+
+    module.train().bn.eval()
+    with pytest.raises(OrtgradError, match='batch_norm="frozen"'):
+        module(a)
+
+
+def test_dropout_follows_the_mode_and_pytorchs_seed(torch, wrap):
+    text = """g (float[N, 64] x) => (float[N, 64] y) { ratio = Constant<value_float=0.25>()
+        on = Constant<value=bool {1}>() y = Dropout(x, ratio, on) }"""
+    module, x = wrap(parse(text)), torch.ones(64, 64, requires_grad=True)
+    torch.manual_seed(0)
+    first, second = module(x), module(x)
+    torch.manual_seed(0)
+    assert torch.equal(module(x), first) and not torch.equal(first, second)
+    assert (first == 0).float().mean().item() == pytest.approx(0.25, abs=0.03)
+    first.sum().backward()
+    assert torch.equal(x.grad, first)
+    each = torch.func.vmap(
+        torch.func.grad_and_value(lambda x: module(x).sum()), randomness="different"
+    )
+    grads, sums = each(torch.ones(2, 8, 64))
+    assert_allclose(grads.sum((1, 2)), sums, rtol=1e-5)
+    assert not torch.equal(*grads)
+    assert torch.equal(module.eval()(x), x)

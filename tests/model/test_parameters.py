@@ -7,8 +7,8 @@ import numpy as np
 import onnx
 import pytest
 
+import ortgrad
 from ortgrad.graph.normalize import load
-from ortgrad.model.notes import exporter_notes
 from ortgrad.model.parameters import decide, find_parameters
 from tests.graphs import normal, parse
 
@@ -111,9 +111,14 @@ def test_scalar_parameters_are_told_from_constants_in_an_export(dynamo):
 @pytest.mark.parametrize(
     ("body", "weights", "note"),
     [
-        ("h = Gather(a, i) y = MatMul(h, b)", {"a": normal(5, 3), "b": normal(5, 3).T}, "--tie"),
+        ("h = Gather(a, i) y = MatMul(h, b)", {"a": normal(5, 3), "b": normal(5, 3).T}, "--no-tie"),
         ("h = Gather(a, i) y = MatMul(h, b)", {"a": normal(5, 3), "b": normal(3, 5)}, None),
-        ("h = Add(x, bias) y = Add(h, bias)", {"bias": np.zeros(3, np.float32)}, "--untie"),
+        ("h = Add(x, bias) y = Add(h, bias)", {"bias": np.zeros(3, np.float32)}, None),
+        (
+            '["a/Add"] h = Add(x, bias) ["b/Add"] y = Add(h, bias)',
+            {"bias": np.zeros(3, np.float32)},
+            "--no-untie",
+        ),
         ("h = Add(x, bias) y = Add(h, bias)", {"bias": normal(3)}, None),
         (
             'y = Conv(x, w, "onnx::Conv_5")',
@@ -124,4 +129,30 @@ def test_scalar_parameters_are_told_from_constants_in_an_export(dynamo):
 )
 def test_what_the_exporter_did_is_noted(body, weights, note):
     model = parse(f"m (float[n,2,3] x, int64[n] i) => (float[] y) {{ {body} }}", **weights)
-    assert [note in text for text in exporter_notes(load(model))] == [True] * bool(note)
+    assert [note in text for text in ortgrad.inspect(model).notes] == [True] * bool(note)
+
+
+@pytest.mark.parametrize(
+    "cosines",
+    [
+        "cos = Identity(table)",
+        "cos = Cos(table)",
+        "twice = Add(table, table) cos = Gather(twice, rows)",
+        """cos = If(long) <then_branch = a () => (float[4,2] c) { c = Identity(table) },
+            else_branch = b () => (float[4,2] d) { d = Identity(other) }>""",
+    ],
+)
+def test_whatever_only_feeds_an_operators_cosines_is_no_parameter(cosines):
+    text = f"""m (float[1,4,4] x, int64[1] start, int64[4] rows, bool long) => (float[] y) {{
+        {cosines} h = MatMul(x, w) y = com.microsoft.RotaryEmbedding(h, start, cos, sin) }}"""
+    tables = {name: normal(4, 2, seed=i) for i, name in enumerate(["table", "other", "sin"])}
+    assert find_parameters(load(parse(text, w=normal(4, 4), **tables))) == ["w"]
+
+
+@pytest.mark.parametrize(("positions", "scale"), [(64, 1.19), (2**17 + 1, 1.0)])
+def test_a_scaled_or_a_long_rotary_table_is_no_parameter(positions, scale):
+    frequencies = 1e4 ** -np.linspace(0, 1, 64, dtype=np.float32)
+    table = scale * np.cos(np.arange(positions, dtype=np.float32)[:, None] * frequencies)
+    text = """m (float[n,64] x, int64[n] at) => (float[] y) {
+        h = MatMul(x, w) cos = Gather(table, at) y = Mul(h, cos) }"""
+    assert find_parameters(load(parse(text, w=normal(64, 64), table=table))) == ["w"]

@@ -7,24 +7,24 @@ model, which is then read as any other. What only training needs is done to the 
 import json
 import logging
 import os
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 import onnx_ir as ir
 
-from gradient_builders.core import Array, Rewriter
+from gradient_builders.core import Array
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.arguments import check_count
-from ortgrad.files import StrPath
+from ortgrad.files import StrPath, reading
 from ortgrad.graph.graph import Graph
-from ortgrad.graph.names import Patterns, listing, select
+from ortgrad.graph.names import listing
 from ortgrad.graph.normalize import normalize
 from ortgrad.graph.read import ModelLike
 from ortgrad.model.classes import set_classes, set_columns
-from ortgrad.model.edits import untie as untying
 from ortgrad.model.edits.adapter import Adapter
 from ortgrad.model.edits.branches import Branch, add_lora, in_training
 from ortgrad.model.edits.caches import with_empty_caches
@@ -37,23 +37,30 @@ from ortgrad.model.edits.quantized import Quantization, with_float_copies
 from ortgrad.model.export import overwrite, with_weights, written_back
 from ortgrad.model.fingerprint import fingerprint
 from ortgrad.model.folder import ModelFolder, read_with_folder
-from ortgrad.model.notes import Copy, copies, exporter_notes, merged_initializers
+from ortgrad.model.notes import exporter_notes
 from ortgrad.model.padding import PaddingIdx, with_padding
 from ortgrad.model.parameters import PARAMETERS_KEY, find_parameters, listed_parameters
+from ortgrad.model.repairs import BY_EVIDENCE, Repairs
+from ortgrad.model.tie import Copy, copies, require_ties, tie, with_copies
+from ortgrad.model.tie import chosen as chosen_copies
+from ortgrad.model.untie import Parted, untie
 from ortgrad.model.weights import stored
 
 __all__ = [
     "Edits",
     "Head",
     "LoRA",
+    "Repaired",
     "added_weights",
     "assign_frozen",
     "exported",
     "folder_of",
     "load_edited",
+    "repaired",
     "save_adapter",
     "save_peft",
     "switchable",
+    "with_repair_options",
 ]
 
 logger = logging.getLogger("ortgrad")
@@ -65,8 +72,6 @@ class Edits:
 
     Attributes:
         lora: New adapters, or the path of saved ones, which bring their head with them.
-        tie: Train a matrix that is stored twice as one.
-        untie: Give each reader a copy of these weights, or of those that an exporter merged.
         random_seed: For new weights.
         qat: Train float copies of a QDQ file's integer weights, and its scales.
         train_inputs: The first value of each input that is to be trained as a weight.
@@ -74,8 +79,6 @@ class Edits:
 
     head: Head | None = None
     lora: LoRA | StrPath | None = None
-    tie: bool = False
-    untie: bool | Patterns = False
     random_seed: int = 0
     qat: bool = False
     train_inputs: Mapping[str, Any] | None = None
@@ -97,11 +100,20 @@ class Added:
 
 
 @dataclass(frozen=True)
+class Repaired:
+    """The `options` that the model was loaded with, or that its adapter brought, and the result."""
+
+    options: Repairs
+    tied: Sequence[Copy]
+    parted: Parted
+
+
+@dataclass(frozen=True)
 class _Edited(Graph):
     head: Head | None = None
     lora: LoRA | None = None
     branches: Sequence[Branch] = ()
-    tied: Sequence[Copy] = ()
+    repaired: Repaired = field(kw_only=True)
     added: Added = Added()
     folder: ModelFolder | None = None
     quantization: Quantization | None = None
@@ -112,9 +124,14 @@ def load_edited(
     edits: Edits = Edits(),
     as_graph: Callable[[ir.Model], Graph] = normalize,
     padding_idx: PaddingIdx | Literal[False] | None = None,
+    repairs: Repairs = BY_EVIDENCE,
+    trained: Callable[[Graph], Collection[str]] | None = None,
 ) -> Graph:
-    """The graph to train. With `lora`, its parameters are the adapters and the head alone."""
-    head, lora, tie = edits.head, edits.lora, edits.tie
+    """The graph to train. With `lora`, its parameters are the adapters and the head alone.
+
+    `trained` picks weights in place of the parameters. A frozen matrix is left beside its copy.
+    """
+    head, lora = edits.head, edits.lora
     saved = peft = None
     if isinstance(lora, str | os.PathLike) and Path(lora).is_dir():
         peft, lora = PeftAdapter.load(lora), LoRA()
@@ -126,6 +143,8 @@ def load_edited(
                 f"{head.classes}. Leave out head, or export the adapted model and give that one."
             )
         lora, head = saved.lora, saved.head or head
+        # An adapter holds both copies of a tied matrix, so they are still equal if they were tied.
+        repairs = repairs.following(replace(saved.repairs, tie=None))
     if not isinstance(head, Head | None) or not isinstance(lora, LoRA | None):
         raise OrtgradError(
             "head is an ortgrad.Head, and lora an ortgrad.LoRA or an adapter's path."
@@ -137,7 +156,7 @@ def load_edited(
             "A new head would replace what the decoder is served for. Leave out head, or name the "
             "encoder's .onnx file."
         )
-    _untie(source, edits.untie)
+    parted = untie(source, repairs.untie)
     inputs = store_inputs(source, edits.train_inputs) if edits.train_inputs is not None else []
     added: list[str] = []
     if head:
@@ -177,24 +196,23 @@ def load_edited(
             graph,
             metadata={**graph.metadata, PARAMETERS_KEY: json.dumps(listed + added + adapters)},
         )
-    tied = copies(graph, exactly=True) if tie or joined else []
-    if tie and not tied:
-        logger.warning("No matrix is stored twice, so there is nothing to tie.")
-    graph = with_padding(with_empty_caches(_tie(graph, tied)), padding_idx)
-    for note in [] if lora else exporter_notes(graph):
-        logger.warning("%s", note)
-    if saved:
-        _warn_of_other_base(saved, graph)
-    return _Edited(
-        **vars(graph),
+    graph = _Edited(
+        **vars(with_padding(with_empty_caches(graph), padding_idx)),
         head=head,
         lora=lora,
         branches=branches,
-        tied=tied,
+        repaired=Repaired(repairs.repairs, (), parted),
         added=Added(added, adapters, drawn, inputs),
         folder=folder,
         quantization=quantization,
     )
+    tied = _ties(graph, trained)
+    graph = tie(replace(graph, repaired=replace(graph.repaired, tied=tied)), tied)
+    for note in [] if lora else exporter_notes(graph):
+        logger.info("%s", note)
+    if saved:
+        _warn_of_other_base(saved, graph)
+    return graph
 
 
 def assign_frozen(graph: Graph, weights: Mapping[str, Array]) -> None:
@@ -203,7 +221,7 @@ def assign_frozen(graph: Graph, weights: Mapping[str, Array]) -> None:
     own = {n: np.array(x, graph.tensors[n].dtype.numpy()) for n, x in weights.items()}
     for name, array in own.items():
         graph.tensors[name].data = ir.Tensor(array, name=name)
-    for name, array in _with_copies(graph, own).items():
+    for name, array in with_copies(graph.repaired.tied, own).items():
         if name in graph.origins:
             overwrite(graph.origins[name], array, name)
 
@@ -211,6 +229,17 @@ def assign_frozen(graph: Graph, weights: Mapping[str, Array]) -> None:
 def added_weights(graph: Graph) -> Added:
     assert isinstance(graph, _Edited)
     return graph.added
+
+
+def repaired(graph: Graph) -> Repaired:
+    assert isinstance(graph, _Edited)
+    return graph.repaired
+
+
+def with_repair_options(graph: Graph, options: Repairs) -> Graph:
+    """For `detach` and `batch_norm`, which change no weight."""
+    assert isinstance(graph, _Edited)
+    return replace(graph, repaired=replace(graph.repaired, options=options))
 
 
 def folder_of(graph: Graph) -> ModelFolder | None:
@@ -222,7 +251,7 @@ def exported(graph: Graph, weights: Mapping[str, Array], *, merge_lora: bool = T
     assert isinstance(graph, _Edited)
     if graph.quantization:
         weights = graph.quantization.for_file(graph, weights)
-    model = with_weights(graph, _with_copies(graph, weights))
+    model = with_weights(graph, with_copies(graph.repaired.tied, weights))
     if graph.lora and merge_lora:
         merge(model, graph.lora, graph.branches)
     return model
@@ -239,7 +268,8 @@ def save_adapter(
     graph, lora, saved = _adapted(graph, weights)
     layers = (pair.layer for branch in graph.branches for pair in branch.pairs)
     lora = replace(lora, targets=list(dict.fromkeys(layers)))
-    Adapter(lora, graph.head, saved, classes, columns, fingerprint(graph, saved)).save(path)
+    base, repairs = fingerprint(graph, saved), graph.repaired.options
+    Adapter(lora, graph.head, saved, classes, columns, base, repairs).save(path)
 
 
 def save_peft(graph: Graph, weights: Mapping[str, Array], folder: StrPath) -> None:
@@ -270,49 +300,38 @@ def _adapted(graph: Graph, weights: Mapping[str, Array]) -> tuple[_Edited, LoRA,
         raise OrtgradError("There is no adapter to save. Train with lora=ortgrad.LoRA() (--lora).")
     added = listed_parameters(graph.metadata[PARAMETERS_KEY]) or []
     untrained = {name: stored(graph, name) for name in added}
-    return graph, graph.lora, untrained | _with_copies(graph, weights)
+    return graph, graph.lora, untrained | with_copies(graph.repaired.tied, weights)
 
 
 def _weights_of(branches: Sequence[Branch]) -> list[str]:
     return [name for branch in branches for pair in branch.pairs for name in pair.weights]
 
 
-def _with_copies(graph: _Edited, weights: Mapping[str, Array]) -> dict[str, Array]:
-    """The model's file still stores a tied matrix twice."""
-    repeated = {
-        copy.name: weights[copy.original].T if copy.transposed else weights[copy.original]
-        for copy in graph.tied
-        if copy.original in weights
-    }
-    return {**weights, **repeated}
+def _ties(graph: _Edited, trained: Callable[[Graph], Collection[str]] | None) -> list[Copy]:
+    wanted, parted = graph.repaired.options.tie, graph.repaired.parted
+    if graph.folder and graph.folder.joined:  # each of its files holds the embedding
+        return chosen_copies(graph, [x for x in copies(graph, parted) if x.of_embedding], True)
+    if wanted is False or (wanted is None and graph.lora and trained is None):
+        return []
+    found = copies(graph, parted)
+    if wanted is None and found:
+        if (is_tied := _tie_word_embeddings(graph.folder)) is not None:
+            found = [replace(x, is_tied=is_tied) if x.of_embedding else x for x in found]
+        moving = {*(trained or find_parameters)(graph)}
+        found = [copy for copy in found if moving & {copy.name, copy.original}]
+    tied = chosen_copies(graph, found, wanted)
+    if wanted is True:
+        require_ties(graph, tied)
+    return tied
 
 
-def _untie(model: ir.Model, wanted: bool | Patterns) -> None:
-    initializers = model.graph.initializers
-    if isinstance(wanted, bool):
-        picked = merged_initializers(model) if wanted else []
-    else:
-        picked = [initializers[name] for name in select(wanted, initializers, "initializer")]
-    if statistics := [x for x in untying.merged_statistics(model) if x not in picked]:
-        logger.info(
-            "The exporter merged running statistics with equal tensors (%s). "
-            "Each layer gets its own again.",
-            listing([x.name or "" for x in statistics]),
-        )
-    if picked or statistics:
-        untying.untie(model, picked + statistics)
-
-
-def _tie(graph: Graph, tied: Sequence[Copy]) -> Graph:
-    if not tied:
-        return graph
-    originals = (graph.tensors[copy.original] for copy in tied)
-    replaced = {
-        graph.tensors[copy.name]: x.mT if copy.transposed else x
-        for copy, x in zip(tied, originals, strict=True)
-    }
-    graph, gone = graph.rewritten(Rewriter(replaced, exact=True)), {copy.name for copy in tied}
-    return replace(graph, tensors={n: x for n, x in graph.tensors.items() if n not in gone})
+def _tie_word_embeddings(folder: ModelFolder | None) -> bool | None:
+    """As Transformers' settings have it, if they say."""
+    if folder is None or not (config := folder.path / "config.json").is_file():
+        return None
+    with reading(config):
+        said = set(re.findall(rb'"tie_word_embeddings"\s*:\s*(true|false)', config.read_bytes()))
+    return said == {b"true"} if len(said) == 1 else None  # the parts of a model may disagree
 
 
 def _check_fit(adapter: Adapter, graph: Graph, adapters: Sequence[str]) -> None:

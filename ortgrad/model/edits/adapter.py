@@ -13,6 +13,7 @@ from ortgrad.files import StrPath, reading
 from ortgrad.model.edits.head import Head
 from ortgrad.model.edits.lora import LoRA
 from ortgrad.model.fingerprint import Fingerprint
+from ortgrad.model.repairs import NONE, Repairs, recorded
 from ortgrad.tensor_files import as_json, write_tensors
 
 _KEY = "ortgrad.adapter"
@@ -27,6 +28,7 @@ class Adapter:
     classes: Sequence[str] | None
     columns: Mapping[str, Sequence[str]] | None = None
     trained_on: Fingerprint | None = None
+    repairs: Repairs = NONE
 
     def save(self, path: StrPath) -> None:
         # Options that are off are left out, so that version 0.1 can read the file too.
@@ -35,6 +37,7 @@ class Adapter:
         data = {"classes": self.classes, "columns": self.columns}
         base = self.trained_on and asdict(self.trained_on)
         record = {"version": _VERSION, **edits, **data, "trained_on": base}
+        record |= self.repairs.as_record()
         arrays = {name: np.asarray(array, order="C") for name, array in self.weights.items()}
         write_tensors(path, arrays, {_KEY: as_json(record)}, "adapter")
 
@@ -53,7 +56,8 @@ class Adapter:
             classes = [str(label) for label in edits.get("classes") or ()]
             lora, base = LoRA(**edits["lora"]), edits.get("trained_on")
             base = base and Fingerprint(base["model"], dict(base["attributes"]))
-            return Adapter(lora, head, weights, classes, edits.get("columns"), base)
+            columns = edits.get("columns")
+            return Adapter(lora, head, weights, classes, columns, base, recorded(edits))
         except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
             raise OrtgradError(
                 f"{quoted(path)} is damaged, or is not an adapter that ortgrad saved. "

@@ -4,16 +4,18 @@ import io
 import warnings
 
 import numpy as np
+import onnx
 import pytest
 
 import ortgrad
 from ortgrad.losses.attach import attach
-from ortgrad.model.edits import Edits, exported, load_edited
-from ortgrad.model.notes import exporter_notes
+from ortgrad.model.edits import exported, load_edited
 from ortgrad.model.parameters import find_parameters
+from ortgrad.model.repairs import Repairs
 from tests.evaluation import with_gradients
 from tests.graphs import normal, parse
 from tests.oracle import session
+from tests.trainer.common import trainer
 
 
 @pytest.mark.parametrize("transposed", [True, False])
@@ -21,8 +23,8 @@ def test_a_tied_matrix_gets_both_gradients_and_is_written_twice(transposed):
     w, ids = normal(5, 3), np.array([4, 0])
     last = "MatMul" if transposed else "Gemm<transB = 1>"
     text = f"m (int64[n] ids) => (float[n,5] y) {{ h = Gather(table, ids) y = {last}(h, copy) }}"
-    graph = load_edited(parse(text, table=w, copy=w.T if transposed else w), Edits(tie=True))
-    assert find_parameters(graph) == ["table"] and not exporter_notes(graph)
+    graph = load_edited(parse(text, table=w, copy=w.T if transposed else w))
+    assert find_parameters(graph) == ["table"]
 
     step = with_gradients(graph, attach(graph, lambda y: y.sum()), ["table"])
     expected = np.tile(w[ids].sum(0), (5, 1))
@@ -32,12 +34,57 @@ def test_a_tied_matrix_gets_both_gradients_and_is_written_twice(transposed):
     np.testing.assert_array_equal(copy.T if transposed else copy, 2 * w)
 
 
+def tied(**changes):
+    text = """m (int64[n] ids) => (float[n,5] y) {
+        e = Gather(table, ids) h = MatMul(e, w) y = MatMul(h, out) }"""
+    return parse(
+        text, **{"table": normal(5, 3), "w": normal(3, 3), "out": normal(5, 3).T} | changes
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "trained"),
+    [
+        ({"train": "out"}, ["table"]),
+        ({"freeze": "out"}, ["w"]),
+        ({"freeze": "table"}, ["w"]),
+        ({"tie": False}, ["table", "w", "out"]),
+        ({"tie": "out"}, ["table", "w"]),
+    ],
+)
+def test_either_name_picks_a_tied_matrix(options, trained):
+    assert list(trainer(tied(), **options).parameters) == trained
+
+
+def test_a_frozen_matrix_is_left_beside_its_copy():
+    for options in ({"lora": ortgrad.LoRA(1)}, {"train": "w"}):
+        np.testing.assert_array_equal(trainer(tied(), **options).weights["out"], normal(5, 3).T)
+
+
+def test_matrices_that_differ_in_one_element_are_not_tied():
+    text = "m (int64[n] ids) => (float[n,64] y) { e = Gather(table, ids) y = MatMul(e, out) }"
+    out = normal(64, 64).T.copy()
+    out[33, 17] += 1e-3  # which no sample reads
+    model = parse(text, table=normal(64, 64), out=out)
+    assert list(trainer(model).parameters) == ["table", "out"]
+    with pytest.raises(ortgrad.OrtgradError, match="nothing to tie"):
+        trainer(model, tie=True)
+
+
+@pytest.mark.parametrize("said", ["true", "false"])
+def test_a_folders_config_says_whether_equal_embeddings_are_tied(said, tmp_path):
+    onnx.save(tied(), tmp_path / "model.onnx")
+    (tmp_path / "config.json").write_text(f'{{"tie_word_embeddings": {said}}}')
+    assert ("out" in trainer(tmp_path).parameters) == (said == "false")
+
+
 def test_untie_gives_each_reader_a_copy():
     text = "m (float[n,3] x) => (float[n,3] y) { [a] h = Add(x, bias) [b] y = Add(h, bias) }"
     source = parse(text, bias=np.zeros(3, np.float32))
     assert find_parameters(load_edited(source)) == ["bias"]
     for untie in (True, "bi*"):
-        assert find_parameters(load_edited(source, Edits(untie=untie))) == ["bias", "b.bias"]
+        graph = load_edited(source, repairs=Repairs(untie=untie))
+        assert find_parameters(graph) == ["bias", "b.bias"]
 
 
 @pytest.mark.slow

@@ -1,0 +1,77 @@
+"""Bringing back what an export has lost of the model, and following a file in how that was done."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields, replace
+from itertools import product
+from typing import Any, Literal, Self, get_args
+
+from ortgrad.arguments import require
+from ortgrad.graph.names import Patterns, as_patterns
+
+BatchNormMode = Literal["auto", "update", "frozen", "as_written"]
+
+KEY = "repairs"
+"""In the JSON of checkpoints, adapters, converted states and baselines."""
+
+
+@dataclass(frozen=True)
+class Repairs:
+    """By default each goes by the evidence in the model's file. See docs/changing-the-model.md.
+
+    Attributes:
+        tie: Train a matrix that is stored twice as one. Names are those of the copies.
+        untie: Give each reader a copy of these weights, or of all that look merged.
+        detach: Whether a `detach` that the file records stops the gradient.
+        batch_norm: "update" normalises by the batch, and "frozen" by the running statistics.
+            "as_written" leaves each node as it is, and "auto" puts it in the mode recorded for it.
+    """
+
+    tie: bool | Patterns | None = None
+    untie: bool | Patterns | None = None
+    detach: bool | None = None
+    batch_norm: BatchNormMode = "auto"
+
+    def __post_init__(self) -> None:
+        modes = '"auto", "update", "frozen" or "as_written"'
+        require(self.batch_norm in get_args(BatchNormMode), "batch_norm", self.batch_norm, modes)
+        require(isinstance(self.detach, bool | None), "detach", self.detach, "True or False")
+        for name in ("tie", "untie"):
+            if not isinstance(patterns := getattr(self, name), bool | None):
+                object.__setattr__(self, name, as_patterns(patterns, "weight"))
+
+    @property
+    def repairs(self) -> "Repairs":
+        """These options alone, of a record that extends them."""
+        return Repairs(self.tie, self.untie, self.detach, self.batch_norm)
+
+    def following(self, other: "Repairs") -> Self:
+        """With the other's choice wherever this one has made none."""
+        left_open = (f.name for f in fields(Repairs) if getattr(self, f.name) == f.default)
+        return replace(self, **{name: getattr(other, name) for name in left_open})
+
+    def as_record(self) -> dict[str, Any]:
+        return {KEY: asdict(self.repairs)}
+
+
+BY_EVIDENCE = Repairs()
+NONE = Repairs(tie=False, untie=False, detach=False, batch_norm="as_written")
+"""The model as its file has it. Until files recorded their repairs, that was the default."""
+
+
+def recorded(record: Mapping[str, Any]) -> Repairs:
+    """Those that a stored run was made with, unless its options said otherwise."""
+    return Repairs(**record[KEY]) if KEY in record else NONE
+
+
+def readings(given: Repairs, record: Mapping[str, Any]) -> list[Repairs]:
+    """The repairs that a stored run may have been made with, the likeliest first.
+
+    One that records none had those of `NONE`, or else options that the user may now leave out. Its
+    tensors and its fingerprint tell which.
+    """
+    if KEY in record:
+        return [given.following(recorded(record))]
+    modes: list[BatchNormMode] = ["as_written", "auto"]
+    options = product(modes, (False, True), (False, True))
+    found = [given.following(Repairs(tie, untie, False, mode)) for mode, tie, untie in options]
+    return [each for position, each in enumerate(found) if each not in found[:position]]
