@@ -23,7 +23,7 @@ from ortgrad.graph.read import ModelLike
 from ortgrad.graph.save import save_in_place
 from ortgrad.guard import guarding, innermost, protect
 from ortgrad.model.export import with_weights
-from ortgrad.model.modes import inference_mode, training_mode
+from ortgrad.model.modes import folding_objection, inference_mode, training_mode
 from ortgrad.model.padding import PaddingIdx
 from ortgrad.model.repairs import BatchNormMode
 from ortgrad.model.tie import Copy, with_copies
@@ -113,6 +113,8 @@ class OnnxModule(torch.nn.Module):
         names = list(modes.source.inputs)
         if len(args) > len(names) or not kwargs.keys().isdisjoint(names[: len(args)]):
             raise OrtgradError(f"Give each input once. They are {listing(names)}.")
+        if self.training and modes.objection:
+            raise OrtgradError(modes.objection)
         engine = modes.training if self.training else modes.inference
         given, inputs = (
             dict(zip(names, args, strict=False)) | kwargs | weights,
@@ -167,6 +169,7 @@ class _Modes:
     Attributes:
         training: It has a further output for each of `statistics`, with its next value.
         seed: Its input that decides dropout's masks, if it draws any.
+        objection: Why the file cannot run in training mode.
     """
 
     def __init__(
@@ -179,6 +182,7 @@ class _Modes:
     ) -> None:
         self.source = graph = request.graph
         self.tied, new_name, weights = tied, Namer(graph.tensors), graph.weights
+        self.objection = folding_objection(graph, batch_norm)
         self.seed = new_name("random_seed")
         seed = placeholder(Spec(DataType.INT64, ()), self.seed)
         trained, moved = training_mode(

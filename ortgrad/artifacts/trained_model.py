@@ -29,15 +29,16 @@ def repairs_metadata(task: Task) -> dict[str, str]:
 
 
 def load_as_trained(model: ModelLike, options: TaskOptions, state: StrPath) -> Graph:
-    record, shapes = _contents(state)
-    given = options.gradients.repairs
+    default, given = options.load(model), options.gradients.repairs
+    (record, shapes), done = _contents(state), repaired(default)
+    is_plain = not (done.tied or done.parted)
     if record and KEY in record:
-        return options.with_repairs(readings(given, record)[0]).load(model)
-    # Without a record, the names of the state's tensors must tell.
-    default = options.load(model)
-    done = repaired(default)
-    if not (done.tied or done.parted):
+        (repairs,) = readings(given, record)
+        is_same = is_plain and not (repairs.tie or repairs.untie)
+        return default if is_same else options.with_repairs(repairs).load(model)
+    if is_plain:
         return default
+    # Without a record, the names of the state's tensors must tell.
     candidates = []
     for repairs in readings(replace(given, batch_norm="as_written"), {}):
         with suppress(OrtgradError):  # there may be nothing to tie

@@ -5,7 +5,7 @@ import re
 import onnx_ir as ir
 
 from ortgrad.graph.traversal import is_standard
-from ortgrad.model.provenance import aten_call, is_training_batch_norm
+from ortgrad.model.provenance import aten_call
 from ortgrad.model.surgery import behind_identity, stored
 
 _RULE_KEY = "pkg.onnxscript.rewriter.rule_name"
@@ -16,10 +16,6 @@ def folded_batch_norms(model: ir.Model) -> list[ir.Node]:
     """The layers of whose weights the BatchNorm after them has become a part."""
     layers = (node for node in model.graph if is_standard(node, "Conv", "ConvTranspose", "Gemm"))
     return list(filter(_holds_batch_norm, layers))
-
-
-def folded_in_training_mode(model: ir.Model) -> list[ir.Node]:
-    return list(filter(is_training_batch_norm, folded_batch_norms(model)))
 
 
 def _holds_batch_norm(layer: ir.Node) -> bool:

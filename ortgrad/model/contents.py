@@ -8,7 +8,8 @@ _HIDING = -1e4  # added to a score, this or less hides it from a softmax
 
 
 def is_uniform(array: Array) -> bool:
-    return array.size > 0 and bool((array == array.flat[0]).all())
+    # The ends settle it for nearly all, and a large array then stays on the disk.
+    return bool(array.size and array.flat[0] == array.flat[-1] and (array == array.flat[0]).all())
 
 
 def is_mask(array: Array) -> bool:

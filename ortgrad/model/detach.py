@@ -13,7 +13,7 @@ from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.graph.dialect import Outputs
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import Namer, owner
-from ortgrad.model.provenance import Use, arguments, aten_call, is_merged, sources
+from ortgrad.model.provenance import Use, adapter_sum, arguments, aten_call, is_merged, sources
 from ortgrad.model.surgery import stored
 
 _DETACH = re.compile(r"detach(_\d+)?")
@@ -37,6 +37,7 @@ def with_detaches(graph: Graph) -> tuple[Graph, list[str]]:
     ]
     for node, _ in removed:
         _refuse_if_merged(node, given)
+    removed += [use for layer, position in removed if not position for use in _of_adapter(layer)]
     graph, restored = _restored(graph, removed) if removed else (graph, [])
     return graph, names + restored
 
@@ -44,6 +45,20 @@ def with_detaches(graph: Graph) -> tuple[Graph, list[str]]:
 def _is_float(graph: Graph, value: ir.Value) -> bool:
     x = graph.tensors.get(value.name or "")
     return x is not None and x.is_float and x.spec.kind == "tensor"
+
+
+def _of_adapter(layer: ir.Node) -> list[Use]:
+    """Where a LoRA branch beside the layer reads the layer's input."""
+    x, total = layer.inputs[0], adapter_sum(layer.outputs[0])
+    pending, uses = [] if total is None else [total], dict[Use, None]()
+    while pending:
+        node = pending.pop()
+        for position, read in enumerate(node.inputs):
+            if read is x:
+                uses[node, position] = None
+            elif read and (maker := read.producer()) and "/lora" in (maker.name or ""):
+                pending.append(maker)
+    return list(uses)
 
 
 def _restored(graph: Graph, uses: list[Use]) -> tuple[Graph, list[str]]:

@@ -10,6 +10,7 @@ from gradient_builders.core.node import site
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.graph.dialect import Outputs, stand_in
 from ortgrad.graph.graph import Graph
+from ortgrad.model.batch_norms import folded_batch_norms
 from ortgrad.model.dropout import is_dropout, with_masks
 from ortgrad.model.provenance import is_training_batch_norm
 from ortgrad.model.repairs import BatchNormMode
@@ -61,6 +62,19 @@ def recorded_in_training(graph: Graph) -> set[str]:
         if node.op_type == "BatchNormalization" and is_training_batch_norm(node)
         if not node.attributes.get_int("training_mode")
     }
+
+
+def folding_objection(graph: Graph, mode: BatchNormMode) -> str | None:
+    """Why the graph cannot train in the mode that is recorded for it."""
+    assert graph.source is not None
+    layers = folded_batch_norms(graph.source) if mode == "auto" else []
+    for layer in filter(is_training_batch_norm, layers):
+        return (
+            "BatchNorm was in training mode, but the exporter folded it into "
+            f"{quoted(layer.name)}, which cannot normalise by the batch. Export with "
+            'optimize=False, or pass batch_norm="frozen" (--batch-norm frozen) to train without it.'
+        )
+    return None
 
 
 def inference_mode(graph: Graph) -> Graph:

@@ -49,7 +49,7 @@ class Owners:
         for alias in aliases(x):
             if not is_made_up(alias.name or ""):
                 found |= dict.fromkeys(alias.uses(), Owner(_plain(alias.name), alias.name))
-        if not self._has_named_aliases:
+        if not aliases(x):
             unnamed = uses if self._has_lost_aliases(x) else []
         elif is_made_up(x.name or ""):
             unnamed = [use for use, owner in found.items() if owner is own]
@@ -108,17 +108,18 @@ class Owners:
         return [name for argument, name in absent.items() if argument not in read]
 
     @cached_property
-    def _has_named_aliases(self) -> bool:
-        """Without any, the model has been trained, and weights that are equal are shared."""
+    def _is_fresh(self) -> bool:
+        """Whether the exporter merged ones or zeros, which training would have moved apart."""
         weights = self._model.graph.initializers.values()
-        return any(not is_made_up(y.name or "") for x in weights for y in aliases(x))
+        named = (x for x in weights if any(not is_made_up(y.name or "") for y in aliases(x)))
+        return any(map(_is_uniform, named))
 
     def _has_lost_aliases(self, x: ir.Value) -> bool:
         """Whether it is a vector as layers start with, from a tool that merges without a trace."""
         data = stored(x)
         if data is None or data.size < 2 or data.size not in data.shape.numpy():
             return False
-        if self._is_from_torchscript or not _is_uniform(x):
+        if self._is_fresh or self._is_from_torchscript or not _is_uniform(x):
             return False
         weights = (y.const_value for y in self._model.graph.initializers.values() if y is not x)
         alike = (y for y in weights if y and (y.shape, y.dtype) == (data.shape, data.dtype))
@@ -141,6 +142,8 @@ class Owners:
             if bias is not None and not is_made_up(bias.name or ""):
                 # A deep copy's bias equals the original's. Layers with different ones were tied.
                 return _plain(bias.name) if aliases(behind_identity(bias)) else None
+            if not (self._is_fresh or _is_uniform(x)):
+                return None
         else:
             layers = [node, *(node.predecessors() if is_standard(node, "Add") else ())]
             for layer in (layer for layer in layers if is_standard(layer, *_LAYERS)):

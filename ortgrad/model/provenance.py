@@ -98,6 +98,18 @@ def is_merged(y: ir.Value, given: Mapping[Use, str | None]) -> bool:
     return any(_SERIAL.sub("", name) == _SERIAL.sub("", y.name or "") for name in names)
 
 
+def adapter_sum(y: ir.Value) -> ir.Node | None:
+    """The Add that joins an adapter to a layer's result. Edits come from no call."""
+    sums = (node for node in y.consumers() if is_standard(node, "Add") and node.inputs[0] is y)
+    return next((node for node in sums if _KEY not in node.metadata_props), None)
+
+
+def _before_adapter(x: ir.Value) -> ir.Value:
+    node = x.producer()
+    result = node.inputs[0] if node is not None and node.inputs else None
+    return result if result is not None and adapter_sum(result) is node else x
+
+
 def _arguments(
     nodes: Sequence[ir.Node], declared: Collection[str], computed: Collection[str | None]
 ) -> dict[Use, str | None]:
@@ -106,7 +118,9 @@ def _arguments(
         (node, position): x
         for node in nodes
         for position, x in enumerate(node.inputs)
-        if x is not None and x.producer() not in nodes and not is_standard(node, "Shape")
+        if x is not None
+        and _before_adapter(x).producer() not in nodes
+        and not is_standard(node, "Shape")
     }
 
     def paired(uses: Sequence[Use], names: Sequence[str | None]) -> dict[Use, str | None]:

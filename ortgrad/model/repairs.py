@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, fields, replace
 from itertools import product
 from typing import Any, Literal, Self, get_args
 
+from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.arguments import require
 from ortgrad.graph.names import Patterns, as_patterns
 
@@ -60,7 +61,12 @@ NONE = Repairs(tie=False, untie=False, detach=False, batch_norm="as_written")
 
 def recorded(record: Mapping[str, Any]) -> Repairs:
     """Those that a stored run was made with, unless its options said otherwise."""
-    return Repairs(**record[KEY]) if KEY in record else NONE
+    try:
+        return Repairs(**record[KEY]) if KEY in record else NONE
+    except TypeError as error:
+        raise OrtgradError(
+            f"The file's {quoted(KEY)} are damaged, or from a newer release. Upgrade ortgrad."
+        ) from error
 
 
 def readings(given: Repairs, record: Mapping[str, Any]) -> list[Repairs]:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from gradient_builders.core import DataType, Rewriter, Spec, Tensor, constant, placeholder
-from gradient_builders.errors import OrtgradError, quoted
+from gradient_builders.errors import OrtgradError
 from ortgrad.autodiff.grad import enclosing
 from ortgrad.autodiff.request import float_tensors
 from ortgrad.compiler.precision import half_type
@@ -15,11 +15,15 @@ from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import Namer, listing
 from ortgrad.graph.read import ModelLike
 from ortgrad.losses.attach import LossLike, Objective, attach
-from ortgrad.model.batch_norms import folded_in_training_mode
 from ortgrad.model.choice import choose_parameters, quantization_objection
 from ortgrad.model.detach import with_detaches
 from ortgrad.model.edits import repaired, with_repair_options
-from ortgrad.model.modes import inference_mode, recorded_in_training, training_mode
+from ortgrad.model.modes import (
+    folding_objection,
+    inference_mode,
+    recorded_in_training,
+    training_mode,
+)
 from ortgrad.model.repairs import Repairs
 from ortgrad.model.teacher import load_teacher
 from ortgrad.model.untie import merging_objection
@@ -220,12 +224,8 @@ def _objection(
     model: Graph, options: TaskOptions, repairs: Repairs, parameters: Collection[str]
 ) -> str | None:
     assert model.source is not None
-    if repairs.batch_norm == "auto" and (layers := folded_in_training_mode(model.source)):
-        return (
-            f"BatchNorm was in training mode, but the exporter folded it into "
-            f"{quoted(layers[0].name)}, which cannot normalise by the batch. Export with "
-            'optimize=False, or pass batch_norm="frozen" (--batch-norm frozen) to train without it.'
-        )
+    if objection := folding_objection(model, repairs.batch_norm):
+        return objection
     if repairs.untie is None and (objection := merging_objection(model.source, parameters)):
         return objection
     is_chosen = options.train is not None or options.edits.qat

@@ -141,7 +141,7 @@ def load(path: StrPath, state: State, rebuild: Callable[[Step], State]) -> DataO
 def _fitting_step(
     record: Any, shapes: Mapping[str, tuple[int, ...]], state: State, path: StrPath
 ) -> Step:
-    own, problems = state.step, []
+    own, problems = state.step, list[str]()
     for repairs in readings(own.task.options.gradients.repairs, record):
         try:
             task = _with_parameters(record["parameters"], own.task.with_repairs(repairs))

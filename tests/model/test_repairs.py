@@ -254,6 +254,21 @@ def test_inspect_and_check_see_the_model_that_trains():
     assert ortgrad.check_gradients(model, {"x": x}, wrt="other.weight", device="cpu")
 
 
+class Probe(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.probe = nn.Linear(6, 6), nn.Linear(6, 6)
+
+    def forward(self, x):
+        return self.probe(self.body(x).tanh().detach())
+
+
+@pytest.mark.parametrize("options", [{}, {"dropout": 0.1, "dora": True}])
+def test_no_gradient_passes_a_detach_by_way_of_an_adapter(options):
+    made = trainer(exported(Probe, "dynamo")[1], "mse", lora=ortgrad.LoRA(2, **options))
+    assert made.unreached == [name for name in made.parameters if name.startswith("body.")] != []
+
+
 class Lost(nn.Module):
     """The exporter's optimizer folds the BatchNorm, and merges the two differences."""
 
@@ -275,5 +290,7 @@ def test_what_is_recorded_but_cannot_be_followed_is_refused():
     loss = made.evaluate(batch)["loss"]
     with pytest.raises(ortgrad.OrtgradError, match=r"folded it.*frozen"):
         made.step(batch)
+    with pytest.raises(ortgrad.OrtgradError, match="folded it"):
+        OnnxModule(model, device="cpu", detach=False)(torch.tensor(x))
     frozen = trainer(model, "mse", detach=False, batch_norm="frozen")
     assert frozen.step(batch) == pytest.approx(loss, rel=1e-4)

@@ -15,7 +15,7 @@ from ortgrad.model.repairs import Repairs
 from tests.evaluation import with_gradients
 from tests.graphs import normal, parse
 from tests.oracle import session
-from tests.trainer.common import trainer
+from tests.trainer.common import plain_session, trainer
 
 
 @pytest.mark.parametrize("transposed", [True, False])
@@ -109,3 +109,29 @@ def test_a_fresh_network_whose_weights_were_merged_trains_as_in_pytorch():
             ).backward()
             optimizer.step()
             assert trainer.step({"x": x, "target": target}) == pytest.approx(loss.item(), rel=1e-4)
+
+
+def test_each_form_of_a_decoder_gets_the_weights_that_were_parted(tmp_path):
+    ids, states = "int64[N, T] input_ids", "float[N, T, 4] encoder_hidden_states"
+    encoder = f"""g ({ids}) => (float[N, T, 4] last_hidden_state) {{
+        last_hidden_state = Gather(table, input_ids) }}"""
+    decoder = f"""g ({ids}, {states}) => (float[N, T, 4] logits) {{
+        [Identity_0] "b.weight" = Identity("a.weight")
+        e = Gather(table, input_ids) n = LayerNormalization(e, "a.weight")
+        h = Add(n, encoder_hidden_states) logits = LayerNormalization(h, "b.weight") }}"""
+    (folder := tmp_path / "model").mkdir()
+    onnx.save(parse(encoder, table=normal(4, 4)), folder / "encoder_model.onnx")
+    forms = "decoder_model.onnx", "decoder_with_past_model.onnx"
+    for name in forms:
+        weights = {"table": normal(4, 4, seed=1), "a.weight": np.ones(4, np.float32)}
+        onnx.save(parse(decoder, **weights), folder / name)
+    made, tokens = trainer(folder, optimizer=ortgrad.optim.SGD(1)), np.arange(6).reshape(2, 3) % 4
+    made.step({"input_ids": tokens, "decoder_input_ids": tokens, "target": tokens})
+    made.export(tmp_path / "out")
+    trained = made.parameters
+    assert not np.allclose(trained["decoder/a.weight"], trained["decoder/b.weight"])
+    feeds = {"input_ids": tokens, "encoder_hidden_states": trained["encoder/table"][tokens]}
+    expected = made.predict({"input_ids": tokens, "decoder_input_ids": tokens})["logits"]
+    for name in forms:
+        (logits,) = plain_session(tmp_path / "out" / name).run(None, feeds)
+        np.testing.assert_allclose(logits, expected, atol=1e-5)
