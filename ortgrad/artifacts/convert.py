@@ -16,6 +16,7 @@ from ortgrad.artifacts import checkpoint_file
 from ortgrad.artifacts.ort_training import checkpoint as on_device
 from ortgrad.artifacts.ort_training.artifacts import FILES, write_artifacts
 from ortgrad.artifacts.standalone import Standalone
+from ortgrad.artifacts.trained_model import load_as_trained, repairs_metadata
 from ortgrad.compiler.options import CompileOptions
 from ortgrad.compiler.pipeline import compile
 from ortgrad.files import StrPath, as_path
@@ -88,6 +89,8 @@ def convert(
     paths = [folder / name for name in files]
     wanted = TaskOptions.among(options, device)
     task = Task(wanted.load(model), loss, wanted)
+    if task.objection:
+        raise OrtgradError(task.objection)
     step = Step(task, as_optimizer(optimizer), materialize_grads)
     privacy = step.optimizer.privacy
     if format == "ort-training":
@@ -131,7 +134,7 @@ def convert(
     with replace(destination, set_aside=kept).replacing() as staged:
         for name, written in zip(files, models, strict=False):
             save(written, staged / name)
-        write_tensors(staged / files[2], built.initial, metadata)
+        write_tensors(staged / files[2], built.initial, metadata | repairs_metadata(task))
     return Converted(paths[0], paths[1], paths[2], names)
 
 
@@ -139,15 +142,16 @@ def convert(
 def export_state(model: ModelLike, state: StrPath, path: StrPath, **edits: Any) -> list[str]:
     """Write the weights of a converted step's state, or of a checkpoint, into the original model.
 
-    `edits` are the `head`, `lora`, `tie`, `untie`, `qat`, `train_inputs` and `input_shapes` that it
-    was trained with, and its `random_seed` if new weights were frozen as they were drawn.
+    `edits` are the `head`, `lora`, `qat`, `train_inputs` and `input_shapes` that it was trained
+    with, and its `random_seed` if new weights were frozen as they were drawn. `tie` and `untie`
+    are by default those of the run.
     Moving averages take the place of their weights. Returns the names of the weights.
     """
     check_keywords(export_state, edits, EDIT_KEYWORDS)
     check_export(model, path)
     recover(as_path(state).parent)
     protect(as_path(state))
-    graph, data = TaskOptions.among(edits).load(model), {}
+    graph, data = load_as_trained(model, TaskOptions.among(edits), state), {}
     if on_device.is_checkpoint(state):
         trained_on, arrays = None, on_device.Checkpoint.load(state).weights
         shapes = {name: array.shape for name, array in arrays.items()}

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from ortgrad.cli import options
+from ortgrad.cli import repair_options as repairs
 from ortgrad.cli.output import print_json, print_table
 
 
@@ -30,6 +31,9 @@ def check(
     rules: options.Rules = None,
     custom_ops: options.CustomOps = None,
     input_shape: options.InputShape = None,
+    tie: repairs.Tie = None,
+    untie: repairs.Untie = None,
+    batch_norm: repairs.BatchNorm = "auto",
     device: options.Device = "auto",
     as_json: options.Json = False,
 ) -> None:
@@ -53,6 +57,9 @@ def check(
         raise_on_failure=False,
         input_shapes=options.input_shapes(input_shape),
         custom_ops=custom_ops or (),
+        tie=tie,
+        untie=untie,
+        batch_norm=batch_norm,  # type: ignore[arg-type]
         device=device,
         random_seed=seed,
     )

@@ -7,13 +7,17 @@ import typer
 
 from gradient_builders.errors import OrtgradError, plain
 from ortgrad.cli import options
+from ortgrad.cli.groups import with_groups
 from ortgrad.cli.output import bytes_text, print_json, print_table
+from ortgrad.cli.repair_options import RepairOptions
 from ortgrad.guard import protect
 
 
+@with_groups
 def grad(
     model: options.Model,
     output: Annotated[Path, typer.Option("--out", "-o", metavar="OUT", help="The model to write.")],
+    repairs: RepairOptions,
     of: options.Of = None,
     wrt: options.Wrt = None,
     kind: Annotated[
@@ -77,6 +81,7 @@ def grad(
         input_shapes=options.input_shapes(input_shape),
         padding_idx=options.padding_idx(padding_idx),
         target=options.target(device),
+        **vars(repairs),
         **own,
     )
     if custom_ops:

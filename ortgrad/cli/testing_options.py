@@ -1,6 +1,6 @@
 """The options that `record` and `compare` share."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,6 +8,7 @@ import typer
 
 from ortgrad.cli import options
 from ortgrad.cli.groups import option
+from ortgrad.cli.repair_options import RepairOptions
 
 
 @dataclass
@@ -47,7 +48,7 @@ class Computing:
 
 
 @dataclass
-class Running:
+class Running(RepairOptions):
     stop: options.Stop = None
     padding_idx: options.PaddingIdx = None
     rules: options.Rules = None
@@ -59,6 +60,7 @@ class Running:
 
     def keywords(self) -> dict[str, Any]:
         return {
+            **{f.name: getattr(self, f.name) for f in fields(RepairOptions)},
             "stop": self.stop or (),
             "padding_idx": options.padding_idx(self.padding_idx) or False,
             "custom_ops": self.custom_ops or (),

@@ -11,6 +11,7 @@ from typing import Any, Literal
 import numpy as np
 
 from gradient_builders.core import Array, dims
+from gradient_builders.errors import OrtgradError
 from ortgrad.compiler.forms.cpu import before_reshaping
 from ortgrad.compiler.options import CompileOptions
 from ortgrad.compiler.pipeline import compile
@@ -79,6 +80,8 @@ class Engine:
         No state changes, unless `applies` promises that `apply` comes next. A GPU with native
         kernels then takes the whole step here.
         """
+        if self._task.objection:
+            raise OrtgradError(self._task.objection)
         self._computed = self._has_applied = False
         run = short or (self._usual if applies else "gradients")
         if run == "whole step":

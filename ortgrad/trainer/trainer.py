@@ -29,8 +29,8 @@ from ortgrad.metrics import MetricLike, as_metrics
 from ortgrad.model.classes import set_classes, set_columns
 from ortgrad.model.edits import Head, LoRA, exported, folder_of
 from ortgrad.model.folder import save_like
-from ortgrad.model.modes import BatchNormMode
 from ortgrad.model.padding import PaddingIdx
+from ortgrad.model.repairs import BatchNormMode
 from ortgrad.optim import Optimizer, as_optimizer
 from ortgrad.runtime import (
     Profile,
@@ -87,10 +87,10 @@ class Trainer:
         head: A new output layer.
         lora: Adapters to train in place of the weights, a file from `export_adapter`, or PEFT's
             folder.
-        tie, untie: Join weights that the file stores twice, or part those that it merged.
+        tie, untie, detach: As for `gradient_graph`. By default, as in the source model.
         qat: Quantization-aware training of a QDQ file's integer weights and of its scales.
         train_inputs: Inputs to train as weights, each with its first value or an .npy file.
-        batch_norm: "update", "frozen", or "auto" for the mode that each node was exported in.
+        batch_norm: "update", "frozen", or "auto" for the mode that each layer was exported in.
         dropout: Whether Dropout nodes drop. By default, as each was exported.
         precision: "fp16" or "bf16" for the matmuls of a step. Weights stay in float32.
         accumulate: How many batches make one update.
@@ -136,8 +136,9 @@ class Trainer:
         materialize_grads: bool = False,
         head: Head | None = None,
         lora: LoRA | StrPath | None = None,
-        tie: bool = False,
-        untie: bool = False,
+        tie: bool | Patterns | None = None,
+        untie: bool | Patterns | None = None,
+        detach: bool | None = None,
         qat: bool = False,
         train_inputs: Mapping[str, Any] | None = None,
         batch_norm: BatchNormMode = "auto",
@@ -176,7 +177,7 @@ class Trainer:
         protect(*session.custom_ops)
         for_kernels = backend.has_kernels and (precision == "fp32" or backend.target == "cuda")
         options = TaskOptions.among(arguments, backend.target, for_kernels)
-        task = Task(options.load(model), loss, options)
+        task = Task.of(model, loss, options)
         # A GPU would wait while the host counts the rows, and only dense gradients are sharded.
         rows = backend.target == "cpu" and not (distributed and shard)
         step = Step(

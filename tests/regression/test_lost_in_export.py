@@ -15,7 +15,7 @@ from torch import nn
 import ortgrad
 from models.pytorch import with_fresh_weights
 from ortgrad.graph.normalize import load
-from ortgrad.model.notes import exporter_notes, missing_option_notes
+from ortgrad.model.notes import exporter_notes
 from ortgrad.model.parameters import find_parameters
 from tests.graphs import normal
 
@@ -67,10 +67,7 @@ def test_a_folded_batch_norm_is_noted_and_the_remedy_brings_it_back(dynamo, tmp_
     model = exported(module, IMAGES, dynamo, optimize=False)
 
     assert not exporter_notes(load(model))
-    assert ["training mode" in note for note in missing_option_notes(load(model))] == [
-        True
-    ] * dynamo
-    assert_trains_as(module, model, IMAGES, tmp_path, batch_norm="update")
+    assert_trains_as(module, model, IMAGES, tmp_path, batch_norm="auto" if dynamo else "update")
 
 
 class Detaching(nn.Module):
@@ -84,13 +81,10 @@ class Detaching(nn.Module):
 
 
 @BOTH
-def test_stop_brings_back_a_detach(dynamo, tmp_path):
+def test_a_detach_is_read_from_the_file_or_given_as_stop(dynamo, tmp_path):
     module = with_fresh_weights(Detaching)
     model = exported(module, IMAGES, dynamo, optimize=False)
-    assert ['"detach"' in note for note in missing_option_notes(load(model))] == [True] * dynamo
-    assert_trains_as(
-        module, model, IMAGES, tmp_path, stop="detach" if dynamo else "/Neg_1_output_0"
-    )
+    assert_trains_as(module, model, IMAGES, tmp_path, stop=() if dynamo else "/Neg_1_output_0")
 
 
 class Padded(nn.Module):

@@ -248,7 +248,7 @@ def test_an_old_checkpoint_whose_adapters_were_not_trained_resumes(tmp_path):
     made.load_checkpoint(tmp_path / "run")
     assert_same(made.predict(DATA), old.predict(DATA), 1e-6)
     made.fit(DATA, 2, validation=DATA, checkpoint=tmp_path / "run", resume=True)
-    assert made.steps == 4 and made.parameters["fc1.lora_B"].any()
+    assert made.steps == 4 and list(made.parameters) == ["fc1.bias"]
 
 
 def test_an_old_checkpoint_that_kept_the_highest_error_finds_a_lower_one(tmp_path):

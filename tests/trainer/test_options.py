@@ -62,15 +62,11 @@ def test_train_adds_to_new_adapters_unless_it_names_some(options, trained, caplo
     assert not caplog.text
 
 
-def test_train_that_leaves_out_a_new_head_or_saved_adapters_warns(tmp_path, caplog):
+def test_train_adds_to_a_new_head_and_not_to_saved_adapters(tmp_path):
     both = trainer(lora=LoRA(2), head=Head(3), train="fc1.bias")
     assert {"head.weight", "head.bias", "fc1.lora_B"} < both.parameters.keys()
-    assert not caplog.text
-    trainer(head=Head(3), train="fc1.*")
-    assert "leaves out the new head" in caplog.text
     both.export_adapter(tmp_path / "adapter")
     assert [*trainer(lora=tmp_path / "adapter", train="head.bias").parameters] == ["head.bias"]
-    assert "leaves out the adapters" in caplog.text
 
 
 def test_an_adapter_holds_both_copies_of_a_tied_matrix(tmp_path, caplog):
@@ -92,11 +88,10 @@ def test_an_adapter_holds_both_copies_of_a_tied_matrix(tmp_path, caplog):
     ("options", "message"),
     [({"dropout": True}, "no Dropout node"), ({"batch_norm": "update"}, "no BatchNormalization")],
 )
-def test_a_mode_for_nodes_that_the_model_lacks_warns(options, message, caplog):
+def test_a_mode_for_nodes_that_the_model_lacks_is_refused(options, message):
     trainer(stateful(), **options)
-    assert message not in caplog.text
-    trainer(**options)
-    assert message in caplog.text
+    with pytest.raises(OrtgradError, match=message):
+        trainer(**options)
 
 
 def test_a_misspelt_keyword_is_blamed_on_the_public_callable(tmp_path):
