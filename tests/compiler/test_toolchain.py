@@ -1,12 +1,14 @@
 """Finding a compiler, keeping what it makes, and keeping models away from both."""
 
 import ctypes
+import itertools
 import json
 import os
 import shlex
 import signal
 import subprocess
 import sys
+import time
 from importlib.util import find_spec
 
 import onnx
@@ -16,7 +18,7 @@ import ortgrad
 from models import mlp
 from ortgrad import OrtgradError
 from ortgrad.cli import main
-from ortgrad.compiler.kernels import library, toolchain
+from ortgrad.compiler.kernels import cache, library, toolchain
 from tests.compiler.native import count_kernels, watching
 from tests.compiler.test_with_other_features import BATCH, model
 from tests.graphs import parse
@@ -24,6 +26,9 @@ from tests.trainer.common import DATA, assert_same, mlp_by_hand, stored, trainer
 
 ANSWER = '#include "kernel.h"\nEXPORT int answer(void) { return 42; }'
 BUILD = f"import ortgrad; print(ortgrad.find_toolchain().build({ANSWER!r}))"
+SPOILING_COMPILER = """cc "$@" || exit
+    while [ $# -gt 0 ] && [ "$1" != -o ]; do shift; done
+    if [ $# -gt 0 ]; then echo for another machine > "$2"; fi"""
 
 
 @pytest.fixture
@@ -75,8 +80,9 @@ def test_cc_names_the_compiler_and_the_cache_spares_it(fresh, tmp_path, capsys):
         (None, "there is none"),
         ("echo out of order >&2; exit 1", "out of order"),
         ('case "$*" in *-shared*) echo no linker >&2; exit 1; esac; exec cc "$@"', "no linker"),
+        (SPOILING_COMPILER, "Cannot load"),
     ],
-    ids=["none", "broken", "cannot link"],
+    ids=["none", "broken", "cannot link", "cannot load"],
 )
 def test_without_a_compiler_the_portable_step_runs(
     script, cause, fresh, monkeypatch, caplog, capsys
@@ -93,7 +99,8 @@ def test_without_a_compiler_the_portable_step_runs(
             assert_same(made.gradients(DATA), mlp_by_hand(stored(mlp.build()), DATA)[2], 1e-5)
         assert not count_kernels(nodes)
     (warning,) = caplog.messages
-    assert cause in warning and 'pip install "ortgrad[compiler]"' in warning
+    assert cause in warning and "$CC" in warning
+    assert ('pip install "ortgrad[compiler]"' in warning) == (script != SPOILING_COMPILER)
     with pytest.raises(OrtgradError, match=cause):
         trainer(kernels="native")
     assert (found := doctor(capsys)).startswith("portable") and cause in found
@@ -122,6 +129,61 @@ def test_an_unsafe_cache_is_neither_read_nor_written(fault, fresh, tmp_path, cap
     assert sorted(tmp_path.rglob("*")) == before
     (warning,) = caplog.messages
     assert "$ORTGRAD_CACHE" in warning
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda _: b"", lambda x: x[: len(x) // 2], lambda x: x[:4096] + bytes(4096) + x[8192:]],
+    ids=["empty", "cut short", "a page of zeros"],
+)
+def test_a_damaged_library_is_compiled_again(damage, fresh):
+    built = ortgrad.find_toolchain().build(ANSWER)
+    built.write_bytes(damage(whole := built.read_bytes()))
+    assert ortgrad.find_toolchain().build(ANSWER).read_bytes() == whole
+    assert answer(built) == 42
+
+
+def test_an_intact_library_that_does_not_load_is_compiled_again(fresh, tmp_path):
+    fresh(f'[ -e {tmp_path}/elsewhere ] || exec cc "$@"; {SPOILING_COMPILER}')
+    found = ortgrad.find_toolchain()
+    (tmp_path / "elsewhere").touch()
+    found.build(ANSWER)
+    (tmp_path / "elsewhere").unlink()
+    assert found.load(ANSWER).answer() == 42
+
+
+def test_the_cache_drops_what_was_used_longest_ago(tmp_path, monkeypatch):
+    def entry(name, hours_ago=0):
+        path = cache.cached(tmp_path, name, ".cubin", lambda path: path.write_bytes(bytes(1000)))
+        if hours_ago:
+            os.utime(path, (time.time() - 3600 * hours_ago,) * 2)
+        return path
+
+    def trimmed_to(size, name):
+        monkeypatch.setattr(cache, "_MOST_BYTES", size)
+        monkeypatch.setattr(cache, "_written", itertools.count())
+        return entry(name)
+
+    (notes := tmp_path / "notes.so").write_bytes(bytes(5000))
+    os.utime(notes, (0, 0))
+    used, _, younger = entry("used", 3), entry("older", 2), entry("younger", 1)
+    assert entry("used") == used
+    new = trimmed_to(3500, "new")
+    assert set(tmp_path.iterdir()) == {notes, used, younger, new}
+    newest = trimmed_to(0, "newest")  # another process may be about to load the recent ones
+    assert set(tmp_path.iterdir()) == {notes, used, new, newest}
+
+
+@pytest.mark.slow
+def test_the_locale_changes_nothing(fresh, tmp_path):
+    fresh(r'''printf '\377\n' >&2; [ "$LC_ALL" = C ] && exec cc "$@"''')
+    source = f"// 4×4\n{ANSWER}"
+    program = f"""import ortgrad.compiler.kernels as k
+for path in k.toolchain.SOURCES.glob("*.c"): k.source(path.name)
+print(k.toolchain.find_toolchain().build({source!a}))"""
+    in_ascii = {"LC_ALL": "POSIX", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    built = subprocess.check_output([sys.executable, "-c", program], env=os.environ | in_ascii)
+    assert os.fsdecode(built.strip()) == str(ortgrad.find_toolchain().build(source))
 
 
 @pytest.mark.slow

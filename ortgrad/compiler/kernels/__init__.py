@@ -7,10 +7,9 @@ from ortgrad.compiler.kernels.library import (
     launch,
     launch_for,
     load,
-    source,
 )
 from ortgrad.compiler.kernels.nvidia import Cudnn, cuda_kernel, cuda_source
-from ortgrad.compiler.kernels.toolchain import Kernels, are_native, has_wide_vectors
+from ortgrad.compiler.kernels.toolchain import Kernels, are_native, has_wide_vectors, source
 
 __all__ = [
     "CFunction",

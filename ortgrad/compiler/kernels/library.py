@@ -7,15 +7,13 @@ import threading
 from collections.abc import Hashable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from typing import ClassVar, Protocol
 
 from gradient_builders import traits
 from gradient_builders.core import DataType, Node, Spec, Tensor, dims, nested
 from gradient_builders.core.ops import emit
-from gradient_builders.errors import OrtgradError, quoted
-from ortgrad.compiler.kernels.toolchain import SOURCES, find_toolchain
+from ortgrad.compiler.kernels.toolchain import find_toolchain, source
 
 CUDA_OPERATOR = "CudaKernel"
 
@@ -48,19 +46,13 @@ class CFunction:
     uses_cuda: ClassVar[bool] = False
 
     def addresses(self) -> list[int]:
-        return [address_of(_opened(find_toolchain().build(self.source)), self.name)]
+        return [address_of(find_toolchain().load(self.source), self.name)]
 
 
 _keys: dict[Kernel, int] = {}
 _unloaded: dict[int, Kernel] = {}
 _tables: list[object] = []  # of helpers, to which the operator holds pointers
 _lock = threading.Lock()
-
-
-@cache
-def source(name: str, folder: Path = SOURCES) -> str:
-    """One of the files in c/."""
-    return (folder / name).read_text()
 
 
 def address_of(library: ctypes.CDLL, function: str) -> int:
@@ -100,12 +92,13 @@ def load(nodes: Iterable[Node]) -> list[Path]:
     keys = {node.attrs["key"] for node in nested(nodes) if node.domain == traits.KERNELS}
     if not keys:
         return []
-    operator = find_toolchain().build(source("operator.c"))
+    toolchain, operator = find_toolchain(), source("operator.c")
+    register = toolchain.load(operator).register_kernel
     wanted = {key: kernel for key in keys if (kernel := _unloaded.get(key))}
     longest_first = sorted({kernel.source for kernel in wanted.values()}, key=len, reverse=True)
     helpers = list({kernel.helpers for kernel in wanted.values() if kernel.helpers})
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        libraries = pool.map(find_toolchain().build, longest_first)
+        libraries = pool.map(toolchain.load, longest_first)
         found = dict(zip(helpers, pool.map(lambda h: h.addresses(), helpers), strict=True))
         built = dict(zip(longest_first, libraries, strict=True))
     with _lock:
@@ -113,23 +106,8 @@ def load(nodes: Iterable[Node]) -> list[Path]:
             kernel = wanted[key]
             addresses = found[kernel.helpers] if kernel.helpers else []
             _tables.append(table := (ctypes.c_void_p * len(addresses))(*addresses))
-            function, register = (
-                _opened(built[kernel.source])[kernel.function],
-                _opened(operator).register_kernel,
-            )
+            function = built[kernel.source][kernel.function]
             if not register(ctypes.c_int64(key), function, table, kernel.uses_cuda):
                 raise MemoryError
             del _unloaded[key]
-    return [operator]
-
-
-@cache
-def _opened(library: Path) -> ctypes.CDLL:
-    """It stays loaded for good: the runtime would unload the operator with its last session."""
-    try:
-        return ctypes.CDLL(str(library))
-    except OSError as error:
-        raise OrtgradError(
-            f"Cannot load a compiled kernel ({error}). Delete {quoted(library.parent)}, name a "
-            'folder that allows programs in $ORTGRAD_CACHE, or use kernels="portable".'
-        ) from error
+    return [toolchain.build(operator)]

@@ -1,18 +1,18 @@
 """Helpers from NVIDIA's libraries: device code that NVRTC compiles, and cuDNN's functions."""
 
 import ctypes
-import hashlib
 from collections.abc import Sequence
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from typing import ClassVar
 
 from gradient_builders.errors import OrtgradError
-from ortgrad.compiler.kernels.library import Kernel, address_of, source
-from ortgrad.compiler.kernels.toolchain import CUDA_SOURCES, find_toolchain, headers
+from ortgrad.compiler.kernels.cache import CHECKSUM_BYTES, cached
+from ortgrad.compiler.kernels.library import Kernel, address_of
+from ortgrad.compiler.kernels.toolchain import CUDA_SOURCES, find_toolchain, headers, source
 from ortgrad.compiler.options import Gpu
-from ortgrad.files import replacing
 
 # Nothing is contracted, so a value that two kernels compute is the same in both.
 _FLAGS = ("--std=c++17", "--fmad=false", "--device-as-default-execution-space")
@@ -71,11 +71,12 @@ def cubin(code: str, gpu: Gpu) -> bytes:
     _call(nvrtc, "nvrtcVersion", byref(major), byref(minor))
     flags = [*_FLAGS, f"--gpu-architecture=sm_{gpu.architecture}"]
     identity = "\n".join([f"{major.value}.{minor.value}", *flags, *headers().values(), code])
-    path = find_toolchain().folder / f"{hashlib.sha256(identity.encode()).hexdigest()[:40]}.cubin"
-    if not path.exists():
-        with replacing(path) as temporary:
-            temporary.write_bytes(_compiled(nvrtc, code, flags))
-    return path.read_bytes()
+
+    def compile_to(path: Path) -> None:
+        path.write_bytes(_compiled(nvrtc, code, flags))
+
+    path = cached(find_toolchain().folder, identity, ".cubin", compile_to)
+    return path.read_bytes()[:-CHECKSUM_BYTES]
 
 
 def _compiled(nvrtc: ctypes.CDLL, code: str, flags: Sequence[str]) -> bytes:
@@ -94,7 +95,7 @@ def _compiled(nvrtc: ctypes.CDLL, code: str, flags: Sequence[str]) -> bytes:
     _call(nvrtc, "nvrtcCreateProgram", byref(program), code.encode(), b"kernel.cu", *included)
     try:
         if nvrtc.nvrtcCompileProgram(program, len(flags), strings(flags)):
-            log = result("ProgramLog").decode().strip("\0\n")
+            log = result("ProgramLog").decode(errors="replace").strip("\0\n")
             raise OrtgradError(f'NVRTC failed: {log[:1500]}\nUse kernels="portable".')
         return result("CUBIN")
     finally:

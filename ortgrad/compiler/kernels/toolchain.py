@@ -1,6 +1,6 @@
-"""Finding a C compiler, and keeping what it makes on disk."""
+"""Finding a C compiler, and compiling and loading libraries with it."""
 
-import hashlib
+import ctypes
 import importlib.util
 import logging
 import os
@@ -9,7 +9,7 @@ import shlex
 import shutil
 import subprocess
 import sys
-import tempfile
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -17,7 +17,7 @@ from typing import Literal, get_args
 
 from gradient_builders.core import DeviceKind
 from gradient_builders.errors import OrtgradError, quoted
-from ortgrad.files import check_writable, replacing
+from ortgrad.compiler.kernels.cache import cache_folder, cached
 
 Kernels = Literal["auto", "native", "portable"]
 
@@ -43,13 +43,28 @@ class Toolchain:
 
     def build(self, source: str) -> Path:
         """A shared library, from the cache if it is there."""
-        digest = hashlib.sha256(f"{self.identity}\n{source}".encode()).hexdigest()
-        library = self.folder / f"{digest[:40]}.so"
-        if not library.exists():  # it appears whole or not at all, whoever else is making it
-            with replacing(library) as temporary:
-                arguments = ["-I", SOURCES, "-I", CUDA_SOURCES, "-shared", "-o", temporary]
-                _run(self.command, [*map(str, arguments), "-x", "c", "-"], source)
-        return library
+
+        def compile_to(library: Path) -> None:
+            arguments = ["-I", SOURCES, "-I", CUDA_SOURCES, "-shared", "-o", library]
+            _run(self.command, [*map(str, arguments), "-x", "c", "-"], source)
+
+        return cached(self.folder, f"{self.identity}\n{source}", ".so", compile_to)
+
+    def load(self, source: str) -> ctypes.CDLL:
+        """That library, in this process."""
+        library = self.build(source)
+        try:
+            return _opened(library)
+        except OSError:  # it may have been linked on another system that shares the cache
+            with suppress(OSError):
+                library.unlink()
+        try:
+            return _opened(self.build(source))
+        except OSError as error:
+            raise OrtgradError(
+                f"Cannot load a compiled kernel ({error}). Name a folder that allows programs in "
+                '$ORTGRAD_CACHE or a compiler for this machine in $CC, or use kernels="portable".'
+            ) from error
 
 
 def are_native(kernels: str, provider: DeviceKind | None) -> bool:
@@ -86,16 +101,22 @@ def find_toolchain() -> Toolchain:
     # The predefined macros tell both the compiler's version and what the processor can do.
     macros = sorted(_run(command, ["-E", "-dM", "-x", "c", "-"], "").splitlines())
     identity = "\n".join([*command, *_FLAGS, *macros, *headers().values()])
-    found = Toolchain(command, identity, _cache_folder())
-    found.build((SOURCES / "operator.c").read_text())
+    found = Toolchain(command, identity, cache_folder())
+    found.load(source("operator.c"))
     return found
+
+
+@cache
+def source(name: str, folder: Path = SOURCES) -> str:
+    """One of the files in c/."""
+    return (folder / name).read_text(encoding="utf-8")
 
 
 @cache
 def headers() -> dict[str, str]:
     """By name, all that a kernel may include."""
     paths = sorted([*SOURCES.glob("*.h"), *CUDA_SOURCES.glob("*.*h")])
-    return {path.name: path.read_text() for path in paths}
+    return {path.name: source(path.name, path.parent) for path in paths}
 
 
 def has_wide_vectors() -> bool:
@@ -111,10 +132,21 @@ def _is_at_hand() -> bool:
         return False
 
 
+@cache
+def _opened(library: Path) -> ctypes.CDLL:
+    """It stays loaded for good: the runtime would unload the operator with its last session."""
+    return ctypes.CDLL(str(library))
+
+
 def _run(command: tuple[str, ...], arguments: list[str], source: str) -> str:
     try:
         done = subprocess.run(
-            [*command, *_FLAGS, *arguments], input=source, capture_output=True, text=True
+            [*command, *_FLAGS, *arguments],
+            input=source,
+            capture_output=True,
+            encoding="utf-8",
+            errors="replace",
+            env={**os.environ, "LC_ALL": "C"},
         )
     except OSError as error:
         raise OrtgradError(
@@ -126,28 +158,3 @@ def _run(command: tuple[str, ...], arguments: list[str], source: str) -> str:
             f"Native kernels need GCC or Clang. {_REMEDY}"
         )
     return done.stdout
-
-
-def _cache_folder() -> Path:
-    """What lies there is run, so nobody else may write to it. Failing that, nothing is kept."""
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
-    folder = Path(os.environ.get("ORTGRAD_CACHE") or Path(home, "ortgrad"), "kernels").absolute()
-    try:
-        folder.mkdir(0o700, parents=True, exist_ok=True)
-        check_writable(folder / "trial")
-        status = folder.stat()
-        if sys.platform == "win32" or (status.st_uid == os.getuid() and not status.st_mode & 0o022):
-            return folder
-    except (OSError, OrtgradError):
-        pass
-    logging.getLogger("ortgrad").warning(
-        "Kernels are compiled anew in each run, since %s is not a writable folder of yours alone. "
-        "Name another in $ORTGRAD_CACHE.",
-        quoted(folder),
-    )
-    return Path(_temporary_folder().name)
-
-
-@cache
-def _temporary_folder() -> tempfile.TemporaryDirectory[str]:
-    return tempfile.TemporaryDirectory(prefix="ortgrad-", ignore_cleanup_errors=True)
