@@ -33,10 +33,13 @@ def max_pool(ctx: Context, dy: Tensor, _: None) -> Tensor:
         ctx.replace_outputs(op.MaxPool(x, outputs=2, **attrs)[: len(ctx.outputs)])
 
     def definition(x: Tensor, dy: Tensor) -> list[Tensor]:
-        y, indices = op.MaxPool(x, outputs=2, **attrs)  # the forward pass's, once nodes are shared
-        # Where a window holds no number, the runtime's index points outside it.
-        found = y > float(x.dtype.min)
-        zeros, values = full([op.Size(x)], 0, x.dtype), _flat(dy * found.cast(dy.dtype))
+        _, indices = op.MaxPool(x, outputs=2, **attrs)  # the forward pass's, once nodes are shared
+        # Where a window holds only -inf, older runtimes give an index before its first element.
+        ones = full([1, 1, *x.sizes[2:]], 1, x.dtype)
+        inside, firsts = op.MaxPool(ones, outputs=2, **attrs)
+        planes = arange(x.size(0) * x.size(1)).reshape([*x.sizes[:2], *[1] * (x.rank - 2)])
+        indices = op.Max(indices, planes * product(x.sizes[2:]) + firsts)
+        zeros, values = full([op.Size(x)], 0, x.dtype), _flat(dy * (inside > 0).cast(dy.dtype))
         return [scatter_add(zeros, _flat(indices), values, 0).reshape_like(x)]
 
     return composite("MaxPoolGradient", definition, x, dy, **ctx.attrs)[0]

@@ -2,7 +2,7 @@
 // NaN beats all. The arguments are a `Window` of at most 255 taps.
 #include "window.h"
 
-enum { NO_TAP = 255 };  // the window holds no number
+enum { NO_TAP = 255 };  // the window holds nothing but padding
 
 typedef struct {
     Sweep sweep;
@@ -24,7 +24,7 @@ static void pool_row(const void *state, int64_t row, void *unused) {
                     int64_t offset = tap_offset(&s, p, i, j);
                     if (offset < 0) continue;
                     floats x = load_some(s.from.data + offset + c, lanes);
-                    bools wins = (x > best) | (x != x);
+                    bools wins = (x > best) | (x != x) | (choice == NO_TAP);
                     best = choose(wins, x, best), choice = choose_int(wins, splat_int(tap), choice);
                 }
             store_some(s.to.data + at + c, best, lanes);
