@@ -61,11 +61,9 @@ def _all_but_channels(x: Tensor) -> list[int]:
     return [0, *range(2, x.rank)]
 
 
-def _channel_sums(dy: Tensor, x: Tensor, mean: Tensor) -> tuple[Tensor, Tensor]:
-    """The sums of dy and of dy (x - mean). Like the forward kernel, this never centres `x`."""
-    axes = _all_but_channels(x)
-    total = dy.sum(axes).reshape_like(mean)
-    return total, (dy * x).sum(axes).reshape_like(mean) - mean * total
+def _channel_sums(dy: Tensor, centred: Tensor, like: Tensor) -> list[Tensor]:
+    """The sums of dy and of dy (x - mean). Taking the mean out afterwards would cancel."""
+    return [t.sum(_all_but_channels(centred)).reshape_like(like) for t in (dy, dy * centred)]
 
 
 @gradient("BatchNormalization")
@@ -74,7 +72,7 @@ def batch_norm_inference(ctx: Context, dy: Tensor, *_: None, epsilon: float) -> 
     scale, _bias, mean, variance = (t.cast(x.dtype) for t in ctx.inputs[1:])
     rstd = op.Reciprocal(op.Sqrt(variance + epsilon))
     gain = scale * rstd
-    d_bias, moment = _channel_sums(dy, x, mean)
+    d_bias, moment = _channel_sums(dy, x - per_channel(mean, x), mean)
     d_scale = moment * rstd
     grads = dy * per_channel(gain, x), d_scale, d_bias, -d_bias * gain, d_scale * gain * rstd * -0.5
     return [grad.cast(t.dtype) for grad, t in zip(grads, ctx.inputs, strict=True)]
@@ -106,10 +104,19 @@ def batch_norm_training(
 
 
 def _normalized_by_batch(x: Tensor, scale: Tensor, bias: Tensor, epsilon: float) -> list[Tensor]:
-    mean, variance = (
-        t.assume(scale.spec.shape) for t in moments(x, _all_but_channels(x), keepdims=False)
-    )
-    return [op.BatchNormalization(x, scale, bias, mean, variance, epsilon=epsilon), mean, variance]
+    axes = _all_but_channels(x)
+    centred = x - per_channel(mean := x.mean(axes), x)  # as its gradient spells it, to share it
+    variance = (centred * centred).mean(axes)
+    y = _normalized(centred, scale, bias, variance, epsilon)
+    return [y, *(t.assume(scale.spec.shape) for t in (mean, variance))]
+
+
+def _normalized(
+    centred: Tensor, scale: Tensor, bias: Tensor, variance: Tensor, epsilon: float
+) -> Tensor:
+    """The inference kernel scales and shifts in one pass."""
+    mean = zeros_like(variance)
+    return op.BatchNormalization(centred, scale, bias, mean, variance, epsilon=epsilon)
 
 
 @gradient("BatchNorm", domain=COMPOSITE, materialize_grads=False)
@@ -125,13 +132,12 @@ def batch_norm(
     dy = zeros_like(x) if dy is None else dy
     rstd = op.Reciprocal(op.Sqrt(variance + epsilon))
     gain, n = scale * rstd, count(x, _all_but_channels(x), x.dtype)
-    d_bias, moment = _channel_sums(dy, x, mean)
+    d_bias, moment = _channel_sums(dy, centred := x - per_channel(mean, x), mean)
     d_scale = moment * rstd
     tilt, shift = -gain * d_scale, -gain * d_bias
     if d_mean is not None:
         shift += d_mean
     if d_variance is not None:
         tilt += 2 * d_variance / rstd
-    # What flows through the statistics is affine in x, which the inference kernel does in one pass.
-    indirect = op.BatchNormalization(x, tilt / n, shift / n, mean, variance, epsilon=epsilon)
+    indirect = _normalized(centred, tilt / n, shift / n, variance, epsilon)  # by the statistics
     return dy * per_channel(gain, x) + indirect, d_scale, d_bias

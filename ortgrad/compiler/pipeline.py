@@ -13,6 +13,7 @@ from ortgrad.compiler.checkpointing import checkpointed
 from ortgrad.compiler.forms import cpu, cuda, lowered
 from ortgrad.compiler.fusion import fuse
 from ortgrad.compiler.host_values import without_host_copies
+from ortgrad.compiler.long_sums import with_exact_sums
 from ortgrad.compiler.matmuls import with_native_matmuls
 from ortgrad.compiler.options import CompileOptions
 from ortgrad.compiler.precision import mixed_precision
@@ -59,6 +60,8 @@ def compile(graph: Graph, options: CompileOptions) -> Compiled:
         graph = fuse(graph, options)
     if options.gpu:  # for what has not been fused after all
         graph = graph.rewritten(cuda.cuda_forms())
+    if options.target == "cpu":
+        graph = graph.rewritten(with_exact_sums())
     return Compiled(_without_unread_inputs(graph, options), options)
 
 

@@ -3,6 +3,8 @@
 cuda/scalar.cuh has the same words.
 """
 
+from typing import NamedTuple
+
 from gradient_builders import traits
 from gradient_builders.core import DataType, DeviceKind, Node, Tensor
 from ortgrad.compiler.reductions import reduced_axes
@@ -60,13 +62,25 @@ _CASTS = {
 }
 _POWERS = {1: "{0}", 2: "{0} * {0}", 3: "{0} * {0} * {0}", -1: "1 / {0}", -2: "1 / ({0} * {0})"}
 
+
+class RowReduction(NamedTuple):
+    neutral: str  # the term that changes nothing
+    declare: str  # its lanes
+    take: str  # a vector into them
+    finish: str  # them into one number
+
+
+_SUM = RowReduction("0", "accumulator {0} = {{}}", "accumulate({0}, {1})", "sum_of({0})")
 SUMS = ("ReduceSum", "ReduceMean")
-# What a row starts from, how it takes in a vector, and how its lanes become one number.
 ROW_REDUCTIONS = {
-    "ReduceSum": ("0", "{0} + {1}", "total({0})"),
-    "ReduceMean": ("0", "{0} + {1}", "total({0}) / MAX(length, 1)"),
-    "ReduceMax": ("-INFINITY", "larger({0}, {1})", "largest({0})"),
-    "ReduceMin": ("INFINITY", "smaller({0}, {1})", "smallest({0})"),
+    "ReduceSum": _SUM,
+    "ReduceMean": _SUM._replace(finish="sum_of({0}) / MAX(length, 1)"),
+    "ReduceMax": RowReduction(
+        "-INFINITY", "floats {0} = splat(-INFINITY)", "larger({0}, {1})", "largest({0})"
+    ),
+    "ReduceMin": RowReduction(
+        "INFINITY", "floats {0} = splat(INFINITY)", "smaller({0}, {1})", "smallest({0})"
+    ),
 }
 
 

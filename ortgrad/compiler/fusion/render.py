@@ -41,6 +41,7 @@ class Dialect(NamedTuple):
     along_row: tuple[str, str]
     only_real: str  # a term of a reduction, where a vector may reach past the row's end
     store_once: str
+    sum_element: str
     add_row: str  # to a sum that has one element for the row
     add_column: str  # to one that has an element for each of the row's
 
@@ -59,8 +60,9 @@ EXPORT void helper(char *const *at, const int64_t *stride, const int64_t *step, 
     ("for (int64_t i = 0; i < length; i += LANES) {", "    int n = MIN(length - i, LANES);"),
     "choose(first_lanes(n), {term}, splat({start}))",
     "{store};",
-    "*p{place} += total({term});",
-    "store_some(p{place} + i, load_some(p{place} + i, n) + {term}, n);",
+    "double",
+    "*p{place} += sum_of({term});",
+    "accumulate_at(p{place} + i, {term}, n);",
 )
 CUDA = Dialect(
     """#include "scalar.cuh"
@@ -69,7 +71,7 @@ enum {{ OPERANDS = {operands}, LOOPS = {loops} }};
 INLINE bool sums_rows(int i) {{ return {sums_rows}; }}
 
 INLINE void row(char *const *at, const int64_t *step, int64_t start, int64_t length, bool is_first,
-                float share, float *sums) {{
+                float share, accumulator *sums) {{
 {lines}
 }}
 
@@ -82,7 +84,8 @@ INLINE void row(char *const *at, const int64_t *step, int64_t start, int64_t len
     ),
     "{term}",
     "if (threadIdx.x == 0) {store};",
-    "sums[{place}] += {term}{share};",
+    "float",
+    "sums[{place}] = accumulate(sums[{place}], {term}.rounded(){share});",
     "p{place}[i] = (is_first ? 0 : p{place}[i]) + {term}{share};",
 )
 
@@ -125,7 +128,8 @@ class _Row:
 
     def lines(self) -> Iterator[str]:
         for x, i in self._places.items():
-            element = _TYPES[x.dtype].element
+            is_sum = x.node in self._group.sums
+            element = self._dialect.sum_element if is_sum else _TYPES[x.dtype].element
             yield f"{element} *p{i} = ({element} *)({self._dialect.pointer.format(place=i)});"
         for stage in range(max(self._stage.values()) + 1):
             for x in self._names:
@@ -141,7 +145,7 @@ class _Row:
                 yield self._added(self._dialect.add_row, x, f"{name}_lanes")
             return
         if node is not None and node in self._reductions:
-            value = kind.splat.format(ROW_REDUCTIONS[node.op_type][2].format(f"{name}_lanes"))
+            value = kind.splat.format(ROW_REDUCTIONS[node.op_type].finish.format(f"{name}_lanes"))
         else:
             value = self._value(x)
         yield f"{kind.vector} {name} = {value};"
@@ -160,10 +164,10 @@ class _Row:
             if node in self._group.sums and self._nest.step(y):
                 writes.append(self._added(self._dialect.add_column, y, self._names[x]))
             else:
-                (start, take, _), lanes = ROW_REDUCTIONS[node.op_type], f"{self._names[y]}_lanes"
-                yield f"floats {lanes} = splat({start});"
-                counted = self._dialect.only_real.format(term=self._names[x], start=start)
-                writes.append(f"{lanes} = {take.format(lanes, counted)};")
+                how, lanes = ROW_REDUCTIONS[node.op_type], f"{self._names[y]}_lanes"
+                yield f"{how.declare.format(lanes)};"
+                counted = self._dialect.only_real.format(term=self._names[x], start=how.neutral)
+                writes.append(f"{lanes} = {how.take.format(lanes, counted)};")
         for y in self._group.outputs:
             is_stored_along = y.node not in self._reductions and (
                 self._nest.step(y) or y not in self._constant

@@ -5,6 +5,7 @@
 #include "nest.h"
 
 // For each operand: its first element, the bytes from row to row, and 1 or 0 elements along a row.
+// A sum is in float64 until `finish_sum`.
 typedef void Rows(char *const *at, const int64_t *stride, const int64_t *step, int64_t rows,
                   int64_t length);
 
@@ -13,12 +14,14 @@ enum {
     TASK_SIZE = 32768,   // elements; fewer do not repay a thread
     MOST_TASKS = 256,
     MOST_PARTIALS = 32,  // copies of a sum to which several tasks add
+    FEW_SUMS = 1024,     // elements that lie on the stack; an allocation would slow small models
 };
 
 typedef struct {
     Nest nest;
     Rows *function;
     int64_t pieces, units, grain, tasks;  // a unit is a piece of a row; a task takes whole grains
+    int64_t summed, copies;  // the elements of all sums; one copy for all tasks, or one for each
 } Work;
 
 static void run_task(const void *state, int64_t task, void *unused) {
@@ -29,8 +32,9 @@ static void run_task(const void *state, int64_t task, void *unused) {
     for (int i = 0; i < nest->count; i++) {
         const Operand *x = &nest->operands[i];
         base[i] = x->data;
-        if (x->partials && task)
-            base[i] = memset(x->partials + (task - 1) * x->size, 0, 4 * x->size);
+        if (x->kind != STORE) base[i] = x->partials;
+        if (x->kind != STORE && task && work->copies > 1)
+            base[i] = memset(base[i] + 8 * task * x->size, 0, 8 * x->size);
         stride[i] = nest->rank ? x->stride[last] : 0;
     }
     int64_t grains = work->units / work->grain;
@@ -53,7 +57,7 @@ static void run_task(const void *state, int64_t task, void *unused) {
 }
 
 // The division depends on the shapes alone, so sums are the same on any number of threads.
-static const char *divide_work(Call *call, Work *work) {
+static void divide_work(Call *call, Work *work) {
     Nest *nest = &work->nest;
     int64_t rows = 1, summed = 0, owned = 1;  // tasks can own parts of the leading loops' sums
     int is_owned = 1;
@@ -70,25 +74,33 @@ static const char *divide_work(Call *call, Work *work) {
     work->units = rows * work->pieces;
     work->grain = summed && owned >= 8 && work->units ? work->units / owned : 1;
     work->tasks = MIN(MIN(MAX(size / TASK_SIZE, 1), MOST_TASKS), work->units / work->grain);
-    if (!summed || owned >= 8 || work->tasks < 2) return NULL;
-
-    work->tasks = MIN(work->tasks, MIN(MAX(size / (16 * summed), 1), MOST_PARTIALS));
-    float *partials = call->scratch(call, 4 * summed * (work->tasks - 1));
-    TRY(partials);
-    for (int i = call->input_count; i < nest->count; i++)
-        if (nest->operands[i].kind != STORE) {
-            nest->operands[i].partials = partials;
-            partials += nest->operands[i].size * (work->tasks - 1);
-        }
-    return NULL;
+    work->summed = summed, work->copies = 1;
+    if (summed && owned < 8 && work->tasks > 1)
+        work->copies = work->tasks =
+            MIN(work->tasks, MIN(MAX(size / (32 * summed), 1), MOST_PARTIALS));
 }
 
-static void finish_sum(const Operand *y, int64_t tasks, int64_t elements) {
-    float *sum = (float *)y->data;
-    for (int64_t task = 1; y->partials && task < tasks; task++)
-        for (int64_t i = 0; i < y->size; i++) sum[i] += y->partials[(task - 1) * y->size + i];
-    if (y->kind == MEAN && elements)
-        for (int64_t i = 0; i < y->size; i++) sum[i] /= (float)(elements / y->size);
+static int start_sums(Call *call, Work *work, double few[FEW_SUMS]) {
+    Nest *nest = &work->nest;
+    int64_t size = work->summed * work->copies;
+    double *next = size <= FEW_SUMS ? few : call->scratch(call, 8 * size);
+    if (!next) return 0;
+    for (Operand *y = nest->operands; y < nest->operands + nest->count; y++) {
+        if (y->kind == STORE) continue;
+        y->partials = memset(next, 0, 8 * y->size), y->bytes = 8;
+        for (int loop = 0; loop < nest->rank; loop++) y->stride[loop] *= 2;
+        next += y->size * work->copies;
+    }
+    return 1;
+}
+
+static void finish_sum(const Work *work, const Operand *y) {
+    double *sum = y->partials;
+    int64_t size = y->size, elements = work->nest.elements;
+    for (int64_t copy = 1; copy < work->copies; copy++)
+        for (int64_t i = 0; i < size; i++) sum[i] += sum[copy * size + i];
+    double share = y->kind == MEAN && elements ? (double)size / elements : 1;
+    for (int64_t i = 0; i < size; i++) ((float *)y->data)[i] = sum[i] * share;
 }
 
 EXPORT const char *loops(Call *call) {
@@ -97,11 +109,11 @@ EXPORT const char *loops(Call *call) {
     int64_t steps[count];
     Work work = {.function = call->helpers[0]};
     PASS_ON(read_nest(call, operands, steps, &work.nest));
-    for (const Operand *y = operands; y < operands + count; y++)
-        if (y->kind != STORE) memset(y->data, 0, 4 * y->size);
-    PASS_ON(divide_work(call, &work));
+    divide_work(call, &work);
+    _Alignas(64) double few[FEW_SUMS];
+    TRY(start_sums(call, &work, few));
     TRY(call->parallel(call, work.tasks, run_task, &work, 0));
     for (const Operand *y = operands; y < operands + count; y++)
-        if (y->kind != STORE) finish_sum(y, work.tasks, work.nest.elements);
+        if (y->kind != STORE) finish_sum(&work, y);
     return NULL;
 }

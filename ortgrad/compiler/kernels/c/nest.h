@@ -9,7 +9,7 @@ typedef struct {
     char *data;
     int64_t size, stride[MAX_RANK];  // in bytes, along each loop; 0 where it does not vary
     int kind, bytes;
-    float *partials;  // of a sum to which several tasks add
+    void *partials;  // copies of a sum, to which tasks add
 } Operand;
 
 typedef struct {

@@ -166,6 +166,43 @@ FOLD(total, a + b)
 FOLD(largest, a > b || a != a ? a : b)
 FOLD(smallest, a < b || a != a ? a : b)
 
+// Sums run in float64. In float32, a million equal terms are off by a percent.
+
+typedef double doubles __attribute__((vector_size(4 * LANES)));
+typedef struct {
+    doubles low, high;
+} accumulator;
+
+INLINE accumulator accumulate(accumulator sum, floats x) {
+    typedef double both __attribute__((vector_size(8 * LANES)));
+    union {
+        both whole;
+        accumulator halves;
+    } wide = {__builtin_convertvector(x, both)};
+    return (accumulator){sum.low + wide.halves.low, sum.high + wide.halves.high};
+}
+
+INLINE double sum_of(accumulator sum) {
+    doubles x = sum.low + sum.high;
+    _Pragma("GCC unroll 3")
+    for (int half = LANES / 4; half; half /= 2)
+        for (int i = 0; i < half; i++) x[i] += x[i + half];
+    return x[0];
+}
+
+// p[i] += x[i], for `count` lanes.
+INLINE void accumulate_at(double *p, floats x, int count) {
+    float *low = (float *)p, *high = low + LANES;
+    if (__builtin_expect(count == LANES, 1)) {
+        accumulator sum = accumulate((accumulator){(doubles)load(low), (doubles)load(high)}, x);
+        return store(low, (floats)sum.low), store(high, (floats)sum.high);
+    }
+    int lows = MIN(2 * count, LANES), highs = 2 * count - lows;
+    accumulator sum = {(doubles)load_some(low, lows), (doubles)load_some(high, highs)};
+    sum = accumulate(sum, x);
+    store_some(low, (floats)sum.low, lows), store_some(high, (floats)sum.high, highs);
+}
+
 // The coefficients, lowest power first, are least-squares fits at Chebyshev nodes.
 #define POLYNOMIAL(x, ...) \
     horner(x, (const float[]){__VA_ARGS__}, sizeof((float[]){__VA_ARGS__}) / 4)

@@ -9,6 +9,8 @@ enum {
     PER_THREAD = 4,  // elements of a row
     BUSY_THREADS = 1 << 17,  // enough to fill a large GPU
     FEWEST_UNITS = 8,  // for a block that has a copy of the sums
+    MOST_UNITS = 64,  // that a block adds to its copy of column sums, in plain float32
+    MOST_PARTS = 65535,  // the height of a grid
 };
 
 static const Operand *first_sum(const Nest *nest) {
@@ -48,6 +50,7 @@ EXPORT const char *loops(Call *call) {
 
     if (sum && blocks)
         parts = MIN(CEIL_DIV(BUSY_THREADS, blocks * threads), CEIL_DIV(units, FEWEST_UNITS));
+    if (sums_columns && blocks) parts = MAX(parts, MIN(CEIL_DIV(units, MOST_UNITS), MOST_PARTS));
     float *partials = NULL;
     if (parts > 1) TRY(partials = call->scratch(call, 4 * parts * sum->size * call->arguments[3]));
     int64_t words[7 + rank + count * (3 + rank)], *word = words;
@@ -57,7 +60,7 @@ EXPORT const char *loops(Call *call) {
     for (int loop = 0; loop < rank; loop++) *word++ = loop < nest.rank ? nest.extent[loop] : 1;
     for (Operand *x = operands; x < operands + count; x++) {
         if (x->kind != STORE && partials) x->partials = partials, partials += parts * x->size;
-        *word++ = (int64_t)(x->partials ? (char *)x->partials : x->data);
+        *word++ = (int64_t)(x->partials ? x->partials : x->data);
         *word++ = x->partials ? 4 * x->size : 0, *word++ = steps[x - operands];
         for (int loop = 0; loop < rank; loop++) *word++ = loop < nest.rank ? x->stride[loop] : 0;
     }

@@ -22,7 +22,8 @@ struct Plan {
 extern "C" __global__ void loops(const Plan plan) {
     char *at[OPERANDS];
     int64_t step[OPERANDS];
-    float sums[OPERANDS] = {}, share = plan.terms ? 1.f / plan.terms : 0;
+    accumulator sums[OPERANDS] = {};
+    float share = plan.terms ? 1.f / plan.terms : 0;
     int64_t first = plan.units * blockIdx.y / gridDim.y,
             end = plan.units * (blockIdx.y + 1) / gridDim.y;
     for (int64_t unit = first; unit < end; unit++) {
@@ -43,7 +44,7 @@ extern "C" __global__ void loops(const Plan plan) {
     }
     UNROLLED for (int i = 0; i < OPERANDS; i++)
         if (sums_rows(i)) {
-            float sum = total(sums[i]);
+            float sum = sum_of(sums[i]);
             if (threadIdx.x == 0) *(float *)at[i] = sum;
         }
 }
@@ -61,10 +62,10 @@ extern "C" __global__ void add_partials(const Partials p) {
     __shared__ float of_warps[8][WARP];
     int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
     int64_t i = (int64_t)blockIdx.x * WARP + lane;
-    float sum = 0;
+    accumulator own = {};
     for (int64_t part = warp; i < p.size && part < p.parts; part += 8)
-        sum += p.sums[blockIdx.y].copies[part * p.size + i];
-    of_warps[warp][lane] = sum;
+        own = accumulate(own, p.sums[blockIdx.y].copies[part * p.size + i]);
+    float sum = of_warps[warp][lane] = own.rounded();
     __syncthreads();
     if (warp || i >= p.size) return;
     for (int other = 1; other < 8; other++) sum += of_warps[other][lane];

@@ -116,3 +116,17 @@ template <float combined(float, float)> INLINE float in_block(float x) {
 INLINE float total(float x) { return in_block<plus>(x); }
 INLINE float largest(float x) { return in_block<larger>(x); }
 INLINE float smallest(float x) { return in_block<smaller>(x); }
+
+// A sum that carries its rounding errors along (Knuth's two-sum). Most cards are slow in float64.
+struct accumulator {
+    float sum, error;
+    // Beside an infinite sum the error is NaN.
+    __device__ float rounded() const { return error == error ? sum + error : sum; }
+};
+
+INLINE accumulator accumulate(accumulator a, float x) {
+    float sum = a.sum + x, added = sum - a.sum;
+    return {sum, a.error + ((a.sum - (sum - added)) + (x - added))};
+}
+
+INLINE float sum_of(accumulator a) { return total(a.rounded()); }

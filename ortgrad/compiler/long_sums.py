@@ -1,0 +1,130 @@
+"""Long sums that the runtime computes on the CPU, in forms that keep their digits.
+
+Its kernels add term after term in float32, so a million equal terms are off by a percent. Here
+they add only short blocks, which is fast, and the blocks' sums are added in float64.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from gradient_builders.core import DataType, Node, Rewriter, Size, Tensor, dims, emitting, op
+from gradient_builders.core.node import now
+from gradient_builders.core.sizes import product
+from gradient_builders.formulas import biased, moments, widened
+from ortgrad.compiler.reductions import reduced_axes
+
+_BLOCK = 64  # so many terms lose about 5e-7 at worst
+_SMALLEST_BLOCK = 8  # a smaller one saves no time
+_WIDE = 256  # columns
+_LONGEST_NORMALIZED = 1024  # the runtime's LayerNormalization loses about 2e-6 on such a row
+
+_Step = Callable[[Tensor], Tensor]
+# What is summed, and what is done to the sum. Older runtimes lack most of these for float64.
+_REDUCTIONS: dict[str, tuple[_Step | None, _Step | None]] = {
+    "ReduceSum": (None, None),
+    "ReduceMean": (None, None),
+    "ReduceL1": (abs, None),
+    "ReduceL2": (lambda x: x * x, op.Sqrt),
+    "ReduceSumSquare": (lambda x: x * x, None),
+    "ReduceLogSum": (None, op.Log),
+}
+
+
+def with_exact_sums(since: int = -1) -> Rewriter:
+    return Rewriter(visit=_visit, exact=True, since=since)
+
+
+def _visit(node: Node, _original: Node) -> Sequence[Tensor] | None:
+    form = _FORMS.get(node.operator)
+    if form is None or node.input().dtype not in (DataType.FLOAT, DataType.FLOAT16):
+        return None
+    start = now()
+    with emitting(name=node.name, internal=True):
+        if (results := form(node, node.input())) is None:
+            return None
+        outputs = [y.cast(old.dtype) for y, old in zip(results, node.outputs, strict=False)]
+    return with_exact_sums(start)(outputs) if form in (_layer_norm, _global_average) else outputs
+
+
+def _is_short(x: Tensor, axes: Sequence[int], most: int = _BLOCK) -> bool:
+    sizes = dims.static([x.shape[axis] for axis in axes])
+    return sizes is not None and math.prod(sizes) <= most
+
+
+def _reduction(node: Node, x: Tensor) -> list[Tensor] | None:
+    axes, (term, finish) = reduced_axes(node), _REDUCTIONS[node.op_type]
+    kind = "ReduceMean" if node.op_type == "ReduceMean" else "ReduceSum"
+    if axes is not None and _is_short(x, axes):
+        return None
+    x = term(widened(x)) if term else widened(x)
+    # Finding a block at run time takes several nodes, which a small layer's bias does not repay.
+    is_large = bool(term) or not axes or x.rank > 2 or not _is_short(x, range(1, x.rank), _WIDE)
+    if axes and (blocks := _blocks(x, axes, at_run_time=is_large)):
+        split, axis = blocks
+        sums = op[kind](split, [axis + 1], keepdims=1).cast(DataType.DOUBLE)
+        y = op[kind](sums, [*(a for a in axes if a < axis), axis, axis + 1], keepdims=0)
+        y = y.unsqueeze(axes) if node.attr("keepdims") else y
+    else:
+        y = op[kind](x.cast(DataType.DOUBLE), *node.inputs[1:], **node.attrs)
+    return [finish(y) if finish else y]
+
+
+def _blocks(x: Tensor, axes: Sequence[int], *, at_run_time: bool) -> tuple[Tensor, int] | None:
+    """`x` with the last adjacent `axes` reshaped to blocks and their terms, and where those lie.
+
+    A block's length divides theirs, since padding would copy `x`.
+    """
+    first, end = axes[-1], axes[-1] + 1
+    while first - 1 in axes:
+        first -= 1
+    if (rest := dims.static(x.shape[end:])) is None or 0 in x.shape:
+        return None
+    length, lengths = product(x.sizes[first:end]), np.arange(1, _BLOCK + 1)
+    fixed = math.prod(n for n in x.shape[first:end] if isinstance(n, int))
+    block: Size = int(lengths[fixed % lengths == 0].max())
+    if isinstance(block, int) and block < _SMALLEST_BLOCK:
+        if isinstance(length, int) or not at_run_time:
+            return None
+        block = op.Where(op.Mod(length, lengths).equal(0), lengths, 1).max(0, keepdims=True)
+    return x.reshape([*x.sizes[:first], length // block, block, *rest]), first
+
+
+def _log_sum_exp(node: Node, x: Tensor) -> list[Tensor] | None:
+    if (axes := reduced_axes(node)) is not None and _is_short(x, axes):
+        return None
+    return [op.ReduceLogSumExp(x.cast(DataType.DOUBLE), *node.inputs[1:], **node.attrs)]
+
+
+def _cumulative_sum(node: Node, x: Tensor) -> list[Tensor] | None:
+    axis = node.input(1).value
+    if x.has_rank and axis is not None and _is_short(x, [axis.item()]):
+        return None
+    return [op.CumSum(x.cast(DataType.DOUBLE), node.input(1), **node.attrs)]
+
+
+def _global_average(node: Node, x: Tensor) -> list[Tensor] | None:
+    if not x.has_rank or _is_short(x, axes := range(2, x.rank)):
+        return None
+    return [x.mean(axes, keepdims=True)]
+
+
+def _layer_norm(node: Node, x: Tensor) -> list[Tensor] | None:
+    if not x.has_rank:
+        return None
+    if _is_short(x, axes := range(x.rank)[node.attr("axis") :], _LONGEST_NORMALIZED):
+        return None
+    mean, variance = moments(wide := widened(x), axes)
+    rstd = op.Reciprocal(op.Sqrt(variance + node.attr("epsilon")))
+    scaled = ((wide - mean) * rstd).cast(x.dtype) * node.input(1)
+    return [biased(scaled, (*node.inputs, None)[2]), mean, rstd]
+
+
+_FORMS: dict[str, Callable[[Node, Tensor], list[Tensor] | None]] = {
+    **dict.fromkeys(_REDUCTIONS, _reduction),
+    "ReduceLogSumExp": _log_sum_exp,
+    "CumSum": _cumulative_sum,
+    "GlobalAveragePool": _global_average,
+    "LayerNormalization": _layer_norm,
+}
