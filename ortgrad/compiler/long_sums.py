@@ -1,7 +1,8 @@
 """Long sums that the runtime computes on the CPU, in forms that keep their digits.
 
 Its kernels add term after term in float32, so a million equal terms are off by a percent. Here
-they add only short blocks, which is fast, and the blocks' sums are added in float64.
+they add only short blocks, which is fast. Where the blocks are many, their sums are added in
+float64.
 """
 
 import math
@@ -12,13 +13,12 @@ import numpy as np
 from gradient_builders.core import DataType, Node, Rewriter, Size, Tensor, dims, emitting, op
 from gradient_builders.core.node import now
 from gradient_builders.core.sizes import product
-from gradient_builders.formulas import biased, moments, widened
+from gradient_builders.formulas import biased, widened
 from ortgrad.compiler.reductions import reduced_axes
 
 _BLOCK = 64  # so many terms lose about 5e-7 at worst
 _SMALLEST_BLOCK = 8  # a smaller one saves no time
 _WIDE = 256  # columns
-_LONGEST_NORMALIZED = 1024  # the runtime's LayerNormalization loses about 2e-6 on such a row
 
 _Step = Callable[[Tensor], Tensor]
 # What is summed, and what is done to the sum. Older runtimes lack most of these for float64.
@@ -32,20 +32,23 @@ _REDUCTIONS: dict[str, tuple[_Step | None, _Step | None]] = {
 }
 
 
-def with_exact_sums(since: int = -1) -> Rewriter:
-    return Rewriter(visit=_visit, exact=True, since=since)
+def with_exact_sums() -> Rewriter:
+    return Rewriter(visit=_visit, exact=True)
 
 
-def _visit(node: Node, _original: Node) -> Sequence[Tensor] | None:
+def _visit(node: Node, _original: Node) -> list[Tensor] | None:
     form = _FORMS.get(node.operator)
     if form is None or node.input().dtype not in (DataType.FLOAT, DataType.FLOAT16):
         return None
-    start = now()
     with emitting(name=node.name, internal=True):
         if (results := form(node, node.input())) is None:
             return None
-        outputs = [y.cast(old.dtype) for y, old in zip(results, node.outputs, strict=False)]
-    return with_exact_sums(start)(outputs) if form in (_layer_norm, _global_average) else outputs
+        return [y.cast(old.dtype) for y, old in zip(results, node.outputs, strict=False)]
+
+
+def _mean(x: Tensor, axes: Sequence[int]) -> Tensor:
+    start = now()
+    return Rewriter(visit=_visit, exact=True, since=start)([x.mean(axes, keepdims=True)])[0]
 
 
 def _is_short(x: Tensor, axes: Sequence[int], most: int = _BLOCK) -> bool:
@@ -63,8 +66,11 @@ def _reduction(node: Node, x: Tensor) -> list[Tensor] | None:
     is_large = bool(term) or not axes or x.rank > 2 or not _is_short(x, range(1, x.rank), _WIDE)
     if axes and (blocks := _blocks(x, axes, at_run_time=is_large)):
         split, axis = blocks
-        sums = op[kind](split, [axis + 1], keepdims=1).cast(DataType.DOUBLE)
-        y = op[kind](sums, [*(a for a in axes if a < axis), axis, axis + 1], keepdims=0)
+        sums = op[kind](split, [axis + 1], keepdims=1)
+        left = [*(a for a in axes if a < axis), axis, axis + 1]
+        y = op[kind](
+            sums if _is_short(sums, left) else sums.cast(DataType.DOUBLE), left, keepdims=0
+        )
         y = y.unsqueeze(axes) if node.attr("keepdims") else y
     else:
         y = op[kind](x.cast(DataType.DOUBLE), *node.inputs[1:], **node.attrs)
@@ -107,17 +113,17 @@ def _cumulative_sum(node: Node, x: Tensor) -> list[Tensor] | None:
 def _global_average(node: Node, x: Tensor) -> list[Tensor] | None:
     if not x.has_rank or _is_short(x, axes := range(2, x.rank)):
         return None
-    return [x.mean(axes, keepdims=True)]
+    return [_mean(x, axes)]
 
 
 def _layer_norm(node: Node, x: Tensor) -> list[Tensor] | None:
+    """Even for short rows, since older runtimes take the squared mean from the mean square."""
     if not x.has_rank:
         return None
-    if _is_short(x, axes := range(x.rank)[node.attr("axis") :], _LONGEST_NORMALIZED):
-        return None
-    mean, variance = moments(wide := widened(x), axes)
-    rstd = op.Reciprocal(op.Sqrt(variance + node.attr("epsilon")))
-    scaled = ((wide - mean) * rstd).cast(x.dtype) * node.input(1)
+    axes, wide = range(x.rank)[node.attr("axis") :], widened(x)
+    centred = wide - (mean := _mean(wide, axes))
+    rstd = op.Reciprocal(op.Sqrt(_mean(centred * centred, axes) + node.attr("epsilon")))
+    scaled = (centred * rstd).cast(x.dtype) * node.input(1)
     return [biased(scaled, (*node.inputs, None)[2]), mean, rstd]
 
 

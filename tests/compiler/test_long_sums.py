@@ -129,6 +129,11 @@ LAYERS = {
         lambda x, w, b: F.layer_norm(x, w.shape, w, b),
         [IMAGES[2:]] * 2,
     ),
+    "layer norm of rows": (
+        op.LayerNormalization,
+        lambda x, w, b: F.layer_norm(x, w.shape, w, b),
+        [IMAGES[3:]] * 2,
+    ),
     "rms norm": (
         lambda x, w: x / op.Sqrt((x * x).mean([2, 3], keepdims=True) + 1e-5) * w,
         lambda x, w: x / ((x * x).mean((2, 3), True) + 1e-5).sqrt() * w,

@@ -36,7 +36,7 @@ def test_gelu_computes_erf_once():
     assert nodes["Erf"] + nodes["Gelu"] == 1
 
 
-def test_layer_norm_takes_its_statistics_from_the_forward_kernel_on_the_cpu_only():
+def test_layer_norm_shares_its_statistics_with_the_forward_pass_on_the_cpu_only():
     cpu, cuda = (count_nodes("y = LayerNormalization (x, w)", t) for t in ("cpu", "cuda"))
-    assert (cpu["LayerNormalization"], cpu["Sqrt"]) == (1, 0)
+    assert (cpu["LayerNormalization"], cpu["Sqrt"]) == (0, 1)
     assert (cuda["LayerNormalization"], cuda["Sqrt"]) == (1, 1)

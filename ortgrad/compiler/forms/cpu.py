@@ -29,7 +29,7 @@ def tuned(node: Node, _original: Node) -> list[Tensor] | None:
 
 @form(f"{COMPOSITE}::LayerNorm")
 def _layer_norm(node: Node, options: CompileOptions) -> tuple[Tensor, ...] | None:
-    """SkipLayerNormFusion drops the statistics: on the CPU, not while `x` has a second reader."""
+    """One node, for a later pass to spell out. On CUDA, SkipLayerNormFusion drops statistics."""
     if options.target != "cpu" and not options.kernels:
         return None
     return op.LayerNormalization(*node.inputs, outputs=3, **node.attrs)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from gradient_builders.core import Node, Tensor, op
 from gradient_builders.core.registry import lowerings_of
+from gradient_builders.core.schemas import MICROSOFT
 from ortgrad.compiler.forms.registry import form
 from ortgrad.compiler.options import CompileOptions
 from ortgrad.graph.dialect import apply_lowerings
@@ -15,6 +16,8 @@ from ortgrad.graph.dialect import apply_lowerings
 @form(
     "InstanceNormalization",
     "GroupNormalization",
+    f"{MICROSOFT}::SkipLayerNormalization",
+    f"{MICROSOFT}::EmbedLayerNormalization",
     "MeanVarianceNormalization",
     "LpNormalization",
     "NegativeLogLikelihoodLoss",
@@ -25,7 +28,9 @@ def as_differentiated(node: Node, options: CompileOptions) -> Sequence[Tensor] |
     if not node.input().has_rank:
         return None
     outputs = apply_lowerings(node, [e for e in lowerings_of(node) if e.when == "differentiated"])
-    return outputs and [y for y in outputs if y is not None]
+    if outputs is None:
+        return None
+    return [old if new is None else new for old, new in zip(node.outputs, outputs, strict=True)]
 
 
 @form("GlobalLpPool")

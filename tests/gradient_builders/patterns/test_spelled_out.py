@@ -22,7 +22,7 @@ def operators(body, wrt="x", **options):
     ("body", "fused"), [(layers.TANH_GELU, "Gelu"), (layers.LAYER_NORM, "LayerNormalization")]
 )
 def test_a_spelled_out_layer_becomes_its_operator(body, fused):
-    assert operators(body)[fused] == 1
+    assert operators(body, target="cuda")[fused] == 1  # for the CPU, a norm is spelled out again
 
 
 @pytest.mark.parametrize("body", [layers.GELU, layers.SILU, layers.RMS_NORM])
