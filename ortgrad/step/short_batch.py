@@ -27,7 +27,7 @@ def for_short_batch(task: Task, kind: ShortBatch) -> Rewriter:
         if x.shape[0] != size:
             return _by_running_statistics(node, x)
         y, *running = _by_batch_if_possible(node, x[: task.rows])
-        repeated = op.Mod(op.Range(0, size, 1), task.rows)  # as the batch was filled
+        repeated = op.Mod(op.Range(0, x.size(0), 1), task.rows)  # as the batch was filled
         return [op.Gather(y, repeated), *running]
 
     def visit(node: Node, _original: Node) -> Outputs | None:

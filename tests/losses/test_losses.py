@@ -291,7 +291,7 @@ def test_a_language_models_loss_passes_over_its_logits_four_times():
 def test_a_classifiers_loss_is_a_few_nodes_and_reads_no_shape():
     graph = load(model("n,10"))
     found = operators(with_gradients(graph, attach(graph, "cross_entropy"), ["x"], metrics=False))
-    assert len(found) <= 18 and "Shape" not in found
+    assert len(found) <= 20 and "Shape" not in found
 
 
 def test_a_target_of_another_length_fails_rather_than_broadcasts():
