@@ -24,7 +24,7 @@ from ortgrad.step.update import WEIGHT, Formula, UpdatePlan, with_rows
 from ortgrad.trainer.backend import Backend, Sweep
 from ortgrad.trainer.state import State
 
-# A much longer sum of float32 squares loses digits. On the CPU, threads share out the sums.
+# On CUDA a much longer float32 sum may lose digits. On the CPU, threads share out the sums.
 _SUMMED_AT_ONCE = {"cpu": 1 << 18, "cuda": 1 << 20}
 
 _Place = TypeVar("_Place", bound=Buffer | None)
