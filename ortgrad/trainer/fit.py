@@ -199,7 +199,8 @@ class Loop:
         if progress.skipped > min(progress.taken, max(_MOST_SKIPPED_SHARE * batches, 1)):
             self._diverge(f"{progress.skipped} of this epoch's {batches}")
         is_all = whole_epoch or progress.epoch == progress.first_epoch
-        if is_all and progress.taken and not progress.weight_sum:
+        is_private = self._state.step.optimizer.privacy is not None  # then nothing is counted
+        if is_all and progress.taken and not (progress.weight_sum or is_private):
             raise OrtgradError(
                 "There is nothing to learn: the loss ignores every label in the data. Check the "
                 "labels against ignore_index, and that max_length does not cut the answers off."

@@ -205,3 +205,11 @@ def test_the_command_reports_epsilon(tmp_path, capsys, monkeypatch):
 def test_what_would_void_the_guarantee_is_refused(action, reason):
     with pytest.raises(OrtgradError, match=reason):
         action()
+
+
+def test_a_run_of_max_steps_resumes_after_its_end(tmp_path):
+    """Its checkpoint holds no count of labels, which must not look like a run without any."""
+    for _ in range(2):
+        made = private(1.0)
+        made.fit(DATA, batch_size=8, max_steps=2, checkpoint=tmp_path / "run", resume=True)
+        assert made.steps == 2
