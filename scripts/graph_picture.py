@@ -1,7 +1,7 @@
 """Draws docs/images/gradient-graph.svg: python -m scripts.graph_picture
 
 The nodes and edges are those that ortgrad emits, less two small constants. Only their places are
-chosen here.
+chosen here. With a long or an open batch, the sum would lie between two casts.
 """
 
 from pathlib import Path
@@ -13,7 +13,7 @@ import ortgrad
 PICTURE = Path(__file__).parents[1] / "docs" / "images" / "gradient-graph.svg"
 MODEL = """
 <ir_version: 10, opset_import: ["" : 21]>
-layer (float[batch, 2] x) => (float[batch, 2] y)
+layer (float[4, 2] x) => (float[4, 2] y)
 <float[2, 2] weight = {0.5, -0.3, 0.4, 1.2}, float[2] bias = {-0.6, 0.3}> {
     [linear] product = MatMul(x, weight)
     [shift] shifted = Add(product, bias)

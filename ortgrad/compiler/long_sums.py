@@ -87,7 +87,7 @@ def _blocks(x: Tensor, axes: Sequence[int], *, at_run_time: bool) -> tuple[Tenso
         first -= 1
     if (rest := dims.static(x.shape[end:])) is None or 0 in x.shape:
         return None
-    length, lengths = product(x.sizes[first:end]), np.arange(1, _BLOCK + 1)
+    length, lengths = product(x.sizes[first:end]), np.arange(1, _BLOCK + 1, dtype=np.int64)
     fixed = math.prod(n for n in x.shape[first:end] if isinstance(n, int))
     block: Size = int(lengths[fixed % lengths == 0].max())
     if isinstance(block, int) and block < _SMALLEST_BLOCK:

@@ -148,11 +148,14 @@ def test_what_cannot_be_checked_is_refused(body, options, message):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["resnet_inference", "gpt2"])
-def test_real_architectures_with_made_up_inputs(name):
+@pytest.mark.parametrize(
+    ("name", "precision"), [("resnet_inference", "float32"), ("gpt2", "float64")]
+)
+def test_real_architectures_with_made_up_inputs(name, precision):
+    """The runtime has no Conv in float64."""
     path = ARCHITECTURES[name].export("torchscript")
     first = check_gradients(path, threads=1).findings[0]
-    assert (first.status, first.precision) == ("passed", "float32")
+    assert (first.status, first.precision) == ("passed", precision)
     rules = {"Add": ortgrad.Rule(lambda ctx, dy: (1.001 * dy, 1.001 * dy), broadcasts=True)}
     with pytest.raises(GradientCheckError, match="failed"):
         check_gradients(path, wrt=first.wrt, rules=rules, threads=1)
