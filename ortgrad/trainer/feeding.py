@@ -114,6 +114,11 @@ class Feeder:
                 "their rows, which are named when allow_nan is not set."
             )
 
+    def ignores_all(self, arrays: Mapping[str, Any]) -> bool:
+        """Whether a target holds nothing but its `ignore_index`."""
+        targets = (field for field in self.fields if field.ignore_index is not None)
+        return any((as_array(arrays[f.name], f) == f.ignore_index).all() for f in targets)
+
     def batch_size(self, wanted: int | None, ranks: int) -> int:
         if wanted is None:
             return (

@@ -75,6 +75,7 @@ class Loop:
         self._group = engine.group
         self._callbacks = [c for c in options.callbacks if c.on_every_rank or not self._group.rank]
         self._stopped = False  # by a callback
+        self._saw_only_ignored_labels = False
         self._signal = 0  # that some rank has received
         self._total_batches: int | None = None
         last_step = options.max_steps
@@ -199,8 +200,7 @@ class Loop:
         if progress.skipped > min(progress.taken, max(_MOST_SKIPPED_SHARE * batches, 1)):
             self._diverge(f"{progress.skipped} of this epoch's {batches}")
         is_all = whole_epoch or progress.epoch == progress.first_epoch
-        is_private = self._state.step.optimizer.privacy is not None  # then nothing is counted
-        if is_all and progress.taken and not (progress.weight_sum or is_private):
+        if is_all and self._saw_only_ignored_labels and not progress.weight_sum:
             raise OrtgradError(
                 "There is nothing to learn: the loss ignores every label in the data. Check the "
                 "labels against ignore_index, and that max_length does not cut the answers off."
@@ -235,12 +235,14 @@ class Loop:
             progress.weight_sum += engine.weight
             progress.taken += 1
             progress.skipped_in_a_row = 0
+            if not progress.weight_sum:
+                self._saw_only_ignored_labels = self._stepper.feeder.ignores_all(batch.arrays)
             return
         if engine.overflowed:  # that is how the scale is found, and no sign of divergence
             message = "Skipped batch %d: a float16 gradient overflowed. The loss scale is now %g."
             logger.warning(message, progress.batches, self._state.loss_scale)
             return
-        self._stepper.refuse_nan(batch.arrays)
+        self._stepper.feeder.refuse_nan(batch.arrays)
         progress.skipped += 1
         progress.skipped_in_a_row += 1
         message = "Skipped batch %d: its loss or gradient is not finite. %s"

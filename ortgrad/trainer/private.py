@@ -45,7 +45,7 @@ class PrivateStepper(Stepper):
         self._privacy, self._ragged = privacy, Ragged(self._task)
 
     def check(self, batch: Any) -> dict[str, Any]:
-        return self._ragged.of_batch(self._feeder.check(batch, may_be_empty=True))
+        return self._ragged.of_batch(self.feeder.check(batch, may_be_empty=True))
 
     def check_data(self, known: DataOptions, found: DataOptions, *, holds_out: bool) -> None:
         if holds_out:
@@ -64,7 +64,7 @@ class PrivateStepper(Stepper):
     def compute(self, arrays: dict[str, Any], *, applies: bool = False) -> None:
         state, name = self.engine.state, self._task.unique
         noise_multiplier, batch_size = self._privacy.fixed()
-        self._feeder.check_sizes(arrays)
+        self.feeder.check_sizes(arrays)
         batch = {
             **arrays,
             name(RANDOM_BITS): self._random_bits(),

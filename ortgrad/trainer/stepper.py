@@ -28,21 +28,18 @@ class Stepper:
     """What `step`, `gradients` and `fit` all do with a batch."""
 
     def __init__(self, engine: Engine, feeder: Feeder, *, detect_anomaly: bool) -> None:
-        self.engine, self._feeder, self._detects = engine, feeder, detect_anomaly
+        self.engine, self.feeder, self._detects = engine, feeder, detect_anomaly
         self._task = task = engine.state.step.task
         self._probed: dict[ShortBatch | None, Probed] = {}
         self._values_per_row = values_per_row(task)
         self._needs_rows = 1 in self._values_per_row
 
     def check(self, batch: Any) -> dict[str, Any]:
-        return self._feeder.check(batch)
-
-    def refuse_nan(self, arrays: Mapping[str, Any]) -> None:
-        self._feeder.refuse_nan(arrays)
+        return self.feeder.check(batch)
 
     def compute(self, arrays: dict[str, Any], *, applies: bool = False) -> None:
         """With `applies`, the caller goes straight on to the engine's `apply`."""
-        batch = self._feeder.filled(arrays)
+        batch = self.feeder.filled(arrays)
         self.engine.compute(batch, applies=applies and not self._detects, short=self._short(batch))
         if self._detects:
             self._refuse_anomaly(arrays, batch)
@@ -61,7 +58,7 @@ class Stepper:
     def _short(self, batch: Mapping[str, Any]) -> ShortBatch | None:
         if self._task.rows_name in batch:
             return "padded"
-        if self._needs_rows and row_count(batch, self._feeder.batch_fields) == 1:
+        if self._needs_rows and row_count(batch, self.feeder.batch_fields) == 1:
             return "one row"
         return None
 
@@ -71,7 +68,7 @@ class Stepper:
         with np.errstate(all="ignore"):
             if math.isfinite(loss) and np.isfinite(sum(np.vdot(g, g) for g in gradients.values())):
                 return
-        cause = self._cause(batch) if row_count(arrays, self._feeder.batch_fields) else None
+        cause = self._cause(batch) if row_count(arrays, self.feeder.batch_fields) else None
         if cause is None and math.isfinite(loss):
             if state.loss_scale > LossScale.LEAST:
                 return  # the loss scale was too high, and is about to be lowered

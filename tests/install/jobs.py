@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
+from models import mlp
 from tests.graphs import normal, parse
 
 ROOT = Path(__file__).parents[2]
@@ -25,9 +26,9 @@ def ortgrad(command, launcher=(), **variables):
     return json.loads(subprocess.check_output(words, env=os.environ | variables))
 
 
-def learn(arguments, **options):
+def learn(arguments, validation=0.25, **options):
     """Chance is a half at best."""
-    command = f"train {arguments} --lr 0.05 --epochs 8 --validation 0.25 -o trained.onnx"
+    command = f"train {arguments} --lr 0.05 --epochs 8 --validation {validation} -o trained.onnx"
     result = ortgrad(command, **options)
     assert result["validation_accuracy"] > 0.8, result
     return result
@@ -86,7 +87,9 @@ def text():
 
 
 def privacy():
-    assert 7.5 < learn(f"{ARRAYS} --epsilon 8 --privacy-option insecure_seed=0")["epsilon"] <= 8
+    np.savez("public.npz", **mlp.data(seed=1))
+    result = learn(f"{ARRAYS} --epsilon 8 --privacy-option insecure_seed=0", "public.npz")
+    assert 7.5 < result["epsilon"] <= 8
 
 
 def compiler():

@@ -55,7 +55,7 @@ def test_gradients_equal_its_builders_wherever_that_works(name, exporter):
     model = onnx.load(path)
     for node in model.graph.node:
         del node.metadata_props[:]  # where padding rows are recorded, which its builder ignores
-    built = ortgrad.gradient_graph(model)
+    built = ortgrad.gradient_graph(model, tie=False)  # as it does copies of a tied matrix
     stored = {x.name: x for x in model.graph.initializer}
     weights = {name: onnx.numpy_helper.to_array(stored[name]) for name in built.grads}
     if reason := REFUSED.get((name, exporter)):
