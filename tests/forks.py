@@ -1,5 +1,6 @@
 """Running part of a test in a forked child."""
 
+import gc
 import multiprocessing
 import warnings
 
@@ -8,6 +9,7 @@ PATIENCE = 120  # seconds, after which the child is taken to hang
 
 def in_a_fork(function):
     """What `function` returns there. The child prints its own traceback."""
+    gc.collect()  # a child would hang in destroying a plain session that an earlier test dropped
     context = multiprocessing.get_context("fork")
     results, sender = context.Pipe(duplex=False)
     child = context.Process(target=lambda: sender.send(function()))
