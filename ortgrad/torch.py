@@ -116,10 +116,8 @@ class OnnxModule(torch.nn.Module):
         if self.training and modes.objection:
             raise OrtgradError(modes.objection)
         engine = modes.training if self.training else modes.inference
-        given, inputs = (
-            dict(zip(names, args, strict=False)) | kwargs | weights,
-            engine.transformed.inputs,
-        )
+        given = dict(zip(names, args, strict=False)) | kwargs | weights
+        inputs = engine.transformed.inputs
         for name in modes.statistics:
             self._check_mode(name)
             given[name] = weights[name].clone()  # the backward pass may read it after it has moved

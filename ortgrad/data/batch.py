@@ -66,7 +66,7 @@ class BatchChecker:
             array = shaped(as_array(value, field), field, any_rows=self._any_rows)
             check_logits(array := converted(array, field), field)
             return array, array.shape
-        if not field.fits(shape := _shape(value), any_rows=self._any_rows):
+        if not field.fits(shape := shape_of(value), any_rows=self._any_rows):
             raise wrong_shape(shape, field)
         return value, shape
 
@@ -91,7 +91,7 @@ class SharedSizes:
     def __call__(self, batch: Mapping[str, Any]) -> None:
         for size, other, other_axis, name, axis in self._pairs:
             if name in batch and other in batch:
-                a, b = _shape(batch[other]), _shape(batch[name])
+                a, b = shape_of(batch[other]), shape_of(batch[name])
                 if a[other_axis] != b[axis] and 0 not in (a[0], b[0]):
                     raise OrtgradError(
                         f"The size {quoted(size)} is {a[other_axis]} in axis {other_axis} of "
@@ -164,7 +164,7 @@ def common_length(lengths: Mapping[str, int], subject: str) -> int:
 
 def row_count(arrays: Mapping[str, Any], fields: Sequence[Field]) -> int:
     """The rows of a checked batch. One that has no batch axis counts as a single row."""
-    shapes = (_shape(arrays[f.name]) for f in fields if f.per_row and f.name in arrays)
+    shapes = (shape_of(arrays[f.name]) for f in fields if f.per_row and f.name in arrays)
     return next((shape[0] for shape in shapes if shape), 1)
 
 
@@ -204,5 +204,5 @@ def _on_device(value: Any) -> bool:
     return device is not None and device()[0] not in _DLPACK_HOST_DEVICES
 
 
-def _shape(value: Any) -> tuple[int, ...]:
+def shape_of(value: Any) -> tuple[int, ...]:
     return tuple(value.shape() if callable(value.shape) else value.shape)  # OrtValue has a method

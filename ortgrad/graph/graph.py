@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 import onnx_ir as ir
 
 from gradient_builders.core import Node, Tensor, topological
+from gradient_builders.core.dims import Dim
 
 Origin = ir.Value | tuple[ir.Node, str]
 """Where a model keeps a weight: in an initializer, or in an attribute of a node."""
@@ -31,6 +32,11 @@ class Graph:
     @property
     def weights(self) -> dict[str, Tensor]:
         return {name: tensor for name, tensor in self.tensors.items() if tensor.data is not None}
+
+    @property
+    def batch_size(self) -> Dim | None:
+        """The first axis of the first input that has one."""
+        return next((x.shape[0] for x in self.inputs.values() if x.spec.shape), None)
 
     def rewritten(self, rewrite: Callable[[Iterable[Tensor]], list[Tensor]]) -> Graph:
         """The graph after a `Rewriter`. A replaced input is still listed as it was."""

@@ -18,7 +18,7 @@ def for_short_batch(task: Task, kind: ShortBatch) -> Rewriter:
     A layer that cannot tell those, or that finds one value and so no variance, normalizes by its
     running statistics and leaves them as they are.
     """
-    size = _batch_size(task)
+    size = task.model.batch_size
 
     def normalized(node: Node) -> Sequence[Tensor]:
         x = node.input()
@@ -38,14 +38,10 @@ def for_short_batch(task: Task, kind: ShortBatch) -> Rewriter:
 
 def values_per_row(task: Task) -> set[int | None]:
     """How many values one row gives a channel of each updating BatchNorm. None if that is open."""
-    rows, nodes = (1, _batch_size(task)), task.training.nodes if task.statistics else []
+    rows, nodes = (1, task.model.batch_size), task.training.nodes if task.statistics else []
     inputs = (node.input() for node in nodes if _updates(node))
     counts = (dims.product(x.shape[2:]) if x.shape[0] in rows else None for x in inputs)
     return {n if isinstance(n, int) else None for n in counts}
-
-
-def _batch_size(task: Task) -> dims.Dim:
-    return next((x.shape[0] for x in task.model.inputs.values() if x.spec.shape), 1)
 
 
 def _updates(node: Node) -> bool:

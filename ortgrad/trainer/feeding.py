@@ -61,7 +61,7 @@ class Feeder:
         )
         inputs, ranges = task.model.inputs, _id_ranges(task.model)
         tensors = [*inputs.values(), *(target.tensor for target in task.targets.values())]
-        batch = next((x.shape[0] for x in inputs.values() if x.spec.shape), None)
+        batch = task.model.batch_size
         self.fields = [_field(name, x, batch, valid=ranges.get(x)) for name, x in inputs.items()]
         self.fields += [_target_field(name, t, batch) for name, t in task.targets.items()]
         self.check_sizes = SharedSizes(

@@ -95,7 +95,7 @@ class Inference:
         return session.run({name: given[name] for name in session.inputs})
 
     def _real_rows(self, y: Any, rows: int) -> Any:
-        size = next(x.shape[0] for x in self._task.model.inputs.values() if x.spec.shape)
+        size = self._task.model.batch_size
         assert isinstance(size, int)
         if not np.ndim(y) or len(y) % size:
             raise OrtgradError(

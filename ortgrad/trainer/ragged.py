@@ -12,6 +12,7 @@ import numpy as np
 
 from gradient_builders.core import Array
 from gradient_builders.errors import OrtgradError, quoted
+from ortgrad.data.batch import shape_of
 from ortgrad.graph.names import attention_masks
 from ortgrad.step.examples import open_axes, row_axes, rows_per_example
 from ortgrad.step.private import SIZES
@@ -44,7 +45,7 @@ class Ragged:
         if count and self._mask and all(isinstance(batch[n], np.ndarray) for n in self._rows):
             return self._joined([self._unpadded(self._some(batch, i, i + 1)) for i in range(count)])
         for name, axis in self._inputs if count else ():
-            size = _shape(batch[name])[axis]
+            size = shape_of(batch[name])[axis]
             if (first := self._first_sizes.setdefault((name, axis), size)) != size:
                 raise OrtgradError(
                     f"Axis {axis} of {quoted(name)} is {size} long, and was {first} before. In a "
@@ -55,14 +56,14 @@ class Ragged:
 
     def _count(self, batch: Arrays) -> int:
         name, axis = next(iter(self._rows.items()))
-        return _shape(batch[name])[axis] // self._rows_each
+        return shape_of(batch[name])[axis] // self._rows_each
 
     def _some(self, batch: Arrays, start: int, stop: int) -> Arrays:
         rows = slice(start * self._rows_each, stop * self._rows_each)
         return {**batch, **{n: _cut(batch[n], axis, rows) for n, axis in self._rows.items()}}
 
     def _sizes(self, batch: Arrays) -> list[int]:
-        return [_shape(batch[name])[axis] for name, axis in self._open]
+        return [shape_of(batch[name])[axis] for name, axis in self._open]
 
     def _as_it_is(self, batch: Arrays) -> dict[str, Any]:
         sizes = np.full((self._count(batch), len(self._open)), self._sizes(batch), np.int64)
@@ -109,7 +110,3 @@ def _mask_of_all(task: Task, axes: Sequence[tuple[str, int]]) -> str | None:
 
 def _cut(array: Array, axis: int, part: slice) -> Array:
     return array[(*[slice(None)] * axis, part)]
-
-
-def _shape(value: Any) -> tuple[int, ...]:
-    return tuple(value.shape() if callable(value.shape) else value.shape)  # OrtValue has a method
