@@ -32,11 +32,11 @@ from ortgrad.model.edits import exported, folder_of
 from ortgrad.model.fingerprint import Fingerprint, fingerprint
 from ortgrad.model.folder import check_export, save_like
 from ortgrad.optim import Optimizer, as_optimizer
-from ortgrad.step.layout import AVERAGE
 from ortgrad.step.options import EDIT_KEYWORDS, KEYWORDS, TaskOptions
 from ortgrad.step.private import RANDOM_BITS
 from ortgrad.step.step import Step
 from ortgrad.step.task import Task
+from ortgrad.step.transition import AVERAGE
 from ortgrad.tensor_files import open_tensors, write_tensors
 
 VERSION = 1
@@ -69,13 +69,15 @@ def convert(
     format: Literal["onnx", "ort-training"] = "onnx",
     device: DeviceKind = "cpu",
     materialize_grads: bool = False,
+    accumulate: int = 1,
+    ema: float | None = None,
     **options: Any,
 ) -> Converted:
     """Write `step.onnx`, `eval.onnx` and `state.safetensors`, which train in any ONNX runtime.
 
     The format "ort-training" is the four files of onnxruntime-training's on-device API instead.
-    `device` only chooses between equivalent forms. `options` are those of `Trainer` that say what
-    to train: from `output` to `precision`, and `random_seed`.
+    `device` only chooses between equivalent forms. The other keywords are `Trainer`'s:
+    `options` are those that say what to train, from `output` to `precision`, and `random_seed`.
     """
     check_keywords(convert, options, KEYWORDS)
     if device not in ("cpu", "cuda"):
@@ -91,11 +93,13 @@ def convert(
     task = Task(wanted.load(model), loss, wanted)
     if task.objection:
         raise OrtgradError(task.objection)
-    step = Step(task, as_optimizer(optimizer), materialize_grads)
+    step = Step(task, as_optimizer(optimizer), materialize_grads, accumulate, ema=ema)
     privacy = step.optimizer.privacy
     if format == "ort-training":
         if privacy:
             raise OrtgradError('The format "ort-training" cannot train privately. Use "onnx".')
+        if accumulate > 1 or ema:
+            raise OrtgradError('The format "ort-training" has no accumulate or ema. Use "onnx".')
         return Converted(paths[0], paths[1], paths[2], write_artifacts(step, folder), paths[3])
     for path in paths[:2]:
         if path.exists() and STEP_KEY not in (entry.key for entry in header(path).metadata_props):
@@ -109,7 +113,7 @@ def convert(
         "targets": list(task.targets),
         "loss": built.loss,
         "state": built.next,
-        "weights": list(task.state),
+        "weights": list(built.for_inference.values()),
         "measures": metrics,
     }
     if privacy:
@@ -121,8 +125,9 @@ def convert(
         for name, y in task.prediction().outputs.items()
         if y.spec.kind == "tensor" and name not in {*evaluation.inputs, *evaluation.outputs}
     }
-    evaluation = replace(evaluation, outputs={**evaluation.outputs, **predictions})
-    inputs = {*task.batch_inputs, *task.state}
+    renamed = {built.for_inference.get(name, name): x for name, x in evaluation.inputs.items()}
+    evaluation = replace(evaluation, inputs=renamed, outputs={**evaluation.outputs, **predictions})
+    inputs = {*task.batch_inputs, *built.for_inference.values()}
     graphs = [
         (built.graph, CompileOptions(device, half=task.half)),
         (evaluation, CompileOptions(device, keep_inputs=inputs)),

@@ -1,34 +1,26 @@
 """A whole step as one graph, whose state goes in and comes out."""
 
-import math
-
 import numpy as np
 
-from gradient_builders.core import (
-    SparseRows,
-    Spec,
-    Tensor,
-    emitting,
-    op,
-    placeholder,
-    topological,
-)
+from gradient_builders.core import Spec, Tensor, emitting, op, placeholder, topological
 from gradient_builders.errors import OrtgradError
 from ortgrad.graph.graph import Graph
 from ortgrad.step.layout import Layout
 from ortgrad.step.private import RANDOM_BITS, fixed_settings
 from ortgrad.step.step import Step
-from ortgrad.step.update import WEIGHT, Formula, UpdatePlan, with_rows
+from ortgrad.step.transition import PENDING, UPDATES
+from ortgrad.step.update import WEIGHT, rewritten
 
 
 class Standalone:
-    """Where the loss or a gradient is not finite, all state but the loss scale stays as it is.
+    """The step's transition, applied to each parameter on its own.
 
     Attributes:
         graph: From the batch and the state to the loss and the next state.
         loss: The name of that output.
         next: For each tensor of the state, its output.
         initial: The first state.
+        for_inference: For each weight, the tensor of the state to evaluate with.
     """
 
     def __init__(self, step: Step) -> None:
@@ -37,62 +29,52 @@ class Standalone:
                 "A converted step cannot know when training ends. "
                 "Give the schedule total_steps (--total-steps)."
             )
-        self._step, task, layout = step, step.task, Layout(step)
-        self._now: dict[str, Tensor] = {}
-        self._following: dict[str, Tensor] = {}
+        task, layout = step.task, Layout(step)
         with emitting(name="optimizer", internal=True):
-            self._carry_all()
+            now, following = _state(step)
         self.initial = {
             name: np.array(layout.initial(name), layout.entries[name].dtype.numpy(), order="C")
-            for name in self._now
+            for name in now
         }
+        self.initial |= {average: self.initial[name] for name, average in layout.averages.items()}
+        self.for_inference = {name: layout.averages.get(name, name) for name in task.state}
         self.loss = task.unique("loss")
-        self.next = {name: task.unique(f"{name}.next") for name in self._now}
-        outputs = {self.next[name]: y for name, y in self._following.items()}
+        self.next = {name: task.unique(f"{name}.next") for name in now}
+        outputs = {self.next[name]: following.get(name, x) for name, x in now.items()}
         given = step.backward.inputs
         fed = [*task.batch_inputs, *[task.unique(RANDOM_BITS)] * bool(step.optimizer.privacy)]
         self.graph = Graph(
-            {name: given[name] for name in fed} | self._now,
+            {name: given[name] for name in fed} | now,
             {self.loss: step.backward.loss, **outputs},
             source=task.model.source,
         )
         if privacy := step.optimizer.privacy:
             self.graph = self.graph.rewritten(fixed_settings(task, privacy, given))
 
-    def _carry_all(self) -> None:
-        step, task, backward = self._step, self._step.task, self._step.backward
-        gradients = [*step.dense.values(), *(rows.values for rows in step.sparse.values())]
-        plan = UpdatePlan(step.optimizer, step.groups, gradients, task.draw)
-        loss = 0.0 if step.optimizer.privacy else abs(backward.loss)  # no row may decide a skip
-        self._is_finite = loss + plan.squared_norm < math.inf
 
-        for name, x in task.state.items():
-            self._carry(name, x, backward.statistics.get(name, x))
-        for formula in plan.formulas:
-            for name in formula.parameters:
-                self._carry_slots(formula, name)
-        for name, x in plan.scalars.now.items():
-            self._carry(task.unique(name), x, plan.scalars.next.get(name, x))
-        if scale := task.loss_scale:
-            for name, y in scale.next(backward.loss, plan.squared_norm).items():
-                self._now[key := task.unique(name)] = scale.now[name]
-                self._following[key] = y
-        self._carry(task.draw_name, task.draw, task.draw + 1)
-        if any(task.seed in node.operands for node in topological([backward.loss])):
-            self._carry(task.seed_name, task.seed, task.seed)
+def _state(step: Step) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """An input for each tensor of the state, and the next values of those that change."""
+    task, backward, transition = step.task, step.backward, step.transition
+    now, following, squared_norms = dict(task.state), {}, []
+    for formula in transition.formulas:
+        for name in formula.parameters:
+            weight, gradient = task.state[name], step.sparse.get(name) or step.dense[name]
+            slots = {
+                slot: weight if slot == WEIGHT else placeholder(Spec(weight.dtype, weight.shape))
+                for slot in formula.slots.now
+            }
+            squared_norms.append(formula.squared_norm(gradient, slots))
+            for slot, y in formula.on(gradient, slots).items():
+                key = step.state_name(name, slot)
+                now[key], following[key] = slots[slot], y
+    now |= {task.unique(name): x for name, x in transition.scalars.now.items()}
+    following |= {task.unique(name): y for name, y in transition.scalars.next.items()}
 
-    def _carry_slots(self, formula: Formula, name: str) -> None:
-        step, weight = self._step, self._step.task.state[name]
-        gradient = step.sparse.get(name) or step.dense[name]
-        slots = {
-            slot: weight if slot == WEIGHT else placeholder(Spec(weight.dtype, weight.shape))
-            for slot in formula.slots.now
-        }
-        for slot, y in formula.on(gradient, slots).items():
-            x = slots[slot]
-            following = with_rows(x, gradient.indices, y) if isinstance(gradient, SparseRows) else y
-            self._carry(step.state_name(name, slot), x, following)
-
-    def _carry(self, name: str, now: Tensor, following: Tensor) -> None:
-        kept = now if following is now else op.Where(self._is_finite, following, now)
-        self._now[name], self._following[name] = now, kept
+    batches = now[task.draw_name] = task.draw
+    for name, y in {**backward.statistics, task.draw_name: batches + 1}.items():
+        following[name] = op.Where(transition.is_finite, y, now[name])
+    if any(task.seed in node.operands for node in topological([backward.loss])):
+        now[task.seed_name] = task.seed
+    counters = {UPDATES: op.Div(batches, step.accumulate), PENDING: batches % step.accumulate}
+    feed = transition.fed(backward.loss, backward.weight, counters, squared_norms)
+    return now, rewritten(following, feed)

@@ -52,7 +52,7 @@ class Buffer:
     def zeros(shape: Sequence[int], dtype: DTypeLike, device: Device = CPU) -> Buffer:
         buffer = Buffer.empty(shape, dtype, device)
         if device.kind != "cpu":
-            cudart.zero(buffer.address, buffer.nbytes, device.index)
+            buffer.clear()
         return buffer
 
     @staticmethod
@@ -131,6 +131,12 @@ class Buffer:
         else:
             data = np.ascontiguousarray(source, self.dtype)
             self._transfer(self.address, data.ctypes.data, cudart.HOST_TO_DEVICE, wait=wait)
+
+    def clear(self) -> None:
+        if self.device.kind == "cpu":
+            self._array.fill(0)
+        else:
+            cudart.zero(self.address, self.nbytes, self.device.index)
 
     def to(self, device: Device) -> Buffer:
         """This buffer if it is there already, or else a copy."""

@@ -1,16 +1,17 @@
 """Every tensor that a step keeps, and where. The trainer, checkpoints and artifacts read it."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
-from gradient_builders.core import Array, DataType, Spec, placeholder
+from gradient_builders.core import Array, DataType
 from ortgrad.model.weights import stored
 from ortgrad.step.step import Step
-from ortgrad.step.update import WEIGHT, UpdatePlan
+from ortgrad.step.transition import ACCUMULATED, ACCUMULATED_WEIGHT, AVERAGE
+from ortgrad.step.update import WEIGHT
 
 Role = Literal[
     "parameter",
@@ -26,10 +27,14 @@ Role = Literal[
 ]
 
 # The flat buffers that do not belong to a segment.
-GRADIENTS, ACCUMULATED, ACCUMULATED_WEIGHT = "gradients", "accumulated", "accumulated_weight"
-STATISTICS, SCALARS, LOSS_SCALE = "statistics", "scalars", "loss_scale"
+GRADIENTS, STATISTICS, SCALARS, LOSS_SCALE = "gradients", "statistics", "scalars", "loss_scale"
 
-AVERAGE = "average"
+_ROLES: dict[str, Role] = {
+    WEIGHT: "parameter",
+    AVERAGE: "average",
+    ACCUMULATED: "accumulated",
+    ACCUMULATED_WEIGHT: "accumulated",
+}
 
 
 @dataclass(frozen=True)
@@ -58,7 +63,7 @@ class Segment:
     cut at any element, whether for threads or for ranks.
 
     Attributes:
-        formula: Its position among the formulas of an `UpdatePlan`.
+        formula: Its position among the formulas of the step's transition.
         buffers: The flat buffer of each slot, the weights' among them.
         start: Where its range of the dense gradients begins. None if its gradient is sparse.
     """
@@ -77,37 +82,24 @@ class Layout:
         sizes: The number of elements of each flat buffer. All have the task's type.
         unit: The number of elements that every offset is a multiple of.
         saved: The entries that a checkpoint holds.
-        averages, average_buffers: Of the parameters, and of their buffers, with the same offsets.
+        averages: For each parameter that has a moving average, the name of that.
     """
 
     def __init__(self, step: Step, alignment: int = 1) -> None:
         self.step, task = step, step.task
         self.entries: dict[str, Entry] = {}
-        self.sizes: dict[str, int] = {}
+        self.sizes = {SCALARS: 0, LOSS_SCALE: 0}
         self.segments: list[Segment] = []
         self.unit = max(alignment // task.dtype.numpy().itemsize, 1)
 
-        # An optimizer declares its state by reading it, whatever the gradients are.
-        gradient, count = (placeholder(Spec(t, ())) for t in (task.dtype, DataType.INT64))
-        plan = UpdatePlan(step.optimizer, step.groups, [gradient], count)
-        self._add_segments(plan)
-        self.averages: dict[str, str] = {}
-        self.average_buffers: dict[str, str] = {}
-        for segment in self.segments if step.ema else ():
-            self._add_averages(segment)
+        self._add_segments()
+        averaged = [*step.dense, *step.sparse] if step.ema else []
+        self.averages = {name: step.state_name(name, AVERAGE) for name in averaged}
         self._add("unreached", "parameter", {n: task.shapes[n] for n in step.unreached}, None)
         self._add(STATISTICS, "statistic", {n: task.shapes[n] for n in task.statistics}, None)
-        initial = plan.scalars.initial
-        self._add_scalars("rates", "scalar", initial, initial.keys() - plan.scalars.next.keys())
-        self._add_scalars(SCALARS, "scalar", initial, plan.scalars.next)
-        scale = task.loss_scale.initial if task.loss_scale else {}
-        self._add_scalars(LOSS_SCALE, "loss_scale", scale, scale)
+        self._add_scalars()
         dense = {name: task.shapes[name] for name in step.dense}
         self._add(GRADIENTS, "gradient", {step.gradient_name(n): s for n, s in dense.items()})
-        if step.accumulate > 1:
-            sums = {step.state_name(name, "accumulated"): shape for name, shape in dense.items()}
-            self._add(ACCUMULATED, "accumulated", sums)
-            self._add(ACCUMULATED_WEIGHT, "accumulated", {task.unique(ACCUMULATED_WEIGHT): ()})
         for name, first in ((task.draw_name, 0), (task.seed_name, task.random_seed)):
             self.entries[name] = Entry(name, (), DataType.INT64, "counter", initial=first)
         for name, x in task.model.weights.items():
@@ -125,36 +117,30 @@ class Layout:
             return stored(self.step.task.model, name)
         return np.broadcast_to(np.array(entry.initial, entry.dtype.numpy()), entry.shape)
 
-    def _add_segments(self, plan: UpdatePlan) -> None:
+    def _add_segments(self) -> None:
         step, start = self.step, 0
-        for position, formula in enumerate(plan.formulas):
+        for position, formula in enumerate(step.transition.formulas):
             dense = [name for name in formula.parameters if name in step.dense]
             sparse = [[name] for name in formula.parameters if name in step.sparse]
             for names in filter(None, [dense, *sparse]):
                 buffers = {slot: f"{slot}{len(self.segments)}" for slot in formula.slots.initial}
                 for slot, buffer in buffers.items():
                     shapes = {step.state_name(n, slot): step.task.shapes[n] for n in names}
-                    if slot == WEIGHT:
-                        self._add(buffer, "parameter", shapes, None)
-                    else:
-                        self._add(buffer, "slot", shapes, formula.slots.initial[slot])
+                    initial = None if slot == WEIGHT else formula.slots.initial[slot]
+                    self._add(buffer, _ROLES.get(slot, "slot"), shapes, initial)
                 is_dense = names is dense
                 self.segments.append(Segment(position, names, buffers, start if is_dense else None))
                 start += self.sizes[buffers[WEIGHT]] * is_dense
 
-    def _add_averages(self, segment: Segment) -> None:
-        step, weights = self.step, segment.buffers[WEIGHT]
-        names = {name: step.state_name(name, AVERAGE) for name in segment.parameters}
-        self.averages |= names
-        self.average_buffers[weights] = buffer = f"{weights}.{AVERAGE}"
-        self._add(buffer, "average", {names[n]: step.task.shapes[n] for n in names})
-
-    def _add_scalars(
-        self, buffer: str, role: Role, initial: Mapping[str, float], names: Iterable[str]
-    ) -> None:
-        self.sizes[buffer] = 0
-        for name in sorted(names):
-            self._add(buffer, role, {self.step.task.unique(name): ()}, initial[name])
+    def _add_scalars(self) -> None:
+        task, scalars = self.step.task, self.step.transition.scalars
+        for name, initial in sorted(scalars.initial.items()):
+            shape = {task.unique(name): ()}
+            if task.loss_scale and name in task.loss_scale.initial:
+                self._add(LOSS_SCALE, "loss_scale", shape, initial)
+            else:
+                buffer = SCALARS if name in scalars.next else "rates"
+                self._add(buffer, _ROLES.get(name, "scalar"), shape, initial)
 
     def _add(
         self,

@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from ortgrad.step.layout import ACCUMULATED, GRADIENTS, Layout
+from ortgrad.step.layout import GRADIENTS, Layout
+from ortgrad.step.transition import AVERAGE
 from ortgrad.step.update import WEIGHT
 
 
@@ -16,14 +17,14 @@ class Span(NamedTuple):
 class Shard:
     """The elements that one rank updates: an equal part of the dense gradients, wherever it falls.
 
-    The weights, the optimizer's slots and the accumulated gradients all lie as the gradients do.
-    A rank holds all of the weights, and of the others only what lies in its part. A single rank's
-    shard is everything.
+    Every slot lies as the gradients do. A rank holds all of the weights and their moving averages,
+    and of the other slots only what lies in its part. A single rank's shard is everything.
 
     Attributes:
         span: Of the dense gradients, whose buffer is lengthened to `ranks` times its size.
         starts: For each buffer that lies as the gradients do, where in them it begins.
-        weights, divided: Those of the buffers that are held whole, and those that are not.
+        replicated: The buffers of each slot that is held whole.
+        divided: The buffers of the other slots.
         sizes: The elements that this rank holds of each of the layout's buffers.
     """
 
@@ -32,13 +33,12 @@ class Shard:
         self.rank, self.ranks = (rank, ranks) if total else (0, 1)
         size = -(-total // (self.ranks * layout.unit)) * layout.unit
         self.span = Span(self.rank * size, size)
-        self.starts = {ACCUMULATED: 0} if ACCUMULATED in layout.sizes else {}
-        self.weights = []
-        for segment in layout.segments:
-            if segment.start is not None:
-                self.starts |= dict.fromkeys(segment.buffers.values(), segment.start)
-                self.weights.append(segment.buffers[WEIGHT])
-        self.divided = [name for name in self.starts if self.ranks > 1 and name not in self.weights]
+        dense = [(s.buffers, s.start) for s in layout.segments if s.start is not None]
+        self.starts = {buffer: start for buffers, start in dense for buffer in buffers.values()}
+        slots = (WEIGHT, AVERAGE) if layout.averages else (WEIGHT,)
+        self.replicated = [[buffers[slot] for buffers, _ in dense] for slot in slots]
+        whole = {buffer for buffers in self.replicated for buffer in buffers}
+        self.divided = [name for name in self.starts if self.ranks > 1 and name not in whole]
         self.sizes = layout.sizes | {name: self.of(name).size for name in self.divided}
         self.sizes[GRADIENTS] = size * self.ranks
 

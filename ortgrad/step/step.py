@@ -3,6 +3,7 @@
 import logging
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 from gradient_builders.core import SparseRows, Tensor, emitting, zeros_like
 from gradient_builders.errors import OrtgradError, quoted
@@ -11,6 +12,7 @@ from ortgrad.compiler.options import Checkpointing
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import Patterns, listing, select
 from ortgrad.optim.base import Optimizer
+from ortgrad.step import transition as transitions
 from ortgrad.step.backward import backward_pass
 from ortgrad.step.private import private_pass, refuse_with_privacy
 from ortgrad.step.short_batch import ShortBatch
@@ -34,7 +36,7 @@ class GradientOutputs:
 
 
 class Step:
-    """The symbolic half of a training step, up to the gradients.
+    """A training step as symbolic tensors: the gradients, and the `transition` that they feed.
 
     Attributes:
         groups: Each group's optimizer, and those of its parameters that have a gradient.
@@ -97,6 +99,20 @@ class Step:
         """The same step, for a batch that is padded or has one row."""
         same = self.task, self.optimizer, not self.unreached, self.accumulate
         return Step(*same, prefer_rows=self._prefer_rows, short=kind)
+
+    @cached_property
+    def transition(self) -> transitions.Transition:
+        with emitting(name="optimizer", internal=True):
+            transition = transitions.Transition(self.optimizer, self.groups, self.task.dtype)
+            if self.ema:
+                transitions.keep_moving_average(transition, self.ema)
+            if self.accumulate > 1:
+                transitions.accumulate_gradients(transition, self.accumulate)
+            # In private training, no example's loss may decide a skip.
+            transitions.skip_non_finite(transition, checks_loss=not self.optimizer.privacy)
+            if self.task.loss_scale:
+                transitions.adapt_loss_scale(transition, self.task.loss_scale)
+        return transition
 
     @property
     def recomputes(self) -> bool:

@@ -1,8 +1,7 @@
-"""An optimizer's work as symbolic tensors, apart from where and in what chunks it runs."""
+"""An update of the parameters element by element, apart from where and in what chunks it runs."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import reduce
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -11,62 +10,95 @@ from gradient_builders.core import (
     Node,
     Rewriter,
     SparseRows,
-    Spec,
     Tensor,
     add_at,
     constant,
-    dims,
-    emitting,
     full,
     op,
-    placeholder,
 )
-from ortgrad.optim import transformations
-from ortgrad.optim.base import Optimizer
-from ortgrad.optim.transformations import OptimizerState, Slots, Update
+from ortgrad.optim.transformations import Slots
 
 WEIGHT = "weight"
 """The slot that holds the parameter itself."""
-TOTAL_STEPS = "schedule.total_steps"
 
 
-def rate_name(group: int) -> str:
-    return f"group{group}.learning_rate" if group else "learning_rate"
-
-
-@dataclass(frozen=True)
+@dataclass
 class Formula:
-    """One group's update, element by element, written for vectors of any length."""
+    """One parameter group's update, written for vectors of any length.
+
+    Attributes:
+        measured: What the global norm is taken of: the gradient, or its accumulated mean.
+        idle: The next values in the rows that a sparse gradient leaves out, of the slots that move
+            even there.
+    """
 
     parameters: Sequence[str]
     gradient: Tensor
+    measured: Tensor
     slots: Slots
-    leaves_other_rows: bool
+    idle: dict[str, Tensor]
+
+    def squared_norm(self, gradient: Tensor | SparseRows, slots: Mapping[str, Tensor]) -> Tensor:
+        values = gradient.values if isinstance(gradient, SparseRows) else gradient
+        (measured,) = self._reading(slots, values)([self.measured])
+        return op.ReduceSumSquare(measured, keepdims=0)
 
     def on(self, gradient: Tensor | SparseRows, slots: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """The next values of `slots`. For a gradient of distinct rows, those of the rows alone."""
-        if isinstance(gradient, SparseRows):
-            rows = {slot: op.Gather(x, gradient.indices) for slot, x in slots.items()}
-            return self.on(gradient.values, rows)
+        """The next values of `slots`. The rows of a sparse gradient must be distinct."""
+        if not isinstance(gradient, SparseRows):
+            return rewritten(self.slots.next, self._reading(slots, gradient))
+        others = {**slots, **rewritten(self.idle, self._reading(slots, self.gradient))}
+        rows = self.on_rows(gradient, slots)
+        return {slot: with_rows(others[slot], gradient.indices, y) for slot, y in rows.items()}
+
+    def on_rows(self, gradient: SparseRows, slots: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The next values of only those rows that have a gradient."""
+        rows = {slot: op.Gather(x, gradient.indices) for slot, x in slots.items()}
+        return self.on(gradient.values, rows)
+
+    def assuming(self, conditions: Mapping[Tensor, bool]) -> "Formula":
+        """The formula for when the host knows the conditions, without the slots that then stay."""
+        decide, now = deciding(conditions), self.slots.now
+        following, idle = (
+            {slot: y for slot, y in rewritten(values, decide).items() if y is not now[slot]}
+            for values in (self.slots.next, self.idle)
+        )
+        return replace(self, slots=replace(self.slots, next=following), idle=idle)
+
+    def _reading(self, slots: Mapping[str, Tensor], gradient: Tensor) -> Rewriter:
         given = {self.slots.now[slot]: x for slot, x in slots.items()}
-        results = Rewriter({self.gradient: gradient, **given})(self.slots.next.values())
-        return dict(zip(self.slots.next, results, strict=True))
+        return Rewriter({self.gradient: gradient, **given})
 
-    def without_gradient(self) -> dict[str, Tensor]:
-        """The next values of the slots where the gradient is zero, with no pass to add that."""
-        zero = constant(0, self.gradient.dtype)
 
-        def visit(node: Node, _original: Node) -> list[Tensor] | None:
-            others = [x for x in node.inputs if x is not None and x is not zero]
-            if len(others) == len(node.inputs):
-                return None
-            if node.op_type in ("Mul", "Neg") and not any(x.rank for x in others):
-                return [zero]
-            # A slot itself cannot stand for the sum: it may be overwritten while that is needed.
-            return others if node.op_type == "Add" and others and others[0].node else None
+def rewritten(tensors: Mapping[str, Tensor], rewrite: Rewriter) -> dict[str, Tensor]:
+    return dict(zip(tensors, rewrite(tensors.values()), strict=True))
 
-        results = Rewriter({self.gradient: zero}, visit)(self.slots.next.values())
-        return dict(zip(self.slots.next, results, strict=True))
+
+def deciding(conditions: Mapping[Tensor, bool]) -> Rewriter:
+    """Replaces each Where on one of the conditions by the branch that it takes."""
+
+    def visit(node: Node, original: Node) -> list[Tensor] | None:
+        if node.op_type != "Where" or original.input() not in conditions:
+            return None
+        return [node.input(1 if conditions[original.input()] else 2)]
+
+    return Rewriter(visit=visit)
+
+
+def with_zero_for(gradient: Tensor) -> Rewriter:
+    """Sets the gradient to zero, and leaves out the passes that would only add that zero."""
+    zero = constant(0, gradient.dtype)
+
+    def visit(node: Node, _original: Node) -> list[Tensor] | None:
+        others = [x for x in node.inputs if x is not None and x is not zero]
+        if len(others) == len(node.inputs):
+            return None
+        if node.op_type in ("Mul", "Neg") and not any(x.rank for x in others):
+            return [zero]
+        # A slot itself cannot stand for the sum: it may be overwritten while that is needed.
+        return others if node.op_type == "Add" and others and others[0].node else None
+
+    return Rewriter({gradient: zero}, visit)
 
 
 def with_rows(table: Tensor, indices: Tensor, rows: Tensor) -> Tensor:
@@ -83,62 +115,3 @@ def distinct(rows: SparseRows, table: Tensor) -> SparseRows:
     places = op.CumSum(is_new.cast(DataType.INT64), 0) - 1
     zeros = full([indices.size(0), *table.sizes[1:]], 0, table.dtype)
     return SparseRows(indices, add_at(zeros, places, op.Gather(rows.values, order), 0))
-
-
-class UpdatePlan:
-    """A formula for each group, and the scalars that they read.
-
-    Attributes:
-        scalars: Learning rates and the like. Those without a next value are the user's to change.
-        squared_norm: Of all gradients. It is finite only if they are.
-        rate: The first group's learning rate in this step, after the schedule.
-    """
-
-    def __init__(
-        self,
-        optimizer: Optimizer,
-        groups: Sequence[tuple[Optimizer, Sequence[str]]],
-        gradients: Sequence[Tensor],
-        step: Tensor,
-    ) -> None:
-        self._optimizer, self._dtype = optimizer, gradients[0].dtype
-        self.scalars = Slots(Spec(self._dtype, ()))
-        with emitting(name="optimizer", internal=True):
-            squares = (op.ReduceSumSquare(gradient, keepdims=0) for gradient in gradients)
-            self.squared_norm = reduce(Tensor.__add__, squares)
-            rates = [self.scalars.read(rate_name(i), o.lr) for i, (o, _) in enumerate(groups)]
-            if schedule := optimizer.schedule:
-                total = self.scalars.read(TOTAL_STEPS, schedule.total_steps or 0)
-                factor = schedule.factor(step.cast(self._dtype), total)
-                rates = [rate * factor for rate in rates]
-            self.rate = rates[0]
-            self.formulas = [
-                self._formula(f"group{i}" if i else "optimizer", own, parameters, rates[i])
-                for i, (own, parameters) in enumerate(groups)
-                if parameters
-            ]
-
-    def _formula(
-        self, prefix: str, optimizer: Optimizer, parameters: Sequence[str], rate: Tensor
-    ) -> Formula:
-        slots, scalars = Slots(Spec(self._dtype, (dims.fresh(),))), Slots(self.scalars.spec)
-        state = OptimizerState(slots.read(WEIGHT), slots, scalars)
-        gradient = placeholder(slots.spec)
-        update = Update(self._clipped(gradient), rate)
-        for transform in [transformations.ascend] * optimizer.maximize + optimizer.chain():
-            update = transform(update, state)
-        change = update.direction * update.scale
-        kept = state.weight if update.keep is None else state.weight * update.keep
-        slots.write(WEIGHT, kept - change)
-        for name, x in scalars.now.items():
-            key = f"{prefix}.{name}"
-            self.scalars.initial[key], self.scalars.now[key] = scalars.initial[name], x
-            self.scalars.write(key, scalars.next[name])
-        return Formula(parameters, gradient, slots, optimizer.leaves_other_rows)
-
-    def _clipped(self, gradient: Tensor) -> Tensor:
-        if limit := self._optimizer.clip_norm:
-            gradient = gradient * op.Min(limit / (op.Sqrt(self.squared_norm) + 1e-6), 1.0)
-        if limit := self._optimizer.clip_value:
-            gradient = op.Clip(gradient, -limit, limit)
-        return gradient

@@ -80,7 +80,7 @@ class Backend:
         return self._pools[process]
 
     def helpers(self, size: int, chunk: int | None = None) -> int:
-        """How many of the pool's threads a sweep over so many elements wakes."""
+        """How many of the pool's threads a pass over so many elements wakes."""
         chunks = len(range(0, size, chunk or _CHUNK[self.target]))
         return max(min(self.workers, chunks // _CHUNKS_PER_THREAD) - 1, 0)
 
@@ -88,7 +88,7 @@ class Backend:
         self.pool.shutdown()
 
 
-class Sweep:
+class ChunkedPass:
     """A graph that is run over flat buffers, one chunk at a time.
 
     Each thread takes whole chunks. Left to the runtime, threads would meet after every node.

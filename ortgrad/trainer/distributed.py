@@ -11,7 +11,7 @@ import atexit
 import math
 import os
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import timedelta
@@ -35,7 +35,7 @@ from ortgrad.runtime import (
 from ortgrad.sessions import available_cores
 from ortgrad.trainer.process_group import Distribution, ProcessGroup
 from ortgrad.trainer.state import State
-from ortgrad.trainer.updater import RowBuffers, Updater
+from ortgrad.trainer.updater import RowBuffers
 
 try:
     import torch
@@ -210,8 +210,8 @@ class DataParallel(Distribution):
     def __init__(self, group: TorchGroup, fields: Sequence[Field]) -> None:
         self.group, self._fields = group, fields
 
-    def start(self, state: State, updater: Updater) -> None:
-        self._state, self._updater = state, updater
+    def start(self, state: State) -> None:
+        self._state = state
         group, step, task = self.group, state.step, state.step.task
         shapes = {name: entry.shape for name, entry in state.layout.saved.items()}
         model = f"{fingerprint(task.model, task.state)}{shapes}{state.dtype}{[*step.sparse]}"
@@ -224,19 +224,24 @@ class DataParallel(Distribution):
         state.seed = int(high[0]) << 32 | int(low[0])
         for buffer in state.buffers.values():
             group.broadcast(buffer)
-        self._join_norms(state, updater)
+
+    def agreement_on_norm(self) -> Callable[[float], float] | None:
+        """A GPU sums with atomics, so equal gradients give norms that differ in their last bits."""
+        if not self._state.step.optimizer.clip_norm:
+            return None
+        return lambda own: self.group.barrier("the gradients' norm", own)[0][0]
 
     def has_work(self, batch: Mapping[str, Any]) -> bool:
         return self._row_count(batch) > 0
 
     def reduce(self, batch: Mapping[str, Any], sparse: RowBuffers) -> RowBuffers:
-        state, updater, group, rows = self._state, self._updater, self.group, self._row_count(batch)
-        loss, weight = (updater.loss.item(), updater.weight.item()) if rows else (0.0, 0.0)
+        state, group, rows = self._state, self.group, self._row_count(batch)
+        loss, weight = (state.loss.item(), state.weight.item()) if rows else (0.0, 0.0)
         place = f"step {state.steps} with the learning rate {state.learning_rate}"
         all_rows, total, loss_sum = map(sum, group.barrier(place, rows, weight, loss * weight))
         divisor = total or math.inf  # where no target counts, the loss and the gradients are zero
-        updater.loss.copy_from(np.array(loss_sum / divisor))
-        updater.weight.copy_from(np.array(total))
+        state.loss.copy_from(np.array(loss_sum / divisor))
+        state.weight.copy_from(np.array(total))
         share = weight / divisor if rows else None
         if state.step.dense:
             self._reduce_dense(share)
@@ -245,12 +250,8 @@ class DataParallel(Distribution):
             group.average(state.statistics.flat, rows / all_rows if rows else None)
         return joint
 
-    def _join_norms(self, state: State, updater: Updater) -> None:
-        if state.step.optimizer.clip_norm:
-            updater.share_norm(lambda own: self.group.barrier("the gradients' norm", own)[0][0])
-
     def _reduce_dense(self, share: float | None) -> None:
-        self.group.average(self._updater.dense, share)
+        self.group.average(self._state.dense, share)
 
     def _row_count(self, batch: Mapping[str, Any]) -> int:
         return int(batch.get(self._state.step.task.rows_name, row_count(batch, self._fields)))

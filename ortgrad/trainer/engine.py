@@ -5,7 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Literal
 
 import numpy as np
@@ -18,11 +18,9 @@ from ortgrad.compiler.pipeline import compile
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import owner
 from ortgrad.runtime import Buffer, Profile
-from ortgrad.step.loss_scale import LossScale
 from ortgrad.step.short_batch import ShortBatch
 from ortgrad.step.step import GradientOutputs
-from ortgrad.trainer.accumulator import Accumulator
-from ortgrad.trainer.average import MovingAverage
+from ortgrad.step.transition import Outcome
 from ortgrad.trainer.backend import Backend
 from ortgrad.trainer.process_group import Distribution
 from ortgrad.trainer.program import Program
@@ -33,18 +31,18 @@ from ortgrad.trainer.whole_step import WholeStep
 UPDATE = "(update)"
 """In a profile, the check and the update together."""
 _DRAWS_PER_RANK = 1 << 40  # of the numbers that decide dropout's masks
+_SMALL_MODEL = 1 << 17  # weights; on the CPU, copying so few gradients costs less than a run
 
-Run = Literal["whole step", "gradients"] | ShortBatch
+ProgramKind = Literal["whole step", "gradients"] | ShortBatch
 
 
 class Engine:
     """Moves a `State`. `compute` makes gradients, and `apply` spends them.
 
-    Between the two, `updater` holds all dense gradients, the loss and the loss's weight.
+    Between the two, the state holds all dense gradients, the loss and the loss's weight.
 
     Attributes:
-        loss, weight, rate: Of the batch that was last applied.
-        overflowed: Whether that batch was skipped for a loss scale that has now been lowered.
+        outcome: Of the batch that was last applied.
     """
 
     def __init__(
@@ -53,32 +51,38 @@ class Engine:
         self.state, self.backend = state, backend
         self.distribution, self.group = distribution, distribution.group
         self._step, self._task = step, task = state.step, state.step.task
-        self.loss = self.weight = self.rate = 0.0
+        self.outcome = Outcome()
         self._update_seconds: list[float] | None = [] if profile else None
-        self.overflowed = False
 
-        self.updater = Updater(state, backend)
-        self._sum = Accumulator(state, backend) if step.accumulate > 1 else None
-        self._average = MovingAverage(state, backend, step.ema) if step.ema else None
-
-        is_plain = not (self._sum or step.sparse or step.optimizer.privacy) and self.group.size == 1
-        is_plain &= state.dtype == np.float32 and not step.recomputes
-        self._usual: Run = "whole step" if backend.gpu and is_plain else "gradients"
+        self._usual: ProgramKind = "whole step" if self._fits_one_run(profile) else "gradients"
         self._has_applied = False
-        self._programs: dict[Run, Program] = {}
+        self._programs: dict[ProgramKind, Program] = {}
         self._is_random = task.seed_name in self._program(self._usual).session.inputs
         self._has_open_schedule = step.optimizer.has_open_schedule
         self._rows: RowBuffers = {}
         self._computed = False
-        distribution.start(state, self.updater)
+        distribution.start(state)
+
+    def _fits_one_run(self, profile: bool) -> bool:
+        """It needs native kernels, and flat dense gradients that nothing else has to see first."""
+        step, weights = self._step, self._task.model.weights.values()
+        if step.sparse or step.optimizer.privacy or step.recomputes or self.group.size > 1:
+            return False
+        is_small = sum(x.data.size for x in weights if x.data is not None) <= _SMALL_MODEL
+        pays = self.backend.target == "cuda" or (is_small and not profile)
+        return pays and self.backend.fuses(self.state.dense)
+
+    @cached_property
+    def _updater(self) -> Updater:
+        return Updater(self.state, self.backend, self.distribution.agreement_on_norm())
 
     def compute(
         self, batch: Mapping[str, Any], *, applies: bool = False, short: ShortBatch | None = None
     ) -> None:
         """The forward and the backward pass, on a batch from `Feeder.filled`.
 
-        No state changes, unless `applies` promises that `apply` comes next. A GPU with native
-        kernels then takes the whole step here.
+        No state changes, unless `applies` promises that `apply` comes next. The whole step may then
+        be taken here.
         """
         if self._task.objection:
             raise OrtgradError(self._task.objection)
@@ -86,7 +90,7 @@ class Engine:
         run = short or (self._usual if applies else "gradients")
         if run == "whole step":
             self._close_schedule()
-            self.updater.send_count()
+            self.state.send_counters()
         if self.distribution.has_work(batch):
             results = self._program(run).run({**batch, **self.draw()} if self._is_random else batch)
             self._rows = {n: (results[i], results[v]) for n, (i, v) in self._row_outputs.items()}
@@ -110,56 +114,36 @@ class Engine:
         computed, self._computed = self._computed, False
         has_applied, self._has_applied = self._has_applied, False
         self._close_schedule()
-        report = self.updater.read_report() if has_applied else self.updater.check(self._rows)
-        self.loss, self.weight, squared_norm, self.rate = report
-        is_scale_suspect = computed and math.isfinite(self.loss) and not math.isfinite(squared_norm)
-        self.overflowed = is_scale_suspect and state.loss_scale > LossScale.LEAST
-        if computed and not has_applied:
-            state.scale.commit()
-        is_private = self._step.optimizer.privacy is not None  # then no row may decide a skip
-        if not ((is_private or math.isfinite(self.loss)) and math.isfinite(squared_norm)):
-            return False
-        if computed and not has_applied:
-            state.statistics.commit()
-        if has_applied:
-            state.steps += 1
-            self._follow_update()
-        elif self._sum is None:
-            self._update(self._rows)
-        else:
-            self._sum.add(self.weight)
-            state.pending += 1
-            if state.pending >= self._step.accumulate:
-                self.flush()
-        if self._update_seconds is not None:
-            self._update_seconds.append(time.perf_counter() - start)
-        return True
+        outcome = state.outcome() if has_applied else self._updater.run(self._rows, computed)
+        self.outcome = outcome
+        if not outcome.skipped:
+            self._count_batch()
+            if self._update_seconds is not None:
+                self._update_seconds.append(time.perf_counter() - start)
+        return not outcome.skipped
 
     def flush(self) -> None:
-        """Update with the gradients that have been added up, however few."""
-        if self._sum and self.state.pending:
-            self._sum.take_mean()
-            self.updater.check({})
-            self._update({})
-            self.state.pending = 0
+        """Update with the gradients that have been added up: an empty batch stands for the rest."""
+        if (state := self.state).pending:
+            state.dense.clear()
+            state.report.clear()
+            state.pending, self._computed = self._step.accumulate - 1, False
+            self._updater.run({}, computed=False)
+            self._count_batch()
 
-    def _update(self, rows: RowBuffers) -> None:
-        self.updater.update(rows)
-        self._follow_update()
+    def _count_batch(self) -> None:
+        self.state.count_batch()
+        if not self.state.pending:
+            self.distribution.share_weights()
 
     def _close_schedule(self) -> None:
         if self._has_open_schedule:
             self.state.end_schedule_at(None)
             self._has_open_schedule = False
 
-    def _follow_update(self) -> None:
-        self.distribution.share_weights()
-        if self._average:
-            self._average.update()
-
     def read_gradients(self) -> dict[str, Array]:
         self.distribution.complete_gradients()
-        gradients = {name: view.numpy() for name, view in self.updater.gradients.items()}
+        gradients = {name: view.numpy() for name, view in self.state.gradients.items()}
         for name, (indices, values) in self._rows.items():
             gradients[name] = np.zeros(self._task.shapes[name], self.state.dtype)
             gradients[name][indices.numpy()] = values.numpy()
@@ -167,12 +151,12 @@ class Engine:
 
     def write_gradients(self, gradients: Mapping[str, Array]) -> None:
         """Put these in place of the computed ones, if there are any."""
-        for name, view in self.updater.gradients.items():
+        for name, view in self.state.gradients.items():
             view.copy_from(gradients[name])
         self._rows = {name: self._as_rows(name, gradients[name]) for name in self._step.sparse}
         if not self._computed:
-            self.updater.loss.copy_from(np.array(0.0))
-            self.updater.weight.copy_from(np.array(1.0))
+            self.state.loss.copy_from(np.array(0.0))
+            self.state.weight.copy_from(np.array(1.0))
 
     def forget_batch(self) -> None:
         """The state has been replaced, so what `compute` last found no longer belongs to it."""
@@ -198,7 +182,7 @@ class Engine:
         )
         return replace(profile, by_operator=by_operator, by_node=by_node)
 
-    def _program(self, run: Run) -> Program:
+    def _program(self, run: ProgramKind) -> Program:
         if run not in self._programs:
             self._programs[run] = self._bound(run)
         return self._programs[run]
@@ -207,24 +191,24 @@ class Engine:
         self, graph: Graph, names: GradientOutputs
     ) -> tuple[Graph, dict[str, Buffer | None]]:
         outputs: dict[str, Buffer | None] = dict.fromkeys(graph.outputs)
-        outputs |= {names.loss: self.updater.loss, names.weight: self.updater.weight}
+        outputs |= {names.loss: self.state.loss, names.weight: self.state.weight}
         if self.backend.target == "cuda" and not self.backend.gpu:
             # Once compiled, a bias's gradient ends in a Squeeze, which the next line drops.
             graph = compile(graph, CompileOptions("cuda")).graph
         made = {name: before_reshaping(graph.outputs[name]) for name in names.dense.values()}
         graph = replace(graph, outputs={**graph.outputs, **made})
-        for name, view in self.updater.gradients.items():
+        for name, view in self.state.gradients.items():
             shape = dims.static(made[names.dense[name]].spec.shape)
             outputs[names.dense[name]] = view.view(shape) if shape else view
         outputs |= {names.statistics[n]: view for n, view in self.state.statistics.next.items()}
         return graph, outputs
 
-    def _bound(self, run: Run) -> Program:
+    def _bound(self, run: ProgramKind) -> Program:
         short = run if run == "padded" or run == "one row" else None
         graph, names = (self._step.for_short_batch(short) if short else self._step).gradient_graph()
         buffers, checkpointing = self.state.buffers, None
         if run == "whole step":
-            step = WholeStep(self.state, graph, names, self.updater.report, self.updater.count)
+            step = WholeStep(self.state, graph, names)
             graph, buffers, outputs = step.graph, buffers | step.inputs, step.outputs
         else:
             graph, outputs = self._with_outputs(graph, names)

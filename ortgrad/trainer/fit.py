@@ -186,7 +186,7 @@ class Loop:
                 before = self._state.steps
                 self._train_batch(batch)
                 if self._callbacks:
-                    report = self._report(engine.loss)
+                    report = self._report(engine.outcome.loss)
                     answers = [c.on_step(self._trainer, report) for c in self._callbacks]
                     self._stopped = any(answers)
                 self._save_if_due(before)
@@ -228,17 +228,17 @@ class Loop:
         engine, progress = self._engine, self._progress
         self._stepper.compute(batch.arrays, applies=True)
         is_finite = engine.apply()
-        progress.position, progress.rate = batch.position, engine.rate
+        progress.position, progress.rate = batch.position, engine.outcome.rate
         progress.batches += 1
         if is_finite:
-            progress.loss_sum += engine.loss * engine.weight
-            progress.weight_sum += engine.weight
+            progress.loss_sum += engine.outcome.loss * engine.outcome.weight
+            progress.weight_sum += engine.outcome.weight
             progress.taken += 1
             progress.skipped_in_a_row = 0
             if not progress.weight_sum:
                 self._saw_only_ignored_labels = self._stepper.feeder.ignores_all(batch.arrays)
             return
-        if engine.overflowed:  # that is how the scale is found, and no sign of divergence
+        if engine.outcome.overflowed:  # that is how the scale is found, and no sign of divergence
             message = "Skipped batch %d: a float16 gradient overflowed. The loss scale is now %g."
             logger.warning(message, progress.batches, self._state.loss_scale)
             return
@@ -320,7 +320,7 @@ class Loop:
     def _end(self, callback: Callback) -> None:
         history = self._progress.history
         is_between_epochs = history and not self._progress.position
-        report = history[-1] if is_between_epochs else self._report(self._engine.loss)
+        report = history[-1] if is_between_epochs else self._report(self._engine.outcome.loss)
         callback.on_end(self._trainer, report)
 
     def _save_if_due(self, steps_before: int) -> None:

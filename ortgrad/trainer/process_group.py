@@ -1,11 +1,11 @@
 """The processes that train one model together. Here, one on its own; `distributed` has several."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from gradient_builders.core import Array
 from ortgrad.trainer.state import State
-from ortgrad.trainer.updater import RowBuffers, Updater
+from ortgrad.trainer.updater import RowBuffers
 
 
 class ProcessGroup:
@@ -33,8 +33,12 @@ class Distribution:
     def __init__(self) -> None:
         self.group = ProcessGroup()
 
-    def start(self, state: State, updater: Updater) -> None:
+    def start(self, state: State) -> None:
         """Make the ranks agree on a new state."""
+
+    def agreement_on_norm(self) -> Callable[[float], float] | None:
+        """From this rank's squared norm to the one that all go on with, if they could differ."""
+        return None
 
     def has_work(self, batch: Mapping[str, Any]) -> bool:
         return True

@@ -15,7 +15,7 @@ from ortgrad.step.layout import GRADIENTS, LOSS_SCALE, SCALARS, STATISTICS, Entr
 from ortgrad.step.loss_scale import LossScale
 from ortgrad.step.shard import Shard
 from ortgrad.step.step import Step
-from ortgrad.step.update import TOTAL_STEPS, rate_name
+from ortgrad.step.transition import PENDING, TOTAL_STEPS, UPDATES, Outcome, rate_name
 from ortgrad.trainer.progress import Progress
 
 
@@ -28,7 +28,9 @@ class State:
         flat: The layout's flat buffers, so that an update need not know where a tensor ends.
         buffers: A view of them for each tensor that lasts, unless ranks divide it.
         for_inference: Those of the weights, or of their moving averages where there are any.
-        gradients: The same for the dense gradients, by parameter.
+        dense, gradients: The flat buffer of the dense gradients, and a view for each parameter.
+        report: The latest batch's `Outcome`, of which `loss` and `weight` are views.
+        counters: The device's copies of `steps` and `pending`, where the transition reads them.
         statistics, scalars, scale: What a step writes before it is known to be sound.
         steps: The updates made so far.
         pending: The batches whose gradients have been added up for the next one.
@@ -45,9 +47,16 @@ class State:
         whole = {name: flat for name, flat in self.flat.items() if name not in shard.divided}
         views = {n: view for b, flat in whole.items() for n, view in _views(layout, b, flat)}
         self.buffers = {name: views[name] for name in layout.saved if name in views}
+        self.dense = self.flat[GRADIENTS]
         self.gradients = {name: views[step.gradient_name(name)] for name in step.dense}
+        self.report = Buffer.zeros([len(step.transition.report)], self.dtype, device)
+        self.loss, self.weight = self.report.view((), 0), self.report.view((), 1)
+        self.counters = {
+            n: Buffer.zeros((), np.int64, device) for n in step.transition.counters.now
+        }
         self.statistics, self.scalars, self.scale = (
-            Staged(layout, name, self.flat[name]) for name in (STATISTICS, SCALARS, LOSS_SCALE)
+            DoubleBuffer(layout, name, self.flat[name])
+            for name in (STATISTICS, SCALARS, LOSS_SCALE)
         )
         for name, entry in layout.saved.items():
             if entry.initial != 0:
@@ -64,6 +73,23 @@ class State:
         self.ledger: list[Spending] = []
         self.best: dict[str, Array] = {}
         self._learning_rate = float(step.optimizer.lr)
+
+    @property
+    def is_due(self) -> bool:
+        """Whether the next batch completes an update."""
+        return self.pending + 1 >= self.step.accumulate
+
+    def count_batch(self) -> None:
+        self.steps += self.is_due
+        self.pending = 0 if self.is_due else self.pending + 1
+
+    def send_counters(self) -> None:
+        for name, buffer in self.counters.items():
+            count = {UPDATES: self.steps, PENDING: self.pending}[name]
+            buffer.copy_from(np.array(count), wait=False)
+
+    def outcome(self) -> Outcome:
+        return Outcome(*self.report.numpy(copy=False).tolist())
 
     def read(self, names: Iterable[str], *, copy: bool = True) -> dict[str, Array]:
         return {name: self.buffers[name].numpy(copy=copy) for name in names}
@@ -98,7 +124,7 @@ class State:
     def own_gradients(self, buffer: str) -> Buffer:
         """The gradients of that part."""
         start, size = self.shard.of(buffer)
-        return self.flat[GRADIENTS].view([size], self.shard.starts[buffer] + start)
+        return self.dense.view([size], self.shard.starts[buffer] + start)
 
     def scalar(self, name: str) -> Buffer:
         """One of the optimizer's."""
@@ -148,8 +174,8 @@ class State:
             )
 
 
-class Staged:
-    """Small state whose next values wait in a twin buffer until the step is known to be sound."""
+class DoubleBuffer:
+    """Small state whose next values wait in a second buffer until the step is known to be sound."""
 
     def __init__(self, layout: Layout, buffer: str, now: Buffer) -> None:
         self._now, self.flat = now, Buffer.zeros(now.shape, now.dtype, now.device)

@@ -64,7 +64,7 @@ class Stepper:
 
     def _refuse_anomaly(self, arrays: Mapping[str, Any], batch: Mapping[str, Any]) -> None:
         engine, state = self.engine, self.engine.state
-        loss, gradients = engine.updater.loss.item(), engine.read_gradients()
+        loss, gradients = state.loss.item(), engine.read_gradients()
         with np.errstate(all="ignore"):
             if math.isfinite(loss) and np.isfinite(sum(np.vdot(g, g) for g in gradients.values())):
                 return

@@ -219,7 +219,7 @@ class Trainer:
         self._stepper.compute(self._stepper.check(batch))
         found = self._engine.read_gradients()
         gradients = Arrays({name: found.get(name) for name in self._shapes}, self._shapes)
-        gradients.loss = self._engine.updater.loss.item()
+        gradients.loss = self._state.loss.item()
         return gradients
 
     def per_example_gradients(self, batch: Any) -> dict[str, Any]:
@@ -238,12 +238,12 @@ class Trainer:
     def _apply(self) -> float:
         if not self._engine.apply():
             message = "Skipped a step, because its loss or a gradient is not finite."
-            if self._engine.overflowed:
+            if self._engine.outcome.overflowed:
                 message += " That is normal now and then in fp16: the loss scale has been halved."
             else:
                 message += f" {FINDING_THE_CAUSE}"
             warnings.warn(message, RuntimeWarning, stacklevel=3)
-        return self._engine.loss
+        return self._engine.outcome.loss
 
     @property
     def parameters(self) -> Arrays:

@@ -1,10 +1,9 @@
-"""Gradients, check and update as one graph, so that a GPU runs a step without the host.
+"""The backward pass and the transition as one graph, so that a step is one run.
 
 It writes the state in place. Every write follows from the gradients' norm, and that from all
 else, so nothing is overwritten while it may still be read.
 """
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
@@ -15,65 +14,54 @@ from ortgrad.graph.graph import Graph
 from ortgrad.runtime import Buffer
 from ortgrad.step.layout import LOSS_SCALE, SCALARS, STATISTICS
 from ortgrad.step.step import GradientOutputs
-from ortgrad.step.update import WEIGHT, UpdatePlan
+from ortgrad.step.update import WEIGHT, rewritten
 from ortgrad.trainer.state import State
 
 
 class WholeStep:
-    """The graph, with the buffers of its further inputs and of its outputs.
+    """The graph, with the buffers of its further inputs and of its outputs."""
 
-    `report` gets what `Updater.check` returns. `count` must hold the number of updates so far.
-    """
-
-    def __init__(
-        self, state: State, gradients: Graph, names: GradientOutputs, report: Buffer, count: Buffer
-    ) -> None:
+    def __init__(self, state: State, gradients: Graph, names: GradientOutputs) -> None:
         self._state, self._unique = state, state.step.task.unique
-        self._inputs: dict[str, Tensor] = {}
+        scalars = state.step.transition.scalars.now
+        self._inputs = {self._unique(name): x for name, x in scalars.items()}
         self._results: dict[str, Tensor] = {}
         self.inputs: dict[str, Buffer] = {}
         self.outputs: dict[str, Buffer | None] = {}
         with emitting(name="optimizer", internal=True):
-            self._update(gradients.outputs, names, report, count)
+            self._place(gradients.outputs, names)
         inputs = {**gradients.inputs, **self._inputs}
         self.graph = replace(gradients, inputs=inputs, outputs=self._results)
 
-    def _update(
-        self, found: Mapping[str, Tensor], names: GradientOutputs, report: Buffer, count: Buffer
-    ) -> None:
-        state, step, segments = self._state, self._state.step, self._state.layout.segments
+    def _place(self, found: Mapping[str, Tensor], names: GradientOutputs) -> None:
+        state, transition = self._state, self._state.step.transition
         loss, weight = found[names.loss], found[names.weight]
         dense = {name: found[output] for name, output in names.dense.items()}
         statistics = {name: found[output] for name, output in names.statistics.items()}
-        others = [loss, weight, *statistics.values()]
-        flats = [self._flat(segment.buffers[WEIGHT], dense, others) for segment in segments]
-
-        norms = [norms for _, norms in flats]
-        plan = UpdatePlan(step.optimizer, step.groups, norms, self._read("updates", count))
-        self._inputs |= {self._unique(name): x for name, x in plan.scalars.now.items()}
-        is_finite = (abs(loss) < math.inf) & (plan.squared_norm < math.inf)
-
-        def commit(buffer: str, old: Tensor, new: Tensor) -> None:
-            self._write(buffer, op.Where(is_finite, new, old), state.flat[buffer])
-
-        for segment, (gradient, _) in zip(segments, flats, strict=True):
-            self._write("gradients", gradient, state.own_gradients(segment.buffers[WEIGHT]))
-            now = {slot: self._read(b, state.flat[b]) for slot, b in segment.buffers.items()}
-            for slot, y in plan.formulas[segment.formula].on(gradient, now).items():
-                commit(segment.buffers[slot], now[slot], y)
+        others, squared_norms = [loss, weight, *statistics.values()], []
+        for segment in state.layout.segments:
+            formula, buffers = transition.formulas[segment.formula], segment.buffers
+            gradient, squared_norm = self._flat(buffers[WEIGHT], dense, others)
+            self._write(gradient, state.own_gradients(buffers[WEIGHT]))
+            slots = {slot: self._read(state.flat[buffer]) for slot, buffer in buffers.items()}
+            if formula.measured is not formula.gradient:
+                squared_norm = formula.squared_norm(gradient, slots)
+            squared_norms.append(squared_norm)
+            for slot, y in formula.on(gradient, slots).items():
+                self._write(y, state.flat[buffers[slot]])
         if statistics:
-            old = self._read(STATISTICS, state.flat[STATISTICS])
-            commit(STATISTICS, old, self._flat(STATISTICS, statistics)[0])
+            buffer, (new, _) = state.flat[STATISTICS], self._flat(STATISTICS, statistics)
+            self._write(op.Where(transition.is_finite, new, self._read(buffer)), buffer)
 
-        now, following = plan.scalars.now, plan.scalars.next
-        self._write_scalars(
-            SCALARS, {n: op.Where(is_finite, y, now[n]) for n, y in following.items()}
-        )
-        if scale := step.task.loss_scale:
-            self._inputs |= {self._unique(name): x for name, x in scale.now.items()}
-            self._write_scalars(LOSS_SCALE, scale.next(loss, plan.squared_norm))
-        told = [loss, weight, plan.squared_norm, plan.rate]
-        self._write("report", flatten(told, [1] * len(told))[0], report)
+        self._write(flatten(transition.report, [1] * len(transition.report))[0], state.report)
+        scalars = {self._unique(name): y for name, y in transition.scalars.next.items()}
+        for name in (SCALARS, LOSS_SCALE):
+            if state.flat[name].size:  # all the writes before may read the old scalars
+                flat, _ = self._flat(name, scalars, list(self._results.values()))
+                self._write(flat, state.flat[name])
+        counters = {name: self._read(buffer) for name, buffer in state.counters.items()}
+        feed = transition.fed(loss, weight, counters, squared_norms)
+        self._results = rewritten(self._results, feed)
 
     def _flat(
         self, buffer: str, tensors: Mapping[str, Tensor], after: Sequence[Tensor] = ()
@@ -82,24 +70,15 @@ class WholeStep:
         layout = self._state.layout
         entries = [entry for entry in layout.entries.values() if entry.buffer == buffer]
         bounds = pairwise([*(entry.offset for entry in entries), layout.sizes[buffer]])
-        rooms = [end - start for start, end in bounds]
-        return flatten([tensors[entry.name] for entry in entries], rooms, after)
+        padded_sizes = [end - start for start, end in bounds]
+        return flatten([tensors[entry.name] for entry in entries], padded_sizes, after)
 
-    def _write_scalars(self, buffer: str, scalars: Mapping[str, Tensor]) -> None:
-        """Last of all, since the formulas read the old ones."""
-        if scalars:
-            named = {self._unique(name): y for name, y in scalars.items()}
-            flat, _ = self._flat(buffer, named, list(self._results.values()))
-            self._write(buffer, flat, self._state.flat[buffer])
+    def _read(self, buffer: Buffer) -> Tensor:
+        name = self._unique(f"state {len(self.inputs)}")
+        x = placeholder(Spec(DataType.from_numpy(buffer.dtype), buffer.shape), name)
+        self._inputs[name], self.inputs[name] = x, buffer
+        return x
 
-    def _read(self, what: str, buffer: Buffer) -> Tensor:
-        name = self._unique(f"all {what}")
-        self.inputs[name] = buffer
-        self._inputs[name] = placeholder(
-            Spec(DataType.from_numpy(buffer.dtype), buffer.shape), name
-        )
-        return self._inputs[name]
-
-    def _write(self, what: str, y: Tensor, buffer: Buffer) -> None:
-        name = self._unique(f"next {what} {len(self.outputs)}")
+    def _write(self, y: Tensor, buffer: Buffer) -> None:
+        name = self._unique(f"next state {len(self.outputs)}")
         self._results[name], self.outputs[name] = y, buffer

@@ -14,6 +14,7 @@ import ortgrad
 from models import mlp
 from ortgrad import OrtgradError
 from ortgrad.runtime import CPU, Buffer, choose_device, cudart, diagnose, diagnosis
+from ortgrad.trainer.updater import Updater
 from tests.cuda.observe import stand_ins, trace
 from tests.forks import in_a_fork
 
@@ -134,11 +135,10 @@ def test_a_thread_that_uses_another_gpu_keeps_it():
 
 def test_the_update_goes_on_with_the_norm_that_the_ranks_agree_on():
     trainer = ortgrad.Trainer(mlp.build(), optimizer=ortgrad.optim.SGD(0.1, clip_norm=1.0))
-    updater = trainer._engine.updater
-    updater.share_norm(lambda own: 6.25)
+    updater = Updater(trainer._state, trainer._engine.backend, lambda own: 6.25)
     with trace() as seen:
-        _, _, squared_norm, _ = updater.check({})
-    assert squared_norm == 6.25
+        updater.run({}, computed=False)
+    assert updater._norm.item() == 6.25
     kinds = [call.kind for call in seen.of("launch", "library_call", "upload")]
     assert 0 < kinds.index("upload") < len(kinds) - 1  # after the sum, and before the factor
 

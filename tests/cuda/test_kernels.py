@@ -63,8 +63,9 @@ def test_a_job_moves_nothing_but_batches_and_reports(options, monkeypatch):
     )
     batch = rows(DATA, 0, 8)
     made.gradients(batch)
-    seen, _ = second_step(made, batch, monkeypatch)
-    assert max(seen.download) == REPORT
+    seen, runs = second_step(made, batch, monkeypatch)
+    assert runs == (3 if "recompute" in options else 1)
+    assert max(seen.download) == REPORT + 4 * ("precision" in options)  # the loss scale's flag
     assert made.evaluate(batch).keys() == {"loss", "accuracy"}
 
 

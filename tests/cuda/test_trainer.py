@@ -33,7 +33,7 @@ def test_only_the_batch_and_the_loss_cross_and_nothing_is_allocated(name, precis
         made.step(batch)
     assert made.steps == 3
     assert seen.upload == [array.nbytes for array in batch.values()]
-    assert seen.download == [REPORT]
+    assert seen.download == [REPORT + 4 * (precision == "fp16")]  # the loss scale's flag
     assert seen.allocate == seen.pin == seen.other_copy == []
     assert seen.launch
 
@@ -82,9 +82,10 @@ def test_providers_choose_the_device_and_keep_their_options():
 def test_every_weight_and_gradient_is_aligned_and_lies_where_the_update_looks():
     optimizer = optim.AdamW(groups={"*.bias": {"lr": 0.1}})
     made = trainer(optimizer=optimizer, device="cuda")
-    gradients, state = made._engine.updater.gradients, made._state.buffers
+    gradients, state = made._state.gradients, made._state.buffers
     assert all(buffer.address % 256 == 0 for buffer in (*gradients.values(), *state.values()))
-    swept = [b._inputs.values() for sweep in made._engine.updater._sweeps for b in sweep._bindings]
+    passes = made._engine._updater._passes[True]
+    swept = [binding._inputs.values() for each in passes for binding in each._bindings]
     for name, gradient in gradients.items():
         places = [
             [view.address - b.address for b in inputs if 0 <= view.address - b.address < b.nbytes]

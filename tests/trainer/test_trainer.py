@@ -47,7 +47,7 @@ def test_steps_descend_at_any_batch_size(device):
 
 def test_chunks_and_threads_change_nothing(monkeypatch):
     def trained(**options):
-        made = trainer(optimizer=optim.AdamW(0.01, clip_norm=0.5), **options)
+        made = trainer(optimizer=optim.AdamW(0.01, clip_norm=0.5), kernels="portable", **options)
         for _ in range(3):
             made.step(DATA)
         return made.parameters

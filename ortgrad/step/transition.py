@@ -1,0 +1,164 @@
+"""What a batch's gradients do to the state, as symbolic tensors.
+
+`Transition` starts as the bare optimizer. Each of the functions after it wraps whatever the
+transition does so far, as optax's wrappers do, so the features combine. An executor only places the
+result: whole in one graph, or cut at the norm, with the host deciding `is_finite` and `is_due`.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from gradient_builders.core import DataType, Rewriter, Spec, Tensor, constant, dims, op, placeholder
+from ortgrad.optim import transformations
+from ortgrad.optim.base import Optimizer
+from ortgrad.optim.transformations import OptimizerState, Slots, Update
+from ortgrad.step.loss_scale import LossScale
+from ortgrad.step.update import WEIGHT, Formula, rewritten, with_zero_for
+
+AVERAGE, ACCUMULATED = "average", "accumulated"  # slots
+TOTAL_STEPS, ACCUMULATED_WEIGHT = "schedule.total_steps", "accumulated_weight"  # scalars
+UPDATES, PENDING = "updates", "pending"  # counters
+
+
+def rate_name(group: int) -> str:
+    return f"group{group}.learning_rate" if group else "learning_rate"
+
+
+class Outcome(NamedTuple):
+    """What the host learns of a batch."""
+
+    loss: float = 0.0
+    weight: float = 0.0
+    rate: float = 0.0  # the first group's learning rate, after the schedule
+    skipped: float = 0.0  # whether its loss or a gradient was not finite
+    overflowed: float = 0.0  # whether the cause was the loss scale, which has now been lowered
+
+
+class Transition:
+    """A formula for each parameter group, and the scalars that they share.
+
+    Attributes:
+        loss, weight: Inputs: the batch's loss, and what its mean was divided by.
+        squared_norm: An input: the sum of the formulas' squared norms over all parameters.
+        counters: Inputs, where they are needed: the number of `UPDATES` so far, and of the batches
+            that are `PENDING` for the next one.
+        scalars: Learning rates and the like. Those without a next value are the user's to change.
+        report: The fields of an `Outcome`, as far as they apply.
+        is_finite, is_due: Whether the batch is taken, and whether the parameters then move.
+    """
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        groups: Sequence[tuple[Optimizer, Sequence[str]]],
+        dtype: DataType,
+    ) -> None:
+        self._optimizer, self.dtype = optimizer, dtype
+        self.scalars, self.counters = Slots(Spec(dtype, ())), Slots(Spec(DataType.INT64, ()))
+        self.loss, self.weight, self.squared_norm = (placeholder(Spec(dtype, ())) for _ in range(3))
+        self.is_finite = self.is_due = constant(True)
+        rates = [self.scalars.read(rate_name(i), own.lr) for i, (own, _) in enumerate(groups)]
+        if schedule := optimizer.schedule:
+            total = self.scalars.read(TOTAL_STEPS, schedule.total_steps or 0)
+            factor = schedule.factor(self.count(UPDATES), total)
+            rates = [rate * factor for rate in rates]
+        self.report = [self.loss, self.weight, rates[0]]
+        self.formulas = [
+            self._formula(f"group{i}" if i else "optimizer", own, parameters, rates[i])
+            for i, (own, parameters) in enumerate(groups)
+            if parameters
+        ]
+
+    def count(self, counter: str) -> Tensor:
+        return self.counters.read(counter).cast(self.dtype)
+
+    def only_if(self, condition: Tensor) -> None:
+        """Keep all state as it is unless `condition` holds."""
+        changes = [(self.scalars.now, self.scalars.next)]
+        for formula in self.formulas:
+            changes += [(formula.slots.now, formula.slots.next), (formula.slots.now, formula.idle)]
+        for now, following in changes:
+            following |= {name: op.Where(condition, y, now[name]) for name, y in following.items()}
+
+    def fed(
+        self,
+        loss: Tensor,
+        weight: Tensor,
+        counters: Mapping[str, Tensor],
+        squared_norms: Sequence[Tensor],
+    ) -> Rewriter:
+        """Joins the transition to the backward pass, for an executor that places it whole."""
+        given = {self.loss: loss, self.weight: weight}
+        given |= {x: counters[name] for name, x in self.counters.now.items()}
+        first, *others = Rewriter(given)(squared_norms)
+        return Rewriter({**given, self.squared_norm: sum(others, first)})
+
+    def _formula(
+        self, prefix: str, optimizer: Optimizer, parameters: Sequence[str], rate: Tensor
+    ) -> Formula:
+        slots, scalars = Slots(Spec(self.dtype, (dims.fresh(),))), Slots(self.scalars.spec)
+        state = OptimizerState(slots.read(WEIGHT), slots, scalars)
+        gradient = placeholder(slots.spec)
+        update = Update(self._clipped(gradient), rate)
+        for transform in [transformations.ascend] * optimizer.maximize + optimizer.chain():
+            update = transform(update, state)
+        change = update.direction * update.scale
+        kept = state.weight if update.keep is None else state.weight * update.keep
+        slots.write(WEIGHT, kept - change)
+        for name, x in scalars.now.items():
+            key = f"{prefix}.{name}"
+            self.scalars.initial[key], self.scalars.now[key] = scalars.initial[name], x
+            self.scalars.write(key, scalars.next[name])
+        idle = {} if optimizer.leaves_other_rows else rewritten(slots.next, with_zero_for(gradient))
+        return Formula(parameters, gradient, gradient, slots, idle)
+
+    def _clipped(self, gradient: Tensor) -> Tensor:
+        if limit := self._optimizer.clip_norm:
+            gradient = gradient * op.Min(limit / (op.Sqrt(self.squared_norm) + 1e-6), 1.0)
+        if limit := self._optimizer.clip_value:
+            gradient = op.Clip(gradient, -limit, limit)
+        return gradient
+
+
+def keep_moving_average(transition: Transition, decay: float) -> None:
+    """Its bias is corrected as Adam's moments are, so the untrained weights have no part in it."""
+    # 1 - decay ** n, by way of tanh: in float32 the subtraction would cancel most digits.
+    tanh = op.Tanh((transition.count(UPDATES) + 1) * (-math.log(decay) / 2))
+    step_size = (1 / tanh + 1) * ((1 - decay) / 2)
+    for formula in transition.formulas:
+        weight, average = formula.slots.read(WEIGHT), formula.slots.read(AVERAGE)
+        for following in (formula.slots.next, formula.idle):
+            following[AVERAGE] = average + (following.get(WEIGHT, weight) - average) * step_size
+
+
+def accumulate_gradients(transition: Transition, batches: int) -> None:
+    """Update once in so many batches. Each counts by its loss's weight, as in one large batch."""
+    transition.is_due = transition.count(PENDING) >= float(batches - 1)
+    transition.only_if(transition.is_due)
+    goes_on = (~transition.is_due).cast(transition.dtype)
+    weight = transition.scalars.read(ACCUMULATED_WEIGHT) + transition.weight
+    transition.scalars.write(ACCUMULATED_WEIGHT, weight * goes_on)
+    inverse = 1 / op.Where(weight > 0, weight, 1.0)
+    for formula in transition.formulas:
+        total = formula.slots.read(ACCUMULATED) + formula.gradient * transition.weight
+        formula.measured = mean = total * inverse
+        formula.slots.next |= rewritten(formula.slots.next, Rewriter({formula.gradient: mean}))
+        formula.slots.write(ACCUMULATED, total * goes_on)
+
+
+def skip_non_finite(transition: Transition, *, checks_loss: bool) -> None:
+    """The norm is finite only if every gradient is."""
+    size = transition.squared_norm
+    transition.is_finite = (size + abs(transition.loss) if checks_loss else size) < math.inf
+    transition.only_if(transition.is_finite)
+    transition.report.append((~transition.is_finite).cast(transition.dtype))
+
+
+def adapt_loss_scale(transition: Transition, scale: LossScale) -> None:
+    """It comes last, since a skipped batch is what lowers the scale."""
+    transition.scalars.initial |= scale.initial
+    transition.scalars.now |= scale.now
+    transition.scalars.next |= scale.next(transition.loss, transition.squared_norm)
+    is_lowered = transition.scalars.next[scale.NAME] < scale.factor
+    transition.report.append(is_lowered.cast(transition.dtype))
