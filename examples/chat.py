@@ -43,7 +43,8 @@ def score(model: Path, held_out: Path) -> Score:
     answers = genai.answers(model, questions)
     in_style = sum(a.startswith('{"package": "') and a.endswith('"}') for a in answers)
     right = sum(a == b for a, b in zip(answers, wanted, strict=True))
-    print(f"{model}: held-out loss {loss:.3f}, {in_style} of {len(chats)} in style, {right} right")
+    print(f"{model}: held-out loss {loss:.3f}")
+    print(f"  Of {len(chats)} answers: {in_style} valid JSON, {right} with the correct package")
     print(f"  {questions[0]!r} -> {answers[0]!r}")
     return Score(loss, in_style / len(chats), right / len(chats))
 

@@ -1,4 +1,4 @@
-"""What the fine-tuning examples share: running a command, and judging a file without ortgrad."""
+"""What the fine-tuning examples share: running a command, and evaluating a file without ortgrad."""
 
 import argparse
 import json
@@ -67,7 +67,7 @@ def token_inputs(encodings: Sequence[Any]) -> dict[str, np.ndarray]:
 
 
 def embedded(session: onnxruntime.InferenceSession, inputs: dict[str, np.ndarray]) -> np.ndarray:
-    """The direction of each text's mean token."""
+    """Each text's mean token embedding, normalised."""
     sums = np.einsum("btf,bt->bf", session.run(None, inputs)[0], inputs["attention_mask"])
     return sums / np.linalg.norm(sums, axis=1, keepdims=True)
 

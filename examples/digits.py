@@ -15,7 +15,7 @@ from models import digits
 
 
 def accuracy(model: Path, data: dict[str, np.ndarray]) -> float:
-    """Judge a file in a plain session, where ortgrad plays no part."""
+    """A file's accuracy in a plain ONNX Runtime session, without ortgrad."""
     session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
     (logits,) = session.run(["logits"], {"x": data["x"]})
     return float(np.mean(logits.argmax(axis=1) == data["target"]))

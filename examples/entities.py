@@ -33,7 +33,7 @@ SENTENCES = """PER joined ORG in LOC last spring; ORG has moved its office from 
 
 
 def sentences(count: int, part: slice, seed: int) -> Iterator[dict[str, list[str]]]:
-    """With that `part` of the names and of the templates."""
+    """Labelled sentences, made from one `part` of the names and of the templates."""
     rng, cities = random.Random(seed), CITIES.split(",")[part]
     first, last = FIRST.split()[part], LAST.split()[part]
     pools = {"PER": (first, last), "LOC": (cities,), "ORG": (last + cities, TRADES)}
@@ -47,7 +47,7 @@ def sentences(count: int, part: slice, seed: int) -> Iterator[dict[str, list[str
 
 
 def write_sentences(folder: Path, count: int) -> tuple[Path, Path]:
-    """The held-out ones have other names and other templates."""
+    """Write both splits. The held-out sentences have other names and other templates."""
     return (
         common.write_json_lines(folder / "entities.jsonl", sentences(count, slice(-4), 0)),
         common.write_json_lines(
@@ -57,7 +57,7 @@ def write_sentences(folder: Path, count: int) -> tuple[Path, Path]:
 
 
 def entities(tags: Sequence[str]) -> set[tuple[int, str, int]]:
-    """The first word, kind and length of each. As in CoNLL, a stray I- starts one too."""
+    """Each entity's first word, kind and length. As in CoNLL, a stray I- tag starts an entity."""
     text = "".join(f"{tag} " for tag in tags)
     found = re.finditer(r"[BI]-(\S+) (?:I-\1 )*", text)
     return {(text.count(" ", 0, x.start()), x[1], x[0].count(" ")) for x in found}
@@ -71,7 +71,7 @@ def f1(found: Sequence[Sequence[str]], true: Sequence[Sequence[str]]) -> float:
 def main(arguments: Sequence[str] | None = None) -> tuple[float, float]:
     parser = options(__doc__, 'JSON Lines files, with "tokens" and their "ner_tags" by name')
     parser.add_argument("--model", type=Path, help="your own folder, with a BERT and its tokenizer")
-    parser.add_argument("--count", type=int, default=1000, help="of sentences to train on")
+    parser.add_argument("--count", type=int, default=1000, help="training sentences")
     given, others = parser.parse_known_args(arguments)
     train, held_out = given.data or write_sentences(given.folder, given.count)
     model, trained = given.model or hub.minilm_folder(), given.folder / "entities.trained.onnx"

@@ -51,7 +51,7 @@ def pixels(path: Path, side: int) -> np.ndarray:
 def main(arguments: Sequence[str] | None = None) -> tuple[float, float]:
     parser = options(__doc__, "folders, with a folder of images for each class")
     parser.add_argument("--image-size", type=int, default=48, help="224 suits photographs")
-    parser.add_argument("--count", type=int, default=640, help="of digits to train on")
+    parser.add_argument("--count", type=int, default=640, help="training images")
     given, others = parser.parse_known_args(arguments)
     train, held_out = given.data or write_digits(given.folder, given.count)
 
@@ -67,7 +67,7 @@ def main(arguments: Sequence[str] | None = None) -> tuple[float, float]:
         return session.run(None, {"x": np.stack([pixels(x, given.image_size) for x in paths])})[0]
 
     def features(session: onnxruntime.InferenceSession, paths: list[Path]) -> np.ndarray:
-        scores = logits(session, paths)  # of ImageNet's classes, whose common level says nothing
+        scores = logits(session, paths)  # ImageNet's logits, whose mean carries no information
         return scores - scores.mean(axis=1, keepdims=True)
 
     return accuracies(model, trained, features, logits, read_folder(train), read_folder(held_out))

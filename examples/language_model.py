@@ -1,7 +1,7 @@
 """Fine-tune distilbert/distilgpt2 with LoRA, and repeat the run in PyTorch to compare the losses.
 
 The text is from Python's language reference (by the Python Software Foundation and contributors),
-as `pydoc` ships it. Training needs only the .onnx file: PyTorch exports it, and is the yardstick.
+as `pydoc` ships it. Training needs only the .onnx file: PyTorch exports it, and is the reference.
 
 Run it from the repository's root: python -m examples.language_model
 """
@@ -63,7 +63,7 @@ def next_token_loss(logits: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
 
 
 def train_in_pytorch(start: Mapping[str, np.ndarray], batches: np.ndarray) -> np.ndarray:
-    """The losses of the same run, from the same first adapters."""
+    """PyTorch's losses for the same run, from the same initial adapters."""
     network = hub.distilgpt2_module().requires_grad_(False)
     adapters = {name: torch.tensor(value, requires_grad=True) for name, value in start.items()}
     for name, layer in network.named_modules():
@@ -85,8 +85,8 @@ def main(arguments: Sequence[str] | None = None) -> Result:
     parser.add_argument("--folder", type=Path, default=Path("out"), help="where files are written")
     parser.add_argument("--text", type=Path, help="your own text, whose last fifth is held out")
     parser.add_argument("--steps", type=int, default=30, help="batches to train on")
-    parser.add_argument("--held-out", type=int, default=8, help="batches to judge by")
-    parser.add_argument("--threads", type=int, help="for ortgrad; by default, one per core")
+    parser.add_argument("--held-out", type=int, default=8, help="batches to evaluate on")
+    parser.add_argument("--threads", type=int, help="ortgrad's threads; by default, one per core")
     given = parser.parse_args(arguments)
     train, held_out = split(given.text.read_text("utf-8") if given.text else reference_prose())
     train, held_out = train[np.arange(given.steps) % len(train)], held_out[: given.held_out]

@@ -38,7 +38,7 @@ def network() -> onnx.ModelProto:
 
 
 def residual(u, t):
-    """The parameters are named after the model's tensors, and are given those."""
+    """Each parameter receives the model's tensor of the same name."""
     velocity = ortgrad.grad(u, t)
     acceleration = ortgrad.grad(velocity, t)
     error = acceleration + 2 * DAMPING * velocity + FREQUENCY**2 * u
@@ -53,7 +53,7 @@ def exact(t: np.ndarray) -> np.ndarray:
 def main(steps: int = 4000) -> float:
     times = np.linspace(0, DURATION, 64, dtype=np.float32)[:, None]
     optimizer = ortgrad.optim.AdamW(weight_decay=0)
-    with ortgrad.Trainer(network(), residual, optimizer, threads=1) as trainer:  # it is that small
+    with ortgrad.Trainer(network(), residual, optimizer, threads=1) as trainer:  # a tiny network
         for rate in np.geomspace(1e-2, 3e-4, steps):
             trainer.learning_rate = float(rate)
             trainer.step({"t": times})

@@ -1,4 +1,4 @@
-"""Win back what 4-bit weights cost a ResNet-18, by distillation from its float file.
+"""Recover the accuracy that a ResNet-18 loses to 4-bit weights, by distilling its float file.
 
 The network and the images are those of examples.images. ONNX Runtime's own tool quantizes it.
 
@@ -34,7 +34,7 @@ def quantize(source: Path, path: Path, pixels: np.ndarray, *, per_channel: bool)
 def main(arguments: Sequence[str] | None = None) -> tuple[float, float]:
     parser = options(__doc__, "folders, with a folder of images for each class")
     parser.add_argument("--model", type=Path, help="a float file that examples.images has trained")
-    parser.add_argument("--image-size", type=int, default=48, help="as it was trained")
+    parser.add_argument("--image-size", type=int, default=48, help="the size it was trained on")
     parser.add_argument("--per-tensor", action="store_true", help="no scale for each channel")
     given, others = parser.parse_known_args(arguments)
     train, held_out = given.data or images.write_digits(given.folder, 640)

@@ -58,9 +58,9 @@ def mean_iou(model: Path, folder: Path, side: int) -> tuple[float, int]:
 
 def main(arguments: Sequence[str] | None = None) -> tuple[float, float]:
     parser = options(__doc__, 'folders, each with "images" and "masks" of class numbers')
-    parser.add_argument("--classes", type=int, default=3, help="with the background")
+    parser.add_argument("--classes", type=int, default=3, help="including the background")
     parser.add_argument("--image-size", type=int, default=SIDE, help="a multiple of 4")
-    parser.add_argument("--count", type=int, default=1000, help="of pictures to train on")
+    parser.add_argument("--count", type=int, default=1000, help="training images")
     parser.add_argument("--no-augmentation", action="store_true", help="no random crops and flips")
     given, others = parser.parse_known_args(arguments)
     if given.data:

@@ -49,7 +49,7 @@ def write_calls(folder: Path, count: int) -> tuple[Path, Path]:
 def error_rates(
     transcriber: Callable[[Path], Transcribe], original: Path, trained: Path, data: Path
 ) -> tuple[float, float]:
-    """Edits for each true word before and after, whatever the letter case and the punctuation."""
+    """The word error rate before and after training, ignoring letter case and punctuation."""
     rows = read_json_lines(data)
     waves = [_waveform(data.parent / row["audio"]) for row in rows]
     true = [_words(row["text"]) for row in rows]

@@ -52,7 +52,7 @@ def exact_matches(model: Path, rows: list[dict[str, str]]) -> float:
 def main(arguments: Sequence[str] | None = None) -> tuple[float, float]:
     parser = options(__doc__, 'JSON Lines files, with "source" and "target"')
     parser.add_argument("--model", type=Path, help="your own folder, as Optimum exports it")
-    parser.add_argument("--count", type=int, default=2400, help="of dates to train on")
+    parser.add_argument("--count", type=int, default=2400, help="training examples")
     given, others = parser.parse_known_args(arguments)
     train, held_out = given.data or write_dates(given.folder, given.count)
     model, trained = given.model or given.folder / "t5-small", given.folder / "t5.trained"

@@ -41,7 +41,7 @@ def prepare(folder: Path) -> tuple[Path, Path, Path]:
 
 
 def accuracy(model: Path, rows: list[dict[str, str]], target: str) -> float:
-    """By the labels that the file itself gives."""
+    """The accuracy of the file's own label output."""
     session = plain_session(model)
     x = np.array([[cell for name, cell in row.items() if name != target] for row in rows], "f4")
     labels, _ = session.run(None, {session.get_inputs()[0].name: x})

@@ -44,7 +44,7 @@ def summaries(package: str) -> Iterator[tuple[str, str]]:
 
 
 def write_docstrings(folder: Path) -> tuple[Path, Path]:
-    """A text appears once. Namesakes, whose texts are often alike, stay on one side."""
+    """No text appears twice. Functions of one name have similar texts, so they share a split."""
     rows = {text: (name, package) for package in PACKAGES for name, text in summaries(package)}
     train, held_out = [], []
     for text, (name, package) in rows.items():

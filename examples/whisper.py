@@ -39,7 +39,7 @@ def main(arguments: Sequence[str] | None = None) -> tuple[float, float]:
     parser = options(__doc__, 'JSON Lines files, with "audio" and "text"')
     parser.add_argument("--model", type=Path, help="your own folder, as Optimum exports it")
     parser.add_argument("--decoder-start", default=ENGLISH, help="the language and the task")
-    parser.add_argument("--count", type=int, default=96, help="of calls to train on")
+    parser.add_argument("--count", type=int, default=96, help="training recordings")
     given, others = parser.parse_known_args(arguments)
     train, held_out = given.data or speech.write_calls(given.folder, given.count)
     model, trained = given.model or hub.whisper_folder(), given.folder / "whisper.trained"
