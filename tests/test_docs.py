@@ -6,6 +6,7 @@ A page's `python` blocks and `ortgrad` lines run in order, in a folder with `mod
 
 import re
 import shlex
+import tomllib
 from pathlib import Path
 
 import numpy as np
@@ -75,7 +76,7 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     prose = re.sub(r"`[^`\n]*`", "", FENCED.sub("", page.read_text()))
     for link in re.findall(r"(?:\]\(|src=\")(?!\w+:)([^)\"\s]+)", prose):
@@ -83,3 +84,19 @@ def test_links_lead_somewhere(page):
         target = page.parent / path if path else page
         assert target.exists(), link
         assert not anchor or anchor in anchors(target), link
+
+
+def test_the_readme_lists_every_page():
+    index = (ROOT / "README.md").read_text().partition("## Manual")[2]
+    assert set(re.findall(r"\(docs/(.+?)\)", index)) == {x.name for x in ROOT.glob("docs/*.md")}
+
+
+def test_the_table_of_extras_has_every_extra_with_its_packages():
+    page = (ROOT / "docs" / "getting-started.md").read_text()
+    table = dict(re.findall(r"^\| `(\w+)` \| (.+?) \|", page, re.MULTILINE))
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert table.keys() == project["optional-dependencies"].keys()
+    for extra, requirements in project["optional-dependencies"].items():
+        for requirement in requirements:
+            name = re.match(r"(?:ortgrad\[)?([\w-]+)", requirement)[1]
+            assert name in table[extra], extra
