@@ -19,6 +19,7 @@ _HOMES = {
     "Converted": "ortgrad.artifacts.convert",
     "Diagnosis": "ortgrad.runtime",
     "DivergedError": "ortgrad.trainer.stepper",
+    "Export": "ortgrad.trainer.export",
     "Finding": "ortgrad.check.report",
     "Function": "ortgrad.function.function",
     "GradientCheck": "ortgrad.check.report",
@@ -56,6 +57,7 @@ _HOMES = {
     "operators": "ortgrad.autodiff.inspection",
     "optim": "ortgrad.optim",
     "preview": "ortgrad.data.sources",
+    "protect_files": "ortgrad.files",
     "register_gradient": "gradient_builders.catalogue",
     "testing": "ortgrad.testing",
     "vmap": "ortgrad.autodiff.transforms",
@@ -97,6 +99,7 @@ if TYPE_CHECKING:
     from ortgrad.compiler.kernels.toolchain import find_toolchain as find_toolchain
     from ortgrad.data.classes import find_classes as find_classes
     from ortgrad.data.sources import preview as preview
+    from ortgrad.files import protect_files as protect_files
     from ortgrad.function.function import Backward as Backward
     from ortgrad.function.function import Function as Function
     from ortgrad.model.edits import Head as Head
@@ -106,6 +109,7 @@ if TYPE_CHECKING:
     from ortgrad.runtime import Profile as Profile
     from ortgrad.runtime import diagnose as diagnose
     from ortgrad.trainer.arrays import Arrays as Arrays
+    from ortgrad.trainer.export import Export as Export
     from ortgrad.trainer.stepper import DivergedError as DivergedError
     from ortgrad.trainer.trainer import Trainer as Trainer
 else:

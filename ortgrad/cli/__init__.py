@@ -1,7 +1,7 @@
 """The command line: a thin layer over the public interface, with one module for each command.
 
-A command's module holds a function of the same name, whose docstring ends with an example. It
-imports onnx, NumPy and the rest of ortgrad inside that function, so that help comes at once.
+A command's module holds a function of the same name, whose docstring ends with an example. Only
+that function touches ortgrad's names, which load on first use, so that help comes at once.
 """
 
 import importlib
@@ -14,9 +14,9 @@ from contextlib import contextmanager
 
 import typer
 
-from gradient_builders.errors import OrtgradError, plain
-from ortgrad import __version__
-from ortgrad.guard import guarding
+from ortgrad import OrtgradError, __version__
+from ortgrad.cli.groups import Command
+from ortgrad.cli.output import plain
 
 COMMANDS = [
     "inspect",
@@ -43,7 +43,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 for _name in COMMANDS:
-    app.command()(getattr(importlib.import_module(f"{__name__}.{_name}"), _name))
+    app.command(cls=Command)(getattr(importlib.import_module(f"{__name__}.{_name}"), _name))
 
 
 def _show_version(asked: bool) -> None:
@@ -76,7 +76,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe's code page may lack the user's text
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
-        with _messages_on_stderr(logging.DEBUG if debug else logging.INFO), guarding():
+        with _messages_on_stderr(logging.DEBUG if debug else logging.INFO):
             app([argument for argument in given if argument != "--debug"], prog_name="ortgrad")
     except SystemExit as done:
         return int(done.code or 0)
@@ -99,13 +99,15 @@ class _Messages(logging.Handler):
 @contextmanager
 def _messages_on_stderr(level: int) -> Iterator[None]:
     logger, handler = logging.getLogger("ortgrad"), _Messages()
-    previous = logger.level
+    old_level, propagated = logger.level, logger.propagate
     logger.addHandler(handler)
     logger.setLevel(level)
+    logger.propagate = False  # dp-accounting gives the root logger a handler, through absl
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: logger.warning("%s", message)
             yield
     finally:
         logger.removeHandler(handler)
-        logger.setLevel(previous)
+        logger.setLevel(old_level)
+        logger.propagate = propagated

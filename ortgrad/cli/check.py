@@ -2,40 +2,38 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Annotated
 
 import typer
 
+import ortgrad
 from ortgrad.cli import options
-from ortgrad.cli import repair_options as repairs
+from ortgrad.cli.groups import Group, given, option, with_groups
 from ortgrad.cli.output import print_json, print_table
 
 
+class Check(Group):
+    """What to check."""
+
+    inputs: Path | None = option("FILE.npz", "Inputs by name. Any others are random.")
+    of: list[str] | None = options.OF
+    wrt: list[str] | None = options.WRT
+    order: int = option("K", "The highest order of derivative to check. By default 1.", default=1)
+    tolerance: float | None = option(
+        "X", "The relative error to allow. By default 1e-5 in float64 and 5e-4 in float32."
+    )
+    random_seed: int | None = option("N", "The seed of the random inputs and directions.", "--seed")
+    batch_norm: str | None = options.BATCH_NORM
+
+
+@with_groups
 def check(
     model: options.Model,
-    inputs: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE.npz", help="Inputs by name. Any others are made up."),
-    ] = None,
-    of: options.Of = None,
-    wrt: Annotated[
-        list[str] | None,
-        options.repeatable("--wrt", "NAME", "By default, the float inputs and the parameters."),
-    ] = None,
-    order: Annotated[int, typer.Option(metavar="K", help="The highest order to check.")] = 1,
-    tolerance: Annotated[
-        float | None,
-        typer.Option(help="The relative error allowed: 1e-5 in float64 and 5e-4 in float32."),
-    ] = None,
-    seed: Annotated[int, typer.Option(min=0, help="For the random inputs and directions.")] = 0,
-    rules: options.Rules = None,
-    custom_ops: options.CustomOps = None,
-    input_shape: options.InputShape = None,
-    tie: repairs.Tie = None,
-    untie: repairs.Untie = None,
-    batch_norm: repairs.BatchNorm = "auto",
-    device: options.Device = "auto",
-    as_json: options.Json = False,
+    checked: Check,
+    loading: options.Loading,
+    rules: list[Path] | None = options.RULES,
+    custom_ops: list[Path] | None = options.CUSTOM_OPS,
+    device: str | None = options.DEVICE,
+    as_json: bool = options.JSON,
 ) -> None:
     """Compare a model's gradients with finite differences.
 
@@ -45,28 +43,12 @@ def check(
     Example:
       ortgrad check model.onnx --order 2 --rules my_rules.py
     """
-    from ortgrad import check_gradients
-
-    report = check_gradients(
-        model,
-        inputs,
-        order,
-        of=of,
-        wrt=wrt,
-        tolerance=tolerance,
-        raise_on_failure=False,
-        input_shapes=options.input_shapes(input_shape),
-        custom_ops=custom_ops or (),
-        tie=tie,
-        untie=untie,
-        batch_norm=batch_norm,  # type: ignore[arg-type]
-        device=device,
-        random_seed=seed,
-    )
+    keywords = checked.keywords() | loading.keywords() | given(device=device, custom_ops=custom_ops)
+    report = ortgrad.check_gradients(model, raise_on_failure=False, **keywords)
     if as_json:
         print_json({"status": report.status, **dataclasses.asdict(report)})
     else:
-        for level in range(1, order + 1):
+        for level in range(1, checked.order + 1):
             print_table(
                 f"Order {level}, with relative errors",
                 (

@@ -6,11 +6,21 @@ from typing import Annotated
 
 import typer
 
-from gradient_builders.errors import OrtgradError, quoted
+import ortgrad
 from ortgrad.cli import options
-from ortgrad.cli.groups import option, with_groups
+from ortgrad.cli.groups import Group, option, with_groups
 from ortgrad.cli.output import print_json
-from ortgrad.cli.testing_options import Computing, Running
+from ortgrad.cli.testing_options import Recipe
+
+
+class Verdict(Group):
+    """The comparison."""
+
+    tolerance: list[str] | None = option(
+        "[NAME=]ERROR",
+        "A relative error to allow in place of the measured one: 1e-3, or gradient:fc1.*=1e-2.",
+    )
+    plot: Path | None = option("FILE", "Plot the error along the graph: .png, .svg or .pdf.")
 
 
 @with_groups
@@ -19,22 +29,13 @@ def compare(
     reference: Annotated[
         Path, typer.Argument(metavar="REFERENCE", help="A baseline, or a second ONNX file.")
     ],
-    computing: Computing,
-    running: Running,
-    tolerance: Annotated[
-        list[str] | None,
-        options.repeatable(
-            "--tolerance",
-            "[NAME=]ERROR",
-            "A relative error to allow in place of the measured one: 1e-3, or gradient:fc1.*=1e-2.",
-        ),
-    ] = None,
-    plot: Annotated[
-        Path | None, option("--plot", "FILE", "Draw the error along the graph: .png, .svg or .pdf.")
-    ] = None,
-    as_json: options.Json = False,
+    verdict: Verdict,
+    recipe: Recipe,
+    backward: options.Backward,
+    runtime: options.Runtime,
+    as_json: bool = options.JSON,
 ) -> None:
-    """Compare a model with a baseline or another model, and say where they part.
+    """Compare a model with a baseline or another model, and find the first mismatch.
 
     The status is 1 if they differ. A baseline remembers its inputs and what to compute. A second
     model runs on the CPU with portable kernels.
@@ -43,29 +44,20 @@ def compare(
     Example:
       ortgrad compare model.onnx model.onnx --loss cross_entropy --plot errors.png
     """
-    from ortgrad import testing
-    from ortgrad.files import check_destination
-
-    if plot:
-        check_destination(plot)
-    if running.rules and reference.suffix == ".onnx":
+    if backward.rules and reference.suffix == ".onnx":
         logging.getLogger("ortgrad").warning(
             "The rules apply to both models. To test them, compare with a baseline made without."
         )
-    report = testing.compare(
-        model,
-        reference,
-        tolerance=_tolerances(tolerance),
-        raise_on_failure=False,
-        **computing.keywords(),
-        **running.keywords(),
-    )
-    if as_json:
-        print_json(report.to_dict())
-    else:
-        print(report)
-    if plot:
-        report.plot(plot)
+    keywords = recipe.keywords() | backward.keywords() | runtime.keywords()
+    keywords["tolerance"] = _tolerances(verdict.tolerance)
+    with ortgrad.protect_files(outputs=[verdict.plot]):
+        report = ortgrad.testing.compare(model, reference, raise_on_failure=False, **keywords)
+        if as_json:
+            print_json(report.to_dict())
+        else:
+            print(report)
+        if verdict.plot:
+            report.plot(verdict.plot)
     raise typer.Exit(0 if report else 1)
 
 
@@ -76,7 +68,7 @@ def _tolerances(given: list[str] | None) -> dict[str, float]:
         try:
             tolerances[pattern or "*"] = float(number)
         except ValueError as error:
-            raise OrtgradError(
-                f"--tolerance {quoted(text)} does not end in a number. Write it as logits=1e-3."
+            raise ortgrad.OrtgradError(
+                f'--tolerance "{text}" does not end in a number. Write it as logits=1e-3.'
             ) from error
     return tolerances

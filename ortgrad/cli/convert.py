@@ -1,31 +1,34 @@
 """`ortgrad convert`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
+import ortgrad
 from ortgrad.cli import options
-from ortgrad.cli.groups import Config, option, with_groups
+from ortgrad.cli.groups import option, with_groups
 from ortgrad.cli.output import print_json, print_table
-from ortgrad.cli.training_options import Edits, Goal, Optimizing
+from ortgrad.cli.settings import CONFIG
+from ortgrad.cli.training_options import Edits, Loss, Optimizer, Step
 
 
 @with_groups
 def convert(
     model: options.Model,
     out: Annotated[Path, typer.Option("--out", "-o", metavar="DIR", help="The folder to write.")],
-    goal: Goal,
-    optimizing: Optimizing,
+    objective: Loss,
+    optimizing: Optimizer,
     edits: Edits,
-    target: Annotated[str, option("--target", "NAME", "The label's input.")] = "target",
-    file_format: Annotated[
-        str,
-        option("--format", "KIND", "onnx (the default), or ort-training for its on-device API."),
-    ] = "onnx",
-    device: options.DeviceKind = "cpu",
-    config: Config = None,
-    as_json: options.Json = False,
+    step: Step,
+    backward: options.Backward,
+    target: str = option("NAME", "The name of the step's input for labels.", default="target"),
+    format: Literal["onnx", "ort-training"] = option(
+        None, "Write plain ONNX (the default), or onnxruntime-training's files.", default="onnx"
+    ),
+    device: str = options.DEVICE_KIND,
+    config: Path | None = CONFIG,
+    as_json: bool = options.JSON,
 ) -> None:
     """Write a training step that runs in any ONNX runtime, without ortgrad.
 
@@ -36,18 +39,10 @@ def convert(
     Example:
       ortgrad convert model.onnx --loss cross_entropy --optimizer adamw --lr 1e-3 -o step
     """
-    import ortgrad
-
-    written = ortgrad.convert(
-        model,
-        out,
-        optimizer=optimizing.made(),
-        format=file_format,  # type: ignore[arg-type]
-        device=options.target(device),
-        target=target,
-        **goal.arguments(),
-        **edits.arguments(),
-    )
+    keywords = objective.keywords() | edits.keywords() | step.keywords() | backward.keywords()
+    keywords |= {"optimizer": optimizing.build(), "device": options.device_kind(device)}
+    with ortgrad.protect_files([config]):
+        written = ortgrad.convert(model, out, format=format, target=target, **keywords)
     files = {"step": written.step, "evaluation": written.evaluation, "state": written.state}
     files |= {"optimizer": written.optimizer} if written.optimizer else {}
     if as_json:

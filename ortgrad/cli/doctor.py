@@ -5,12 +5,12 @@ import platform
 
 import typer
 
-from gradient_builders.errors import plain
+import ortgrad
 from ortgrad.cli import options
-from ortgrad.cli.output import print_json, print_table
+from ortgrad.cli.output import plain, print_json, print_table
 
 
-def doctor(device: options.Device = "auto", as_json: options.Json = False) -> None:
+def doctor(device: str | None = options.DEVICE, as_json: bool = options.JSON) -> None:
     """Describe the runtime, its providers, the C compiler and what is wrong with them.
 
     The status is 1 if the installation is faulty, or if --device cannot run a gradient.
@@ -21,18 +21,16 @@ def doctor(device: options.Device = "auto", as_json: options.Json = False) -> No
     """
     import onnx
 
-    from ortgrad import OrtgradError, diagnose, find_toolchain
-
-    found = diagnose()
-    needs_cuda = device != "auto" and options.target(device) == "cuda"
+    found = ortgrad.diagnose()
+    needs_cuda = device and device != "auto" and options.device_kind(device) == "cuda"
     problems = list(found.problems)
     if needs_cuda and found.cuda_problem and found.cuda_problem not in problems:
         problems.append(found.cuda_problem)
     found = dataclasses.replace(found, problems=problems)
     versions = {"python": platform.python_version(), "onnx": onnx.__version__}
     try:
-        versions["kernels"] = f"native, {find_toolchain()}"
-    except OrtgradError as error:
+        versions["kernels"] = f"native, {ortgrad.find_toolchain()}"
+    except ortgrad.OrtgradError as error:
         versions["kernels"] = f"portable. {error}"
 
     if as_json:

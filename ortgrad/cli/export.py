@@ -5,23 +5,24 @@ from typing import Annotated
 
 import typer
 
-from gradient_builders.errors import plain
+import ortgrad
 from ortgrad.cli import options
 from ortgrad.cli.groups import option, with_groups
-from ortgrad.cli.output import print_json
+from ortgrad.cli.output import plain, print_json
 from ortgrad.cli.training_options import Edits
 
 
 @with_groups
 def export(
     model: options.Model,
-    state: Annotated[Path, option("--state", "FILE", "A converted step's state, or a checkpoint.")],
-    out: Annotated[Path, typer.Option("--out", "-o", metavar="OUT", help="The model to write.")],
+    state: Annotated[
+        Path, typer.Option(metavar="FILE", help="A converted step's state, or a checkpoint.")
+    ],
+    out: options.Out,
     edits: Edits,
-    random_seed: Annotated[
-        int, option("--random-seed", "N", "The run's, if new weights were frozen as drawn.")
-    ] = 0,
-    as_json: options.Json = False,
+    loading: options.Loading,
+    random_seed: int = option("N", "The seed of training, if it froze new weights.", default=0),
+    as_json: bool = options.JSON,
 ) -> None:
     """Write weights that were trained elsewhere into the original model.
 
@@ -31,9 +32,8 @@ def export(
     Example:
       ortgrad export model.onnx --state step/state.safetensors -o trained.onnx
     """
-    import ortgrad
-
-    weights = ortgrad.export_state(model, state, out, random_seed=random_seed, **edits.arguments())
+    keywords = edits.keywords() | loading.keywords()
+    weights = ortgrad.export_state(model, state, out, random_seed=random_seed, **keywords)
     if as_json:
         print_json({"output": out, "weights": weights})
     else:

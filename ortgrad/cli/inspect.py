@@ -1,17 +1,18 @@
 """`ortgrad inspect`."""
 
 import dataclasses
+from pathlib import Path
 
-from gradient_builders.errors import plain
+import ortgrad
 from ortgrad.cli import options
-from ortgrad.cli.output import bytes_text, print_json, print_table
+from ortgrad.cli.output import bytes_text, plain, print_json, print_table
 
 
 def inspect(
     model: options.Model,
-    rules: options.Rules = None,
-    input_shape: options.InputShape = None,
-    as_json: options.Json = False,
+    rules: list[Path] | None = options.RULES,
+    input_shapes: list[str] | None = options.INPUT_SHAPES,
+    as_json: bool = options.JSON,
 ) -> None:
     """Show a model's inputs, outputs and parameters, and whatever blocks a gradient.
 
@@ -19,9 +20,7 @@ def inspect(
     Example:
       ortgrad inspect model.onnx
     """
-    import ortgrad
-
-    found = ortgrad.inspect(model, input_shapes=options.input_shapes(input_shape))
+    found = ortgrad.inspect(model, input_shapes=options.input_shapes(input_shapes))
     if as_json:
         print_json(dataclasses.asdict(found))
         return

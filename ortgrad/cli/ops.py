@@ -2,19 +2,20 @@
 
 import dataclasses
 from itertools import groupby
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from gradient_builders.errors import OrtgradError, quoted
+import ortgrad
 from ortgrad.cli import options
 from ortgrad.cli.output import print_json, print_table
 
 
 def ops(
-    pattern: Annotated[str, typer.Argument(help="A name or a glob, in any case.")] = "*",
-    rules: options.Rules = None,
-    as_json: options.Json = False,
+    pattern: Annotated[str, typer.Argument(help="An operator's name or a glob.")] = "*",
+    rules: list[Path] | None = options.RULES,
+    as_json: bool = options.JSON,
 ) -> None:
     """List the operators, and how each one is differentiated.
 
@@ -24,11 +25,9 @@ def ops(
     Example:
       ortgrad ops "Reduce*"
     """
-    import ortgrad
-
     if not (entries := ortgrad.operators(pattern)):
-        raise OrtgradError(
-            f"No operator that ortgrad knows matches {quoted(pattern)}. Leave the name out to list "
+        raise ortgrad.OrtgradError(
+            f'No operator that ortgrad knows matches "{pattern}". Leave the name out to list '
             "them all. Any other operator needs a custom rule (--rules)."
         )
     if as_json:

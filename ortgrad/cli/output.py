@@ -4,7 +4,10 @@ import json
 import math
 from collections.abc import Iterable, Sequence
 
-from gradient_builders.errors import plain
+
+def plain(text: object) -> str:
+    """With control characters escaped, so that no name in a model can command the terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
 
 
 def print_json(result: object) -> None:

@@ -1,20 +1,20 @@
 """`ortgrad preview`."""
 
 from dataclasses import asdict
-from typing import Annotated
 
+import ortgrad
 from ortgrad.cli import options
+from ortgrad.cli.data_options import Data
 from ortgrad.cli.groups import option, with_groups
 from ortgrad.cli.output import print_json
-from ortgrad.cli.train import Data
 
 
 @with_groups
 def preview(
     model: options.ModelOrFolder,
-    reading: Data,
-    example: Annotated[int, option("--example", "N", "Which one, counting from 0.")] = 0,
-    as_json: options.Json = False,
+    dataset: Data,
+    example: int = option("N", "The example to show, counting from 0.", default=0),
+    as_json: bool = options.JSON,
 ) -> None:
     """Show one example of a language model's data, with the tokens that the loss covers.
 
@@ -24,10 +24,8 @@ def preview(
     Example:
       ortgrad preview smollm2/ --data chat.jsonl
     """
-    import ortgrad
-
-    chosen = {"tokenizer": model if model.is_dir() else model.parent} | reading.arguments()
-    shown = ortgrad.preview(reading.data, example, **chosen)
+    chosen = {"tokenizer": model if model.is_dir() else model.parent} | dataset.keywords()
+    shown = ortgrad.preview(dataset.data, example, **chosen)
     if as_json:
         print_json(asdict(shown))
     else:

@@ -5,11 +5,11 @@ from typing import Annotated
 
 import typer
 
-from gradient_builders.errors import plain
+import ortgrad
 from ortgrad.cli import options
 from ortgrad.cli.groups import with_groups
-from ortgrad.cli.output import bytes_text, print_json
-from ortgrad.cli.testing_options import Computing, Running
+from ortgrad.cli.output import bytes_text, plain, print_json
+from ortgrad.cli.testing_options import Recipe
 
 
 @with_groups
@@ -18,9 +18,10 @@ def record(
     out: Annotated[
         Path, typer.Option("--out", "-o", metavar="BASELINE", help="The safetensors file to write.")
     ],
-    computing: Computing,
-    running: Running,
-    as_json: options.Json = False,
+    recipe: Recipe,
+    backward: options.Backward,
+    runtime: options.Runtime,
+    as_json: bool = options.JSON,
 ) -> None:
     """Write a baseline of a model's outputs, gradients and training.
 
@@ -30,9 +31,8 @@ def record(
     Example:
       ortgrad record model.onnx -o baseline.safetensors --loss cross_entropy
     """
-    from ortgrad import testing
-
-    testing.record(model, out, **computing.keywords(), **running.keywords())
+    keywords = recipe.keywords() | backward.keywords() | runtime.keywords()
+    ortgrad.testing.record(model, out, **keywords)
     size = out.stat().st_size
     if as_json:
         print_json({"output": out, "bytes": size})

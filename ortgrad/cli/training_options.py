@@ -2,254 +2,168 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from gradient_builders.errors import OrtgradError, quoted
+import ortgrad
+from ortgrad import OrtgradError
 from ortgrad.cli import options
-from ortgrad.cli import repair_options as repairs
-from ortgrad.cli.groups import option, settings
-from ortgrad.cli.options import repeatable
+from ortgrad.cli.groups import Group, flag, given, option
+from ortgrad.cli.settings import check_keys, settings
 
 
-def given(**values: Any) -> dict[str, Any]:
-    return {name: value for name, value in values.items() if value is not None}
+class Edits(Group):
+    """Changes to the model."""
 
+    head: str | None = option("N|auto", "A new output layer for N classes, or for the data's.")
+    head_on: str | None = option("NAME", "The tensor that the new head reads.")
+    pooling: str | None = option("KIND", "Pooling before the new head: mean, first, max or none.")
+    lora: int | None = option("RANK", "Train new LoRA adapters of this rank.")
+    lora_alpha: float | None = option("X", "LoRA's alpha. By default the rank.")
+    lora_targets: list[str] | None = option("GLOB", "The layers that get LoRA adapters.")
+    lora_option: list[str] | None = option(
+        "KEY=VALUE", "A setting of LoRA: dropout=0.1, rslora=true or dora=true."
+    )
+    adapter: Path | None = option("PATH", "Start from saved LoRA adapters, or PEFT's folder.")
+    qat: bool | None = flag("--qat", "Quantization-aware training of a QDQ model.")
+    train_input: list[str] | None = option("NAME=FILE.npy", "Train an input, from this value.")
 
-@dataclass
-class Edits:
-    head: Annotated[
-        str | None,
-        option("--head", "N|auto", "A new output layer for N classes, or for those of the data."),
-    ] = None
-    head_on: Annotated[str | None, option("--head-on", "NAME", "The tensor that it reads.")] = None
-    pooling: Annotated[
-        str | None, option("--pooling", "KIND", "Before the head: mean, first, max or none.")
-    ] = None
-    lora: Annotated[int | None, option("--lora", "RANK", "Train LoRA adapters.")] = None
-    lora_alpha: Annotated[float | None, option("--lora-alpha", "X", "Their scale.")] = None
-    lora_targets: Annotated[
-        list[str] | None, repeatable("--lora-targets", "GLOB", "Where they go.")
-    ] = None
-    lora_option: Annotated[
-        list[str] | None,
-        repeatable("--lora-option", "KEY=VALUE", "dropout=0.1, rslora=true or dora=true."),
-    ] = None
-    adapter: Annotated[
-        Path | None, option("--adapter", "PATH", "Start from saved adapters, or PEFT's folder.")
-    ] = None
-    tie: repairs.Tie = None
-    untie: repairs.Untie = None
-    input_shape: options.InputShape = None
-    qat: Annotated[
-        bool, option("--qat", None, "Train a QDQ file's integer weights and its scales.")
-    ] = False
-    train_input: Annotated[
-        list[str] | None,
-        repeatable("--train-input", "NAME=FILE.npy", "Train an input, from this first value."),
-    ] = None
+    def keywords(self, count_classes: Callable[[], int] | None = None) -> dict[str, Any]:
+        inputs = dict(map(_named_file, self.train_input or ()))
+        lora = self._lora()
+        return given(head=self._head(count_classes), lora=lora, qat=self.qat, train_inputs=inputs)
 
-    def arguments(self, count_classes: Callable[[], int] | None = None) -> dict[str, Any]:
-        from ortgrad import Head, LoRA
-        from ortgrad.graph.names import select
-
-        head_options = given(on=self.head_on, pooling=self.pooling)
-        lora_options = given(alpha=self.lora_alpha, targets=self.lora_targets or None)
-        lora_options |= (more := settings(self.lora_option, "--lora-option"))
-        select(more, ("dropout", "rslora", "dora"), "setting of LoRA", globs_over=())
-        if head_options and self.head is None:
-            raise OrtgradError("--head-on and --pooling are for a new head. Add --head N.")
-        if lora_options and self.lora is None:
-            raise OrtgradError("The --lora-* options are for LoRA. Add --lora RANK.")
-        if self.adapter and self.lora is not None:
-            raise OrtgradError("--adapter brings its own adapters. Leave out --lora.")
-        head = None
+    def _head(self, count_classes: Callable[[], int] | None) -> "ortgrad.Head | None":
+        chosen = given(on=self.head_on, pooling=self.pooling)
+        if self.head is None:
+            if chosen:
+                raise OrtgradError("--head-on and --pooling are for a new head. Add --head N.")
+            return None
         if self.head == "auto" and count_classes:
-            head = Head(count_classes(), **head_options)
-        elif self.head is not None:
-            if not self.head.isdecimal():
-                raise OrtgradError(f"--head is {quoted(self.head)}. Give the number of classes.")
-            head = Head(int(self.head), **head_options)
-        return {
-            "head": head,
-            "lora": self.adapter if self.lora is None else LoRA(self.lora, **lora_options),
-            "tie": self.tie,
-            "untie": self.untie,
-            "qat": self.qat,
-            "train_inputs": dict(map(_named_file, self.train_input)) if self.train_input else None,
-            "input_shapes": options.input_shapes(self.input_shape),
-        }
+            return ortgrad.Head(count_classes(), **chosen)
+        if not self.head.isdecimal():
+            raise OrtgradError(f'--head is "{self.head}". Give the number of classes.')
+        return ortgrad.Head(int(self.head), **chosen)
+
+    def _lora(self) -> "ortgrad.LoRA | Path | None":
+        chosen = settings(self.lora_option, "--lora-option")
+        check_keys(chosen, ("dropout", "rslora", "dora"), "setting of LoRA")
+        chosen |= given(alpha=self.lora_alpha, targets=self.lora_targets)
+        if self.lora is None:
+            if chosen:
+                raise OrtgradError("The --lora-* options are for LoRA. Add --lora RANK.")
+            return self.adapter
+        if self.adapter:
+            raise OrtgradError("--adapter brings its own adapters. Leave out --lora.")
+        return ortgrad.LoRA(self.lora, **chosen)
 
 
 def _named_file(text: str) -> tuple[str, Path]:
     name, equals, file = text.partition("=")
     if not equals:
-        raise OrtgradError(f"--train-input {quoted(text)} has no file. Write it as style=a.npy.")
+        raise OrtgradError(f'--train-input "{text}" has no file. Write it as style=a.npy.')
     return name, Path(file)
 
 
-@dataclass
-class Goal:
-    loss: Annotated[
-        str,
-        option(
-            "--loss",
-            "NAME",
-            "cross_entropy (the default), soft_cross_entropy, causal_lm, bce_with_logits, mse, l1, "
-            "huber, kl_div, dice, focal, ctc, contrastive, multiple_negatives, cosine_similarity, "
-            "triplet, an ONNX file or an output of the model.",
-        ),
-    ] = "cross_entropy"
-    label_smoothing: Annotated[
-        float | None, option("--label-smoothing", "X", "For cross entropy.")
-    ] = None
-    loss_option: Annotated[
-        list[str] | None,
-        repeatable("--loss-option", "KEY=VALUE", "Any setting of the loss: weight=[1,5]."),
-    ] = None
-    output_name: Annotated[str | None, option("--output-name", "NAME", "The loss's input.")] = None
-    teacher: Annotated[
-        Path | None, option("--teacher", "MODEL", "A frozen model whose output is the target.")
-    ] = None
-    train: Annotated[
-        list[str] | None,
-        repeatable("--train", "GLOB", "What to train. By default, all parameters."),
-    ] = None
-    freeze: Annotated[list[str] | None, repeatable("--freeze", "GLOB", "What not to train.")] = None
-    stop: options.Stop = None
-    detach: repairs.Detach = None
-    padding_idx: options.PaddingIdx = None
-    rules: options.Rules = None
-    materialize_grads: Annotated[
-        bool, option("--materialize-grads", None, "Decay parameters that the loss does not reach.")
-    ] = False
-    batch_norm: repairs.BatchNorm = "auto"
-    dropout: Annotated[
-        bool | None, option("--dropout/--no-dropout", None, "By default, as exported.")
-    ] = None
-    precision: Annotated[
-        str,
-        option("--precision", "NAME", "fp32 (the default), or mixed: fp16 or bf16."),
-    ] = "fp32"
-    random_seed: Annotated[
-        int, option("--random-seed", "N", "For the data's order, dropout and new weights.")
-    ] = 0
+class Loss(Group):
+    """The loss."""
 
-    def arguments(self) -> dict[str, Any]:
-        return {
-            "loss": self._loss(),
-            "output": self.output_name,
-            "teacher": self.teacher,
-            "train": self.train or None,
-            "freeze": self.freeze,
-            "stop": self.stop or (),
-            "detach": self.detach,
-            "padding_idx": options.padding_idx(self.padding_idx),
-            "materialize_grads": self.materialize_grads,
-            "batch_norm": self.batch_norm,
-            "dropout": self.dropout,
-            "precision": self.precision,
-            "random_seed": self.random_seed,
-        }
-
-    def _loss(self) -> Any:
-        from ortgrad.graph.names import select
-        from ortgrad.losses.attach import BY_NAME
-
-        changes = settings(self.loss_option, "--loss-option")
-        changes |= given(label_smoothing=self.label_smoothing)
-        if not changes:
-            return self.loss
-        make = BY_NAME[select(self.loss, BY_NAME, "loss that has settings", globs_over=())[0]]
-        known = inspect.signature(make).parameters
-        select(changes, known, f"setting of {self.loss}", globs_over=())
-        try:
-            return make(**changes)
-        except (TypeError, ValueError) as error:
-            raise OrtgradError(f"{self.loss} cannot take {quoted(changes)}: {error}.") from error
-
-
-@dataclass
-class Optimizing:
-    optimizer: Annotated[
-        str,
-        option(
-            "--optimizer",
-            "NAME",
-            "adamw (the default), adam, sgd, rmsprop, adagrad, lion or sparse_adam.",
-        ),
-    ] = "adamw"
-    lr: Annotated[float | None, option("--lr", "X", "By default, as in PyTorch.")] = None
-    weight_decay: Annotated[float | None, option("--weight-decay", "X", "Likewise.")] = None
-    momentum: Annotated[float | None, option("--momentum", "X", "For sgd and rmsprop.")] = None
-    optimizer_option: Annotated[
-        list[str] | None,
-        repeatable("--optimizer-option", "KEY=VALUE", "Any other setting: betas=[0.9,0.95]."),
-    ] = None
-    group: Annotated[
-        list[str] | None,
-        repeatable("--group", "GLOB:KEY=VALUE", "A setting for some parameters: *.bias:lr=0.1."),
-    ] = None
-    schedule: Annotated[
-        str | None, option("--schedule", "KIND", "How the rate falls to 0: linear or cosine.")
-    ] = None
-    warmup_steps: Annotated[
-        int | None, option("--warmup-steps", "N", "Over which the rate rises from 0.")
-    ] = None
-    total_steps: Annotated[int | None, option("--total-steps", "N", "Where the schedule ends.")] = (
-        None
+    loss: str = option(
+        "NAME",
+        "cross_entropy (the default), soft_cross_entropy, causal_lm, bce_with_logits, mse, l1, "
+        "huber, kl_div, dice, focal, ctc, contrastive, multiple_negatives, cosine_similarity, "
+        "triplet, an ONNX file or an output of the model.",
+        default="cross_entropy",
     )
-    clip_norm: Annotated[float | None, option("--clip-norm", "X", "Of all gradients.")] = None
-    clip_value: Annotated[float | None, option("--clip-value", "X", "Of each element.")] = None
-    epsilon: Annotated[
-        float | None, option("--epsilon", "X", "Train privately, within this budget.")
-    ] = None
-    noise_multiplier: Annotated[
-        float | None, option("--noise-multiplier", "X", "Train privately, with this much noise.")
-    ] = None
-    accountant: Annotated[
-        Literal["pld", "rdp"] | None, option("--accountant", None, "By default the tighter, pld.")
-    ] = None
-    privacy_option: Annotated[
-        list[str] | None,
-        repeatable("--privacy-option", "KEY=VALUE", "max_grad_norm=1.0, delta=1e-5..."),
-    ] = None
+    label_smoothing: float | None = option("X", "Label smoothing, for cross entropy.")
+    loss_option: list[str] | None = option("KEY=VALUE", "Any setting of the loss: weight=[1,5].")
+    output: str | None = options.OUTPUT
+    teacher: Path | None = option("MODEL", "A frozen model whose output is the target.")
 
-    def made(self) -> Any:
-        from ortgrad.optim import Schedule, as_optimizer
+    def keywords(self) -> dict[str, Any]:
+        chosen = settings(self.loss_option, "--loss-option")
+        chosen |= given(label_smoothing=self.label_smoothing)
+        loss = ortgrad.losses.by_name(self.loss, **chosen) if chosen else self.loss
+        return given(loss=loss, output=self.output, teacher=self.teacher)
 
+
+class Step(Group):
+    """The training step."""
+
+    train: list[str] | None = option("GLOB", "Weights to train. By default all parameters.")
+    freeze: list[str] | None = option("GLOB", "Weights not to train.")
+    materialize_grads: bool | None = flag(
+        "--materialize-grads", "Apply weight decay to parameters that the loss does not reach."
+    )
+    dropout: bool | None = flag("--dropout/--no-dropout", "Apply dropout. By default as exported.")
+    precision: str | None = option("NAME", "fp32 (the default), or mixed precision: fp16 or bf16.")
+    accumulate: int | None = option("N", "Accumulate the gradients of N batches for each update.")
+    ema: float | None = option("DECAY", "Validate and export a moving average of the weights.")
+    random_seed: int | None = option("N", "The seed of the data's order, dropout and new weights.")
+
+
+class Privacy(Group):
+    """Differential privacy."""
+
+    epsilon: float | None = option("X", "Train with DP-SGD, within this privacy budget.")
+    noise_multiplier: float | None = option("X", "Train with DP-SGD, with this much noise.")
+    accountant: Literal["pld", "rdp"] | None = option(
+        None, "The privacy accountant. By default the tighter one, pld."
+    )
+    privacy_option: list[str] | None = option("KEY=VALUE", "Any setting of DP-SGD: delta=1e-5.")
+
+    def privacy(self) -> "ortgrad.optim.Privacy | None":
+        chosen = settings(self.privacy_option, "--privacy-option")
+        check_keys(
+            chosen, inspect.signature(ortgrad.optim.Privacy).parameters, "setting of Privacy"
+        )
+        chosen |= given(
+            epsilon=self.epsilon, noise_multiplier=self.noise_multiplier, accountant=self.accountant
+        )
+        return ortgrad.optim.Privacy(**chosen) if chosen else None
+
+
+class Optimizer(Privacy):
+    """The optimizer."""
+
+    optimizer: str = option(
+        "NAME",
+        "adamw (the default), adam, sgd, rmsprop, adagrad, lion or sparse_adam.",
+        default="adamw",
+    )
+    lr: float | None = option("X", "The learning rate. By default the optimizer's own.")
+    weight_decay: float | None = option("X", "Weight decay. By default the optimizer's own.")
+    momentum: float | None = option("X", "The momentum of sgd and rmsprop.")
+    optimizer_option: list[str] | None = option(
+        "KEY=VALUE", "Any setting of the optimizer: betas=[0.9,0.95]."
+    )
+    group: list[str] | None = option(
+        "GLOB:KEY=VALUE", "A setting of the optimizer for some parameters: *.bias:lr=0.1."
+    )
+    schedule: str | None = option("KIND", "How the learning rate decays to 0: linear or cosine.")
+    warmup_steps: int | None = option("N", "Raise the learning rate from 0 over N steps.")
+    total_steps: int | None = option("N", "The schedule's last step. By default the run's.")
+    clip_norm: float | None = option("X", "Clip the global norm of the gradients to X.")
+    clip_value: float | None = option("X", "Clip each element of the gradients to [-X, X].")
+
+    def build(self) -> "ortgrad.optim.Optimizer":
         groups: dict[str, dict[str, Any]] = {}
         for text in self.group or ():
             glob, colon, setting = text.rpartition(":")
             if not colon:
-                raise OrtgradError(
-                    f"--group {quoted(text)} has no glob. Write it as *.bias:lr=0.1."
-                )
+                raise OrtgradError(f'--group "{text}" has no glob. Write it as *.bias:lr=0.1.')
             groups.setdefault(glob, {}).update(settings([setting], "--group"))
         timing = given(
             decay=self.schedule, warmup_steps=self.warmup_steps, total_steps=self.total_steps
         )
-        changes = given(
+        chosen = settings(self.optimizer_option, "--optimizer-option") | given(
             lr=self.lr,
             weight_decay=self.weight_decay,
             momentum=self.momentum,
             clip_norm=self.clip_norm,
             clip_value=self.clip_value,
             groups=groups,
-            schedule=Schedule(**timing) if timing else None,
-            privacy=self._privacy(),
+            schedule=ortgrad.optim.Schedule(**timing) if timing else None,
+            privacy=self.privacy(),
         )
-        others = settings(self.optimizer_option, "--optimizer-option")
-        return as_optimizer(self.optimizer).changed(others | changes)
-
-    def _privacy(self) -> Any:
-        from ortgrad.graph.names import select
-        from ortgrad.optim import Privacy
-
-        chosen = settings(self.privacy_option, "--privacy-option")
-        select(chosen, inspect.signature(Privacy).parameters, "setting of Privacy", globs_over=())
-        chosen |= given(
-            epsilon=self.epsilon, noise_multiplier=self.noise_multiplier, accountant=self.accountant
-        )
-        return Privacy(**chosen) if chosen else None
+        return ortgrad.optim.by_name(self.optimizer, **chosen)

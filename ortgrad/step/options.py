@@ -1,11 +1,8 @@
 """What is to be trained, as `Trainer` and `convert` are told it."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field, fields, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
 
-from gradient_builders.core import DeviceKind
-from ortgrad.arguments import pick, require
+from ortgrad.arguments import require
 from ortgrad.autodiff.options import GradientOptions
 from ortgrad.compiler.precision import Precision
 from ortgrad.graph.graph import Graph
@@ -18,7 +15,7 @@ from ortgrad.model.repairs import Repairs
 
 @dataclass(frozen=True)
 class TaskOptions:
-    """`Trainer` describes them. `target` is the label's key, and `gradients.target` the device."""
+    """The options of `Trainer` that define a task. `target` is the label's key in a batch."""
 
     output: str | None = None
     target: str = "target"
@@ -34,13 +31,6 @@ class TaskOptions:
         target = self.target
         require(isinstance(target, str), "target", type(target), "the label's key, a string")
 
-    @staticmethod
-    def among(
-        arguments: Mapping[str, Any], device: DeviceKind = "cpu", for_kernels: bool = False
-    ) -> "TaskOptions":
-        gradients = pick(GradientOptions, arguments, target=device, for_kernels=for_kernels)
-        return pick(TaskOptions, arguments, edits=pick(Edits, arguments), gradients=gradients)
-
     def with_repairs(self, repairs: Repairs) -> "TaskOptions":
         return replace(self, gradients=replace(self.gradients, **vars(repairs.repairs)))
 
@@ -51,12 +41,3 @@ class TaskOptions:
         how, is_chosen = self.gradients, self.train is not None or self.freeze
         choice = trained if is_chosen else None
         return load_edited(model, self.edits, how.normalize, how.padding_idx, how.repairs, choice)
-
-
-EDIT_KEYWORDS = [*Edits.__annotations__, "tie", "untie", "rules", "input_shapes", "padding_idx"]
-KEYWORDS = [
-    option.name
-    for record in (TaskOptions, GradientOptions, Edits)
-    for option in fields(record)
-    if option.name not in ("edits", "gradients", "for_kernels")
-]

@@ -26,7 +26,7 @@ _MOST_SKIPPED_SHARE = 0.05  # of an epoch's batches, if that is more than one
 
 @dataclass(frozen=True, kw_only=True)
 class FitOptions:
-    """`Trainer.fit` describes them."""
+    """The options of `Trainer.fit` that steer the loop."""
 
     epochs: int
     batch_size: int
@@ -38,7 +38,7 @@ class FitOptions:
     callbacks: Sequence[Callback]
     checkpoint: StrPath | None
     checkpoint_every: int | None
-    validate_every: int | None = None
+    validate_every: int | None
 
     def __post_init__(self) -> None:
         check_count("epochs", self.epochs)

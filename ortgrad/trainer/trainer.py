@@ -14,7 +14,8 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 from gradient_builders.catalogue import Rules
 from gradient_builders.errors import OrtgradError, quoted
-from ortgrad.arguments import check_keywords, pick
+from ortgrad.arguments import check_keywords
+from ortgrad.autodiff.options import GradientOptions
 from ortgrad.compiler.kernels import Kernels
 from ortgrad.compiler.precision import Precision
 from ortgrad.data import Dataset, preview
@@ -27,27 +28,23 @@ from ortgrad.guard import guarding, innermost, protect
 from ortgrad.losses.attach import LossLike
 from ortgrad.metrics import MetricLike, as_metrics
 from ortgrad.model.classes import set_classes, set_columns
-from ortgrad.model.edits import Head, LoRA, exported, folder_of
+from ortgrad.model.edits import Edits, Head, LoRA, exported, folder_of
 from ortgrad.model.folder import save_like
 from ortgrad.model.padding import PaddingIdx
 from ortgrad.model.repairs import BatchNormMode
 from ortgrad.optim import Optimizer, as_optimizer
-from ortgrad.runtime import (
-    Profile,
-    Providers,
-    release_memory,
-    session_options,
-)
+from ortgrad.runtime import Profile, Providers, release_memory, session_options
 from ortgrad.step.options import TaskOptions
 from ortgrad.step.private import refuse_with_privacy
 from ortgrad.step.step import Step
 from ortgrad.step.task import Task
 from ortgrad.trainer import checkpoint as checkpoints
-from ortgrad.trainer.adapters import AdapterFormat, check_adapter_format, export_adapter
+from ortgrad.trainer.adapters import AdapterFormat, export_adapter
 from ortgrad.trainer.arrays import Arrays, by_name
 from ortgrad.trainer.backend import Backend
 from ortgrad.trainer.callback import Callback
 from ortgrad.trainer.engine import Engine
+from ortgrad.trainer.export import Export
 from ortgrad.trainer.feeding import Feeder
 from ortgrad.trainer.fit import FitOptions, Loop
 from ortgrad.trainer.inference import Inference
@@ -55,6 +52,7 @@ from ortgrad.trainer.per_example import PerExample
 from ortgrad.trainer.private import PrivateStepper, epsilon
 from ortgrad.trainer.process_group import Distribution, ProcessGroup
 from ortgrad.trainer.progress import Report
+from ortgrad.trainer.signals import deferred_signals
 from ortgrad.trainer.state import State
 from ortgrad.trainer.stepper import FINDING_THE_CAUSE, Stepper
 from ortgrad.trainer.weights import Weights, assign
@@ -78,9 +76,9 @@ class Trainer:
         target: The label's key in a batch.
         teacher: A frozen model with the same inputs, whose output is the target.
         metrics: What `evaluate` measures beside the loss: names, `ortgrad.metrics`, or functions.
-        train: Names or globs of the weights to train. By default, all parameters. With new
-            LoRA adapters, weights to train as well, unless it names some of the adapters.
-        freeze: Names or globs to take away from those.
+        train: Names or globs of the weights to train. By default, all parameters. New LoRA
+            adapters train together with them. If `train` matches an adapter, only matches train.
+        freeze: Names or globs of the weights not to train.
         stop, rules, node_rules, input_shapes, padding_idx: As for `gradient_graph`.
         materialize_grads: Give a parameter that the loss does not reach a gradient of zeros, and
             so weight decay. Otherwise it is left alone.
@@ -110,8 +108,8 @@ class Trainer:
         detect_anomaly: Raise `DivergedError` at the first batch whose loss or gradient is not
             finite, and name the node at fault. Each step then copies its gradients to check them.
         distributed: Train together with the other processes that `torchrun` has started.
-        shard: Divide the optimizer's state, and the work of the update, among those.
-        rank_timeout: How many seconds to wait for one of those.
+        shard: Divide the optimizer's state, and the work of the update, among the ranks.
+        rank_timeout: How many seconds to wait for a rank that does not answer.
     """
 
     @collector_paused()
@@ -161,8 +159,8 @@ class Trainer:
         rank_timeout: int = 600,
         shard: bool = False,
     ) -> None:
-        arguments, optimizer = dict(locals()), as_optimizer(optimizer)
-        session, distribution = pick(session_options, arguments), Distribution()
+        optimizer, distribution = as_optimizer(optimizer), Distribution()
+        session = session_options(device, providers, tf32, threads, custom_ops, kernels)
         if distributed:
             refuse_with_privacy(distributed=optimizer.privacy)
             from ortgrad.trainer.distributed import DataParallel, TorchGroup, local_options
@@ -176,7 +174,23 @@ class Trainer:
         self._metrics = as_metrics(metrics)
         protect(*session.custom_ops)
         for_kernels = backend.has_kernels and (precision == "fp32" or backend.target == "cuda")
-        options = TaskOptions.among(arguments, backend.target, for_kernels)
+        gradients = GradientOptions(
+            tie=tie,
+            untie=untie,
+            detach=detach,
+            batch_norm=batch_norm,
+            stop=stop,
+            rules=rules,
+            node_rules=node_rules,
+            input_shapes=input_shapes,
+            padding_idx=padding_idx,
+            target=backend.target,
+            for_kernels=for_kernels,
+        )
+        edits = Edits(head, lora, random_seed, qat, train_inputs)
+        options = TaskOptions(
+            output, target, teacher, train, freeze, dropout, precision, edits, gradients
+        )
         task = Task.of(model, loss, options)
         # A GPU would wait while the host counts the rows, and only dense gradients are sharded.
         rows = backend.target == "cpu" and not (distributed and shard)
@@ -352,6 +366,7 @@ class Trainer:
         checkpoint: StrPath | None = None,
         checkpoint_every: int | None = None,
         resume: bool = False,
+        export: Export | StrPath | None = None,
         **data_options: Any,
     ) -> list[Report]:
         """Train for some epochs, or finish a run that was cut short. Returns `history`.
@@ -370,6 +385,7 @@ class Trainer:
             checkpoint: Saved after each epoch, at the end, and on Ctrl-C and SIGTERM.
             checkpoint_every: Save after this many steps instead. With 0, only on a signal.
             resume: Go on from `checkpoint` if it exists, until its run has had `epochs` in all.
+            export: Where to write the trained model. A bad path is refused before training.
             data_options: How to read files, as docs/data.md lists. Later calls remember them.
         """
         feeder = self._feeder
@@ -377,13 +393,28 @@ class Trainer:
         batch_size = feeder.batch_size(batch_size, self._engine.group.size)
         if epochs is None:
             epochs = 1 if max_steps is None else sys.maxsize
-        options = pick(FitOptions, locals())
+        options = FitOptions(
+            epochs=epochs,
+            batch_size=batch_size,
+            validate_every=validate_every,
+            shuffle=shuffle,
+            max_steps=max_steps,
+            monitor=monitor,
+            patience=patience,
+            keep_best=keep_best,
+            callbacks=callbacks,
+            checkpoint=checkpoint,
+            checkpoint_every=checkpoint_every,
+        )
+        export = export if isinstance(export, Export | None) else Export(export)
         # Callbacks run outside the guard, since what they read is no input of this run.
-        with guarding(self._guard), guarding():
+        with guarding(self._guard), guarding() as run_guard:
             if checkpoint is not None:
                 check_destination(checkpoint, "checkpoint")
             for path in (path for callback in callbacks for path in callback.output_files):
                 check_destination(path)
+            if export:
+                export.check(self._state)
             resumed = resume and self._resume(checkpoint)
             data, split = feeder.splits(data, validation, data_options)
             holds_out, validation = split is not validation or isinstance(split, Real), split
@@ -403,6 +434,11 @@ class Trainer:
         higher_is_better = self._inference.higher_is_better
         stepper, rows = self._stepper.for_run(rows, batch_size, epochs, max_steps)
         Loop(self, stepper, rows, validation, options, higher_is_better).run()
+        if export:
+            with guarding(run_guard), deferred_signals():  # there may be no checkpoint
+                self.export(export.path)
+                if export.adapter is not None:
+                    self.export_adapter(export.adapter, export.adapter_format)
         return self.history
 
     def _open(self, data: Any, data_options: Mapping[str, Any]) -> Dataset:
@@ -495,11 +531,6 @@ class Trainer:
         with guarding(self._guard):
             columns = self._feeder.options.feature_names
             export_adapter(model, weights, path, format, self.classes, columns)
-
-    def check_adapter_format(self, format: AdapterFormat) -> None:
-        """Raise now what `export_adapter` would, if the format cannot hold what is trained."""
-        weights = self._state.read_for_inference(copy=False)
-        check_adapter_format(self._state.step.task.model, weights, format)
 
     def end_profiling(self) -> Profile:
         """Where the time of the steps went. The first, which allocates memory, is left out."""

@@ -1,13 +1,15 @@
 import json
+import re
 import subprocess
 import sys
 
 import numpy as np
 import onnx
 import pytest
+import typer
 
 from models import mlp
-from ortgrad.cli import main
+from ortgrad.cli import COMMANDS, app, main
 from ortgrad.runtime import Problem, diagnosis
 from tests.graphs import normal, parse
 from tests.oracle import session
@@ -36,6 +38,17 @@ def test_help_imports_nothing_heavy():
     names = {line.rpartition("|")[2].strip() for line in imports.splitlines()}
     assert "typer" in names
     assert not names & {"numpy", "onnx", "onnxruntime", "rich", "torch"}
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help_lists_each_option_once_in_a_short_section(run, command):
+    sections = re.split(r"(?m)^\w.*:\n", run(f"{command} --help")[1])[1:]
+    listed = [re.findall(r"(?m)^  (?:-\w, )?(--[\w-]+)", section) for section in sections]
+    declared = typer.main.get_command(app).commands[command].params
+    flags = [p.opts[0] for p in declared if p.param_type_name == "option"]
+    assert sorted(flag for section in listed for flag in section) == sorted([*flags, "--help"])
+    assert max(map(len, listed)) <= 15
+    assert all(flag.islower() for flag in flags)
 
 
 def test_inspect(run):

@@ -1,6 +1,8 @@
 import json
+import logging
 import shlex
 import signal
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -73,6 +75,20 @@ def test_sigterm_saves_a_checkpoint_that_resumes_and_exports(monkeypatch):
     assert Path("adapter.safetensors").exists()
 
 
+def test_a_handler_on_the_root_logger_does_not_repeat_the_messages(capsys, monkeypatch):
+    """dp-accounting installs one."""
+    monkeypatch.setattr(logging.getLogger(), "handlers", [logging.StreamHandler(sys.stderr)])
+    assert run(TRAIN) == 0
+    assert capsys.readouterr().err.count("Epoch 1") == 1
+
+
+def test_a_missing_accountant_is_reported_before_training(capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "dp_accounting", None)
+    assert run(TRAIN + "--noise-multiplier 1") == 2
+    assert "ortgrad[privacy]" in capsys.readouterr().err
+    assert not Path("out.onnx").exists()
+
+
 def test_divergence_is_status_1_and_writes_no_model(capsys):
     assert run(TRAIN + "--optimizer sgd --lr 1e30 --batch-size 4") == 1
     assert "diverged" in capsys.readouterr().err
@@ -107,6 +123,8 @@ def test_convert_and_export(capsys):
         ("--loss mse --label-smoothing 0.1", "", "no setting of mse"),
         ("--loss-option label_smoothing=[1]", "", "a number from 0 to 1"),
         ("--loss-option weight={a=1}", "", "cannot take"),
+        ("--lora 2 --lora-option droput=0.1", "", 'Did you mean "dropout"'),
+        ("--privacy-option detla=0.1", "", 'Did you mean "delta"'),
         ("--momentum 0.9", "", "no setting of AdamW"),
         ("--optimizer-option eps", "", "not a name and a value"),
         ("--group lr=1", "", "no glob"),

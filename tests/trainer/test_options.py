@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import ortgrad
-from models import mlp
 from ortgrad import Head, LoRA, OrtgradError, callbacks, losses, optim
 from ortgrad.losses.attach import BY_NAME
 from ortgrad.step.options import TaskOptions
@@ -107,11 +106,12 @@ def test_a_misspelt_keyword_is_blamed_on_the_public_callable(tmp_path):
         if call is optim.by_name:  # whose keywords are those of the optimizer that it names
             with pytest.raises(OrtgradError, match=r'"trget" .* SGD'):
                 call("sgd", trget=1)
+        elif call is losses.by_name:
+            with pytest.raises(OrtgradError, match=r'"trget" .* huber'):
+                call("huber", trget=1)
         elif any(p.kind == p.VAR_KEYWORD for p in parameters):  # Python sees to the others
             required = [tmp_path for p in parameters if p.default is p.empty][1:]
             with pytest.raises(OrtgradError, match=rf'"trget" .* {call.__name__}\(\)'):
                 call(*required, trget=1)
     with pytest.raises(OrtgradError, match='Did you mean "epochs"'):
         made.fit(DATA, epoch=2)
-    with pytest.raises(OrtgradError, match='Did you mean "freeze"'):
-        ortgrad.convert(mlp.build(), tmp_path, frezee="fc1.*")
