@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from gradient_builders.errors import OrtgradError, quoted
-from ortgrad.guard import Kind, protect, refuse_input, reserve
+from ortgrad.guard import Kind, guarding, protect, refuse_input, reserve
 from ortgrad.guard import StrPath as StrPath
 from ortgrad.scratch import NEW, clear_abandoned, final_place, scratch_in
 
@@ -20,7 +20,7 @@ def as_path(path: StrPath) -> Path:
     return Path(path)
 
 
-def as_paths(paths: StrPath | Iterable[StrPath] | None) -> list[Path]:
+def as_paths(paths: StrPath | Iterable[StrPath | None] | None) -> list[Path]:
     several = paths if isinstance(paths, Iterable) and not isinstance(paths, str) else [paths]
     return [as_path(path) for path in several if path is not None]
 
@@ -66,6 +66,23 @@ def check_destination(path: StrPath, kind: Kind = None) -> None:
     """Refuse, before any work is done, an output that cannot be written or that is taken."""
     check_writable(path)
     reserve(path, kind)
+
+
+@contextmanager
+def protect_files(
+    inputs: Iterable[StrPath | None] = (), outputs: Iterable[StrPath | None] = ()
+) -> Iterator[None]:
+    """Make one run of all calls in a `with` block: none may write over a file that another read.
+
+    Args:
+        inputs: Further files to protect, such as those that your own code opens.
+        outputs: Files that the block will write. A bad path is refused before the work is done.
+    """
+    with guarding():
+        protect(*as_paths(inputs))
+        for path in as_paths(outputs):
+            check_destination(path)
+        yield
 
 
 @contextmanager

@@ -9,30 +9,35 @@ from typing import Any, Literal
 import numpy as np
 import safetensors
 
+from gradient_builders.catalogue import Rules
 from gradient_builders.core import Array, DeviceKind
 from gradient_builders.errors import OrtgradError, quoted
-from ortgrad.arguments import check_keywords
 from ortgrad.artifacts import checkpoint_file
 from ortgrad.artifacts.ort_training import checkpoint as on_device
 from ortgrad.artifacts.ort_training.artifacts import FILES, write_artifacts
 from ortgrad.artifacts.standalone import Standalone
 from ortgrad.artifacts.trained_model import load_as_trained, repairs_metadata
+from ortgrad.autodiff.options import GradientOptions
 from ortgrad.compiler.options import CompileOptions
 from ortgrad.compiler.pipeline import compile
+from ortgrad.compiler.precision import Precision
 from ortgrad.files import StrPath, as_path
 from ortgrad.folders import Destination, recover, unnamed_file
 from ortgrad.graph.graph import Graph
-from ortgrad.graph.names import listing
+from ortgrad.graph.names import Patterns, listing
+from ortgrad.graph.normalize import InputShapes
 from ortgrad.graph.read import ModelLike
 from ortgrad.graph.save import data_in, header, save
 from ortgrad.guard import guarding, protect
 from ortgrad.losses.attach import LossLike
 from ortgrad.model.classes import set_classes, set_columns
-from ortgrad.model.edits import exported, folder_of
+from ortgrad.model.edits import Edits, Head, LoRA, exported, folder_of
 from ortgrad.model.fingerprint import Fingerprint, fingerprint
 from ortgrad.model.folder import check_export, save_like
+from ortgrad.model.padding import PaddingIdx
+from ortgrad.model.repairs import BatchNormMode
 from ortgrad.optim import Optimizer, as_optimizer
-from ortgrad.step.options import EDIT_KEYWORDS, KEYWORDS, TaskOptions
+from ortgrad.step.options import TaskOptions
 from ortgrad.step.private import RANDOM_BITS
 from ortgrad.step.step import Step
 from ortgrad.step.task import Task
@@ -68,18 +73,36 @@ def convert(
     *,
     format: Literal["onnx", "ort-training"] = "onnx",
     device: DeviceKind = "cpu",
+    output: str | None = None,
+    target: str = "target",
+    teacher: ModelLike | None = None,
+    train: Patterns | None = None,
+    freeze: Patterns | None = None,
+    stop: Patterns = (),
+    rules: Rules | None = None,
+    node_rules: Rules | None = None,
+    input_shapes: InputShapes | None = None,
+    padding_idx: PaddingIdx | None = None,
     materialize_grads: bool = False,
+    head: Head | None = None,
+    lora: LoRA | StrPath | None = None,
+    tie: bool | Patterns | None = None,
+    untie: bool | Patterns | None = None,
+    detach: bool | None = None,
+    qat: bool = False,
+    train_inputs: Mapping[str, Any] | None = None,
+    batch_norm: BatchNormMode = "auto",
+    dropout: bool | None = None,
+    precision: Precision = "fp32",
     accumulate: int = 1,
     ema: float | None = None,
-    **options: Any,
+    random_seed: int = 0,
 ) -> Converted:
     """Write `step.onnx`, `eval.onnx` and `state.safetensors`, which train in any ONNX runtime.
 
     The format "ort-training" is the four files of onnxruntime-training's on-device API instead.
-    `device` only chooses between equivalent forms. The other keywords are `Trainer`'s:
-    `options` are those that say what to train, from `output` to `precision`, and `random_seed`.
+    `device` only chooses between equivalent forms. The other options are those of `Trainer`.
     """
-    check_keywords(convert, options, KEYWORDS)
     if device not in ("cpu", "cuda"):
         raise OrtgradError(f'Unknown device {quoted(device)}. Use "cpu" or "cuda".')
     if format not in _FILES:
@@ -89,7 +112,13 @@ def convert(
     destination = Destination(folder, files, data_in(folder, files))
     destination.check()
     paths = [folder / name for name in files]
-    wanted = TaskOptions.among(options, device)
+    gradients = GradientOptions(
+        tie, untie, detach, batch_norm, stop, rules, node_rules, input_shapes, padding_idx, device
+    )
+    edits = Edits(head, lora, random_seed, qat, train_inputs)
+    wanted = TaskOptions(
+        output, target, teacher, train, freeze, dropout, precision, edits, gradients
+    )
     task = Task(wanted.load(model), loss, wanted)
     if task.objection:
         raise OrtgradError(task.objection)
@@ -144,19 +173,34 @@ def convert(
 
 
 @guarding()
-def export_state(model: ModelLike, state: StrPath, path: StrPath, **edits: Any) -> list[str]:
+def export_state(
+    model: ModelLike,
+    state: StrPath,
+    path: StrPath,
+    *,
+    head: Head | None = None,
+    lora: LoRA | StrPath | None = None,
+    tie: bool | Patterns | None = None,
+    untie: bool | Patterns | None = None,
+    qat: bool = False,
+    train_inputs: Mapping[str, Any] | None = None,
+    rules: Rules | None = None,
+    input_shapes: InputShapes | None = None,
+    random_seed: int = 0,
+) -> list[str]:
     """Write the weights of a converted step's state, or of a checkpoint, into the original model.
 
-    `edits` are the `head`, `lora`, `qat`, `train_inputs` and `input_shapes` that it was trained
+    Give the `head`, `lora`, `qat`, `train_inputs`, `rules` and `input_shapes` that it was trained
     with, and its `random_seed` if new weights were frozen as they were drawn. `tie` and `untie`
     are by default those of the run.
     Moving averages take the place of their weights. Returns the names of the weights.
     """
-    check_keywords(export_state, edits, EDIT_KEYWORDS)
     check_export(model, path)
     recover(as_path(state).parent)
     protect(as_path(state))
-    graph, data = load_as_trained(model, TaskOptions.among(edits), state), {}
+    edits = Edits(head, lora, random_seed, qat, train_inputs)
+    gradients = GradientOptions(tie=tie, untie=untie, rules=rules, input_shapes=input_shapes)
+    graph, data = load_as_trained(model, TaskOptions(edits=edits, gradients=gradients), state), {}
     if on_device.is_checkpoint(state):
         trained_on, arrays = None, on_device.Checkpoint.load(state).weights
         shapes = {name: array.shape for name, array in arrays.items()}

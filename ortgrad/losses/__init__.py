@@ -1,5 +1,6 @@
 """Losses with options. docs/losses.md describes each, and how to write your own."""
 
+from ortgrad.losses.attach import by_name
 from ortgrad.losses.classification import (
     BCEWithLogits,
     CausalLM,
@@ -29,5 +30,6 @@ __all__ = [
     "MultipleNegatives",
     "Target",
     "Triplet",
+    "by_name",
     "pool",
 ]

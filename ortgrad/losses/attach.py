@@ -1,5 +1,6 @@
 """Putting a loss on a model. docs/losses.md describes each."""
 
+import inspect
 import os
 from collections.abc import Callable
 from dataclasses import replace
@@ -11,7 +12,7 @@ import onnx_ir as ir
 
 from gradient_builders.catalogue import RuleBook
 from gradient_builders.core import Tensor, emitting
-from gradient_builders.errors import OrtgradError
+from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import select
 from ortgrad.graph.read import Built, ModelLike
@@ -81,6 +82,16 @@ def attach(
             '"mse", or a function with a parameter called target or teacher.'
         )
     return objective
+
+
+def by_name(name: str, /, **settings: Any) -> Loss:
+    """The loss that `Trainer` takes this name for, with other settings than its defaults."""
+    make = BY_NAME[select(name, BY_NAME, "built-in loss", globs_over=())[0]]
+    select(settings, inspect.signature(make).parameters, f"setting of {name}", globs_over=())
+    try:
+        return make(**settings)
+    except (TypeError, ValueError) as error:
+        raise OrtgradError(f"{name} cannot take {quoted(settings)}: {error}.") from error
 
 
 def as_loss(loss: LossLike) -> LossLike:

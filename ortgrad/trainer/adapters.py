@@ -60,10 +60,10 @@ def check_adapter_path(folder: ModelFolder | None, path: Path, format: AdapterFo
 def check_adapter_format(model: Graph, weights: Mapping[str, Array], format: AdapterFormat) -> None:
     """Refuse, before training, a format that cannot hold what is trained. It tries the format."""
     with TemporaryDirectory() as trial:
-        if format == "peft":
-            save_peft(model, weights, trial)
-        elif format == "onnx":
+        if format == "onnx":  # without its base, which is large
             write_adapter(switchable(model, weights)[1], trial / _ADAPTER)
+        else:
+            export_adapter(model, weights, Path(trial, "adapter"), format, None, {})
 
 
 def _for_the_runtime(model: Graph, weights: Mapping[str, Array], path: Path) -> None:

@@ -13,7 +13,7 @@ from tests.released import runs
 
 
 def step_of(optimizer, accumulate=1, **arguments):
-    options = TaskOptions.among(arguments)
+    options = TaskOptions(**arguments)
     task = Task(options.load(runs.model()), "cross_entropy", options)
     return Step(task, optimizer, accumulate=accumulate)
 
