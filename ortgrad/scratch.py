@@ -12,7 +12,6 @@ import re
 import secrets
 import shutil
 import sys
-import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -25,7 +24,6 @@ _NAME = ".ortgrad-{}.tmp"
 _ANY_NAME = re.compile(r"\.ortgrad-[0-9a-f]{12}\.tmp")
 _LOCK, _OLD, _READY, _DONE = "lock", "old", "ready", "done"
 _ATTEMPTS = 20
-_ABANDONED_AFTER = 24 * 3600  # seconds, for the plain files of version 0.1, which had no lock
 
 if sys.platform == "win32":
     import msvcrt
@@ -126,8 +124,6 @@ def clear_abandoned(parent: Path) -> None:
         with suppress(OSError):  # it is in use, or another user's
             if found.is_dir() and not found.is_symlink():
                 _clear(found)
-            elif time.time() - found.lstat().st_mtime > _ABANDONED_AFTER:
-                found.unlink()
 
 
 def _clear(folder: Path) -> None:

@@ -85,10 +85,8 @@ def test_a_write_clears_what_is_abandoned_and_nothing_else():
     write(".ortgrad-0123456789ab.tmp/.tmp-of-a-library")
     write("mine/file")
     Path(".ortgrad-00000000000a.tmp").symlink_to("mine")
-    for name in (".ortgrad-00000000000b.tmp", ".ortgrad-00000000000c.tmp", ".ortgrad-notes.tmp"):
+    for name in (".ortgrad-00000000000c.tmp", ".ortgrad-notes.tmp"):
         Path(name).touch()
-    for old in (".ortgrad-00000000000b.tmp", ".ortgrad-notes.tmp"):
-        os.utime(old, (0, 0))
     with replacing("slow") as temporary:
         temporary.write_text("slow")
         write("quick")
