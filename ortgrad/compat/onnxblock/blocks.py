@@ -9,48 +9,8 @@ import onnx
 from onnx import helper, numpy_helper
 
 from gradient_builders.core.schemas import ML
-from gradient_builders.errors import OrtgradError, quoted
-from ortgrad.compat.onnxblock.context import current_base
+from ortgrad.compat.onnxblock.context import current_base, description, tensor_names
 from ortgrad.graph.names import Namer
-
-__all__ = [
-    "Abs",
-    "Add",
-    "Block",
-    "Cast",
-    "Clip",
-    "Constant",
-    "Div",
-    "InputLike",
-    "LabelEncoder",
-    "Linear",
-    "Log",
-    "Mul",
-    "Neg",
-    "PassThrough",
-    "Pow",
-    "ReduceAllL2",
-    "ReduceMean",
-    "ReduceSum",
-    "SequenceConstruct",
-    "Sigmoid",
-    "Sub",
-]
-
-
-def tensor_names(graph: onnx.GraphProto) -> set[str]:
-    stored = {value.name for value in (*graph.input, *graph.initializer)}
-    return stored | {name for node in graph.node for name in node.output}
-
-
-def description(model: onnx.ModelProto, name: str) -> onnx.ValueInfoProto:
-    """A tensor's type and shape, as declared or else as inferred."""
-    declared = {value.name: value for value in (*model.graph.input, *model.graph.output)}
-    if name not in declared:
-        declared = {v.name: v for v in onnx.shape_inference.infer_shapes(model).graph.value_info}
-    if name not in tensor_names(model.graph):
-        raise OrtgradError(f"The model has no tensor {quoted(name)}. Check the name.")
-    return onnx.ValueInfoProto(name=name, type=declared[name].type if name in declared else None)
 
 
 class Block(ABC):

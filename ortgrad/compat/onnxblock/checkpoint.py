@@ -7,12 +7,12 @@ from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.artifacts.ort_training.checkpoint import Checkpoint
 from ortgrad.files import StrPath
 
-Parameters = tuple[list[onnx.TensorProto], list[onnx.TensorProto]]
+Initializers = tuple[list[onnx.TensorProto], list[onnx.TensorProto]]
 """The trained ones, and the frozen ones."""
 
 
 def save_checkpoint(
-    parameters: Parameters, path_to_checkpoint: StrPath, nominal_checkpoint: bool = False
+    parameters: Initializers, path_to_checkpoint: StrPath, nominal_checkpoint: bool = False
 ) -> None:
     """A nominal checkpoint holds the names alone."""
     trained, frozen = ({x.name: numpy_helper.to_array(x) for x in part} for part in parameters)

@@ -40,6 +40,21 @@ def current_base() -> onnx.ModelProto:
     return model
 
 
+def tensor_names(graph: onnx.GraphProto) -> set[str]:
+    stored = {value.name for value in (*graph.input, *graph.initializer)}
+    return stored | {name for node in graph.node for name in node.output}
+
+
+def description(model: onnx.ModelProto, name: str) -> onnx.ValueInfoProto:
+    """A tensor's type and shape, as declared or else as inferred."""
+    declared = {value.name: value for value in (*model.graph.input, *model.graph.output)}
+    if name not in declared:
+        declared = {v.name: v for v in onnx.shape_inference.infer_shapes(model).graph.value_info}
+    if name not in tensor_names(model.graph):
+        raise OrtgradError(f"The model has no tensor {quoted(name)}. Check the name.")
+    return onnx.ValueInfoProto(name=name, type=declared[name].type if name in declared else None)
+
+
 def base(
     model: onnx.ModelProto, model_path: StrPath | None = None
 ) -> AbstractContextManager[ModelAccessor]:

@@ -5,9 +5,8 @@ from typing import Any
 from onnx import TensorProto
 
 from gradient_builders.errors import OrtgradError, quoted
-from ortgrad.compat.onnxblock.blocks import Block, InputLike, tensor_names
-
-__all__ = ["BCEWithLogitsLoss", "CrossEntropyLoss", "L1Loss", "MSELoss"]
+from ortgrad.compat.onnxblock.blocks import Block, InputLike
+from ortgrad.compat.onnxblock.context import tensor_names
 
 
 class _Loss(Block):

@@ -8,8 +8,9 @@ import onnx
 import onnx_ir as ir
 
 from gradient_builders.errors import OrtgradError
-from ortgrad.compat.onnxblock.blocks import Block, description
-from ortgrad.compat.onnxblock.checkpoint import Parameters
+from ortgrad.compat.onnxblock.blocks import Block
+from ortgrad.compat.onnxblock.checkpoint import Initializers
+from ortgrad.compat.onnxblock.context import description
 from ortgrad.compat.training_model import add_accumulators, differentiated
 from ortgrad.graph.names import listing, select
 from ortgrad.graph.read import read
@@ -41,7 +42,7 @@ class TrainingBlock(Block):
 
     def __init__(self) -> None:
         self._requires_grad: dict[str, bool] = {}
-        self._built: tuple[Parameters, tuple[onnx.ModelProto, onnx.ModelProto]] | None = None
+        self._built: tuple[Initializers, tuple[onnx.ModelProto, onnx.ModelProto]] | None = None
 
     def requires_grad(self, argument_name: str, value: bool = True) -> None:
         """Of an initializer or an input. With False, an initializer is a frozen parameter."""
@@ -60,7 +61,7 @@ class TrainingBlock(Block):
         self.base.CopyFrom(self._built[1][0])
         return result
 
-    def parameters(self) -> Parameters:
+    def parameters(self) -> Initializers:
         """The trained ones and the frozen ones."""
         if self._built is None:
             raise _not_built("parameters")
@@ -83,7 +84,7 @@ def set_outputs(model: onnx.ModelProto, result: str | Sequence[str]) -> None:
 
 def lift_weights(
     graph: onnx.GraphProto, trained: Collection[str], frozen: Collection[str]
-) -> Parameters:
+) -> Initializers:
     """The initializers among those names become the graph's last inputs."""
     stored = {tensor.name: tensor for tensor in graph.initializer}
     inputs = {value.name: value for value in graph.input if value.name not in stored}

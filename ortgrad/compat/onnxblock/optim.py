@@ -8,8 +8,6 @@ import onnx
 from ortgrad.artifacts.ort_training.optimizer import AdamWSettings, optimizer_model
 from ortgrad.compat.onnxblock.context import current_base
 
-__all__ = ["SGD", "AdamW", "ClipGradNorm"]
-
 
 @dataclass
 class ClipGradNorm:
