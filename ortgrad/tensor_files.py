@@ -35,6 +35,11 @@ def dump_tensors(temporary: Path, tensors: Mapping[str, Array], metadata: dict[s
         raise OSError(str(error)) from error
 
 
+def shapes_in(file: Any) -> dict[str, tuple[int, ...]]:
+    names = file.keys()
+    return {name: tuple(file.get_slice(name).get_shape()) for name in names}
+
+
 @contextmanager
 def open_tensors(path: StrPath, kind: Kind = None) -> Iterator[Any]:
     """The open file, from which tensors are read one at a time."""

@@ -11,13 +11,14 @@ import safetensors
 from gradient_builders.core import Array
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.files import StrPath
+from ortgrad.migrations import Record, upgraded_checkpoint
 from ortgrad.model.fingerprint import Fingerprint
 
-FORMAT, VERSION = "ortgrad.checkpoint", 1
+FORMAT, VERSION = "ortgrad.checkpoint", 2
 
 
-def stored_fingerprint(record: Any) -> Fingerprint:
-    return Fingerprint(record["model"], record.get("attributes"))
+def stored_fingerprint(record: Record) -> Fingerprint:
+    return Fingerprint(record["model"], record["attributes"])
 
 
 def is_checkpoint(file: Any) -> bool:
@@ -32,17 +33,18 @@ def holds_checkpoint(path: StrPath) -> bool:
         return False
 
 
-def verified_record(file: Any, path: StrPath) -> Any:
+def verified_records(file: Any, path: StrPath) -> list[Record]:
+    """Only one, unless the file leaves its repairs open. Then the likeliest comes first."""
     metadata = file.metadata()
     if not is_checkpoint(file):
         raise OrtgradError(
             f"{quoted(path)} holds tensors, but is no checkpoint of ortgrad's. Give a file that "
             "save_checkpoint or --checkpoint wrote."
         )
-    if (version := metadata.get("version")) != str(VERSION):
+    if (version := metadata.get("version")) not in ("1", str(VERSION)):
         raise OrtgradError(
             f"The checkpoint {quoted(path)} has format version {quoted(version)}, and this ortgrad "
-            f"reads version {VERSION}. It is from a newer release: upgrade ortgrad."
+            f"reads up to {VERSION}. It is from a newer release: upgrade ortgrad."
         )
     text = metadata.get("trainer", "")
     tensors = ((name, file.get_tensor(name)) for name in sorted(file.keys()))
@@ -50,7 +52,8 @@ def verified_record(file: Any, path: StrPath) -> Any:
         raise OrtgradError(
             f"The checkpoint {quoted(path)} is damaged: its checksum is wrong. Use another copy."
         )
-    return json.loads(text)
+    record = json.loads(text)
+    return upgraded_checkpoint(record) if version == "1" else [record]
 
 
 def checksum(text: str, tensors: Iterable[tuple[str, Array]]) -> str:

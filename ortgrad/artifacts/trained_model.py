@@ -1,83 +1,133 @@
-"""Loading a model with its weights shared as they were in the run that a state comes from."""
+"""Reading a state's weights, with the model as it was in the run that the state comes from."""
 
 import json
-from collections.abc import Mapping, Sequence, Set
-from contextlib import suppress
-from dataclasses import replace
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass
 
+import numpy as np
+
+from gradient_builders.core import Array
 from gradient_builders.errors import OrtgradError, quoted
-from ortgrad.artifacts import checkpoint_file
+from ortgrad.artifacts.checkpoint_file import is_checkpoint, stored_fingerprint, verified_records
 from ortgrad.artifacts.ort_training import checkpoint as on_device
 from ortgrad.files import StrPath
 from ortgrad.graph.graph import Graph
+from ortgrad.graph.names import listing
 from ortgrad.graph.read import ModelLike
+from ortgrad.migrations import UNRECORDED_REPAIRS, Record, upgraded
 from ortgrad.model.edits import Repaired, repaired
+from ortgrad.model.fingerprint import fingerprint
 from ortgrad.model.parameters import find_parameters
-from ortgrad.model.repairs import KEY, readings
+from ortgrad.model.repairs import BY_EVIDENCE, Repairs, recorded
+from ortgrad.step.layout import AVERAGE
 from ortgrad.step.options import TaskOptions
 from ortgrad.step.task import Task
-from ortgrad.tensor_files import open_tensors
+from ortgrad.tensor_files import open_tensors, shapes_in
 
-_REPAIRS_KEY = f"ortgrad.{KEY}"
-
-_Shapes = Mapping[str, Sequence[int]]
-
-
-def repairs_metadata(task: Task) -> dict[str, str]:
-    return {_REPAIRS_KEY: json.dumps(task.repairs.as_record()[KEY])}
+_MODEL_KEY = "ortgrad.model"
+_JSON_KEYS = {"attributes": "ortgrad.attributes", "repairs": "ortgrad.repairs"}
+_REMEDY = "Give the model, and the head, LoRA, tying and seed, that it was trained with."
 
 
-def load_as_trained(model: ModelLike, options: TaskOptions, state: StrPath) -> Graph:
+@dataclass(frozen=True)
+class _StateFile:
+    label: str
+    records: Sequence[Record]  # none if another tool has saved it
+    shapes: Mapping[str, Sequence[int]]
+    read: Callable[[str], Array]
+
+
+def state_metadata(task: Task) -> dict[str, str]:
+    """What a converted step's state records of its model."""
+    record = asdict(fingerprint(task.model, task.state)) | task.repairs.as_record()
+    return {_MODEL_KEY: record["model"]} | {k: json.dumps(record[n]) for n, k in _JSON_KEYS.items()}
+
+
+def load_trained(
+    model: ModelLike, options: TaskOptions, path: StrPath
+) -> tuple[Graph, dict[str, Array], Record]:
+    """The model, its trained weights, and the data options if the state is a checkpoint."""
+    with _opened(path) as state:
+        graph = _load_as_trained(model, options, state)
+        weights = _weights_of(graph, state)
+    if not state.records:
+        return graph, weights, {}
+    if difference := fingerprint(graph, weights).difference(stored_fingerprint(state.records[0])):
+        raise OrtgradError(f"{state.label} is from another model: {difference}. {_REMEDY}")
+    return graph, weights, state.records[0].get("data", {})
+
+
+@contextmanager
+def _opened(path: StrPath) -> Iterator[_StateFile]:
+    if on_device.is_checkpoint(path):
+        arrays = on_device.Checkpoint.load(path).weights
+        shapes = {name: array.shape for name, array in arrays.items()}
+        yield _StateFile(quoted(path), [], shapes, arrays.__getitem__)
+        return
+    with open_tensors(path) as file:
+        metadata, records = file.metadata() or {}, []
+        if is_checkpoint(file):
+            records = verified_records(file, path)
+        elif _MODEL_KEY in metadata:
+            record = {n: json.loads(metadata[k]) for n, k in _JSON_KEYS.items() if k in metadata}
+            records = upgraded({"model": metadata[_MODEL_KEY], **record})
+        yield _StateFile(quoted(path), records, shapes_in(file), file.get_tensor)
+
+
+def _load_as_trained(model: ModelLike, options: TaskOptions, state: _StateFile) -> Graph:
+    """Where no record says how weights were tied and untied, the names of the tensors tell."""
     default, given = options.load(model), options.gradients.repairs
-    (record, shapes), done = _contents(state), repaired(default)
-    is_plain = not (done.tied or done.parted)
-    if record and KEY in record:
-        (repairs,) = readings(given, record)
-        is_same = is_plain and not (repairs.tie or repairs.untie)
-        return default if is_same else options.with_repairs(repairs).load(model)
-    if is_plain:
+    done, stored = repaired(default), [recorded(record) for record in state.records]
+    if not stored:
+        unrepaired, *others = (Repairs(**each) for each in UNRECORDED_REPAIRS)
+        stored = [unrepaired, BY_EVIDENCE, *others]
+    if not (done.tied or done.parted or stored[0].tie or stored[0].untie):
         return default
-    # Without a record, the names of the state's tensors must tell.
-    candidates = []
-    for repairs in readings(replace(given, batch_norm="as_written"), {}):
+
+    choices, candidates = [given.following(Repairs(x.tie, x.untie)) for x in stored], []
+    for repairs in (each for i, each in enumerate(choices) if each not in choices[:i]):
         with suppress(OrtgradError):  # there may be nothing to tie
-            candidates.append(options.with_repairs(repairs).load(model))
-    if record is None:
-        candidates.insert(1, default)
-    fitting = [graph for graph in candidates if _has_all(graph, shapes)]
-    whole = [graph for graph in fitting if shapes.keys() >= {*find_parameters(graph)}]
-    if record is None and not whole and all(_has_all(x, shapes) for x in candidates[:2]):
-        _refuse_doubt(state, shapes, done, fitting[0].weights.keys() ^ default.weights.keys())
+            is_default = repairs == given
+            candidates.append(default if is_default else options.with_repairs(repairs).load(model))
+    fitting = [graph for graph in candidates if not _unknown(graph, state)]
+    whole = [graph for graph in fitting if state.shapes.keys() >= {*find_parameters(graph)}]
+    if not (state.records or whole or any(_unknown(graph, state) for graph in candidates[:2])):
+        _refuse_doubt(state, done, fitting[0].weights.keys() ^ default.weights.keys())
     return (whole or fitting or [default])[0]
 
 
-def _refuse_doubt(state: StrPath, shapes: _Shapes, done: Repaired, differing: Set[str]) -> None:
+def _unknown(graph: Graph, state: _StateFile) -> list[str]:
+    """The tensors that are no weight of the graph, no weight's optimizer state, and no scalar."""
+    known, shapes = graph.weights.keys(), state.shapes
+    return [n for n, shape in shapes.items() if shape and not {n, n.rpartition(".")[0]} & known]
+
+
+def _refuse_doubt(state: _StateFile, done: Repaired, differing: Set[str]) -> None:
     """A state with a weight but not its copies may have trained them with it, or frozen them."""
     originals = {copy.name: copy.original for copy in done.tied} | done.parted
-    for name in (name for copy, name in originals.items() if copy in differing and name in shapes):
+    for name in (n for copy, n in originals.items() if copy in differing and n in state.shapes):
         raise OrtgradError(
-            f"{quoted(state)} has lost its metadata, and does not tell whether {quoted(name)} "
+            f"{state.label} has lost its metadata, and does not tell whether {quoted(name)} "
             "stood for its copies too. Say how it was trained: tie=True or False (--tie, "
             "--no-tie), and likewise untie."
         )
 
 
-def _contents(state: StrPath) -> tuple[Mapping[str, Any] | None, _Shapes]:
-    """The record is None where another tool has saved the state."""
-    if on_device.is_checkpoint(state):
-        return None, {n: x.shape for n, x in on_device.Checkpoint.load(state).weights.items()}
-    with open_tensors(state) as file:
-        metadata = file.metadata() or {}
-        shapes = {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
-        if checkpoint_file.is_checkpoint(file):
-            return checkpoint_file.verified_record(file, state), shapes
-        if _REPAIRS_KEY in metadata:
-            return {KEY: json.loads(metadata[_REPAIRS_KEY])}, shapes
-        return {} if "ortgrad.model" in metadata else None, shapes
-
-
-def _has_all(graph: Graph, shapes: _Shapes) -> bool:
-    """Whether each tensor is a weight of the graph, a weight's optimizer state, or a scalar."""
-    known = graph.weights
-    return all(not shape or {n, n.rpartition(".")[0]} & known.keys() for n, shape in shapes.items())
+def _weights_of(graph: Graph, state: _StateFile) -> dict[str, Array]:
+    """A moving average takes the place of its weight."""
+    known, label, stored = graph.weights, state.label, state.shapes
+    averages = {n: key for n in known if (key := f"{n}.{AVERAGE}") in stored and key not in known}
+    weights = {name: state.read(averages.get(name, name)) for name in stored if name in known}
+    if (unknown := _unknown(graph, state)) or not weights:
+        missing = listing(unknown or stored, "or")
+        raise OrtgradError(f"{label} is from another model: this one has no {missing}. {_REMEDY}")
+    for name, array in weights.items():
+        if array.shape != known[name].shape or array.dtype.kind != "f":
+            raise OrtgradError(
+                f"{label} holds {quoted(name)} as {array.dtype}{list(array.shape)}, but in the "
+                f"model it is {known[name].spec}. {_REMEDY}"
+            )
+        if np.isnan(array).any():
+            raise OrtgradError(f"{label} holds NaN in {quoted(name)}. Use an earlier state.")
+    return weights

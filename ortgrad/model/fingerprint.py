@@ -24,11 +24,11 @@ class Fingerprint:
 
     Attributes:
         model: Of the nodes, and of the weights that are not trained.
-        attributes: Of the attributes, by operator. The files of version 0.1 have none.
+        attributes: Of the attributes, by operator. None if a file does not say.
     """
 
     model: str
-    attributes: Mapping[str, str] | None = None
+    attributes: Mapping[str, str] | None
 
     def difference(self, stored: "Fingerprint") -> str | None:
         if stored.model != self.model:

@@ -2,17 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields, replace
-from itertools import product
 from typing import Any, Literal, Self, get_args
 
-from gradient_builders.errors import OrtgradError, quoted
+from gradient_builders.errors import OrtgradError
 from ortgrad.arguments import require
 from ortgrad.graph.names import Patterns, as_patterns
 
 BatchNormMode = Literal["auto", "update", "frozen", "as_written"]
-
-KEY = "repairs"
-"""In the JSON of checkpoints, adapters, converted states and baselines."""
 
 
 @dataclass(frozen=True)
@@ -51,33 +47,18 @@ class Repairs:
         return replace(self, **{name: getattr(other, name) for name in left_open})
 
     def as_record(self) -> dict[str, Any]:
-        return {KEY: asdict(self.repairs)}
+        """For the JSON of checkpoints, adapters, converted states and baselines."""
+        return {"repairs": asdict(self.repairs)}
 
 
 BY_EVIDENCE = Repairs()
-NONE = Repairs(tie=False, untie=False, detach=False, batch_norm="as_written")
-"""The model as its file has it. Until files recorded their repairs, that was the default."""
 
 
 def recorded(record: Mapping[str, Any]) -> Repairs:
     """Those that a stored run was made with, unless its options said otherwise."""
     try:
-        return Repairs(**record[KEY]) if KEY in record else NONE
+        return Repairs(**record["repairs"])
     except TypeError as error:
         raise OrtgradError(
-            f"The file's {quoted(KEY)} are damaged, or from a newer release. Upgrade ortgrad."
+            "The file's repairs are damaged, or from a newer release. Upgrade ortgrad."
         ) from error
-
-
-def readings(given: Repairs, record: Mapping[str, Any]) -> list[Repairs]:
-    """The repairs that a stored run may have been made with, the likeliest first.
-
-    One that records none had those of `NONE`, or else options that the user may now leave out. Its
-    tensors and its fingerprint tell which.
-    """
-    if KEY in record:
-        return [given.following(recorded(record))]
-    modes: list[BatchNormMode] = ["as_written", "auto"]
-    options = product(modes, (False, True), (False, True))
-    found = [given.following(Repairs(tie, untie, False, mode)) for mode, tie, untie in options]
-    return [each for position, each in enumerate(found) if each not in found[:position]]

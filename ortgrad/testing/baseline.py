@@ -12,6 +12,7 @@ import numpy as np
 from gradient_builders.core import Array
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.files import StrPath, as_path, reading
+from ortgrad.migrations import upgraded
 from ortgrad.model.repairs import Repairs, recorded
 from ortgrad.tensor_files import as_json, open_tensors, write_tensors
 from ortgrad.testing.options import Recipe
@@ -98,7 +99,7 @@ def load(path: StrPath) -> Baseline:
         if not np.array_equal(tensors.pop("checksum", ()), _checksum(text, tensors)):
             raise ValueError("its checksum is wrong")
         try:
-            return _parsed(record, tensors)
+            return _parsed(upgraded(record)[0], tensors)
         except KeyError as error:
             raise ValueError(f"it lacks {error}") from error
 

@@ -2,8 +2,8 @@
 
 import json
 import logging
-from collections.abc import Callable, Container, Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from functools import cached_property
 from typing import Any
@@ -15,26 +15,27 @@ from ortgrad.artifacts.checkpoint_file import (
     VERSION,
     checksum,
     stored_fingerprint,
-    verified_record,
+    verified_records,
 )
 from ortgrad.data import DataOptions
 from ortgrad.files import StrPath, keep_beside, real_path, replacing
 from ortgrad.graph.names import listing
 from ortgrad.model.fingerprint import Fingerprint, fingerprint
-from ortgrad.model.parameters import find_parameters, rotary_tables
-from ortgrad.model.repairs import readings
+from ortgrad.model.parameters import find_parameters
+from ortgrad.model.repairs import recorded
 from ortgrad.optim.privacy import Spending
 from ortgrad.step.layout import Layout
 from ortgrad.step.loss_scale import LossScale
 from ortgrad.step.step import Step
 from ortgrad.step.task import Task
-from ortgrad.tensor_files import as_json, dump_tensors, open_tensors
+from ortgrad.tensor_files import as_json, dump_tensors, open_tensors, shapes_in
+from ortgrad.trainer.blueprint import Blueprint
 from ortgrad.trainer.progress import Progress, Report
 from ortgrad.trainer.state import State
 
 logger = logging.getLogger("ortgrad")
 
-_DATA_OF_VERSION_0_1: dict[str, Any] = {"add_eos": False, "group_by_length": False}
+_ANOTHER_MODEL = "is from another model: {}. Give the model and the options that it was made with."
 
 
 class Writer:
@@ -103,74 +104,103 @@ class Writer:
             )
 
 
-def load(path: StrPath, state: State, rebuild: Callable[[Step], State]) -> DataOptions:
-    """Nothing changes unless the whole file is sound and fits.
-
-    Where the trainer's options leave it open, training goes on as the checkpoint's run did. If
-    that takes another step, the checkpoint is loaded into the state that `rebuild` makes.
-    """
+@contextmanager
+def reading(path: StrPath) -> Iterator["CheckpointReader"]:
     with open_tensors(path, "checkpoint") as file:
-        record, names = verified_record(file, path), set(file.keys())
-        shapes = {name: tuple(file.get_slice(name).get_shape()) for name in names}
-        step = _fitting_step(record, shapes, state, path)
-        best = _best(step, names)
-        history = [Report(**report) for report in record["progress"]["history"]]
-        record["progress"].pop("best_score", None)  # of version 0.1; the history tells it
-        progress = Progress(**record["progress"] | {"history": history})
-        data_options = DataOptions(**_DATA_OF_VERSION_0_1 | record["data"])
+        yield CheckpointReader(file, path)
 
-        if step is not state.step:
-            _tell_changes(path, state.step.task, step.task)
-            state = rebuild(step)
-        step.task.objection = None  # the run has been started, by an option or by an older release
+
+class CheckpointReader:
+    """An open, verified checkpoint. `fitting` checks it against a trainer, and changes nothing."""
+
+    def __init__(self, file: Any, path: StrPath) -> None:
+        self._file, self._path = file, path
+        self._records, self._shapes = verified_records(file, path), shapes_in(file)
+        self._record = record = self._records[0]  # they differ only in their repairs
+        history = [Report(**report) for report in record["progress"]["history"]]
+        self._progress = Progress(**record["progress"] | {"history": history})
+        self._data_options = DataOptions(**record["data"])
+
+    def fitting(self, own: Blueprint, step: Step) -> tuple[Blueprint, Step]:
+        """The trainer's own, or those of the checkpoint's run where the options leave that open."""
+        problems, parameters = list[str](), self._record["parameters"]
+        for repairs in [recorded(record) for record in self._records]:
+            try:
+                theirs = own.with_repairs(repairs).with_parameters(parameters)
+                if not (problem := self._misfit_of_task(theirs.task)):
+                    their_step = step if theirs is own else step.of(theirs.task)
+                    problem = self._misfit_of_step(their_step)
+            except OrtgradError as error:
+                problem = f"does not fit this trainer. {error}"
+            if not problem:
+                _tell_changes(self._path, own.task, theirs.task)
+                return theirs, their_step
+            problems.append(problem)
+        raise OrtgradError(f"The checkpoint {quoted(self._path)} {problems[0]}")
+
+    def restore(self, state: State) -> DataOptions:
+        """Into a state that was made from the `fitting` step."""
+        file, record, task = self._file, self._record, state.step.task
+        task.objection = None  # an objection only keeps a run from starting
         state.learning_rate = record["learning_rate"]
         for name, entry in state.layout.saved.items():
-            if name in names:
+            if name in self._shapes:
                 state.write({name: file.get_tensor(name)})
             elif entry.role == "loss_scale":
                 state.write({name: state.layout.initial(name)})
-        state.best = {name: file.get_tensor(key) for name, key in best.items()}
+        state.best = {name: file.get_tensor(key) for name, key in self._best(state.step).items()}
         if state.best:
-            state.best |= state.read(n for n in state.step.task.state if n not in best)
-    state.steps, state.pending = record["steps"], record["pending"]
-    state.seed, state.progress = record["random_seed"], progress
-    state.ledger = [Spending(*entry) for entry in record.get("privacy", [(0.0, 1.0, state.steps)])]
-    return data_options
+            state.best |= state.read(name for name in task.state if name not in state.best)
+        state.steps, state.pending = record["steps"], record["pending"]
+        state.seed, state.progress = record["random_seed"], self._progress
+        ledger = record.get("privacy", [(0.0, 1.0, state.steps)])  # steps without noise
+        state.ledger = [Spending(*entry) for entry in ledger]
+        return self._data_options
 
+    def _best(self, step: Step) -> dict[str, str]:
+        """For each weight, the tensor that holds its value in the best epoch."""
+        return {
+            n: key for n in step.task.state if (key := step.state_name(n, "best")) in self._shapes
+        }
 
-def _fitting_step(
-    record: Any, shapes: Mapping[str, tuple[int, ...]], state: State, path: StrPath
-) -> Step:
-    own, problems = state.step, list[str]()
-    for repairs in readings(own.task.options.gradients.repairs, record):
-        try:
-            task = _with_parameters(record["parameters"], own.task.with_repairs(repairs))
-            if problems and {*task.parameters} != {*record["parameters"]}:
-                continue
-            step = own if task is own.task else own.of(task)
-        except OrtgradError as error:
-            problems.append(f"does not fit this trainer. {error}")
-            continue
-        best = _best(step, shapes).values()
-        saved = {name: shape for name, shape in shapes.items() if name not in best}
-        if not (problem := _misfit(record, saved, state.layout if step is own else Layout(step))):
-            return step
-        problems.append(problem)
-    raise OrtgradError(f"The checkpoint {quoted(path)} {problems[0]}")
+    def _misfit_of_task(self, task: Task) -> str | None:
+        parameters = self._record["parameters"]
+        if strange := [name for name in parameters if name not in task.model.weights]:
+            return _ANOTHER_MODEL.format(f"this one has no {listing(strange, 'or')}")
+        for name, ours in task.shapes.items():
+            if (theirs := self._shapes.get(name, ours)) != ours:
+                return _ANOTHER_MODEL.format(f"{quoted(name)} is {list(theirs)}, not {list(ours)}")
+        if not (differing := sorted({*parameters} ^ {*task.parameters})):
+            return None
+        if {*differing}.isdisjoint([*task.parameters, *find_parameters(task.model)]):
+            return (
+                "also trains weights that are not taken for parameters. Add them to your train, or "
+                f"else pass train={json.dumps(['*', *differing])} (a --train for each)."
+            )
+        return (
+            f"trains other parameters, or another model: it and this trainer disagree on "
+            f"{listing(differing)}. Give the train and freeze that it was made with."
+        )
 
-
-def _best(step: Step, names: Container[str]) -> dict[str, str]:
-    return {n: key for n in step.task.state if (key := step.state_name(n, "best")) in names}
-
-
-def _with_parameters(theirs: list[str], task: Task) -> Task:
-    """Releases differ in what they take for a parameter, and in what `train` implies."""
-    if not (differing := {*theirs} ^ {*task.parameters}):
-        return task
-    free = task.inferred | rotary_tables(task.model)
-    if task.options.train is None and not task.options.freeze:
-        free |= {n for n, x in task.model.weights.items() if x.is_float and n not in task.state}
-    return task.with_parameters(theirs) if differing <= free else task
+    def _misfit_of_step(self, step: Step) -> str | None:
+        record, task = self._record, step.task
+        if record["optimizer"] != _optimizer(step):
+            return (
+                f"was made with the optimizer {quoted(record['optimizer'])}, not "
+                f"{quoted(_optimizer(step))}. Give that one, or export its weights and start anew."
+            )
+        optional = {*self._best(step).values()}
+        optional |= {
+            task.unique(LossScale.NAME),
+            task.unique(LossScale.COUNT_NAME),
+        }  # any precision
+        if differing := sorted((self._shapes.keys() ^ Layout(step).saved.keys()) - optional):
+            return (
+                f"has another state: it and this trainer disagree on {listing(differing)}. Give "
+                "the optimizer settings, batch_norm, accumulate and ema that it was made with."
+            )
+        difference = fingerprint(task.model, task.state).difference(stored_fingerprint(record))
+        return difference and _ANOTHER_MODEL.format(difference)
 
 
 def _tell_changes(path: StrPath, old: Task, new: Task) -> None:
@@ -187,41 +217,6 @@ def _tell_changes(path: StrPath, old: Task, new: Task) -> None:
         logger.warning(
             "This trainer goes on as the run of %s: %s.", quoted(path), ", ".join(changes)
         )
-
-
-def _misfit(record: Any, shapes: Mapping[str, tuple[int, ...]], layout: Layout) -> str | None:
-    step, task = layout.step, layout.step.task
-    ours = {name: entry.shape for name, entry in layout.saved.items()}
-    another = "is from another model: {}. Give the model and the options that it was made with."
-    if strange := [name for name in record["parameters"] if name not in task.model.weights]:
-        return another.format(f"this one has no {listing(strange, 'or')}")
-    for name in task.state:
-        if shapes.get(name, ours[name]) != ours[name]:
-            return another.format(f"{quoted(name)} is {list(shapes[name])}, not {list(ours[name])}")
-    if differing := sorted({*record["parameters"]} ^ {*task.parameters}):
-        if {*differing}.isdisjoint([*task.parameters, *find_parameters(task.model)]):
-            return (
-                "also trains weights that are not taken for parameters. Add them to your train, or "
-                f"else pass train={json.dumps(['*', *differing])} (a --train for each)."
-            )
-        return (
-            f"trains other parameters, or another model: it and this trainer disagree on "
-            f"{listing(differing)}. Give the train and freeze that it was made with."
-        )
-    if record["optimizer"] != _optimizer(step):
-        return (
-            f"was made with the optimizer {quoted(record['optimizer'])}, not "
-            f"{quoted(_optimizer(step))}. Give that one, or export its weights and start anew."
-        )
-    optional = {task.unique(LossScale.NAME), task.unique(LossScale.COUNT_NAME)}  # any precision
-    if differing := sorted((shapes.keys() ^ ours.keys()) - optional):
-        return (
-            f"has another state: it and this trainer disagree on {listing(differing)}. Give the "
-            "optimizer settings, batch_norm, accumulate and ema that it was made with."
-        )
-    own = fingerprint(task.model, task.state)
-    difference = own.difference(stored_fingerprint(record))
-    return difference and another.format(difference)
 
 
 def _stamp(path: StrPath) -> object:

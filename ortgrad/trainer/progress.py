@@ -57,7 +57,7 @@ class Progress:
     skipped_in_a_row: int = 0
 
     best_epoch: int = 0
-    best_step: int | None = None  # version 0.1 has none, and one report for each epoch
+    best_step: int | None = None
     history: list[Report] = field(default_factory=list)
 
     @property
@@ -82,7 +82,7 @@ class Progress:
         return (report for report in reversed(self.history) if report.validation)
 
     def _is_best(self, report: Report) -> bool:
-        return report.epoch == self.best_epoch and self.best_step in (None, report.step)
+        return (report.epoch, report.step) == (self.best_epoch, self.best_step)
 
     def without_losses(self) -> "Progress":
         """What a private run may save: nothing that was measured on the training data."""

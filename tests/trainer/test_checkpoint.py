@@ -59,7 +59,7 @@ def test_a_checkpoint_of_something_else_is_refused(options, message, saved):
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"version": "2"}, "newer release"), ({"format": "pt"}, "no checkpoint")],
+    [({"version": "3"}, "newer release"), ({"format": "pt"}, "no checkpoint")],
 )
 def test_other_formats_are_refused(change, message, saved):
     with safetensors.safe_open(saved, "numpy") as file:
@@ -232,11 +232,12 @@ def as_first_released(path, **progress):
     with open_tensors(path) as file:
         metadata = file.metadata()
     record = json.loads(metadata["trainer"])
-    del record["attributes"]
+    del record["attributes"], record["repairs"], record["progress"]["best_step"]
     record["progress"] |= {"best_score": None, **progress}
     text = json.dumps(record)
     checksum = checkpoint_file.checksum(text, sorted(tensors.items()))
-    safetensors.numpy.save_file(tensors, path, metadata | {"trainer": text, "checksum": checksum})
+    metadata |= {"version": "1", "trainer": text, "checksum": checksum}
+    safetensors.numpy.save_file(tensors, path, metadata)
 
 
 def test_an_old_checkpoint_whose_adapters_were_not_trained_resumes(tmp_path):

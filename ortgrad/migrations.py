@@ -1,0 +1,32 @@
+"""Bringing the JSON record of an older file up to date, so that readers know only today's.
+
+Values are spelled out here, since they must stay as they are when today's defaults change.
+"""
+
+from itertools import product
+from typing import Any
+
+Record = dict[str, Any]
+
+# Version 0.1 did not record how an export was repaired. By default it repaired nothing, which comes
+# first here. But a run may have asked for what is now the default, and only its tensors tell.
+UNRECORDED_REPAIRS: list[Record] = [
+    {"tie": tie, "untie": untie, "detach": False, "batch_norm": mode}
+    for mode, tie, untie in product(("as_written", "auto"), (False, True), (False, True))
+]
+
+
+def upgraded(record: Record) -> list[Record]:
+    """The current records that a file's record may stand for, the likeliest first."""
+    choices = [record["repairs"]] if "repairs" in record else UNRECORDED_REPAIRS
+    return [{"attributes": None} | record | {"repairs": repairs} for repairs in choices]
+
+
+def upgraded_checkpoint(record: Record) -> list[Record]:
+    """As `upgraded`, for a checkpoint of format version 1."""
+    progress = {key: x for key, x in record["progress"].items() if key != "best_score"}
+    if progress.get("best_step") is None:  # each epoch had one report
+        steps = {report["epoch"]: report["step"] for report in progress["history"]}
+        progress["best_step"] = steps.get(progress["best_epoch"])
+    data = {"add_eos": False, "group_by_length": False} | record["data"]
+    return upgraded(record | {"progress": progress, "data": data})
