@@ -1,4 +1,4 @@
-"""`compare`."""
+"""`compare`, which holds a model against a baseline or a second model."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -21,8 +21,8 @@ from ortgrad.testing.options import Inputs, Options, Recipe, by_name, split
 from ortgrad.testing.recording import made_with
 from ortgrad.testing.reference import reference_for, with_tolerance
 from ortgrad.testing.report import Comparison, RegressionError
-from ortgrad.testing.subject import Probed, Subject, Tensors
-from ortgrad.testing.summary import Kind, summarize
+from ortgrad.testing.subject import ModelUnderTest
+from ortgrad.testing.summary import NamedArrays, TensorKind, summarize
 from ortgrad.testing.training import train, trainer_for
 
 
@@ -50,7 +50,7 @@ def compare(
     """
     given, setup = split(compare, options)
     baseline, recipe = reference_for(reference, by_name(inputs), given, setup)
-    subject = Subject(model, setup.following(baseline.repairs))
+    subject = ModelUnderTest(model, setup.following(baseline.repairs))
     if tolerance is not None:
         baseline = with_tolerance(baseline, tolerance)
     report = _Comparer(subject, baseline, recipe).run()
@@ -60,7 +60,7 @@ def compare(
 
 
 class _Comparer:
-    def __init__(self, subject: Subject, baseline: Baseline, recipe: Recipe) -> None:
+    def __init__(self, subject: ModelUnderTest, baseline: Baseline, recipe: Recipe) -> None:
         self._subject, self._baseline, self._recipe = subject, baseline, recipe
         self._tensors: list[Difference] = []
         self._problems: list[str] = []
@@ -95,9 +95,9 @@ class _Comparer:
             if was in baseline.output_gradients and name in subject.request.of
             for y in [outputs[name]]
         }
-        gradients: Tensors = {}
+        gradients: NamedArrays = {}
         if wrt and seeds:
-            with self._noting("The model's gradients are lost."):
+            with self._noting("The model can no longer be differentiated."):
                 gradients = subject.gradients(self._inputs, seeds, wrt)
         self._compare("gradient", gradients)
         if self._recipe.loss is not None:
@@ -123,7 +123,7 @@ class _Comparer:
         except OrtgradError as error:
             self._problems.append(f"{problem} {error}")
 
-    def _compare_outputs(self, outputs: Tensors) -> dict[str, str]:
+    def _compare_outputs(self, outputs: NamedArrays) -> dict[str, str]:
         expected = self._baseline.summaries["output"]
         names = paired(outputs, expected)
         self._tensors += [
@@ -157,7 +157,7 @@ class _Comparer:
     def _compare_training(self, outputs: Mapping[str, str]) -> None:
         recipe = self._recipe
         recipe = replace(recipe, output=recipe.output and outputs.get(recipe.output, recipe.output))
-        # Earlier releases took some rotary tables for parameters.
+        # Rotary tables are frozen by default, but a baseline may have trained them.
         tables = rotary_tables(self._subject.graph) & self._baseline.summaries["update"].keys()
         if tables:
             recipe = replace(recipe, trainer={"train": ["*", *sorted(tables)], **recipe.trainer})
@@ -166,7 +166,7 @@ class _Comparer:
         for kind, tensors in results.items():
             self._compare(kind, tensors)
 
-    def _compare(self, kind: Kind, tensors: Tensors) -> None:
+    def _compare(self, kind: TensorKind, tensors: NamedArrays) -> None:
         """Judge those that have a counterpart, and note what has none on either side."""
         expected, seen = self._baseline.summaries.get(kind, {}), set()
         for name, x in tensors.items():
@@ -183,12 +183,12 @@ class _Comparer:
             Unmatched(kind, name, "only in the reference") for name in expected if name not in seen
         ]
 
-    def _traces(self, seeds: Tensors, wrt: list[str]) -> tuple[Trace, Trace]:
-        probed = Probed(self._subject, list(seeds), wrt)
-        results = probed(self._inputs | self._weights, seeds)
+    def _traces(self, seeds: NamedArrays, wrt: list[str]) -> tuple[Trace, Trace]:
+        probe = self._subject.probe(list(seeds), wrt)
+        results = probe(self._inputs | self._weights, seeds)
 
         def trace(kind: Pass) -> Trace:
-            places = probed.places[kind]
+            places = probe.places[kind]
             found = {
                 name: summarize(x.T if places[name].wrt in self._transposed else x)
                 for name, x in results.get(kind, {}).items()

@@ -7,21 +7,21 @@ from typing import Literal
 from gradient_builders.errors import plain, quoted
 from ortgrad.graph.names import listing
 from ortgrad.testing.probe import Place
-from ortgrad.testing.summary import Kind, Summary
+from ortgrad.testing.summary import Summary, TensorKind
 
 Pass = Literal["forward", "backward"]
 
 
 @dataclass(frozen=True)
 class Difference:
-    """Of one tensor. The error and the tolerance are fractions of the reference's norm.
+    """One tensor's error and tolerance, both relative to its norm in the reference.
 
     The error is infinite if the shapes differ, or the places of infinities and NaN.
     """
 
-    kind: Kind
+    kind: TensorKind
     name: str
-    reference: str  # its name there
+    reference: str  # its name in the reference
     error: float
     tolerance: float
     node: str | None = None  # of an inner tensor
@@ -33,7 +33,7 @@ class Difference:
 
 
 def difference(
-    kind: Kind,
+    kind: TensorKind,
     name: str,
     reference: str,
     found: Summary,
@@ -49,7 +49,7 @@ def difference(
 
 @dataclass(frozen=True)
 class Parting:
-    """The first node at which a pass differs."""
+    """The first mismatch: the first node at which a pass differs from the reference's."""
 
     direction: Pass
     node: str
@@ -59,11 +59,11 @@ class Parting:
 
     def __str__(self) -> str:
         where = f"{plain(self.operator)} (node {quoted(self.node)})"
-        text = f"The {self.direction} pass parts at {where}"
+        text = f"First mismatch in the {self.direction} pass: {where}"
         if self.weight:
             return f"{text}, whose weight {quoted(self.weight)} has changed."
         if self.suspects:
-            return f"{text}, or just before it, where the graphs differ: {listing(self.suspects)}."
+            return f"{text}, or an earlier node that has no counterpart: {listing(self.suspects)}."
         return f"{text}."
 
 
@@ -71,6 +71,6 @@ class Parting:
 class Unmatched:
     """A tensor that could not be compared."""
 
-    kind: Kind
+    kind: TensorKind
     name: str
     reason: str

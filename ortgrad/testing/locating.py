@@ -1,4 +1,4 @@
-"""Following one pass through the graph, to the node at which it parts from the reference's."""
+"""Following one pass through the graph, to its first mismatch with the reference."""
 
 import math
 from collections.abc import Collection, Mapping

@@ -28,10 +28,6 @@ class Match:
     distance: float
     transposed: bool = False
 
-    @property
-    def agrees(self) -> bool:
-        return self.evidence <= Evidence.VALUES
-
 
 def match(
     found: Mapping[str, Summary],

@@ -33,7 +33,7 @@ def draw(
         axes.set_xlabel(f"tensors of the {direction} pass, in its order")
         _draw_pass(axes, tensors)
         if parting and parting.direction == direction:
-            title = f"Parts at {parting.operator} {parting.node}"
+            title = f"First mismatch: {parting.operator} {parting.node}"
             axes.set_title(plain(title), loc="left", fontsize="medium", parse_math=False)
             for position in [i for i, t in enumerate(tensors) if t.node == parting.node][:1]:
                 axes.axvline(position, color="black", linewidth=0.8, linestyle=":")

@@ -14,12 +14,13 @@ from ortgrad.losses.attach import attach
 from ortgrad.losses.objective import LossContext
 from ortgrad.testing.baseline import PERIOD
 from ortgrad.testing.options import Recipe
-from ortgrad.testing.subject import Subject, Tensors
+from ortgrad.testing.subject import ModelUnderTest
+from ortgrad.testing.summary import NamedArrays
 
 
 def make_inputs(
-    subject: Subject, given: Mapping[str, Any], rng: np.random.Generator, *, positive: bool
-) -> Tensors:
+    subject: ModelUnderTest, given: Mapping[str, Any], rng: np.random.Generator, *, positive: bool
+) -> NamedArrays:
     """Those of `given` that the model reads, and random ones for the rest."""
     declared = subject.graph.inputs
     for y in (y for y in declared.values() if not is_numeric(y)):
@@ -32,14 +33,16 @@ def make_inputs(
     return subject.feeds({name: inputs[name] for name in declared})
 
 
-def check_keys(subject: Subject, given: Mapping[str, Any], recipe: Recipe) -> None:
+def check_keys(subject: ModelUnderTest, given: Mapping[str, Any], recipe: Recipe) -> None:
     """A batch may hold more than the model reads, but a misspelt input must not be made up."""
     if not subject.graph.inputs.keys() <= given.keys():
         names = [name for name in given if name != recipe.target]
         select(names, subject.graph.inputs, "input of the model", globs_over=())
 
 
-def make_seeds(subject: Subject, outputs: Tensors, rng: np.random.Generator) -> Tensors:
+def make_seeds(
+    subject: ModelUnderTest, outputs: NamedArrays, rng: np.random.Generator
+) -> NamedArrays:
     """A random output gradient for each float output."""
     return {
         name: np.resize(rng.standard_normal(PERIOD).astype(y.dtype), y.shape)
@@ -49,12 +52,12 @@ def make_seeds(subject: Subject, outputs: Tensors, rng: np.random.Generator) -> 
 
 
 def make_targets(
-    subject: Subject,
+    subject: ModelUnderTest,
     recipe: Recipe,
     given: Mapping[str, Any],
-    outputs: Tensors,
+    outputs: NamedArrays,
     rng: np.random.Generator,
-) -> Tensors:
+) -> NamedArrays:
     """What `given` has beside the inputs, or else random targets that fit the loss's input."""
     graph, rules = subject.graph, subject.request.rules
     if targets := {name: np.asarray(x) for name, x in given.items() if name not in graph.inputs}:

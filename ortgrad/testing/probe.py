@@ -1,12 +1,13 @@
 """A graph that gives every inner tensor of a model, and every gradient that a node hands back.
 
-It is differentiated and run node by node, with nothing fused, so it can tell where two models part
-but not whether they do as users run them. Its weights are inputs, so that they can be jittered.
+It is differentiated and run node by node, with nothing fused, so it can locate a difference, but
+not decide whether there is one as users run the model. Its weights are inputs, to be jittered.
 """
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import onnx_ir as ir
 
@@ -18,9 +19,10 @@ from gradient_builders.core.spec import QUANTIZED
 from ortgrad.autodiff.prepare import runnable
 from ortgrad.autodiff.request import Request, lifted
 from ortgrad.autodiff.reverse import ReversePass, differentiate
-from ortgrad.graph.graph import Graph
+from ortgrad.function.passes import LazySession
 from ortgrad.graph.names import Namer, owner
-from ortgrad.testing.summary import Kind
+from ortgrad.runtime import Buffer, SessionOptions
+from ortgrad.testing.summary import NamedArrays, TensorKind
 
 
 @dataclass(frozen=True)
@@ -33,40 +35,48 @@ class Place:
     wrt: str | None = None  # in the backward pass: the tensor to whose gradient it is added
 
 
-class Probe:
+class NodeProbe:
     """With an empty `request.wrt`, it has only the forward pass.
 
     Attributes:
-        outputs: For each kind and name of a tensor, the output of `graph` that holds it.
-        seeds: For each of `request.of`, the input that takes its output gradient.
         places: Of the inner tensors, in the order of their pass.
     """
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, options: SessionOptions) -> None:
         graph = request.graph
         assert graph.source is not None
         self._request = request
         self._nodes = {n: x for n, x in graph.node_origins.items() if x.graph is graph.source.graph}
         self._new_name = Namer(graph.tensors)
-        self.seeds = {name: self._new_name(f"{name}_grad") for name in request.of}
-        self.places: dict[Kind, dict[str, Place]] = {"forward": {}, "backward": {}}
-        seeds = {new: placeholder(graph.tensors[y].spec, new) for y, new in self.seeds.items()}
+        self._seeds = {name: self._new_name(f"{name}_grad") for name in request.of}
+        self.places: dict[TensorKind, dict[str, Place]] = {"forward": {}, "backward": {}}
+        seeds = {new: placeholder(graph.tensors[y].spec, new) for y, new in self._seeds.items()}
 
         inner = self._forward()
-        tensors: dict[Kind, Mapping[str, Tensor]] = {
+        tensors: dict[TensorKind, Mapping[str, Tensor]] = {
             "output": {name: y for name, y in graph.outputs.items() if _is_watched(y)},
             "forward": inner,
         }
         if request.wrt:
             tensors["gradient"], tensors["backward"] = self._backward(list(seeds.values()), inner)
-        self.outputs: dict[Kind, dict[str, str]] = {
+        self._outputs: dict[TensorKind, dict[str, str]] = {
             kind: {name: self._new_name(f"{kind}:{name}") for name in named}
             for kind, named in tensors.items()
         }
-        outputs = {self.outputs[k][n]: y for k, named in tensors.items() for n, y in named.items()}
+        outputs = {self._outputs[k][n]: y for k, named in tensors.items() for n, y in named.items()}
         whole = replace(graph, inputs={**graph.inputs, **seeds}, outputs=outputs)
         whole = lifted(replace(whole, tensors=graph.weights), [*request.parameters, *request.wrt])
-        self.graph: Graph = runnable(replace(whole, tensors={}), request.rules)
+        whole = runnable(replace(whole, tensors={}), request.rules)
+        self._session = LazySession(whole, replace(options, kernels="portable"))
+
+    def __call__(self, values: NamedArrays, seeds: NamedArrays) -> dict[TensorKind, NamedArrays]:
+        """`values` are the model's inputs and weights, and `seeds` its output gradients."""
+        given = values | {self._seeds[name]: seed for name, seed in seeds.items()}
+        results = as_arrays(self._session(given))
+        return {
+            kind: {name: results[output] for name, output in outputs.items()}
+            for kind, outputs in self._outputs.items()
+        }
 
     def _forward(self) -> dict[str, Tensor]:
         graph, places = self._request.graph, self.places["forward"]
@@ -106,6 +116,10 @@ class Probe:
                 self.places["backward"][key] = Place(name, node.op_type, reads, wrt)
                 added_to[wrt].append(key)
         return grads, parts
+
+
+def as_arrays(values: Mapping[str, Any]) -> NamedArrays:
+    return {n: x.numpy(copy=False) if isinstance(x, Buffer) else x for n, x in values.items()}
 
 
 def _differentiated(

@@ -1,4 +1,4 @@
-"""`record`."""
+"""`record`, which measures a model and its tolerances for a baseline."""
 
 import logging
 import platform
@@ -21,8 +21,8 @@ from ortgrad.testing import baseline as baselines
 from ortgrad.testing import point, tolerance
 from ortgrad.testing.baseline import Baseline
 from ortgrad.testing.options import Inputs, Options, Recipe, by_name, split
-from ortgrad.testing.subject import Probed, Subject, Tensors
-from ortgrad.testing.summary import Summaries, is_float, summarize
+from ortgrad.testing.subject import ModelUnderTest
+from ortgrad.testing.summary import NamedArrays, Summaries, is_float, summarize
 from ortgrad.testing.training import record_training
 from ortgrad.version import __version__
 
@@ -57,19 +57,19 @@ def record(
     """
     recipe, setup = split(record, options)
     check_destination(path)
-    baselines.save(observe(Subject(model, setup), Recipe(**recipe), by_name(inputs)), path)
+    baselines.save(observe(ModelUnderTest(model, setup), Recipe(**recipe), by_name(inputs)), path)
 
 
 @dataclass(frozen=True)
 class _Draw:
-    inputs: Tensors
-    outputs: Tensors
-    seeds: Tensors
+    inputs: NamedArrays
+    outputs: NamedArrays
+    seeds: NamedArrays
     summaries: Summaries
     looseness: float
 
 
-def observe(subject: Subject, recipe: Recipe, given: Mapping[str, Any]) -> Baseline:
+def observe(subject: ModelUnderTest, recipe: Recipe, given: Mapping[str, Any]) -> Baseline:
     point.check_keys(subject, given, recipe)
     for node in random_nodes(subject.graph.nodes):
         raise OrtgradError(
@@ -90,7 +90,7 @@ def observe(subject: Subject, recipe: Recipe, given: Mapping[str, Any]) -> Basel
         "weight": {name: tolerance.of_stored(x) for name, x in observer.weights.items()},
         **draw.summaries,
     }
-    targets: Tensors = {}
+    targets: NamedArrays = {}
     if recipe.loss is not None:
         targets = point.make_targets(subject, recipe, given, draw.outputs, rng)
         summaries |= record_training(subject, recipe, draw.inputs | targets, rng)
@@ -99,7 +99,7 @@ def observe(subject: Subject, recipe: Recipe, given: Mapping[str, Any]) -> Basel
     return Baseline(draw.inputs, targets, draw.seeds, summaries, *how)
 
 
-def made_with(subject: Subject) -> dict[str, str]:
+def made_with(subject: ModelUnderTest) -> dict[str, str]:
     return {
         "ortgrad": __version__,
         "onnxruntime": diagnose().version,
@@ -114,10 +114,10 @@ def made_with(subject: Subject) -> dict[str, str]:
 
 
 class _Observer:
-    def __init__(self, subject: Subject, wrt: list[str], rng: np.random.Generator) -> None:
+    def __init__(self, subject: ModelUnderTest, wrt: list[str], rng: np.random.Generator) -> None:
         self._subject, self._wrt, self._rng = subject, wrt, rng
         self.weights = subject.weights(wrt)
-        self._probed = Probed(subject, subject.request.of, wrt)
+        self._probe = subject.probe(subject.request.of, wrt)
 
     def draws(self, given: Mapping[str, Any]) -> Iterator[_Draw]:
         """Inputs that are made up are drawn again if they lie on a kink, or outside a domain."""
@@ -137,17 +137,17 @@ class _Observer:
                 f"{quoted(undefined[0])} has NaN. Give inputs for which it has none."
             )
 
-    def _outputs(self, inputs: Tensors) -> Tensors:
+    def _outputs(self, inputs: NamedArrays) -> NamedArrays:
         try:
             return self._subject.outputs(inputs)
         except OrtgradError as error:
             advice = "Give inputs that suit it (--inputs), or their shapes (--input-shape)."
             raise OrtgradError(f"{error} {advice}") from error
 
-    def _measured(self, inputs: Tensors, outputs: Tensors) -> _Draw:
+    def _measured(self, inputs: NamedArrays, outputs: NamedArrays) -> _Draw:
         subject, jitter = self._subject, self._subject.jitter
         seeds = point.make_seeds(subject, outputs, self._rng) if self._wrt else {}
-        results = self._probed(inputs | self.weights, seeds)
+        results = self._probe(inputs | self.weights, seeds)
         centre = {
             k: {n: tolerance.of_computed(x) for n, x in v.items()} for k, v in results.items()
         }
@@ -155,7 +155,7 @@ class _Observer:
         inexact = {n: x for n, x in inputs.items() if is_float(x) and (x % 1).any()} | self.weights
         runs = []
         for moved in tolerance.jittered(inexact, jitter, self._rng):
-            results = self._probed(inputs | moved, seeds)
+            results = self._probe(inputs | moved, seeds)
             runs.append({k: {n: summarize(x) for n, x in v.items()} for k, v in results.items()})
 
         # The probe lends its sensitivities to the values that users get.

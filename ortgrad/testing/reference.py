@@ -16,7 +16,7 @@ from ortgrad.testing import baseline as baselines
 from ortgrad.testing.baseline import Baseline
 from ortgrad.testing.options import Recipe, Setup
 from ortgrad.testing.recording import observe
-from ortgrad.testing.subject import Subject
+from ortgrad.testing.subject import ModelUnderTest
 
 
 def reference_for(
@@ -26,7 +26,7 @@ def reference_for(
     if not baselines.is_baseline(reference):
         recipe = Recipe(**given)
         plain = replace(setup, rules=None, node_rules=None, device="cpu", kernels="portable")
-        return observe(Subject(reference, plain), recipe, inputs), recipe
+        return observe(ModelUnderTest(reference, plain), recipe, inputs), recipe
     assert isinstance(reference, str | os.PathLike)
     baseline = baselines.load(reference)
     if missing := [name for name in baseline.given_as_objects if name not in given]:

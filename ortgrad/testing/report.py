@@ -20,11 +20,11 @@ class Comparison:
     """True if the model agrees with the reference.
 
     Attributes:
-        tensors: The weights, outputs, gradients, losses and updates, which decide that.
-        problems: Any other way in which it does not, such as an output that is lost.
-        parting: Where they part, if they do and a node is to blame.
+        tensors: The weights, outputs, gradients, losses and updates, which decide the verdict.
+        problems: Other differences, such as an output that the model lacks.
+        parting: The first mismatch, if the models differ and a node is to blame.
         forward, backward: The inner tensors that have a counterpart, in the order of their pass.
-        growth: By inner tensor of that pass, what its node adds to the error. The largest is first.
+        growth: The error that each inner tensor's node adds in that pass, the largest first.
         made_with: The versions and settings of the "model" and of the "reference".
     """
 
@@ -74,11 +74,11 @@ class Comparison:
             yield str(self.parting)
         elif kinds.keys() & {"output", "gradient"}:
             yield (
-                "Run one by one, the nodes that could be compared agree. So the cause is likely "
+                "All nodes that could be compared agree when run one by one. The likely cause is "
                 "a fusion or a kernel, or a node that has no counterpart."
             )
         elif kinds.keys() & {"loss", "update"}:
-            yield "The passes agree, so the cause lies in the loss, the optimizer or training mode."
+            yield "Outputs and gradients agree. Check the loss, the optimizer and training mode."
         for kind, count in kinds.items():
             rows = [tensor for tensor in worst if tensor.kind == kind][: _MOST_ROWS // 2]
             title = f"{_counted(count, kind)}{', of which the worst' if count > len(rows) else ''}:"
@@ -95,9 +95,7 @@ class Comparison:
             )
         ours, theirs = self.made_with["model"], self.made_with["reference"]
         changes = [
-            (k, f"{was} then, {ours[k]} now")
-            for k, was in theirs.items()
-            if ours.get(k, was) != was
+            (k, f"was {was}, now {ours[k]}") for k, was in theirs.items() if ours.get(k, was) != was
         ]
         yield from _table("Changed since the reference:", changes)
 
@@ -105,8 +103,8 @@ class Comparison:
 def _row(tensor: Difference) -> list[str]:
     name = tensor.name if tensor.name == tensor.reference else f"{tensor.name} ({tensor.reference})"
     if math.isinf(tensor.error):
-        return [name, "has another shape, or other infinities or NaN"]
-    return [name, f"is off by {tensor.error:.1e}, and may be by {tensor.tolerance:.1e}"]
+        return [name, "different shape, infinities or NaN"]
+    return [name, f"relative error {tensor.error:.1e}, tolerance {tensor.tolerance:.1e}"]
 
 
 def _unmatched(tensors: Sequence[Unmatched]) -> Iterator[str]:

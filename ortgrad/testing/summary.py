@@ -20,8 +20,10 @@ from gradient_builders.core import Array
 BUCKETS = 43  # a prime, so that a matrix's column does not fall into one bucket
 _CHUNK = BUCKETS * 2048
 
-Kind = Literal["weight", "output", "gradient", "loss", "update", "forward", "backward"]
-"""The last two are inner tensors, which say where two models part, and not whether they do."""
+NamedArrays = dict[str, Array]
+
+TensorKind = Literal["weight", "output", "gradient", "loss", "update", "forward", "backward"]
+"""The last two are inner tensors, which only locate a difference that the others have shown."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ class Summary:
         return math.hypot(*(self.sketch - other.sketch))
 
 
-Summaries = dict[Kind, dict[str, Summary]]
+Summaries = dict[TensorKind, dict[str, Summary]]
 
 
 def summarize(tensor: Array) -> Summary:

@@ -12,7 +12,7 @@ from dataclasses import replace
 import numpy as np
 
 from gradient_builders.core import Array
-from ortgrad.testing.summary import Kind, Summary, finfo, is_float, summarize
+from ortgrad.testing.summary import Summary, TensorKind, finfo, is_float, summarize
 
 # Half-precision kernels add in float32, so only their results' last place is in doubt.
 _JITTER = {"float64": 2.0**-44, "float32": 2.0**-18, "float16": 2.0**-10, "bfloat16": 2.0**-7}
@@ -67,7 +67,7 @@ def sensitivities(
 
 
 def widened(
-    kind: Kind, summaries: Mapping[str, Summary], moved: Mapping[str, float], jitter: float
+    kind: TensorKind, summaries: Mapping[str, Summary], moved: Mapping[str, float], jitter: float
 ) -> dict[str, Summary]:
     """The summaries, with tolerances that allow for their sensitivities."""
     # One kernel gives an exact zero where another leaves the rounding of the terms that cancel.

@@ -10,12 +10,12 @@ from gradient_builders.errors import OrtgradError
 from ortgrad.model.choice import is_mostly_quantized
 from ortgrad.testing import tolerance
 from ortgrad.testing.options import Recipe
-from ortgrad.testing.subject import Subject, Tensors
-from ortgrad.testing.summary import Kind, Summaries, summarize
+from ortgrad.testing.subject import ModelUnderTest
+from ortgrad.testing.summary import NamedArrays, Summaries, TensorKind, summarize
 from ortgrad.trainer.trainer import Trainer
 
 
-def trainer_for(subject: Subject, recipe: Recipe) -> Trainer:
+def trainer_for(subject: ModelUnderTest, recipe: Recipe) -> Trainer:
     assert recipe.loss is not None
     options = {"output": recipe.output, "target": recipe.target, "random_seed": recipe.random_seed}
     if is_mostly_quantized(subject.graph):  # what little trains is still worth comparing
@@ -24,7 +24,7 @@ def trainer_for(subject: Subject, recipe: Recipe) -> Trainer:
     return Trainer(subject.model, recipe.loss, recipe.optimizer, **options)  # type: ignore[arg-type]
 
 
-def train(trainer: Trainer, batch: Tensors, steps: int) -> dict[Kind, Tensors]:
+def train(trainer: Trainer, batch: NamedArrays, steps: int) -> dict[TensorKind, NamedArrays]:
     before = dict(trainer.parameters)
     losses = {f"step {n + 1}": np.array(trainer.step(batch), np.float64) for n in range(steps)}
     updates = {name: after - before[name] for name, after in trainer.parameters.items()}
@@ -32,7 +32,7 @@ def train(trainer: Trainer, batch: Tensors, steps: int) -> dict[Kind, Tensors]:
 
 
 def record_training(
-    subject: Subject, recipe: Recipe, batch: Tensors, rng: np.random.Generator
+    subject: ModelUnderTest, recipe: Recipe, batch: NamedArrays, rng: np.random.Generator
 ) -> Summaries:
     half = {"fp16": "float16", "bf16": "bfloat16"}.get(recipe.trainer.get("precision", ""), "")
     jitter = max(subject.jitter, tolerance.jitter_of([half]))
@@ -40,7 +40,7 @@ def record_training(
         start, weights = Path(folder, "start.safetensors"), dict(trainer.parameters)
         trainer.save_checkpoint(start)
 
-        def run(parameters: Tensors) -> Summaries:
+        def run(parameters: NamedArrays) -> Summaries:
             trainer.load_checkpoint(start)
             trainer.parameters = parameters
             results = train(trainer, batch, recipe.steps)
@@ -52,7 +52,7 @@ def record_training(
         runs = [run(parameters) for parameters in tolerance.jittered(weights, jitter, rng)]
 
     # An update is known only to the last place of its weight, and a loss near 0 to that of 1.
-    least: dict[Kind, dict[str, float]] = {
+    least: dict[TensorKind, dict[str, float]] = {
         "loss": {name: jitter * (1 + loss.norm) for name, loss in centre["loss"].items()},
         "update": {name: tolerance.of_stored(x).tolerance for name, x in weights.items()},
     }

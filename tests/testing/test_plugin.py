@@ -28,4 +28,4 @@ def test_from_a_missing_baseline_to_a_failing_test(tmp_path):
     assert (tmp_path / "test_it" / "test_model.safetensors").exists()
     onnx.save(mutations.operator(mlp.build(), "relu").model, tmp_path / "model.onnx")
     status, out = run()
-    assert status == 1 and 'parts at LeakyRelu (node "relu")' in out
+    assert status == 1 and 'forward pass: LeakyRelu (node "relu")' in out
