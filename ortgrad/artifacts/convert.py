@@ -1,27 +1,22 @@
 """Training without ortgrad, and bringing the result back. See docs/file-formats.md."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
-import numpy as np
 import safetensors
 
-from gradient_builders.core import Array, DeviceKind
+from gradient_builders.core import DeviceKind
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.arguments import check_keywords
-from ortgrad.artifacts import checkpoint_file
-from ortgrad.artifacts.ort_training import checkpoint as on_device
 from ortgrad.artifacts.ort_training.artifacts import FILES, write_artifacts
 from ortgrad.artifacts.standalone import Standalone
-from ortgrad.artifacts.trained_model import load_as_trained, repairs_metadata
+from ortgrad.artifacts.trained_model import load_trained, state_metadata
 from ortgrad.compiler.options import CompileOptions
 from ortgrad.compiler.pipeline import compile
 from ortgrad.files import StrPath, as_path
 from ortgrad.folders import Destination, recover, unnamed_file
-from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import listing
 from ortgrad.graph.read import ModelLike
 from ortgrad.graph.save import data_in, header, save
@@ -29,23 +24,18 @@ from ortgrad.guard import guarding, protect
 from ortgrad.losses.attach import LossLike
 from ortgrad.model.classes import set_classes, set_columns
 from ortgrad.model.edits import exported, folder_of
-from ortgrad.model.fingerprint import Fingerprint, fingerprint
 from ortgrad.model.folder import check_export, save_like
 from ortgrad.optim import Optimizer, as_optimizer
-from ortgrad.step.layout import AVERAGE
 from ortgrad.step.options import EDIT_KEYWORDS, KEYWORDS, TaskOptions
 from ortgrad.step.private import RANDOM_BITS
 from ortgrad.step.step import Step
 from ortgrad.step.task import Task
-from ortgrad.tensor_files import open_tensors, write_tensors
+from ortgrad.tensor_files import write_tensors
 
 VERSION = 1
 STEP_KEY = "ortgrad.step"
-_MODEL_KEY = "ortgrad.model"
-_ATTRIBUTES_KEY = "ortgrad.attributes"
 _FILES = {"onnx": ("step.onnx", "eval.onnx", "state.safetensors"), "ort-training": FILES}
 _PRIVACY_SETTINGS = "noise_multiplier", "max_grad_norm", "batch_size", "sample_rate"
-_REMEDY = "Give the model, and the head, LoRA, tying and seed, that it was trained with."
 
 
 @dataclass(frozen=True)
@@ -128,13 +118,11 @@ def convert(
         (evaluation, CompileOptions(device, keep_inputs=inputs)),
     ]
     models = [compile(replace(graph, metadata=metadata), how).to_ir() for graph, how in graphs]
-    own = fingerprint(task.model, task.state)
-    metadata |= {_MODEL_KEY: own.model, _ATTRIBUTES_KEY: json.dumps(own.attributes)}
     kept = [files[2]] if _was_trained(paths[2]) else []
     with replace(destination, set_aside=kept).replacing() as staged:
         for name, written in zip(files, models, strict=False):
             save(written, staged / name)
-        write_tensors(staged / files[2], built.initial, metadata | repairs_metadata(task))
+        write_tensors(staged / files[2], built.initial, metadata | state_metadata(task))
     return Converted(paths[0], paths[1], paths[2], names)
 
 
@@ -151,21 +139,7 @@ def export_state(model: ModelLike, state: StrPath, path: StrPath, **edits: Any) 
     check_export(model, path)
     recover(as_path(state).parent)
     protect(as_path(state))
-    graph, data = load_as_trained(model, TaskOptions.among(edits), state), {}
-    if on_device.is_checkpoint(state):
-        trained_on, arrays = None, on_device.Checkpoint.load(state).weights
-        shapes = {name: array.shape for name, array in arrays.items()}
-        weights = _weights_in(shapes, arrays.__getitem__, graph, quoted(state))
-    else:
-        with open_tensors(state) as file:
-            trained_on = _trained_on(file.metadata() or {})
-            if checkpoint_file.is_checkpoint(file):
-                record = checkpoint_file.verified_record(file, state)
-                trained_on, data = checkpoint_file.stored_fingerprint(record), record["data"]
-            shapes = {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
-            weights = _weights_in(shapes, file.get_tensor, graph, quoted(state))
-    if trained_on and (difference := fingerprint(graph, weights).difference(trained_on)):
-        raise OrtgradError(f"{quoted(state)} is from another model: {difference}. {_REMEDY}")
+    graph, weights, data = load_trained(model, TaskOptions.among(edits), state)
     trained = exported(graph, weights)
     if classes := data.get("classes"):
         set_classes(trained, classes)
@@ -181,40 +155,3 @@ def _was_trained(state: Path) -> bool:
             return bool(file.get_tensor("step").any())
     except (OSError, safetensors.SafetensorError):
         return state.is_file()
-
-
-def _trained_on(metadata: Mapping[str, str]) -> Fingerprint | None:
-    if _MODEL_KEY not in metadata:
-        return None
-    attributes = metadata.get(_ATTRIBUTES_KEY)
-    return Fingerprint(metadata[_MODEL_KEY], dict(json.loads(attributes)) if attributes else None)
-
-
-def _weights_in(
-    stored: Mapping[str, Sequence[int]], get: Callable[[str], Array], graph: Graph, label: str
-) -> dict[str, Array]:
-    """Other tools may drop the metadata, so the names must be enough to tell."""
-    known = graph.weights
-    averages = {
-        name: key for name in known if (key := f"{name}.{AVERAGE}") in stored and key not in known
-    }
-    weights = {name: get(averages.get(name, name)) for name in stored if name in known}
-    strange = [
-        name
-        for name, shape in stored.items()
-        if shape and not (name in known or name.rpartition(".")[0] in known)
-    ]
-    if strange or not weights:
-        raise OrtgradError(
-            f"{label} is from another model: this one has no {listing(strange or stored, 'or')}. "
-            + _REMEDY
-        )
-    for name, array in weights.items():
-        if array.shape != known[name].shape or array.dtype.kind != "f":
-            raise OrtgradError(
-                f"{label} holds {quoted(name)} as {array.dtype}{list(array.shape)}, but in the "
-                f"model it is {known[name].spec}. {_REMEDY}"
-            )
-        if np.isnan(array).any():
-            raise OrtgradError(f"{label} holds NaN in {quoted(name)}. Use an earlier state.")
-    return weights

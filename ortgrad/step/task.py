@@ -1,10 +1,8 @@
 """What is to be trained: a model, which of its weights, and on what loss."""
 
 import functools
-import os
 from collections.abc import Collection
 from dataclasses import replace
-from pathlib import Path
 
 from gradient_builders.core import DataType, Rewriter, Spec, Tensor, constant, placeholder
 from gradient_builders.errors import OrtgradError
@@ -13,11 +11,10 @@ from ortgrad.autodiff.request import float_tensors
 from ortgrad.compiler.precision import half_type
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import Namer, listing
-from ortgrad.graph.read import ModelLike
 from ortgrad.losses.attach import LossLike, Objective, attach
 from ortgrad.model.choice import choose_parameters, quantization_objection
 from ortgrad.model.detach import with_detaches
-from ortgrad.model.edits import repaired, with_repair_options
+from ortgrad.model.edits import repaired
 from ortgrad.model.modes import (
     folding_objection,
     inference_mode,
@@ -59,7 +56,6 @@ class Task:
         parameters: Collection[str] | None = None,
     ) -> None:
         """`model` comes from `options.load`. `parameters` overrule `train` and `freeze`."""
-        self._loaded = model
         asked = repaired(model).options
         model, detached = (model, []) if asked.detach is False else with_detaches(model)
         self.model, self.loss, self.options = model, loss, options
@@ -72,8 +68,7 @@ class Task:
         self.parameters, self.inferred = choice.trained, choice.inferred
         if parameters is not None:
             self.parameters = [name for name in model.weights if name in parameters]
-        self.repairs = self._by_default = asked.following(_found(model, detached))
-        self._file: ModelLike | None = None
+        self.repairs = asked.following(_found(model, detached))
         self.objection = _objection(model, options, asked, self.parameters)
 
         self.seed, self.draw, self.rows = (placeholder(Spec(DataType.INT64, ())) for _ in range(3))
@@ -114,30 +109,6 @@ class Task:
         self.dtype = DataType.DOUBLE if is_wide else DataType.FLOAT
         self.shapes = {name: tuple(map(int, x.shape)) for name, x in weights.items()}  # type: ignore[arg-type]
         self.state = {n: placeholder(Spec(self.dtype, x.shape), n) for n, x in weights.items()}
-
-    @staticmethod
-    def of(model: ModelLike, loss: LossLike, options: TaskOptions) -> "Task":
-        task = Task(options.load(model), loss, options)
-        if repaired(task.model).tied or repaired(task.model).parted:
-            # A checkpoint may share the weights otherwise, and then they are read again.
-            task._file = Path(model).absolute() if isinstance(model, str | os.PathLike) else model
-        return task
-
-    def with_parameters(self, names: Collection[str]) -> "Task":
-        return self._like(self._loaded, set(names))
-
-    def with_repairs(self, repairs: Repairs) -> "Task":
-        """It keeps its own `options`, which say what the user has left open."""
-        now, repairs = self.repairs, repairs.following(self._by_default)
-        if self._file is not None and (repairs.tie, repairs.untie) != (now.tie, now.untie):
-            return self._like(self.options.with_repairs(repairs).load(self._file))
-        repairs = replace(repairs, tie=now.tie, untie=now.untie)
-        return self if repairs == now else self._like(with_repair_options(self._loaded, repairs))
-
-    def _like(self, model: Graph, parameters: Collection[str] | None = None) -> "Task":
-        task = Task(model, self.loss, self.options, parameters)
-        task._file, task._by_default = self._file, self._by_default
-        return task
 
     @property
     def prediction_names(self) -> list[str]:

@@ -41,11 +41,11 @@ from ortgrad.runtime import (
 from ortgrad.step.options import TaskOptions
 from ortgrad.step.private import refuse_with_privacy
 from ortgrad.step.step import Step
-from ortgrad.step.task import Task
 from ortgrad.trainer import checkpoint as checkpoints
 from ortgrad.trainer.adapters import AdapterFormat, check_adapter_format, export_adapter
 from ortgrad.trainer.arrays import Arrays, by_name
 from ortgrad.trainer.backend import Backend
+from ortgrad.trainer.blueprint import Blueprint
 from ortgrad.trainer.callback import Callback
 from ortgrad.trainer.engine import Engine
 from ortgrad.trainer.feeding import Feeder
@@ -177,7 +177,8 @@ class Trainer:
         protect(*session.custom_ops)
         for_kernels = backend.has_kernels and (precision == "fp32" or backend.target == "cuda")
         options = TaskOptions.among(arguments, backend.target, for_kernels)
-        task = Task.of(model, loss, options)
+        self._blueprint = Blueprint.load(model, loss, options)
+        task = self._blueprint.task
         # A GPU would wait while the host counts the rows, and only dense gradients are sharded.
         rows = backend.target == "cpu" and not (distributed and shard)
         step = Step(
@@ -188,14 +189,13 @@ class Trainer:
             distribution = (Sharded if shard else DataParallel)(group, self._feeder.batch_fields)
         self._assemble(backend, distribution, step)
 
-    def _assemble(self, backend: Backend, distribution: Distribution, step: Step) -> State:
+    def _assemble(self, backend: Backend, distribution: Distribution, step: Step) -> None:
         group = distribution.group if distribution.is_sharded else ProcessGroup()
         self._state = state = State(step, backend.device, group.rank, group.size)
         self._engine = Engine(state, backend, distribution, profile=self._profile)
         kind = PrivateStepper if step.optimizer.privacy else Stepper
         self._stepper = kind(self._engine, self._feeder, detect_anomaly=self._detects)
         self._make_readers()
-        return state
 
     def _make_readers(self) -> None:
         """The parts beside the engine that hold on to the frozen weights."""
@@ -463,9 +463,11 @@ class Trainer:
 
     def load_checkpoint(self, path: StrPath) -> None:
         self._engine.group.barrier("load_checkpoint")  # rank 0 may still be writing it
-        with guarding(self._guard):
-            rebuild = partial(self._assemble, self._engine.backend, self._engine.distribution)
-            self._feeder.options = checkpoints.load(path, self._state, rebuild)
+        with guarding(self._guard), checkpoints.reading(path) as checkpoint:
+            self._blueprint, step = checkpoint.fitting(self._blueprint, self._state.step)
+            if step is not self._state.step:
+                self._assemble(self._engine.backend, self._engine.distribution, step)
+            self._feeder.options = checkpoint.restore(self._state)
         self._engine.forget_batch()
 
     def export(self, path: StrPath) -> None:

@@ -10,10 +10,11 @@ import safetensors
 from gradient_builders.core import Array
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.files import StrPath, reading
+from ortgrad.migrations import upgraded
 from ortgrad.model.edits.head import Head
 from ortgrad.model.edits.lora import LoRA
 from ortgrad.model.fingerprint import Fingerprint
-from ortgrad.model.repairs import NONE, Repairs, recorded
+from ortgrad.model.repairs import BY_EVIDENCE, Repairs, recorded
 from ortgrad.tensor_files import as_json, write_tensors
 
 _KEY = "ortgrad.adapter"
@@ -28,12 +29,10 @@ class Adapter:
     classes: Sequence[str] | None
     columns: Mapping[str, Sequence[str]] | None = None
     trained_on: Fingerprint | None = None
-    repairs: Repairs = NONE
+    repairs: Repairs = BY_EVIDENCE
 
     def save(self, path: StrPath) -> None:
-        # Options that are off are left out, so that version 0.1 can read the file too.
-        lora = {name: x for name, x in asdict(self.lora).items() if x or name == "alpha"}
-        edits = {"lora": lora, "head": self.head and asdict(self.head)}
+        edits = {"lora": asdict(self.lora), "head": self.head and asdict(self.head)}
         data = {"classes": self.classes, "columns": self.columns}
         base = self.trained_on and asdict(self.trained_on)
         record = {"version": _VERSION, **edits, **data, "trained_on": base}
@@ -56,8 +55,8 @@ class Adapter:
             classes = [str(label) for label in edits.get("classes") or ()]
             lora, base = LoRA(**edits["lora"]), edits.get("trained_on")
             base = base and Fingerprint(base["model"], dict(base["attributes"]))
-            columns = edits.get("columns")
-            return Adapter(lora, head, weights, classes, columns, base, recorded(edits))
+            columns, repairs = edits.get("columns"), recorded(upgraded(edits)[0])
+            return Adapter(lora, head, weights, classes, columns, base, repairs)
         except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
             raise OrtgradError(
                 f"{quoted(path)} is damaged, or is not an adapter that ortgrad saved. "
