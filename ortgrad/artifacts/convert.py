@@ -1,6 +1,7 @@
 """Training without ortgrad, and bringing the result back. See docs/file-formats.md."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
