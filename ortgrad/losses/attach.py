@@ -28,8 +28,9 @@ from ortgrad.losses.embeddings import CosineSimilarity, MultipleNegatives, Tripl
 from ortgrad.losses.imbalance import Dice, Focal
 from ortgrad.losses.objective import Loss, LossContext, Objective, TargetInput
 from ortgrad.losses.regression import L1, MSE, Huber
+from ortgrad.model.edits import EditedModel
 
-__all__ = ["BY_NAME", "Loss", "LossLike", "Objective", "TargetInput", "as_loss", "attach"]
+__all__ = ["BY_NAME", "Loss", "LossLike", "Objective", "TargetInput", "attach"]
 
 LossLike = str | Loss | Callable[..., Any] | ModelLike
 
@@ -61,6 +62,7 @@ def attach(
     rows: Tensor | None = None,
     rules: RuleBook | None = None,
     teacher: Graph | None = None,
+    model: EditedModel | None = None,
 ) -> Objective:
     """The loss of `graph`, and the targets that it reads.
 
@@ -71,10 +73,11 @@ def attach(
         rows: An int64 scalar. Only that many rows of a padded batch count.
         rules: The user's rules, for a loss that is an ONNX model.
         teacher: A model whose output takes the place of the label.
+        model: Of which `graph` is a view, for a loss that reads its settings or another view.
     """
-    ctx = LossContext(graph, output, target, rows, teacher)
+    ctx = LossContext(graph, output, target, rows, teacher, model)
     with emitting(name="loss"):
-        objective = replace(_objective(as_loss(loss), ctx, rules), ctx=ctx)
+        objective = replace(_objective(loss, ctx, rules), targets=ctx.targets, ctx=ctx)
     if teacher and ctx.label is None:
         raise OrtgradError(
             'The loss takes no target, so it would not learn from the teacher. Use "kl_div", '
@@ -83,17 +86,14 @@ def attach(
     return objective
 
 
-def as_loss(loss: LossLike) -> LossLike:
-    """A built-in loss for its name or its class. Any other stays as it is."""
-    if isinstance(loss, str) and loss in BY_NAME:
-        return BY_NAME[loss]()
-    return loss() if isinstance(loss, type) and issubclass(loss, Loss) else loss
-
-
 def _objective(loss: LossLike, ctx: LossContext, rules: RuleBook | None) -> Objective:
     graph = ctx.graph
+    if isinstance(loss, str) and loss in BY_NAME:
+        loss = BY_NAME[loss]()
+    elif isinstance(loss, type) and issubclass(loss, Loss):
+        loss = loss()
     if isinstance(loss, Loss):
-        return loss.bind(ctx)
+        return replace(loss.bind(ctx), example=loss.example)
     if isinstance(loss, str) and (loss in graph.tensors or not loss.endswith(".onnx")):
         if loss not in graph.tensors:
             select(loss, [*BY_NAME, *graph.outputs], "loss or output", globs_over=())

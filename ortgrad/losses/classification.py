@@ -17,6 +17,7 @@ from ortgrad.losses.fitting import fitted
 from ortgrad.losses.logits import binary_logits, class_axis, class_logits
 from ortgrad.losses.objective import (
     IGNORED,
+    ExampleSpec,
     LossContext,
     Objective,
     OnLogits,
@@ -115,7 +116,8 @@ class CrossEntropy(_OverClasses):
         hits = op.ArgMax(scores, axis=axis).equal(given).cast(scores.dtype) * counted
         predictions = Predictions(scores, target, axis, self.ignore_index)
         metrics = {"accuracy": (hits.sum(), counted.sum())}
-        return Objective(loss, total, metrics, predictions=predictions)
+        class_weight = None if self.weight is None else total / nonzero(counted.sum())
+        return Objective(loss, total, metrics, predictions=predictions, class_weight=class_weight)
 
     def _of_probabilities(self, scores: Tensor, target: Tensor) -> Objective:
         axis, smoothing = self._axis, self.label_smoothing
@@ -150,6 +152,8 @@ class CausalLM(CrossEntropy):
     """Cross entropy of each token's logits with the next token. The target is not shifted."""
 
     axis: int | None = -1
+
+    example = ExampleSpec(causal_lm=True)
 
     def objective(self, scores: Tensor, target: Tensor) -> Objective:
         if self.soft_targets or self._axis != scores.rank - 1 or scores.rank < 3:

@@ -9,7 +9,7 @@ from gradient_builders.core import Tensor, arange, op
 from ortgrad.arguments import require_positive
 from ortgrad.losses.classification import CrossEntropy
 from ortgrad.losses.embeddings import OnEmbeddings, unit
-from ortgrad.losses.objective import LossContext, Objective, Target, nonzero
+from ortgrad.losses.objective import ExampleSpec, LossContext, Objective, Target, nonzero
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +31,11 @@ class Contrastive(OnEmbeddings):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_positive("temperature", self.temperature)
+
+    @property
+    def example(self) -> ExampleSpec:
+        has_target = self.paired_with is None
+        return ExampleSpec(has_target=has_target, split_pairs=has_target, interacts=True)
 
     def prepared(self, output: Tensor) -> tuple[Self, Tensor]:
         return self, unit(super().prepared(output)[1])

@@ -22,7 +22,6 @@ from ortgrad.losses.objective import (
     Target,
     noted,
 )
-from ortgrad.model.edits import folder_of
 
 _NEVER = -1e30  # log 0, but finite, so that no gradient is NaN
 
@@ -54,7 +53,7 @@ class CTC(OnLogits):
         return 0 if self.blank is None else self.blank
 
     def bind(self, ctx: LossContext) -> Objective:
-        if self.blank is None and (folder := folder_of(ctx.graph)):
+        if self.blank is None and ctx.model and (folder := ctx.model.folder):
             return replace(self, blank=folder.pad_token_id or 0).bind(ctx)
         return super().bind(ctx)
 

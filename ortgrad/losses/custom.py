@@ -99,7 +99,6 @@ def _objective(
     made = topological([result], since=start)
     for node in made:
         _refuse_outer_product(node, label)
-    counts_padding = False
     is_masked = any(node.op_type in ("NonZero", "Compress") for node in made)  # as y[mask] is
     has_rows = result.spec.shape not in ((), (1,)) and not is_masked
     if has_rows or ctx.rows is None:
@@ -111,14 +110,15 @@ def _objective(
         rows = {name: _real_rows(x, ctx) for name, x in arguments.items()}
         result, predictions = _call(apply, rows, label)
     else:  # the mean is already taken, inside the model or over a gradient of whole tensors
-        counts_padding = True
+        raise OrtgradError(
+            "The batch is shorter than the model's fixed batch size, and this loss cannot "
+            "leave out the rows that would fill it. Give only whole batches."
+        )
     if result.spec.shape in ((), (1,)):
         objective = Objective(widened(result).reshape([]), ctx.row_count(widened(result).dtype))
     else:
         objective = Objective.mean_of(widened(result))
-    return replace(
-        objective, targets=ctx.targets, counts_padding=counts_padding, predictions=predictions
-    )
+    return replace(objective, predictions=predictions)
 
 
 def _real_rows(x: Any, ctx: LossContext) -> Any:

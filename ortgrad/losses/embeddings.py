@@ -11,7 +11,7 @@ from ortgrad.arguments import require, require_positive
 from ortgrad.graph.names import attention_masks, listing
 from ortgrad.losses.classification import CrossEntropy
 from ortgrad.losses.fitting import fitted
-from ortgrad.losses.objective import Loss, LossContext, Objective, Predictions, Target
+from ortgrad.losses.objective import ExampleSpec, Loss, LossContext, Objective, Predictions, Target
 from ortgrad.losses.regression import MSE
 
 Pooling = Literal["mean", "first", "last", "max"]
@@ -42,7 +42,7 @@ def unit(x: Tensor) -> Tensor:
 
 @dataclass(frozen=True, kw_only=True)
 class OnEmbeddings(Loss):
-    """It pools an output that has a vector for each token. The model stays as it is."""
+    """A loss that pools an output with a vector for each token. The model stays as it is."""
 
     pooling: Pooling = "mean"
 
@@ -79,6 +79,10 @@ class OnGroups(OnEmbeddings):
 
     texts: int
 
+    @property
+    def example(self) -> ExampleSpec:
+        return ExampleSpec(rows=self.texts)
+
     def _parts(self, x: Tensor) -> list[Tensor]:
         """The first rows of all examples, the second rows, and so on."""
         grouped = x.reshape(-1, self.texts, *x.sizes[1:])
@@ -109,17 +113,15 @@ class CosineSimilarity(OnGroups):
 
 @dataclass(frozen=True, kw_only=True)
 class _Unlabelled(OnGroups):
+    @property
+    def example(self) -> ExampleSpec:
+        return replace(super().example, has_target=False)
+
     def __call__(self, output: Tensor, target: Tensor | None = None) -> Tensor:
         return self.objective(self.prepared(output)[1]).loss
 
-    def bind(self, ctx: LossContext) -> Objective:
-        return self.objective(ctx.real_rows(self.prepared(self.input(ctx))[1]))
-
-    def objective(self, scores: Tensor, target: Tensor | None = None) -> Objective:
-        return self._of_parts(*self._parts(scores))
-
     @abstractmethod
-    def _of_parts(self, anchors: Tensor, *others: Tensor) -> Objective: ...
+    def objective(self, scores: Tensor, target: Tensor | None = None) -> Objective: ...
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -139,7 +141,12 @@ class MultipleNegatives(_Unlabelled):
         require_positive("temperature", self.temperature)
         self._require_texts(2, 3)
 
-    def _of_parts(self, anchors: Tensor, *others: Tensor) -> Objective:
+    @property
+    def example(self) -> ExampleSpec:
+        return replace(super().example, interacts=True)
+
+    def objective(self, scores: Tensor, target: Tensor | None = None) -> Objective:
+        anchors, *others = self._parts(scores)
         similarity = unit(anchors) @ unit(op.Concat(*others, axis=0)).T / self.temperature
         return CrossEntropy(axis=1).objective(similarity, arange(anchors.size(0)))
 
@@ -164,7 +171,8 @@ class Triplet(_Unlabelled):
         require(self.distance in kinds, "distance", self.distance, listing(kinds, "or"))
         self._require_texts(3)
 
-    def _of_parts(self, anchors: Tensor, *others: Tensor) -> Objective:
+    def objective(self, scores: Tensor, target: Tensor | None = None) -> Objective:
+        anchors, *others = self._parts(scores)
         near, far = (self._distances(anchors, other) for other in others)
         mean = Objective.mean_of(op.Relu(near - far + self.margin))
         return replace(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
@@ -30,6 +30,7 @@ from ortgrad.graph.names import listing, select
 from ortgrad.graph.probabilities import Holds, bounds
 from ortgrad.losses.fitting import fitted, fitted_like
 from ortgrad.losses.logits import class_axis
+from ortgrad.model.edits import EditedModel
 
 IGNORED = -100
 
@@ -65,6 +66,27 @@ class TargetInput:
     named: dims.Shape = ()  # the sizes that were asked for, under the names that inputs use too
 
 
+@dataclass(frozen=True, kw_only=True)
+class ExampleSpec:
+    """What one example of a loss is. Reading data and per-example gradients follow it.
+
+    Attributes:
+        rows: How many consecutive rows of a batch it takes, as 2 for a pair.
+        text_keys: The keys of a record that hold its texts. By default they are found.
+        has_target: Whether the data has a label for it. `Loss.operands` asks for further keys.
+        causal_lm, split_pairs: Its defaults for the data options of these names.
+        interacts: Whether its loss depends on other examples, as with in-batch negatives. None
+            leaves that to an analysis of the graph.
+    """
+
+    rows: int = 1
+    text_keys: tuple[str, ...] | None = None
+    has_target: bool = True
+    causal_lm: bool = False
+    split_pairs: bool = False
+    interacts: bool | None = False
+
+
 @dataclass(frozen=True)
 class Predictions:
     """What a loss compares, for metrics to compare too."""
@@ -82,13 +104,16 @@ class Objective:
     loss: Tensor  # a scalar of float32 or float64: the mean over the batch
     weight: Tensor  # what that mean divided by. Where it is 0, so is the loss
     metrics: Mapping[str, tuple[Tensor, Tensor]] = field(default_factory=dict)  # sum and count
-    targets: Mapping[str, TargetInput] = field(default_factory=dict)
-    counts_padding: bool = False  # whether `rows` was given but could not be honoured
+    errors: Collection[str] = ()  # the metrics that are better when lower
     predictions: Predictions | None = None
+    class_weight: Tensor | None = None  # the labels' mean class weight, which cancels in `loss`
+    # `attach` fills in the rest.
+    example: ExampleSpec = ExampleSpec(interacts=None)
+    targets: Mapping[str, TargetInput] = field(default_factory=dict)
     ctx: LossContext | None = None
 
     def compared(self) -> Predictions:
-        """As a built-in loss has noted them, or else the loss's input and its target."""
+        """The predictions that a built-in loss noted, or else the loss's input and its target."""
         if self.predictions:
             return self.predictions
         if self.ctx is None or self.ctx.label is None:
@@ -122,6 +147,7 @@ class LossContext:
     target_name: str
     rows: Tensor | None
     teacher: Graph | None = None
+    model: EditedModel | None = None  # of which `graph` is a view
     targets: dict[str, TargetInput] = field(default_factory=dict)
     label: Tensor | None = None  # the target or the teacher's output, once a loss has asked for it
 
@@ -264,7 +290,7 @@ _noted: ContextVar[list[Predictions] | None] = ContextVar("noted", default=None)
 
 @contextmanager
 def noting() -> Iterator[list[Predictions]]:
-    """What the built-in losses compare that a loss function calls meanwhile."""
+    """Collects the predictions of the built-in losses that a loss function calls."""
     found: list[Predictions] = []
     token = _noted.set(found)
     try:
@@ -281,6 +307,10 @@ def noted(objective: Objective) -> Tensor:
 
 class Loss(ABC):
     """A mean over the batch. Inside a loss function, call one on an output and its target."""
+
+    @property
+    def example(self) -> ExampleSpec:
+        return ExampleSpec()
 
     def __call__(self, output: Tensor, target: Tensor) -> Tensor:
         return noted(self._called(output, target))
@@ -309,11 +339,13 @@ class Loss(ABC):
 
     def bind(self, ctx: LossContext) -> Objective:
         loss, scores = self.prepared(self.input(ctx))
-        target = ctx.target(loss.target(scores))
-        target = loss.taught(target) if ctx.teacher else target
-        operands = {name: ctx.real_rows(x) for name, x in loss.operands(ctx, scores).items()}
-        objective = loss.objective(ctx.real_rows(scores), ctx.real_rows(target), **operands)
-        return replace(objective, targets=ctx.targets)
+        keys = {}
+        if loss.example.has_target:
+            target = ctx.target(loss.target(scores))
+            keys["target"] = loss.taught(target) if ctx.teacher else target
+        keys |= loss.operands(ctx, scores)
+        keys = {name: ctx.real_rows(x) for name, x in keys.items()}
+        return loss.objective(ctx.real_rows(scores), **keys)
 
     def input(self, ctx: LossContext) -> Tensor:
         return ctx.output()
@@ -323,7 +355,7 @@ class Loss(ABC):
         return {}
 
     def prepared(self, output: Tensor) -> tuple[Loss, Tensor]:
-        """This loss with what it infers from the output, and the tensor that it should judge."""
+        """This loss with what it infers from the output, and the scores that it reads."""
         return self, widened(output)
 
     def target(self, scores: Tensor) -> Target:

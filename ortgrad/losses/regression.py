@@ -1,6 +1,6 @@
 """Losses for a target of the output's shape."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gradient_builders.core import Tensor, op
 from ortgrad.arguments import require_positive
@@ -13,8 +13,7 @@ class MSE(Loss):
 
     def objective(self, scores: Tensor, target: Tensor) -> Objective:
         error = scores - target
-        mean = Objective.mean_of(error * error)
-        return Objective(mean.loss, mean.weight, {"mae": (abs(error).sum(), mean.weight)})
+        return _with_mae(error * error, error)
 
 
 @dataclass(frozen=True)
@@ -37,5 +36,9 @@ class Huber(Loss):
     def objective(self, scores: Tensor, target: Tensor) -> Objective:
         error = scores - target
         near = op.Clip(error, -self.delta, self.delta)
-        mean = Objective.mean_of(near * (error - 0.5 * near))
-        return Objective(mean.loss, mean.weight, {"mae": (abs(error).sum(), mean.weight)})
+        return _with_mae(near * (error - 0.5 * near), error)
+
+
+def _with_mae(losses: Tensor, error: Tensor) -> Objective:
+    mean = Objective.mean_of(losses)
+    return replace(mean, metrics={"mae": (abs(error).sum(), mean.weight)}, errors=["mae"])

@@ -9,7 +9,7 @@ from gradient_builders.core import nested
 from gradient_builders.errors import OrtgradError
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import Patterns, as_patterns, select
-from ortgrad.model.edits import added_weights, repaired
+from ortgrad.model.edits import EditedModel
 from ortgrad.model.edits.layers import find_layers
 from ortgrad.model.parameters import find_parameters, is_made_up
 from ortgrad.model.provenance import sources
@@ -31,14 +31,16 @@ class Choice:
     inferred: set[str]
 
 
-def choose_parameters(model: Graph, train: Patterns | None, freeze: Patterns | None) -> Choice:
-    """New adapters and a new head are useless until trained, so `train` adds to them.
+def choose_parameters(
+    model: EditedModel, train: Patterns | None, freeze: Patterns | None
+) -> Choice:
+    """New LoRA adapters and a new head train together with whatever `train` lists.
 
-    If it matches some of the adapters or of the head, only its matches among those train. Inputs
-    that were made weights are trained whatever `train` says.
+    If `train` matches an adapter, only its matches among the adapters train, and likewise for the
+    head. Inputs that were made weights are trained whatever `train` says.
     """
-    floats = [name for name, x in model.weights.items() if x.is_float]
-    found, added = find_parameters(model), added_weights(model)
+    floats = [name for name, x in model.graph.weights.items() if x.is_float]
+    found, added = find_parameters(model.graph), model.added
     named, renamed = (set(found), set()) if train is None else _matches(model, train, found, floats)
     frozen, renamed_frozen = _matches(model, freeze or (), found, floats)
     implied = {
@@ -46,7 +48,7 @@ def choose_parameters(model: Graph, train: Patterns | None, freeze: Patterns | N
         for part in (added.adapters, added.head)
         if named.isdisjoint(part)
         for name in part
-        if name in added.drawn and name not in frozen
+        if name in added.untrained and name not in frozen
     }
     picked = (named | renamed | implied | {*added.inputs}) - frozen - renamed_frozen
     if not picked:
@@ -55,16 +57,16 @@ def choose_parameters(model: Graph, train: Patterns | None, freeze: Patterns | N
             f"There is nothing to train: {reason}. `ortgrad inspect` lists the model's weights, "
             "and train (--train) can name any of them."
             + f" {_QUANTIZED_REMEDY}"
-            * (not found and is_mostly_quantized(model))
+            * (not found and is_mostly_quantized(model.graph))
         )
     inferred = implied | (renamed - named) | (renamed_frozen - frozen)
     return Choice([name for name in floats if name in picked], inferred)
 
 
-def quantization_objection(model: Graph) -> str | None:
+def quantization_objection(model: EditedModel) -> str | None:
     """Why not to train the parameters of a model to which nothing has been added."""
-    added = added_weights(model)
-    if added.adapters or added.head or added.inputs or not is_mostly_quantized(model):
+    added = model.added
+    if added.adapters or added.head or added.inputs or not is_mostly_quantized(model.graph):
         return None
     return (
         "Most of the model's layers are quantized, and so frozen: only its norms, biases and the "
@@ -81,7 +83,7 @@ def is_mostly_quantized(model: Graph) -> bool:
 
 
 def _matches(
-    model: Graph, patterns: Patterns, parameters: list[str], floats: list[str]
+    model: EditedModel, patterns: Patterns, parameters: list[str], floats: list[str]
 ) -> tuple[set[str], set[str]]:
     """The weights that match, and those that would if the exporter had not renamed them.
 
@@ -90,10 +92,10 @@ def _matches(
     """
     what, chosen, renamed = "float weight of the model", set[str](), set[str]()
     given = as_patterns(patterns, what)
-    tied = {copy.name: copy.original for copy in repaired(model).tied}
+    tied = {copy.name: copy.original for copy in model.tied}
     parameters, floats = [*parameters, *tied], [*floats, *tied]
-    readers = _readers(model, parameters) if given else []
-    former = _former_names(model, readers)
+    readers = _readers(model.graph, parameters) if given else []
+    former = _former_names(model.graph, readers)
     for pattern in given:
         by_node = {name for node, name in readers if "/" in pattern and fnmatchcase(node, pattern)}
         by_name = any(fnmatchcase(name, pattern) for name in parameters)

@@ -29,7 +29,7 @@ logger = logging.getLogger("ortgrad")
 MODEL = "model"
 """The role of the one file that holds a whole model."""
 
-_GENAI_CONFIG = "genai_config.json"
+_CONFIG, _GENAI_CONFIG = "config.json", "genai_config.json"
 _PREPROCESSING = "tokenizer.json", "vocab.json", "preprocessor_config.json"
 _PLACES = "", "onnx"  # the hub keeps a model's ONNX files apart from its settings
 # Optimum's layouts, as the file of each role. The first whose files are all there is taken.
@@ -87,16 +87,23 @@ class ModelFolder:
 
     @property
     def pad_token_id(self) -> int | None:
-        if not (config := self.path / "config.json").is_file():
-            return None
-        with reading(config):
-            try:
-                found = json.loads(config.read_bytes()).get("pad_token_id")
-            except (ValueError, AttributeError) as error:
-                raise OrtgradError(
-                    f"{quoted(config)} holds no JSON object. Download it again."
-                ) from error
+        try:
+            found = json.loads(self._config()).get("pad_token_id")
+        except (ValueError, AttributeError) as error:
+            raise OrtgradError(
+                f"{quoted(self.path / _CONFIG)} holds no JSON object. Download it again."
+            ) from error
         return found if isinstance(found, int) else None
+
+    @property
+    def tie_word_embeddings(self) -> bool | None:
+        """None if the config does not say, or if its sub-models disagree."""
+        said = set(re.findall(rb'"tie_word_embeddings"\s*:\s*(true|false)', self._config()))
+        return said == {b"true"} if len(said) == 1 else None
+
+    def _config(self) -> bytes:
+        with reading(config := self.path / _CONFIG):
+            return config.read_bytes() if config.is_file() else b"{}"
 
     @property
     def genai_type(self) -> str | None:

@@ -99,7 +99,10 @@ def chosen(graph: Graph, found: Sequence[Copy], wanted: bool | Patterns | None) 
     elif not isinstance(wanted, bool):
         names = select(wanted, [copy.name for copy in found], "copy of another matrix")
         found = [copy for copy in found if copy.name in names]
-    return [copy for copy in found if wanted is not False and _is_exact(graph, copy)]
+    tied = [copy for copy in found if wanted is not False and _is_exact(graph, copy)]
+    for copy in tied:
+        logger.info("%s is tied to %s.", quoted(copy.name), quoted(copy.original))
+    return tied
 
 
 def _is_exact(graph: Graph, copy: Copy) -> bool:
@@ -116,7 +119,6 @@ def tie(graph: Graph, tied: Sequence[Copy]) -> Graph:
         return graph
     replaced = {}
     for copy in tied:
-        logger.info("%s is tied to %s.", quoted(copy.name), quoted(copy.original))
         x = graph.tensors[copy.original]
         replaced[graph.tensors[copy.name]] = x.mT if copy.transposed else op.Identity(x)
     return graph.rewritten(Rewriter(replaced, exact=True))

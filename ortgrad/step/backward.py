@@ -46,7 +46,7 @@ def backward_pass(task: Task, short: ShortBatch | None = None) -> BackwardPass:
 def derivative_of(
     task: Task, results: Sequence[Tensor], stop: Sequence[Tensor], scale: Tensor | None = None
 ) -> tuple[Derivative, list[Tensor]]:
-    """That of the first of `results`, the loss, and all of them as its forward pass gives them."""
+    """The derivative of the loss, `results[0]`, and all `results` from the same forward pass."""
     loss, *others = narrowed([*results, *stop], task.rules)
     kept, stop = others[: len(results) - 1], others[len(results) - 1 :]
     derivative = differentiate(

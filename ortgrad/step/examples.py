@@ -9,12 +9,6 @@ from ortgrad.autodiff.batching import batch
 from ortgrad.autodiff.interaction import refuse_interacting_rows
 from ortgrad.autodiff.rows import one_row, row_inputs
 from ortgrad.graph.graph import Graph
-from ortgrad.losses.attach import as_loss
-from ortgrad.losses.classification import CrossEntropy
-from ortgrad.losses.contrastive import Contrastive
-from ortgrad.losses.embeddings import MultipleNegatives, OnGroups
-from ortgrad.losses.objective import Loss, nonzero
-from ortgrad.model.modes import inference_mode
 from ortgrad.step.backward import derivative_of
 from ortgrad.step.task import Task
 
@@ -22,13 +16,13 @@ _DRAWS_PER_BATCH = 1 << 20
 
 
 class Examples:
-    """An example is a row or, for a loss on pairs or triplets, so many rows in a run.
+    """An example is a row or as many consecutive rows as the loss's `ExampleSpec` says.
 
     Attributes:
-        rows_each: How many rows that is.
+        rows_each: The number of rows in an example.
         axes: For each input that has rows, their axis.
-        inputs: The batch's. They take any number of rows, even if the model takes only one.
-        count: The number of examples in those.
+        inputs: The batch's inputs. They take any number of rows, even if the model takes only one.
+        count: The number of examples in `inputs`.
         sizes: With `padded`, an input with each example's own size along each of `open_axes`.
     """
 
@@ -39,11 +33,8 @@ class Examples:
         self._own = {
             n: _resized(task.batch_inputs[n], a, self.rows_each) for n, a in self.axes.items()
         }
-        alone, lift = (
-            one_row({task.batch_inputs[n]: x for n, x in self._own.items()}),
-            task.lifter(),
-        )
-        value, *stop = alone(lift([_own_loss(task), *task.stopped]))
+        alone = one_row({task.batch_inputs[n]: x for n, x in self._own.items()})
+        value, *stop = alone(task.lifter()([_own_loss(task), *task.stopped]))
         derivative, (self._loss,) = derivative_of(task, [value], stop)
         pairs = zip(task.parameters, derivative.grads, strict=True)
         self._grads = {name: gradient for name, gradient in pairs if gradient is not None}
@@ -93,7 +84,7 @@ class Examples:
 
 
 def rows_per_example(task: Task) -> int:
-    return loss.texts if isinstance(loss := as_loss(task.loss), OnGroups) else 1
+    return task.objective.example.rows
 
 
 def row_axes(task: Task) -> dict[str, int]:
@@ -131,19 +122,15 @@ def _resized(x: Tensor, axis: int, size: dims.Dim) -> Tensor:
 
 def _own_loss(task: Task) -> Tensor:
     """The loss of a batch of one example. Class weights would cancel in its weighted mean."""
-    loss, objective = as_loss(task.loss), task.objective
-    if isinstance(loss, CrossEntropy) and loss.weight is not None:
-        _, labels = objective.metrics["accuracy"]
-        return objective.loss * objective.weight / nonzero(labels)
-    return objective.loss
+    loss, class_weight = task.objective.loss, task.objective.class_weight
+    return loss if class_weight is None else loss * class_weight
 
 
 def _refuse_interaction(task: Task, axes: Mapping[str, int]) -> None:
-    loss = as_loss(task.loss)
-    if isinstance(loss, Contrastive | MultipleNegatives):
+    if interacts := task.objective.example.interacts:
         raise OrtgradError(
-            f"{type(loss).__name__} compares each row with the others in its batch, so no row has "
-            'a gradient of its own. Use "triplet" or "cosine_similarity".'
+            "The loss compares each row with the others in its batch, so no row has a gradient of "
+            'its own. Use "triplet" or "cosine_similarity".'
         )
     if task.statistics:
         raise OrtgradError(
@@ -152,10 +139,10 @@ def _refuse_interaction(task: Task, axes: Mapping[str, int]) -> None:
             'Use batch_norm="frozen" (--batch-norm frozen).'
         )
     # Dropout's masks are made from positions in the batch, and yet keep the rows apart.
-    objective = task.attach(inference_mode(task.model), padded=False)
+    objective = task.attach(task.edited.inference(), padded=False)
     inputs = task.inputs(objective)
     rows = {inputs[name]: axis for name, axis in axes.items()}
-    if isinstance(loss, Loss):
+    if interacts is not None:  # the loss has answered for itself, which leaves the model
         ctx = objective.ctx
         assert ctx is not None
         taught = [ctx.label] if ctx.teacher and ctx.label is not None else []

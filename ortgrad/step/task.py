@@ -16,14 +16,8 @@ from ortgrad.graph.names import Namer, listing
 from ortgrad.graph.read import ModelLike
 from ortgrad.losses.attach import LossLike, Objective, attach
 from ortgrad.model.choice import choose_parameters, quantization_objection
-from ortgrad.model.detach import with_detaches
-from ortgrad.model.edits import repaired, with_repair_options
-from ortgrad.model.modes import (
-    folding_objection,
-    inference_mode,
-    recorded_in_training,
-    training_mode,
-)
+from ortgrad.model.edits import EditedModel
+from ortgrad.model.modes import folding_objection, recorded_in_training
 from ortgrad.model.repairs import Repairs
 from ortgrad.model.teacher import load_teacher
 from ortgrad.model.untie import merging_objection
@@ -37,7 +31,8 @@ class Task:
     """A model with its loss, for training, evaluating and predicting on a state of inputs.
 
     Attributes:
-        model: The user's model, with any edits.
+        edited: The user's model with any edits, of which every graph here is a view.
+        model: The graph of `edited`.
         dtype: Of all state: float32, or float64 if a weight is. Half-precision weights are trained
             as float32 copies, in which small updates are not rounded away.
         half: The type that a step's matmuls run in, under mixed precision.
@@ -53,37 +48,31 @@ class Task:
 
     def __init__(
         self,
-        model: Graph,
+        edited: EditedModel,
         loss: LossLike,
         options: TaskOptions,
         parameters: Collection[str] | None = None,
     ) -> None:
-        """`model` comes from `options.load`. `parameters` overrule `train` and `freeze`."""
-        self._loaded = model
-        asked = repaired(model).options
-        model, detached = (model, []) if asked.detach is False else with_detaches(model)
+        """`edited` comes from `options.load`. `parameters` overrule `train` and `freeze`."""
+        self._loaded = edited
+        self.edited = edited = edited.with_detaches()
+        model, asked, detached = edited.graph, edited.repairs, edited.detached
         self.model, self.loss, self.options = model, loss, options
         self.target, self.rules = options.gradients.target, options.gradients.book
         self.random_seed, precision = int(options.edits.random_seed), options.precision
         self.half = half_type(precision)
         self.loss_scale = LossScale() if precision == "fp16" else None
         self.stop = list(dict.fromkeys([*float_tensors(model, options.gradients.stop), *detached]))
-        choice = choose_parameters(model, options.train, options.freeze)
+        choice = choose_parameters(edited, options.train, options.freeze)
         self.parameters, self.inferred = choice.trained, choice.inferred
         if parameters is not None:
             self.parameters = [name for name in model.weights if name in parameters]
-        self.repairs = self._by_default = asked.following(_found(model, detached))
+        self.repairs = self._by_default = asked.following(_found(edited))
         self._file: ModelLike | None = None
-        self.objection = _objection(model, options, asked, self.parameters)
+        self.objection = _objection(edited, options, self.parameters)
 
         self.seed, self.draw, self.rows = (placeholder(Spec(DataType.INT64, ())) for _ in range(3))
-        self.training, self.moved = training_mode(
-            model,
-            batch_norm=asked.batch_norm,
-            dropout=options.dropout,
-            seed=self.seed,
-            step=self.draw,
-        )
+        self.training, self.moved = edited.training(self.seed, self.draw, dropout=options.dropout)
         self.statistics = list(self.moved)
         if both := [name for name in self.parameters if name in self.moved]:
             raise OrtgradError(
@@ -118,7 +107,7 @@ class Task:
     @staticmethod
     def of(model: ModelLike, loss: LossLike, options: TaskOptions) -> "Task":
         task = Task(options.load(model), loss, options)
-        if repaired(task.model).tied or repaired(task.model).parted:
+        if task.edited.tied or task.edited.parted:
             # A checkpoint may share the weights otherwise, and then they are read again.
             task._file = Path(model).absolute() if isinstance(model, str | os.PathLike) else model
         return task
@@ -132,9 +121,9 @@ class Task:
         if self._file is not None and (repairs.tie, repairs.untie) != (now.tie, now.untie):
             return self._like(self.options.with_repairs(repairs).load(self._file))
         repairs = replace(repairs, tie=now.tie, untie=now.untie)
-        return self if repairs == now else self._like(with_repair_options(self._loaded, repairs))
+        return self if repairs == now else self._like(replace(self._loaded, repairs=repairs))
 
-    def _like(self, model: Graph, parameters: Collection[str] | None = None) -> "Task":
+    def _like(self, model: EditedModel, parameters: Collection[str] | None = None) -> "Task":
         task = Task(model, self.loss, self.options, parameters)
         task._file, task._by_default = self._file, self._by_default
         return task
@@ -147,7 +136,7 @@ class Task:
         self, *, padded: bool = False, with_predictions: bool = False
     ) -> tuple[Graph, dict[str, tuple[str, str]]]:
         """A graph in inference mode, and its outputs for each metric: a mean, and its weight."""
-        objective = self.attach(self._inference, padded=padded)
+        objective = self.attach(self.edited.inference(), padded=padded)
         metrics = {"loss": (objective.loss, objective.weight)}
         for name, (total, count) in objective.metrics.items():
             metrics[name] = total / (count + count.equal(0).cast(count.dtype)), count
@@ -158,37 +147,25 @@ class Task:
             outputs |= zip(self.prediction_names, (compared.scores, compared.target), strict=True)
         return self._lifted(Graph(self.inputs(objective), outputs)), names
 
-    def prediction(self) -> Graph:
-        return self._lifted(Graph({**self.model.inputs, **self.state}, self._inference.outputs))
-
-    @functools.cached_property
-    def _inference(self) -> Graph:
-        return inference_mode(self.model)
+    def prediction(self, *, cache: bool = False, adapters: bool = True) -> Graph:
+        """A view of `EditedModel.inference`, which reads the trained weights from `state`."""
+        view = self.edited.inference(cache=cache, adapters=adapters)
+        return self._lifted(Graph({**view.inputs, **self.state}, view.outputs))
 
     def attach(self, graph: Graph, *, padded: bool) -> Objective:
-        output, label, rows = (
-            self.options.output,
-            self.options.target,
-            self.rows if padded else None,
-        )
         stop = [graph.tensors[name] for name in self.stop]
         parameters = [graph.tensors[name] for name in self.parameters]
         with enclosing(self.rules, stop, parameters):
-            objective = attach(
+            return attach(
                 graph,
                 self.loss,
-                output=output,
-                target=label,
+                output=self.options.output,
+                target=self.options.target,
                 rules=self.rules,
-                rows=rows,
+                rows=self.rows if padded else None,
                 teacher=self._teacher,
+                model=self.edited,
             )
-        if objective.counts_padding:
-            raise OrtgradError(
-                "The batch is shorter than the model's fixed batch size, and this loss cannot "
-                "leave out the rows that would fill it. Give only whole batches."
-            )
-        return objective
 
     def inputs(self, objective: Objective) -> dict[str, Tensor]:
         targets = {name: target.tensor for name, target in objective.targets.items()}
@@ -209,24 +186,22 @@ class Task:
         return Rewriter(replacements, exact=True)
 
 
-def _found(model: Graph, detached: list[str]) -> Repairs:
+def _found(model: EditedModel) -> Repairs:
     """The options that say what the defaults have come to for this model."""
-    done = repaired(model)
     return Repairs(
-        tie=[copy.name for copy in done.tied] or False,
-        untie=None if done.parted else False,
-        detach=bool(detached),
-        batch_norm="auto" if recorded_in_training(model) else "as_written",
+        tie=[copy.name for copy in model.tied] or False,
+        untie=None if model.parted else False,
+        detach=bool(model.detached),
+        batch_norm="auto" if recorded_in_training(model.graph) else "as_written",
     )
 
 
-def _objection(
-    model: Graph, options: TaskOptions, repairs: Repairs, parameters: Collection[str]
-) -> str | None:
-    assert model.source is not None
-    if objection := folding_objection(model, repairs.batch_norm):
+def _objection(model: EditedModel, options: TaskOptions, parameters: Collection[str]) -> str | None:
+    source, repairs = model.graph.source, model.repairs
+    assert source is not None
+    if objection := folding_objection(model.graph, repairs.batch_norm):
         return objection
-    if repairs.untie is None and (objection := merging_objection(model.source, parameters)):
+    if repairs.untie is None and (objection := merging_objection(source, parameters)):
         return objection
     is_chosen = options.train is not None or options.edits.qat
     return None if is_chosen else quantization_objection(model)

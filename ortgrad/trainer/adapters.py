@@ -1,22 +1,29 @@
 """Writing trained adapters, for ortgrad, for PEFT or for ONNX Runtime to load."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Literal, get_args
+
+import onnx_ir as ir
 
 from gradient_builders.core import Array
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.arguments import require
 from ortgrad.files import StrPath, as_path, check_destination, replacing
 from ortgrad.folders import Destination, recover
-from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import listing
 from ortgrad.graph.save import data_in, header, save
 from ortgrad.guard import guarding, refuse_input
-from ortgrad.model.edits import folder_of, save_adapter, save_peft, switchable
-from ortgrad.model.edits.peft import peft_destination
+from ortgrad.model.edits import EditedModel, LoRA
+from ortgrad.model.edits.adapter import Adapter
+from ortgrad.model.edits.merging import make_switchable
+from ortgrad.model.edits.peft import peft_destination, write_peft
+from ortgrad.model.fingerprint import fingerprint
 from ortgrad.model.folder import ModelFolder, refuse_one_file
+from ortgrad.model.tie import with_copies
+from ortgrad.model.weights import stored
 from ortgrad.runtime import write_adapter
 
 AdapterFormat = Literal["ortgrad", "peft", "onnx"]
@@ -26,7 +33,7 @@ _ADAPTER, _BASE = Path(f"adapter{_SUFFIX}"), Path("model.onnx")  # in a folder
 
 
 def export_adapter(
-    model: Graph,
+    model: EditedModel,
     weights: Mapping[str, Array],
     path: StrPath,
     format: AdapterFormat,
@@ -36,12 +43,16 @@ def export_adapter(
     formats = get_args(AdapterFormat)
     require(format in formats, "format", format, listing(formats, "or"))
     if format == "peft":
-        save_peft(model, weights, path)
+        write_peft(model, *_trained(model, weights), path)
     elif format == "onnx":
         _for_the_runtime(model, weights, as_path(path))
     else:
         refuse_input(as_path(path), "adapter")
-        save_adapter(model, weights, path, classes, columns)
+        lora, saved = _trained(model, weights)
+        layers = (pair.layer for branch in model.branches for pair in branch.pairs)
+        lora = replace(lora, targets=list(dict.fromkeys(layers)))
+        base = fingerprint(model.graph, saved)
+        Adapter(lora, model.head, saved, classes, columns, base, model.repairs).save(path)
 
 
 def check_adapter_path(folder: ModelFolder | None, path: Path, format: AdapterFormat) -> None:
@@ -57,20 +68,44 @@ def check_adapter_path(folder: ModelFolder | None, path: Path, format: AdapterFo
         _destination(folder, path).check()
 
 
-def check_adapter_format(model: Graph, weights: Mapping[str, Array], format: AdapterFormat) -> None:
+def check_adapter_format(
+    model: EditedModel, weights: Mapping[str, Array], format: AdapterFormat
+) -> None:
     """Refuse, before training, a format that cannot hold what is trained. It tries the format."""
     with TemporaryDirectory() as trial:
         if format == "peft":
-            save_peft(model, weights, trial)
+            write_peft(model, *_trained(model, weights), trial)
         elif format == "onnx":
-            write_adapter(switchable(model, weights)[1], trial / _ADAPTER)
+            write_adapter(_switchable(model, weights)[1], trial / _ADAPTER)
 
 
-def _for_the_runtime(model: Graph, weights: Mapping[str, Array], path: Path) -> None:
-    folder = folder_of(model)
-    with guarding():  # its own, or the path would stay reserved
+def _trained(model: EditedModel, weights: Mapping[str, Array]) -> tuple[LoRA, dict[str, Array]]:
+    """LoRA's options, and each weight that the model's file lacks or that training has changed."""
+    if model.lora is None:
+        raise OrtgradError("There is no adapter to save. Train with lora=ortgrad.LoRA() (--lora).")
+    added = {name: stored(model.graph, name) for name in (*model.added.head, *model.added.adapters)}
+    return model.lora, added | with_copies(model.tied, weights)
+
+
+def _switchable(
+    model: EditedModel, weights: Mapping[str, Array]
+) -> tuple[ir.Model, dict[str, Array]]:
+    """The model from before training, with an optional input for each adapter, and their values."""
+    lora, saved = _trained(model, weights)
+    if others := sorted(saved.keys() - model.added.adapters):
+        raise OrtgradError(
+            f"An .onnx_adapter holds only LoRA's matrices, and not {listing(others)}. Export the "
+            "merged model, or the adapter without format."
+        )
+    base = model.exported(saved, merge_lora=False)
+    return base, make_switchable(base, lora, model.branches)
+
+
+def _for_the_runtime(model: EditedModel, weights: Mapping[str, Array], path: Path) -> None:
+    folder = model.folder
+    with guarding():  # a guard of its own, or the path would stay reserved
         check_adapter_path(folder, path, "onnx")
-    base, inputs = switchable(model, weights)
+    base, inputs = _switchable(model, weights)
     if path.suffix == _SUFFIX:
         with replacing(path) as temporary:
             write_adapter(inputs, temporary)

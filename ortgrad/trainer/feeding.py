@@ -29,12 +29,8 @@ from ortgrad.data.indexed import is_map_style
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.lookups import table_sizes
 from ortgrad.graph.names import listing, select
-from ortgrad.losses.attach import TargetInput, as_loss
-from ortgrad.losses.classification import CausalLM
-from ortgrad.losses.contrastive import Contrastive
-from ortgrad.losses.embeddings import OnGroups
+from ortgrad.losses.attach import TargetInput
 from ortgrad.model.classes import classes_of, columns_of
-from ortgrad.model.edits import folder_of
 from ortgrad.step.task import Task
 from ortgrad.trainer.process_group import ProcessGroup
 
@@ -52,13 +48,14 @@ class Feeder:
     """
 
     def __init__(self, task: Task) -> None:
-        self._rows_name, folder = task.rows_name, folder_of(task.model)
-        self._tokenizer = folder.tokenizer if folder else None
-        loss = as_loss(task.loss)
-        self._texts = loss.texts if isinstance(loss, OnGroups) else 1
-        self._splits_pairs = self._texts > 1 or (
-            isinstance(loss, Contrastive) and bool(task.targets)
-        )
+        example, folder = task.objective.example, task.edited.folder
+        self._rows_name, self._rows_each = task.rows_name, example.rows
+        # A checkpoint may go on with another loss or folder, so `options` does not hold these.
+        self._defaults: dict[str, Any] = {
+            "split_pairs": example.split_pairs or example.rows > 1,
+            "columns": example.text_keys,
+            "tokenizer": folder.tokenizer if folder else None,
+        }
         inputs, ranges = task.model.inputs, _id_ranges(task.model)
         tensors = [*inputs.values(), *(target.tensor for target in task.targets.values())]
         batch = task.model.batch_size
@@ -76,7 +73,7 @@ class Feeder:
         self.fixed_size = fixed_batch_size(self.fields)
         self.options = DataOptions(
             classes=classes_of(task.model),
-            causal_lm=isinstance(loss, CausalLM),
+            causal_lm=example.causal_lm,
             feature_names=columns_of(task.model),
         )
 
@@ -87,11 +84,10 @@ class Feeder:
 
     @options.setter
     def options(self, options: DataOptions) -> None:
-        if options.split_pairs == self._splits_pairs:  # a checkpoint may go on with another loss
-            options = replace(options, split_pairs=None)
-        if options.tokenizer == self._tokenizer:  # or with the folder in another place
-            options = replace(options, tokenizer=None)
-        self._options = options = replace(options, rows_per_example=1)
+        unset: dict[str, Any] = {
+            name: None for name, x in self._defaults.items() if getattr(options, name) == x
+        }
+        self._options = options = replace(options, **unset, rows_per_example=1)
         self.check = BatchChecker(self.batch_fields, any_rows=True, options=options)
 
     def filled(self, arrays: dict[str, Any]) -> dict[str, Any]:
@@ -120,12 +116,11 @@ class Feeder:
         return any((as_array(arrays[f.name], f) == f.ignore_index).all() for f in targets)
 
     def batch_size(self, wanted: int | None, ranks: int) -> int:
-        if wanted is None:
-            return (
-                self.fixed_size // self._texts * ranks if self.fixed_size else _DEFAULT_BATCH_SIZE
-            )
-        check_count("batch_size", wanted)
-        return wanted
+        if wanted is not None:
+            check_count("batch_size", wanted)
+            return wanted
+        fixed = self.fixed_size
+        return fixed // self._rows_each * ranks if fixed else _DEFAULT_BATCH_SIZE
 
     def splits(self, data: Any, validation: Any, changes: Mapping[str, Any]) -> tuple[Any, Any]:
         """What to train and to validate on, where `data` may be a folder that holds both."""
@@ -153,15 +148,13 @@ class Feeder:
         are_rows = are_rows or is_map_style(data, self.fields)
         fields = self.fields if are_rows else self.batch_fields
         options = replace(self.options, **changes)
-        if options.split_pairs is None:
-            options = replace(options, split_pairs=self._splits_pairs)
-        if options.tokenizer is None:
-            options = replace(options, tokenizer=self._tokenizer)
+        defaults = {name: x for name, x in self._defaults.items() if getattr(options, name) is None}
+        options = replace(options, **defaults)
         if not labelled:
             return open_data(data, _unlabelled(fields), options)
-        rows = open_data(data, fields, replace(options, rows_per_example=self._texts))
-        if isinstance(rows, Rows) and rows.rows_each < self._texts:
-            return rows.in_groups(self._texts)
+        rows = open_data(data, fields, replace(options, rows_per_example=self._rows_each))
+        if isinstance(rows, Rows) and rows.rows_each < self._rows_each:
+            return rows.in_groups(self._rows_each)
         return rows
 
     def batches(

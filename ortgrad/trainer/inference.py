@@ -17,11 +17,9 @@ from ortgrad.step.task import Task
 from ortgrad.trainer.backend import Backend
 from ortgrad.trainer.process_group import ProcessGroup
 
-_ERRORS = "loss", "mae"  # of the metrics that losses bring, those that are better when lower
-
 
 class Inference:
-    """Its sessions are made on first use. Batches come from `Feeder.filled`."""
+    """Evaluates and predicts on batches from `Feeder.filled`. Sessions are made on first use."""
 
     def __init__(
         self, task: Task, backend: Backend, state: Mapping[str, Buffer], metrics: Sequence[Metric]
@@ -29,7 +27,8 @@ class Inference:
         self._task, self._backend, self._state = task, backend, state
         self._metrics = [metric for metric in metrics if metric.name not in task.metrics]
         self._evaluators: dict[bool, tuple[Session, dict[str, tuple[str, str]]]] = {}
-        self.higher_is_better = {name: name not in _ERRORS for name in task.metrics}
+        errors = {"loss", *task.objective.errors}
+        self.higher_is_better = {name: name not in errors for name in task.metrics}
         self.higher_is_better |= {m.name: m.higher_is_better for m in self._metrics}
         if self._metrics:
             self._predictions = task.objective.compared()

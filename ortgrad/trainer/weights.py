@@ -6,14 +6,13 @@ from typing import Any
 import numpy as np
 
 from gradient_builders.core import Array
-from ortgrad.model.edits import assign_frozen
 from ortgrad.model.weights import stored
 from ortgrad.trainer.arrays import Arrays, by_name
 from ortgrad.trainer.state import State
 
 
 class Weights(Arrays):
-    """It lists those that training changes. A frozen one is copied only when it is asked for."""
+    """Lists the weights that training changes. A frozen weight is copied when it is looked up."""
 
     def __init__(self, state: State, on_assignment: Callable[[Mapping[str, Any]], None]) -> None:
         task = state.step.task
@@ -40,5 +39,5 @@ def assign(state: State, values: Any) -> bool:
         for name, x in arrays.items()
         if name not in task.state and not np.array_equal(x, stored(task.model, name))
     }
-    assign_frozen(task.model, frozen)
+    task.edited.assign_frozen(frozen)
     return bool(frozen)

@@ -344,7 +344,8 @@ def test_a_loss_may_be_an_onnx_file(tmp_path):
 def test_a_loss_may_be_an_output_of_the_model():
     source = parse("m (float[4] x) => (float cost) { cost = ReduceSumSquare<keepdims = 0>(x) }")
     np.testing.assert_allclose(evaluate(source, "cost", x=normal(4))["d_x"], 2 * normal(4))
-    assert attach(load(source), "cost", rows=ROWS).counts_padding
+    with pytest.raises(OrtgradError, match="cannot leave out the rows"):
+        attach(load(source), "cost", rows=ROWS)
 
 
 TWO_OUTPUTS = parse("m (float[n,5] x) => (float[n,5] a, float[n,5] b) { a = Neg(x) b = Abs(x) }")

@@ -31,9 +31,7 @@ class Adapter:
     repairs: Repairs = NONE
 
     def save(self, path: StrPath) -> None:
-        # Options that are off are left out, so that version 0.1 can read the file too.
-        lora = {name: x for name, x in asdict(self.lora).items() if x or name == "alpha"}
-        edits = {"lora": lora, "head": self.head and asdict(self.head)}
+        edits = {"lora": asdict(self.lora), "head": self.head and asdict(self.head)}
         data = {"classes": self.classes, "columns": self.columns}
         base = self.trained_on and asdict(self.trained_on)
         record = {"version": _VERSION, **edits, **data, "trained_on": base}

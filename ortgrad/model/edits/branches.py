@@ -49,8 +49,9 @@ class Branch:
     """The adapters beside one node.
 
     Attributes:
-        total: The tensor in which the layer's result and the branch's meet.
-        dropped, detached: Identity nodes that are a Dropout, and let no gradient by, in training.
+        total: The Add node in which the layer's result and the branch's meet. Its output's name
+            would not do, since both branches of an If may use that.
+        dropped, detached: The Identity nodes that become a Dropout and a detach in training.
     """
 
     layer: str
@@ -81,7 +82,7 @@ def add_lora(
 
 
 def in_training(graph: Graph, lora: LoRA, branches: Sequence[Branch]) -> Graph:
-    """With what only training needs, and no opset could say of every model."""
+    """Add LoRA's dropout and detach DoRA's norms, which not every opset can express."""
     dropped, detached = {b.dropped for b in branches}, {b.detached for b in branches}
 
     def visit(node: Node, _original: Node) -> Outputs | None:
@@ -95,6 +96,16 @@ def in_training(graph: Graph, lora: LoRA, branches: Sequence[Branch]) -> Graph:
 
     is_plain = not (lora.dropout or lora.dora)
     return graph if is_plain else graph.rewritten(Rewriter(visit=visit, exact=True))
+
+
+def without_adapters(graph: Graph, branches: Sequence[Branch]) -> Graph:
+    """Each adapted layer gives its own result, so nothing reads its branch."""
+    totals = {branch.total for branch in branches}
+
+    def visit(node: Node, _original: Node) -> Outputs | None:
+        return stand_in(node, node.input) if node.name in totals else None
+
+    return graph.rewritten(Rewriter(visit=visit, exact=True))
 
 
 def _key(layer: Layer) -> object:
@@ -232,7 +243,7 @@ def _add_branch(new: Builder, pairs: Sequence[Pair], lora: LoRA) -> Branch:
         ]
         change = new.rescaled(x, change, reduce(lambda p, q: new.node("Add", p, q), shares))
         branch = replace(branch, detached=_node_name(norms))
-    return replace(branch, total=new.finish(change).name or "")
+    return replace(branch, total=_node_name(new.finish(change)))
 
 
 def _growth(new: Builder, magnitude: ir.Value, norms: ir.Value, columns: range | None) -> ir.Value:
@@ -242,9 +253,10 @@ def _growth(new: Builder, magnitude: ir.Value, norms: ir.Value, columns: range |
     return new.widened(new.node("Div", new.node("Sub", magnitude, norms), norms), columns, 1)
 
 
-def _node_name(y: ir.Value) -> str | None:
+def _node_name(y: ir.Value) -> str:
     node = y.producer()
-    return node.name if node is not None else None
+    assert node is not None and node.name is not None
+    return node.name
 
 
 def take_place_of(old: ir.Value, new: ir.Value) -> None:

@@ -10,13 +10,11 @@ import onnx_ir as ir
 
 from gradient_builders.core import Array
 from ortgrad.graph.external import Computed
-from ortgrad.graph.traversal import all_values
+from ortgrad.graph.traversal import all_nodes
 from ortgrad.model.edits.branches import Branch, Builder, factor_shapes, take_place_of
 from ortgrad.model.edits.layers import Layer, find_layers, float_weight
 from ortgrad.model.edits.lora import LoRA
 from ortgrad.model.surgery import Surgeon, remove_if_unused, stored
-
-_Values = Mapping[str | None, ir.Value]
 
 
 @dataclass(frozen=True)
@@ -28,9 +26,9 @@ class _Factors:
     magnitudes: Sequence[tuple[range | slice, Array]]
 
     @staticmethod
-    def of(branch: Branch, lora: LoRA, values: _Values) -> "_Factors":
+    def of(branch: Branch, lora: LoRA, weights: Mapping[str, ir.Value]) -> "_Factors":
         def read(name: str) -> Array:
-            data = stored(values[name])
+            data = stored(weights[name])
             assert data is not None
             return data.numpy().astype(np.promote_types(data.dtype.numpy(), np.float32))
 
@@ -74,12 +72,12 @@ def merge(model: ir.Model, lora: LoRA, branches: Sequence[Branch]) -> None:
 
     A merged weight is computed when it is written, so no second copy of the model is ever held.
     """
-    surgeon, values = Surgeon(model), {value.name: value for value in all_values(model)}
+    surgeon, weights, totals = Surgeon(model), model.graph.initializers, _totals(model, branches)
     layers = {layer.node: layer for layer in find_layers(model)}
     merged: dict[object, ir.Value] = {}
     kept = 0
-    for branch in branches:
-        node = _result(values[branch.total]).producer()
+    for branch, total in zip(branches, totals, strict=True):
+        node = _result(total).producer()
         assert node is not None
         if (read := float_weight(node)) is None:
             kept += 1
@@ -88,12 +86,12 @@ def merge(model: ir.Model, lora: LoRA, branches: Sequence[Branch]) -> None:
         assert old is not None
         is_turned = node.attributes.get_int("transB")
         if (key := (old, is_turned, branch.pairs[0].down)) not in merged:
-            compute = partial(_Factors.of(branch, lora, values).merged, node, read)
+            compute = partial(_Factors.of(branch, lora, weights).merged, node, read)
             shape = ir.Shape(layer.shape[::-1] if is_turned else layer.shape)
             tensor = Computed(compute, layer.dtype, shape)
             merged[key] = surgeon.weight(f"{branch.layer}.merged", tensor)
         node.replace_input_with(1, merged[key])
-        _remove(values[branch.total])
+        _remove(total)
         remove_if_unused([old])
         if not old.uses() and not old.is_graph_output():
             merged[key].name = old.name
@@ -108,9 +106,8 @@ def make_switchable(model: ir.Model, lora: LoRA, branches: Sequence[Branch]) -> 
 
     Unfed, they are zeros, and the model is the one from before training.
     """
-    values = {value.name: value for value in all_values(model)}
-    factors = [_Factors.of(branch, lora, values) for branch in branches]
-    results = [_remove(values[branch.total]) for branch in branches]
+    factors = [_Factors.of(branch, lora, model.graph.initializers) for branch in branches]
+    results = [_remove(total) for total in _totals(model, branches)]
     layers = {layer.y: layer for layer in find_layers(model)}
     surgeon, feeds = Surgeon(model), {}
     model.ir_version = max(model.ir_version, 4)  # from which an input can have a default
@@ -147,8 +144,13 @@ def _optional_input(surgeon: Surgeon, name: str, default: Array, fed: Array) -> 
     return value
 
 
+def _totals(model: ir.Model, branches: Sequence[Branch]) -> list[ir.Value]:
+    nodes = {node.name: node for node in all_nodes(model)}
+    return [nodes[branch.total].outputs[0] for branch in branches]
+
+
 def _result(total: ir.Value) -> ir.Value:
-    """The layer's own."""
+    """The layer's own result, to which `total` adds the branch's."""
     add = total.producer()
     assert add is not None and add.inputs[0] is not None
     return add.inputs[0]

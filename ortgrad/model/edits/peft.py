@@ -13,12 +13,12 @@ from gradient_builders.core import Array
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.files import StrPath, as_path, reading
 from ortgrad.folders import Destination, recover
-from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import listing
 from ortgrad.model.edits.adapter import Adapter
 from ortgrad.model.edits.branches import Pair
 from ortgrad.model.edits.layers import Layer
 from ortgrad.model.edits.lora import Choice, LoRA
+from ortgrad.model.edits.model import EditedModel
 from ortgrad.model.parameters import is_made_up
 from ortgrad.model.weights import stored
 from ortgrad.tensor_files import as_json, open_tensors, write_tensors
@@ -55,7 +55,7 @@ _OWN_FORMAT = "Export the adapter in ortgrad's own format, or export the merged 
 
 @dataclass(frozen=True)
 class PeftAdapter:
-    """As it was read, by PEFT's names. `of` gives it a model's."""
+    """An adapter under PEFT's names. `of` translates those to a model's names."""
 
     config: Mapping[str, Any]
     tensors: Mapping[str, Array]
@@ -101,21 +101,20 @@ class PeftAdapter:
 
 
 def write_peft(
-    graph: Graph,
-    lora: LoRA,
-    pairs: Sequence[Pair],
-    weights: Mapping[str, Array],
-    kind: str | None,
-    folder: StrPath,
+    model: EditedModel, lora: LoRA, weights: Mapping[str, Array], folder: StrPath
 ) -> None:
+    if model.head:
+        raise OrtgradError("PEFT's model lacks the new head. Export the adapter without format.")
+    graph, kind = model.graph, model.folder.genai_type if model.folder else None
     _check_kind(kind, _SAME_LAYERS)
+    pairs = {pair.down: pair for branch in model.branches for pair in branch.pairs}.values()
     modules = [module for pair in pairs for module in pair.modules]
     if unnamed := [x for x in modules if is_made_up(x) or modules.count(x) > 1]:
         raise OrtgradError(
             f"The file does not say which layer of PyTorch {listing(unnamed)} was. {_OWN_FORMAT}"
         )
     tensors = dict(item for pair in pairs for item in _tensors_of(pair, weights))
-    adapters = {name for pair in pairs for name in pair.weights}
+    adapters = set(model.added.adapters)
     beside = {name.rpartition(".")[0] or name: name for name in weights if name not in adapters}
     for module, name in beside.items():  # PEFT saves whole modules
         _check_kind(kind, _SAME_NORMS)

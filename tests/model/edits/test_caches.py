@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from ortgrad.model.edits import exported, load_edited
+from ortgrad.model.edits import load_edited
 from tests.evaluation import built, predict
 from tests.graphs import normal, operators, parse
 
@@ -19,16 +19,16 @@ BRANCHED = f"""y = If<then_branch = a () => (float[n,?,4] p) {{ p = Neg({CACHE})
 def test_the_cache_is_filled_in_and_the_export_keeps_it(body, switch):
     signature = f"m (float[n,t,4] x, float[n,past,4] {CACHE}{switch}) => (float[n,?,4] y)"
     source, x = parse(f"{signature} {{ {body} }}", w=normal(4, 4)), normal(2, 3, 4)
-    graph = load_edited(source)
-    model = built(graph, graph.outputs)
-    assert list(graph.inputs) == ["x"] and not {"If", "Concat"} & set(operators(model))
+    edited = load_edited(source)
+    model = built(edited.graph, edited.graph.outputs)
+    assert list(edited.graph.inputs) == ["x"] and not {"If", "Concat"} & set(operators(model))
     np.testing.assert_allclose(predict(model, {"x": x}), x @ normal(4, 4), rtol=1e-5)
-    assert len(exported(graph, {}).graph.inputs) == len(source.graph.input)
+    assert len(edited.exported({}).graph.inputs) == len(source.graph.input)
 
 
 def test_a_cache_of_fixed_length_stays_an_input():
     text = f"m (float[n,t,4] x, float[n,8,4] {CACHE}) => (float[n,?,4] y) {{ {JOINED} }}"
-    assert len(load_edited(parse(text, w=normal(4, 4))).inputs) == 2
+    assert len(load_edited(parse(text, w=normal(4, 4))).graph.inputs) == 2
 
 
 @pytest.mark.parametrize("batch", ["n", 2])
@@ -45,7 +45,7 @@ def test_a_head_size_that_is_only_named_is_that_of_the_new_keys(batch):
     )
     model.opset_import.add(domain="com.microsoft", version=1)
     x = normal(2, 3, 32)
-    graph = load_edited(model)
+    graph = load_edited(model).graph
 
     feed = {"x": x, "last": np.int32([2, 2]), "total": np.array(3, np.int32)}
     found = predict(built(graph, graph.outputs), feed)

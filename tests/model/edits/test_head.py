@@ -5,7 +5,7 @@ import pytest
 
 from models import mlp
 from ortgrad import Head, OrtgradError
-from ortgrad.model.edits import Edits, exported, load_edited
+from ortgrad.model.edits import Edits, load_edited
 from ortgrad.model.parameters import find_parameters
 from tests.evaluation import predict
 from tests.graphs import normal, parse
@@ -36,24 +36,24 @@ def applied(graph, features):
     ids=["mean", "max", "first", "tokens", "global_average", "pixels"],
 )
 def test_pooling(source, pooling, pool, opset):
-    graph = load_edited(parse(source, opset), Edits(head=Head(5, pooling=pooling)))
+    edited = load_edited(parse(source, opset), Edits(head=Head(5, pooling=pooling)))
     feed = {"x": normal(2, 4, 3, 2)}
     if source == TOKENS:
         feed = {"x": normal(2, 3, 4), "attention_mask": MASK}
         feed["x"][0, 2] = -9  # padding, which would win every maximum
-    expected = applied(graph, pool(-feed["x"]))
+    expected = applied(edited.graph, pool(-feed["x"]))
     expected = np.moveaxis(expected, -1, 1) if expected.ndim == 4 else expected
-    model = exported(graph, {})
+    model = edited.exported({})
     np.testing.assert_allclose(predict(model, feed), expected, rtol=1e-5, atol=1e-6)
-    assert model.opset_imports[""] == opset and list(graph.outputs) == ["logits"]
+    assert model.opset_imports[""] == opset and list(edited.graph.outputs) == ["logits"]
 
 
 def test_by_default_it_takes_the_place_of_the_last_layer():
-    graph, x = load_edited(mlp.build(), Edits(head=Head(3))), normal(2, 64)
-    assert find_parameters(graph) == ["fc1.weight", "fc1.bias", "head.weight", "head.bias"]
-    w, b = (graph.tensors[name].data.numpy() for name in ("fc1.weight", "fc1.bias"))
-    model = exported(graph, {})
-    expected = applied(graph, np.maximum(x @ w.T + b, 0))
+    edited, x = load_edited(mlp.build(), Edits(head=Head(3))), normal(2, 64)
+    assert find_parameters(edited.graph) == ["fc1.weight", "fc1.bias", "head.weight", "head.bias"]
+    w, b = (edited.graph.tensors[name].data.numpy() for name in ("fc1.weight", "fc1.bias"))
+    model = edited.exported({})
+    expected = applied(edited.graph, np.maximum(x @ w.T + b, 0))
     np.testing.assert_allclose(predict(model, {"x": x}), expected, rtol=1e-4, atol=1e-6)
     assert "fc2.weight" not in model.graph.initializers
 
@@ -62,7 +62,7 @@ def test_the_seed_decides_its_first_weights():
     a, b, c = (
         load_edited(mlp.build(), Edits(head=Head(3), random_seed=seed)) for seed in (1, 1, 2)
     )
-    first, again, other = (g.tensors["head.weight"].data.numpy() for g in (a, b, c))
+    first, again, other = (g.graph.tensors["head.weight"].data.numpy() for g in (a, b, c))
     assert (first == again).all() and (first != other).all()
 
 
@@ -103,17 +103,17 @@ def classifier(ending, outputs="n,3"):
     ],
 )
 def test_it_reads_the_features_and_not_the_old_probabilities(ending):
-    graph, x = load_edited(classifier(ending), Edits(head=Head(2))), normal(2, 4)
-    expected = applied(graph, np.maximum(x, 0))
-    np.testing.assert_allclose(predict(exported(graph, {}), {"x": x}), expected, rtol=1e-5)
+    edited, x = load_edited(classifier(ending), Edits(head=Head(2))), normal(2, 4)
+    expected = applied(edited.graph, np.maximum(x, 0))
+    np.testing.assert_allclose(predict(edited.exported({}), {"x": x}), expected, rtol=1e-5)
 
 
 def test_it_reads_the_channels_that_a_last_convolution_read():
     nodes = "{ z = Conv(x, w) p = Sigmoid(z) y = GlobalAveragePool(p) }"
     source = parse(f"m (float[n,4,6] x) => (float[n,1,1] y) {nodes}", w=normal(1, 4, 1))
-    graph, x = load_edited(source, Edits(head=Head(2))), normal(2, 4, 6)
-    expected = applied(graph, x.mean(2))
-    np.testing.assert_allclose(predict(exported(graph, {}), {"x": x}), expected, rtol=1e-5)
+    edited, x = load_edited(source, Edits(head=Head(2))), normal(2, 4, 6)
+    expected = applied(edited.graph, x.mean(2))
+    np.testing.assert_allclose(predict(edited.exported({}), {"x": x}), expected, rtol=1e-5)
 
 
 def test_probabilities_of_several_layers_leave_the_choice_to_the_user():

@@ -10,9 +10,10 @@ import ortgrad
 from models import mlp
 from ortgrad import Head, LoRA, OrtgradError
 from ortgrad.graph.serde import to_proto
-from ortgrad.model.edits import Edits, exported, load_edited, save_adapter
+from ortgrad.model.edits import Edits, load_edited
 from ortgrad.model.parameters import find_parameters
-from tests.evaluation import predict
+from ortgrad.trainer.adapters import export_adapter
+from tests.evaluation import built, predict
 from tests.graphs import gradients, normal, operators, parse
 
 LORA = LoRA(rank=2, alpha=6)
@@ -26,6 +27,14 @@ def layer(body, x, opset=17, **weights):
 
 def trained(graph):
     return {n: normal(*graph.tensors[n].shape, seed=7) for n in find_parameters(graph)}
+
+
+def assert_adapters_turn_off(edited, source, feed):
+    edited.assign_frozen(trained(edited.graph))
+    views = edited.inference(), edited.inference(adapters=False)
+    on, off = (predict(built(view, view.outputs), feed) for view in views)
+    np.testing.assert_allclose(off, predict(source, feed), rtol=1e-5, atol=1e-5)
+    assert abs(on - off).max() > 0.1
 
 
 def grouped(a, b):
@@ -57,18 +66,19 @@ def grouped(a, b):
 @pytest.mark.parametrize("opset", [11, 21])
 def test_a_layer_merged_and_not(body, x, w, change, opset):
     source = layer(body, x, opset, w=w)
-    graph, feed = load_edited(source, Edits(lora=LORA)), {"x": x}
-    np.testing.assert_array_equal(predict(exported(graph, {}), feed), predict(source, feed))
+    edited, feed = load_edited(source, Edits(lora=LORA)), {"x": x}
+    np.testing.assert_array_equal(predict(edited.exported({}), feed), predict(source, feed))
 
-    weights = trained(graph)
+    weights = trained(edited.graph)
     assert list(weights) == ["w.lora_A", "w.lora_B"]
     expected = predict(layer(body, x, opset, w=w + 3 * change(*weights.values())), feed)
     for merge in (False, True):
-        model = to_proto(exported(graph, weights, merge_lora=merge))
+        model = to_proto(edited.exported(weights, merge_lora=merge))
         np.testing.assert_allclose(predict(model, feed), expected, rtol=1e-4, atol=1e-4)
     assert set(operators(model)) <= set(operators(source))
     if len(source.graph.node) == 1:
         assert [x.name for x in model.graph.initializer] == ["w"]
+    assert_adapters_turn_off(edited, source, feed)
 
 
 INTEGERS = np.random.default_rng(0).integers(-60, 60, (16, 3)).astype(np.int8)
@@ -88,22 +98,23 @@ def test_over_a_quantized_layer(form):
         stored = {"packed": INTEGERS[:8].astype(np.uint8).reshape(3, 1, 8), "scales": normal(3)}
     source = layer(QUANTIZED[form], x, **stored)
     source.opset_import.add(domain="com.microsoft", version=1)
-    graph = load_edited(source, Edits(lora=LORA))
-    weights = trained(graph)
+    edited = load_edited(source, Edits(lora=LORA))
+    weights = trained(edited.graph)
     (name_a, a), (_, b) = weights.items()
 
-    model = exported(graph, weights)
+    model = edited.exported(weights)
     expected = predict(source, {"x": x}) + 3 * x @ a @ b
     np.testing.assert_allclose(predict(model, {"x": x}), expected, rtol=1e-4, atol=1e-4)
     seed = normal(2, 3)
     found = gradients(ortgrad.gradient_graph(model, wrt=name_a), {"x": x}, y=seed)
     np.testing.assert_allclose(found[name_a], 3 * x.T @ seed @ b.T, rtol=1e-4, atol=1e-5)
+    assert_adapters_turn_off(edited, source, {"x": x})
 
 
 def test_targets_choose_layers_and_the_head_trains_whole():
-    graph = load_edited(mlp.build(), Edits(lora=LoRA(targets="fc2*")))
-    assert find_parameters(graph) == ["fc2.lora_A", "fc2.lora_B"]
-    graph = load_edited(mlp.build(), Edits(lora=LoRA(), head=Head(3)))
+    edited = load_edited(mlp.build(), Edits(lora=LoRA(targets="fc2*")))
+    assert find_parameters(edited.graph) == ["fc2.lora_A", "fc2.lora_B"]
+    graph = load_edited(mlp.build(), Edits(lora=LoRA(), head=Head(3))).graph
     assert set(find_parameters(graph)) == {"head.weight", "head.bias", "fc1.lora_A", "fc1.lora_B"}
     with pytest.raises(OrtgradError, match='Did you mean "fc2"'):
         load_edited(mlp.build(), Edits(lora=LoRA(targets="fc3")))
@@ -111,15 +122,16 @@ def test_targets_choose_layers_and_the_head_trains_whole():
 
 @pytest.fixture
 def adapter(tmp_path):
-    graph = load_edited(mlp.build(), Edits(lora=LORA, head=Head(3)))
-    save_adapter(graph, trained(graph), tmp_path / "adapter.safetensors")
-    return tmp_path / "adapter.safetensors", exported(graph, trained(graph))
+    edited = load_edited(mlp.build(), Edits(lora=LORA, head=Head(3)))
+    path, weights = tmp_path / "adapter.safetensors", trained(edited.graph)
+    export_adapter(edited, weights, path, "ortgrad", None, {})
+    return path, edited.exported(weights)
 
 
 def test_an_adapter_can_be_applied_again(adapter):
     (path, expected), feed = adapter, {"x": normal(2, 64)}
     assert len(safetensors.numpy.load_file(path)) == 4
-    again = exported(load_edited(mlp.build(), Edits(lora=path)), {})
+    again = load_edited(mlp.build(), Edits(lora=path)).exported({})
     np.testing.assert_array_equal(predict(again, feed), predict(expected, feed))
 
 

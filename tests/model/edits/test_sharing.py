@@ -9,7 +9,7 @@ import pytest
 
 import ortgrad
 from ortgrad.losses.attach import attach
-from ortgrad.model.edits import exported, load_edited
+from ortgrad.model.edits import load_edited
 from ortgrad.model.parameters import find_parameters
 from ortgrad.model.repairs import Repairs
 from tests.evaluation import with_gradients
@@ -23,14 +23,14 @@ def test_a_tied_matrix_gets_both_gradients_and_is_written_twice(transposed):
     w, ids = normal(5, 3), np.array([4, 0])
     last = "MatMul" if transposed else "Gemm<transB = 1>"
     text = f"m (int64[n] ids) => (float[n,5] y) {{ h = Gather(table, ids) y = {last}(h, copy) }}"
-    graph = load_edited(parse(text, table=w, copy=w.T if transposed else w))
-    assert find_parameters(graph) == ["table"]
+    edited = load_edited(parse(text, table=w, copy=w.T if transposed else w))
+    assert find_parameters(edited.graph) == ["table"]
 
-    step = with_gradients(graph, attach(graph, lambda y: y.sum()), ["table"])
+    step = with_gradients(edited.graph, attach(edited.graph, lambda y: y.sum()), ["table"])
     expected = np.tile(w[ids].sum(0), (5, 1))
     expected[ids] += w.sum(0)
     np.testing.assert_allclose(session(step)({"ids": ids})["d_table"], expected, rtol=1e-5)
-    copy = exported(graph, {"table": 2 * w}).graph.initializers["copy"].const_value.numpy()
+    copy = edited.exported({"table": 2 * w}).graph.initializers["copy"].const_value.numpy()
     np.testing.assert_array_equal(copy.T if transposed else copy, 2 * w)
 
 
@@ -81,10 +81,10 @@ def test_a_folders_config_says_whether_equal_embeddings_are_tied(said, tmp_path)
 def test_untie_gives_each_reader_a_copy():
     text = "m (float[n,3] x) => (float[n,3] y) { [a] h = Add(x, bias) [b] y = Add(h, bias) }"
     source = parse(text, bias=np.zeros(3, np.float32))
-    assert find_parameters(load_edited(source)) == ["bias"]
+    assert find_parameters(load_edited(source).graph) == ["bias"]
     for untie in (True, "bi*"):
-        graph = load_edited(source, repairs=Repairs(untie=untie))
-        assert find_parameters(graph) == ["bias", "b.bias"]
+        edited = load_edited(source, repairs=Repairs(untie=untie))
+        assert find_parameters(edited.graph) == ["bias", "b.bias"]
 
 
 @pytest.mark.slow

@@ -1,0 +1,101 @@
+"""The user's model with its edits, and the graphs and files that it gives."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import onnx_ir as ir
+
+from gradient_builders.core import Array, Tensor
+from ortgrad.graph.graph import Graph
+from ortgrad.model.detach import with_detaches
+from ortgrad.model.edits.branches import Branch, without_adapters
+from ortgrad.model.edits.head import Head
+from ortgrad.model.edits.lora import LoRA
+from ortgrad.model.edits.merging import merge
+from ortgrad.model.edits.quantized import Quantization
+from ortgrad.model.export import overwrite, with_weights
+from ortgrad.model.folder import ModelFolder
+from ortgrad.model.modes import inference_mode, training_mode
+from ortgrad.model.repairs import Repairs
+from ortgrad.model.tie import Copy, tie, with_copies
+from ortgrad.model.untie import Parted
+
+
+@dataclass(frozen=True)
+class Added:
+    """The names of the weights that edits added. `untrained` are those that start at random."""
+
+    head: Sequence[str]
+    adapters: Sequence[str]
+    inputs: Sequence[str]
+    untrained: Sequence[str]
+
+
+@dataclass(frozen=True)
+class EditedModel:
+    """Its views, `training` and `inference`, are graphs over the same inputs and weights.
+
+    Attributes:
+        graph: The model on whole sequences, with its adapters on and each node in the file's mode.
+        with_cache: `graph` before its KV cache was left empty and its weights were tied.
+        repairs: The options that the model was loaded with, or that its adapter brought.
+        detached: The tensors of `graph` that stop the gradient, after `with_detaches`.
+    """
+
+    graph: Graph
+    with_cache: Graph
+    folder: ModelFolder | None
+    head: Head | None
+    lora: LoRA | None
+    branches: Sequence[Branch]
+    quantization: Quantization | None
+    added: Added
+    repairs: Repairs
+    parted: Parted
+    tied: Sequence[Copy] = ()
+    detached: Sequence[str] = ()
+
+    def training(
+        self, seed: Tensor, step: Tensor, *, dropout: bool | None = None, adapters: bool = True
+    ) -> tuple[Graph, dict[str, Tensor]]:
+        """As `training_mode`. Training sees whole sequences, so this view has no KV cache."""
+        graph, mode = self._view(cache=False, adapters=adapters), self.repairs.batch_norm
+        return training_mode(graph, batch_norm=mode, dropout=dropout, seed=seed, step=step)
+
+    def inference(self, *, cache: bool = False, adapters: bool = True) -> Graph:
+        """With `cache`, it takes the file's KV cache inputs, if the file has any.
+
+        Without `adapters`, it skips LoRA's branches. A new head and other trained weights stay.
+        """
+        return inference_mode(self._view(cache=cache, adapters=adapters))
+
+    def _view(self, *, cache: bool, adapters: bool) -> Graph:
+        graph = tie(self.with_cache, self.tied) if cache else self.graph
+        return graph if adapters else without_adapters(graph, self.branches)
+
+    def with_detaches(self) -> "EditedModel":
+        """A step of its own, because a model that it refuses can still be exported."""
+        if self.repairs.detach is False:
+            return self
+        graph, detached = with_detaches(self.graph)
+        return replace(self, graph=graph, detached=detached)
+
+    def assign_frozen(self, weights: Mapping[str, Array]) -> None:
+        """Change frozen weights in every view. Sessions that exist already keep the old values."""
+        graph = self.graph
+        own = {n: np.array(x, graph.tensors[n].dtype.numpy()) for n, x in weights.items()}
+        for name, array in own.items():
+            graph.tensors[name].data = ir.Tensor(array, name=name)
+        for name, array in with_copies(self.tied, own).items():
+            if name in graph.origins:
+                overwrite(graph.origins[name], array, name)
+
+    def exported(self, weights: Mapping[str, Array], *, merge_lora: bool = True) -> ir.Model:
+        """The user's model with the edits and these weights, in inference mode."""
+        if self.quantization:
+            weights = self.quantization.for_file(self.graph, weights)
+        model = with_weights(self.graph, with_copies(self.tied, weights))
+        if self.lora and merge_lora:
+            merge(model, self.lora, self.branches)
+        return model
