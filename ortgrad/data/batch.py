@@ -173,16 +173,14 @@ def fixed_batch_size(fields: Sequence[Field]) -> int | None:
     return next((size for field in fields if field.per_row and (size := field.size(0))), None)
 
 
-def pad_batch(
-    arrays: Mapping[str, Any], fields: Sequence[Field], size: int | None = None
-) -> tuple[dict[str, Any], int]:
-    """The batch filled to `size` rows (by default the model's), and how many of them are real.
+def pad_batch(arrays: Mapping[str, Any], fields: Sequence[Field]) -> tuple[dict[str, Any], int]:
+    """The batch filled to the model's fixed size, and how many of them are real.
 
     Real rows come first and are repeated, since zeros can make a model give NaN. A target with
     an `ignore_index` is filled with that; for any other, the caller must leave the filling out.
     """
     rows = row_count(arrays, fields)
-    size = size or fixed_batch_size(fields) or rows
+    size = fixed_batch_size(fields) or rows
     if rows > size:
         raise OrtgradError(
             f"The batch has {rows} rows, but the model was exported for {size}. "

@@ -56,9 +56,9 @@ class Encoder:
         self.pads_left = padding.get("direction") == "left"
         tokenizer.no_padding()
 
-    def encode(self, texts: Sequence[Sequence[str]], *, completions: bool = False) -> list[Tokens]:
-        """Each item is one text or a pair. With `completions`, the second continues the first."""
-        rows, cut = self.tokenize(texts, completions=completions)
+    def encode(self, texts: Sequence[Sequence[str]]) -> list[Tokens]:
+        """Each item is one text or a pair."""
+        rows, cut = self.tokenize(texts)
         if cut:
             message = "%d of %d texts are cut to %d tokens (max_length), on the %s."
             logging.getLogger("ortgrad").warning(message, cut, len(rows), self.length, self.side)
@@ -67,7 +67,7 @@ class Encoder:
     def tokenize(
         self, texts: Sequence[Sequence[str]], *, completions: bool = False
     ) -> tuple[list[Tokens], int]:
-        """As `encode`, with the number of texts that were cut in place of a warning."""
+        """Also counts the cut texts. With `completions`, a second text continues the first."""
         is_pair = len(texts[0]) == 2 and not completions
         strategy = self._pair_strategy if is_pair else "longest_first"
         room = self.length - self.tokenizer.num_special_tokens_to_add(is_pair)

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import onnx
@@ -15,42 +14,13 @@ from gradient_builders.errors import OrtgradError
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import select
 from ortgrad.graph.read import Built, ModelLike
-from ortgrad.losses import custom
-from ortgrad.losses.classification import (
-    BCEWithLogits,
-    CausalLM,
-    CrossEntropy,
-    KLDivergence,
-)
-from ortgrad.losses.contrastive import Contrastive
-from ortgrad.losses.ctc import CTC
-from ortgrad.losses.embeddings import CosineSimilarity, MultipleNegatives, Triplet
-from ortgrad.losses.imbalance import Dice, Focal
+from ortgrad.losses import BY_NAME, custom
 from ortgrad.losses.objective import Loss, LossContext, Objective, TargetInput
-from ortgrad.losses.regression import L1, MSE, Huber
 from ortgrad.model.edits import EditedModel
 
 __all__ = ["BY_NAME", "Loss", "LossLike", "Objective", "TargetInput", "attach"]
 
 LossLike = str | Loss | Callable[..., Any] | ModelLike
-
-BY_NAME: dict[str, Callable[..., Loss]] = {
-    "cross_entropy": CrossEntropy,
-    "soft_cross_entropy": partial(CrossEntropy, soft_targets=True),
-    "causal_lm": CausalLM,
-    "bce_with_logits": BCEWithLogits,
-    "mse": MSE,
-    "l1": L1,
-    "huber": Huber,
-    "kl_div": KLDivergence,
-    "contrastive": Contrastive,
-    "multiple_negatives": MultipleNegatives,
-    "cosine_similarity": CosineSimilarity,
-    "triplet": Triplet,
-    "ctc": CTC,
-    "dice": Dice,
-    "focal": Focal,
-}
 
 
 def attach(
@@ -73,7 +43,7 @@ def attach(
         rows: An int64 scalar. Only that many rows of a padded batch count.
         rules: The user's rules, for a loss that is an ONNX model.
         teacher: A model whose output takes the place of the label.
-        model: Of which `graph` is a view, for a loss that reads its settings or another view.
+        model: The model that `graph` is a view of. A loss may read its folder or its other views.
     """
     ctx = LossContext(graph, output, target, rows, teacher, model)
     with emitting(name="loss"):

@@ -23,7 +23,6 @@ from ortgrad.losses.objective import (
     OnLogits,
     Predictions,
     Target,
-    count_elements,
     nonzero,
 )
 
@@ -125,9 +124,10 @@ class CrossEntropy(_OverClasses):
         if smoothing:
             losses = (1 - smoothing) * losses + smoothing * self._weighted(scores).mean(axis)
         mean = Objective.mean_of(-losses)
-        predictions = Predictions(scores, target.argmax(axis), axis)
-        metrics = {"accuracy": _agreement(scores, target, axis)}
-        return replace(mean, metrics=metrics, predictions=predictions)
+        labels = target.argmax(axis)
+        hits = scores.argmax(axis).equal(labels).cast(scores.dtype)
+        metrics = {"accuracy": (hits.sum(), mean.weight)}
+        return replace(mean, metrics=metrics, predictions=Predictions(scores, labels, axis))
 
     def _weighted(self, scores: Tensor, shares: Tensor | None = None) -> Tensor:
         """Log probabilities times `shares` and the class weights, where 0 × log 0 is 0."""
@@ -222,11 +222,6 @@ class KLDivergence(_OverClasses):
         hits = scores.argmax(axis).equal(labels).cast(scores.dtype)
         metrics = {"agreement": (hits.sum(), mean.weight)}
         return replace(mean, metrics=metrics, predictions=Predictions(scores, labels, axis))
-
-
-def _agreement(scores: Tensor, target: Tensor, axis: int) -> tuple[Tensor, Tensor]:
-    hits = op.ArgMax(scores, axis=axis).equal(op.ArgMax(target, axis=axis)).cast(scores.dtype)
-    return hits.sum(), count_elements(hits)
 
 
 @dataclass(frozen=True, kw_only=True)

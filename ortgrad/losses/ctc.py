@@ -147,7 +147,7 @@ def _real_frames(scores: Tensor, mask: Tensor, inputs: Iterable[Tensor]) -> Tens
 
 
 def _convolutions(signals: Iterable[Tensor], scores: Tensor) -> list[Window]:
-    """Those over time that lie between a signal and `scores`, and that no residual bypasses."""
+    """The 1-D convolutions between a signal and `scores` that no residual bypasses."""
     passed: dict[Tensor, list[Window]] = {x: [] for x in signals}
     for node in topological([scores]):
         if not (ways := [passed[x] for x in node.inputs if x in passed]):

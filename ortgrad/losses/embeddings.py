@@ -50,10 +50,7 @@ class OnEmbeddings(Loss):
         _check_pooling(self.pooling)
 
     def input(self, ctx: LossContext) -> Tensor:
-        return self.pooled(ctx.output(), ctx)
-
-    def pooled(self, y: Tensor, ctx: LossContext) -> Tensor:
-        if y.rank != 3:
+        if (y := ctx.output()).rank != 3:
             return y
         inputs = ctx.graph.inputs
         masks = attention_masks(inputs)

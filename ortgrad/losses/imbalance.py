@@ -52,7 +52,7 @@ class Dice(_ClassesOrLabels):
 
     Attributes:
         axis, ignore_index: As for `CrossEntropy`.
-        multilabel: Each score has a target of its own, from 0 to 1. So it is for a single score.
+        multilabel: Each score has a target of its own, from 0 to 1. Implied by a single score.
         smooth: Added to both sides of the fraction.
         cross_entropy: How much of that loss is added.
     """
@@ -89,7 +89,7 @@ class Focal(_ClassesOrLabels):
 
     Attributes:
         axis, ignore_index: As for `CrossEntropy`.
-        multilabel: Each score has a target of its own, from 0 to 1. So it is for a single score.
+        multilabel: Each score has a target of its own, from 0 to 1. Implied by a single score.
         alpha: For such scores, the weight of positives. Negatives get `1 - alpha`.
     """
 

@@ -194,7 +194,7 @@ def _against_the_rest(log_p: Tensor, axis: int) -> Tensor:
 
 
 def _safe_log(p: Tensor) -> Tensor:
-    """It stops where the slope would overflow the type of `p`."""
+    """The logarithm, clamped where its gradient would overflow the type of `p`."""
     return op.Log(widened(p).clip(2**-14 if p.dtype == DataType.FLOAT16 else 1e-30))
 
 

@@ -22,6 +22,7 @@ from gradient_builders.core import (
     ones_like,
     op,
     placeholder,
+    weight,
 )
 from gradient_builders.errors import OrtgradError, quoted
 from gradient_builders.formulas import count, widened
@@ -55,15 +56,12 @@ class Target:
     logits: bool = False
 
 
-@dataclass(frozen=True)
-class TargetInput:
+@dataclass(frozen=True, kw_only=True)
+class TargetInput(Target):
     """A `Target` in a graph."""
 
     tensor: Tensor  # a placeholder
-    valid: range | None = None
-    ignore_index: int | None = None
-    logits: bool = False
-    named: dims.Shape = ()  # the sizes that were asked for, under the names that inputs use too
+    named: dims.Shape  # the sizes that were asked for, under the names that inputs use too
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,12 +69,12 @@ class ExampleSpec:
     """What one example of a loss is. Reading data and per-example gradients follow it.
 
     Attributes:
-        rows: How many consecutive rows of a batch it takes, as 2 for a pair.
-        text_keys: The keys of a record that hold its texts. By default they are found.
-        has_target: Whether the data has a label for it. `Loss.operands` asks for further keys.
-        causal_lm, split_pairs: Its defaults for the data options of these names.
-        interacts: Whether its loss depends on other examples, as with in-batch negatives. None
-            leaves that to an analysis of the graph.
+        rows: The number of consecutive rows in an example, such as 2 for a pair.
+        text_keys: The keys of a JSON record that hold its texts. By default they are inferred.
+        has_target: Whether an example has a label. `Loss.operands` asks for further keys.
+        causal_lm, split_pairs: The defaults for the data options of these names.
+        interacts: Whether an example's loss depends on the others, as with in-batch negatives.
+            None leaves that to an analysis of the graph.
     """
 
     rows: int = 1
@@ -126,16 +124,16 @@ class Objective:
 
     @staticmethod
     def mean_of(losses: Tensor) -> Objective:
-        weight = count_elements(losses)
-        return Objective(losses.sum() / nonzero(weight), weight)
+        elements = (
+            count(losses, range(losses.rank), losses.dtype)
+            if losses.has_rank
+            else ones_like(losses).sum()
+        )
+        return Objective(losses.sum() / nonzero(elements), elements)
 
 
-def count_elements(x: Tensor) -> Tensor:
-    return count(x, range(x.rank), x.dtype) if x.has_rank else ones_like(x).sum()
-
-
-def nonzero(weight: Tensor) -> Tensor:
-    return op.Max(weight, float(np.finfo(np.float32).tiny))
+def nonzero(divisor: Tensor) -> Tensor:
+    return op.Max(divisor, float(np.finfo(np.float32).tiny))
 
 
 @dataclass
@@ -147,7 +145,7 @@ class LossContext:
     target_name: str
     rows: Tensor | None
     teacher: Graph | None = None
-    model: EditedModel | None = None  # of which `graph` is a view
+    model: EditedModel | None = None  # that `graph` is a view of
     targets: dict[str, TargetInput] = field(default_factory=dict)
     label: Tensor | None = None  # the target or the teacher's output, once a loss has asked for it
 
@@ -199,9 +197,7 @@ class LossContext:
         sizes = None if shape is None else tuple(map(self._size, range(len(shape)), shape))
         tensor = placeholder(Spec(dtype, sizes), name)
         named = tuple(n if isinstance(n, int | dims.Symbol) else dims.named(n) for n in shape or ())
-        self.targets[name] = TargetInput(
-            tensor, wanted.valid, wanted.ignore_index, wanted.logits, named
-        )
+        self.targets[name] = TargetInput(**vars(wanted), tensor=tensor, named=named)
         if shape is not None and any(isinstance(n, dims.Symbol) for n in shape):
             tensor = _with_sizes_of(self.output(), tensor, shape)
         elif shape is None and tensor.is_float:
@@ -223,6 +219,9 @@ class LossContext:
             )
         y = replace(self, graph=teacher).output()
         given = {x: inputs[name].cast(x.dtype) for name, x in teacher.inputs.items()}
+        for name, x in teacher.weights.items():  # the student's weights may have the same names
+            assert x.data is not None
+            given[x] = weight(f"teacher/{name}", x.data)
         (y,) = Rewriter(given, copy=True)([y])
         if y.has_rank and own.has_rank and dims.differ(y.shape, own.shape):
             raise OrtgradError(
@@ -245,18 +244,17 @@ class LossContext:
         """Only the number of rows is taken on trust, since every batch is checked for it."""
         if isinstance(size, int):
             return size
-        batch = self._batch_input()
-        is_batch = axis == 0 and batch is not None and not isinstance(batch.shape[0], int)
-        if is_batch and batch is not None and size in (batch.shape[0], repr(batch.shape[0])):
-            return batch.shape[0]
+        batch = self.graph.batch_size
+        if axis == 0 and isinstance(batch, dims.Symbol) and size in (batch, repr(batch)):
+            return batch
         return dims.fresh()
 
     def real_rows(self, x: Tensor) -> Tensor:
         """`x` without the rows that only pad the batch."""
         if self.rows is None:
             return x
-        batch = self._batch_input()
-        whole, size = (1, 1) if batch is None else (batch.shape[0], x.shape[0] if x.rank else None)
+        batch = self.graph.batch_size
+        whole, size = (1, 1) if batch is None else (batch, x.shape[0] if x.rank else None)
         if size == whole or (x.rank and not isinstance(size, int)):
             return x.slice(0, 0, self.rows)
         if isinstance(size, int) and isinstance(whole, int) and size % whole == 0:
@@ -267,11 +265,8 @@ class LossContext:
         )
 
     def row_count(self, dtype: DataType) -> Tensor:
-        batch = self._batch_input()
+        batch = next((x for x in self.graph.inputs.values() if x.spec.shape), None)
         return constant(1, dtype) if batch is None else count(self.real_rows(batch), [0], dtype)
-
-    def _batch_input(self) -> Tensor | None:
-        return next((x for x in self.graph.inputs.values() if x.spec.shape), None)
 
 
 def _with_sizes_of(output: Tensor, target: Tensor, shape: Sequence[object]) -> Tensor:

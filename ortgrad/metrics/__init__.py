@@ -46,6 +46,6 @@ def _as_metric(given: object) -> Metric:
         return given()
     if callable(given):
         return Custom(given)
-    if (name := str(given)).startswith("top") and (k := name[3:].lstrip("_")).isdecimal():
+    if (name := str(given)).startswith("top") and (k := name[3:]).isdecimal():
         return TopK(int(k), name=name)
     return _BY_NAME[select(name, _BY_NAME, "metric", globs_over=())[0]]

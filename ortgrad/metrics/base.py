@@ -24,7 +24,7 @@ class Scored:
         scores: [rows, classes]. For a decoded text, each example's tokens among ignored ones.
         target: [rows] of class numbers, or else a matrix like `scores`.
         examples: The number of the example that each row belongs to.
-        are_probabilities: So they are where the model gives those, and the loss takes no logits.
+        are_probabilities: Whether `scores` are probabilities and not logits.
     """
 
     scores: Array
@@ -79,7 +79,7 @@ class Scored:
 
 @dataclass(frozen=True)
 class Metric(ABC):
-    """Each batch gives rows of numbers, and those of all batches and ranks give the value.
+    """`collect` makes a table of each batch, and `compute` reduces the rows of all batches.
 
     Attributes:
         name: Its key in the results, and for `monitor`.

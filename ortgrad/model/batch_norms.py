@@ -50,7 +50,7 @@ def frozen_batch_norm_constants(model: ir.Model) -> set[ir.Value]:
 
 
 def _folded_scale_and_shift(add: ir.Node) -> list[ir.Value]:
-    """Of `Conv(x) * scale + shift`, where the exporter computed both from the statistics."""
+    """The constants in `Conv(x) * scale + shift`, if the exporter folded statistics into them."""
     mul = _first_producer(add, "Mul") if is_standard(add, "Add") else None
     if mul is None or _first_producer(mul, "Conv") is None:
         return []

@@ -73,7 +73,7 @@ def _named_in(config: Path) -> Iterator[str]:
 
 
 def _module_files(modules: Any) -> Iterator[str]:
-    """Of Sentence Transformers. The Transformer's weights are those that the ONNX file replaces."""
+    """The files of Sentence Transformers' modules, but for the weights that ONNX replaces."""
     for module in modules if isinstance(modules, list) else ():
         if isinstance(module, dict):
             path, kind = module.get("path"), str(module.get("type"))

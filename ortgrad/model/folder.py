@@ -82,7 +82,7 @@ class ModelFolder:
 
     @property
     def tokenizer(self) -> str | None:
-        """As the data option of that name."""
+        """The default for the data option `tokenizer`: this folder, if it holds one."""
         return str(self.path) if any((self.path / x).is_file() for x in _PREPROCESSING) else None
 
     @property
@@ -176,7 +176,7 @@ class ModelFolder:
 
 
 def read_with_folder(model: ModelLike) -> tuple[ir.Model, ModelFolder | None]:
-    """As `read`, and a folder's files as one model."""
+    """Read a model, and its folder if it is one. A folder's files are joined into one model."""
     if (folder := ModelFolder.find(model)) is None:
         return read(model), None
     if MODEL in folder.files:

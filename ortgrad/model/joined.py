@@ -34,7 +34,7 @@ class _Part:
 
     Attributes:
         header: The file without its nodes, weights, inputs and outputs.
-        inputs: With their declared shapes.
+        inputs: The declared shape of each input.
         names: What the file calls each tensor.
     """
 
@@ -45,7 +45,7 @@ class _Part:
 
 
 class Joined:
-    """It takes the models apart. Roles other than the two are further forms of the decoder."""
+    """Consumes `models`. Roles other than encoder and decoder are variants of the decoder."""
 
     def __init__(self, models: Mapping[str, ir.Model]) -> None:
         _check(models)

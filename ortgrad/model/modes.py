@@ -47,7 +47,7 @@ def training_mode(
 
 
 def with_batch_norms(graph: Graph, mode: BatchNormMode) -> Graph:
-    """Each normalises as it would in `training_mode`, but no statistic moves."""
+    """Each BatchNorm normalises as in `training_mode`, but no running statistic is updated."""
     norms = _BatchNorms.of(graph, mode, tracks=False)
     if mode == "as_written" or (mode == "auto" and not norms.recorded):
         return graph

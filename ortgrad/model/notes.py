@@ -14,7 +14,7 @@ from ortgrad.model.untie import Parted
 def repair_notes(
     graph: Graph, tied: Sequence[Copy], parted: Parted, detached: Sequence[str]
 ) -> list[str]:
-    """Each names what is brought back by default, and the option that leaves it."""
+    """A note for each repair that is made by default, with the option that turns it off."""
     notes = [
         f"{quoted(copy.name)} is a{' transposed' * copy.transposed} copy of "
         f"{quoted(copy.original)}. They train as one, unless tie=False (--no-tie)."
@@ -39,7 +39,7 @@ def repair_notes(
 
 
 def exporter_notes(graph: Graph) -> list[str]:
-    """Each names what a second export, or an option, would improve."""
+    """A note for each thing that a second export, or an option, would improve."""
     assert graph.source is not None
     notes = []
     if folded_batch_norms(graph.source):

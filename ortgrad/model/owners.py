@@ -115,7 +115,7 @@ class Owners:
         return any(map(_is_uniform, named))
 
     def _has_lost_aliases(self, x: ir.Value) -> bool:
-        """Whether it is a vector as layers start with, from a tool that merges without a trace."""
+        """Whether `x` is a constant vector, from a tool that merges weights without aliases."""
         data = stored(x)
         if data is None or data.size < 2 or data.size not in data.shape.numpy():
             return False
@@ -127,7 +127,7 @@ class Owners:
 
     @cached_property
     def _is_from_torchscript(self) -> bool:
-        """Whether the file is as that exporter wrote it. Optimizers add shapes or domains."""
+        """Whether TorchScript's export is untouched. Optimizers add shapes or domains."""
         model = self._model
         inner = (y for node in model.graph for y in node.outputs if not y.is_graph_output())
         is_plain = len(model.opset_imports) == 1 and all(y.shape is None for y in inner)
@@ -164,7 +164,7 @@ def aliases(x: ir.Value) -> list[ir.Value]:
 
 
 def _further_readers(node: ir.Node) -> list[ir.Node]:
-    """Of a weight that the node only rearranges."""
+    """The nodes that read a weight after `node` has only rearranged it."""
     if not is_standard(node, "Split", "Slice", "Transpose", "Reshape"):
         return []
     return [found for reader in node.successors() for found in _further_readers(reader) or [reader]]
@@ -173,7 +173,7 @@ def _further_readers(node: ir.Node) -> list[ir.Node]:
 def _is_alias(node: ir.Node) -> bool:
     if not is_standard(node, "Identity") or node.outputs[0].is_graph_output():
         return False
-    # That exporter numbers these nodes. A graph's author may copy a shared weight too.
+    # The TorchScript exporter numbers these nodes. A graph's author may copy a weight too.
     is_numbered = re.search(r"(^|/)Identity_\d+$", node.name or "")
     is_named = (node.outputs[0].name or "").endswith((".weight", ".bias"))
     return bool(is_numbered or is_named) and stored(node.inputs[0]) is not None

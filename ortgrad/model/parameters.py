@@ -17,15 +17,15 @@ from ortgrad.graph.graph import Graph, Origin
 from ortgrad.model import contents
 from ortgrad.model.batch_norms import frozen_batch_norm_constants
 from ortgrad.model.provenance import FOLDED_FROM_KEY, KIND_KEY, signature, sources
-from ortgrad.model.roles import (
+from ortgrad.model.usages import (
     FREQUENCY,
     INPUT_SCALING,
     OUTPUT,
     QUANTIZATION,
     ROTARY,
     STATISTIC,
-    Role,
-    roles,
+    Usage,
+    usages,
 )
 
 PARAMETERS_KEY = "ortgrad.parameters"
@@ -75,10 +75,10 @@ def decide(graph: Graph) -> dict[str, Decision]:
     model = graph.source
     assert model is not None
     origins = {name: graph.origins.get(name) for name in floats}
-    used = {name: _roles(origin, model) for name, origin in origins.items()}
-    has_layers = any(role.kind == "layer" for found in used.values() for role in found)
-    judge = Judge.of(model, has_layers)
-    return {name: judge(origins[name], data, used[name]) for name, data in floats.items()}
+    used = {name: _usages(origin, model) for name, origin in origins.items()}
+    has_layers = any(usage.kind == "layer" for found in used.values() for usage in found)
+    detector = Detector.of(model, has_layers)
+    return {name: detector(origins[name], data, used[name]) for name, data in floats.items()}
 
 
 def rotary_tables(graph: Graph) -> set[str]:
@@ -106,18 +106,18 @@ def _value(origin: Origin | None) -> ir.Value | None:
     return origin
 
 
-def _roles(origin: Origin | None, model: ir.Model) -> set[Role]:
+def _usages(origin: Origin | None, model: ir.Model) -> set[Usage]:
     if (value := _value(origin)) is not None:
-        return roles(value, model)
+        return usages(value, model)
     if isinstance(origin, tuple) and origin[1] in ("coefficients", "intercepts"):
-        return {Role("layer", f"the {origin[1]} of a {origin[0].op_type}")}
+        return {Usage("layer", f"the {origin[1]} of a {origin[0].op_type}")}
     if isinstance(origin, tuple) and origin[0].op_type == "Scaler":
-        return {Role("setting", INPUT_SCALING.text)}
-    return {Role("setting", "a constant of an operator")}
+        return {Usage("setting", INPUT_SCALING.text)}
+    return {Usage("setting", "a constant of an operator")}
 
 
 @dataclass(frozen=True)
-class Judge:
+class Detector:
     model: ir.Model
     from_pytorch: bool
     declared: frozenset[str]  # the module's parameters, which PyTorch's newer exporter lists
@@ -125,44 +125,46 @@ class Judge:
     of_frozen_batch_norms: set[ir.Value]
 
     @staticmethod
-    def of(model: ir.Model, has_layers: bool = True) -> "Judge":
+    def of(model: ir.Model, has_layers: bool = True) -> "Detector":
         declared = frozenset(x.name for x in signature(model).values() if x.kind == "PARAMETER")
         frozen = set() if declared else frozen_batch_norm_constants(model)
-        return Judge(model, model.producer_name == "pytorch", declared, has_layers, frozen)
+        return Detector(model, model.producer_name == "pytorch", declared, has_layers, frozen)
 
     def is_parameter(self, initializer: ir.Value) -> bool:
         data = initializer.const_value
         assert data is not None
-        return self(initializer, data, roles(initializer, self.model)).is_parameter
+        return self(initializer, data, usages(initializer, self.model)).is_parameter
 
     def _torch_kind(self, value: ir.Value) -> str | None:
         if self.declared and value.metadata_props.get(FOLDED_FROM_KEY):
             return "CONSTANT" if self.declared.isdisjoint(sources(value)) else "PARAMETER"
         return value.metadata_props.get(KIND_KEY)
 
-    def __call__(self, origin: Origin | None, data: ir.TensorProtocol, used: set[Role]) -> Decision:
+    def __call__(
+        self, origin: Origin | None, data: ir.TensorProtocol, used: set[Usage]
+    ) -> Decision:
         if not used or not data.size:
             return Decision(False, "it is empty" if used else "nothing reads it")
         order = ("layer", "norm", "table", "state", "operand", "setting")
-        role = min(used, key=lambda role: (order.index(role.kind), role.text))
+        usage = min(used, key=lambda usage: (order.index(usage.kind), usage.text))
         for fixed in used & {STATISTIC, QUANTIZATION}:
-            merged = "" if role.kind == "setting" else f", stored together with {role.text}"
+            merged = "" if usage.kind == "setting" else f", stored together with {usage.text}"
             return Decision(False, fixed.text + merged)
         value = _value(origin)
-        if value in self.of_frozen_batch_norms and role.kind != "norm":
+        if value in self.of_frozen_batch_norms and usage.kind != "norm":
             return Decision(False, "the scale or shift of a frozen BatchNorm")
         kind = value and self._torch_kind(value)
-        if value is None or (role.kind == "setting" and kind != "PARAMETER"):
-            return Decision(role.kind != "setting", role.text)
+        if value is None or (usage.kind == "setting" and kind != "PARAMETER"):
+            return Decision(usage.kind != "setting", usage.text)
 
         name = value.name or ""
         is_named = value.is_initializer() and not is_made_up(name)
-        is_plain_layer = role.kind == "layer" and value.is_initializer() and data.size > 1
+        is_plain_layer = usage.kind == "layer" and value.is_initializer() and data.size > 1
         array = None if is_plain_layer or data.size > _MOST_READ else data.numpy()
-        if array is not None and (formula := _formula(array, used, role)):
+        if array is not None and (formula := _formula(array, used, usage)):
             return Decision(False, formula)
         is_long_table = data.size > _MOST_READ and data.shape.numpy()[-1] <= _WIDEST_HEAD
-        if is_long_table and role.kind != "layer" and contents.is_sinusoidal(data.numpy()):
+        if is_long_table and usage.kind != "layer" and contents.is_sinusoidal(data.numpy()):
             return Decision(False, _SINUSOIDAL)
         # The row of an empty EmbeddingBag is folded from the table, of which it has only the width.
         is_folded = FOLDED_FROM_KEY in value.metadata_props
@@ -170,60 +172,60 @@ class Judge:
             return Decision(False, "a result that is all zeros")
         if kind:
             return Decision(kind == "PARAMETER", _TORCH_KINDS.get(kind, "a constant in PyTorch"))
-        if is_named and role.kind not in ("layer", "norm") and _BUFFER.search(name):
+        if is_named and usage.kind not in ("layer", "norm") and _BUFFER.search(name):
             return Decision(False, "named like a statistic, a mask or a table")
         if _LEARNED.search(name) and (is_named or not self.from_pytorch):
-            return Decision(True, "named like a weight" if role.kind == "operand" else role.text)
+            return Decision(True, "named like a weight" if usage.kind == "operand" else usage.text)
         if array is None:
-            return Decision(True, role.text)
-        if role == INPUT_SCALING and self.has_layers:
-            return Decision(False, role.text)
+            return Decision(True, usage.text)
+        if usage == INPUT_SCALING and self.has_layers:
+            return Decision(False, usage.text)
         if array.size == 1:
-            return self._of_one_number(value, array, role)
-        return self._of_many(value, array, role)
+            return self._of_one_number(value, array, usage)
+        return self._of_many(value, array, usage)
 
-    def _of_one_number(self, value: ir.Value, array: Array, role: Role) -> Decision:
+    def _of_one_number(self, value: ir.Value, array: Array, usage: Usage) -> Decision:
         name = value.name or ""
         if 0 < abs(float(array.item())) <= 1e-4 and contents.is_round(array):
             return Decision(False, "an epsilon")
         if value.is_initializer():
-            if role.kind == "layer" and array.ndim:
-                return Decision(True, role.text)
+            if usage.kind == "layer" and array.ndim:
+                return Decision(True, usage.text)
             if not is_made_up(name) and not self.declared:
                 # PyTorch's older exporter stores a plain number in a Constant node.
                 if self.from_pytorch or _LEARNED_SCALAR.search(name):
                     return Decision(True, "a scalar that the model's author named")
                 if array.ndim and not contents.is_round(array):
                     return Decision(True, "a named number that is not round")
-        elif role.kind == "layer" and array.ndim and not contents.is_round(array):
-            return Decision(True, role.text)
+        elif usage.kind == "layer" and array.ndim and not contents.is_round(array):
+            return Decision(True, usage.text)
         return Decision(False, "a scalar constant")
 
-    def _of_many(self, value: ir.Value, array: Array, role: Role) -> Decision:
+    def _of_many(self, value: ir.Value, array: Array, usage: Usage) -> Decision:
         is_named = not is_made_up(value.name or "") and not self.declared
         if contents.is_uniform(array):
-            # That exporter makes initializers only of parameters, and of what it folds them into.
+            # TorchScript's exporter makes initializers only of parameters, folded or not.
             is_folded = self.from_pytorch and not self.declared and value.is_initializer()
-            if role.kind == "state" and not (is_named and self.from_pytorch):
+            if usage.kind == "state" and not (is_named and self.from_pytorch):
                 return Decision(False, "a constant initial state")
             if not (is_named or (is_folded and "Constant" not in (value.name or ""))):
                 return Decision(False, "a filler: all its elements are equal")
-        elif role.kind not in ("layer", "norm") and not is_named and contents.is_whole(array):
+        elif usage.kind not in ("layer", "norm") and not is_named and contents.is_whole(array):
             return Decision(False, "a table of whole numbers")
-        elif role.kind == "operand" and self.from_pytorch and not value.is_initializer():
+        elif usage.kind == "operand" and self.from_pytorch and not value.is_initializer():
             return Decision(False, "a constant in the module's code")
-        return Decision(True, role.text)
+        return Decision(True, usage.text)
 
 
-def _formula(array: Array, used: set[Role], role: Role) -> str | None:
+def _formula(array: Array, used: set[Usage], usage: Usage) -> str | None:
     """What the numbers are, if they are plainly not learned."""
     with np.errstate(all="ignore"):
-        if role.kind in ("operand", "table") and contents.is_mask(array):
+        if usage.kind in ("operand", "table") and contents.is_mask(array):
             return "a mask"
         if not np.isfinite(array).all():
             return "it holds infinities or NaN"
         if FREQUENCY in used and contents.are_frequencies(array):
             return "rotary or sinusoidal frequencies"
-        if role.kind in ("operand", "table") and contents.is_sinusoidal(array):
+        if usage.kind in ("operand", "table") and contents.is_sinusoidal(array):
             return _SINUSOIDAL
     return None

@@ -64,7 +64,7 @@ def module_of(node: ir.Node) -> str | None:
 
 
 def is_training_batch_norm(node: ir.Node) -> bool:
-    """Whether it comes from one. The exporter writes the node in inference mode regardless."""
+    """Whether PyTorch's BatchNorm was training. The exporter writes inference mode regardless."""
     call = aten_call(node)
     return "batch_norm" in call.name and call.arguments[5:6] == ["True"]
 
@@ -93,7 +93,7 @@ def arguments(model: ir.Model) -> dict[Use, str | None]:
 
 
 def is_merged(y: ir.Value, given: Mapping[Use, str | None]) -> bool:
-    """Whether it is also read as the result of another call of its kind, by `arguments`."""
+    """Whether `y` also stands for the result of another call. `given` is from `arguments`."""
     names = {given.get(use) or "" for use in y.uses()} - {y.name}
     return any(_SERIAL.sub("", name) == _SERIAL.sub("", y.name or "") for name in names)
 

@@ -16,8 +16,8 @@ from ortgrad.graph.names import Patterns, select
 from ortgrad.model.contents import is_uniform
 from ortgrad.model.parameters import is_made_up
 from ortgrad.model.provenance import sources
-from ortgrad.model.roles import roles
 from ortgrad.model.untie import Parted
+from ortgrad.model.usages import usages
 from ortgrad.model.weights import stored
 
 logger = logging.getLogger("ortgrad")
@@ -41,7 +41,7 @@ class Copy:
 
 
 def copies(graph: Graph, parted: Parted) -> list[Copy]:
-    """The likely ones: only a sample of each matrix is read."""
+    """The likely copies. Only a sample of each matrix is read."""
     assert graph.source is not None
     alike: defaultdict[object, list[str]] = defaultdict(list)
     for name, x in graph.weights.items():
@@ -66,7 +66,7 @@ def _pairs(graph: Graph, names: Sequence[str], parted: Parted) -> Iterator[Copy]
     assert model is not None
     names = [name for name in names if not is_uniform(samples[name])]
     values = {n: x for n in names if isinstance(x := graph.origins.get(n), ir.Value)}
-    kinds = {name: {role.kind for role in roles(x, model)} for name, x in values.items()}
+    kinds = {name: {usage.kind for usage in usages(x, model)} for name, x in values.items()}
     # The original is an embedding if any is, and else the one that has kept its name.
     names.sort(key=lambda name: ("table" not in kinds.get(name, ()), is_made_up(name)))
     known = {name: sources(x) for name, x in values.items()}
@@ -93,7 +93,7 @@ def _sample(matrix: Array) -> Array:
 
 
 def chosen(graph: Graph, found: Sequence[Copy], wanted: bool | Patterns | None) -> list[Copy]:
-    """Those that `tie` asks for, and that are equal in every element."""
+    """The copies that the option `tie` asks for, and that equal their originals exactly."""
     if wanted is None:
         found = [copy for copy in found if copy.is_tied]
     elif not isinstance(wanted, bool):
@@ -128,7 +128,7 @@ def require_ties(graph: Graph, tied: Sequence[Copy]) -> None:
     """For `tie=True`. An output layer that reads the embedding itself is tied already."""
     model = graph.source
     assert model is not None
-    kinds = ({role.kind for role in roles(x, model)} for x in model.graph.initializers.values())
+    kinds = ({usage.kind for usage in usages(x, model)} for x in model.graph.initializers.values())
     if not tied and not any({"table", "layer"} <= found for found in kinds):
         raise OrtgradError(
             "There is nothing to tie: no float matrix of the model equals another. The copies may "

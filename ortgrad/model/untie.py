@@ -12,7 +12,7 @@ from ortgrad.graph.traversal import is_standard
 from ortgrad.graph.write import shared
 from ortgrad.model.contents import is_uniform
 from ortgrad.model.owners import Owner, Owners, aliases
-from ortgrad.model.parameters import Judge, is_made_up
+from ortgrad.model.parameters import Detector, is_made_up
 from ortgrad.model.provenance import FOLDED_FROM_KEY, KIND_KEY, Use
 from ortgrad.model.surgery import Surgeon, behind_identity, remove_if_unused, stored
 
@@ -72,7 +72,7 @@ def _by_owner(model: ir.Model) -> Parted:
     }
     if not weights:
         return {}
-    owners, surgeon, judge, parted = Owners(model), Surgeon(model), Judge.of(model), Parted()
+    owners, surgeon, detector, parted = Owners(model), Surgeon(model), Detector.of(model), Parted()
     # Matrices come first, since a bias is known by its layer's matrix.
     for x in sorted(weights, key=lambda x: len(weights[x].shape) < 2):
         readers = owners.of_readers(x)
@@ -80,7 +80,7 @@ def _by_owner(model: ir.Model) -> Parted:
             continue
         # Equal masks and tables stay as one. Ones and zeros may stand for any kind of tensor.
         is_named = any(owner.name not in (None, x.name) for owner in readers.values())
-        if judge.is_parameter(x) or (is_named and is_uniform(weights[x].numpy())):
+        if detector.is_parameter(x) or (is_named and is_uniform(weights[x].numpy())):
             parted |= dict.fromkeys(_part(surgeon, x, readers), x.name or "")
     return parted
 

@@ -53,7 +53,7 @@ class Examples:
         self.count = op.Div(op.Shape(self.inputs[name])[axis], self.rows_each)
 
     def chunk(self, start: Tensor, most: int) -> tuple[Tensor, dict[str, Tensor]]:
-        """Where a run of examples of one size ends, and their inputs without the padding."""
+        """Where the consecutive examples of one size end, and their inputs without the padding."""
         stop = op.Min(start + most, self.count)
         if self.sizes is not None:
             sizes = self.sizes.slice(0, start, stop)
@@ -105,7 +105,7 @@ def open_axes(task: Task) -> list[tuple[str, int]]:
 
 
 def _row_axis(x: Tensor, rows: dims.Dim) -> int | None:
-    """As the data is cut into rows: any open first axis holds them, unless another one does."""
+    """The axis with the batch size, or else a dynamic first axis, as the feeder decides it."""
     if not (shape := x.spec.shape):
         return None
     if rows in (shape[:1] if isinstance(rows, int) else shape):

@@ -1,6 +1,7 @@
 """What is to be trained: a model, which of its weights, and on what loss."""
 
 import functools
+import logging
 import os
 from collections.abc import Collection
 from dataclasses import replace
@@ -16,10 +17,10 @@ from ortgrad.graph.names import Namer, listing
 from ortgrad.graph.read import ModelLike
 from ortgrad.losses.attach import LossLike, Objective, attach
 from ortgrad.model.choice import choose_parameters, quantization_objection
-from ortgrad.model.edits import EditedModel
+from ortgrad.model.edits import EditedModel, load_edited
 from ortgrad.model.modes import folding_objection, recorded_in_training
+from ortgrad.model.notes import exporter_notes
 from ortgrad.model.repairs import Repairs
-from ortgrad.model.teacher import load_teacher
 from ortgrad.model.untie import merging_objection
 from ortgrad.step.loss_scale import LossScale
 from ortgrad.step.options import TaskOptions
@@ -33,13 +34,13 @@ class Task:
     Attributes:
         edited: The user's model with any edits, of which every graph here is a view.
         model: The graph of `edited`.
-        dtype: Of all state: float32, or float64 if a weight is. Half-precision weights are trained
+        dtype: The state's type: float32, or float64 if a weight is. Half-precision weights train
             as float32 copies, in which small updates are not rounded away.
         half: The type that a step's matmuls run in, under mixed precision.
         training, objective: The model in training mode, and its loss.
         moved: The next value of each running statistic.
         inferred: The weights that are trained, or frozen, although no pattern matches their name.
-        repairs: What was decided, for files to record.
+        repairs: The repair options with their defaults resolved, for files to record.
         objection: Why training would not do what the user expects. Evaluating is sound regardless.
         state: An input for each parameter and each running statistic.
         counters: The inputs that decide dropout's masks.
@@ -58,6 +59,8 @@ class Task:
         self.edited = edited = edited.with_detaches()
         model, asked, detached = edited.graph, edited.repairs, edited.detached
         self.model, self.loss, self.options = model, loss, options
+        for note in [] if edited.lora else exporter_notes(model):
+            logging.getLogger("ortgrad").info("%s", note)
         self.target, self.rules = options.gradients.target, options.gradients.book
         self.random_seed, precision = int(options.edits.random_seed), options.precision
         self.half = half_type(precision)
@@ -79,7 +82,12 @@ class Task:
                 f"BatchNorm updates {listing(both)} itself. Leave that out of train, or use "
                 'batch_norm="frozen".'
             )
-        self._teacher = None if options.teacher is None else load_teacher(options.teacher)
+        self._teacher = None
+        if options.teacher is not None:  # a teacher has no gradient, so it needs no repairs
+            as_is = Repairs(tie=False, untie=False)
+            self._teacher = load_edited(
+                options.teacher, repairs=as_is, padding_idx=False
+            ).inference()
         self.objective = self.attach(self.training, padded=False)
         self.targets = self.objective.targets
         self.metrics = ["loss", *self.objective.metrics]

@@ -71,7 +71,7 @@ def check_adapter_path(folder: ModelFolder | None, path: Path, format: AdapterFo
 def check_adapter_format(
     model: EditedModel, weights: Mapping[str, Array], format: AdapterFormat
 ) -> None:
-    """Refuse, before training, a format that cannot hold what is trained. It tries the format."""
+    """Refuse, before training, a format that cannot hold what is trained, by a trial export."""
     with TemporaryDirectory() as trial:
         if format == "peft":
             write_peft(model, *_trained(model, weights), trial)

@@ -25,7 +25,7 @@ def require_separation(
     example, first, other = (Example(x, x) for x in (*ids, (ids[1] + 1) % vocabulary))
 
     def outputs(*row: Example) -> list[Array]:
-        """Those that have a value for each token, at the tokens of `example`."""
+        """The outputs that have a value for each token, at the tokens of `example`."""
         batch, start = collate([row]), length * (row[0] is not example)
         shape = batch[collate.ids.name].shape
         found = (y for y in predict(batch).values() if np.shape(y)[:2] == shape)

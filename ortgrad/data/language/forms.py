@@ -40,7 +40,7 @@ class Raw(NamedTuple):
     place: str
 
 
-class Form(ABC):
+class RecordFormat(ABC):
     """How the records of one data set are read."""
 
     options: DataOptions
@@ -58,7 +58,9 @@ class Form(ABC):
         """The examples, and how many of them were cut."""
 
 
-def form_of(records: Records, ids: Field, target: Field | None, options: DataOptions) -> Form:
+def form_of(
+    records: Records, ids: Field, target: Field | None, options: DataOptions
+) -> RecordFormat:
     """The form that the records show. Without a `target`, they are prompts to be continued."""
     lists = [key for key, value in records.examples.items() if isinstance(value, list)]
     wanted = options.columns or (ids.name, "input_ids", *_CHAT_KEYS, "prompt", *lists)
@@ -78,7 +80,7 @@ def form_of(records: Records, ids: Field, target: Field | None, options: DataOpt
     return _Texts(records, ids, target, options)
 
 
-class _Texts(Form):
+class _Texts(RecordFormat):
     """Plain text, or a prompt and its completion."""
 
     def __init__(
@@ -116,7 +118,7 @@ class _Texts(Form):
         return examples, cut
 
 
-class _Chats(Form):
+class _Chats(RecordFormat):
     """Messages, or a prompt's messages and a completion's."""
 
     def __init__(
@@ -198,7 +200,7 @@ class _Chats(Form):
         return Example(ids, np.where(counts, ids, IGNORED))
 
 
-class _Ids(Form):
+class _Ids(RecordFormat):
     """Tokens that are ready, with labels or masks. Padding that they come with is taken off."""
 
     def __init__(

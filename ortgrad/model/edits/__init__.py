@@ -34,7 +34,6 @@ from ortgrad.model.edits.quantized import with_float_copies
 from ortgrad.model.export import written_back
 from ortgrad.model.fingerprint import fingerprint
 from ortgrad.model.folder import read_with_folder
-from ortgrad.model.notes import exporter_notes
 from ortgrad.model.padding import PaddingIdx, with_padding
 from ortgrad.model.parameters import PARAMETERS_KEY, find_parameters, listed_parameters
 from ortgrad.model.repairs import BY_EVIDENCE, Repairs
@@ -43,8 +42,6 @@ from ortgrad.model.tie import chosen as chosen_copies
 from ortgrad.model.untie import untie
 
 __all__ = ["EditedModel", "Edits", "Head", "LoRA", "load_edited"]
-
-logger = logging.getLogger("ortgrad")
 
 
 @dataclass(frozen=True)
@@ -159,8 +156,6 @@ def load_edited(
     )
     tied = _ties(edited, trained)
     graph = tie(edited.graph, tied)
-    for note in [] if lora else exporter_notes(graph):
-        logger.info("%s", note)
     if saved:
         _warn_of_other_base(saved, graph)
     return replace(edited, graph=graph, tied=tied)
@@ -199,10 +194,10 @@ def _check_fit(adapter: Adapter, graph: Graph, adapters: Sequence[str]) -> None:
 
 
 def _warn_of_other_base(adapter: Adapter, graph: Graph) -> None:
-    """It is no error, since an adapter may be meant for a quantized or a retrained copy."""
+    """Only a warning, since an adapter may be meant for a quantized or a retrained copy."""
     base = adapter.trained_on
     if base and (difference := fingerprint(graph, adapter.weights).difference(base)):
-        logger.warning(
+        logging.getLogger("ortgrad").warning(
             "The adapter was trained on another model, or with other tying: %s. Its results will "
             "differ too.",
             difference,

@@ -19,7 +19,7 @@ from ortgrad.graph.dialect import Outputs, stand_in
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import Namer
 from ortgrad.model.edits.layers import Layer, float_weight, parts_of
-from ortgrad.model.edits.lora import Choice, LoRA, groups
+from ortgrad.model.edits.lora import AdaptableLayer, LoRA, groups
 from ortgrad.model.surgery import Surgeon
 
 
@@ -28,7 +28,7 @@ class Pair:
     """The names of one adapter's weights.
 
     Attributes:
-        columns: Those of a fused layer that it changes, unless it changes all.
+        columns: The columns of a fused layer that the adapter changes. None is all of them.
         modules: Each layer of the source module that it stands for, with its columns of `up`.
     """
 
@@ -63,7 +63,7 @@ class Branch:
 
 
 def add_lora(
-    model: ir.Model, lora: LoRA, choices: Sequence[Choice], rng: np.random.Generator
+    model: ir.Model, lora: LoRA, choices: Sequence[AdaptableLayer], rng: np.random.Generator
 ) -> list[Branch]:
     """Add a branch that starts at zero to each layer."""
     surgeon, unique = Surgeon(model), Namer()
@@ -199,7 +199,7 @@ class Builder:
         return self.node("ReduceL2", adapted, self.constant([axis], np.int64), keepdims=0)
 
     def widened(self, x: ir.Value, columns: range | None, rank: int) -> ir.Value:
-        """With zeros in the other columns of the fused layer."""
+        """`x`, padded with zeros in the other columns of the fused layer."""
         if columns is None:
             return x
         none = [0] * (rank - 1)

@@ -85,7 +85,7 @@ def resolved(head: Head, graph: Graph) -> Head:
 
 
 def _default_tensor(graph: Graph) -> tuple[str, int | None]:
-    """Its name, and the axis that the old last layer reads."""
+    """The tensor that a head reads by default, and the axis that the old last layer reads."""
     floats = {name: y for name, y in graph.outputs.items() if y.is_float}
     if not floats:
         raise OrtgradError("The model has no float output. Name a tensor for the head with on.")

@@ -32,7 +32,7 @@ class Layer:
 
     @property
     def module(self) -> str:
-        """Its name in Transformers, from which onnxruntime-genai's builder departs."""
+        """The layer's name in Transformers, from which onnxruntime-genai's builder departs."""
         return _ATTENTION_OF_GENAI.sub(r"\1.self_attn.", self.name.removesuffix(".MatMul"))
 
     @property
@@ -61,7 +61,7 @@ def parts_of(layer: Layer) -> list[Layer]:
 
 
 def _fused_widths(layer: Layer) -> list[int] | None:
-    """As the node that takes them apart has them."""
+    """The widths of the queries, keys and values, from the node that splits them."""
     y, width = layer.y, layer.shape[-1]
     while len(readers := y.consumers()) == 1 and is_standard(readers[0], "Add"):  # a bias
         y = readers[0].outputs[0]

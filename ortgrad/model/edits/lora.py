@@ -54,12 +54,12 @@ class LoRA:
         return alpha / (math.sqrt(self.rank) if self.rslora else self.rank)
 
 
-Choice = tuple[Layer, Sequence[Layer]]
-"""A layer, and what gets an adapter: that layer itself, or some of its parts."""
+AdaptableLayer = tuple[Layer, Sequence[Layer]]
+"""A layer, and the pieces of it that get an adapter each: the whole layer, or its parts."""
 
 
-def adaptable(model: ir.Model, spare: Collection[str] = ()) -> list[Choice]:
-    """Each layer with all of its parts. Those with `spare` weights are left out."""
+def adaptable(model: ir.Model, spare: Collection[str] = ()) -> list[AdaptableLayer]:
+    """Each layer with all of its parts. Layers with a weight in `spare` are left out."""
     layers = [x for x in find_layers(model) if x.weight.name not in spare]
     # A depthwise kernel has one output for each group, so its rank is 1 already.
     layers = [x for x in layers if not (x.is_convolution and 1 < groups(x) == x.shape[0])]
@@ -71,19 +71,19 @@ def adaptable(model: ir.Model, spare: Collection[str] = ()) -> list[Choice]:
     return [(layer, parts_of(layer)) for layer in layers]
 
 
-def chosen(layers: Sequence[Choice], targets: Patterns) -> list[Choice]:
-    """A fused layer that is itself a target has one adapter, whichever of its parts are too."""
+def chosen(layers: Sequence[AdaptableLayer], patterns: Patterns) -> list[AdaptableLayer]:
+    """A fused layer that matches as a whole gets one adapter, even if its parts match too."""
     aliases = [_aliases(x) for layer, parts in layers for x in (layer, *parts)]
     names = dict.fromkeys(name for column in zip(*aliases, strict=True) for name in column)
     picked: set[str] = set()
-    for pattern in as_patterns(targets, _WHAT):
+    for pattern in as_patterns(patterns, _WHAT):
         endings = [name for name in names if name.endswith(f".{pattern}")]
         if pattern == ALL_LINEAR:
             endings = [x.name for layer, parts in layers for x in parts or [layer] if _is_inner(x)]
         picked.update(
             endings if endings and pattern not in names else select(pattern, names, _WHAT)
         )
-    found: list[Choice] = []
+    found: list[AdaptableLayer] = []
     for layer, parts in layers:
         wanted = [x for x in (layer, *parts) if not picked.isdisjoint(_aliases(x))]
         if wanted:

@@ -34,7 +34,7 @@ class Added:
 
 @dataclass(frozen=True)
 class EditedModel:
-    """Its views, `training` and `inference`, are graphs over the same inputs and weights.
+    """A model whose views, `training` and `inference`, are graphs over the same weights.
 
     Attributes:
         graph: The model on whole sequences, with its adapters on and each node in the file's mode.
@@ -59,14 +59,15 @@ class EditedModel:
     def training(
         self, seed: Tensor, step: Tensor, *, dropout: bool | None = None, adapters: bool = True
     ) -> tuple[Graph, dict[str, Tensor]]:
-        """As `training_mode`. Training sees whole sequences, so this view has no KV cache."""
+        """The graph on whole sequences, with no KV cache, and the next running statistics."""
         graph, mode = self._view(cache=False, adapters=adapters), self.repairs.batch_norm
         return training_mode(graph, batch_norm=mode, dropout=dropout, seed=seed, step=step)
 
     def inference(self, *, cache: bool = False, adapters: bool = True) -> Graph:
-        """With `cache`, it takes the file's KV cache inputs, if the file has any.
+        """The graph without dropout, and with BatchNorm on its running statistics.
 
-        Without `adapters`, it skips LoRA's branches. A new head and other trained weights stay.
+        With `cache`, the graph takes the file's KV cache inputs, if there are any. Without
+        `adapters`, it skips LoRA's branches. A new head and other trained weights stay.
         """
         return inference_mode(self._view(cache=cache, adapters=adapters))
 
@@ -75,7 +76,7 @@ class EditedModel:
         return graph if adapters else without_adapters(graph, self.branches)
 
     def with_detaches(self) -> "EditedModel":
-        """A step of its own, because a model that it refuses can still be exported."""
+        """Restore PyTorch's detaches. Loading does not, since export must work where this fails."""
         if self.repairs.detach is False:
             return self
         graph, detached = with_detaches(self.graph)

@@ -17,7 +17,7 @@ from ortgrad.graph.names import listing
 from ortgrad.model.edits.adapter import Adapter
 from ortgrad.model.edits.branches import Pair
 from ortgrad.model.edits.layers import Layer
-from ortgrad.model.edits.lora import Choice, LoRA
+from ortgrad.model.edits.lora import AdaptableLayer, LoRA
 from ortgrad.model.edits.model import EditedModel
 from ortgrad.model.parameters import is_made_up
 from ortgrad.model.weights import stored
@@ -78,13 +78,15 @@ class PeftAdapter:
             keys = file.keys()
             return PeftAdapter(config, {k.removeprefix(_PREFIX): file.get_tensor(k) for k in keys})
 
-    def of(self, layers: Sequence[Choice], weights: Sequence[str], kind: str | None) -> Adapter:
+    def of(
+        self, layers: Sequence[AdaptableLayer], weights: Sequence[str], kind: str | None
+    ) -> Adapter:
         """`kind` is the model's type, if onnxruntime-genai's builder made it."""
         _check_kind(kind, _SAME_LAYERS)
         known = {x.module: x for layer, parts in layers for x in (layer, *parts)}
         others = {_in_pytorch(name): name for name in weights}
         found: dict[str, Array] = {}
-        targets: dict[str, None] = {}
+        adapted: dict[str, None] = {}
         for key, array in self.tensors.items():
             module, _, suffix = key.rpartition(".lora_")
             own = next((own for own, theirs in _KEYS.items() if theirs == f"lora_{suffix}"), None)
@@ -93,10 +95,10 @@ class PeftAdapter:
                 _check_kind(kind, _SAME_NORMS)
             else:
                 layer: Layer = known[_counterpart(module, known)]
-                found[f"{layer.name}.{own}"], targets[layer.name] = _transposed(array), None
+                found[f"{layer.name}.{own}"], adapted[layer.name] = _transposed(array), None
         get = self.config.get
         options = get("lora_dropout") or 0.0, bool(get("use_rslora")), bool(get("use_dora"))
-        lora = LoRA(get("r", 8), get("lora_alpha", 8), list(targets), *options)
+        lora = LoRA(get("r", 8), get("lora_alpha", 8), list(adapted), *options)
         return Adapter(lora, None, found, None)
 
 

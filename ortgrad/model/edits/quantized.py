@@ -94,7 +94,7 @@ class Quantization:
 
 
 def with_float_copies(graph: Graph) -> tuple[Graph, Quantization]:
-    """The same function, of new weights. The file's own stay in the graph, frozen."""
+    """The graph with fake-quantized float weights. The file's integers stay in it, frozen."""
     assert graph.source is not None
     names = {_holder(origin): name for name, origin in graph.origins.items()}
     pairs = [n for n in all_nodes(graph.source) if _is(n, *_PAIR) and n.inputs[1] in names]
@@ -159,7 +159,7 @@ def _holder(origin: Any) -> ir.Value | None:
 
 
 def _is_weight(node: ir.Node) -> bool:
-    """Whether it dequantizes stored integers, which nothing reads in any other way."""
+    """Whether `node` dequantizes stored integers, which nothing reads in any other way."""
     q, _, zero = [*node.inputs, None][:3]
     data = surgery.stored(q)
     if q is None or data is None or not data.dtype.is_integer() or data.size < 2:
@@ -167,12 +167,12 @@ def _is_weight(node: ir.Node) -> bool:
     return (zero is None or surgery.stored(zero) is not None) and all(
         _is(other, "DequantizeLinear")
         and other.inputs == node.inputs
-        and _layout(other) == _layout(node)
+        and _axis_and_block(other) == _axis_and_block(node)
         for other in q.consumers()
     )
 
 
-def _layout(node: ir.Node) -> tuple[int, int]:
+def _axis_and_block(node: ir.Node) -> tuple[int, int]:
     return node.attributes.get_int("axis", 1), node.attributes.get_int("block_size", 0)
 
 
@@ -193,7 +193,7 @@ def _rounded(node: ir.Node, names: Mapping[Any, str], unique: Namer) -> _Rounded
     plain = name.removesuffix("_quantized")
     copy, scale = unique(f"{name}_float" if plain == name else plain), names[node.inputs[1]]
     zero = _array(node, 2).astype(np.float32)
-    return _Rounded(name, copy, scale, zero, *_layout(node), q.shape, levels)
+    return _Rounded(name, copy, scale, zero, *_axis_and_block(node), q.shape, levels)
 
 
 def _factors(

@@ -23,17 +23,17 @@ Kind = Literal[
 
 
 @dataclass(frozen=True)
-class Role:
+class Usage:
     kind: Kind
     text: str
 
 
-STATISTIC = Role("setting", "a running statistic")
-QUANTIZATION = Role("setting", "a quantization scale")
-ROTARY = Role("setting", "a rotary table")
-INPUT_SCALING = Role("operand", "normalises the model's input")
-FREQUENCY = Role("operand", "leads into a sine or cosine")
-OUTPUT = Role("operand", "an output")
+STATISTIC = Usage("setting", "a running statistic")
+QUANTIZATION = Usage("setting", "a quantization scale")
+ROTARY = Usage("setting", "a rotary table")
+INPUT_SCALING = Usage("operand", "normalises the model's input")
+FREQUENCY = Usage("operand", "leads into a sine or cosine")
+OUTPUT = Usage("operand", "an output")
 
 _MOVES = traits.MOVEMENT - traits.GATHER | {"Cast", "CastLike", "Concat"}
 _MATMULS = traits.MATMUL | {"Einsum", "FusedMatMul", "FusedGemm"}
@@ -41,13 +41,13 @@ _MAKES_TABLES = _MOVES | traits.GATHER | traits.ARITHMETIC | {"Where", "Cos", "S
 _NEARBY = 8  # how many nodes a search passes
 
 
-def _slots(role: Role, **positions: tuple[int, ...]) -> dict[tuple[str, int], Role]:
-    return {(op_type, i): role for op_type, listed in positions.items() for i in listed}
+def _slots(usage: Usage, **positions: tuple[int, ...]) -> dict[tuple[str, int], Usage]:
+    return {(op_type, i): usage for op_type, listed in positions.items() for i in listed}
 
 
 _SLOTS = {
     **_slots(
-        Role("layer", "a layer's weight"),
+        Usage("layer", "a layer's weight"),
         **dict.fromkeys(["MatMul", "FusedMatMul", "Einsum"], (0, 1)),
         **dict.fromkeys(["Gemm", "FusedGemm"], (0, 1, 2)),
         **dict.fromkeys(["Conv", "ConvTranspose", "FusedConv"], (1, 2)),
@@ -58,7 +58,7 @@ _SLOTS = {
         MultiHeadAttention=(3,),
     ),
     **_slots(
-        Role("norm", "a normalisation's scale or shift"),
+        Usage("norm", "a normalisation's scale or shift"),
         **{f"{kind}Normalization": (1, 2) for kind in ("Batch", "Instance", "Group", "Layer")},
         **dict.fromkeys(["RMSNormalization", "SimplifiedLayerNormalization"], (1,)),
         SkipLayerNormalization=(2, 3, 4),
@@ -66,11 +66,11 @@ _SLOTS = {
         EmbedLayerNormalization=(5, 6),
     ),
     **_slots(
-        Role("table", "an embedding"),
+        Usage("table", "an embedding"),
         **dict.fromkeys(traits.GATHER, (0,)),
         EmbedLayerNormalization=(2, 3, 4),
     ),
-    **_slots(Role("state", "an initial state"), RNN=(5,), GRU=(5,), LSTM=(5, 6)),
+    **_slots(Usage("state", "an initial state"), RNN=(5,), GRU=(5,), LSTM=(5, 6)),
     **_slots(STATISTIC, BatchNormalization=(3, 4)),
     **_slots(
         QUANTIZATION,
@@ -81,20 +81,20 @@ _SLOTS = {
         QAttention=(3, 4),
         QGemm=(1, 4, 7),
     ),
-    **_slots(Role("setting", "the scales or region of a resize"), Resize=(1, 2), Upsample=(1,)),
-    **_slots(Role("setting", "a bound"), Clip=(1, 2), Range=(0, 1, 2)),
-    **_slots(Role("setting", "a dropout ratio"), Dropout=(1,)),
-    **_slots(Role("setting", "a fill value"), Pad=(2,), OneHot=(1, 2)),
-    **_slots(Role("setting", "the window of a transform"), STFT=(2,)),
-    **_slots(Role("setting", "regions"), RoiAlign=(1,), NonMaxSuppression=(0, 1, 3, 4)),
+    **_slots(Usage("setting", "the scales or region of a resize"), Resize=(1, 2), Upsample=(1,)),
+    **_slots(Usage("setting", "a bound"), Clip=(1, 2), Range=(0, 1, 2)),
+    **_slots(Usage("setting", "a dropout ratio"), Dropout=(1,)),
+    **_slots(Usage("setting", "a fill value"), Pad=(2,), OneHot=(1, 2)),
+    **_slots(Usage("setting", "the window of a transform"), STFT=(2,)),
+    **_slots(Usage("setting", "regions"), RoiAlign=(1,), NonMaxSuppression=(0, 1, 3, 4)),
     **_slots(
-        Role("setting", "a loss's class weights"),
+        Usage("setting", "a loss's class weights"),
         SoftmaxCrossEntropyLoss=(2,),
         NegativeLogLikelihoodLoss=(2,),
     ),
     **_slots(ROTARY, RotaryEmbedding=(1, 2, 3), GroupQueryAttention=(7, 8)),
     **_slots(
-        Role("setting", "only compared or measured"),
+        Usage("setting", "only compared or measured"),
         **dict.fromkeys(traits.COMPARISON, (0, 1)),
         **dict.fromkeys(traits.SHAPE_ONLY, (0,)),
         CastLike=(1,),
@@ -102,8 +102,8 @@ _SLOTS = {
 }
 
 
-def roles(value: ir.Value, model: ir.Model) -> set[Role]:
-    """One role for each use, looking through nodes that only move elements, and into functions."""
+def usages(value: ir.Value, model: ir.Model) -> set[Usage]:
+    """What `value` is used for, behind nodes that only move elements and inside functions."""
     if _only_rotates(value, model):
         return {ROTARY}
     found, pending, seen = set(), [value], {value}
@@ -116,12 +116,12 @@ def roles(value: ir.Value, model: ir.Model) -> set[Role]:
                 pending += [y for y in onward if y not in seen]
                 seen.update(onward)
             else:
-                found.add(_role(node, position))
+                found.add(_usage(node, position))
     return found
 
 
 def _only_rotates(value: ir.Value, model: ir.Model) -> bool:
-    """Whether all that is made of it ends in an operator's cosines and sines."""
+    """Whether `value` only feeds the cosine and sine inputs of rotary embeddings."""
     pending, seen, rotates = [value], {value}, False
     while pending:
         current = pending.pop()
@@ -167,32 +167,32 @@ def _casts_to_integers(node: ir.Node) -> bool:
     return is_standard(node, "Cast") and node.attributes["to"].value not in (None, *FLOATS)
 
 
-def _role(node: ir.Node, position: int) -> Role:
+def _usage(node: ir.Node, position: int) -> Usage:
     op_type = node.op_type
     if is_standard(node, "Cast"):
-        return Role("setting", "only read as integers or a mask")
+        return Usage("setting", "only read as integers or a mask")
     if op_type in ("Mul", "MatMul") and _leads_to_sine(node):
         return FREQUENCY
-    if role := _SLOTS.get((op_type, position)):
-        return role
+    if usage := _SLOTS.get((op_type, position)):
+        return usage
     if op_type in ("Loop", "Scan"):
-        return Role("state", "an initial state")
+        return Usage("state", "an initial state")
     if op_type == "Attention":
         is_projection = node.domain == MICROSOFT and position in (1, 2)
-        return _SLOTS["MatMul", 1] if is_projection else Role("operand", "an attention bias")
+        return _SLOTS["MatMul", 1] if is_projection else Usage("operand", "an attention bias")
     if op_type in traits.ARITHMETIC and len(node.inputs) == 2:
         other = node.inputs[1 - position]
         sources = list(_upstream(other, ("Cast", "Reshape", "Identity", "Mul")))
         if op_type == "Mul" and _is_quantized(sources):
             return QUANTIZATION
         if op_type == "Add" and sources and _has_weights(sources[0]):
-            return Role("layer", "a layer's bias")
+            return Usage("layer", "a layer's bias")
         is_group_norm = any(is_standard(n, "InstanceNormalization") for n in sources)
         if op_type in ("Add", "Mul") and is_group_norm:
-            return Role("layer", "a normalisation's scale or shift")
+            return Usage("layer", "a normalisation's scale or shift")
         if _scales_input(node, position):
             return INPUT_SCALING
-    return Role("operand", f"an operand of {op_type}")
+    return Usage("operand", f"an operand of {op_type}")
 
 
 def _upstream(value: ir.Value | None, through: tuple[str, ...]) -> Iterator[ir.Node]:
