@@ -102,8 +102,10 @@ class ModelFolder:
         return said == {b"true"} if len(said) == 1 else None
 
     def _config(self) -> bytes:
-        with reading(config := self.path / _CONFIG):
-            return config.read_bytes() if config.is_file() else b"{}"
+        if not (config := self.path / _CONFIG).is_file():
+            return b"{}"
+        with reading(config):
+            return config.read_bytes()
 
     @property
     def genai_type(self) -> str | None:

@@ -9,6 +9,7 @@ import pytest
 from models import genai
 from ortgrad import LoRA, optim
 from ortgrad.cli import main
+from tests.model.edits.test_views import view
 from tests.trainer.common import plain_session, trainer
 
 pytestmark = pytest.mark.slow
@@ -107,6 +108,22 @@ def test_the_runtime_switches_the_adapter_on_and_off(folder, tmp_path):
     on, off = (served.run(["logits"], feeds, how)[0] for how in (switched, None))
     np.testing.assert_allclose(on, made.predict(INPUTS)["logits"], atol=1e-3)
     np.testing.assert_allclose(off, base.run(["logits"], feeds)[0], atol=1e-3)
+
+
+def test_its_views_decode_with_the_cache_and_give_the_base_model(source, folder):
+    import torch
+
+    made = tuned(folder, LoRA(4, 8, "all-linear"))
+    run, whole = view(made, cache=True), made.predict(INPUTS)["logits"]
+    names = [f"{layer}.{kind}" for layer in range(2) for kind in ("key", "value")]
+    found = {f"present.{name}": np.zeros((2, 2, 0, 16), "f") for name in names}
+    for at in range(IDS.shape[1]):
+        cache = {f"past_key_values.{name}": found[f"present.{name}"] for name in names}
+        mask = np.ones((2, at + 1), np.int64)
+        found = run({"input_ids": IDS[:, at : at + 1], "attention_mask": mask, **cache})
+        np.testing.assert_allclose(found["logits"][:, 0], whole[:, at], atol=1e-3)
+    base = network(source)(torch.from_numpy(IDS)).logits.detach()
+    np.testing.assert_allclose(view(made, adapters=False)(INPUTS)["logits"], base, atol=1e-3)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "int4"])
