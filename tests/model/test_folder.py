@@ -11,6 +11,8 @@ import ortgrad
 from ortgrad import OrtgradError
 from ortgrad.cli import main
 from ortgrad.model.folder import ModelFolder
+from tests.graphs import normal, parse
+from tests.trainer.common import trainer
 
 WORDS = ["?", "a", "b", "c", "end"]
 WIDTH = 256
@@ -216,3 +218,15 @@ def test_a_run_keeps_its_records_in_the_folder_that_it_exports(tmp_path, texts, 
         assert main([*command.split(), "--epochs", epochs]) == 0
     adapter = {f"lora/{name}" for name in (*files(base), "adapter.onnx_adapter")}
     assert files(tmp_path / "tuned") == files(base) | adapter | {"log.jsonl", "run"}
+
+
+def test_ctc_takes_its_blank_from_the_config(tmp_path):
+    model = parse("g (float[N, T, 3] x) => (float[N, T, 4] y) { y = MatMul(x, w) }", w=normal(3, 4))
+    onnx.save(model, tmp_path / "model.onnx")
+    batch = {"x": normal(1, 1, 3), "target": np.array([[0]])}
+    logits = (batch["x"] @ normal(3, 4)).ravel()
+    with pytest.raises(OrtgradError, match="range of 1 to 3"):
+        trainer(tmp_path, "ctc").evaluate(batch)
+    (tmp_path / "config.json").write_text('{"pad_token_id": 3}')
+    loss = trainer(tmp_path, "ctc").evaluate(batch)["loss"]
+    assert loss == pytest.approx(np.logaddexp.reduce(logits) - logits[0], rel=1e-5)
