@@ -28,7 +28,6 @@ from ortgrad.graph.save import data_in, header, save
 from ortgrad.guard import guarding, protect
 from ortgrad.losses.attach import LossLike
 from ortgrad.model.classes import set_classes, set_columns
-from ortgrad.model.edits import exported, folder_of
 from ortgrad.model.fingerprint import Fingerprint, fingerprint
 from ortgrad.model.folder import check_export, save_like
 from ortgrad.optim import Optimizer, as_optimizer
@@ -151,7 +150,8 @@ def export_state(model: ModelLike, state: StrPath, path: StrPath, **edits: Any) 
     check_export(model, path)
     recover(as_path(state).parent)
     protect(as_path(state))
-    graph, data = load_as_trained(model, TaskOptions.among(edits), state), {}
+    edited = load_as_trained(model, TaskOptions.among(edits), state)
+    graph, data = edited.graph, {}
     if on_device.is_checkpoint(state):
         trained_on, arrays = None, on_device.Checkpoint.load(state).weights
         shapes = {name: array.shape for name, array in arrays.items()}
@@ -166,11 +166,11 @@ def export_state(model: ModelLike, state: StrPath, path: StrPath, **edits: Any) 
             weights = _weights_in(shapes, file.get_tensor, graph, quoted(state))
     if trained_on and (difference := fingerprint(graph, weights).difference(trained_on)):
         raise OrtgradError(f"{quoted(state)} is from another model: {difference}. {_REMEDY}")
-    trained = exported(graph, weights)
+    trained = edited.exported(weights)
     if classes := data.get("classes"):
         set_classes(trained, classes)
     set_columns(trained, data.get("feature_names"))
-    save_like(folder_of(graph), trained, path)
+    save_like(edited.folder, trained, path)
     return list(weights)
 
 

@@ -12,7 +12,7 @@ from ortgrad.artifacts.ort_training import checkpoint as on_device
 from ortgrad.files import StrPath
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.read import ModelLike
-from ortgrad.model.edits import Repaired, repaired
+from ortgrad.model.edits import EditedModel
 from ortgrad.model.parameters import find_parameters
 from ortgrad.model.repairs import KEY, readings
 from ortgrad.step.options import TaskOptions
@@ -28,10 +28,10 @@ def repairs_metadata(task: Task) -> dict[str, str]:
     return {_REPAIRS_KEY: json.dumps(task.repairs.as_record()[KEY])}
 
 
-def load_as_trained(model: ModelLike, options: TaskOptions, state: StrPath) -> Graph:
+def load_as_trained(model: ModelLike, options: TaskOptions, state: StrPath) -> EditedModel:
     default, given = options.load(model), options.gradients.repairs
-    (record, shapes), done = _contents(state), repaired(default)
-    is_plain = not (done.tied or done.parted)
+    record, shapes = _contents(state)
+    is_plain = not (default.tied or default.parted)
     if record and KEY in record:
         (repairs,) = readings(given, record)
         is_same = is_plain and not (repairs.tie or repairs.untie)
@@ -45,14 +45,15 @@ def load_as_trained(model: ModelLike, options: TaskOptions, state: StrPath) -> G
             candidates.append(options.with_repairs(repairs).load(model))
     if record is None:
         candidates.insert(1, default)
-    fitting = [graph for graph in candidates if _has_all(graph, shapes)]
-    whole = [graph for graph in fitting if shapes.keys() >= {*find_parameters(graph)}]
-    if record is None and not whole and all(_has_all(x, shapes) for x in candidates[:2]):
-        _refuse_doubt(state, shapes, done, fitting[0].weights.keys() ^ default.weights.keys())
+    fitting = [x for x in candidates if _has_all(x.graph, shapes)]
+    whole = [x for x in fitting if shapes.keys() >= {*find_parameters(x.graph)}]
+    if record is None and not whole and all(_has_all(x.graph, shapes) for x in candidates[:2]):
+        differing = fitting[0].graph.weights.keys() ^ default.graph.weights.keys()
+        _refuse_doubt(state, shapes, default, differing)
     return (whole or fitting or [default])[0]
 
 
-def _refuse_doubt(state: StrPath, shapes: _Shapes, done: Repaired, differing: Set[str]) -> None:
+def _refuse_doubt(state: StrPath, shapes: _Shapes, done: EditedModel, differing: Set[str]) -> None:
     """A state with a weight but not its copies may have trained them with it, or frozen them."""
     originals = {copy.name: copy.original for copy in done.tied} | done.parted
     for name in (name for copy, name in originals.items() if copy in differing and name in shapes):

@@ -8,11 +8,10 @@ from gradient_builders.core import DeviceKind
 from ortgrad.arguments import pick, require
 from ortgrad.autodiff.options import GradientOptions
 from ortgrad.compiler.precision import Precision
-from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import Patterns
 from ortgrad.graph.read import ModelLike
 from ortgrad.model.choice import choose_parameters
-from ortgrad.model.edits import Edits, load_edited
+from ortgrad.model.edits import EditedModel, Edits, load_edited
 from ortgrad.model.repairs import Repairs
 
 
@@ -44,9 +43,9 @@ class TaskOptions:
     def with_repairs(self, repairs: Repairs) -> "TaskOptions":
         return replace(self, gradients=replace(self.gradients, **vars(repairs.repairs)))
 
-    def load(self, model: ModelLike) -> Graph:
-        def trained(graph: Graph) -> list[str]:
-            return choose_parameters(graph, self.train, self.freeze).trained
+    def load(self, model: ModelLike) -> EditedModel:
+        def trained(edited: EditedModel) -> list[str]:
+            return choose_parameters(edited, self.train, self.freeze).trained
 
         how, is_chosen = self.gradients, self.train is not None or self.freeze
         choice = trained if is_chosen else None

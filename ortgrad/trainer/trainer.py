@@ -27,7 +27,7 @@ from ortgrad.guard import guarding, innermost, protect
 from ortgrad.losses.attach import LossLike
 from ortgrad.metrics import MetricLike, as_metrics
 from ortgrad.model.classes import set_classes, set_columns
-from ortgrad.model.edits import Head, LoRA, exported, folder_of
+from ortgrad.model.edits import Head, LoRA
 from ortgrad.model.folder import save_like
 from ortgrad.model.padding import PaddingIdx
 from ortgrad.model.repairs import BatchNormMode
@@ -476,11 +476,11 @@ class Trainer:
         if self.rank:
             return
         task = self._state.step.task
-        model = exported(task.model, self._state.read_for_inference(copy=False))
+        model = task.edited.exported(self._state.read_for_inference(copy=False))
         set_classes(model, self.classes)
         set_columns(model, self._feeder.options.feature_names)
         with guarding(self._guard):
-            save_like(folder_of(task.model), model, path)
+            save_like(task.edited.folder, model, path)
 
     def export_adapter(self, path: StrPath, format: AdapterFormat = "ortgrad") -> None:
         """Write only the LoRA adapters, and what trains beside them.
@@ -491,7 +491,7 @@ class Trainer:
         """
         if self.rank:
             return
-        model, weights = self._state.step.task.model, self._state.read_for_inference(copy=False)
+        model, weights = self._state.step.task.edited, self._state.read_for_inference(copy=False)
         with guarding(self._guard):
             columns = self._feeder.options.feature_names
             export_adapter(model, weights, path, format, self.classes, columns)
@@ -499,7 +499,7 @@ class Trainer:
     def check_adapter_format(self, format: AdapterFormat) -> None:
         """Raise now what `export_adapter` would, if the format cannot hold what is trained."""
         weights = self._state.read_for_inference(copy=False)
-        check_adapter_format(self._state.step.task.model, weights, format)
+        check_adapter_format(self._state.step.task.edited, weights, format)
 
     def end_profiling(self) -> Profile:
         """Where the time of the steps went. The first, which allocates memory, is left out."""

@@ -11,7 +11,6 @@ from ortgrad import Head, LoRA, OrtgradError, callbacks, losses, optim
 from ortgrad.losses.attach import BY_NAME
 from ortgrad.step.options import TaskOptions
 from ortgrad.step.task import Task
-from ortgrad.trainer.inference import _ERRORS
 from tests.graphs import normal, parse
 from tests.trainer.common import DATA, assert_same, stateful, trainer
 
@@ -41,11 +40,10 @@ def test_every_metric_has_a_direction():
     text = "g (int64[N, T] input_ids) => (float[N, T, 4] y) { y = Gather(w, input_ids) }"
     models = dict.fromkeys(["causal_lm", "ctc"], parse(text, w=normal(4, 4)))
     options = TaskOptions()
-    tasks = (Task(options.load(models.get(loss, linear())), loss, options) for loss in BY_NAME)
+    tasks = [Task(options.load(models.get(loss, linear())), loss, options) for loss in BY_NAME]
     found = {name for task in tasks for name in task.metrics}
-    errors = {"loss", "mae"}
-    assert found == errors | {"accuracy", "agreement"}
-    assert set(_ERRORS) == errors
+    errors = {name for task in tasks for name in task.objective.errors}
+    assert errors == {"mae"} and found - errors == {"loss", "accuracy", "agreement"}
 
 
 @pytest.mark.parametrize(
