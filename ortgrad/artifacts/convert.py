@@ -27,7 +27,7 @@ from ortgrad.graph.save import data_in, header, save
 from ortgrad.guard import guarding, protect
 from ortgrad.losses.attach import LossLike
 from ortgrad.model.classes import set_classes, set_columns
-from ortgrad.model.edits import Edits, Head, LoRA, exported, folder_of
+from ortgrad.model.edits import Edits, Head, LoRA
 from ortgrad.model.folder import check_export, save_like
 from ortgrad.model.padding import PaddingIdx
 from ortgrad.model.repairs import BatchNormMode
@@ -189,12 +189,13 @@ def export_state(
     protect(as_path(state))
     edits = Edits(head, lora, random_seed, qat, train_inputs)
     gradients = GradientOptions(tie=tie, untie=untie, rules=rules, input_shapes=input_shapes)
-    graph, weights, data = load_trained(model, TaskOptions(edits=edits, gradients=gradients), state)
-    trained = exported(graph, weights)
+    options = TaskOptions(edits=edits, gradients=gradients)
+    edited, weights, data = load_trained(model, options, state)
+    trained = edited.exported(weights)
     if classes := data.get("classes"):
         set_classes(trained, classes)
     set_columns(trained, data.get("feature_names"))
-    save_like(folder_of(graph), trained, path)
+    save_like(edited.folder, trained, path)
     return list(weights)
 
 

@@ -16,7 +16,7 @@ from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import listing
 from ortgrad.graph.read import ModelLike
 from ortgrad.migrations import UNRECORDED_REPAIRS, Record, upgraded
-from ortgrad.model.edits import Repaired, repaired
+from ortgrad.model.edits import EditedModel
 from ortgrad.model.fingerprint import fingerprint
 from ortgrad.model.parameters import find_parameters
 from ortgrad.model.repairs import BY_EVIDENCE, Repairs, recorded
@@ -46,16 +46,16 @@ def state_metadata(task: Task) -> dict[str, str]:
 
 def load_trained(
     model: ModelLike, options: TaskOptions, path: StrPath
-) -> tuple[Graph, dict[str, Array], Record]:
+) -> tuple[EditedModel, dict[str, Array], Record]:
     """The model, its trained weights, and the data options if the state is a checkpoint."""
     with _opened(path) as state:
-        graph = _load_as_trained(model, options, state)
-        weights = _weights_of(graph, state)
+        edited = _load_as_trained(model, options, state)
+        weights = _weights_of(graph := edited.graph, state)
     if not state.records:
-        return graph, weights, {}
+        return edited, weights, {}
     if difference := fingerprint(graph, weights).difference(stored_fingerprint(state.records[0])):
         raise OrtgradError(f"{state.label} is from another model: {difference}. {_REMEDY}")
-    return graph, weights, state.records[0].get("data", {})
+    return edited, weights, state.records[0].get("data", {})
 
 
 @contextmanager
@@ -75,14 +75,14 @@ def _opened(path: StrPath) -> Iterator[_StateFile]:
         yield _StateFile(quoted(path), records, shapes_in(file), file.get_tensor)
 
 
-def _load_as_trained(model: ModelLike, options: TaskOptions, state: _StateFile) -> Graph:
+def _load_as_trained(model: ModelLike, options: TaskOptions, state: _StateFile) -> EditedModel:
     """Where no record says how weights were tied and untied, the names of the tensors tell."""
     default, given = options.load(model), options.gradients.repairs
-    done, stored = repaired(default), [recorded(record) for record in state.records]
+    stored = [recorded(record) for record in state.records]
     if not stored:
         unrepaired, *others = (Repairs(**each) for each in UNRECORDED_REPAIRS)
         stored = [unrepaired, BY_EVIDENCE, *others]
-    if not (done.tied or done.parted or stored[0].tie or stored[0].untie):
+    if not (default.tied or default.parted or stored[0].tie or stored[0].untie):
         return default
 
     choices, candidates = [given.following(Repairs(x.tie, x.untie)) for x in stored], []
@@ -90,10 +90,12 @@ def _load_as_trained(model: ModelLike, options: TaskOptions, state: _StateFile) 
         with suppress(OrtgradError):  # there may be nothing to tie
             is_default = repairs == given
             candidates.append(default if is_default else options.with_repairs(repairs).load(model))
-    fitting = [graph for graph in candidates if not _unknown(graph, state)]
-    whole = [graph for graph in fitting if state.shapes.keys() >= {*find_parameters(graph)}]
-    if not (state.records or whole or any(_unknown(graph, state) for graph in candidates[:2])):
-        _refuse_doubt(state, done, fitting[0].weights.keys() ^ default.weights.keys())
+    fitting = [x for x in candidates if not _unknown(x.graph, state)]
+    whole = [x for x in fitting if state.shapes.keys() >= {*find_parameters(x.graph)}]
+    if not (state.records or whole or any(_unknown(x.graph, state) for x in candidates[:2])):
+        _refuse_doubt(
+            state, default, fitting[0].graph.weights.keys() ^ default.graph.weights.keys()
+        )
     return (whole or fitting or [default])[0]
 
 
@@ -103,9 +105,9 @@ def _unknown(graph: Graph, state: _StateFile) -> list[str]:
     return [n for n, shape in shapes.items() if shape and not {n, n.rpartition(".")[0]} & known]
 
 
-def _refuse_doubt(state: _StateFile, done: Repaired, differing: Set[str]) -> None:
+def _refuse_doubt(state: _StateFile, model: EditedModel, differing: Set[str]) -> None:
     """A state with a weight but not its copies may have trained them with it, or frozen them."""
-    originals = {copy.name: copy.original for copy in done.tied} | done.parted
+    originals = {copy.name: copy.original for copy in model.tied} | model.parted
     for name in (n for copy, n in originals.items() if copy in differing and n in state.shapes):
         raise OrtgradError(
             f"{state.label} has lost its metadata, and does not tell whether {quoted(name)} "

@@ -1,17 +1,18 @@
 """Losses with options. docs/losses.md describes each, and how to write your own."""
 
-from ortgrad.losses.attach import by_name
-from ortgrad.losses.classification import (
-    BCEWithLogits,
-    CausalLM,
-    CrossEntropy,
-    KLDivergence,
-)
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from gradient_builders.errors import OrtgradError, quoted
+from ortgrad.graph.names import select
+from ortgrad.losses.classification import BCEWithLogits, CausalLM, CrossEntropy, KLDivergence
 from ortgrad.losses.contrastive import Contrastive
 from ortgrad.losses.ctc import CTC
 from ortgrad.losses.embeddings import CosineSimilarity, MultipleNegatives, Triplet, pool
 from ortgrad.losses.imbalance import Dice, Focal
-from ortgrad.losses.objective import Target
+from ortgrad.losses.objective import Loss, Target
 from ortgrad.losses.regression import L1, MSE, Huber
 
 __all__ = [
@@ -33,3 +34,31 @@ __all__ = [
     "by_name",
     "pool",
 ]
+
+BY_NAME: dict[str, Callable[..., Loss]] = {
+    "cross_entropy": CrossEntropy,
+    "soft_cross_entropy": partial(CrossEntropy, soft_targets=True),
+    "causal_lm": CausalLM,
+    "bce_with_logits": BCEWithLogits,
+    "mse": MSE,
+    "l1": L1,
+    "huber": Huber,
+    "kl_div": KLDivergence,
+    "contrastive": Contrastive,
+    "multiple_negatives": MultipleNegatives,
+    "cosine_similarity": CosineSimilarity,
+    "triplet": Triplet,
+    "ctc": CTC,
+    "dice": Dice,
+    "focal": Focal,
+}
+
+
+def by_name(name: str, /, **settings: Any) -> Loss:
+    """The loss that `Trainer` takes this name for, with other settings than its defaults."""
+    make = BY_NAME[select(name, BY_NAME, "built-in loss", globs_over=())[0]]
+    select(settings, inspect.signature(make).parameters, f"setting of {name}", globs_over=())
+    try:
+        return make(**settings)
+    except (TypeError, ValueError) as error:
+        raise OrtgradError(f"{name} cannot take {quoted(settings)}: {error}.") from error

@@ -1,10 +1,8 @@
 """Putting a loss on a model. docs/losses.md describes each."""
 
-import inspect
 import os
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import onnx
@@ -12,45 +10,17 @@ import onnx_ir as ir
 
 from gradient_builders.catalogue import RuleBook
 from gradient_builders.core import Tensor, emitting
-from gradient_builders.errors import OrtgradError, quoted
+from gradient_builders.errors import OrtgradError
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import select
 from ortgrad.graph.read import Built, ModelLike
-from ortgrad.losses import custom
-from ortgrad.losses.classification import (
-    BCEWithLogits,
-    CausalLM,
-    CrossEntropy,
-    KLDivergence,
-)
-from ortgrad.losses.contrastive import Contrastive
-from ortgrad.losses.ctc import CTC
-from ortgrad.losses.embeddings import CosineSimilarity, MultipleNegatives, Triplet
-from ortgrad.losses.imbalance import Dice, Focal
+from ortgrad.losses import BY_NAME, custom
 from ortgrad.losses.objective import Loss, LossContext, Objective, TargetInput
-from ortgrad.losses.regression import L1, MSE, Huber
+from ortgrad.model.edits import EditedModel
 
-__all__ = ["BY_NAME", "Loss", "LossLike", "Objective", "TargetInput", "as_loss", "attach"]
+__all__ = ["BY_NAME", "Loss", "LossLike", "Objective", "TargetInput", "attach"]
 
 LossLike = str | Loss | Callable[..., Any] | ModelLike
-
-BY_NAME: dict[str, Callable[..., Loss]] = {
-    "cross_entropy": CrossEntropy,
-    "soft_cross_entropy": partial(CrossEntropy, soft_targets=True),
-    "causal_lm": CausalLM,
-    "bce_with_logits": BCEWithLogits,
-    "mse": MSE,
-    "l1": L1,
-    "huber": Huber,
-    "kl_div": KLDivergence,
-    "contrastive": Contrastive,
-    "multiple_negatives": MultipleNegatives,
-    "cosine_similarity": CosineSimilarity,
-    "triplet": Triplet,
-    "ctc": CTC,
-    "dice": Dice,
-    "focal": Focal,
-}
 
 
 def attach(
@@ -62,6 +32,7 @@ def attach(
     rows: Tensor | None = None,
     rules: RuleBook | None = None,
     teacher: Graph | None = None,
+    model: EditedModel | None = None,
 ) -> Objective:
     """The loss of `graph`, and the targets that it reads.
 
@@ -72,10 +43,11 @@ def attach(
         rows: An int64 scalar. Only that many rows of a padded batch count.
         rules: The user's rules, for a loss that is an ONNX model.
         teacher: A model whose output takes the place of the label.
+        model: The model that `graph` is a view of. A loss may read its folder or its other views.
     """
-    ctx = LossContext(graph, output, target, rows, teacher)
+    ctx = LossContext(graph, output, target, rows, teacher, model)
     with emitting(name="loss"):
-        objective = replace(_objective(as_loss(loss), ctx, rules), ctx=ctx)
+        objective = replace(_objective(loss, ctx, rules), targets=ctx.targets, ctx=ctx)
     if teacher and ctx.label is None:
         raise OrtgradError(
             'The loss takes no target, so it would not learn from the teacher. Use "kl_div", '
@@ -84,27 +56,14 @@ def attach(
     return objective
 
 
-def by_name(name: str, /, **settings: Any) -> Loss:
-    """The loss that `Trainer` takes this name for, with other settings than its defaults."""
-    make = BY_NAME[select(name, BY_NAME, "built-in loss", globs_over=())[0]]
-    select(settings, inspect.signature(make).parameters, f"setting of {name}", globs_over=())
-    try:
-        return make(**settings)
-    except (TypeError, ValueError) as error:
-        raise OrtgradError(f"{name} cannot take {quoted(settings)}: {error}.") from error
-
-
-def as_loss(loss: LossLike) -> LossLike:
-    """A built-in loss for its name or its class. Any other stays as it is."""
-    if isinstance(loss, str) and loss in BY_NAME:
-        return BY_NAME[loss]()
-    return loss() if isinstance(loss, type) and issubclass(loss, Loss) else loss
-
-
 def _objective(loss: LossLike, ctx: LossContext, rules: RuleBook | None) -> Objective:
     graph = ctx.graph
+    if isinstance(loss, str) and loss in BY_NAME:
+        loss = BY_NAME[loss]()
+    elif isinstance(loss, type) and issubclass(loss, Loss):
+        loss = loss()
     if isinstance(loss, Loss):
-        return loss.bind(ctx)
+        return replace(loss.bind(ctx), example=loss.example)
     if isinstance(loss, str) and (loss in graph.tensors or not loss.endswith(".onnx")):
         if loss not in graph.tensors:
             select(loss, [*BY_NAME, *graph.outputs], "loss or output", globs_over=())

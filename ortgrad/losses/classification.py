@@ -17,12 +17,12 @@ from ortgrad.losses.fitting import fitted
 from ortgrad.losses.logits import binary_logits, class_axis, class_logits
 from ortgrad.losses.objective import (
     IGNORED,
+    ExampleSpec,
     LossContext,
     Objective,
     OnLogits,
     Predictions,
     Target,
-    count_elements,
     nonzero,
 )
 
@@ -115,7 +115,8 @@ class CrossEntropy(_OverClasses):
         hits = op.ArgMax(scores, axis=axis).equal(given).cast(scores.dtype) * counted
         predictions = Predictions(scores, target, axis, self.ignore_index)
         metrics = {"accuracy": (hits.sum(), counted.sum())}
-        return Objective(loss, total, metrics, predictions=predictions)
+        class_weight = None if self.weight is None else total / nonzero(counted.sum())
+        return Objective(loss, total, metrics, predictions=predictions, class_weight=class_weight)
 
     def _of_probabilities(self, scores: Tensor, target: Tensor) -> Objective:
         axis, smoothing = self._axis, self.label_smoothing
@@ -123,9 +124,10 @@ class CrossEntropy(_OverClasses):
         if smoothing:
             losses = (1 - smoothing) * losses + smoothing * self._weighted(scores).mean(axis)
         mean = Objective.mean_of(-losses)
-        predictions = Predictions(scores, target.argmax(axis), axis)
-        metrics = {"accuracy": _agreement(scores, target, axis)}
-        return replace(mean, metrics=metrics, predictions=predictions)
+        labels = target.argmax(axis)
+        hits = scores.argmax(axis).equal(labels).cast(scores.dtype)
+        metrics = {"accuracy": (hits.sum(), mean.weight)}
+        return replace(mean, metrics=metrics, predictions=Predictions(scores, labels, axis))
 
     def _weighted(self, scores: Tensor, shares: Tensor | None = None) -> Tensor:
         """Log probabilities times `shares` and the class weights, where 0 × log 0 is 0."""
@@ -150,6 +152,8 @@ class CausalLM(CrossEntropy):
     """Cross entropy of each token's logits with the next token. The target is not shifted."""
 
     axis: int | None = -1
+
+    example = ExampleSpec(causal_lm=True)
 
     def objective(self, scores: Tensor, target: Tensor) -> Objective:
         if self.soft_targets or self._axis != scores.rank - 1 or scores.rank < 3:
@@ -218,11 +222,6 @@ class KLDivergence(_OverClasses):
         hits = scores.argmax(axis).equal(labels).cast(scores.dtype)
         metrics = {"agreement": (hits.sum(), mean.weight)}
         return replace(mean, metrics=metrics, predictions=Predictions(scores, labels, axis))
-
-
-def _agreement(scores: Tensor, target: Tensor, axis: int) -> tuple[Tensor, Tensor]:
-    hits = op.ArgMax(scores, axis=axis).equal(op.ArgMax(target, axis=axis)).cast(scores.dtype)
-    return hits.sum(), count_elements(hits)
 
 
 @dataclass(frozen=True, kw_only=True)

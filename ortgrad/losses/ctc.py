@@ -22,7 +22,6 @@ from ortgrad.losses.objective import (
     Target,
     noted,
 )
-from ortgrad.model.edits import folder_of
 
 _NEVER = -1e30  # log 0, but finite, so that no gradient is NaN
 
@@ -54,7 +53,7 @@ class CTC(OnLogits):
         return 0 if self.blank is None else self.blank
 
     def bind(self, ctx: LossContext) -> Objective:
-        if self.blank is None and (folder := folder_of(ctx.graph)):
+        if self.blank is None and ctx.model and (folder := ctx.model.folder):
             return replace(self, blank=folder.pad_token_id or 0).bind(ctx)
         return super().bind(ctx)
 
@@ -148,7 +147,7 @@ def _real_frames(scores: Tensor, mask: Tensor, inputs: Iterable[Tensor]) -> Tens
 
 
 def _convolutions(signals: Iterable[Tensor], scores: Tensor) -> list[Window]:
-    """Those over time that lie between a signal and `scores`, and that no residual bypasses."""
+    """The 1-D convolutions between a signal and `scores` that no residual bypasses."""
     passed: dict[Tensor, list[Window]] = {x: [] for x in signals}
     for node in topological([scores]):
         if not (ways := [passed[x] for x in node.inputs if x in passed]):

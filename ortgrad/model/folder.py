@@ -29,7 +29,7 @@ logger = logging.getLogger("ortgrad")
 MODEL = "model"
 """The role of the one file that holds a whole model."""
 
-_GENAI_CONFIG = "genai_config.json"
+_CONFIG, _GENAI_CONFIG = "config.json", "genai_config.json"
 _PREPROCESSING = "tokenizer.json", "vocab.json", "preprocessor_config.json"
 _PLACES = "", "onnx"  # the hub keeps a model's ONNX files apart from its settings
 # Optimum's layouts, as the file of each role. The first whose files are all there is taken.
@@ -82,21 +82,30 @@ class ModelFolder:
 
     @property
     def tokenizer(self) -> str | None:
-        """As the data option of that name."""
+        """The default for the data option `tokenizer`: this folder, if it holds one."""
         return str(self.path) if any((self.path / x).is_file() for x in _PREPROCESSING) else None
 
     @property
     def pad_token_id(self) -> int | None:
-        if not (config := self.path / "config.json").is_file():
-            return None
-        with reading(config):
-            try:
-                found = json.loads(config.read_bytes()).get("pad_token_id")
-            except (ValueError, AttributeError) as error:
-                raise OrtgradError(
-                    f"{quoted(config)} holds no JSON object. Download it again."
-                ) from error
+        try:
+            found = json.loads(self._config()).get("pad_token_id")
+        except (ValueError, AttributeError) as error:
+            raise OrtgradError(
+                f"{quoted(self.path / _CONFIG)} holds no JSON object. Download it again."
+            ) from error
         return found if isinstance(found, int) else None
+
+    @property
+    def tie_word_embeddings(self) -> bool | None:
+        """None if the config does not say, or if its sub-models disagree."""
+        said = set(re.findall(rb'"tie_word_embeddings"\s*:\s*(true|false)', self._config()))
+        return said == {b"true"} if len(said) == 1 else None
+
+    def _config(self) -> bytes:
+        if not (config := self.path / _CONFIG).is_file():
+            return b"{}"
+        with reading(config):
+            return config.read_bytes()
 
     @property
     def genai_type(self) -> str | None:
@@ -169,7 +178,7 @@ class ModelFolder:
 
 
 def read_with_folder(model: ModelLike) -> tuple[ir.Model, ModelFolder | None]:
-    """As `read`, and a folder's files as one model."""
+    """Read a model, and its folder if it is one. A folder's files are joined into one model."""
     if (folder := ModelFolder.find(model)) is None:
         return read(model), None
     if MODEL in folder.files:

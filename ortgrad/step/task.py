@@ -1,6 +1,7 @@
 """What is to be trained: a model, which of its weights, and on what loss."""
 
 import functools
+import logging
 from collections.abc import Collection
 from dataclasses import replace
 
@@ -13,16 +14,10 @@ from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import Namer, listing
 from ortgrad.losses.attach import LossLike, Objective, attach
 from ortgrad.model.choice import choose_parameters, quantization_objection
-from ortgrad.model.detach import with_detaches
-from ortgrad.model.edits import repaired
-from ortgrad.model.modes import (
-    folding_objection,
-    inference_mode,
-    recorded_in_training,
-    training_mode,
-)
+from ortgrad.model.edits import EditedModel, load_edited
+from ortgrad.model.modes import folding_objection, recorded_in_training
+from ortgrad.model.notes import exporter_notes
 from ortgrad.model.repairs import Repairs
-from ortgrad.model.teacher import load_teacher
 from ortgrad.model.untie import merging_objection
 from ortgrad.step.loss_scale import LossScale
 from ortgrad.step.options import TaskOptions
@@ -34,14 +29,15 @@ class Task:
     """A model with its loss, for training, evaluating and predicting on a state of inputs.
 
     Attributes:
-        model: The user's model, with any edits.
-        dtype: Of all state: float32, or float64 if a weight is. Half-precision weights are trained
+        edited: The user's model with any edits, of which every graph here is a view.
+        model: The graph of `edited`.
+        dtype: The state's type: float32, or float64 if a weight is. Half-precision weights train
             as float32 copies, in which small updates are not rounded away.
         half: The type that a step's matmuls run in, under mixed precision.
         training, objective: The model in training mode, and its loss.
         moved: The next value of each running statistic.
         inferred: The weights that are trained, or frozen, although no pattern matches their name.
-        repairs: What was decided, for files to record.
+        repairs: The repair options with their defaults resolved, for files to record.
         objection: Why training would not do what the user expects. Evaluating is sound regardless.
         state: An input for each parameter and each running statistic.
         counters: The inputs that decide dropout's masks.
@@ -50,42 +46,43 @@ class Task:
 
     def __init__(
         self,
-        model: Graph,
+        edited: EditedModel,
         loss: LossLike,
         options: TaskOptions,
         parameters: Collection[str] | None = None,
     ) -> None:
-        """`model` comes from `options.load`. `parameters` overrule `train` and `freeze`."""
-        asked = repaired(model).options
-        model, detached = (model, []) if asked.detach is False else with_detaches(model)
+        """`edited` comes from `options.load`. `parameters` overrule `train` and `freeze`."""
+        self.edited = edited = edited.with_detaches()
+        model, asked, detached = edited.graph, edited.repairs, edited.detached
         self.model, self.loss, self.options = model, loss, options
+        for note in [] if edited.lora else exporter_notes(model):
+            logging.getLogger("ortgrad").info("%s", note)
         self.target, self.rules = options.gradients.target, options.gradients.book
         self.random_seed, precision = int(options.edits.random_seed), options.precision
         self.half = half_type(precision)
         self.loss_scale = LossScale() if precision == "fp16" else None
         self.stop = list(dict.fromkeys([*float_tensors(model, options.gradients.stop), *detached]))
-        choice = choose_parameters(model, options.train, options.freeze)
+        choice = choose_parameters(edited, options.train, options.freeze)
         self.parameters, self.inferred = choice.trained, choice.inferred
         if parameters is not None:
             self.parameters = [name for name in model.weights if name in parameters]
-        self.repairs = asked.following(_found(model, detached))
-        self.objection = _objection(model, options, asked, self.parameters)
+        self.repairs = asked.following(_found(edited))
+        self.objection = _objection(edited, options, self.parameters)
 
         self.seed, self.draw, self.rows = (placeholder(Spec(DataType.INT64, ())) for _ in range(3))
-        self.training, self.moved = training_mode(
-            model,
-            batch_norm=asked.batch_norm,
-            dropout=options.dropout,
-            seed=self.seed,
-            step=self.draw,
-        )
+        self.training, self.moved = edited.training(self.seed, self.draw, dropout=options.dropout)
         self.statistics = list(self.moved)
         if both := [name for name in self.parameters if name in self.moved]:
             raise OrtgradError(
                 f"BatchNorm updates {listing(both)} itself. Leave that out of train, or use "
                 'batch_norm="frozen".'
             )
-        self._teacher = None if options.teacher is None else load_teacher(options.teacher)
+        self._teacher = None
+        if options.teacher is not None:  # a teacher has no gradient, so it needs no repairs
+            as_is = Repairs(tie=False, untie=False)
+            self._teacher = load_edited(
+                options.teacher, repairs=as_is, padding_idx=False
+            ).inference()
         self.objective = self.attach(self.training, padded=False)
         self.targets = self.objective.targets
         self.metrics = ["loss", *self.objective.metrics]
@@ -118,7 +115,7 @@ class Task:
         self, *, padded: bool = False, with_predictions: bool = False
     ) -> tuple[Graph, dict[str, tuple[str, str]]]:
         """A graph in inference mode, and its outputs for each metric: a mean, and its weight."""
-        objective = self.attach(self._inference, padded=padded)
+        objective = self.attach(self.edited.inference(), padded=padded)
         metrics = {"loss": (objective.loss, objective.weight)}
         for name, (total, count) in objective.metrics.items():
             metrics[name] = total / (count + count.equal(0).cast(count.dtype)), count
@@ -129,37 +126,25 @@ class Task:
             outputs |= zip(self.prediction_names, (compared.scores, compared.target), strict=True)
         return self._lifted(Graph(self.inputs(objective), outputs)), names
 
-    def prediction(self) -> Graph:
-        return self._lifted(Graph({**self.model.inputs, **self.state}, self._inference.outputs))
-
-    @functools.cached_property
-    def _inference(self) -> Graph:
-        return inference_mode(self.model)
+    def prediction(self, *, cache: bool = False, adapters: bool = True) -> Graph:
+        """A view of `EditedModel.inference`, which reads the trained weights from `state`."""
+        view = self.edited.inference(cache=cache, adapters=adapters)
+        return self._lifted(Graph({**view.inputs, **self.state}, view.outputs))
 
     def attach(self, graph: Graph, *, padded: bool) -> Objective:
-        output, label, rows = (
-            self.options.output,
-            self.options.target,
-            self.rows if padded else None,
-        )
         stop = [graph.tensors[name] for name in self.stop]
         parameters = [graph.tensors[name] for name in self.parameters]
         with enclosing(self.rules, stop, parameters):
-            objective = attach(
+            return attach(
                 graph,
                 self.loss,
-                output=output,
-                target=label,
+                output=self.options.output,
+                target=self.options.target,
                 rules=self.rules,
-                rows=rows,
+                rows=self.rows if padded else None,
                 teacher=self._teacher,
+                model=self.edited,
             )
-        if objective.counts_padding:
-            raise OrtgradError(
-                "The batch is shorter than the model's fixed batch size, and this loss cannot "
-                "leave out the rows that would fill it. Give only whole batches."
-            )
-        return objective
 
     def inputs(self, objective: Objective) -> dict[str, Tensor]:
         targets = {name: target.tensor for name, target in objective.targets.items()}
@@ -180,24 +165,22 @@ class Task:
         return Rewriter(replacements, exact=True)
 
 
-def _found(model: Graph, detached: list[str]) -> Repairs:
+def _found(model: EditedModel) -> Repairs:
     """The options that say what the defaults have come to for this model."""
-    done = repaired(model)
     return Repairs(
-        tie=[copy.name for copy in done.tied] or False,
-        untie=None if done.parted else False,
-        detach=bool(detached),
-        batch_norm="auto" if recorded_in_training(model) else "as_written",
+        tie=[copy.name for copy in model.tied] or False,
+        untie=None if model.parted else False,
+        detach=bool(model.detached),
+        batch_norm="auto" if recorded_in_training(model.graph) else "as_written",
     )
 
 
-def _objection(
-    model: Graph, options: TaskOptions, repairs: Repairs, parameters: Collection[str]
-) -> str | None:
-    assert model.source is not None
-    if objection := folding_objection(model, repairs.batch_norm):
+def _objection(model: EditedModel, options: TaskOptions, parameters: Collection[str]) -> str | None:
+    source, repairs = model.graph.source, model.repairs
+    assert source is not None
+    if objection := folding_objection(model.graph, repairs.batch_norm):
         return objection
-    if repairs.untie is None and (objection := merging_objection(model.source, parameters)):
+    if repairs.untie is None and (objection := merging_objection(source, parameters)):
         return objection
     is_chosen = options.train is not None or options.edits.qat
     return None if is_chosen else quantization_objection(model)

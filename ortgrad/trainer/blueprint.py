@@ -6,10 +6,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from ortgrad.graph.graph import Graph
 from ortgrad.graph.read import ModelLike
 from ortgrad.losses.attach import LossLike
-from ortgrad.model.edits import repaired, with_repair_options
+from ortgrad.model.edits import EditedModel
 from ortgrad.model.parameters import rotary_tables
 from ortgrad.model.repairs import Repairs
 from ortgrad.step.options import TaskOptions
@@ -26,7 +25,7 @@ class Blueprint:
         parameters: The weights to train, in place of those that `options` choose.
     """
 
-    model: Graph
+    model: EditedModel
     source: ModelLike | None
     loss: LossLike
     options: TaskOptions
@@ -34,9 +33,9 @@ class Blueprint:
 
     @staticmethod
     def load(source: ModelLike, loss: LossLike, options: TaskOptions) -> "Blueprint":
-        done = repaired(model := options.load(source))
+        model = options.load(source)
         kept = Path(source).absolute() if isinstance(source, str | os.PathLike) else source
-        return Blueprint(model, kept if done.tied or done.parted else None, loss, options)
+        return Blueprint(model, kept if model.tied or model.parted else None, loss, options)
 
     @cached_property
     def task(self) -> Task:
@@ -48,7 +47,7 @@ class Blueprint:
         if self.source is not None and (repairs.tie, repairs.untie) != (now.tie, now.untie):
             model = self.options.with_repairs(repairs).load(self.source)
         elif (repairs := replace(repairs, tie=now.tie, untie=now.untie)) != now:
-            model = with_repair_options(self.model, repairs)
+            model = replace(self.model, repairs=repairs)
         else:
             return self
         return replace(self, model=model, parameters=None)

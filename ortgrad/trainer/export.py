@@ -7,7 +7,6 @@ from typing import Literal
 from ortgrad.artifacts.checkpoint_file import holds_checkpoint
 from ortgrad.files import StrPath, as_path
 from ortgrad.folders import unnamed_file
-from ortgrad.model.edits import folder_of
 from ortgrad.model.folder import check_export, is_one_file
 from ortgrad.trainer.adapters import AdapterFormat, check_adapter_format, check_adapter_path
 from ortgrad.trainer.state import State
@@ -37,7 +36,7 @@ class Export:
         return path
 
     def check(self, state: State) -> None:
-        folder = folder_of(model := state.step.task.model)
+        folder = (model := state.step.task.edited).folder
         check_export(folder and folder.path, self.path)
         if self.adapter is not None:
             check_adapter_path(folder, as_path(self.adapter), self.adapter_format)
