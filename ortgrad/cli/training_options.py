@@ -12,7 +12,7 @@ from ortgrad.cli.groups import Group, flag, given, option
 from ortgrad.cli.settings import check_keys, settings
 
 
-class Edits(Group):
+class EditsOptions(Group):
     """Changes to the model."""
 
     head: str | None = option("N|auto", "A new output layer for N classes, or for the data's.")
@@ -65,7 +65,7 @@ def _named_file(text: str) -> tuple[str, Path]:
     return name, Path(file)
 
 
-class Loss(Group):
+class LossOptions(Group):
     """The loss."""
 
     loss: str = option(
@@ -87,7 +87,7 @@ class Loss(Group):
         return given(loss=loss, output=self.output, teacher=self.teacher)
 
 
-class Step(Group):
+class StepOptions(Group):
     """The training step."""
 
     train: list[str] | None = option("GLOB", "Weights to train. By default all parameters.")
@@ -123,7 +123,7 @@ class Privacy(Group):
         return ortgrad.optim.Privacy(**chosen) if chosen else None
 
 
-class Optimizer(Privacy):
+class OptimizerOptions(Privacy):
     """The optimizer."""
 
     optimizer: str = option(

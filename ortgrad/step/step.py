@@ -73,7 +73,7 @@ class Step:
             refuse_with_privacy(accumulate=accumulate > 1, recompute=recompute, precision=task.half)
         if accumulate > 1 and task.objective.example.interacts and not short:
             logger.warning(
-                "This loss takes its negatives from one batch, and accumulate does not add to them. "
+                "This loss takes its negatives from one batch, and accumulate adds none. "
                 "For more negatives, raise batch_size."
             )
         backward = private_pass(task, privacy) if privacy else backward_pass(task, short)
