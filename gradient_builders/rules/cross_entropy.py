@@ -1,41 +1,41 @@
-"""Softmax and negative log likelihood as one step, which needs no one-hot tensor."""
+"""Log-probabilities of labels, which need no one-hot tensor, and the last layer that gives them."""
 
 from collections.abc import Sequence
-from functools import partial, reduce
+from functools import reduce
 from itertools import compress
 from operator import add
 from typing import NamedTuple
 
 from gradient_builders.core import COMPOSITE, Context, Tensor, composite, gradient, op, scatter_add
 
-PER_ROW = 3
-"""How many inputs come with the logits: `labels`, `ignored` and `factors`."""
-
 
 def cross_entropy(
     logits: Tensor, labels: Tensor, ignored: Tensor, factors: Tensor, axis: int
-) -> Tensor:
-    """The sum of `factors` times the log probability of each label, so `factors` are negative.
+) -> tuple[Tensor, ...]:
+    """The sum of `factors` times each label's log-probability, and the arg-max of the logits.
 
-    The other inputs have the shape of `logits` with 1 along `axis`. Where `ignored` is set, the
-    label must still be a class and its factor zero.
+    The other inputs and the arg-max have the shape of `logits` with 1 along `axis`. Where `ignored`
+    is set, the label must still be a class and its factor zero, and the arg-max is -1.
     """
 
     def definition(x: Tensor, labels: Tensor, ignored: Tensor, factors: Tensor) -> list[Tensor]:
-        return [(_log_likelihood(x, labels, ignored, axis) * factors).sum()]
+        log_p, argmax = _per_label(x, labels, ignored, axis)
+        return [(log_p * factors).sum(), argmax]
 
-    return composite("CrossEntropy", definition, logits, labels, ignored, factors, axis=axis)[0]
+    return composite("CrossEntropy", definition, logits, labels, ignored, factors, axis=axis)
 
 
 @gradient("CrossEntropy", domain=COMPOSITE, wrt=[0, 3])
-def cross_entropy_gradient(ctx: Context, dy: Tensor, *, axis: int) -> tuple[Tensor, Tensor]:
+def cross_entropy_gradient(
+    ctx: Context, dy: Tensor, _d_argmax: None, *, axis: int
+) -> tuple[Tensor, Tensor]:
     logits, labels, ignored, factors = ctx.inputs
 
-    def definition(x: Tensor, labels: Tensor, at_label: Tensor) -> list[Tensor]:
-        return [_logits_gradient(x, labels, at_label, axis)]
+    def definition(x: Tensor, labels: Tensor, d_log_p: Tensor) -> list[Tensor]:
+        return [_logits_gradient(x, labels, d_log_p, axis)]
 
     (dx,) = composite("CrossEntropyGradient", definition, logits, labels, factors * dy, axis=axis)
-    return dx, _log_likelihood(logits, labels, ignored, axis) * dy
+    return dx, _per_label(logits, labels, ignored, axis)[0] * dy
 
 
 class Term(NamedTuple):
@@ -50,74 +50,106 @@ class Term(NamedTuple):
         return self.w.mT if self.is_transposed else self.w
 
 
-def linear_cross_entropy(
-    per_row: Sequence[Tensor], terms: Sequence[Term], bias: Sequence[Tensor]
-) -> Tensor:
-    """`cross_entropy` of a linear layer's output, which a native kernel never holds whole.
+class LastLayer(NamedTuple):
+    """A linear layer with a label for each row. Its native kernel never holds the whole logits."""
 
-    `per_row` are its `labels`, `ignored` and `factors`, as vectors. `bias` has one vector or none.
-    """
-    layer = [*(matrix for term in terms for matrix in (term.x, term.w)), *bias]
-    transposed = tuple(term.is_transposed for term in terms)
-    return _with_gradients([*per_row, *layer], transposed, (False,) * len(layer))[0]
+    labels: Tensor
+    ignored: Tensor
+    terms: Sequence[Term]
+    bias: Sequence[Tensor]  # one vector, or none
+
+    @staticmethod
+    def of(inputs: Sequence[Tensor], transposed: Sequence[bool]) -> "LastLayer":
+        labels, ignored, *rest = inputs
+        terms = list(map(Term, rest[::2], rest[1::2], transposed))
+        return LastLayer(labels, ignored, terms, rest[2 * len(terms) :])
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        factors = (factor for term in self.terms for factor in (term.x, term.w))
+        return [self.labels, self.ignored, *factors, *self.bias]
+
+    @property
+    def transposed(self) -> tuple[bool, ...]:
+        return tuple(term.is_transposed for term in self.terms)
+
+    def log_probabilities(self) -> tuple[Tensor, ...]:
+        """Each label's log-probability and each row's arg-max: 0 and -1 if the row is ignored."""
+
+        def definition(*inputs: Tensor) -> list[Tensor]:
+            return self.of(inputs, self.transposed)._outputs()
+
+        return composite("LastLayer", definition, *self.inputs, transposed=self.transposed)
+
+    def cross_entropy(self, factors: Tensor) -> tuple[Tensor, ...]:
+        """The special case of a weighted sum, whose cotangents are known in the forward pass."""
+
+        def definition(factors: Tensor, *inputs: Tensor) -> list[Tensor]:
+            log_p, argmax = self.of(inputs, self.transposed).log_probabilities()
+            return [(log_p * factors).sum(), argmax]
+
+        return composite(
+            "LastLayerLoss", definition, factors, *self.inputs, transposed=self.transposed
+        )
+
+    def with_gradients(self, d_log_p: Tensor, wanted: Sequence[bool]) -> list[Tensor | None]:
+        """The two results of `log_probabilities`, then a gradient for each `wanted` input."""
+
+        def definition(d_log_p: Tensor, *inputs: Tensor) -> list[Tensor]:
+            layer = self.of(inputs, self.transposed)
+            return [*layer._outputs(), *compress(layer._gradients(d_log_p), wanted[2:])]
+
+        attrs = {"transposed": self.transposed, "wanted": tuple(wanted[2:])}
+        outputs = iter(composite("LastLayerGradient", definition, d_log_p, *self.inputs, **attrs))
+        return [next(outputs) if wants else None for wants in (True, True, *wanted)]
+
+    def _logits(self) -> Tensor:
+        return reduce(add, [*(term.x @ term.matrix for term in self.terms), *self.bias])
+
+    def _outputs(self) -> list[Tensor]:
+        columns = _per_label(self._logits(), self.labels.unsqueeze(1), self.ignored.unsqueeze(1), 1)
+        return [column.squeeze(1) for column in columns]
+
+    def _gradients(self, d_log_p: Tensor) -> list[Tensor]:
+        labels, d_log_p, grads = self.labels.unsqueeze(1), d_log_p.unsqueeze(1), []
+        d_logits = _logits_gradient(self._logits(), labels, d_log_p, 1)
+        for term in self.terms:
+            dw = d_logits.mT @ term.x if term.is_transposed else term.x.mT @ d_logits
+            grads += [d_logits @ term.matrix.mT, dw]
+        return [*grads, d_logits.sum(0)]
 
 
-def split_layer(
-    inputs: Sequence[Tensor], transposed: Sequence[bool]
-) -> tuple[list[Term], Sequence[Tensor]]:
-    """The terms and the bias among the inputs of a LinearCrossEntropy."""
-    layer = inputs[PER_ROW:]
-    terms = list(map(Term, layer[::2], layer[1::2], transposed))
-    return terms, layer[2 * len(terms) :]
-
-
-@gradient("LinearCrossEntropy", domain=COMPOSITE)
-def linear_cross_entropy_gradient(
-    ctx: Context, dy: Tensor, *, transposed: tuple[bool, ...]
+@gradient("LastLayer", domain=COMPOSITE)
+def last_layer_gradient(
+    ctx: Context, d_log_p: Tensor, _d_argmax: None, *, transposed: tuple[bool, ...]
 ) -> list[Tensor | None]:
-    """The loss is one number, so the forward pass can work out the gradients but for `dy`."""
-    wanted = ctx.needs_input_grad[PER_ROW : len(ctx.inputs)]
-    loss, *found = _with_gradients(ctx.inputs, transposed, wanted)
-    ctx.replace_outputs([loss])
-    grads = iter(found)
-    labels, ignored = (vector.unsqueeze(1) for vector in ctx.inputs[:2])
-    logits = _logits(*split_layer(ctx.inputs, transposed))
-    d_factors = _log_likelihood(logits, labels, ignored, 1).squeeze(1) * dy
-    return [None, None, d_factors, *(next(grads) * dy if wants else None for wants in wanted)]
+    """The backward pass computes the logits again, but only of rows that have a cotangent."""
+    layer = LastLayer.of(ctx.inputs, transposed)
+    d_log_p = op.Where(layer.ignored, 0.0, d_log_p)
+    layer = layer._replace(ignored=d_log_p.equal(0.0))
+    return layer.with_gradients(d_log_p, ctx.needs_input_grad)[2:]
 
 
-def _with_gradients(
-    inputs: Sequence[Tensor], transposed: tuple[bool, ...], wanted: tuple[bool, ...]
-) -> tuple[Tensor, ...]:
-    name = "LinearCrossEntropyWithGradients" if any(wanted) else "LinearCrossEntropy"
-    definition = partial(_loss_and_gradients, transposed, wanted)
-    return composite(name, definition, *inputs, transposed=transposed, wanted=wanted)
+@gradient("LastLayerLoss", domain=COMPOSITE)
+def last_layer_loss_gradient(
+    ctx: Context, dy: Tensor, _d_argmax: None, *, transposed: tuple[bool, ...]
+) -> list[Tensor | None]:
+    """The loss is one number, so the forward pass finds the gradients, up to the factor `dy`."""
+    factors, *inputs = ctx.inputs
+    layer = LastLayer.of(inputs, transposed)
+    log_p, argmax, *grads = layer.with_gradients(factors, ctx.needs_input_grad[1:])
+    assert log_p is not None and argmax is not None
+    ctx.replace_outputs([(log_p * factors).sum(), argmax])
+    return [None if grad is None else grad * dy for grad in (log_p, *grads)]
 
 
-def _loss_and_gradients(
-    transposed: tuple[bool, ...], wanted: tuple[bool, ...], *inputs: Tensor
-) -> list[Tensor]:
-    labels, ignored, factors = (vector.unsqueeze(1) for vector in inputs[:PER_ROW])
-    terms, bias = split_layer(inputs, transposed)
-    logits = _logits(terms, bias)
-    d_logits, grads = _logits_gradient(logits, labels, factors, 1), []
-    for term in terms:
-        dw = d_logits.mT @ term.x if term.is_transposed else term.x.mT @ d_logits
-        grads += [d_logits @ term.matrix.mT, dw]
-    loss = (_log_likelihood(logits, labels, ignored, 1) * factors).sum()
-    return [loss, *compress([*grads, d_logits.sum(0)], wanted)]
+def _per_label(logits: Tensor, labels: Tensor, ignored: Tensor, axis: int) -> list[Tensor]:
+    """The log-probability and the arg-max. A factor of zero would not hide a logit of -inf."""
+    log_p = op.GatherElements(op.LogSoftmax(logits, axis=axis), labels, axis=axis)
+    return [op.Where(ignored, 0.0, log_p), op.Where(ignored, -1, op.ArgMax(logits, axis=axis))]
 
 
-def _logits(terms: Sequence[Term], bias: Sequence[Tensor]) -> Tensor:
-    return reduce(add, [*(term.x @ term.matrix for term in terms), *bias])
-
-
-def _logits_gradient(logits: Tensor, labels: Tensor, at_label: Tensor, axis: int) -> Tensor:
+def _logits_gradient(logits: Tensor, labels: Tensor, d_log_p: Tensor, axis: int) -> Tensor:
     # This LogSoftmax is the forward pass's, once equal nodes are shared.
-    everywhere = op.Exp(op.LogSoftmax(logits, axis=axis)) * -at_label
-    return scatter_add(everywhere, labels, at_label, axis)
-
-
-def _log_likelihood(logits: Tensor, labels: Tensor, ignored: Tensor, axis: int) -> Tensor:
-    picked = op.GatherElements(op.LogSoftmax(logits, axis=axis), labels, axis=axis)
-    return op.Where(ignored, 0.0, picked)  # a factor of zero would not hide a logit of -inf
+    everywhere = op.Exp(op.LogSoftmax(logits, axis=axis)) * -d_log_p
+    return scatter_add(everywhere, labels, d_log_p, axis)

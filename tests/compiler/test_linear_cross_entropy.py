@@ -3,18 +3,24 @@
 import numpy as np
 import pytest
 
+import ortgrad
+from gradient_builders.catalogue import RuleBook
 from gradient_builders.core import constant, op
 from gradient_builders.core.schemas import MICROSOFT
 from ortgrad import OrtgradError
+from ortgrad.autodiff.reverse import differentiate
 from ortgrad.losses import CrossEntropy
 from tests.compiler.native import (
     RNG,
     assert_gradients_equal_portable,
     floats,
+    functions_run,
     loaded,
     traced,
+    watching,
     with_gradients,
 )
+from tests.graphs import parse
 from tests.oracle import ON_OLDEST_RUNTIME
 
 CLASSES, SIZE = 1777, 37
@@ -151,3 +157,81 @@ def test_a_label_outside_the_classes_is_refused(label):
     feeds["x3"][1, 1] = label
     with pytest.raises(OrtgradError, match="not one of the classes"):
         loaded(graph)[0](feeds)
+
+
+def holds_logits(nodes):
+    """Whether a node computes a tensor with a number for each row and class."""
+    shapes = (y.spec.shape or () for node in nodes for y in node.outputs)
+    return any(len(s) > 1 and s[-1] == CLASSES and not isinstance(s[-2], int) for s in shapes)
+
+
+def picked(logits, labels):
+    return op.GatherElements(op.LogSoftmax(logits, axis=-1), labels.unsqueeze(-1), axis=-1)
+
+
+PER_TOKEN = {
+    "plain": picked,
+    "shifted by a slice": lambda logits, labels: picked(logits[:, :-1], labels[:, 1:]),
+    "fewer labels than rows": lambda logits, labels: picked(logits, labels[:, 1:]),
+    "negative labels": lambda logits, labels: picked(logits, (labels - CLASSES).astype("int32")),
+    "sizes are read": lambda logits, labels: (
+        picked(logits, labels.reshape(logits.sizes[:-1])) * (op.Size(logits) > 0).astype("float32")
+    ),
+}
+
+
+@pytest.mark.parametrize("spelling", PER_TOKEN)
+@pytest.mark.parametrize("name", ["bias first", "gemm"])
+def test_a_preference_loss_in_plain_operators(name, spelling):
+    def loss(x, w, b, labels, mask):
+        log_p = PER_TOKEN[spelling](LAYERS[name](x, w, b), labels).squeeze(-1)
+        scores = (log_p * mask.slice(1, 0, log_p.size(1))).sum(1) / 1000
+        return op.Softplus(scores[1:] - scores[:1]).sum()
+
+    *arrays, dy = operands(200, ignored=0)
+    mask = (RNG.random((3, 200)) < 0.7).astype(np.float32)
+    shapes = [(3, "n", SIZE), (SIZE, CLASSES), (CLASSES,), (3, "n"), (3, "n"), ()]
+    nodes = assert_gradients_equal_portable(loss, [*arrays, mask, dy], range(3), KERNELS, shapes)
+    assert not holds_logits(nodes)
+
+
+def test_a_slice_of_the_classes_is_left_alone():
+    def loss(x, w, b, labels):
+        return picked((x @ w)[..., ::-1], labels).sum()
+
+    assert_gradients_equal_portable(loss, operands(4, ignored=0), [0, 1], ())
+
+
+@pytest.mark.parametrize("wrt", [[], [0]], ids=["evaluating", "training"])
+def test_the_accuracy_takes_the_first_of_equal_logits(wrt):
+    def hits(x, w, labels):
+        objective = CrossEntropy(axis=-1).objective(x @ w, labels)
+        count, rules = objective.metrics["accuracy"][0], RuleBook(for_kernels=True)
+        seed, chosen = constant(1, x.dtype), [x] * len(wrt)
+        found = differentiate([objective.loss], [seed], chosen, keep=[count], rules=rules)
+        return [found.forward[count], *found.grads]
+
+    # Small integers, so that the logits are exact, and tie within blocks of classes and across.
+    x, w = (RNG.integers(-1, 2, shape).astype(np.float32) for shape in [(600, 4), (4, CLASSES)])
+    labels = np.where(RNG.random(600) < 0.3, -100, (x @ w).argmax(1))
+    shapes = [("n", 4), w.shape, ("n",)]
+    graph, feeds = traced(hits, x, w, labels, shapes=shapes)
+    run, nodes = loaded(graph)
+    assert run(feeds)[0] == (labels >= 0).sum()
+    assert functions_run(nodes) == KERNELS and not holds_logits(nodes)
+
+
+def test_a_language_models_step_computes_no_logits():
+    """The loss reads their shape, which no other node has measured."""
+    model = parse(
+        f"""g (int64[N, T] input_ids) => (float[N, T, {CLASSES}] logits) {{
+            embedded = Gather(table, input_ids)  hidden = Tanh(embedded)
+            logits = MatMul(hidden, head) }}""",
+        table=floats(CLASSES, SIZE),
+        head=floats(SIZE, CLASSES),
+    )
+    ids = RNG.integers(CLASSES, size=(2, 8))
+    options = {"lora": ortgrad.LoRA(4, targets="head"), "kernels": "native", "device": "cpu"}
+    with watching() as nodes, ortgrad.Trainer(model, "causal_lm", **options) as trainer:
+        trainer.step({"input_ids": ids, "target": ids})
+    assert functions_run(nodes) == KERNELS and not holds_logits(nodes)

@@ -1,5 +1,6 @@
-// The last linear layer with its cross entropy, and their gradients, a chunk of rows at a time.
-// gradient_builders/rules/cross_entropy.py defines it. Rows that are ignored cost nothing.
+// The last linear layer, a chunk of rows at a time: each label's log-probability, each row's
+// arg-max and, from a cotangent for each row, the gradients. Rows that are ignored cost nothing.
+// `LastLayer` in gradient_builders/rules/cross_entropy.py defines it.
 //
 // A chunk's logits have a row for each class and a lane for each of its rows, so the weights are a
 // first factor, which needs no packing, and the softmax needs no sum across a vector.
@@ -27,23 +28,24 @@ typedef struct {
 
 typedef struct {
     Term *terms, *end;
-    const float *bias, *factors;
+    const float *bias, *d_log_p;  // without `d_log_p`, there are no gradients
     const int64_t *labels;
-    float *d_bias;
-    int64_t classes, blocks, parts;
+    float *log_p, *d_bias;
+    int64_t *argmax, classes, blocks, parts;
 
     const int64_t *rows;  // those of this chunk
     int64_t count, width, stride;  // how many; that in whole vectors; the length of a row below
     int is_first;
-    float *weights;  // [classes, stride]: the exponential of each logit less its block's largest
-    float *tops, *totals;  // [blocks, stride]. The totals become what the weights are scaled by
+    float *exps;  // [classes, stride]: the exponential of each logit less its block's maximum
+    float *block_max, *block_sum;  // [blocks, stride]. `normalize` turns the sums into scales
+    int32_t *block_argmax;
     float *picked;  // the logit of each row's label
-} Loss;
+} Layer;
 
 #define EACH_TERM(t, l) for (Term *t = (l)->terms; t < (l)->end; t++)
 
 static void pack_rows(const void *state, int64_t index, void *scratch) {
-    const Loss *l = state;
+    const Layer *l = state;
     int64_t first = index * PANEL, count = MIN(l->count - first, PANEL);
     float *rows = scratch;
     EACH_TERM(t, l) {
@@ -59,7 +61,7 @@ static void pack_rows(const void *state, int64_t index, void *scratch) {
 }
 
 // A block's weights, as [classes, size].
-static void fetch(const Loss *l, const Term *t, int64_t first, int64_t count, float *w) {
+static void fetch(const Layer *l, const Term *t, int64_t first, int64_t count, float *w) {
     int64_t size = t->size, row = staggered(size);
     if (!t->w) unpack_rows(&t->packed, first, count, w, row);
     else if (t->is_transposed) copy_rows(count, size, t->w + first * size, size, 1, w, row);
@@ -67,9 +69,9 @@ static void fetch(const Loss *l, const Term *t, int64_t first, int64_t count, fl
 }
 
 static void forward(const void *state, int64_t block, void *scratch) {
-    const Loss *l = state;
+    const Layer *l = state;
     int64_t first = block * BLOCK, count = MIN(l->classes - first, BLOCK), stride = l->stride;
-    float *logits = l->weights + first * stride;
+    float *logits = l->exps + first * stride;
     EACH_TERM(t, l) {
         fetch(l, t, first, count, scratch);
         multiply_packed(count, l->width, t->size, scratch, staggered(t->size), 1, t->x_by_column,
@@ -83,53 +85,62 @@ static void forward(const void *state, int64_t block, void *scratch) {
         if (label >= 0 && label < count) l->picked[j] = logits[label * stride + j];
     }
     EACH_VECTOR(j, l->width) {
-        floats top = splat(-__FLT_MAX__), sum = splat(0);
-        for (int64_t i = 0; i < count; i++) {
+        floats max = splat(-INFINITY), sum = splat(0);
+        ints argmax = splat_int(first), class = argmax;
+        for (int64_t i = 0; i < count; i++, class += 1) {
             floats x = load(logits + i * stride + j);
-            top = choose(x > top, x, top);  // a NaN gets through by its weight
+            bools wins = x > max;  // the first of equals stays; a NaN reaches the sum all the same
+            max = choose(wins, x, max), argmax = choose_int(wins, class, argmax);
         }
+        floats shift = larger(max, splat(-__FLT_MAX__));  // a block may hold only -infinity
         for (int64_t i = 0; i < count; i++) {
-            floats weight = exponential(load(logits + i * stride + j) - top);
-            store(logits + i * stride + j, weight), sum += weight;
+            floats e = exponential(load(logits + i * stride + j) - shift);
+            store(logits + i * stride + j, e), sum += e;
         }
-        store(l->tops + block * stride + j, top), store(l->totals + block * stride + j, sum);
+        int64_t at = block * stride + j;
+        store(l->block_max + at, max), store(l->block_sum + at, sum);
+        store_ints(l->block_argmax + at, argmax, LANES);
     }
 }
 
-// Joins the blocks' softmaxes, and gives the chunk's loss.
-static double normalize(const Loss *l) {
-    double loss = 0;
+// Joins the blocks' softmaxes, and writes the results of the chunk's rows.
+static void normalize(const Layer *l) {
     EACH_VECTOR(j, l->width) {
-        floats top = splat(-__FLT_MAX__), sum = splat(0), factor = splat(0);
-        float *tops = l->tops + j, *totals = l->totals + j;
+        float *block_max = l->block_max + j, *block_sum = l->block_sum + j;
+        floats row_max = splat(-INFINITY), sum = splat(0), d_log_p = splat(0);
+        ints argmax = splat_int(0);
         int64_t end = l->blocks * l->stride;
-        for (int64_t at = 0; at < end; at += l->stride) top = larger(top, load(tops + at));
+        for (int64_t at = 0; at < end; at += l->stride) {
+            bools wins = load(block_max + at) > row_max;
+            row_max = choose(wins, load(block_max + at), row_max);
+            argmax = choose_int(wins, load_ints(l->block_argmax + j + at, LANES), argmax);
+        }
         for (int64_t at = 0; at < end; at += l->stride)
-            sum += load(totals + at) * exponential(load(tops + at) - top);
+            sum += load(block_sum + at) * exponential(load(block_max + at) - row_max);
         floats log_sum = logarithm(sum);
         for (int i = 0; i < MIN(l->count - j, LANES); i++) {
-            factor[i] = l->factors[l->rows[j + i]];
-            loss += (double)factor[i] * (l->picked[j + i] - top[i] - log_sum[i]);
+            int64_t row = l->rows[j + i];
+            l->log_p[row] = l->picked[j + i] - row_max[i] - log_sum[i], l->argmax[row] = argmax[i];
+            if (l->d_log_p) d_log_p[i] = l->d_log_p[row];
         }
-        for (int64_t at = 0; at < end; at += l->stride)
-            store(totals + at, exponential(load(tops + at) - top) * (-factor / sum));
+        for (int64_t at = 0; l->d_log_p && at < end; at += l->stride)
+            store(block_sum + at, exponential(load(block_max + at) - row_max) * (-d_log_p / sum));
     }
-    return loss;
 }
 
-// Turns a block's weights into the gradient of its logits.
-static void logits_gradient(const Loss *l, int64_t block) {
+// Turns a block's exponentials into the gradient of its logits.
+static void logits_gradient(const Layer *l, int64_t block) {
     int64_t first = block * BLOCK, count = MIN(l->classes - first, BLOCK), stride = l->stride;
-    float *d_logits = l->weights + first * stride;
+    float *d_logits = l->exps + first * stride;
     for (int64_t i = 0; i < count; i++)
         EACH_VECTOR(j, l->width) {
-            floats share = load(d_logits + i * stride + j) * load(l->totals + block * stride + j);
+            floats d = load(d_logits + i * stride + j) * load(l->block_sum + block * stride + j);
             // Denormal numbers would slow the products down a hundredfold.
-            store(d_logits + i * stride + j, choose(magnitude(share) < 0x1p-100f, splat(0), share));
+            store(d_logits + i * stride + j, choose(magnitude(d) < 0x1p-100f, splat(0), d));
         }
     for (int64_t j = 0; j < l->count; j++) {
         int64_t label = l->labels[l->rows[j]] - first;
-        if (label >= 0 && label < count) d_logits[label * stride + j] += l->factors[l->rows[j]];
+        if (label >= 0 && label < count) d_logits[label * stride + j] += l->d_log_p[l->rows[j]];
     }
     for (int64_t i = 0; l->d_bias && i < count; i++) {
         floats part = splat(0);
@@ -139,11 +150,11 @@ static void logits_gradient(const Loss *l, int64_t block) {
     }
 }
 
-static void term_gradients(const Loss *l, const Term *t, int64_t block, int64_t part,
+static void term_gradients(const Layer *l, const Term *t, int64_t block, int64_t part,
                            int accumulate, float *w) {
     int64_t first = block * BLOCK, count = MIN(l->classes - first, BLOCK);
     int64_t stride = l->stride, size = t->size, row = staggered(size);
-    const float *d_logits = l->weights + first * stride;
+    const float *d_logits = l->exps + first * stride;
     if (t->dx) {
         fetch(l, t, first, count, w);
         multiply(size, l->width, count, w, 1, row, d_logits, stride,
@@ -161,7 +172,7 @@ static void term_gradients(const Loss *l, const Term *t, int64_t block, int64_t 
 }
 
 static void backward(const void *state, int64_t part, void *scratch) {
-    const Loss *l = state;
+    const Layer *l = state;
     int64_t first = part * l->blocks / l->parts, end = (part + 1) * l->blocks / l->parts;
     for (int64_t block = first; block < end; block++) {
         logits_gradient(l, block);
@@ -170,7 +181,7 @@ static void backward(const void *state, int64_t part, void *scratch) {
 }
 
 static void sum_parts(const void *state, int64_t index, void *scratch) {
-    const Loss *l = state;
+    const Layer *l = state;
     EACH_TERM(t, l) {
         if (!t->dx) continue;
         int64_t size = t->size;
@@ -186,7 +197,7 @@ static void sum_parts(const void *state, int64_t index, void *scratch) {
 }
 
 // The arguments: these, and then for each term the next.
-enum { CLASSES, TERMS, HAS_BIAS, WANTS_D_BIAS, ARGUMENTS };
+enum { CLASSES, TERMS, HAS_GRADIENTS, HAS_BIAS, WANTS_D_BIAS, ARGUMENTS };
 enum {
     WEIGHT_INPUTS,  // more than one are a packed weight
     IS_TRANSPOSED,
@@ -196,10 +207,12 @@ enum {
     TERM_ARGUMENTS = PACKING + PACKED_ARGUMENTS
 };
 
+static const char MISFIT[] = "the labels do not fit the logits";
+
 static const char *read_term(Term *t, const Tensor *x, const int64_t *given, int64_t all,
                              int64_t classes) {
     const Tensor *w = x + 1;
-    REQUIRE(has_shape(x, FLOAT, SHAPE(all, -1)), "the labels do not fit the logits");
+    REQUIRE(has_shape(x, FLOAT, SHAPE(all, -1)), MISFIT);
     *t = (Term){.x = x->data, .size = x->shape[1], .is_transposed = !!given[IS_TRANSPOSED]};
     int fits;
     if (given[WEIGHT_INPUTS] > 1) {
@@ -221,8 +234,7 @@ static float *gradient_for(Call *call, int index, const Tensor *x, int is_writte
     return gradient;
 }
 
-static const char *run_chunks(Call *call, Loss *l, const int64_t *rows, int64_t counted,
-                              int has_gradients, float *loss) {
+static const char *run_chunks(Call *call, Layer *l, const int64_t *rows, int64_t counted) {
     int64_t most =
         MAX(FEWEST_ROWS, MIN(CHUNK_BYTES / 4 / l->classes, 2 * FEWEST_ROWS) / PANEL * PANEL);
     int64_t chunk = CEIL_DIV(CEIL_DIV(counted, CEIL_DIV(counted, most)), PANEL) * PANEL, size = 0;
@@ -234,53 +246,57 @@ static const char *run_chunks(Call *call, Loss *l, const int64_t *rows, int64_t 
         TRY(t->sums = call->scratch(call, l->parts * t->size * l->stride * 4));
         size = MAX(size, t->size);
     }
-    TRY(l->weights = call->scratch(call, l->classes * l->stride * 4));
-    TRY(l->tops = call->scratch(call, (2 * l->blocks + 1) * l->stride * 4));
-    l->totals = l->tops + l->blocks * l->stride, l->picked = l->totals + l->blocks * l->stride;
+    TRY(l->exps = call->scratch(call, l->classes * l->stride * 4));
+    int64_t per_block = l->blocks * l->stride;
+    TRY(l->block_max = call->scratch(call, (2 * per_block + l->stride) * 4));
+    TRY(l->block_argmax = call->scratch(call, per_block * 4));
+    l->block_sum = l->block_max + per_block, l->picked = l->block_sum + per_block;
 
-    double sum = 0;
     size_t block_bytes = BLOCK * staggered(size) * 4;
     for (int64_t first = 0; first < counted; first += chunk) {
         l->rows = rows + first, l->count = MIN(counted - first, chunk), l->is_first = !first;
         l->width = CEIL_DIV(l->count, LANES) * LANES;
         TRY(call->parallel(call, CEIL_DIV(l->count, PANEL), pack_rows, l, PANEL * size * 4));
         TRY(call->parallel(call, l->blocks, forward, l, block_bytes));
-        sum += normalize(l);
-        if (!has_gradients) continue;
+        normalize(l);
+        if (!l->d_log_p) continue;
         TRY(call->parallel(call, l->parts, backward, l, block_bytes));
         TRY(call->parallel(call, l->width / LANES, sum_parts, l, LANES * size * 4));
     }
-    *loss = sum;
     return NULL;
 }
 
-// From labels, ignored, factors, each term's x and w, and perhaps a bias: the loss, and the wanted
-// gradients in that order.
+// Inputs: labels, ignored, [d_log_p], each term's x and w, [bias].
+// Outputs: log_p, the arg-max, and the wanted gradients in the order of the inputs.
 EXPORT const char *linear_cross_entropy(Call *call) {
     const Tensor *in = call->inputs;
     const int64_t *given = call->arguments;
     REQUIRE(call->argument_count > ARGUMENTS &&
                 call->argument_count == ARGUMENTS + given[TERMS] * TERM_ARGUMENTS,
             "wrong arguments");
-    int64_t inputs = 3 + !!given[HAS_BIAS];
+    int64_t inputs = 2 + !!given[HAS_GRADIENTS] + !!given[HAS_BIAS];
     for (int64_t i = 0; i < given[TERMS]; i++)
         inputs += 1 + given[ARGUMENTS + i * TERM_ARGUMENTS + WEIGHT_INPUTS];
     REQUIRE(call->input_count == inputs, "wrong arguments");
     int64_t all = in->size, counted = 0, *rows;
-    REQUIRE(has_shape(in, INT64, SHAPE(all)) && has_shape(in + 1, BOOL, SHAPE(all)) &&
-                has_shape(in + 2, FLOAT, SHAPE(all)),
-            "the labels do not fit the logits");
-    Loss l = {.labels = in->data, .factors = in[2].data, .classes = given[CLASSES]};
+    REQUIRE(has_shape(in, INT64, SHAPE(all)) && has_shape(in + 1, BOOL, SHAPE(all)), MISFIT);
+    Layer l = {.labels = in->data, .classes = given[CLASSES]};
+    int outputs = 0;
+    TRY(l.log_p = call->output(call, outputs++, FLOAT, SHAPE(all)));
+    TRY(l.argmax = call->output(call, outputs++, INT64, SHAPE(all)));
     TRY(rows = call->scratch(call, all * sizeof *rows));
     for (int64_t i = 0; i < all; i++) {
         REQUIRE(l.labels[i] >= 0 && l.labels[i] < l.classes, "a label is not one of the classes");
-        if (!((const char *)in[1].data)[i]) rows[counted++] = i;
+        if (((const char *)in[1].data)[i]) l.log_p[i] = 0, l.argmax[i] = -1;
+        else rows[counted++] = i;
     }
-    float *loss;
-    int outputs = 0;
-    TRY(loss = call->output(call, outputs++, FLOAT, 0, NULL));
+    in += 2;
+    if (given[HAS_GRADIENTS]) {
+        REQUIRE(has_shape(in, FLOAT, SHAPE(all)), MISFIT);
+        l.d_log_p = in++->data;
+    }
     TRY(l.terms = call->scratch(call, given[TERMS] * sizeof(Term)));
-    l.end = l.terms + given[TERMS], in += 3;
+    l.end = l.terms + given[TERMS];
     EACH_TERM(t, &l) {
         const int64_t *own = given + ARGUMENTS + (t - l.terms) * TERM_ARGUMENTS;
         PASS_ON(read_term(t, in, own, all, l.classes));
@@ -293,6 +309,5 @@ EXPORT const char *linear_cross_entropy(Call *call) {
         l.bias = in->data;
         if (given[WANTS_D_BIAS]) TRY(l.d_bias = gradient_for(call, outputs++, in, counted > 0));
     }
-    *loss = 0;
-    return counted ? run_chunks(call, &l, rows, counted, outputs > 1, loss) : NULL;
+    return counted ? run_chunks(call, &l, rows, counted) : NULL;
 }
