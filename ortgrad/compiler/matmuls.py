@@ -14,19 +14,20 @@ _NARROW = 32  # the runtime has kernels of its own for factors that are nearly v
 def with_native_matmuls(graph: Graph, threads: int) -> Graph:
     if not kernels.has_wide_vectors():  # elsewhere the two have not been compared
         return graph
+    kernel = kernels.Kernel(kernels.source("gemm.c"), "matmul")
 
     def visit(node: Node, _original: Node) -> Sequence[Tensor] | None:
         if not _suits(node):
             return None
-        arguments = [bool(node.attr("transA")), bool(node.attr("transB")), threads]
+        flags = {f"transpose_{x.lower()}": bool(node.attr(f"trans{x}")) for x in "AB"}
         with emitting(name=node.name, internal=True):
-            return kernels.launch_for(node, "gemm.c", "matmul", arguments)
+            return kernels.launch_for(node, kernel, {**flags, "threads": threads})
 
     return graph.rewritten(Rewriter(visit=visit, exact=True))
 
 
 def _suits(node: Node) -> bool:
-    """Inside a loop the runtime's is better, since it reads its first factor in place."""
+    """Inside a loop the runtime's matmul is better, since it reads its first factor in place."""
     if node.operator not in ("Gemm", "MatMul") or site().body is not None:
         return False
     if not all(x is not None and x.has_rank and x.dtype == DataType.FLOAT for x in node.inputs):

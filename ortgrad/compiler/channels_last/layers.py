@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import astuple, replace
+from dataclasses import replace
 
 from gradient_builders.core import COMPOSITE, DataType, Node, Size, Spec, Tensor, dims, vector
 from gradient_builders.core.node import producer, site
@@ -107,7 +107,7 @@ def _convolution(node: Node, window: Window, layout: Layout) -> list[Tensor] | N
     else:
         source = kernels.source("winograd.c" if _suits_winograd(node, window) else "im2col.c")
     kernel = kernels.Kernel(source, _CONVOLUTIONS[node.operator])
-    arguments = [*_arguments(window), node.attr("group")]
+    arguments = {"window": _two_axes(window), "groups": node.attr("group")}
 
     inputs = [_images(x, layout)]
     if node.op_type == "ConvWeightGradient":
@@ -139,7 +139,7 @@ def _transposed_sizes(node: Node, window: Window, layout: Layout) -> list[Size]:
 
 
 def _max_pool(node: Node, window: Window, layout: Layout) -> list[Tensor]:
-    x, source, arguments = node.input(), kernels.source("max_pool.c"), _arguments(window)
+    x, source, arguments = node.input(), kernels.source("max_pool.c"), {"window": _two_axes(window)}
     pooled = node.outputs[0] if node.op_type == "MaxPool" else node.input(1)
     if (key := (site().body, x, window)) not in layout.launched:
         spec = _images_spec(pooled)
@@ -162,10 +162,10 @@ def _two(entries: Sequence[Size], missing: int) -> list[Size]:
     return [missing, *entries][-2:]
 
 
-def _arguments(window: Window) -> list[int]:
+def _two_axes(window: Window) -> kernels.Arguments:
     """The `Window` of c/window.h."""
-    fields = zip(astuple(window), (1, 1, 1, 0, 0), strict=True)
-    return [n for entries, missing in fields for n in _two(entries, missing)]  # type: ignore[misc]
+    missing = {"kernel": 1, "strides": 1, "dilations": 1, "before": 0, "after": 0}
+    return {name: _two(getattr(window, name), n) for name, n in missing.items()}
 
 
 def _images(x: Tensor, layout: Layout) -> Tensor:

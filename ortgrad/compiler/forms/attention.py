@@ -13,10 +13,9 @@ _WIDEST_ON_CUDA = 128  # of a head; a block's tiles must fit its shared memory
 
 
 @form(*_FUNCTIONS, kernels="cpu")
-def in_tiles(node: Node, options: CompileOptions) -> tuple[Tensor, ...] | None:
-    if options.half:
-        return None
-    return kernels.launch_for(node, "attention.c", _FUNCTIONS[node.operator], _arguments(node))
+def in_tiles(node: Node, _options: CompileOptions) -> tuple[Tensor, ...]:
+    kernel = kernels.Kernel(kernels.source("attention.c"), _FUNCTIONS[node.operator])
+    return kernels.launch_for(node, kernel, _arguments(node))
 
 
 @form(*_FUNCTIONS, kernels="cuda")
@@ -25,15 +24,15 @@ def in_blocks(node: Node, options: CompileOptions) -> tuple[Tensor, ...] | None:
     if not options.gpu or not sizes or not 0 < max(sizes) <= _WIDEST_ON_CUDA:
         return None
     code = f"enum {{ WIDTH = {-(-max(sizes) // 16) * 16} }};\n{kernels.cuda_source('attention.cu')}"
-    entries = "forward", "query_gradients", "key_gradients"
-    kernel = kernels.cuda_kernel(
-        "attention.c", _FUNCTIONS[node.operator], code, entries, options.gpu
-    )
-    inputs = [x for x in node.inputs if x is not None]
-    return kernels.launch(kernel, inputs, [y.spec for y in node.outputs], _arguments(node))
+    kernel = kernels.cuda_kernel("attention.c", _FUNCTIONS[node.operator], code, options.gpu)
+    return kernels.launch_for(node, kernel, _arguments(node))
 
 
-def _arguments(node: Node) -> list[int]:
-    has = [name in node.attrs["names"] for name in ("allowed", "bias", "row_draws")]
-    wants_bias_gradient = len(node.outputs) == 4
-    return [*has, node.attrs["is_safe"], wants_bias_gradient]
+def _arguments(node: Node) -> kernels.Arguments:
+    return {
+        "has_allowed": "allowed" in node.attrs["names"],
+        "has_bias": "bias" in node.attrs["names"],
+        "has_dropout": "threshold" in node.attrs["names"],
+        "is_safe": node.attrs["is_safe"],
+        "wants_d_bias": len(node.outputs) == 4,
+    }

@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from gradient_builders.core import COMPOSITE, DataType, Node, Tensor, dims, full
+from gradient_builders.core import COMPOSITE, DataType, Node, Tensor, full
 from gradient_builders.errors import OrtgradError
 from gradient_builders.formulas import biased, per_channel
 from gradient_builders.windows.convolution import input_sizes
@@ -11,7 +11,7 @@ from ortgrad.compiler import kernels
 from ortgrad.compiler.forms.registry import form
 from ortgrad.compiler.options import CompileOptions
 
-_PASSES = {
+_DIRECTIONS = {
     "Conv": "Forward",
     f"{COMPOSITE}::ConvInputGradient": "BackwardData",
     f"{COMPOSITE}::ConvWeightGradient": "BackwardFilter",
@@ -20,8 +20,8 @@ _TYPES = (DataType.FLOAT, DataType.FLOAT16, DataType.BFLOAT16)
 
 
 def window_of(node: Node) -> Window | None:
-    """The node's, if cuDNN takes it."""
-    if node.operator not in _PASSES:
+    """The window of a convolution that cuDNN can run, or else None."""
+    if node.operator not in _DIRECTIONS:
         return None
     x, other = node.input(0), node.input(1)
     if not (x.has_rank and other.has_rank and x.rank in (3, 4, 5) and x.dtype in _TYPES):
@@ -34,7 +34,7 @@ def window_of(node: Node) -> Window | None:
     return None
 
 
-@form(*_PASSES, kernels="cuda")
+@form(*_DIRECTIONS, kernels="cuda")
 def by_cudnn(node: Node, options: CompileOptions) -> list[Tensor] | None:
     """The runtime has a forward kernel of its own, but not for bfloat16."""
     x, window = node.input(), window_of(node)
@@ -44,18 +44,17 @@ def by_cudnn(node: Node, options: CompileOptions) -> list[Tensor] | None:
     if node.op_type == "ConvInputGradient":
         # Sizes lie on the host and a kernel's inputs on the device, so an empty tensor brings them.
         inputs = [*inputs[::-1], full([0, 1, *input_sizes(node)], 0, DataType.FLOAT)]
-    places = dims.static([*window.kernel, *window.strides, *window.dilations, *window.before]) or ()
-    which = list(_PASSES).index(node.operator)
-    arguments = [which, options.gpu.tf32, node.attr("group"), window.rank, *places]
-    kernel = kernels.Kernel(kernels.cuda_source("convolution.c"), "convolution", _functions(node))
+    arguments = {
+        "direction": _DIRECTIONS[node.operator],
+        "allows_tf32": options.gpu.tf32,
+        "groups": node.attr("group"),
+        "axes": window.rank,
+        "kernel": window.kernel,
+        "strides": window.strides,
+        "dilations": window.dilations,
+        "pads": window.before,
+    }
+    kernel = kernels.cudnn_kernel(_DIRECTIONS[node.operator])
     (y,) = kernels.launch(kernel, inputs, [node.outputs[0].spec], arguments)
     bias = None if node.domain else (*node.inputs, None)[2]
     return [biased(y, None if bias is None else per_channel(bias, y))]
-
-
-def _functions(node: Node) -> kernels.Cudnn:
-    kinds, name = ("Tensor", "Filter", "Convolution"), f"Convolution{_PASSES[node.operator]}"
-    functions = [f"{verb}{kind}Descriptor" for verb in ("Create", "Destroy") for kind in kinds]
-    functions += [f"Set{kind}NdDescriptor" for kind in kinds]
-    functions += ["SetConvolutionGroupCount", "SetConvolutionMathType"]
-    return kernels.Cudnn((*functions, f"Get{name}Algorithm_v7", f"Get{name}WorkspaceSize", name))

@@ -14,33 +14,34 @@ _READ = (DataType.FLOAT, DataType.FLOAT16, DataType.BFLOAT16)
 
 
 def flatten(
-    tensors: Sequence[Tensor], rooms: Sequence[int], after: Sequence[Tensor] = ()
+    tensors: Sequence[Tensor], sizes: Sequence[int], after: Sequence[Tensor] = ()
 ) -> tuple[Tensor, ...]:
-    """Each tensor followed by zeros to fill its room; and a short vector that has the same norm.
+    """The tensors joined, each padded with zeros to its size; and a short vector of equal norm.
 
     The kernel runs only once `after` have been computed, which orders writes in place.
     """
-    chunks = sum(-(-room // _CHUNK) for room in rooms)
+    chunks = sum(-(-size // _CHUNK) for size in sizes)
 
     def definition(*inputs: Tensor) -> list[Tensor]:
-        vectors = zip((x.flatten() for x in inputs), rooms, strict=False)
-        flat = op.Concat(*(op.Pad(x, [0, room - x.size(0)]) for x, room in vectors), axis=0)
-        return [flat.assume((sum(rooms),)), op.Pad(op.ReduceL2(flat), [0, chunks - 1])]
+        vectors = zip((x.flatten() for x in inputs), sizes, strict=False)
+        flat = op.Concat(*(op.Pad(x, [0, size - x.size(0)]) for x, size in vectors), axis=0)
+        return [flat.assume((sum(sizes),)), op.Pad(op.ReduceL2(flat), [0, chunks - 1])]
 
-    return composite("Flatten", definition, *tensors, *after, rooms=tuple(rooms))
+    return composite("Flatten", definition, *tensors, *after, sizes=tuple(sizes))
 
 
 @form(f"{COMPOSITE}::Flatten", kernels="cuda")
 def in_one_launch(node: Node, options: CompileOptions) -> tuple[Tensor, ...]:
     assert options.gpu
-    code, rooms = kernels.cuda_source("flatten.cu"), node.attrs["rooms"]
-    kernel = kernels.cuda_kernel("flatten.c", "flatten", code, ["flatten"], options.gpu)
+    code, sizes = kernels.cuda_source("flatten.cu"), node.attrs["sizes"]
+    kernel = kernels.cuda_kernel("flatten.c", "flatten", code, options.gpu)
     inputs = [_as_made(x) for x in node.inputs if x is not None]
-    return kernels.launch(kernel, inputs, [y.spec for y in node.outputs], [len(rooms), *rooms])
+    arguments = {"count": len(sizes), "padded_sizes": sizes}
+    return kernels.launch(kernel, inputs, [y.spec for y in node.outputs], arguments)
 
 
 def _as_made(x: Tensor) -> Tensor:
-    """The kernel itself reshapes and widens."""
+    """`x` before any reshape or widening cast, both of which the kernel does itself."""
     while node := producer(x, *traits.VIEW, "Cast"):
         if node.input().dtype not in _READ or x.dtype not in (node.input().dtype, DataType.FLOAT):
             break

@@ -1,26 +1,28 @@
 """Native kernels: C functions that one custom operator runs, in ortgrad's own sessions only."""
 
+from ortgrad.compiler.kernels.declarations import Arguments
 from ortgrad.compiler.kernels.library import (
     CFunction,
     Kernel,
-    is_launch_of,
+    arguments_of,
     launch,
     launch_for,
     load,
 )
-from ortgrad.compiler.kernels.nvidia import Cudnn, cuda_kernel, cuda_source
+from ortgrad.compiler.kernels.nvidia import cuda_kernel, cuda_source, cudnn_kernel
 from ortgrad.compiler.kernels.toolchain import Kernels, are_native, has_wide_vectors, source
 
 __all__ = [
+    "Arguments",
     "CFunction",
-    "Cudnn",
     "Kernel",
     "Kernels",
     "are_native",
+    "arguments_of",
     "cuda_kernel",
     "cuda_source",
+    "cudnn_kernel",
     "has_wide_vectors",
-    "is_launch_of",
     "launch",
     "launch_for",
     "load",

@@ -13,6 +13,7 @@ from typing import ClassVar, Protocol
 from gradient_builders import traits
 from gradient_builders.core import DataType, Node, Spec, Tensor, dims, nested
 from gradient_builders.core.ops import emit
+from ortgrad.compiler.kernels.declarations import Arguments, decoded, encoded
 from ortgrad.compiler.kernels.toolchain import find_toolchain, source
 
 CUDA_OPERATOR = "CudaKernel"
@@ -60,14 +61,14 @@ def address_of(library: ctypes.CDLL, function: str) -> int:
 
 
 def launch(
-    kernel: Kernel, inputs: Sequence[Tensor], outputs: Sequence[Spec], arguments: Iterable[int] = ()
+    kernel: Kernel, inputs: Sequence[Tensor], outputs: Sequence[Spec], arguments: Arguments
 ) -> tuple[Tensor, ...]:
-    """The outputs of a node that runs `kernel`. Each needs a type and a rank."""
+    """The outputs of a node that runs `kernel`. Each output needs a type and a rank."""
     with _lock:
         if kernel not in _keys:
             _keys[kernel] = key = secrets.randbits(63)
             _unloaded[key] = kernel
-    attrs = {"key": _keys[kernel], "arguments": tuple(map(int, arguments)) or (0,)}
+    attrs = {"key": _keys[kernel], "arguments": tuple(encoded(kernel.source, arguments))}
     specs, operator = [Spec(spec.dtype, spec.shape) for spec in outputs], "Kernel"
     if kernel.uses_cuda:  # the last output is its workspace
         specs, operator = [*specs, Spec(DataType.UINT8, (dims.fresh(),))], CUDA_OPERATOR
@@ -75,16 +76,17 @@ def launch(
     return node.outputs[: len(outputs)]
 
 
-def launch_for(
-    node: Node, file: str, function: str, arguments: Iterable[int] = ()
-) -> tuple[Tensor, ...]:
-    """A hand-written kernel that takes the inputs of `node`, and gives its outputs."""
+def launch_for(node: Node, kernel: Kernel, arguments: Arguments) -> tuple[Tensor, ...]:
+    """A launch that takes the inputs of `node`, and gives its outputs."""
     inputs = [x for x in node.inputs if x is not None]
-    return launch(Kernel(source(file), function), inputs, [y.spec for y in node.outputs], arguments)
+    return launch(kernel, inputs, [y.spec for y in node.outputs], arguments)
 
 
-def is_launch_of(node: Node, kernel: Kernel) -> bool:
-    return node.domain == traits.KERNELS and node.attrs["key"] == _keys.get(kernel)
+def arguments_of(node: Node, kernel: Kernel) -> Arguments | None:
+    """What `node` gives to `kernel`, or None if it is no launch of that kernel."""
+    if node.domain != traits.KERNELS or node.attrs["key"] != _keys.get(kernel):
+        return None
+    return decoded(kernel.source, iter(node.attrs["arguments"]))
 
 
 def load(nodes: Iterable[Node]) -> list[Path]:

@@ -10,6 +10,7 @@ from typing import ClassVar
 
 from gradient_builders.errors import OrtgradError
 from ortgrad.compiler.kernels.cache import CHECKSUM_BYTES, cached
+from ortgrad.compiler.kernels.declarations import helper_names
 from ortgrad.compiler.kernels.library import Kernel, address_of
 from ortgrad.compiler.kernels.toolchain import CUDA_SOURCES, find_toolchain, headers, source
 from ortgrad.compiler.options import Gpu
@@ -59,9 +60,17 @@ def cuda_source(name: str) -> str:
     return source(name, CUDA_SOURCES)
 
 
-def cuda_kernel(host: str, function: str, device: str, kernels: Sequence[str], gpu: Gpu) -> Kernel:
-    """A function of the file `host`, which launches `kernels` of the source `device`."""
-    return Kernel(cuda_source(host), function, DeviceCode(device, tuple(kernels), gpu))
+def cuda_kernel(host: str, function: str, device: str, gpu: Gpu) -> Kernel:
+    """A function of the file `host`, whose helpers are kernels of the source `device`."""
+    kernels = tuple(name.lower() for name in helper_names(cuda_source(host)))
+    return Kernel(cuda_source(host), function, DeviceCode(device, kernels, gpu))
+
+
+def cudnn_kernel(direction: str) -> Kernel:
+    """A convolution. `direction` is cuDNN's word for it, such as "BackwardData"."""
+    host = cuda_source("convolution.c")
+    functions = tuple(name.replace("Direction", direction) for name in helper_names(host))
+    return Kernel(host, "convolution", Cudnn(functions))
 
 
 @cache  # the driver may go on reading it

@@ -33,7 +33,7 @@ static int is_mask(const Tensor *x, int type, const Attention *a, Mask *mask) {
     return 1;
 }
 
-enum { HAS_ALLOWED, HAS_BIAS, HAS_DROPOUT, IS_SAFE, WANTS_BIAS_GRADIENT, ARGUMENTS };
+struct Arguments { int64_t has_allowed, has_bias, has_dropout, is_safe, wants_d_bias; };
 
 // A size that the model leaves open may turn out to be 1, and be broadcast by a matmul or an Add.
 #define IF_BROADCAST ". If they only broadcast, give input_shapes or use kernels=\"portable\""
@@ -44,9 +44,8 @@ static const char *read_attention(Call *call, int more, Attention *a) {
     static const char MISFIT_MASK[] = "the mask of an attention does not fit its scores"
         IF_BROADCAST;
     const Tensor *x = call->inputs, *q = x, *k = x + 1, *v = x + 2;
-    const int64_t *has = call->arguments;
-    REQUIRE(call->argument_count == ARGUMENTS, "wrong arguments");
-    int count = 4 + 2 * !!has[HAS_ALLOWED] + !!has[HAS_BIAS] + 4 * !!has[HAS_DROPOUT] + more;
+    const Arguments *args = call->arguments;
+    int count = 4 + 2 * args->has_allowed + args->has_bias + 4 * args->has_dropout + more;
     REQUIRE(call->input_count == count, "wrong number of inputs");
     REQUIRE(has_shape(q, FLOAT, SHAPE(-1, -1, -1, -1)) &&
                 has_shape(k, FLOAT, SHAPE(q->shape[0], -1, -1, q->shape[3])) &&
@@ -56,14 +55,14 @@ static const char *read_attention(Call *call, int more, Attention *a) {
     REQUIRE(has_shape(x + 3, FLOAT, 0, NULL), "the scale is not one number");
     *a = (Attention){q->shape[0], q->shape[2], k->shape[2], q->shape[1], k->shape[1], q->shape[3],
                      v->shape[3], q->data, k->data, v->data, .scale = x[3].data};
-    a->is_safe = has[IS_SAFE];
+    a->is_safe = args->is_safe;
     x += 4;
-    if (has[HAS_ALLOWED]) {
+    if (args->has_allowed) {
         REQUIRE(is_mask(x, BOOL, a, &a->allowed) && has_shape(x + 1, FLOAT, 0, NULL), MISFIT_MASK);
         a->fill = x[1].data, x += 2;
     }
-    if (has[HAS_BIAS]) REQUIRE(is_mask(x++, FLOAT, a, &a->bias), MISFIT_MASK);
-    if (!has[HAS_DROPOUT]) return NULL;
+    if (args->has_bias) REQUIRE(is_mask(x++, FLOAT, a, &a->bias), MISFIT_MASK);
+    if (!args->has_dropout) return NULL;
     REQUIRE(has_shape(x, INT32, SHAPE(a->batch, a->heads, a->queries, 1)) &&
                 has_shape(x + 1, INT32, SHAPE(a->keys)) && has_shape(x + 2, INT32, 0, NULL) &&
                 has_shape(x + 3, FLOAT, 0, NULL),
@@ -92,7 +91,7 @@ static const char *begin_backward(Call *call, Attention *a) {
     TRY(a->dq = call->output(call, 0, FLOAT, SHAPE(a->batch, a->queries, a->heads, a->size)));
     TRY(a->dk = call->output(call, 1, FLOAT, SHAPE(a->batch, a->keys, a->heads, a->size)));
     TRY(a->dv = call->output(call, 2, FLOAT, SHAPE(a->batch, a->keys, a->heads, a->value_size)));
-    if (call->arguments[WANTS_BIAS_GRADIENT])
+    if (call->arguments->wants_d_bias)
         TRY(a->d_bias =
                 call->output(call, 3, FLOAT, SHAPE(a->batch, a->heads, a->queries, a->keys)));
     return NULL;

@@ -1,9 +1,13 @@
 // What the three kinds of convolution share: the checks, the filter's layout, and the phases.
 // Each file defines the two functions that are declared below, and gets the three kernels.
-//
-// The arguments are a `Window` and the number of groups. Filters are in ONNX's layout.
+// Filters are in ONNX's layout.
 #pragma once
 #include "window.h"
+
+struct Arguments {
+    Window window;
+    int64_t groups;
+};
 
 // For each group and each PANEL of results, a matrix [tap, channel] by PANEL. depthwise.c's filter
 // is one group, whose every result reads only the channels of its own real group.
@@ -125,8 +129,8 @@ static const char MISFIT[] = "the channels of a convolution's input, filter and 
 
 // The shape of the filter from `x` to `y`.
 static const char *read_filter(Call *call, const Images *x, const Images *y, Filter *f) {
-    const Window *window = (const Window *)call->arguments;
-    int64_t groups = call->arguments[WINDOW_ARGUMENTS];
+    const Window *window = &call->arguments->window;
+    int64_t groups = call->arguments->groups;
     REQUIRE(x->channels && y->channels && x->channels % groups == 0 && y->channels % groups == 0,
             MISFIT);
     *f = (Filter){NULL, groups, window->kernel[0] * window->kernel[1], x->channels / groups,
@@ -138,16 +142,16 @@ static const char *read_filter(Call *call, const Images *x, const Images *y, Fil
     return NULL;
 }
 
-static int is_filter(Call *call, const Tensor *w, int64_t outputs) {
-    return has_shape(w, FLOAT, SHAPE(outputs, -1, call->arguments[0], call->arguments[1]));
+static int is_filter(const Window *window, const Tensor *w, int64_t outputs) {
+    return has_shape(w, FLOAT, SHAPE(outputs, -1, window->kernel[0], window->kernel[1]));
 }
 
 // From x and w.
 EXPORT const char *convolution(Call *call) {
-    const Window *window = (const Window *)call->arguments;
+    const Window *window = &call->arguments->window;
     const Tensor *w = call->inputs + 1;
     Images x, y;
-    REQUIRE(read_images(call->inputs, &x) && is_filter(call, w, -1), MISFIT);
+    REQUIRE(read_images(call->inputs, &x) && is_filter(window, w, -1), MISFIT);
     y.batch = x.batch, y.channels = w->shape[0];
     Packing packing = {.w = w->data};
     PASS_ON(count_windows(window, &x, &y));
@@ -175,12 +179,12 @@ static Axis phase_of(const Window *w, int i, int64_t phase, int64_t size, int64_
 
 // From dy, w and the input's height and width.
 EXPORT const char *input_gradient(Call *call) {
-    const Window *window = (const Window *)call->arguments;
+    const Window *window = &call->arguments->window;
     const Tensor *w = call->inputs + 1;
     Images dy, dx;
-    REQUIRE(read_images(call->inputs, &dy) && is_filter(call, w, dy.channels), MISFIT);
+    REQUIRE(read_images(call->inputs, &dy) && is_filter(window, w, dy.channels), MISFIT);
     REQUIRE(read_sizes(call->inputs + 2, &dx), "a transposed convolution has a negative size");
-    dx.batch = dy.batch, dx.channels = w->shape[1] * call->arguments[WINDOW_ARGUMENTS];
+    dx.batch = dy.batch, dx.channels = w->shape[1] * call->arguments->groups;
     Packing packing = {.w = w->data, .is_reversed = 1};
     PASS_ON(read_filter(call, &dy, &dx, &packing.filter));
     TRY(output_images(call, &dx));
@@ -210,7 +214,7 @@ EXPORT const char *input_gradient(Call *call) {
 
 // From x and dy.
 EXPORT const char *weight_gradient(Call *call) {
-    const Window *window = (const Window *)call->arguments;
+    const Window *window = &call->arguments->window;
     Images x, dy;
     REQUIRE(read_images(call->inputs, &x) && read_images(call->inputs + 1, &dy), MISFIT);
     REQUIRE(x.batch == dy.batch, MISFIT);

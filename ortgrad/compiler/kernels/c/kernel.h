@@ -21,11 +21,14 @@ typedef struct {
 // shapes alone, and let no two tasks add to the same element.
 typedef void Task(const void *state, int64_t index, void *scratch);
 
+// Each kernel defines this struct, and ../declarations.py reads the definition to fill it by name.
+typedef struct Arguments Arguments;
+
 typedef struct Call Call;
 struct Call {
     const Tensor *inputs;
-    const int64_t *arguments;  // fixed when the graph is compiled
-    int input_count, argument_count;
+    const Arguments *arguments;  // fixed when the graph is compiled
+    int input_count;
     void *const *helpers;  // functions from elsewhere, as library.py's `Kernel` names them
     void *stream, *cudnn;  // on CUDA, the provider's. Tensors and scratch are then on the device
 

@@ -7,6 +7,17 @@
 #include "matmul.h"
 #include "packed.h"
 
+typedef struct {
+    int64_t is_transposed, wants_dx, wants_dw;
+    int64_t weight_inputs;  // more than one are a packed weight
+    Quantization quantization;
+} TermArguments;
+
+struct Arguments {
+    int64_t classes, has_gradients, has_bias, wants_d_bias, term_count;
+    TermArguments terms[];
+};
+
 enum {
     BLOCK = 192,  // classes
     MOST_PARTS = 8,  // of the classes; each has its own sum for dx
@@ -196,28 +207,17 @@ static void sum_parts(const void *state, int64_t index, void *scratch) {
     }
 }
 
-// The arguments: these, and then for each term the next.
-enum { CLASSES, TERMS, HAS_GRADIENTS, HAS_BIAS, WANTS_D_BIAS, ARGUMENTS };
-enum {
-    WEIGHT_INPUTS,  // more than one are a packed weight
-    IS_TRANSPOSED,
-    WANTS_DX,
-    WANTS_DW,
-    PACKING,
-    TERM_ARGUMENTS = PACKING + PACKED_ARGUMENTS
-};
-
 static const char MISFIT[] = "the labels do not fit the logits";
 
-static const char *read_term(Term *t, const Tensor *x, const int64_t *given, int64_t all,
+static const char *read_term(Term *t, const Tensor *x, const TermArguments *args, int64_t all,
                              int64_t classes) {
     const Tensor *w = x + 1;
     REQUIRE(has_shape(x, FLOAT, SHAPE(all, -1)), MISFIT);
-    *t = (Term){.x = x->data, .size = x->shape[1], .is_transposed = !!given[IS_TRANSPOSED]};
+    *t = (Term){.x = x->data, .size = x->shape[1], .is_transposed = args->is_transposed};
     int fits;
-    if (given[WEIGHT_INPUTS] > 1) {
-        PASS_ON(read_packed(&t->packed, w, given[WEIGHT_INPUTS], given + PACKING));
-        fits = t->packed.rows == classes && t->packed.columns == t->size && !given[WANTS_DW];
+    if (args->weight_inputs > 1) {
+        PASS_ON(read_packed(&t->packed, w, args->weight_inputs, args->quantization));
+        fits = t->packed.rows == classes && t->packed.columns == t->size && !args->wants_dw;
     } else {
         t->w = w->data;
         fits = t->is_transposed ? has_shape(w, FLOAT, SHAPE(classes, t->size))
@@ -270,17 +270,10 @@ static const char *run_chunks(Call *call, Layer *l, const int64_t *rows, int64_t
 // Outputs: log_p, the arg-max, and the wanted gradients in the order of the inputs.
 EXPORT const char *linear_cross_entropy(Call *call) {
     const Tensor *in = call->inputs;
-    const int64_t *given = call->arguments;
-    REQUIRE(call->argument_count > ARGUMENTS &&
-                call->argument_count == ARGUMENTS + given[TERMS] * TERM_ARGUMENTS,
-            "wrong arguments");
-    int64_t inputs = 2 + !!given[HAS_GRADIENTS] + !!given[HAS_BIAS];
-    for (int64_t i = 0; i < given[TERMS]; i++)
-        inputs += 1 + given[ARGUMENTS + i * TERM_ARGUMENTS + WEIGHT_INPUTS];
-    REQUIRE(call->input_count == inputs, "wrong arguments");
+    const Arguments *args = call->arguments;
     int64_t all = in->size, counted = 0, *rows;
     REQUIRE(has_shape(in, INT64, SHAPE(all)) && has_shape(in + 1, BOOL, SHAPE(all)), MISFIT);
-    Layer l = {.labels = in->data, .classes = given[CLASSES]};
+    Layer l = {.labels = in->data, .classes = args->classes};
     int outputs = 0;
     TRY(l.log_p = call->output(call, outputs++, FLOAT, SHAPE(all)));
     TRY(l.argmax = call->output(call, outputs++, INT64, SHAPE(all)));
@@ -291,23 +284,23 @@ EXPORT const char *linear_cross_entropy(Call *call) {
         else rows[counted++] = i;
     }
     in += 2;
-    if (given[HAS_GRADIENTS]) {
+    if (args->has_gradients) {
         REQUIRE(has_shape(in, FLOAT, SHAPE(all)), MISFIT);
         l.d_log_p = in++->data;
     }
-    TRY(l.terms = call->scratch(call, given[TERMS] * sizeof(Term)));
-    l.end = l.terms + given[TERMS];
+    TRY(l.terms = call->scratch(call, args->term_count * sizeof(Term)));
+    l.end = l.terms + args->term_count;
     EACH_TERM(t, &l) {
-        const int64_t *own = given + ARGUMENTS + (t - l.terms) * TERM_ARGUMENTS;
+        const TermArguments *own = args->terms + (t - l.terms);
         PASS_ON(read_term(t, in, own, all, l.classes));
-        if (own[WANTS_DX]) TRY(t->dx = gradient_for(call, outputs++, in, counted == all));
-        if (own[WANTS_DW]) TRY(t->dw = gradient_for(call, outputs++, in + 1, counted > 0));
-        in += 1 + own[WEIGHT_INPUTS];
+        if (own->wants_dx) TRY(t->dx = gradient_for(call, outputs++, in, counted == all));
+        if (own->wants_dw) TRY(t->dw = gradient_for(call, outputs++, in + 1, counted > 0));
+        in += 1 + own->weight_inputs;
     }
-    if (given[HAS_BIAS]) {
+    if (args->has_bias) {
         REQUIRE(has_shape(in, FLOAT, SHAPE(l.classes)), "the bias does not fit the logits");
         l.bias = in->data;
-        if (given[WANTS_D_BIAS]) TRY(l.d_bias = gradient_for(call, outputs++, in, counted > 0));
+        if (args->wants_d_bias) TRY(l.d_bias = gradient_for(call, outputs++, in, counted > 0));
     }
     return counted ? run_chunks(call, &l, rows, counted) : NULL;
 }

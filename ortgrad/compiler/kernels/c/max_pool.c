@@ -1,6 +1,8 @@
 // MaxPool, which notes in a byte which tap each result came from. The first of equals wins, and a
-// NaN beats all. The arguments are a `Window` of at most 255 taps.
+// NaN beats all. A window has at most 255 taps.
 #include "window.h"
+
+struct Arguments { Window window; };
 
 enum { NO_TAP = 255 };  // the window holds nothing but padding
 
@@ -34,7 +36,7 @@ static void pool_row(const void *state, int64_t row, void *unused) {
 
 // From x: y and the choices.
 EXPORT const char *max_pool(Call *call) {
-    const Window *window = (const Window *)call->arguments;
+    const Window *window = &call->arguments->window;
     Images x, y;
     REQUIRE(read_images(call->inputs, &x), "the input of a pool is no batch of images");
     y = x;
@@ -85,7 +87,7 @@ EXPORT const char *max_pool_gradient(Call *call) {
     dx = dy;
     REQUIRE(read_sizes(in + 2, &dx), "a pool has a negative size");
     TRY(output_images(call, &dx));
-    Pool pool = {forward_sweep((const Window *)call->arguments, dx, dy), in[1].data};
+    Pool pool = {forward_sweep(&call->arguments->window, dx, dy), in[1].data};
     TRY(call->parallel(call, dx.batch * dx.sizes[0], unpool_row, &pool, 0));
     return NULL;
 }

@@ -1,9 +1,24 @@
 // Reading a loop nest's shapes, for the CPU and for CUDA: broadcasting, checks, and the outputs.
-// compiler/fusion/nest.py writes the arguments.
+// compiler/fusion/nest.py gives the arguments.
 #pragma once
 #include "kernel.h"
 
 enum { STORE, SUM, MEAN };
+
+typedef struct {
+    int64_t loop;  // along which the axis varies, or -1 for an axis of one element
+    int64_t may_broadcast, start, size;  // the part that an input reads; a size of -1 is all
+} Axis;
+
+typedef struct {
+    int64_t type, kind, rank;
+    Axis axes[MAX_RANK];
+} View;
+
+struct Arguments {
+    int64_t loops, row_loops, has_whole_rows, output_count;  // the last `row_loops` make a row
+    View views[];  // of the inputs, then of the outputs
+};
 
 typedef struct {
     char *data;
@@ -26,52 +41,42 @@ static int element_bytes(int64_t type) {
     return type == BOOL ? 1 : type == HALF || type == BFLOAT ? 2 : 4;
 }
 
-// An input is its type and rank, then for each axis: its loop or -1, whether it may be broadcast,
-// and the start and length of the part that is read. A length of -1 is the whole axis.
-static const char *read_inputs(Call *call, Nest *nest, const int64_t **cursor) {
-    for (int is_checking = 0; is_checking < 2; is_checking++) {  // once the extents are known
-        const int64_t *a = *cursor;
+static const char *read_inputs(Call *call, Nest *nest) {
+    for (int is_checking = 0; is_checking < 2; is_checking++)  // once the extents are known
         for (int i = 0; i < call->input_count; i++) {
             const Tensor *x = &call->inputs[i];
-            REQUIRE(x->type == a[0] && x->rank == a[1], MISMATCH);
+            const View *view = &call->arguments->views[i];
+            REQUIRE(x->type == view->type && x->rank == view->rank, MISMATCH);
             Operand *operand = &nest->operands[i];
             *operand = (Operand){.data = x->data, .bytes = element_bytes(x->type)};
             int64_t stride = operand->bytes;
             for (int axis = x->rank - 1; axis >= 0; stride *= x->shape[axis--]) {
-                const int64_t *part = a + 2 + 4 * axis;
-                int64_t loop = part[0], start = part[2],
-                        size = part[3] < 0 ? x->shape[axis] : part[3];
-                REQUIRE(start + size <= x->shape[axis] && (loop >= 0 || size == 1), MISMATCH);
-                if (start) operand->data += start * stride;
-                if (loop < 0) continue;
-                if (size != 1) operand->stride[loop] = stride;
-                if (is_checking)
-                    REQUIRE(size == nest->extent[loop] || (size == 1 && part[1]), MISMATCH);
-                else if (size != 1) nest->extent[loop] = size;
+                Axis a = view->axes[axis];
+                int64_t size = a.size < 0 ? x->shape[axis] : a.size;
+                REQUIRE(a.start + size <= x->shape[axis] && (a.loop >= 0 || size == 1), MISMATCH);
+                if (a.start) operand->data += a.start * stride;
+                if (a.loop < 0) continue;
+                if (size != 1) operand->stride[a.loop] = stride;
+                int fits = size == nest->extent[a.loop] || (size == 1 && a.may_broadcast);
+                if (is_checking) REQUIRE(fits, MISMATCH);
+                else if (size != 1) nest->extent[a.loop] = size;
             }
-            a += 2 + 4 * x->rank;
         }
-        if (is_checking) *cursor = a;
-    }
     return NULL;
 }
 
-// An output is its type, its kind, and two masks of loops: those along which it varies, and those
-// that are axes of its shape.
-static const char *make_outputs(Call *call, Nest *nest, const int64_t *a) {
-    for (int i = call->input_count; i < nest->count; i++, a += 4) {
+static const char *make_outputs(Call *call, Nest *nest) {
+    for (int i = call->input_count; i < nest->count; i++) {
+        const View *view = &call->arguments->views[i];
         Operand *y = &nest->operands[i];
-        *y = (Operand){.size = 1, .kind = a[1], .bytes = element_bytes(a[0])};
+        *y = (Operand){.size = 1, .kind = view->kind, .bytes = element_bytes(view->type)};
         int64_t shape[MAX_RANK];
-        int rank = 0;
-        for (int loop = 0; loop < nest->rank; loop++)
-            if (a[3] >> loop & 1) shape[rank++] = a[2] >> loop & 1 ? nest->extent[loop] : 1;
-        for (int loop = nest->rank - 1; loop >= 0; loop--)
-            if (a[2] >> loop & 1 && nest->extent[loop] != 1) {
-                y->stride[loop] = y->size * y->bytes;
-                y->size *= nest->extent[loop];
-            }
-        TRY(y->data = call->output(call, i - call->input_count, a[0], rank, shape));
+        for (int axis = view->rank - 1; axis >= 0; y->size *= shape[axis--]) {
+            int64_t loop = view->axes[axis].loop;
+            shape[axis] = loop < 0 ? 1 : nest->extent[loop];
+            if (shape[axis] != 1) y->stride[loop] = y->size * y->bytes;
+        }
+        TRY(y->data = call->output(call, i - call->input_count, view->type, view->rank, shape));
     }
     return NULL;
 }
@@ -104,17 +109,18 @@ static const char *merge_loops(Nest *nest, int row_rank) {
     return NULL;
 }
 
-// The arguments: how many loops, how many of them make a row, whether rows are reduced and so must
-// stay whole, and how many outputs. Then the inputs, then the outputs.
-static int operand_count(const Call *call) { return call->input_count + (int)call->arguments[3]; }
+static int operand_count(const Call *call) {
+    return call->input_count + call->arguments->output_count;
+}
 
 static const char *read_nest(Call *call, Operand *operands, int64_t *steps, Nest *nest) {
-    const int64_t *a = call->arguments, *cursor = a + 4;
-    *nest = (Nest){operands, steps, operand_count(call), (int)a[0], (int)a[2], .elements = 1};
+    const Arguments *args = call->arguments;
+    *nest = (Nest){operands, steps, operand_count(call), args->loops, args->has_whole_rows};
     for (int i = 0; i < nest->count; i++) steps[i] = 0;
     for (int loop = 0; loop < nest->rank; loop++) nest->extent[loop] = 1;
-    PASS_ON(read_inputs(call, nest, &cursor));
+    PASS_ON(read_inputs(call, nest));
+    nest->elements = 1;
     for (int loop = 0; loop < nest->rank; loop++) nest->elements *= nest->extent[loop];
-    PASS_ON(make_outputs(call, nest, cursor));
-    return merge_loops(nest, (int)a[1]);
+    PASS_ON(make_outputs(call, nest));
+    return merge_loops(nest, args->row_loops);
 }

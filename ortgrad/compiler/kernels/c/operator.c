@@ -80,7 +80,6 @@ EXPORT int register_kernel(int64_t key, Kernel *kernel, void *const *helpers, in
 
 typedef struct {
     const Entry *entry;
-    size_t argument_count;
     int64_t arguments[];
 } Node;
 
@@ -196,8 +195,8 @@ static Status run_node(const Node *node, void *context, void *stream, void *cudn
         CHECK(value ? describe(value, &inputs[i]) : refusal("A kernel's node lacks an input."));
     }
     Run run = {
-        .call = {inputs, node->arguments, (int)count, (int)node->argument_count, entry->helpers,
-                 stream, cudnn, output, entry->uses_cuda ? workspace : scratch, parallel},
+        .call = {inputs, (const Arguments *)node->arguments, (int)count, entry->helpers, stream,
+                 cudnn, output, entry->uses_cuda ? workspace : scratch, parallel},
         .context = context,
     };
     const char *problem = RUN_KERNEL(entry->kernel, &run.call);
@@ -227,7 +226,6 @@ static Status create(const void *op, const void *unused, const void *info, void 
     Node *node = entry ? malloc(sizeof *node + count * sizeof(int64_t)) : NULL;
     if (!node) return refusal("There is no such kernel in this process.");
     node->entry = entry;
-    node->argument_count = count;
     Status status =
         ORT(KernelInfoGetAttributeArray_int64, info, "arguments", node->arguments, &count);
     if (status) free(node);

@@ -10,11 +10,11 @@ typedef struct {
     const Tensor *zeros;  // floats, or levels that are packed row by row, or NULL for the middle
 } Packed;
 
-enum { PACKED_ARGUMENTS = 4 };  // N, K, block_size and bits
+typedef struct { int64_t N, K, block_size, bits; } Quantization;  // as MatMulNBits names them
 
 // From `count` tensors: the scales, the levels and perhaps the zero points.
-static const char *read_packed(Packed *p, const Tensor *in, int count, const int64_t *given) {
-    *p = (Packed){given[0], given[1], given[2], given[3], CEIL_DIV(given[1], given[2])};
+static const char *read_packed(Packed *p, const Tensor *in, int count, Quantization q) {
+    *p = (Packed){q.N, q.K, q.block_size, q.bits, CEIL_DIV(q.K, q.block_size)};
     p->scales = in[0].data, p->levels = in[1].data, p->zeros = count > 2 ? in + 2 : NULL;
     int64_t blocks = p->rows * p->blocks, zero_bytes = p->rows * CEIL_DIV(p->blocks * p->bits, 8);
     REQUIRE(in[0].type == FLOAT && in[0].size == blocks, "each block needs one scale");

@@ -3,7 +3,8 @@
 // A task takes some rows of the batch through all of time, so threads meet only at the end.
 #include "gemm.h"
 
-enum { GATES, IS_REVERSED, THREADS, WANTS_WEIGHT_GRADIENT };
+struct Arguments { int64_t gates, reverse, threads, wants_d_weight; };
+
 enum { GRU = 3, LSTM = 4 };
 // For each time and row, the forward pass saves the gates' values (a GRU has the recurrent part of
 // its candidate for a fourth), then the states from before the step.
@@ -154,14 +155,14 @@ static const char MISFIT[] = "the inputs of a recurrent layer do not fit each ot
 // state, which is copied to the outputs from the second on.
 static const char *begin(Call *call, const Tensor *weight, const Tensor *lengths,
                          const Tensor *timed, const Tensor *states, int is_backward, Layer *l) {
-    int64_t gates = call->arguments[GATES], n = weight->shape[1];
+    int64_t gates = call->arguments->gates, n = weight->shape[1];
     REQUIRE(has_shape(weight, FLOAT, SHAPE(gates * n, -1)) &&
                 has_shape(timed, FLOAT, SHAPE(-1, -1, is_backward ? n : gates * n)) &&
                 has_shape(lengths, INT64, SHAPE(timed->shape[1])),
             MISFIT);
     *l = (Layer){timed->shape[0], timed->shape[1], n, gates, (gates + 2) * n};
-    l->lengths = lengths->data, l->is_reversed = call->arguments[IS_REVERSED];
-    l->parts = MIN(call->arguments[THREADS], CEIL_DIV(l->batch, 4));
+    l->lengths = lengths->data, l->is_reversed = call->arguments->reverse;
+    l->parts = MIN(call->arguments->threads, CEIL_DIV(l->batch, 4));
     for (int i = 0; i < gates - 2; i++) {
         float **state = i ? &l->c : &l->h;
         REQUIRE(has_shape(states + i, FLOAT, SHAPE(l->batch, n)), MISFIT);
@@ -208,8 +209,8 @@ EXPORT const char *recurrence_gradient(Call *call) {
     __builtin_memset(d_bias, 0, n * 4);
     for (int64_t row = 0; l.gates == GRU && row < rows; row++)
         WITH_LANES(j, n, PUT(d_bias, 0, GET(d_bias, 0) + GET(l.d_recurrent + row * width, 2)))
-    if (!call->arguments[WANTS_WEIGHT_GRADIENT]) return NULL;
+    if (!call->arguments->wants_d_weight) return NULL;
     Gemm g = {width, n, rows, {l.d_recurrent, width, 1}, {l.saved + OLD_H * n, l.saved_width, 0}};
     TRY(g.c = call->output(call, l.gates, FLOAT, SHAPE(width, n)));
-    return gemm(call, g, call->arguments[THREADS]);
+    return gemm(call, g, call->arguments->threads);
 }

@@ -19,10 +19,12 @@ static void transpose_block(const void *state, int64_t index, void *unused) {
               job->to + image + j * job->rows + i, job->rows);
 }
 
-// Axis 0 stays. The argument is the axis that comes next; those before it go to the end.
+// Axis 0 stays, `next_axis` comes to follow it, and the axes between the two go to the end.
+struct Arguments { int64_t next_axis; };
+
 EXPORT const char *rotate_axes(Call *call) {
     const Tensor *x = call->inputs;
-    int64_t next = call->arguments[0], shape[MAX_RANK] = {x->shape[0]};
+    int64_t next = call->arguments->next_axis, shape[MAX_RANK] = {x->shape[0]};
     REQUIRE(x->type == FLOAT && next < x->rank, "a tensor has too few axes");
     Job job = {x->data, NULL, 1, 1};
     for (int axis = 1; axis < x->rank; axis++) {

@@ -1,6 +1,11 @@
 // Some rows of a packed weight, as floats.
 #include "packed.h"
 
+struct Arguments {
+    Quantization quantization;
+    int64_t start, stop;  // of the rows
+};
+
 enum { ROWS_PER_TASK = 32 };
 
 typedef struct {
@@ -17,9 +22,9 @@ static void unpack_some(const void *state, int64_t task, void *scratch) {
 }
 
 EXPORT const char *unpack(Call *call) {
-    const int64_t *span = call->arguments + PACKED_ARGUMENTS;
-    Unpacking u = {.start = span[0], .count = span[1] - span[0]};
-    PASS_ON(read_packed(&u.packed, call->inputs, call->input_count, call->arguments));
+    const Arguments *args = call->arguments;
+    Unpacking u = {.start = args->start, .count = args->stop - args->start};
+    PASS_ON(read_packed(&u.packed, call->inputs, call->input_count, args->quantization));
     TRY(u.weights = call->output(call, 0, FLOAT, SHAPE(u.count, u.packed.columns)));
     TRY(call->parallel(call, CEIL_DIV(u.count, ROWS_PER_TASK), unpack_some, &u, 0));
     return NULL;

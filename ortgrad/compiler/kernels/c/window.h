@@ -1,15 +1,13 @@
 // Where the windows of a convolution or a pool lie, over images [batch, height, width, channels].
 //
-// The arguments of each such kernel begin with a `Window`. Whatever a window reaches outside the
-// image is padding, so no choice of sizes leads outside a tensor.
+// Whatever a window reaches outside the image is padding, so no choice of sizes leads outside a
+// tensor.
 #pragma once
 #include "matmul.h"
 
 typedef struct {
     int64_t kernel[2], strides[2], dilations[2], before[2], after[2];
 } Window;
-
-enum { WINDOW_ARGUMENTS = sizeof(Window) / sizeof(int64_t) };
 
 typedef struct {
     float *data;

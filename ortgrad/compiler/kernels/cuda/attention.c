@@ -3,7 +3,7 @@
 #include "attention.h"
 
 enum { TILE = 64, THREADS = 256 };
-enum { FORWARD, QUERY_GRADIENTS, KEY_GRADIENTS };
+enum Helpers { FORWARD, QUERY_GRADIENTS, KEY_GRADIENTS };
 
 static const char *over(Call *call, int kernel, int64_t length, Attention *a) {
     return launch(call, kernel, a->batch * a->heads * CEIL_DIV(length, TILE), 1, THREADS, a);

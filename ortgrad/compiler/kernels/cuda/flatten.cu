@@ -10,7 +10,7 @@ extern "C" __global__ void flatten(const Pieces p) {
     const Piece piece = p.pieces[which];
     int64_t first = (int64_t)(blockIdx.x - piece.first_block) * FLATTEN_CHUNK;
     float squares = 0;
-    for (int64_t i = first + threadIdx.x; i < MIN(first + FLATTEN_CHUNK, piece.room);
+    for (int64_t i = first + threadIdx.x; i < MIN(first + FLATTEN_CHUNK, piece.padded_size);
          i += FLATTEN_THREADS) {
         float x = i >= piece.size       ? 0.f
                   : piece.type == HALF   ? (float)((const half *)piece.data)[i]

@@ -5,7 +5,7 @@ enum { FLATTEN_THREADS = 256, FLATTEN_CHUNK = 1 << 13, MOST_PIECES = 96 };  // 4
 
 typedef struct {
     const void *data;
-    int64_t size, start, room;  // it fills `room` elements from `start`, with zeros after its own
+    int64_t size, start, padded_size;  // zeros follow the `size` elements, up to `padded_size`
     int type, first_block;
 } Piece;
 

@@ -1,4 +1,5 @@
-// Queueing a kernel from the host. The helpers are the driver's cuLaunchKernel, then the kernels.
+// Queueing a kernel from the host. The helpers are the driver's cuLaunchKernel, and then the device
+// functions that the including file's `enum Helpers` names, in lower case.
 #pragma once
 #include "kernel.h"
 

@@ -4,6 +4,7 @@
 #include "launch.h"
 #include "nest.h"
 
+enum Helpers { LOOPS, ADD_PARTIALS };
 enum {
     WARP = 32, MOST_THREADS = 256,
     PER_THREAD = 4,  // elements of a row
@@ -26,12 +27,13 @@ static const char *add_partials(Call *call, const Nest *nest, int64_t parts, int
     for (const Operand *y = nest->operands; y < nest->operands + nest->count; y++)
         if (y->kind != STORE)
             words[2 + 2 * sums] = (int64_t)y->partials, words[3 + 2 * sums++] = (int64_t)y->data;
-    return launch(call, 1, CEIL_DIV(size, WARP), sums, MOST_THREADS, words);
+    return launch(call, ADD_PARTIALS, CEIL_DIV(size, WARP), sums, MOST_THREADS, words);
 }
 
 // All sums of one nest are over the same axes.
 EXPORT const char *loops(Call *call) {
-    int count = operand_count(call), rank = call->arguments[0] - call->arguments[1];
+    const Arguments *args = call->arguments;
+    int count = operand_count(call), rank = args->loops - args->row_loops;
     Operand operands[count];
     int64_t steps[count], blocks = 1, units = 1, owned = 0, parts = 1;
     Nest nest;
@@ -52,7 +54,7 @@ EXPORT const char *loops(Call *call) {
         parts = MIN(CEIL_DIV(BUSY_THREADS, blocks * threads), CEIL_DIV(units, FEWEST_UNITS));
     if (sums_columns && blocks) parts = MAX(parts, MIN(CEIL_DIV(units, MOST_UNITS), MOST_PARTS));
     float *partials = NULL;
-    if (parts > 1) TRY(partials = call->scratch(call, 4 * parts * sum->size * call->arguments[3]));
+    if (parts > 1) TRY(partials = call->scratch(call, 4 * parts * sum->size * args->output_count));
     int64_t words[7 + rank + count * (3 + rank)], *word = words;
     *word++ = nest.length, *word++ = piece, *word++ = pieces, *word++ = units;
     *word++ = owned, *word++ = owns_pieces,
@@ -64,6 +66,6 @@ EXPORT const char *loops(Call *call) {
         *word++ = x->partials ? 4 * x->size : 0, *word++ = steps[x - operands];
         for (int loop = 0; loop < rank; loop++) *word++ = loop < nest.rank ? x->stride[loop] : 0;
     }
-    PASS_ON(launch(call, 0, blocks, parts, threads, words));
+    PASS_ON(launch(call, LOOPS, blocks, parts, threads, words));
     return parts == 1 ? NULL : add_partials(call, &nest, parts, sum->size);
 }
