@@ -25,9 +25,9 @@ class Attention:
     """softmax(where(allowed, scale q k, fill) + bias) v, with dropout on the weights.
 
     Attributes:
-        allowed, bias: They have four axes, and broadcast to [batch, heads, queries, keys].
-        row_draws, column_draws: A weight is multiplied by `gain` where their product exceeds
-            `threshold`, and by 0 elsewhere.
+        allowed, bias: Masks of four axes, which broadcast to [batch, heads, queries, keys].
+        row_seeds, column_seeds: Dropout's. A weight is multiplied by `gain` where the product of
+            its two seeds exceeds `threshold`, and by 0 elsewhere.
     """
 
     q: Tensor
@@ -37,8 +37,8 @@ class Attention:
     allowed: Tensor | None = None
     fill: Tensor | None = None
     bias: Tensor | None = None
-    row_draws: Tensor | None = None
-    column_draws: Tensor | None = None
+    row_seeds: Tensor | None = None
+    column_seeds: Tensor | None = None
     threshold: Tensor | None = None
     gain: Tensor | None = None
 
@@ -58,7 +58,7 @@ class Attention:
             own = self.of(names, inputs)
             q, _, v = own.by_head()
             y = own.dropped(own.weights(is_safe)) @ v
-            # The second output is for the kernel's own use in the backward pass.
+            # The kernel saves its softmax statistics in the second output, for the backward pass.
             return [y.swapaxes(1, 2), full([2, *q.sizes[:3]], 0, q.dtype)]
 
         inputs = self.given.values()
@@ -82,9 +82,9 @@ class Attention:
         return op.Where(is_blind, 0, op.Softmax(op.Where(is_blind, 0, scores)))
 
     def dropped(self, x: Tensor) -> Tensor:
-        if self.row_draws is None:
+        if self.row_seeds is None:
             return x
-        kept = op.Greater(op.Mul(self.row_draws, self.column_draws), self.threshold)
+        kept = op.Greater(op.Mul(self.row_seeds, self.column_seeds), self.threshold)
         return x * op.Mul(kept.cast(x.dtype), self.gain)
 
 
@@ -98,8 +98,8 @@ def attention(
     def definition(*inputs: Tensor) -> list[Tensor]:
         own, dy = Attention.of(names, inputs), inputs[-1].swapaxes(1, 2)
         (q, k, v), weights = own.by_head(), own.weights(is_safe)
-        changes = weights * own.dropped(dy @ v.mT)
-        d_bias = d_scores = changes - weights * changes.sum(-1, keepdims=True)
+        weighted = weights * own.dropped(dy @ v.mT)
+        d_bias = d_scores = weighted - weights * weighted.sum(-1, keepdims=True)
         if own.allowed is not None:
             d_scores = op.Where(own.allowed, d_scores, 0)
         grads = d_scores @ k * own.scale, d_scores.mT @ q, own.dropped(weights).mT @ dy

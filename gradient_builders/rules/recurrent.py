@@ -15,7 +15,7 @@ def recurrence(loop: Loop, *inputs: Tensor, gates: int, reverse: int) -> Sequenc
     """
 
     def definition(projected: Tensor, weight: Tensor, *rest: Tensor) -> list[Tensor]:
-        # The last output is for the kernel's own use in the backward pass.
+        # The kernel saves the gates and the states in the last output, for the backward pass.
         saved = full([*projected.sizes[:2], (gates + 2) * weight.size(1)], 0, projected.dtype)
         return [*loop(projected, weight, *rest), saved]
 

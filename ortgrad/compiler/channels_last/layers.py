@@ -44,7 +44,7 @@ def launched(node: Node, original: Node, layout: Layout) -> list[Tensor] | None:
 
 
 def window_of(node: Node) -> Window | None:
-    """The node's, if a kernel can run it."""
+    """The window of a convolution or a pool that a kernel can run, or else None."""
     if node.operator not in (*_CONVOLUTIONS, *_POOLS):
         return None
     x, tensors = node.input(), [*node.inputs[:2], node.outputs[0]]
@@ -90,10 +90,10 @@ def _filter(node: Node) -> Tensor:
 
 def _narrow_group(node: Node) -> int | None:
     """The channels of each group, if a vector holds whole groups and c/depthwise.c can run it."""
-    (outputs, reads), group = _filter(node).shape[:2], node.attr("group")
+    (c_out, c_in), group = _filter(node).shape[:2], node.attr("group")
     widths = (1, 2, 4, 8) if kernels.has_wide_vectors() else (1, 2, 4)
     return next(
-        (n for n in widths if (outputs, reads) == (group * n, n) and (group > 1 or n == 1)), None
+        (n for n in widths if (c_out, c_in) == (group * n, n) and (group > 1 or n == 1)), None
     )
 
 

@@ -33,7 +33,7 @@ _TYPES = {
 }
 
 
-class Dialect(NamedTuple):
+class Renderer(NamedTuple):
     """How a target spells what is around the operators. `i` counts along a row, `n` at a time."""
 
     file: str
@@ -43,10 +43,10 @@ class Dialect(NamedTuple):
     store_once: str
     sum_element: str
     add_row: str  # to a sum that has one element for the row
-    add_column: str  # to one that has an element for each of the row's
+    add_column: str  # to a sum that has one element for each column
 
 
-CPU = Dialect(
+CPU = Renderer(
     """#include "vector.h"
 
 EXPORT void helper(char *const *at, const int64_t *stride, const int64_t *step, int64_t rows,
@@ -58,20 +58,20 @@ EXPORT void helper(char *const *at, const int64_t *stride, const int64_t *step, 
 """,
     "at[{place}] + row * stride[{place}]",
     ("for (int64_t i = 0; i < length; i += LANES) {", "    int n = MIN(length - i, LANES);"),
-    "choose(first_lanes(n), {term}, splat({start}))",
+    "v_select(first_lanes(n), {term}, splat({start}))",
     "{store};",
     "double",
     "*p{place} += sum_of({term});",
     "accumulate_at(p{place} + i, {term}, n);",
 )
-CUDA = Dialect(
+CUDA = Renderer(
     """#include "scalar.cuh"
 
 enum {{ OPERANDS = {operands}, LOOPS = {loops} }};
 INLINE bool sums_rows(int i) {{ return {sums_rows}; }}
 
 INLINE void row(char *const *at, const int64_t *step, int64_t start, int64_t length, bool is_first,
-                float share, accumulator *sums) {{
+                float inv_count, accumulator *sums) {{
 {lines}
 }}
 
@@ -85,14 +85,14 @@ INLINE void row(char *const *at, const int64_t *step, int64_t start, int64_t len
     "{term}",
     "if (threadIdx.x == 0) {store};",
     "float",
-    "sums[{place}] = accumulate(sums[{place}], {term}.rounded(){share});",
-    "p{place}[i] = (is_first ? 0 : p{place}[i]) + {term}{share};",
+    "sums[{place}] = accumulate(sums[{place}], {term}.rounded(){inv_count});",
+    "p{place}[i] = (is_first ? 0 : p{place}[i]) + {term}{inv_count};",
 )
 
 
-def render(nest: Nest, dialect: Dialect) -> str:
-    row = _Row(nest, dialect)
-    return dialect.file.format(
+def render(nest: Nest, renderer: Renderer) -> str:
+    row = _Row(nest, renderer)
+    return renderer.file.format(
         lines="\n".join(f"        {line}" for line in row.lines()),
         operands=len(nest.inputs) + len(nest.group.outputs),
         loops=len(nest.shape) - nest.row_rank,
@@ -101,11 +101,11 @@ def render(nest: Nest, dialect: Dialect) -> str:
 
 
 class _Row:
-    def __init__(self, nest: Nest, dialect: Dialect) -> None:
-        self._nest, self._group, self._dialect = nest, nest.group, dialect
+    def __init__(self, nest: Nest, renderer: Renderer) -> None:
+        self._nest, self._group, self._renderer = nest, nest.group, renderer
         self._places = {x: i for i, x in enumerate([*nest.inputs, *nest.group.outputs])}
         self._names = {x: f"x{i}" for i, x in enumerate(nest.group.inputs)}
-        # The first pass in which each is known, and those that are the same all along a row.
+        # The first pass in which each tensor is known, and the tensors that are constant in a row.
         self._stage = dict.fromkeys(self._names, 0)
         self._constant = {x for x in self._names if x not in nest.inputs or nest.step(x) == 0}
         self._reductions: list[Node] = []
@@ -123,14 +123,14 @@ class _Row:
         return [self._places[y] for y in sums if self._nest.step(y) == 0]
 
     def _added(self, spelled: str, y: Tensor, term: str) -> str:
-        share = " * share" if y.node and y.node.op_type == "ReduceMean" else ""
-        return spelled.format(place=self._places[y], term=term, share=share)
+        inv_count = " * inv_count" if y.node and y.node.op_type == "ReduceMean" else ""
+        return spelled.format(place=self._places[y], term=term, inv_count=inv_count)
 
     def lines(self) -> Iterator[str]:
         for x, i in self._places.items():
             is_sum = x.node in self._group.sums
-            element = self._dialect.sum_element if is_sum else _TYPES[x.dtype].element
-            yield f"{element} *p{i} = ({element} *)({self._dialect.pointer.format(place=i)});"
+            element = self._renderer.sum_element if is_sum else _TYPES[x.dtype].element
+            yield f"{element} *p{i} = ({element} *)({self._renderer.pointer.format(place=i)});"
         for stage in range(max(self._stage.values()) + 1):
             for x in self._names:
                 if x in self._constant and self._stage[x] == stage:
@@ -138,11 +138,11 @@ class _Row:
             yield from self._pass(stage)
 
     def _once(self, x: Tensor) -> Iterator[str]:
-        """A value of the whole row."""
+        """The lines that compute a value which is the same all along the row."""
         node, name, kind = x.node, self._names[x], _TYPES[x.dtype]
         if node in self._group.sums:
             if self._nest.step(x) == 0:
-                yield self._added(self._dialect.add_row, x, f"{name}_lanes")
+                yield self._added(self._renderer.add_row, x, f"{name}_lanes")
             return
         if node is not None and node in self._reductions:
             value = kind.splat.format(ROW_REDUCTIONS[node.op_type].finish.format(f"{name}_lanes"))
@@ -151,22 +151,22 @@ class _Row:
         yield f"{kind.vector} {name} = {value};"
         if x in self._group.outputs and self._nest.step(x) == 0:
             store = f"{kind.store}(p{self._places[x]}, {name}, 1)"
-            yield self._dialect.store_once.format(store=store)
+            yield self._renderer.store_once.format(store=store)
 
     def _pass(self, stage: int) -> Iterator[str]:
         needed: list[Tensor] = []
-        writes = []  # they come last, since an output may lie where an input does
+        writes = []  # stores come last, since an output may lie where an input does
         for node in self._reductions:
             x, y = node.input(), node.outputs[0]
             if self._stage[x] != stage:
                 continue
             needed.append(x)
             if node in self._group.sums and self._nest.step(y):
-                writes.append(self._added(self._dialect.add_column, y, self._names[x]))
+                writes.append(self._added(self._renderer.add_column, y, self._names[x]))
             else:
                 how, lanes = ROW_REDUCTIONS[node.op_type], f"{self._names[y]}_lanes"
                 yield f"{how.declare.format(lanes)};"
-                counted = self._dialect.only_real.format(term=self._names[x], start=how.neutral)
+                counted = self._renderer.only_real.format(term=self._names[x], start=how.neutral)
                 writes.append(f"{lanes} = {how.take.format(lanes, counted)};")
         for y in self._group.outputs:
             is_stored_along = y.node not in self._reductions and (
@@ -178,7 +178,7 @@ class _Row:
                     f"{_TYPES[y.dtype].store}(p{self._places[y]} + i, {self._names[y]}, n);"
                 )
         if writes:
-            yield from self._dialect.along_row
+            yield from self._renderer.along_row
             for x in self._computed_along(needed):
                 yield f"    {_TYPES[x.dtype].vector} {self._names[x]} = {self._value(x)};"
             yield from (f"    {line}" for line in writes)

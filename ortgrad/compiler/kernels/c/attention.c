@@ -37,7 +37,7 @@ INLINE const char *entry(const Mask *m, const Place *at, int query, int key) {
 
 INLINE floats fill_of(const Attention *a) { return splat(a->fill ? *a->fill : 0); }
 
-// These two run along the keys, as the masks do.
+// A vector of mask entries runs along the keys, as the masks do in memory.
 INLINE bools allowed_at(const Attention *a, const Place *at, int query, int key) {
     if (!a->allowed.data) return splat_int(-1);
     const int8_t *p = (const int8_t *)entry(&a->allowed, at, query, key);
@@ -56,32 +56,32 @@ static void classify(const void *state, int64_t index, void *scratch) {
     const Attention *a = state;
     int64_t blocks = CEIL_DIV(a->queries, TILE), plane = index / blocks;
     Place at = place_of(a, plane / a->kind_heads, plane % a->kind_heads, index % blocks * TILE);
-    float *tops = scratch, least_best = INFINITY;
+    float *tile_max = scratch, min_best = INFINITY;
     floats best[TILE];
     for (int i = 0; i < at.queries; i++) best[i] = splat(-INFINITY);
     EACH_TILE(at, a) {
-        floats top = splat(-INFINITY);
-        bools acts = {0};
+        floats max = splat(-INFINITY);
+        bools has_effect = {0};
         for (int i = 0; i < at.queries; i++)
             EACH_VECTOR(j, at.keys) {
                 bools real = first_lanes(at.keys - j), allowed = allowed_at(a, &at, i, j);
-                floats added = choose(allowed, splat(0), fill_of(a)) + bias_at(a, &at, i, j);
-                acts |= real & (~allowed | (added != 0));
-                added = choose(real, added, splat(-INFINITY));
-                top = larger(top, added), best[i] = larger(best[i], added);
+                floats added = v_select(allowed, splat(0), fill_of(a)) + bias_at(a, &at, i, j);
+                has_effect |= real & (~allowed | (added != 0));
+                added = v_select(real, added, splat(-INFINITY));
+                max = v_max(max, added), best[i] = v_max(best[i], added);
             }
-        tops[at.key / TILE] = largest(top);
-        *kind_of(a, &at) = total(to_floats(acts)) ? MASKED : CLEAR;
+        tile_max[at.key / TILE] = reduce_max(max);
+        *kind_of(a, &at) = reduce_add(to_floats(has_effect)) ? MASKED : CLEAR;
     }
-    for (int i = 0; i < at.queries; i++) least_best = MIN(least_best, largest(best[i]));
+    for (int i = 0; i < at.queries; i++) min_best = MIN(min_best, reduce_max(best[i]));
     EACH_TILE(at, a) {
-        float top = tops[at.key / TILE];
-        if (top == -INFINITY || top < least_best - 1e30f) *kind_of(a, &at) = HIDDEN;
+        float max = tile_max[at.key / TILE];
+        if (max == -INFINITY || max < min_best - 1e30f) *kind_of(a, &at) = HIDDEN;
     }
 }
 
 // Masks the tile `scores`. `allowed` is left with all bits set where a score still counts.
-static void apply(const Attention *a, const Place *at, float *scores, float *allowed) {
+static void apply_masks(const Attention *a, const Place *at, float *scores, float *allowed) {
     for (int i = 0; i < at->width; i += LANES)
         EACH_VECTOR(j, at->keys) {
             floats counts[LANES], bias[LANES];
@@ -95,7 +95,7 @@ static void apply(const Attention *a, const Place *at, float *scores, float *all
                 int offset = (j + r) * TILE + i;
                 store(allowed + offset, counts[r]);
                 store(scores + offset,
-                      choose((bools)counts[r], load(scores + offset), fill_of(a)) + bias[r]);
+                      v_select((bools)counts[r], load(scores + offset), fill_of(a)) + bias[r]);
             }
         }
 }
@@ -124,7 +124,7 @@ static void gather_queries(const Attention *a, const Place *at, const float *x, 
 }
 
 typedef struct {
-    float *scores, *allowed, *changes;  // tiles
+    float *scores, *allowed, *d_scores;  // tiles
     float *k, *v, *q, *dy;  // [TILE, size]
     float *q_columns, *dy_columns, *sum;  // [size, TILE]
 } Buffers;
@@ -149,18 +149,18 @@ static int score(const Attention *a, const Place *at, const Buffers *b) {
     copy_rows(at->keys, value_size, a->v + of_key(a, at, heads, value_size), heads * value_size, 1,
               b->v, value_size);
     multiply(at->keys, at->width, size, b->k, size, 1, b->q_columns, TILE, b->scores, TILE, 0);
-    if (kind == MASKED) apply(a, at, b->scores, b->allowed);
+    if (kind == MASKED) apply_masks(a, at, b->scores, b->allowed);
     return kind;
 }
 
-INLINE ints draws_of(const Attention *a, const Place *at, int j) {
-    if (!a->row_draws) return (ints){0};
-    return load_ints(a->row_draws + of_row(a, at) + j, MIN(at->queries - j, LANES));
+INLINE ints seeds_of(const Attention *a, const Place *at, int j) {
+    if (!a->row_seeds) return (ints){0};
+    return load_ints(a->row_seeds + of_row(a, at) + j, MIN(at->queries - j, LANES));
 }
 
-INLINE floats dropped(const Attention *a, floats x, ints draws, int64_t key) {
-    if (!a->row_draws) return x;
-    return x * choose(draws * a->column_draws[key] > *a->threshold, splat(*a->gain), splat(0));
+INLINE floats dropped(const Attention *a, floats x, ints seeds, int64_t key) {
+    if (!a->row_seeds) return x;
+    return x * v_select(seeds * a->column_seeds[key] > *a->threshold, splat(*a->gain), splat(0));
 }
 
 static void forward(const void *state, int64_t index, void *scratch) {
@@ -170,41 +170,41 @@ static void forward(const void *state, int64_t index, void *scratch) {
     Buffers b = buffers_in(scratch, a);
     gather_queries(a, &at, a->q, a->size, *a->scale, b.q, b.q_columns);
     __builtin_memset(b.sum, 0, size * TILE * 4);
-    float tops[TILE], totals[TILE] = {0};
-    EACH_VECTOR(j, TILE) store(tops + j, splat(-__FLT_MAX__));
+    float row_max[TILE], row_sum[TILE] = {0};
+    EACH_VECTOR(j, TILE) store(row_max + j, splat(-__FLT_MAX__));
 
     EACH_TILE(at, a) {
         if (score(a, &at, &b) == HIDDEN) continue;
         EACH_VECTOR(j, at.width) {
-            floats old = load(tops + j), top = old, sum = splat(0);
+            floats old_max = load(row_max + j), max = old_max, sum = splat(0);
             float *scores = b.scores + j;
             for (int i = 0; i < at.keys; i++) {
                 floats x = load(scores + i * TILE);
-                top = choose(x > top, x, top);  // a NaN gets through by its weight
+                max = v_select(x > max, x, max);  // a NaN is skipped here, but reaches the sum
             }
-            ints draws = draws_of(a, &at, j);
+            ints seeds = seeds_of(a, &at, j);
             for (int i = 0; i < at.keys; i++) {
-                floats weight = exponential(load(scores + i * TILE) - top);
+                floats weight = v_exp(load(scores + i * TILE) - max);
                 sum += weight;
-                store(scores + i * TILE, dropped(a, weight, draws, at.key + i));
+                store(scores + i * TILE, dropped(a, weight, seeds, at.key + i));
             }
-            floats decay = exponential(old - top);
-            store(tops + j, top), store(totals + j, fused(load(totals + j), decay, sum));
+            floats rescale = v_exp(old_max - max);
+            store(row_max + j, max), store(row_sum + j, v_fma(load(row_sum + j), rescale, sum));
             for (int64_t i = 0; i < size; i++)
-                store(b.sum + i * TILE + j, load(b.sum + i * TILE + j) * decay);
+                store(b.sum + i * TILE + j, load(b.sum + i * TILE + j) * rescale);
         }
         multiply(size, at.width, at.keys, b.v, 1, size, b.scores, TILE, b.sum, TILE, 1);
     }
 
     EACH_VECTOR(j, at.width) {
-        floats sum = load(totals + j);
-        floats share = choose(sum == 0, splat(a->is_safe || !a->keys ? 0 : NAN), 1 / sum);
+        floats sum = load(row_sum + j);
+        floats inv_sum = v_select(sum == 0, splat(a->is_safe || !a->keys ? 0 : NAN), 1 / sum);
         for (int64_t i = 0; i < size; i++)
-            store(b.sum + i * TILE + j, load(b.sum + i * TILE + j) * share);
+            store(b.sum + i * TILE + j, load(b.sum + i * TILE + j) * inv_sum);
         float *statistics = a->statistics + of_row(a, &at) + j;
         int count = MIN(at.queries - j, LANES);
-        store_some(statistics, load(tops + j), count);
-        store_some(statistics + a->batch * a->heads * a->queries, share, count);
+        store_some(statistics, load(row_max + j), count);
+        store_some(statistics + a->batch * a->heads * a->queries, inv_sum, count);
     }
     transpose(size, at.queries, b.sum, TILE, a->y + of_query(a, &at, size), a->heads * size);
 }
@@ -224,15 +224,15 @@ static void backward(const void *state, int64_t index, void *scratch) {
 
     for (int64_t query = 0; query < a->queries; query += TILE) {
         at = place_of(a, at.batch, at.head, query);
-        float means[TILE];  // of the weights' gradients, under the weights: that is dy . y
+        float deltas[TILE];  // dy . y, which is each query's sum of weights times their gradients
         gather_queries(a, &at, a->y, value_size, 1, b.dy, b.sum);
         gather_queries(a, &at, a->dy, value_size, 1, b.dy, b.dy_columns);
         gather_queries(a, &at, a->q, size, *a->scale, b.q, b.q_columns);
         EACH_VECTOR(j, at.width) {
             floats sum = splat(0);
             for (int64_t i = 0; i < value_size; i++)
-                sum = fused(load(b.sum + i * TILE + j), load(b.dy_columns + i * TILE + j), sum);
-            store(means + j, sum);
+                sum = v_fma(load(b.sum + i * TILE + j), load(b.dy_columns + i * TILE + j), sum);
+            store(deltas + j, sum);
         }
         __builtin_memset(b.sum, 0, size * TILE * 4);
 
@@ -240,33 +240,33 @@ static void backward(const void *state, int64_t index, void *scratch) {
             int kind = score(a, &at, &b);
             if (kind == HIDDEN) continue;
             multiply(at.keys, at.width, value_size, b.v, value_size, 1, b.dy_columns, TILE,
-                     b.changes, TILE, 0);
+                     b.d_scores, TILE, 0);
             EACH_VECTOR(j, at.width) {
                 const float *statistics = a->statistics + of_row(a, &at) + j;
                 int count = MIN(at.queries - j, LANES);
-                floats top = load_some(statistics, count), mean = load(means + j);
-                floats share = load_some(statistics + a->batch * heads * a->queries, count);
-                ints draws = draws_of(a, &at, j);
+                floats max = load_some(statistics, count), delta = load(deltas + j);
+                floats inv_sum = load_some(statistics + a->batch * heads * a->queries, count);
+                ints seeds = seeds_of(a, &at, j);
                 for (int i = 0, offset = j; i < at.keys; i++, offset += TILE) {
-                    floats weight = exponential(load(b.scores + offset) - top) * share;
-                    floats change = dropped(a, load(b.changes + offset), draws, at.key + i);
-                    store(b.changes + offset, weight * (change - mean));
-                    store(b.scores + offset, dropped(a, weight, draws, at.key + i));
+                    floats weight = v_exp(load(b.scores + offset) - max) * inv_sum;
+                    floats d_weight = dropped(a, load(b.d_scores + offset), seeds, at.key + i);
+                    store(b.d_scores + offset, weight * (d_weight - delta));
+                    store(b.scores + offset, dropped(a, weight, seeds, at.key + i));
                 }
             }
             if (a->d_bias)
-                transpose(at.keys, at.queries, b.changes, TILE,
+                transpose(at.keys, at.queries, b.d_scores, TILE,
                           a->d_bias + of_row(a, &at) * a->keys + at.key, a->keys);
             if (kind == MASKED && a->allowed.data)
                 for (int i = 0; i < at.keys * TILE; i += TILE)
                     EACH_VECTOR(j, at.width)
-                        store(b.changes + i + j, choose((bools)load(b.allowed + i + j),
-                                                        load(b.changes + i + j), splat(0)));
+                        store(b.d_scores + i + j, v_select((bools)load(b.allowed + i + j),
+                                                        load(b.d_scores + i + j), splat(0)));
             multiply(at.keys, value_size, at.queries, b.scores, TILE, 1, b.dy, value_size,
                      a->dv + of_key(a, &at, heads, value_size), heads * value_size, 1);
-            multiply(at.keys, size, at.queries, b.changes, TILE, 1, b.q, size,
+            multiply(at.keys, size, at.queries, b.d_scores, TILE, 1, b.q, size,
                      a->dk + of_key(a, &at, heads, size), heads * size, 1);
-            multiply(size, at.width, at.keys, b.k, 1, size, b.changes, TILE, b.sum, TILE, 1);
+            multiply(size, at.width, at.keys, b.k, 1, size, b.d_scores, TILE, b.sum, TILE, 1);
         }
         copy_rows(size, at.width, b.sum, TILE, *a->scale, b.sum, TILE);
         transpose(size, at.queries, b.sum, TILE, a->dq + of_query(a, &at, size), heads * size);

@@ -11,11 +11,11 @@ typedef struct {
     int64_t batch, heads, key_heads, queries, keys, size, value_size;
     const float *q, *k, *v, *dy, *scale, *fill, *gain;
     Mask allowed, bias;
-    const int32_t *row_draws, *column_draws, *threshold;  // NULL without dropout
+    const int32_t *row_seeds, *column_seeds, *threshold;  // NULL without dropout
     int is_safe;
-    float *y, *statistics;  // each query's largest score, then the reciprocal of its sum
+    float *y, *statistics;  // each query's row_max, then each query's inv_sum
     float *dq, *dk, *dv, *d_bias;
-    // On the CPU: what the masks make of each tile, and for how many rows and heads that is kept.
+    // On the CPU: whether each tile is hidden, clear or masked, for `kind_batch` by `kind_heads`.
     unsigned char *kinds;
     int64_t kind_batch, kind_heads;
 } Attention;
@@ -38,7 +38,7 @@ struct Arguments { int64_t has_allowed, has_bias, has_dropout, is_safe, wants_d_
 // A size that the model leaves open may turn out to be 1, and be broadcast by a matmul or an Add.
 #define IF_BROADCAST ". If they only broadcast, give input_shapes or use kernels=\"portable\""
 
-// The inputs are q, k, v, scale, [allowed, fill], [bias], [row and column draws, threshold, gain],
+// The inputs are q, k, v, scale, [allowed, fill], [bias], [row and column seeds, threshold, gain],
 // and then `more`.
 static const char *read_attention(Call *call, int more, Attention *a) {
     static const char MISFIT_MASK[] = "the mask of an attention does not fit its scores"
@@ -67,7 +67,7 @@ static const char *read_attention(Call *call, int more, Attention *a) {
                 has_shape(x + 1, INT32, SHAPE(a->keys)) && has_shape(x + 2, INT32, 0, NULL) &&
                 has_shape(x + 3, FLOAT, 0, NULL),
             "the dropout of an attention does not fit its scores");
-    a->row_draws = x[0].data, a->column_draws = x[1].data, a->threshold = x[2].data,
+    a->row_seeds = x[0].data, a->column_seeds = x[1].data, a->threshold = x[2].data,
     a->gain = x[3].data;
     return NULL;
 }

@@ -9,26 +9,26 @@ struct Arguments {
     int64_t groups;
 };
 
-// For each group and each PANEL of results, a matrix [tap, channel] by PANEL. depthwise.c's filter
-// is one group, whose every result reads only the channels of its own real group.
+// For each group and each PANEL of output channels, a matrix [tap, input channel] by PANEL.
+// depthwise.c packs one group, in which each output has only the input channels of its real group.
 typedef struct {
     float *data;
-    int64_t groups, taps, reads, results;  // the last two are channels, for each group
+    int64_t groups, taps, c_in, c_out;  // the input and output channels are those of one group
 } Filter;
 
-// Computes `s->to`. The sweep's first tap is at `filter->data`.
-static const char *run_sweep(Call *, const Sweep *s, const Filter *filter);
+// Computes `s->to`. The pass's first tap is at `filter->data`.
+static const char *run_pass(Call *, const Pass *s, const Filter *filter);
 
 // Sums x dy over `s`, whose `to` is dy, into `*parts` copies of `sums`, which `make_sums` gives.
-static const char *correlate(Call *, const Sweep *s, Filter *sums, int64_t *parts);
+static const char *correlate(Call *, const Pass *s, Filter *sums, int64_t *parts);
 
-INLINE int64_t panel_size(const Filter *f) { return f->taps * f->reads * PANEL; }
-INLINE int64_t panels_of(const Filter *f) { return CEIL_DIV(f->results, PANEL); }
+INLINE int64_t panel_size(const Filter *f) { return f->taps * f->c_in * PANEL; }
+INLINE int64_t panels_of(const Filter *f) { return CEIL_DIV(f->c_out, PANEL); }
 INLINE int64_t filter_size(const Filter *f) { return f->groups * panels_of(f) * panel_size(f); }
 
-INLINE float *filter_at(const Filter *f, int64_t group, int64_t row, int64_t result) {
-    return f->data + (group * panels_of(f) + result / PANEL) * panel_size(f) + row * PANEL +
-           result % PANEL;
+INLINE float *filter_at(const Filter *f, int64_t group, int64_t row, int64_t out) {
+    int64_t panel = group * panels_of(f) + out / PANEL;
+    return f->data + panel * panel_size(f) + row * PANEL + out % PANEL;
 }
 
 // Divides `work` among enough parts to make some tasks, unless their sums would take much memory.
@@ -45,64 +45,64 @@ typedef struct {
     const int64_t *slots;  // where each tap goes; NULL keeps their order
     int is_reversed;  // the filter reads the output's channels
     int64_t parts;
-} Packing;
+} PackJob;
 
-enum { PACKED_READS = 32 };  // at a time
+enum { PACKED_CHANNELS = 32 };  // at a time
 
 typedef struct {
-    int64_t group, result, width, read, depth;
+    int64_t group, out, width, in, depth;
 } Piece;
 
 static int64_t pieces_of(const Filter *f) {
-    return f->groups * panels_of(f) * CEIL_DIV(f->reads, PACKED_READS);
+    return f->groups * panels_of(f) * CEIL_DIV(f->c_in, PACKED_CHANNELS);
 }
 
 static Piece piece_of(const Filter *f, int64_t index) {
-    int64_t blocks = CEIL_DIV(f->reads, PACKED_READS), read = index % blocks * PACKED_READS;
-    int64_t panel = index / blocks, result = panel % panels_of(f) * PANEL;
-    return (Piece){panel / panels_of(f), result, MIN(f->results - result, PANEL), read,
-                   MIN(f->reads - read, PACKED_READS)};
+    int64_t blocks = CEIL_DIV(f->c_in, PACKED_CHANNELS), in = index % blocks * PACKED_CHANNELS;
+    int64_t panel = index / blocks, out = panel % panels_of(f) * PANEL;
+    return (Piece){panel / panels_of(f), out, MIN(f->c_out - out, PANEL), in,
+                   MIN(f->c_in - in, PACKED_CHANNELS)};
 }
 
 static void pack_piece(const void *state, int64_t index, void *scratch) {
-    const Packing *p = state;
+    const PackJob *p = state;
     const Filter *f = &p->filter;
     Piece at = piece_of(f, index);
     int64_t taps = f->taps;
-    float *rows = scratch;  // [read, tap] by PANEL
+    float *rows = scratch;  // [input channel, tap] by PANEL
     if (at.width < PANEL) __builtin_memset(rows, 0, at.depth * taps * PANEL * 4);
     if (!p->is_reversed) {
-        const float *w = p->w + ((at.group * f->results + at.result) * f->reads + at.read) * taps;
-        transpose(at.width, at.depth * taps, w, f->reads * taps, rows, PANEL);
+        const float *w = p->w + ((at.group * f->c_out + at.out) * f->c_in + at.in) * taps;
+        transpose(at.width, at.depth * taps, w, f->c_in * taps, rows, PANEL);
     }
     for (int64_t i = 0; p->is_reversed && i < at.depth; i++) {
 #ifdef GROUP
-        for (int64_t j = 0, c = at.result; j < at.width; j++, c++) {
+        for (int64_t j = 0, c = at.out; j < at.width; j++, c++) {
             const float *w = p->w + ((c / GROUP * GROUP + i) * GROUP + c % GROUP) * taps;
             for (int64_t tap = 0; tap < taps; tap++) rows[(i * taps + tap) * PANEL + j] = w[tap];
         }
 #else
         const float *w =
-            p->w + ((at.group * f->reads + at.read + i) * f->results + at.result) * taps;
+            p->w + ((at.group * f->c_in + at.in + i) * f->c_out + at.out) * taps;
         if (taps == 1) __builtin_memcpy(rows + i * PANEL, w, at.width * 4);
         else transpose(at.width, taps, w, taps, rows + i * taps * PANEL, PANEL);
 #endif
     }
     for (int64_t tap = 0; tap < taps; tap++) {
-        float *to = filter_at(f, at.group, (p->slots ? p->slots[tap] : tap) * f->reads + at.read,
-                              at.result);
+        float *to = filter_at(f, at.group, (p->slots ? p->slots[tap] : tap) * f->c_in + at.in,
+                              at.out);
         copy_rows(at.depth, PANEL, rows + tap * PANEL, taps * PANEL, 1, to, PANEL);
     }
 }
 
 static void unpack_piece(const void *state, int64_t index, void *scratch) {
-    const Packing *p = state;
+    const PackJob *p = state;
     const Filter *f = &p->filter;
     Piece at = piece_of(f, index);
     int64_t taps = f->taps, part_size = filter_size(f);
     float *rows = scratch;
     for (int64_t tap = 0; tap < taps; tap++) {
-        const float *from = filter_at(f, at.group, tap * f->reads + at.read, at.result);
+        const float *from = filter_at(f, at.group, tap * f->c_in + at.in, at.out);
         for (int64_t i = 0; i < at.depth; i++)
             EACH_VECTOR(j, at.width) {
                 floats sum = load(from + i * PANEL + j);
@@ -111,16 +111,16 @@ static void unpack_piece(const void *state, int64_t index, void *scratch) {
                 store(rows + (i * taps + tap) * PANEL + j, sum);
             }
     }
-    float *w = p->w + ((at.group * f->results + at.result) * f->reads + at.read) * taps;
-    transpose(at.depth * taps, at.width, rows, PANEL, w, f->reads * taps);
+    float *w = p->w + ((at.group * f->c_out + at.out) * f->c_in + at.in) * taps;
+    transpose(at.depth * taps, at.width, rows, PANEL, w, f->c_in * taps);
 }
 
-static int run_pieces(Call *call, Task *task, const Packing *p) {
+static int run_pieces(Call *call, Task *task, const PackJob *p) {
     return call->parallel(call, pieces_of(&p->filter), task, p,
-                          PACKED_READS * p->filter.taps * PANEL * 4);
+                          PACKED_CHANNELS * p->filter.taps * PANEL * 4);
 }
 
-static int pack(Call *call, Packing *p) {
+static int pack(Call *call, PackJob *p) {
     p->filter.data = call->scratch(call, filter_size(&p->filter) * 4);
     return p->filter.data && run_pieces(call, pack_piece, p);
 }
@@ -136,8 +136,8 @@ static const char *read_filter(Call *call, const Images *x, const Images *y, Fil
     *f = (Filter){NULL, groups, window->kernel[0] * window->kernel[1], x->channels / groups,
                   y->channels / groups};
 #ifdef GROUP
-    REQUIRE(f->reads == GROUP && f->results == GROUP, MISFIT);
-    f->groups = 1, f->results = y->channels;
+    REQUIRE(f->c_in == GROUP && f->c_out == GROUP, MISFIT);
+    f->groups = 1, f->c_out = y->channels;
 #endif
     return NULL;
 }
@@ -153,17 +153,17 @@ EXPORT const char *convolution(Call *call) {
     Images x, y;
     REQUIRE(read_images(call->inputs, &x) && is_filter(window, w, -1), MISFIT);
     y.batch = x.batch, y.channels = w->shape[0];
-    Packing packing = {.w = w->data};
+    PackJob packing = {.w = w->data};
     PASS_ON(count_windows(window, &x, &y));
     PASS_ON(read_filter(call, &x, &y, &packing.filter));
-    REQUIRE(packing.filter.reads == w->shape[1], MISFIT);
+    REQUIRE(packing.filter.c_in == w->shape[1], MISFIT);
     TRY(output_images(call, &y) && pack(call, &packing));
-    Sweep sweep = forward_sweep(window, x, y);
-    return sweep.pixels ? run_sweep(call, &sweep, &packing.filter) : NULL;
+    Pass pass = forward_pass(window, x, y);
+    return pass.pixels ? run_pass(call, &pass, &packing.filter) : NULL;
 }
 
 // With strides, the inputs fall into phases, each of which only some taps reach. Along axis i, this
-// gives the phase's sweep over dy, and those taps in the order in which it reads them.
+// gives the phase's pass over dy, and those taps in the order in which it reads them.
 static Axis phase_of(const Window *w, int i, int64_t phase, int64_t size, int64_t *taps) {
     int64_t stride = w->strides[i];
     Axis axis = {CEIL_DIV(MAX(size - phase, 0), stride), phase, stride, 1, 0, 1, 0};
@@ -185,29 +185,29 @@ EXPORT const char *input_gradient(Call *call) {
     REQUIRE(read_images(call->inputs, &dy) && is_filter(window, w, dy.channels), MISFIT);
     REQUIRE(read_sizes(call->inputs + 2, &dx), "a transposed convolution has a negative size");
     dx.batch = dy.batch, dx.channels = w->shape[1] * call->arguments->groups;
-    Packing packing = {.w = w->data, .is_reversed = 1};
+    PackJob packing = {.w = w->data, .is_reversed = 1};
     PASS_ON(read_filter(call, &dy, &dx, &packing.filter));
     TRY(output_images(call, &dx));
 
     int64_t phases = window->strides[0] * window->strides[1], taps = packing.filter.taps;
     int64_t *slots, used = 0;
-    Sweep *sweeps;
-    TRY(sweeps = call->scratch(call, phases * sizeof *sweeps));
+    Pass *passes;
+    TRY(passes = call->scratch(call, phases * sizeof *passes));
     TRY(packing.slots = slots = call->scratch(call, 3 * taps * sizeof *slots));
     int64_t *rows = slots + taps, *columns = rows + taps;
     for (int64_t phase = 0; phase < phases; phase++) {
         Axis axes[] = {phase_of(window, 0, phase / window->strides[1], dx.sizes[0], rows),
                        phase_of(window, 1, phase % window->strides[1], dx.sizes[1], columns)};
-        sweeps[phase] = sweep_of(dy, dx, axes);
+        passes[phase] = pass_of(dy, dx, axes);
         for (int64_t i = 0; i < axes[0].taps; i++)
             for (int64_t j = 0; j < axes[1].taps; j++)
                 slots[rows[i] * window->kernel[1] + columns[j]] = used++;
     }
     TRY(pack(call, &packing));
     Filter filter = packing.filter;
-    for (const Sweep *s = sweeps; s < sweeps + phases; s++) {
-        if (s->pixels) PASS_ON(run_sweep(call, s, &filter));
-        filter.data += s->taps * filter.reads * PANEL;
+    for (const Pass *s = passes; s < passes + phases; s++) {
+        if (s->pixels) PASS_ON(run_pass(call, s, &filter));
+        filter.data += s->taps * filter.c_in * PANEL;
     }
     return NULL;
 }
@@ -218,15 +218,15 @@ EXPORT const char *weight_gradient(Call *call) {
     Images x, dy;
     REQUIRE(read_images(call->inputs, &x) && read_images(call->inputs + 1, &dy), MISFIT);
     REQUIRE(x.batch == dy.batch, MISFIT);
-    Packing packing = {0};
+    PackJob packing = {0};
     const Filter *f = &packing.filter;
     PASS_ON(read_filter(call, &x, &dy, &packing.filter));
-    int64_t shape[] = {dy.channels, f->reads, window->kernel[0], window->kernel[1]};
+    int64_t shape[] = {dy.channels, f->c_in, window->kernel[0], window->kernel[1]};
     TRY(packing.w = call->output(call, 0, FLOAT, 4, shape));
-    Sweep sweep = forward_sweep(window, x, dy);
-    if (!sweep.pixels)
-        return __builtin_memset(packing.w, 0, dy.channels * f->reads * f->taps * 4), NULL;
-    PASS_ON(correlate(call, &sweep, &packing.filter, &packing.parts));
+    Pass pass = forward_pass(window, x, dy);
+    if (!pass.pixels)
+        return __builtin_memset(packing.w, 0, dy.channels * f->c_in * f->taps * 4), NULL;
+    PASS_ON(correlate(call, &pass, &packing.filter, &packing.parts));
     TRY(run_pieces(call, unpack_piece, &packing));
     return NULL;
 }

@@ -8,12 +8,12 @@
 _Static_assert(LANES % GROUP == 0, "a vector must hold whole groups");
 
 enum {
-    TASK_SIZE = 1 << 15,  // results
+    TASK_SIZE = 1 << 15,  // outputs
     AHEAD = 512,  // floats. The processor does not foresee these accesses
 };
 
 typedef struct {
-    const Sweep *sweep;
+    const Pass *pass;
     const Filter *filter;
     int64_t parts;
 } Job;
@@ -24,69 +24,70 @@ typedef struct {
     float *y;
     int64_t first_tap, rows, columns, taps_across;
     int64_t x_down, x_across, x_next, y_next;
-} Run;
+} Span;
 
-#define EACH_TAP(run, tap, x, c)                                    \
-    for (int64_t i = 0, tap = (run).first_tap; i < (run).rows;      \
-         i++, tap += (run).taps_across - (run).columns)             \
-        for (const float *x = (run).x + i * (run).x_down + c,       \
-                         *end = x + (run).columns * (run).x_across; \
-             x < end; x += (run).x_across, tap++)
+#define EACH_TAP(span, tap, x, c)                                     \
+    for (int64_t i = 0, tap = (span).first_tap; i < (span).rows;      \
+         i++, tap += (span).taps_across - (span).columns)             \
+        for (const float *x = (span).x + i * (span).x_down + c,       \
+                         *end = x + (span).columns * (span).x_across; \
+             x < end; x += (span).x_across, tap++)
 
-INLINE void prefetch_run(Run run, int pixels, int64_t c) {
+INLINE void prefetch_span(Span span, int pixels, int64_t c) {
     UNROLLED for (int n = 0; n < pixels; n++) {
         const float *x =
-            run.x + (run.rows - 1) * run.x_down + n * run.x_next + c + AHEAD + pixels * run.x_next;
-        __builtin_prefetch(x), __builtin_prefetch(x + run.x_across);
-        __builtin_prefetch(run.y + (n + 3 * pixels) * run.y_next + c);
+            span.x + (span.rows - 1) * span.x_down + (n + pixels) * span.x_next + c + AHEAD;
+        __builtin_prefetch(x), __builtin_prefetch(x + span.x_across);
+        __builtin_prefetch(span.y + (n + 3 * pixels) * span.y_next + c);
     }
 }
 
-// In each lane, channel `read` of that lane's group.
-INLINE floats of_group(floats x, int read) {
+// In each lane, input channel `in` of that lane's group.
+INLINE floats of_group(floats x, int in) {
     ints from;
-    UNROLLED EACH_LANE(i) from[i] = i / GROUP * GROUP + read;
-    return GROUP == 1 ? x : permuted(x, from);
+    UNROLLED EACH_LANE(i) from[i] = i / GROUP * GROUP + in;
+    return GROUP == 1 ? x : v_permute(x, from);
 }
 
-INLINE void sweep_vector(Run run, int pixels, const float *w, int64_t c, int lanes) {
+INLINE void convolve_vector(Span span, int pixels, const float *w, int64_t c, int lanes) {
     floats sums[4] = {0}, xs[4];
-    EACH_TAP(run, tap, x, c) {
-        UNROLLED for (int n = 0; n < pixels; n++) xs[n] = load_some(x + n * run.x_next, lanes);
-        UNROLLED for (int read = 0; read < GROUP; read++) {
-            floats weight = load(w + (tap * GROUP + read) * PANEL);
+    EACH_TAP(span, tap, x, c) {
+        UNROLLED for (int n = 0; n < pixels; n++) xs[n] = load_some(x + n * span.x_next, lanes);
+        UNROLLED for (int in = 0; in < GROUP; in++) {
+            floats weight = load(w + (tap * GROUP + in) * PANEL);
             UNROLLED for (int n = 0; n < pixels; n++)
-                sums[n] = fused(of_group(xs[n], read), weight, sums[n]);
+                sums[n] = v_fma(of_group(xs[n], in), weight, sums[n]);
         }
     }
     UNROLLED for (int n = 0; n < pixels; n++)
-        store_some(run.y + n * run.y_next + c, sums[n], lanes);
+        store_some(span.y + n * span.y_next + c, sums[n], lanes);
 }
 
-INLINE void correlate_vector(Run run, int pixels, float *sums, int64_t c, int lanes) {
+INLINE void correlate_vector(Span span, int pixels, float *sums, int64_t c, int lanes) {
     floats dy[4], xs[4];
-    UNROLLED for (int n = 0; n < pixels; n++) dy[n] = load_some(run.y + n * run.y_next + c, lanes);
-    EACH_TAP(run, tap, x, c) {
-        UNROLLED for (int n = 0; n < pixels; n++) xs[n] = load_some(x + n * run.x_next, lanes);
-        UNROLLED for (int read = 0; read < GROUP; read++) {
-            float *at = sums + (tap * GROUP + read) * PANEL;
+    UNROLLED for (int n = 0; n < pixels; n++)
+        dy[n] = load_some(span.y + n * span.y_next + c, lanes);
+    EACH_TAP(span, tap, x, c) {
+        UNROLLED for (int n = 0; n < pixels; n++) xs[n] = load_some(x + n * span.x_next, lanes);
+        UNROLLED for (int in = 0; in < GROUP; in++) {
+            float *at = sums + (tap * GROUP + in) * PANEL;
             floats sum = splat(0);
             UNROLLED for (int n = 0; n < pixels; n++)
-                sum = fused(of_group(xs[n], read), dy[n], sum);
+                sum = v_fma(of_group(xs[n], in), dy[n], sum);
             store(at, load(at) + sum);
         }
     }
 }
 
-INLINE void each_vector(Run run, int pixels, const Filter *f, int is_gradient) {
-    WITH_LANES(c, f->results, {
-        prefetch_run(run, pixels, c);
-        if (is_gradient) correlate_vector(run, pixels, filter_at(f, 0, 0, c), c, lanes);
-        else sweep_vector(run, pixels, filter_at(f, 0, 0, c), c, lanes);
+INLINE void each_vector(Span span, int pixels, const Filter *f, int is_gradient) {
+    WITH_LANES(c, f->c_out, {
+        prefetch_span(span, pixels, c);
+        if (is_gradient) correlate_vector(span, pixels, filter_at(f, 0, 0, c), c, lanes);
+        else convolve_vector(span, pixels, filter_at(f, 0, 0, c), c, lanes);
     })
 }
 
-// How many taps of result `at` lie inside an axis of `size`, and which is the first.
+// How many taps of output `at` lie inside an axis of `size`, and which is the first.
 INLINE int64_t taps_inside(const Axis *a, int64_t at, int64_t size, int64_t *first) {
     int64_t start = at * a->stride + a->offset, end = a->taps;
     for (*first = 0; *first < end && start + *first * a->gap < 0;) ++*first;
@@ -94,49 +95,49 @@ INLINE int64_t taps_inside(const Axis *a, int64_t at, int64_t size, int64_t *fir
     return end - *first;
 }
 
-INLINE void each_run(const Job *job, int64_t part, Filter f, int is_gradient) {
-    const Sweep s = *job->sweep;
+INLINE void each_span(const Job *job, int64_t part, Filter f, int is_gradient) {
+    const Pass s = *job->pass;
     const Axis down = s.axes[0], across = s.axes[1];
-    int64_t rows = s.to.batch * down.count, channels = f.results, width = s.from.sizes[1];
+    int64_t rows = s.to.batch * down.count, channels = f.c_out, width = s.from.sizes[1];
     int64_t top, left;
-    Run run = {.taps_across = across.taps, down.gap * width * channels, across.gap * channels,
-               across.stride * channels, across.step * channels};
+    Span span = {.taps_across = across.taps, down.gap * width * channels, across.gap * channels,
+                 across.stride * channels, across.step * channels};
     for (int64_t row = rows * part / job->parts; row < rows * (part + 1) / job->parts; row++) {
         Pixel p = {row / down.count, {row % down.count}};
-        run.rows = taps_inside(&down, p.at[0], s.from.sizes[0], &top);
+        span.rows = taps_inside(&down, p.at[0], s.from.sizes[0], &top);
         while (p.at[1] < across.count) {
-            run.columns = taps_inside(&across, p.at[1], width, &left);
-            run.x = s.from.data + tap_offset(&s, p, top, left), run.y = result_at(&s, p);
-            run.first_tap = top * across.taps + left;
+            span.columns = taps_inside(&across, p.at[1], width, &left);
+            span.x = s.from.data + tap_offset(&s, p, top, left), span.y = output_at(&s, p);
+            span.first_tap = top * across.taps + left;
             int64_t last = p.at[1] + 3;
             int64_t reach = last * across.stride + across.offset + (across.taps - 1) * across.gap;
             int are_four_inside = !left && last < across.count && reach < width;
-            if (are_four_inside) each_vector(run, 4, &f, is_gradient), p.at[1] += 4;
-            else each_vector(run, 1, &f, is_gradient), p.at[1]++;
+            if (are_four_inside) each_vector(span, 4, &f, is_gradient), p.at[1] += 4;
+            else each_vector(span, 1, &f, is_gradient), p.at[1]++;
         }
     }
 }
 
-static void sweep_part(const void *state, int64_t part, void *unused) {
+static void convolve_part(const void *state, int64_t part, void *unused) {
     const Job *job = state;
-    each_run(job, part, *job->filter, 0);
+    each_span(job, part, *job->filter, 0);
 }
 
 static void correlate_part(const void *state, int64_t part, void *unused) {
     const Job *job = state;
     Filter sums = *job->filter;
     sums.data = __builtin_memset(sums.data + part * filter_size(&sums), 0, filter_size(&sums) * 4);
-    each_run(job, part, sums, 1);
+    each_span(job, part, sums, 1);
 }
 
-static const char *run_sweep(Call *call, const Sweep *s, const Filter *f) {
-    Job job = {s, f, CEIL_DIV(s->pixels * f->results, TASK_SIZE)};
-    TRY(call->parallel(call, job.parts, sweep_part, &job, 0));
+static const char *run_pass(Call *call, const Pass *s, const Filter *f) {
+    Job job = {s, f, CEIL_DIV(s->pixels * f->c_out, TASK_SIZE)};
+    TRY(call->parallel(call, job.parts, convolve_part, &job, 0));
     return NULL;
 }
 
-static const char *correlate(Call *call, const Sweep *s, Filter *sums, int64_t *parts) {
-    TRY(make_sums(call, sums, s->pixels * sums->results / TASK_SIZE, 1, parts));
+static const char *correlate(Call *call, const Pass *s, Filter *sums, int64_t *parts) {
+    TRY(make_sums(call, sums, s->pixels * sums->c_out / TASK_SIZE, 1, parts));
     TRY(call->parallel(call, *parts, correlate_part, &(Job){s, sums, *parts}, 0));
     return NULL;
 }

@@ -29,7 +29,7 @@ static void copy_part(Factor x, int64_t i, int64_t j, int64_t rows, int64_t colu
     else copy_rows(rows, columns, x.data + i * x.row + j, x.row, 1, to, to_row);
 }
 
-// Share `part` of `parts` of a panel.
+// Prefetches one of a panel's `parts`.
 INLINE void prefetch_panel(Factor x, int64_t i, int64_t j, int64_t depth, int64_t part,
                            int64_t parts) {
     const float *first = x.data + (x.is_transposed ? j * x.row + i : i * x.row + j);

@@ -7,7 +7,7 @@ enum {
 };
 
 typedef struct {
-    const Sweep *sweep;
+    const Pass *pass;
     const Filter *filter;
     int64_t depth;  // of the matmul: taps times channels
     int64_t slices;  // into which the panels are divided, if the pixels give too few tasks
@@ -15,7 +15,7 @@ typedef struct {
 } Job;
 
 // Whether the windows are the pixels themselves.
-static int is_pointwise(const Sweep *s) {
+static int is_pointwise(const Pass *s) {
     int is_same = s->taps == 1;
     for (int i = 0; i < 2; i++)
         is_same &=
@@ -34,34 +34,34 @@ static int64_t window_row(const Job *job) { return staggered(job->depth + LANES)
 // The windows of some pixels, as rows that lie `*row` apart.
 static const float *windows_of(const Job *job, int64_t group, int64_t first, int64_t count,
                                float *buffer, int64_t *row) {
-    const Sweep s = *job->sweep;
-    int64_t reads = job->filter->reads, across = s.axes[1].taps;
-    const float *x = s.from.data + group * reads;
+    const Pass s = *job->pass;
+    int64_t c_in = job->filter->c_in, across = s.axes[1].taps;
+    const float *x = s.from.data + group * c_in;
     if (is_pointwise(&s)) return x + first * (*row = s.from.channels);
     *row = window_row(job);
-    int is_dense = s.axes[1].gap == 1 && reads == s.from.channels;
+    int is_dense = s.axes[1].gap == 1 && c_in == s.from.channels;
     Pixel p = pixel_of(&s, first);
     for (int64_t n = 0; n < count; n++, advance(&s, &p)) {
         float *to = buffer + n * *row;
-        for (int64_t i = 0; i < s.axes[0].taps; i++, to += across * reads) {
+        for (int64_t i = 0; i < s.axes[0].taps; i++, to += across * c_in) {
             int64_t start = tap_offset(&s, p, i, 0);
             if (is_dense && start >= 0 && tap_offset(&s, p, i, across - 1) >= 0)
-                copy_run(to, x, start, across * reads);
+                copy_run(to, x, start, across * c_in);
             else
                 for (int64_t j = 0; j < across; j++)
-                    copy_run(to + j * reads, x, tap_offset(&s, p, i, j), reads);
+                    copy_run(to + j * c_in, x, tap_offset(&s, p, i, j), c_in);
         }
     }
     return buffer;
 }
 
-#define EACH_PANEL(result, job, slice)                                                 \
-    for (int64_t result = panels_of((job)->filter) * (slice) / (job)->slices * PANEL; \
-         result < panels_of((job)->filter) * ((slice) + 1) / (job)->slices * PANEL; result += PANEL)
+#define EACH_PANEL(out, job, slice)                                                \
+    for (int64_t out = panels_of((job)->filter) * (slice) / (job)->slices * PANEL; \
+         out < panels_of((job)->filter) * ((slice) + 1) / (job)->slices * PANEL; out += PANEL)
 
-static void sweep_pixels(const void *state, int64_t index, void *scratch) {
+static void convolve_pixels(const void *state, int64_t index, void *scratch) {
     const Job *job = state;
-    const Sweep *s = job->sweep;
+    const Pass *s = job->pass;
     const Filter *f = job->filter;
     int64_t blocks = CEIL_DIV(s->pixels, PIXELS), first = index % blocks * PIXELS, row;
     int64_t slice = index / blocks % job->slices, group = index / blocks / job->slices;
@@ -69,31 +69,31 @@ static void sweep_pixels(const void *state, int64_t index, void *scratch) {
     float *spaced = scratch;
     const float *windows = windows_of(job, group, first, count, spaced + PIXELS * PANEL, &row);
     int is_spaced = s->axes[0].step > 1 || s->axes[1].step > 1;
-    EACH_PANEL(result, job, slice) {
-        int64_t width = MIN(f->results - result, PANEL), channel = group * f->results + result;
+    EACH_PANEL(out, job, slice) {
+        int64_t width = MIN(f->c_out - out, PANEL), channel = group * f->c_out + out;
         float *y = is_spaced ? spaced : s->to.data + first * channels + channel;
-        multiply(count, width, job->depth, windows, row, 1, filter_at(f, group, 0, result), PANEL,
+        multiply(count, width, job->depth, windows, row, 1, filter_at(f, group, 0, out), PANEL,
                  y, is_spaced ? PANEL : channels, 0);
         Pixel p = pixel_of(s, first);
         for (int64_t n = 0; is_spaced && n < count; n++, advance(s, &p))
-            copy_rows(1, width, spaced + n * PANEL, 0, 1, result_at(s, p) + channel, 0);
+            copy_rows(1, width, spaced + n * PANEL, 0, 1, output_at(s, p) + channel, 0);
     }
 }
 
 static size_t scratch_bytes(const Job *job) {
-    return PIXELS * (PANEL + (is_pointwise(job->sweep) ? 0 : window_row(job))) * 4;
+    return PIXELS * (PANEL + (is_pointwise(job->pass) ? 0 : window_row(job))) * 4;
 }
 
-static const char *run_sweep(Call *call, const Sweep *s, const Filter *f) {
+static const char *run_pass(Call *call, const Pass *s, const Filter *f) {
     int64_t tasks = CEIL_DIV(s->pixels, PIXELS) * f->groups;
-    Job job = {s, f, s->taps * f->reads, MIN(CEIL_DIV(FEWEST_TASKS, tasks), panels_of(f))};
-    TRY(call->parallel(call, tasks * job.slices, sweep_pixels, &job, scratch_bytes(&job)));
+    Job job = {s, f, s->taps * f->c_in, MIN(CEIL_DIV(FEWEST_TASKS, tasks), panels_of(f))};
+    TRY(call->parallel(call, tasks * job.slices, convolve_pixels, &job, scratch_bytes(&job)));
     return NULL;
 }
 
 static void correlate_part(const void *state, int64_t index, void *scratch) {
     const Job *job = state;
-    const Sweep *s = job->sweep;
+    const Pass *s = job->pass;
     const Filter *f = job->filter;
     int64_t slice = index % job->slices, group = index / job->slices % f->groups;
     int64_t part = index / job->slices / f->groups, channels = s->to.channels, row;
@@ -103,22 +103,22 @@ static void correlate_part(const void *state, int64_t index, void *scratch) {
     for (int64_t first = start; first < end; first += step) {
         int64_t count = MIN(end - first, step);
         const float *windows = windows_of(job, group, first, count, dy + PIXELS * PANEL, &row);
-        EACH_PANEL(result, job, slice) {
-            int64_t width = MIN(f->results - result, PANEL);
-            copy_rows(count, width, s->to.data + first * channels + group * f->results + result,
+        EACH_PANEL(out, job, slice) {
+            int64_t width = MIN(f->c_out - out, PANEL);
+            copy_rows(count, width, s->to.data + first * channels + group * f->c_out + out,
                       channels, 1, dy, PANEL);
-            float *sums = filter_at(f, group, 0, result) + part * filter_size(f);
+            float *sums = filter_at(f, group, 0, out) + part * filter_size(f);
             multiply(job->depth, width, count, windows, 1, row, dy, PANEL, sums, PANEL,
                      first > start);
         }
     }
 }
 
-static const char *correlate(Call *call, const Sweep *s, Filter *sums, int64_t *parts) {
+static const char *correlate(Call *call, const Pass *s, Filter *sums, int64_t *parts) {
     // Adding up another copy of the sums must cost little beside making it.
     TRY(make_sums(call, sums, s->pixels / (8 * PIXELS), sums->groups, parts));
     int64_t tasks = *parts * sums->groups;
-    Job job = {s, sums, s->taps * sums->reads,
+    Job job = {s, sums, s->taps * sums->c_in,
                MIN(CEIL_DIV(FEWEST_TASKS / 2, tasks), panels_of(sums)), *parts};
     TRY(call->parallel(call, tasks * job.slices, correlate_part, &job, scratch_bytes(&job)));
     return NULL;

@@ -101,11 +101,11 @@ static void forward(const void *state, int64_t block, void *scratch) {
         for (int64_t i = 0; i < count; i++, class += 1) {
             floats x = load(logits + i * stride + j);
             bools wins = x > max;  // the first of equals stays; a NaN reaches the sum all the same
-            max = choose(wins, x, max), argmax = choose_int(wins, class, argmax);
+            max = v_select(wins, x, max), argmax = v_select_int(wins, class, argmax);
         }
-        floats shift = larger(max, splat(-__FLT_MAX__));  // a block may hold only -infinity
+        floats shift = v_max(max, splat(-__FLT_MAX__));  // a block may hold only -infinity
         for (int64_t i = 0; i < count; i++) {
-            floats e = exponential(load(logits + i * stride + j) - shift);
+            floats e = v_exp(load(logits + i * stride + j) - shift);
             store(logits + i * stride + j, e), sum += e;
         }
         int64_t at = block * stride + j;
@@ -123,19 +123,19 @@ static void normalize(const Layer *l) {
         int64_t end = l->blocks * l->stride;
         for (int64_t at = 0; at < end; at += l->stride) {
             bools wins = load(block_max + at) > row_max;
-            row_max = choose(wins, load(block_max + at), row_max);
-            argmax = choose_int(wins, load_ints(l->block_argmax + j + at, LANES), argmax);
+            row_max = v_select(wins, load(block_max + at), row_max);
+            argmax = v_select_int(wins, load_ints(l->block_argmax + j + at, LANES), argmax);
         }
         for (int64_t at = 0; at < end; at += l->stride)
-            sum += load(block_sum + at) * exponential(load(block_max + at) - row_max);
-        floats log_sum = logarithm(sum);
+            sum += load(block_sum + at) * v_exp(load(block_max + at) - row_max);
+        floats log_sum = v_log(sum);
         for (int i = 0; i < MIN(l->count - j, LANES); i++) {
             int64_t row = l->rows[j + i];
             l->log_p[row] = l->picked[j + i] - row_max[i] - log_sum[i], l->argmax[row] = argmax[i];
             if (l->d_log_p) d_log_p[i] = l->d_log_p[row];
         }
         for (int64_t at = 0; l->d_log_p && at < end; at += l->stride)
-            store(block_sum + at, exponential(load(block_max + at) - row_max) * (-d_log_p / sum));
+            store(block_sum + at, v_exp(load(block_max + at) - row_max) * (-d_log_p / sum));
     }
 }
 
@@ -147,7 +147,7 @@ static void logits_gradient(const Layer *l, int64_t block) {
         EACH_VECTOR(j, l->width) {
             floats d = load(d_logits + i * stride + j) * load(l->block_sum + block * stride + j);
             // Denormal numbers would slow the products down a hundredfold.
-            store(d_logits + i * stride + j, choose(magnitude(d) < 0x1p-100f, splat(0), d));
+            store(d_logits + i * stride + j, v_select(v_abs(d) < 0x1p-100f, splat(0), d));
         }
     for (int64_t j = 0; j < l->count; j++) {
         int64_t label = l->labels[l->rows[j]] - first;
@@ -157,7 +157,7 @@ static void logits_gradient(const Layer *l, int64_t block) {
         floats part = splat(0);
         EACH_VECTOR(j, l->count)
             part += load_some(d_logits + i * stride + j, MIN(l->count - j, LANES));
-        l->d_bias[first + i] = total(part) + (l->is_first ? 0 : l->d_bias[first + i]);
+        l->d_bias[first + i] = reduce_add(part) + (l->is_first ? 0 : l->d_bias[first + i]);
     }
 }
 

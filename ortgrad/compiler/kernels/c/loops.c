@@ -6,7 +6,7 @@
 
 // For each operand: its first element, the bytes from row to row, and 1 or 0 elements along a row.
 // A sum is in float64 until `finish_sum`.
-typedef void Rows(char *const *at, const int64_t *stride, const int64_t *step, int64_t rows,
+typedef void RowFunction(char *const *at, const int64_t *stride, const int64_t *step, int64_t rows,
                   int64_t length);
 
 enum {
@@ -19,7 +19,7 @@ enum {
 
 typedef struct {
     Nest nest;
-    Rows *function;
+    RowFunction *function;
     int64_t pieces, units, grain, tasks;  // a unit is a piece of a row; a task takes whole grains
     int64_t summed, copies;  // the elements of all sums; one copy for all tasks, or one for each
 } Work;
@@ -99,8 +99,8 @@ static void finish_sum(const Work *work, const Operand *y) {
     int64_t size = y->size, elements = work->nest.elements;
     for (int64_t copy = 1; copy < work->copies; copy++)
         for (int64_t i = 0; i < size; i++) sum[i] += sum[copy * size + i];
-    double share = y->kind == MEAN && elements ? (double)size / elements : 1;
-    for (int64_t i = 0; i < size; i++) ((float *)y->data)[i] = sum[i] * share;
+    double scale = y->kind == MEAN && elements ? (double)size / elements : 1;
+    for (int64_t i = 0; i < size; i++) ((float *)y->data)[i] = sum[i] * scale;
 }
 
 EXPORT const char *loops(Call *call) {

@@ -35,7 +35,7 @@ INLINE void tile(const Product *p, int64_t first, int rows, int height, int vect
             y[j] = load_some(b + j * LANES, j == vectors - 1 ? lanes : LANES);
         UNROLLED for (int i = 0; i < height; i++) {
             floats x = splat(a[i][at]);
-            UNROLLED for (int j = 0; j < vectors; j++) sum[i][j] = fused(x, y[j], sum[i][j]);
+            UNROLLED for (int j = 0; j < vectors; j++) sum[i][j] = v_fma(x, y[j], sum[i][j]);
         }
     }
     float *c = p->c + first * p->c_row;

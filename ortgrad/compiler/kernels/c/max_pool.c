@@ -7,13 +7,13 @@ struct Arguments { Window window; };
 enum { NO_TAP = 255 };  // the window holds nothing but padding
 
 typedef struct {
-    Sweep sweep;
+    Pass pass;
     uint8_t *choices;
 } Pool;
 
 static void pool_row(const void *state, int64_t row, void *unused) {
     const Pool *pool = state;
-    const Sweep s = pool->sweep;
+    const Pass s = pool->pass;
     int64_t count = s.axes[1].count, channels = s.to.channels;
     Pixel p = pixel_of(&s, row * count);
     for (int64_t at = row * count * channels; count--; at += channels, advance(&s, &p))
@@ -27,7 +27,8 @@ static void pool_row(const void *state, int64_t row, void *unused) {
                     if (offset < 0) continue;
                     floats x = load_some(s.from.data + offset + c, lanes);
                     bools wins = (x > best) | (x != x) | (choice == NO_TAP);
-                    best = choose(wins, x, best), choice = choose_int(wins, splat_int(tap), choice);
+                    best = v_select(wins, x, best);
+                    choice = v_select_int(wins, splat_int(tap), choice);
                 }
             store_some(s.to.data + at + c, best, lanes);
             store_bytes((int8_t *)pool->choices + at + c, choice, lanes);
@@ -42,7 +43,7 @@ EXPORT const char *max_pool(Call *call) {
     y = x;
     PASS_ON(count_windows(window, &x, &y));
     TRY(output_images(call, &y));
-    Pool pool = {forward_sweep(window, x, y)};
+    Pool pool = {forward_pass(window, x, y)};
     TRY(pool.choices =
             call->output(call, 1, UINT8, SHAPE(y.batch, y.sizes[0], y.sizes[1], y.channels)));
     TRY(call->parallel(call, y.batch * y.sizes[0], pool_row, &pool, 0));
@@ -52,7 +53,7 @@ EXPORT const char *max_pool(Call *call) {
 // A task has one row of dx, and looks for the windows that cover it.
 static void unpool_row(const void *state, int64_t index, void *unused) {
     const Pool *pool = state;
-    const Sweep s = pool->sweep;
+    const Pass s = pool->pass;
     const Axis *down = s.axes;
     int64_t channels = s.to.channels, length = s.from.sizes[1] * channels;
     __builtin_memset(s.from.data + index * length, 0, length * 4);
@@ -61,7 +62,7 @@ static void unpool_row(const void *state, int64_t index, void *unused) {
         if (start < 0 || start % down->stride || start / down->stride >= down->count) continue;
         for (Pixel p = {index / s.from.sizes[0], {start / down->stride}}; p.at[1] < s.axes[1].count;
              p.at[1]++) {
-            int64_t at = result_at(&s, p) - s.to.data;
+            int64_t at = output_at(&s, p) - s.to.data;
             EACH_VECTOR(c, channels) {
                 int lanes = MIN(channels - c, LANES);
                 floats dy = load_some(s.to.data + at + c, lanes);
@@ -71,7 +72,7 @@ static void unpool_row(const void *state, int64_t index, void *unused) {
                     if (offset < 0) continue;
                     float *dx = s.from.data + offset + c;
                     bools is_chosen = choice == (int32_t)(i * s.axes[1].taps + j);
-                    store_some(dx, load_some(dx, lanes) + choose(is_chosen, dy, splat(0)), lanes);
+                    store_some(dx, load_some(dx, lanes) + v_select(is_chosen, dy, splat(0)), lanes);
                 }
             }
         }
@@ -83,11 +84,11 @@ EXPORT const char *max_pool_gradient(Call *call) {
     const Tensor *in = call->inputs;
     Images dx, dy;
     REQUIRE(read_images(in, &dy) && has_shape(in + 1, UINT8, in->rank, in->shape),
-            "the gradient of a pool does not fit its result");
+            "the gradient of a pool does not fit its out");
     dx = dy;
     REQUIRE(read_sizes(in + 2, &dx), "a pool has a negative size");
     TRY(output_images(call, &dx));
-    Pool pool = {forward_sweep(&call->arguments->window, dx, dy), in[1].data};
+    Pool pool = {forward_pass(&call->arguments->window, dx, dy), in[1].data};
     TRY(call->parallel(call, dx.batch * dx.sizes[0], unpool_row, &pool, 0));
     return NULL;
 }

@@ -88,9 +88,9 @@ typedef struct {
     void *context, *allocator, *scratch[MAX_SCRATCH];
     int scratch_count, has_workspace;
     Status failure;  // the first, from any thread
-} Run;
+} Invocation;
 
-static int succeeds(Run *run, Status status) {
+static int succeeds(Invocation *run, Status status) {
     Status none = NULL;
     if (status && !__atomic_compare_exchange_n(&run->failure, &none, status, 0,
                                                __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST))
@@ -116,7 +116,7 @@ static Status describe(void *value, Tensor *x) {
 
 static void *output(Call *call, int index, int type, int rank, const int64_t *shape) {
     static char nothing;  // an empty tensor has no address
-    Run *run = (Run *)call;
+    Invocation *run = (Invocation *)call;
     void *value = NULL;
     Tensor y;
     if (!succeeds(run, ORT(KernelContext_GetOutput, run->context, index, shape, rank, &value)) ||
@@ -128,19 +128,19 @@ static void *output(Call *call, int index, int type, int rank, const int64_t *sh
 }
 
 // From the session's arena, whose pages are already mapped.
-static int has_allocator(Run *run) {
+static int has_allocator(Invocation *run) {
     return run->allocator || succeeds(run, ORT(KernelContext_GetAllocator, run->context,
                                                host_memory, &run->allocator));
 }
 
-static void *allocate(Run *run, size_t bytes) {
+static void *allocate(Invocation *run, size_t bytes) {
     void *memory = NULL;
     return succeeds(run, ORT(AllocatorAlloc, run->allocator, MAX(bytes, 1), &memory)) ? memory
                                                                                       : NULL;
 }
 
 static void *scratch(Call *call, size_t bytes) {
-    Run *run = (Run *)call;
+    Invocation *run = (Invocation *)call;
     if (run->scratch_count == MAX_SCRATCH || !has_allocator(run)) return NULL;
     void *memory = allocate(run, bytes);
     if (memory) run->scratch[run->scratch_count++] = memory;
@@ -150,7 +150,7 @@ static void *scratch(Call *call, size_t bytes) {
 // On CUDA it is the node's last output, so the runtime knows which stream uses it, and until when.
 // There is one for each call.
 static void *workspace(Call *call, size_t bytes) {
-    Run *run = (Run *)call;
+    Invocation *run = (Invocation *)call;
     size_t outputs;
     if (run->has_workspace ||
         !succeeds(run, ORT(KernelContext_GetOutputCount, run->context, &outputs)))
@@ -160,7 +160,7 @@ static void *workspace(Call *call, size_t bytes) {
 }
 
 typedef struct {
-    Run *run;
+    Invocation *run;
     Task *task;
     const void *state;
     size_t scratch_bytes;
@@ -175,7 +175,7 @@ static void run_task(void *data, size_t index) {
 }
 
 static int parallel(Call *call, int64_t count, Task *task, const void *state, size_t bytes) {
-    Run *run = (Run *)call;
+    Invocation *run = (Invocation *)call;
     Tasks tasks = {run, task, state, bytes};
     if (bytes && !has_allocator(run)) return 0;
     if (count == 1) run_task(&tasks, 0);
@@ -194,7 +194,7 @@ static Status run_node(const Node *node, void *context, void *stream, void *cudn
         CHECK(ORT(KernelContext_GetInput, context, i, &value));
         CHECK(value ? describe(value, &inputs[i]) : refusal("A kernel's node lacks an input."));
     }
-    Run run = {
+    Invocation run = {
         .call = {inputs, (const Arguments *)node->arguments, (int)count, entry->helpers, stream,
                  cudnn, output, entry->uses_cuda ? workspace : scratch, parallel},
         .context = context,

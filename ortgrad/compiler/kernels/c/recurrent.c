@@ -7,7 +7,7 @@ struct Arguments { int64_t gates, reverse, threads, wants_d_weight; };
 
 enum { GRU = 3, LSTM = 4 };
 // For each time and row, the forward pass saves the gates' values (a GRU has the recurrent part of
-// its candidate for a fourth), then the states from before the step.
+// its new gate for a fourth), then the states from before the step.
 enum { OLD_H = 4, OLD_C = 5 };
 
 typedef struct {
@@ -23,57 +23,59 @@ typedef struct {
     Factor from;
     int64_t k, n;
     float *to;
-} Packing;
+} PackJob;
 
 static void pack_panel(const void *state, int64_t panel, void *unused) {
-    const Packing *p = state;
+    const PackJob *p = state;
     copy_part(p->from, 0, panel * PANEL, p->k, MIN(p->n - panel * PANEL, PANEL),
               p->to + panel * PANEL * p->k, PANEL);
 }
 
-// Block `i` of a row, at the vector that WITH_LANES has come to.
+// A row is blocks of `n` floats. These access block `i` at lane `j`, inside a WITH_LANES.
 #define GET(row, i) load_some((row) + (i) * n + j, lanes)
 #define PUT(row, i, x) store_some((row) + (i) * n + j, x, lanes)
 
-// The gates come in ONNX's order: input, output, forget, candidate.
+// The gates come in ONNX's order: input, output, forget, cell.
 static void lstm_step(int64_t n, const float *x, const float *recurrent, float *h, float *c,
                       float *saved) {
     WITH_LANES(j, n, {
-        floats admit = sigmoid(GET(x, 0) + GET(recurrent, 0));
-        floats show = sigmoid(GET(x, 1) + GET(recurrent, 1));
-        floats keep = sigmoid(GET(x, 2) + GET(recurrent, 2));
-        floats new = hyperbolic_tangent(GET(x, 3) + GET(recurrent, 3));
-        floats cell = keep * GET(c, 0) + admit * new;
-        PUT(saved, 0, admit), PUT(saved, 1, show), PUT(saved, 2, keep), PUT(saved, 3, new);
+        floats input = v_sigmoid(GET(x, 0) + GET(recurrent, 0));
+        floats output = v_sigmoid(GET(x, 1) + GET(recurrent, 1));
+        floats forget = v_sigmoid(GET(x, 2) + GET(recurrent, 2));
+        floats cell = v_tanh(GET(x, 3) + GET(recurrent, 3));
+        floats new_c = forget * GET(c, 0) + input * cell;
+        PUT(saved, 0, input), PUT(saved, 1, output), PUT(saved, 2, forget), PUT(saved, 3, cell);
         PUT(saved, OLD_C, GET(c, 0));
-        PUT(c, 0, cell), PUT(h, 0, show * hyperbolic_tangent(cell));
+        PUT(c, 0, new_c), PUT(h, 0, output * v_tanh(new_c));
     })
 }
 
-// Each of these leaves in `dh` what does not pass through the recurrent weights.
+// A backward step leaves in `dh` the gradient that bypasses the recurrent weights.
 static void lstm_step_back(int64_t n, const float *saved, const float *dy, float *dh, float *dc,
                            float *dx) {
     WITH_LANES(j, n, {
-        floats admit = GET(saved, 0), show = GET(saved, 1), keep = GET(saved, 2);
-        floats new = GET(saved, 3);
-        floats old = GET(saved, OLD_C), shown = hyperbolic_tangent(keep * old + admit * new);
-        floats d = GET(dh, 0) + GET(dy, 0);
-        floats d_cell = GET(dc, 0) + d * show * (1 - shown * shown);
-        PUT(dx, 0, d_cell * new * admit * (1 - admit)), PUT(dx, 1, d * shown * show * (1 - show));
-        PUT(dx, 2, d_cell * old * keep * (1 - keep)), PUT(dx, 3, d_cell * admit * (1 - new * new));
-        PUT(dc, 0, d_cell * keep), PUT(dh, 0, splat(0));
+        floats input = GET(saved, 0), output = GET(saved, 1);
+        floats forget = GET(saved, 2), cell = GET(saved, 3);
+        floats old_c = GET(saved, OLD_C), tanh_c = v_tanh(forget * old_c + input * cell);
+        floats d_h = GET(dh, 0) + GET(dy, 0);
+        floats d_c = GET(dc, 0) + d_h * output * (1 - tanh_c * tanh_c);
+        PUT(dx, 0, d_c * cell * input * (1 - input));
+        PUT(dx, 1, d_h * tanh_c * output * (1 - output));
+        PUT(dx, 2, d_c * old_c * forget * (1 - forget));
+        PUT(dx, 3, d_c * input * (1 - cell * cell));
+        PUT(dc, 0, d_c * forget), PUT(dh, 0, splat(0));
     })
 }
 
-// Update, reset, candidate. The reset gate comes after the weights, as in PyTorch.
+// The gates are PyTorch's update, reset and new. The reset gate applies after the weights.
 static void gru_step(int64_t n, const float *x, const float *recurrent, const float *bias, float *h,
                      float *saved) {
     WITH_LANES(j, n, {
-        floats update = sigmoid(GET(x, 0) + GET(recurrent, 0));
-        floats reset = sigmoid(GET(x, 1) + GET(recurrent, 1));
-        floats recalled = GET(recurrent, 2) + GET(bias, 0);
-        floats new = hyperbolic_tangent(GET(x, 2) + reset * recalled);
-        PUT(saved, 0, update), PUT(saved, 1, reset), PUT(saved, 2, new), PUT(saved, 3, recalled);
+        floats update = v_sigmoid(GET(x, 0) + GET(recurrent, 0));
+        floats reset = v_sigmoid(GET(x, 1) + GET(recurrent, 1));
+        floats hidden = GET(recurrent, 2) + GET(bias, 0);
+        floats new = v_tanh(GET(x, 2) + reset * hidden);
+        PUT(saved, 0, update), PUT(saved, 1, reset), PUT(saved, 2, new), PUT(saved, 3, hidden);
         PUT(h, 0, new + update * (GET(h, 0) - new));
     })
 }
@@ -93,7 +95,7 @@ static void gru_step_back(int64_t n, const float *saved, const float *dy, float 
     })
 }
 
-// y[m, n] = x[m, k] times the weights. Going to and fro, a step begins with what is still cached.
+// y[m, n] = x[m, k] times the weights. Steps alternate direction, to reuse cached panels.
 static void recur(const Layer *l, int64_t step, int64_t m, int64_t n, int64_t k, const float *x,
                   float *y, int64_t y_row, int accumulate) {
     for (int64_t i = 0, panels = CEIL_DIV(n, PANEL); i < panels; i++) {
@@ -170,7 +172,7 @@ static const char *begin(Call *call, const Tensor *weight, const Tensor *lengths
         if (l->batch) __builtin_memcpy(*state, states[i].data, l->batch * n * 4);
     }
     Factor from = {weight->data, n, !is_backward};
-    Packing packing = {from, is_backward ? gates * n : n, is_backward ? n : gates * n};
+    PackJob packing = {from, is_backward ? gates * n : n, is_backward ? n : gates * n};
     TRY(packing.to = l->packed = call->scratch(call, packed_size(packing.k, packing.n) * 4));
     TRY(call->parallel(call, CEIL_DIV(packing.n, PANEL), pack_panel, &packing, 0));
     return NULL;

@@ -39,15 +39,14 @@ typedef int8_t bytes __attribute__((vector_size(LANES)));
 INLINE floats splat(float x) { return x - (floats){0}; }
 INLINE ints splat_int(int32_t x) { return x + (ints){0}; }
 INLINE floats to_floats(ints x) { return __builtin_convertvector(x, floats); }
-INLINE ints to_ints(floats x) { return __builtin_convertvector(x, ints); }
 
-INLINE ints choose_int(bools c, ints a, ints b) { return (c & a) | (~c & b); }
-INLINE floats choose(bools c, floats a, floats b) {
-    return (floats)choose_int(c, (ints)a, (ints)b);
+INLINE ints v_select_int(bools c, ints a, ints b) { return (c & a) | (~c & b); }
+INLINE floats v_select(bools c, floats a, floats b) {
+    return (floats)v_select_int(c, (ints)a, (ints)b);
 }
 
 // Lane i is x[from[i]].
-INLINE floats permuted(floats x, ints from) {
+INLINE floats v_permute(floats x, ints from) {
 #ifdef __clang__
     return __builtin_shufflevector(x, from);
 #else
@@ -118,9 +117,9 @@ INLINE bools load_bools(const int8_t *p, int count) { return load_bytes(p, count
 INLINE void store_bools(int8_t *p, bools x, int count) { store_bytes(p, -x, count); }
 
 // Arithmetic. The compiler contracts nothing, so a value that two kernels compute is the same in
-// both. `fused` is a * b + c, in one instruction where there is one.
+// both. `v_fma` is a * b + c, in one instruction where there is one.
 
-INLINE floats fused(floats a, floats b, floats c) {
+INLINE floats v_fma(floats a, floats b, floats c) {
 #if defined(__AVX512F__)
     return __builtin_ia32_vfmaddps512_mask(a, b, c, 0xffff, /* current rounding */ 4);
 #elif defined(__FMA__) || defined(__aarch64__)
@@ -131,23 +130,23 @@ INLINE floats fused(floats a, floats b, floats c) {
 #endif
 }
 
-INLINE floats magnitude(floats x) { return (floats)((ints)x & 0x7fffffff); }
-INLINE floats with_sign(floats size, floats of) {
-    return (floats)((ints)size | ((ints)of & INT32_MIN));
+INLINE floats v_abs(floats x) { return (floats)((ints)x & 0x7fffffff); }
+INLINE floats v_copysign(floats abs, floats sign) {
+    return (floats)((ints)abs | ((ints)sign & INT32_MIN));
 }
-INLINE floats larger(floats a, floats b) { return choose((a > b) | (a != a), a, b); }
-INLINE floats smaller(floats a, floats b) { return choose((a < b) | (a != a), a, b); }
-INLINE floats sign(floats x) { return choose(x > 0, splat(1), choose(x < 0, splat(-1), x)); }
+INLINE floats v_max(floats a, floats b) { return v_select((a > b) | (a != a), a, b); }
+INLINE floats v_min(floats a, floats b) { return v_select((a < b) | (a != a), a, b); }
+INLINE floats v_sign(floats x) { return v_select(x > 0, splat(1), v_select(x < 0, splat(-1), x)); }
 
 #define LANEWISE(name, function)             \
     INLINE floats name(floats x) {           \
         EACH_LANE(i) x[i] = function(x[i]);  \
         return x;                            \
     }
-LANEWISE(square_root, __builtin_sqrtf)
-LANEWISE(round_down, __builtin_floorf)
-LANEWISE(round_up, __builtin_ceilf)
-LANEWISE(round_even, __builtin_rintf)
+LANEWISE(v_sqrt, __builtin_sqrtf)
+LANEWISE(v_floor, __builtin_floorf)
+LANEWISE(v_ceil, __builtin_ceilf)
+LANEWISE(v_rint, __builtin_rintf)
 
 // Folding halves keeps the order fixed and the chain of additions short.
 #define FOLD(name, combined)                                  \
@@ -162,9 +161,9 @@ LANEWISE(round_even, __builtin_rintf)
             }                                                 \
         return lanes[0];                                      \
     }
-FOLD(total, a + b)
-FOLD(largest, a > b || a != a ? a : b)
-FOLD(smallest, a < b || a != a ? a : b)
+FOLD(reduce_add, a + b)
+FOLD(reduce_max, a > b || a != a ? a : b)
+FOLD(reduce_min, a < b || a != a ? a : b)
 
 // Sums run in float64. In float32, a million equal terms are off by a percent.
 
@@ -209,57 +208,57 @@ INLINE void accumulate_at(double *p, floats x, int count) {
 INLINE floats horner(floats x, const float *coefficients, int count) {
     floats y = splat(coefficients[count - 1]);
     _Pragma("GCC unroll 8")
-    for (int i = count - 2; i >= 0; i--) y = fused(y, x, splat(coefficients[i]));
+    for (int i = count - 2; i >= 0; i--) y = v_fma(y, x, splat(coefficients[i]));
     return y;
 }
 
 #define LN2_HIGH 0.693359375f  // has few bits, so its multiples are exact
 #define LN2_LOW -2.12194440e-4f
 
-INLINE floats exponential(floats x) {
+INLINE floats v_exp(floats x) {
     // A masked score must not take the slow path that processors have for underflow.
     bools vanishes = x < -104;
-    x = choose(vanishes, splat(0), choose(x > 89, splat(89), x));
-    floats shifted = fused(x, splat(1.44269504f), splat(0x1.8p23f)), n = shifted - 0x1.8p23f;
-    floats r = fused(n, splat(-LN2_LOW), fused(n, splat(-LN2_HIGH), x));
+    x = v_select(vanishes, splat(0), v_select(x > 89, splat(89), x));
+    floats shifted = v_fma(x, splat(1.44269504f), splat(0x1.8p23f)), n = shifted - 0x1.8p23f;
+    floats r = v_fma(n, splat(-LN2_LOW), v_fma(n, splat(-LN2_HIGH), x));
     floats rest = POLYNOMIAL(r, 0.5f, 0.166665769f, 0.0416664647f, 0.00836319738f, 0.00139336762f);
-    floats y = fused(rest, r * r, r) + 1;
+    floats y = v_fma(rest, r * r, r) + 1;
     // 2^n in two factors, since it may lie outside the normal range.
     ints power = (ints)shifted - (ints)splat(0x1.8p23f), half = power >> 1;
     y = y * (floats)((half + 127) << 23) * (floats)((power - half + 127) << 23);
-    return choose(vanishes, splat(0), y);
+    return v_select(vanishes, splat(0), y);
 }
 
-INLINE floats logarithm(floats x) {
+INLINE floats v_log(floats x) {
     bools is_tiny = x < 0x1p-126f;
-    ints bits = (ints)choose(is_tiny, x * 0x1p24f, x);
+    ints bits = (ints)v_select(is_tiny, x * 0x1p24f, x);
     ints power = (bits - (ints)splat(0.70710678f)) >> 23;
     floats m = (floats)(bits - (power << 23)), n = to_floats(power - (is_tiny & 24));
     floats s = (m - 1) / (m + 1);  // log m = 2 artanh s
     floats y = s * POLYNOMIAL(s * s, 2, 2 / 3.f, 2 / 5.f, 2 / 7.f, 2 / 9.f);
-    y = fused(n, splat(LN2_HIGH), fused(n, splat(LN2_LOW), y));
-    y = choose(x > 0, y, choose(x == 0, splat(-INFINITY), splat(NAN)));
-    return choose(x == INFINITY, x, y);
+    y = v_fma(n, splat(LN2_HIGH), v_fma(n, splat(LN2_LOW), y));
+    y = v_select(x > 0, y, v_select(x == 0, splat(-INFINITY), splat(NAN)));
+    return v_select(x == INFINITY, x, y);
 }
 
-INLINE floats sigmoid(floats x) {
-    floats e = exponential(-magnitude(x));
-    return choose(x < 0, e, splat(1)) / (1 + e);
+INLINE floats v_sigmoid(floats x) {
+    floats e = v_exp(-v_abs(x));
+    return v_select(x < 0, e, splat(1)) / (1 + e);
 }
 
-INLINE floats hyperbolic_tangent(floats x) {
-    floats size = magnitude(x), u = x * x;
+INLINE floats v_tanh(floats x) {
+    floats abs = v_abs(x), u = x * x;
     floats near = POLYNOMIAL(u, -0.333333291f, 0.133327822f, -0.0538524958f, 0.0210036356f,
                              -0.00610494167f);
-    floats far = 1 - 2 / (exponential(2 * smaller(size, splat(10))) + 1);
-    return with_sign(choose(size < 0.625f, fused(near * u, size, size), magnitude(far)), x);
+    floats far = 1 - 2 / (v_exp(2 * v_min(abs, splat(10))) + 1);
+    return v_copysign(v_select(abs < 0.625f, v_fma(near * u, abs, abs), v_abs(far)), x);
 }
 
-INLINE floats error_function(floats x) {
-    floats size = smaller(magnitude(x), splat(4));
-    floats near = POLYNOMIAL(size * size, 1.12837917f, -0.376126269f, 0.112835975f, -0.0268543288f,
+INLINE floats v_erf(floats x) {
+    floats abs = v_min(v_abs(x), splat(4));
+    floats near = POLYNOMIAL(abs * abs, 1.12837917f, -0.376126269f, 0.112835975f, -0.0268543288f,
                              0.00518931194f, -0.000801885499f, 7.88249709e-05f);
-    floats log_rest = POLYNOMIAL(size, 2.42708325e-05f, -1.12886802f, -0.634509294f, -0.10715024f,
+    floats log_rest = POLYNOMIAL(abs, 2.42708325e-05f, -1.12886802f, -0.634509294f, -0.10715024f,
                                  0.02447846f, -0.00395901788f, 0.000396612463f, -1.82845082e-05f);
-    return with_sign(choose(size < 1, size * near, 1 - exponential(log_rest)), x);
+    return v_copysign(v_select(abs < 1, abs * near, 1 - v_exp(log_rest)), x);
 }

@@ -7,9 +7,9 @@
 
 enum {
     POINTS = 36,
-    WIDTH = 64,  // results that a task computes
-    SWEPT_TILES = 48, SWEPT_READS = 32,  // at a time
-    SUMMED_TILES = 32, SUMMED_READS = 64,
+    WIDTH = 64,  // output channels that a task computes
+    CONV_TILES = 48, CONV_DEPTH = 32,  // at a time
+    SUMMED_TILES = 32, SUMMED_DEPTH = 64,
 };
 
 // The polynomials are taken at 0, ±P, ±Q and infinity. These round less than the usual 1 and 2.
@@ -19,7 +19,7 @@ enum {
 #define AT_P (1 / (2 * P * P * (P * P - Q * Q)))
 #define AT_Q (1 / (2 * Q * Q * (Q * Q - P * P)))
 
-INLINE floats plus(floats a, float factor, floats b) { return fused(splat(factor), b, a); }
+INLINE floats plus(floats a, float factor, floats b) { return v_fma(splat(factor), b, a); }
 
 // Each of these transforms one row or column in place, whose entries lie `s` apart.
 
@@ -66,7 +66,7 @@ INLINE void gather_filter(floats *x, int s) {  // Gᵀ
 }
 
 // From a square of `from` to one of `to`. `read` and `write` see the entry's row i and column j.
-#define TRANSFORM(function, from, to, read, write)                \
+#define TRANSFORM(function, from, to, read, write)              \
     do {                                                          \
         floats x[POINTS];                                         \
         UNROLLED for (int j = 0; j < from; j++) {                 \
@@ -84,20 +84,20 @@ INLINE void gather_filter(floats *x, int s) {  // Gᵀ
 #define PLANE(rows, columns) ((rows) * (columns) + 16)
 
 typedef struct {
-    const Sweep *sweep;
+    const Pass *pass;
     const Filter *filter;
-    Sweep tiles;  // its pixels are the tiles, and its taps their 6×6 inputs
+    Pass tiles;  // its pixels are the tiles, and its taps their 6×6 inputs
     int64_t parts;
 } Job;
 
-static Job job_of(const Sweep *s, const Filter *f) {
+static Job job_of(const Pass *s, const Filter *f) {
     Axis axes[2];
     for (int i = 0; i < 2; i++)
         axes[i] = (Axis){CEIL_DIV(s->axes[i].count, 4), 0, 4, 4, s->axes[i].offset, 1, 6};
-    return (Job){s, f, sweep_of(s->from, s->to, axes)};
+    return (Job){s, f, pass_of(s->from, s->to, axes)};
 }
 
-static int is_three_by_three(const Sweep *s, const Filter *f) {
+static int is_three_by_three(const Pass *s, const Filter *f) {
     int fits = f->groups == 1 && f->taps == 9;
     for (const Axis *a = s->axes; a < s->axes + 2; a++)
         fits &= a->taps == 3 && a->step == 1 && a->stride == 1 && a->gap == 1;
@@ -107,7 +107,7 @@ static int is_three_by_three(const Sweep *s, const Filter *f) {
 static const float ZEROS[WIDTH];
 
 // Some channels of some tiles of x, into 36 matrices [tile, channel] with rows of `row`.
-static void transform_inputs(const Sweep *tiles, int64_t first, int64_t count, int64_t channel,
+static void transform_inputs(const Pass *tiles, int64_t first, int64_t count, int64_t channel,
                              int64_t depth, float *to, int64_t row, int64_t plane) {
     Pixel p = pixel_of(tiles, first);
     for (int64_t n = 0; n < count; n++, to += row, advance(tiles, &p)) {
@@ -123,8 +123,8 @@ static void transform_inputs(const Sweep *tiles, int64_t first, int64_t count, i
     }
 }
 
-// Where the 4×4 results of a tile lie. Those outside the image lie at `outside`.
-INLINE void locate_results(const Images *y, Pixel p, int64_t channel, const float *outside,
+// Where the 4×4 outputs of a tile lie. Those outside the image lie at `outside`.
+INLINE void locate_outputs(const Images *y, Pixel p, int64_t channel, const float *outside,
                            float *at[16]) {
     UNROLLED for (int i = 0; i < 16; i++) {
         int64_t offset = offset_in(y, p.image, 4 * p.at[0] + i / 4, 4 * p.at[1] + i % 4);
@@ -132,38 +132,38 @@ INLINE void locate_results(const Images *y, Pixel p, int64_t channel, const floa
     }
 }
 
-static void sweep_tiles(const void *state, int64_t index, void *scratch) {
+static void convolve_tiles(const void *state, int64_t index, void *scratch) {
     enum {
-        X = PLANE(SWEPT_TILES, SWEPT_READS),
-        W = PLANE(SWEPT_READS, WIDTH),
-        Y = PLANE(SWEPT_TILES, WIDTH)
+        X = PLANE(CONV_TILES, CONV_DEPTH),
+        W = PLANE(CONV_DEPTH, WIDTH),
+        Y = PLANE(CONV_TILES, WIDTH)
     };
     const Job *job = state;
     const Filter f = *job->filter;
-    const Sweep tiles = job->tiles;
-    int64_t part = index % job->parts, result = index / job->parts * WIDTH;
-    int64_t width = MIN(f.results - result, WIDTH);
+    const Pass tiles = job->tiles;
+    int64_t part = index % job->parts, out = index / job->parts * WIDTH;
+    int64_t width = MIN(f.c_out - out, WIDTH);
     int64_t first = tiles.pixels * part / job->parts;
     int64_t count = tiles.pixels * (part + 1) / job->parts - first;
     float *inputs = scratch, *filters = inputs + POINTS * X, *outputs = filters + POINTS * W;
 
-    for (int64_t read = 0; read < f.reads; read += SWEPT_READS) {
-        int64_t depth = MIN(f.reads - read, SWEPT_READS);
-        transform_inputs(&tiles, first, count, read, depth, inputs, SWEPT_READS, X);
+    for (int64_t in = 0; in < f.c_in; in += CONV_DEPTH) {
+        int64_t depth = MIN(f.c_in - in, CONV_DEPTH);
+        transform_inputs(&tiles, first, count, in, depth, inputs, CONV_DEPTH, X);
         for (int64_t r = 0; r < depth; r++)
             EACH_VECTOR(c, width) {
-                const float *w = filter_at(&f, 0, read + r, result + c);
-                TRANSFORM(spread_filter, 3, 6, load(w + (3 * i + j) * f.reads * PANEL),
+                const float *w = filter_at(&f, 0, in + r, out + c);
+                TRANSFORM(spread_filter, 3, 6, load(w + (3 * i + j) * f.c_in * PANEL),
                           store(filters + (6 * i + j) * W + r * WIDTH + c, ENTRY));
             }
         for (int k = 0; k < POINTS; k++)
-            multiply(count, width, depth, inputs + k * X, SWEPT_READS, 1, filters + k * W, WIDTH,
-                     outputs + k * Y, WIDTH, read > 0);
+            multiply(count, width, depth, inputs + k * X, CONV_DEPTH, 1, filters + k * W, WIDTH,
+                     outputs + k * Y, WIDTH, in > 0);
     }
     Pixel p = pixel_of(&tiles, first);
     for (int64_t n = 0; n < count; n++, advance(&tiles, &p)) {
         float *y[16];
-        locate_results(&tiles.to, p, result, inputs, y);
+        locate_outputs(&tiles.to, p, out, inputs, y);
         WITH_LANES(c, width,
                    TRANSFORM(gather_output, 6, 4,
                              load_some(outputs + (6 * i + j) * Y + n * WIDTH + c, lanes),
@@ -171,66 +171,66 @@ static void sweep_tiles(const void *state, int64_t index, void *scratch) {
     }
 }
 
-static const char *run_sweep(Call *call, const Sweep *s, const Filter *f) {
+static const char *run_pass(Call *call, const Pass *s, const Filter *f) {
     REQUIRE(is_three_by_three(s, f), MISFIT);
     Job job = job_of(s, f);
-    job.parts = CEIL_DIV(job.tiles.pixels, SWEPT_TILES);
+    job.parts = CEIL_DIV(job.tiles.pixels, CONV_TILES);
     size_t plane =
-        PLANE(SWEPT_TILES, SWEPT_READS) + PLANE(SWEPT_READS, WIDTH) + PLANE(SWEPT_TILES, WIDTH);
-    TRY(call->parallel(call, job.parts * CEIL_DIV(f->results, WIDTH), sweep_tiles, &job,
+        PLANE(CONV_TILES, CONV_DEPTH) + PLANE(CONV_DEPTH, WIDTH) + PLANE(CONV_TILES, WIDTH);
+    TRY(call->parallel(call, job.parts * CEIL_DIV(f->c_out, WIDTH), convolve_tiles, &job,
                        POINTS * plane * 4));
     return NULL;
 }
 
 static void correlate_tiles(const void *state, int64_t index, void *scratch) {
     enum {
-        X = PLANE(SUMMED_TILES, SUMMED_READS),
+        X = PLANE(SUMMED_TILES, SUMMED_DEPTH),
         Y = PLANE(SUMMED_TILES, WIDTH),
-        W = PLANE(SUMMED_READS, WIDTH)
+        W = PLANE(SUMMED_DEPTH, WIDTH)
     };
     const Job *job = state;
     const Filter f = *job->filter;
-    const Sweep tiles = job->tiles;
-    int64_t blocks = CEIL_DIV(f.reads, SUMMED_READS), part = index % job->parts;
-    int64_t read = index / job->parts % blocks * SUMMED_READS;
-    int64_t depth = MIN(f.reads - read, SUMMED_READS);
-    int64_t result = index / job->parts / blocks * WIDTH, width = MIN(f.results - result, WIDTH);
+    const Pass tiles = job->tiles;
+    int64_t blocks = CEIL_DIV(f.c_in, SUMMED_DEPTH), part = index % job->parts;
+    int64_t in = index / job->parts % blocks * SUMMED_DEPTH;
+    int64_t depth = MIN(f.c_in - in, SUMMED_DEPTH);
+    int64_t out = index / job->parts / blocks * WIDTH, width = MIN(f.c_out - out, WIDTH);
     int64_t start = tiles.pixels * part / job->parts, end = tiles.pixels * (part + 1) / job->parts;
     int64_t step = CEIL_DIV(end - start, CEIL_DIV(end - start, SUMMED_TILES));
     float *inputs = scratch, *outputs = inputs + POINTS * X, *filters = outputs + POINTS * Y;
 
     for (int64_t first = start; first < end; first += step) {
         int64_t count = MIN(end - first, step);
-        transform_inputs(&tiles, first, count, read, depth, inputs, SUMMED_READS, X);
+        transform_inputs(&tiles, first, count, in, depth, inputs, SUMMED_DEPTH, X);
         Pixel p = pixel_of(&tiles, first);
         for (int64_t n = 0; n < count; n++, advance(&tiles, &p)) {
             float *dy[16];
-            locate_results(&tiles.to, p, result, ZEROS, dy);
+            locate_outputs(&tiles.to, p, out, ZEROS, dy);
             WITH_LANES(c, width, TRANSFORM(spread_output, 4, 6, load_some(dy[4 * i + j] + c, lanes),
                           store(outputs + (6 * i + j) * Y + n * WIDTH + c, ENTRY)))
         }
         for (int k = 0; k < POINTS; k++)
-            multiply(depth, width, count, inputs + k * X, 1, SUMMED_READS, outputs + k * Y, WIDTH,
+            multiply(depth, width, count, inputs + k * X, 1, SUMMED_DEPTH, outputs + k * Y, WIDTH,
                      filters + k * W, WIDTH, first > start);
     }
     for (int64_t r = 0; r < depth; r++)
         EACH_VECTOR(c, width) {
-            float *sums = filter_at(&f, 0, read + r, result + c) + part * filter_size(&f);
+            float *sums = filter_at(&f, 0, in + r, out + c) + part * filter_size(&f);
             int lanes = MIN(width - c, LANES);
             TRANSFORM(gather_filter, 6, 3,
                       load_some(filters + (6 * i + j) * W + r * WIDTH + c, lanes),
-                      store(sums + (3 * i + j) * f.reads * PANEL, ENTRY));
+                      store(sums + (3 * i + j) * f.c_in * PANEL, ENTRY));
         }
 }
 
-static const char *correlate(Call *call, const Sweep *s, Filter *sums, int64_t *parts) {
+static const char *correlate(Call *call, const Pass *s, Filter *sums, int64_t *parts) {
     REQUIRE(is_three_by_three(s, sums), MISFIT);
     Job job = job_of(s, sums);
-    int64_t tasks = CEIL_DIV(sums->reads, SUMMED_READS) * CEIL_DIV(sums->results, WIDTH);
+    int64_t tasks = CEIL_DIV(sums->c_in, SUMMED_DEPTH) * CEIL_DIV(sums->c_out, WIDTH);
     TRY(make_sums(call, sums, job.tiles.pixels / (2 * SUMMED_TILES), tasks, parts));
     job.parts = *parts;
     size_t plane =
-        PLANE(SUMMED_TILES, SUMMED_READS) + PLANE(SUMMED_TILES, WIDTH) + PLANE(SUMMED_READS, WIDTH);
+        PLANE(SUMMED_TILES, SUMMED_DEPTH) + PLANE(SUMMED_TILES, WIDTH) + PLANE(SUMMED_DEPTH, WIDTH);
     TRY(call->parallel(call, job.parts * tasks, correlate_tiles, &job, POINTS * plane * 4));
     return NULL;
 }

@@ -18,6 +18,6 @@ extern "C" __global__ void flatten(const Pieces p) {
                                          : ((const float *)piece.data)[i];
         p.flat[piece.start + i] = x, squares += x * x;
     }
-    squares = total(squares);
+    squares = reduce_add(squares);
     if (threadIdx.x == 0) p.norms[blockIdx.x] = sqrtf(squares);
 }

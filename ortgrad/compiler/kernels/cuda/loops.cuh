@@ -1,6 +1,5 @@
-// The loops around a generated row function. The code that includes this has said:
-// how many OPERANDS there are, how many LOOPS around the row, `row`, and which operands
-// `sums_rows`.
+// The loops around a generated row function. The code that includes this defines `row`, the numbers
+// of OPERANDS and of LOOPS around the row, and `sums_rows`, which is true of a sum along rows.
 //
 // A unit is a piece of a row. Blocks across the grid own the loops along which the sums vary, and
 // blocks down it share out the other units, each into a copy of the sums.
@@ -23,7 +22,7 @@ extern "C" __global__ void loops(const Plan plan) {
     char *at[OPERANDS];
     int64_t step[OPERANDS];
     accumulator sums[OPERANDS] = {};
-    float share = plan.terms ? 1.f / plan.terms : 0;
+    float inv_count = plan.terms ? 1.f / plan.terms : 0;
     int64_t first = plan.units * blockIdx.y / gridDim.y,
             end = plan.units * (blockIdx.y + 1) / gridDim.y;
     for (int64_t unit = first; unit < end; unit++) {
@@ -40,7 +39,7 @@ extern "C" __global__ void loops(const Plan plan) {
             int64_t index = take(plan.owned >> loop & 1, plan.extent(loop));
             UNROLLED for (int i = 0; i < OPERANDS; i++) at[i] += index * plan.of(i, 3 + loop);
         }
-        row(at, step, start, MIN(start + plan.piece, plan.length), unit == first, share, sums);
+        row(at, step, start, MIN(start + plan.piece, plan.length), unit == first, inv_count, sums);
     }
     UNROLLED for (int i = 0; i < OPERANDS; i++)
         if (sums_rows(i)) {

@@ -1,4 +1,4 @@
-// The words of c/vector.h, for a thread that has one element. Half precision is only stored:
+// The functions of c/vector.h, for a thread that has one element. Half precision is only stored:
 // arithmetic is in float32. NVRTC has no standard headers, and this needs none.
 #pragma once
 
@@ -47,7 +47,7 @@ struct bfloat {
 typedef float floats;
 typedef bool bools;
 
-// Its arithmetic wraps around, which that of int does not promise.
+// Arithmetic on `ints` wraps around, which that of int does not promise.
 struct ints {
     int32_t value;
     __device__ ints(int32_t x) : value(x) {}
@@ -62,8 +62,8 @@ INLINE ints operator-(ints a) { return 0 - a; }
 INLINE float splat(float x) { return x; }
 INLINE int32_t splat_int(int32_t x) { return x; }
 INLINE float to_floats(ints x) { return x.value; }
-INLINE float choose(bool c, float a, float b) { return c ? a : b; }
-INLINE ints choose_int(bool c, ints a, ints b) { return c ? a : b; }
+INLINE float v_select(bool c, float a, float b) { return c ? a : b; }
+INLINE ints v_select_int(bool c, ints a, ints b) { return c ? a : b; }
 
 template <class T> INLINE float load_some(const T *p, int) { return *p; }
 template <class T> INLINE void store_some(T *p, float x, int) { *p = x; }
@@ -72,20 +72,20 @@ INLINE void store_ints(int32_t *p, ints x, int) { *p = x.value; }
 INLINE bool load_bools(const int8_t *p, int) { return *p; }
 INLINE void store_bools(int8_t *p, bool x, int) { *p = x; }
 
-INLINE float larger(float a, float b) { return a > b || a != a ? a : b; }
-INLINE float smaller(float a, float b) { return a < b || a != a ? a : b; }
-INLINE float sign(float x) { return x > 0 ? 1 : x < 0 ? -1 : x; }
-INLINE float magnitude(float x) { return fabsf(x); }
-INLINE float square_root(float x) { return sqrtf(x); }
-INLINE float round_down(float x) { return floorf(x); }
-INLINE float round_up(float x) { return ceilf(x); }
-INLINE float round_even(float x) { return rintf(x); }
-INLINE float exponential(float x) { return expf(x); }
-INLINE float logarithm(float x) { return logf(x); }
-INLINE float hyperbolic_tangent(float x) { return tanhf(x); }
-INLINE float error_function(float x) { return erff(x); }
+INLINE float v_max(float a, float b) { return a > b || a != a ? a : b; }
+INLINE float v_min(float a, float b) { return a < b || a != a ? a : b; }
+INLINE float v_sign(float x) { return x > 0 ? 1 : x < 0 ? -1 : x; }
+INLINE float v_abs(float x) { return fabsf(x); }
+INLINE float v_sqrt(float x) { return sqrtf(x); }
+INLINE float v_floor(float x) { return floorf(x); }
+INLINE float v_ceil(float x) { return ceilf(x); }
+INLINE float v_rint(float x) { return rintf(x); }
+INLINE float v_exp(float x) { return expf(x); }
+INLINE float v_log(float x) { return logf(x); }
+INLINE float v_tanh(float x) { return tanhf(x); }
+INLINE float v_erf(float x) { return erff(x); }
 
-INLINE float sigmoid(float x) {
+INLINE float v_sigmoid(float x) {
     float e = expf(-fabsf(x));
     return (x < 0 ? e : 1) / (1 + e);
 }
@@ -93,17 +93,17 @@ INLINE float sigmoid(float x) {
 enum { WARP = 32 };
 INLINE float plus(float a, float b) { return a + b; }
 
-// Among each `width` neighbours in a warp. All of them get the same result.
-template <float combined(float, float)> INLINE float among(int width, float x) {
+// Reduces each group of `width` neighbouring threads in a warp. All of them get the result.
+template <float combined(float, float)> INLINE float warp_reduce(int width, float x) {
     UNROLLED for (int lane = width / 2; lane; lane /= 2)
         x = combined(x, __shfl_xor_sync(~0u, x, lane));
     return x;
 }
 
-// Over the block, all of whose threads must call it.
-template <float combined(float, float)> INLINE float in_block(float x) {
+// Reduces over the block. Every thread of the block must call it.
+template <float combined(float, float)> INLINE float block_reduce(float x) {
     __shared__ float of_warps[WARP];
-    x = among<combined>(WARP, x);
+    x = warp_reduce<combined>(WARP, x);
     if (blockDim.x == WARP) return x;
     __syncthreads();  // the last call's results have been read
     if (threadIdx.x % WARP == 0) of_warps[threadIdx.x / WARP] = x;
@@ -113,9 +113,9 @@ template <float combined(float, float)> INLINE float in_block(float x) {
     return x;
 }
 
-INLINE float total(float x) { return in_block<plus>(x); }
-INLINE float largest(float x) { return in_block<larger>(x); }
-INLINE float smallest(float x) { return in_block<smaller>(x); }
+INLINE float reduce_add(float x) { return block_reduce<plus>(x); }
+INLINE float reduce_max(float x) { return block_reduce<v_max>(x); }
+INLINE float reduce_min(float x) { return block_reduce<v_min>(x); }
 
 // A sum that carries its rounding errors along (Knuth's two-sum). Most cards are slow in float64.
 struct accumulator {
@@ -129,4 +129,4 @@ INLINE accumulator accumulate(accumulator a, float x) {
     return {sum, a.error + ((a.sum - (sum - added)) + (x - added))};
 }
 
-INLINE float sum_of(accumulator a) { return total(a.rounded()); }
+INLINE float sum_of(accumulator a) { return reduce_add(a.rounded()); }
