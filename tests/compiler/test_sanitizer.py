@@ -24,7 +24,7 @@ import sys
 from ortgrad.compiler.kernels import Kernel, launch
 from tests.compiler.native import floats, loaded, traced
 
-for counts in [5, 5, 5], sys.argv[1]:
+for counts in [5, 5, 5], map(int, sys.argv[1]):
     kernel = Kernel({SOURCE!r}, "copy")
     graph, feeds = traced(lambda x: launch(kernel, [x], [x.spec], dict(counts=counts)), floats(5))
     loaded(graph)[0](feeds)
