@@ -4,11 +4,9 @@ import numpy as np
 import pytest
 
 import ortgrad
-from gradient_builders.catalogue import RuleBook
 from gradient_builders.core import constant, op
 from gradient_builders.core.schemas import MICROSOFT
 from ortgrad import OrtgradError
-from ortgrad.autodiff.reverse import differentiate
 from ortgrad.losses import CrossEntropy
 from tests.compiler.native import (
     RNG,
@@ -206,16 +204,13 @@ def test_a_slice_of_the_classes_is_left_alone():
 def test_the_accuracy_takes_the_first_of_equal_logits(wrt):
     def hits(x, w, labels):
         objective = CrossEntropy(axis=-1).objective(x @ w, labels)
-        count, rules = objective.metrics["accuracy"][0], RuleBook(for_kernels=True)
-        seed, chosen = constant(1, x.dtype), [x] * len(wrt)
-        found = differentiate([objective.loss], [seed], chosen, keep=[count], rules=rules)
-        return [found.forward[count], *found.grads]
+        return objective.metrics["accuracy"][0] + 0 * objective.loss
 
     # Small integers, so that the logits are exact, and tie within blocks of classes and across.
     x, w = (RNG.integers(-1, 2, shape).astype(np.float32) for shape in [(600, 4), (4, CLASSES)])
     labels = np.where(RNG.random(600) < 0.3, -100, (x @ w).argmax(1))
-    shapes = [("n", 4), w.shape, ("n",)]
-    graph, feeds = traced(hits, x, w, labels, shapes=shapes)
+    shapes = [("n", 4), w.shape, ("n",), ()]
+    graph, feeds = traced(with_gradients(hits, wrt), x, w, labels, floats(), shapes=shapes)
     run, nodes = loaded(graph)
     assert run(feeds)[0] == (labels >= 0).sum()
     assert functions_run(nodes) == KERNELS and not holds_logits(nodes)
