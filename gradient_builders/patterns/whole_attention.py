@@ -26,9 +26,9 @@ from gradient_builders.core.dims import Shape
 from gradient_builders.core.matching import Named, call
 from gradient_builders.rules.attention import Attention
 
-_DRAWS = Named("row_draws") * Named("column_draws")
+_SEEDS = Named("row_seeds") * Named("column_seeds")
 _KEEP = call(
-    "Cast", call("Greater", _DRAWS | call("Reshape", _DRAWS, Named("shape")), Named("threshold"))
+    "Cast", call("Greater", _SEEDS | call("Reshape", _SEEDS, Named("shape")), Named("threshold"))
 )
 _DROPOUT = _KEEP * Named("gain")
 
@@ -89,7 +89,7 @@ class _Reader:
             parts["bias"] = sum(self.biases[1:], self.biases[0])
         if self.undropped is not None:
             parts |= self._draws(self.undropped, [*q.sizes[:-1], k.size(-2)])
-        for name in parts.keys() & {"allowed", "bias", "row_draws"}:
+        for name in parts.keys() & {"allowed", "bias", "row_seeds"}:
             x = parts[name].unsqueeze(range(rank - parts[name].rank))
             parts[name] = x if rank == 4 else x.unsqueeze(1)
         q, k, v = (x.swapaxes(1, 2) if rank == 4 else x.unsqueeze(2) for x in (q, k, v))
@@ -120,11 +120,11 @@ class _Reader:
             return dropout.input() if is_idle else x
         if product := self.producer(x, "Mul"):
             for found in _DROPOUT.matches(self.ctx, product.input(1), {}):
-                rows, columns = found["row_draws"], found["column_draws"]
+                rows, columns = found["row_seeds"], found["column_seeds"]
                 numbers = {name: found[name] for name in ("threshold", "gain")}
                 are_fixed = all(self._is_constant(n) and not n.rank for n in numbers.values())
                 if are_fixed and _is_outer_product(rows, columns, product.outputs[0]):
-                    self.parts |= {"row_draws": rows, "column_draws": columns, **numbers}
+                    self.parts |= {"row_seeds": rows, "column_seeds": columns, **numbers}
                     self.undropped = product.input(0)
                     return self.undropped
         return x
@@ -204,8 +204,8 @@ class _Reader:
             return [vector(own[node.attr("start") : node.attr("end")])] if is_read else None
 
         rewrite = Rewriter({weights: weights}, visit)
-        rows, columns = rewrite([self.parts["row_draws"], self.parts["column_draws"]])
-        return {"row_draws": rows.reshape([*sizes[:-1], 1]), "column_draws": columns}
+        rows, columns = rewrite([self.parts["row_seeds"], self.parts["column_seeds"]])
+        return {"row_seeds": rows.reshape([*sizes[:-1], 1]), "column_seeds": columns}
 
     def _scaled(self, node: Node) -> Tensor | None:
         for position in (1, 0) if node.op_type == "Mul" else (1,):

@@ -108,11 +108,11 @@ class CrossEntropy(_OverClasses):
             weights = counted * op.Gather(self._class_weights(scores).reshape([-1]), labels)
         total = weights.sum()
         share = weights / nonzero(total)
-        loss = cross_entropy(scores, labels, ignored, -share, axis)
+        loss, argmax = cross_entropy(scores, labels, ignored, -share, axis)
         if smoothing:
             spread = op.Where(ignored, 0.0, self._weighted(scores).mean(axis, keepdims=True))
             loss = (1 - smoothing) * loss - smoothing * spread.sum() / nonzero(total)
-        hits = op.ArgMax(scores, axis=axis).equal(given).cast(scores.dtype) * counted
+        hits = argmax.equal(given).cast(scores.dtype) * counted
         predictions = Predictions(scores, target, axis, self.ignore_index)
         metrics = {"accuracy": (hits.sum(), counted.sum())}
         return Objective(loss, total, metrics, predictions=predictions)

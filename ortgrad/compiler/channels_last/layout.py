@@ -68,7 +68,7 @@ def permuted(x: Tensor, order: Sequence[int]) -> Tensor:
         return _reshaped(x, order)
     if x.dtype == DataType.FLOAT and list(order) == [0, *axes[order[1] :], *axes[1 : order[1]]]:
         kernel = kernels.Kernel(kernels.source("transpose.c"), "rotate_axes")
-        return kernels.launch(kernel, [x], [Spec(x.dtype, shape)], [order[1]])[0]
+        return kernels.launch(kernel, [x], [Spec(x.dtype, shape)], {"next_axis": order[1]})[0]
     return x.transpose(order)
 
 

@@ -49,8 +49,7 @@ def _launched(
 ) -> Sequence[Tensor]:
     nest = Nest.of(group)
     if options.gpu:
-        code, entries = render(nest, CUDA), ("loops", "add_partials")
-        kernel = kernels.cuda_kernel("loops.c", "loops", code, entries, options.gpu)
+        kernel = kernels.cuda_kernel("loops.c", "loops", render(nest, CUDA), options.gpu)
     else:
         row = kernels.CFunction(render(nest, CPU), "helper")
         kernel = kernels.Kernel(kernels.source("loops.c"), "loops", row)

@@ -1,6 +1,5 @@
 """How the operands of a group lie along its loops. c/loops.c reads the result."""
 
-from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
@@ -8,9 +7,10 @@ from gradient_builders.core import Node, Tensor, dims
 from gradient_builders.core.dims import Dim, Shape
 from ortgrad.compiler.fusion.groups import Group
 from ortgrad.compiler.fusion.operators import MAX_RANK, ROW_REDUCTIONS
+from ortgrad.compiler.kernels import Arguments
 from ortgrad.compiler.reductions import reduced_axes
 
-_KINDS = {"ReduceSum": 1, "ReduceMean": 2}  # any other output is stored, which is 0
+_KINDS = {"ReduceSum": "SUM", "ReduceMean": "MEAN"}  # as c/nest.h names them
 
 
 class Axis(NamedTuple):
@@ -109,19 +109,33 @@ class Nest:
         varying = self._varying(x).intersection(row)
         return 0 if not varying else 1 if len(varying) == len(row) else None
 
-    def arguments(self) -> Iterator[int]:
-        group, loops = self.group, range(len(self.shape))
-        yield from (len(loops), self.row_rank, bool(group.row_rank), len(group.outputs))
-        for view in self.inputs.values():
-            yield from (view.base.dtype, view.base.rank)
-            for loop, size, start in view.axes:
-                yield from (loop, loop >= 0 and size != self.shape[loop], start or 0)
-                yield size if start is not None and isinstance(size, int) else -1
-        for y in group.outputs:
-            assert y.node is not None
-            kind = _KINDS[y.node.op_type] if y.node in group.sums else 0
-            dropped = () if y.rank == len(loops) else reduced_axes(y.node) or ()
-            yield from (y.dtype, kind, _mask(self._varying(y)), _mask(set(loops) - set(dropped)))
+    def arguments(self) -> Arguments:
+        views = [*map(self._input, self.inputs.values()), *map(self._output, self.group.outputs)]
+        return {
+            "loops": len(self.shape),
+            "row_loops": self.row_rank,
+            "has_whole_rows": bool(self.group.row_rank),
+            "output_count": len(self.group.outputs),
+            "views": views,
+        }
+
+    def _input(self, view: View) -> Arguments:
+        axes = [self._axis(axis) for axis in view.axes]
+        return {"type": view.base.dtype, "kind": None, "rank": len(axes), "axes": axes}
+
+    def _output(self, y: Tensor) -> Arguments:
+        assert y.node is not None
+        kind = _KINDS[y.node.op_type] if y.node in self.group.sums else "STORE"
+        dropped = () if y.rank == len(self.shape) else reduced_axes(y.node) or ()
+        loops, varying = [n for n in range(len(self.shape)) if n not in dropped], self._varying(y)
+        axes = [self._axis(Axis(loop if loop in varying else -1, 1)) for loop in loops]
+        return {"type": y.dtype, "kind": kind, "rank": len(axes), "axes": axes}
+
+    def _axis(self, axis: Axis) -> Arguments:
+        loop, size, start = axis
+        may_broadcast = loop >= 0 and size != self.shape[loop]
+        size = size if start is not None and isinstance(size, int) else -1
+        return {"loop": loop, "may_broadcast": may_broadcast, "start": start or 0, "size": size}
 
     def _varying(self, y: Tensor) -> set[int]:
         assert y.node is not None
@@ -144,10 +158,6 @@ class Nest:
 
 def is_number(x: Tensor) -> bool:
     return x.is_literal and dims.product(x.shape) == 1
-
-
-def _mask(loops: Collection[int]) -> int:
-    return sum(1 << loop for loop in loops)
 
 
 def _starts(node: Node, part: Tensor) -> dict[int, int] | None:

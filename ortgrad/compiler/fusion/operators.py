@@ -33,29 +33,29 @@ _SPELLINGS = {
         **_ANY_NUMBER,
         "Div": "{0} / {1}",
         "Reciprocal": "1 / {0}",
-        "Abs": "magnitude({0})",
-        "Sign": "sign({0})",
-        "Max": "larger({0}, {1})",
-        "Min": "smaller({0}, {1})",
-        "Relu": "choose({0} < 0, splat(0), {0})",
-        "Floor": "round_down({0})",
-        "Ceil": "round_up({0})",
-        "Round": "round_even({0})",
-        "Sqrt": "square_root({0})",
-        "Exp": "exponential({0})",
-        "Log": "logarithm({0})",
-        "Sigmoid": "sigmoid({0})",
-        "Tanh": "hyperbolic_tangent({0})",
-        "Erf": "error_function({0})",
+        "Abs": "v_abs({0})",
+        "Sign": "v_sign({0})",
+        "Max": "v_max({0}, {1})",
+        "Min": "v_min({0}, {1})",
+        "Relu": "v_select({0} < 0, splat(0), {0})",
+        "Floor": "v_floor({0})",
+        "Ceil": "v_ceil({0})",
+        "Round": "v_rint({0})",
+        "Sqrt": "v_sqrt({0})",
+        "Exp": "v_exp({0})",
+        "Log": "v_log({0})",
+        "Sigmoid": "v_sigmoid({0})",
+        "Tanh": "v_tanh({0})",
+        "Erf": "v_erf({0})",
         "IsNaN": "{0} != {0}",
-        "Where": "choose({0}, {1}, {2})",
+        "Where": "v_select({0}, {1}, {2})",
     },
-    _I: {**_ANY_NUMBER, "Where": "choose_int({0}, {1}, {2})"},
+    _I: {**_ANY_NUMBER, "Where": "v_select_int({0}, {1}, {2})"},
     _B: {"Not": "{0} == 0", "And": "{0} & {1}", "Or": "{0} | {1}", "Xor": "{0} ^ {1}"},
 }
 _CASTS = {
-    (_B, _F): "choose({0}, splat(1), splat(0))",
-    (_B, _I): "choose_int({0}, splat_int(1), splat_int(0))",
+    (_B, _F): "v_select({0}, splat(1), splat(0))",
+    (_B, _I): "v_select_int({0}, splat_int(1), splat_int(0))",
     (_I, _F): "to_floats({0})",
     (_I, _B): "{0} != 0",
     (_F, _B): "{0} != 0",
@@ -76,10 +76,10 @@ ROW_REDUCTIONS = {
     "ReduceSum": _SUM,
     "ReduceMean": _SUM._replace(finish="sum_of({0}) / MAX(length, 1)"),
     "ReduceMax": RowReduction(
-        "-INFINITY", "floats {0} = splat(-INFINITY)", "larger({0}, {1})", "largest({0})"
+        "-INFINITY", "floats {0} = splat(-INFINITY)", "v_max({0}, {1})", "reduce_max({0})"
     ),
     "ReduceMin": RowReduction(
-        "INFINITY", "floats {0} = splat(INFINITY)", "smaller({0}, {1})", "smallest({0})"
+        "INFINITY", "floats {0} = splat(INFINITY)", "v_min({0}, {1})", "reduce_min({0})"
     ),
 }
 
@@ -128,5 +128,5 @@ def _unrounded(node: Node) -> str | None:
             given = iter(["{1}", "{2}"])
             floor = "splat(-__FLT_MAX__)" if low is None else next(given)
             ceiling = "splat(__FLT_MAX__)" if high is None else next(given)
-            return f"smaller(larger({{0}}, {floor}), {ceiling})"
+            return f"v_min(v_max({{0}}, {floor}), {ceiling})"
     return _SPELLINGS[read].get(node.op_type)
