@@ -10,17 +10,17 @@ from ortgrad.cli import options
 from ortgrad.cli.groups import option, with_groups
 from ortgrad.cli.output import print_json, print_table
 from ortgrad.cli.settings import CONFIG
-from ortgrad.cli.training_options import Edits, Loss, Optimizer, Step
+from ortgrad.cli.training_options import EditOptions, LossOptions, OptimizerOptions, StepOptions
 
 
 @with_groups
 def convert(
     model: options.Model,
     out: Annotated[Path, typer.Option("--out", "-o", metavar="DIR", help="The folder to write.")],
-    objective: Loss,
-    optimizing: Optimizer,
-    edits: Edits,
-    step: Step,
+    objective: LossOptions,
+    optimizing: OptimizerOptions,
+    edits: EditOptions,
+    step: StepOptions,
     backward: options.Backward,
     target: str = option("NAME", "The name of the step's input for labels.", default="target"),
     format: Literal["onnx", "ort-training"] = option(

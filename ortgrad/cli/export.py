@@ -9,7 +9,7 @@ import ortgrad
 from ortgrad.cli import options
 from ortgrad.cli.groups import option, with_groups
 from ortgrad.cli.output import plain, print_json
-from ortgrad.cli.training_options import Edits
+from ortgrad.cli.training_options import EditOptions
 
 
 @with_groups
@@ -19,7 +19,7 @@ def export(
         Path, typer.Option(metavar="FILE", help="A converted step's state, or a checkpoint.")
     ],
     out: options.Out,
-    edits: Edits,
+    edits: EditOptions,
     loading: options.Loading,
     random_seed: int = option("N", "The seed of training, if it froze new weights.", default=0),
     as_json: bool = options.JSON,

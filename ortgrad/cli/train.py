@@ -16,7 +16,7 @@ from ortgrad.cli.data_options import Data
 from ortgrad.cli.groups import Group, flag, given, option, with_groups
 from ortgrad.cli.output import plain, print_json, print_table
 from ortgrad.cli.settings import CONFIG
-from ortgrad.cli.training_options import Edits, Loss, Optimizer, Step
+from ortgrad.cli.training_options import EditOptions, LossOptions, OptimizerOptions, StepOptions
 
 _PROFILE_ROWS = 15
 
@@ -90,11 +90,11 @@ def train(
     model: options.ModelOrFolder,
     out: options.Out,
     dataset: Data,
-    objective: Loss,
+    objective: LossOptions,
     fit: Fit,
-    optimizing: Optimizer,
-    edits: Edits,
-    step: Step,
+    optimizing: OptimizerOptions,
+    edits: EditOptions,
+    step: StepOptions,
     backward: options.Backward,
     execution: Execution,
     outputs: Outputs,

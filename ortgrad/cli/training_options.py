@@ -12,7 +12,7 @@ from ortgrad.cli.groups import Group, flag, given, option
 from ortgrad.cli.settings import check_keys, settings
 
 
-class EditsOptions(Group):
+class EditOptions(Group):
     """Changes to the model."""
 
     head: str | None = option("N|auto", "A new output layer for N classes, or for the data's.")

@@ -1,12 +1,14 @@
-// Many tensors into one vector, each padded with zeros. Inputs past the sizes are not read: they
-// only have to be complete first.
+// Many tensors into one vector, each padded with zeros.
 #include <string.h>
 
 #include "kernel.h"
 
+// Inputs after the first `count` are not read: they only have to be complete first.
+struct Arguments { int64_t count, padded_sizes[]; };
+
 EXPORT const char *flatten(Call *call) {
-    int64_t count = call->arguments[0], size = 0;
-    const int64_t *sizes = call->arguments + 1;
+    int64_t count = call->arguments->count, size = 0;
+    const int64_t *sizes = call->arguments->padded_sizes;
     for (int i = 0; i < count; size += sizes[i++])
         REQUIRE(call->inputs[i].type == FLOAT && call->inputs[i].size <= sizes[i],
                 "a gradient does not fit its parameter");
