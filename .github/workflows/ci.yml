@@ -24,14 +24,18 @@ jobs:
           python-version: |
             3.14
             3.11
-          cache: pip
-          cache-dependency-path: scripts/environments/*.txt
+      - uses: actions/cache@v4
+        with:
+          path: |
+            ~/.cache/uv
+            ~/.cache/pip
+          key: packages-${{ hashFiles('pyproject.toml', 'constraints.txt') }}
       - uses: actions/cache@v4
         with:
           path: |
             .cache/models
             ~/.cache/huggingface
-          key: models-${{ hashFiles('models/*.py', 'scripts/environments/lock.txt') }}
+          key: models-${{ hashFiles('models/*.py', 'constraints.txt') }}
       - run: .ci/run
         env:
           STRICT_PYTHONS: "1"

@@ -31,7 +31,7 @@ class Worker:
         self, engine: str, workload: str, model: Path | None, device: str, kernel_cache: str
     ) -> None:
         environment = ENGINES[engine].environment
-        python = ["scripts/with-env", environment, "python"] if environment else [sys.executable]
+        python = ["scripts/run", environment, "python"] if environment else [sys.executable]
         self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
         self._process = subprocess.Popen(
             [*python, "-m", __name__, engine, workload, model or "", device],
