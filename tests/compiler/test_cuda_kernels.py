@@ -198,4 +198,6 @@ def test_a_network_s_gradients_equal_portable_ones(name, device):
     )
     (y,) = portable.predict(inputs).values()
     batch = {**inputs, "target": floats(*y.shape)}
-    assert_close([fused.gradients(batch).vector], [portable.gradients(batch).vector], 1e-4)
+    found, expected = fused.gradients(batch), portable.gradients(batch)
+    assert found.keys() == expected.keys()
+    assert_close([found[name] for name in expected], expected.values(), 1e-4)

@@ -9,7 +9,9 @@ import ortgrad
 from models import mlp
 from ortgrad import optim
 from ortgrad.step.loss_scale import LossScale
+from tests.gpu.updates import assert_same_updates, snapshot
 from tests.graphs import normal, parse
+from tests.regression.compare import assert_same_gradients
 from tests.regression.test_device import TOLERANCE
 from tests.trainer.common import (
     DATA,
@@ -43,23 +45,29 @@ def batches_of(data):
 
 
 def assert_trains_as_on_the_cpu(batches, device, cuda_graph, **options):
-    options, results = {"optimizer": optim.SGD(0.02), **options}, []
+    options, results, trained = {"optimizer": optim.SGD(0.02), **options}, [], []
     for place in ({"device": device, "tf32": False, "cuda_graph": cuda_graph}, {}):
         with trainer(**options, **place) as made:
+            before = snapshot(made)
             losses = [made.step(batch) for batch in batches]
+            trained.append(snapshot(made))
             results.append({"losses": losses, **made.evaluate(batches[0]), **made.parameters})
     assert_same(*results, 1e-4)
+    assert_same_updates(before, *trained)
 
 
 @pytest.mark.parametrize("precision", TOLERANCE)
 def test_gradients_are_the_closed_form(precision, cuda_graph, device, monkeypatch):
     monkeypatch.setattr(LossScale, "FIRST", 1024.0)
+    weights = stored(mlp.build())
+    # Rounding could move a ReLU's input across its kink, so compare on the rows farthest from one.
+    margins = np.abs(DATA["x"] @ weights["fc1.weight"].T + weights["fc1.bias"]).min(axis=1)
+    data = {name: array[margins.argsort()] for name, array in DATA.items()}
     with trainer(device=device, precision=precision, tf32=False, cuda_graph=cuda_graph) as made:
-        made.gradients(rows(DATA, 0, 20))
-        found = made.gradients(rows(DATA, 20, 40))
-    *_, expected = mlp_by_hand(stored(mlp.build()), rows(DATA, 20, 40))
-    expected = np.concatenate([expected[name].ravel() for name in found])
-    assert np.linalg.norm(found.vector - expected) < TOLERANCE[precision] * np.linalg.norm(expected)
+        made.gradients(rows(data, 0, 20))
+        found = made.gradients(rows(data, 20, 40))
+    *_, expected = mlp_by_hand(weights, rows(data, 20, 40))
+    assert_same_gradients(found, expected, TOLERANCE[precision])
 
 
 @pytest.mark.parametrize("loss", LOSSES)
