@@ -131,20 +131,24 @@ def interacts(run):
     return alone.shape != whole.shape or not np.allclose(alone, whole, 1e-3, 1e-3, equal_nan=True)
 
 
+# The random models whose rows do not interact, though the analysis cannot prove it.
+UNPROVED = [11, 48, 49, 106, 112, 122, 124, 159, 170, 173, 201, 247, 381, 405, 413, 452]
+
+
 @pytest.mark.slow
 def test_no_random_model_whose_rows_interact_passes_and_most_others_do():
-    random, proved = np.random.default_rng(0), {True: [], False: []}
-    for _ in range(500):
+    random, proved = np.random.default_rng(0), {True: {}, False: {}}
+    for index in range(500):
         model = random_model(random)
         try:
             run = session(model)
         except Exception:  # its shapes do not fit
             continue
         if (truth := interacts(run)) is not None:
-            proved[truth].append(is_proved(model))
-            assert not (truth and proved[truth][-1]), model.graph
+            proved[truth][index] = is_proved(model)
+            assert not (truth and proved[truth][index]), model.graph
     assert min(map(len, proved.values())) > 100
-    assert np.mean(proved[False]) > 0.8
+    assert [index for index, passed in proved[False].items() if not passed] == UNPROVED
 
 
 @pytest.mark.parametrize(

@@ -38,9 +38,9 @@ def test_a_baseline_from_the_oldest_runtime_passes_on_the_newest(tmp_path):
     subprocess.run([sys.executable, "-c", ON_NEWEST, *files], env=without_the_old_wheel, check=True)
 
 
-def count_faults(names, each, folder, exporter=0, seed=0):
-    """By kind of fault: how many were "made", "caught", and caught at the "right" node."""
-    counts, path = Counter(), folder / "baseline.safetensors"
+def judge_faults(names, each, folder, exporter=0, seed=0):
+    """For each fault: its network, kind and node, and whether it was caught, and at that node."""
+    path = folder / "baseline.safetensors"
     how = {"threads": 1, "kernels": "portable"}
     for name in names:
         model = ARCHITECTURES[name].export(ARCHITECTURES[name].exporters[exporter])
@@ -52,18 +52,15 @@ def count_faults(names, each, folder, exporter=0, seed=0):
             assert not report.problems, (name, mutant.kind, mutant.node, report.problems)
             where = report.parting and (report.parting.node, report.parting.direction)
             is_right = where == (mutant.node, mutant.direction)
-            for outcome, holds in {"made": True, "caught": not report, "right": is_right}.items():
-                counts[outcome] += holds
-                counts[outcome, mutant.kind] += holds
-    return counts
+            yield name, mutant.kind, mutant.node, not report, is_right
 
 
 def test_faults_are_caught_at_their_nodes(tmp_path):
     names = "mlp resnet_training mobilenet_v2 unet lstm_tagger bert llama".split()
-    counts = count_faults(names, 1, tmp_path)
-    assert counts["made"] >= 4 * len(names) - 1
-    assert counts["caught"] >= 0.95 * counts["made"]
-    assert counts["right"] >= 0.9 * counts["made"]
+    faults = list(judge_faults(names, 1, tmp_path))
+    kinds = "attribute weight operator rule".split()
+    assert [fault[:2] for fault in faults] == [(name, kind) for name in names for kind in kinds]
+    assert [fault for *fault, caught, is_right in faults if not (caught and is_right)] == []
 
 
 def test_the_two_exporters_files_of_bert_are_equal():
@@ -92,6 +89,12 @@ def test_minilm_has_a_small_baseline_which_shows_what_quantizing_does(tmp_path):
 if __name__ == "__main__":  # the counts in docs/regression-tests.md
     import tempfile
 
+    counts = Counter()
     with tempfile.TemporaryDirectory() as scratch:
-        runs = (count_faults(ARCHITECTURES, 2, Path(scratch), e, seed=e + 2) for e in (0, -1))
-        print(*sorted(sum(runs, Counter()).items(), key=str), sep="\n")
+        for exporter in (0, -1):
+            faults = judge_faults(ARCHITECTURES, 2, Path(scratch), exporter, seed=exporter + 2)
+            for _, kind, _, caught, is_right in faults:
+                for outcome, holds in {"made": True, "caught": caught, "right": is_right}.items():
+                    counts[outcome] += holds
+                    counts[outcome, kind] += holds
+    print(*sorted(counts.items(), key=str), sep="\n")

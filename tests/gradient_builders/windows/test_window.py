@@ -12,10 +12,21 @@ import ortgrad
 from ortgrad.graph.normalize import load
 from tests.gradient_builders.sample import Fixed, Sample, Stored, floats
 from tests.oldest import forward_was_corrected_later
-from tests.oracle import assert_close, session
+from tests.oracle import ON_OLDEST_RUNTIME, assert_close, session
 
 TRIES = 60
 REFUSED_BY_THE_RUNTIME = (errors.Fail, errors.InvalidArgument, errors.RuntimeException)
+# The tries that `assert_adjoint` cannot judge.
+LEFT_OUT = {
+    "Conv": [23, 24, 41, 44, 46, 47, 49, 50],
+    "AveragePool": [1, 5, 9, 14, 21, 22, 33, 36, 41, 44, 47, 49, 57],
+    "MaxPool": [12, 13, 14, 19, 21, 25, 26, 38, 51, 57],
+}
+if ON_OLDEST_RUNTIME:
+    LEFT_OUT |= {
+        "AveragePool": [1, 5, 9, 14, 21, 22, 26, 34, 38, 44, 46, 48, 49, 53, 58],
+        "MaxPool": [3, 9, 10, 13, 15, 16, 18, 20, 21, 24, 28, 31, 34, 40, 46, 51, 54, 55, 58],
+    }
 
 
 def random_window(op_type, rng):
@@ -107,8 +118,8 @@ def assert_adjoint(sample, dynamic, rng):
 @pytest.mark.parametrize("op_type", ["Conv", "ConvTranspose", "AveragePool", "MaxPool", "Resize"])
 def test_random_attributes(op_type):
     rng, make = np.random.default_rng(0), random_resize if op_type == "Resize" else random_window
-    taken = [assert_adjoint(make(op_type, rng), i % 2, rng) for i in range(TRIES)]
-    assert sum(taken) > TRIES // 2
+    left_out = [i for i in range(TRIES) if not assert_adjoint(make(op_type, rng), i % 2, rng)]
+    assert left_out == LEFT_OUT.get(op_type, [])
 
 
 @pytest.mark.parametrize(
