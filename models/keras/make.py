@@ -1,6 +1,6 @@
 """Makes the files beside it: a Keras network through tf2onnx, and TensorFlow's gradients for it.
 
-scripts/with-env keras python models/keras/make.py
+scripts/run keras python models/keras/make.py
 
 Each .npz holds `x`, `seed`, `logits`, and each weight's gradient under its name in the ONNX file.
 """

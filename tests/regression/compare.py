@@ -28,17 +28,22 @@ def run_gradient_graph(built, session, inputs, seed):
     return value, dict(zip(built.grads, gradients, strict=True))
 
 
-def assert_same_gradients(actual, expected):
+def wrong_gradients(actual, expected, tolerance=TOLERANCE):
+    """A line for each tensor that is off, judged by its own norm."""
     assert {n: g.shape for n, g in actual.items()} == {n: g.shape for n, g in expected.items()}
     norms = {name: np.linalg.norm(gradient) for name, gradient in expected.items()}
     floor = FLOOR * np.linalg.norm(list(norms.values()))
     assert floor > 0
     errors = {name: np.linalg.norm(actual[name] - expected[name]) for name in expected}
-    wrong = [
+    return [
         f"{name} is off by {error:.3g}, with a norm of {norms[name]:.3g}"
         for name, error in errors.items()
-        if not error <= max(TOLERANCE * norms[name], floor)
+        if not error <= max(tolerance * norms[name], floor)
     ]
+
+
+def assert_same_gradients(actual, expected, tolerance=TOLERANCE):
+    wrong = wrong_gradients(actual, expected, tolerance)
     assert not wrong, "\n".join(wrong)
 
 

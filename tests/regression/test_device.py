@@ -10,6 +10,7 @@ from models.zoo import ARCHITECTURES
 from ortgrad import optim
 from ortgrad.step.loss_scale import LossScale
 from tests.graphs import normal
+from tests.regression.compare import wrong_gradients
 from tests.trainer.common import DATA, assert_same, rows, stateful, trainer
 
 pytestmark = pytest.mark.slow
@@ -24,13 +25,25 @@ def needs_a_gpu(device):
         pytest.skip("this needs --device cuda")
 
 
+def copy_of(tensors):
+    return {name: np.array(tensor) for name, tensor in tensors.items()}
+
+
+def mismatches(found, expected, tolerance):
+    """A kink weighs more in one layer than in all, so a tensor may be three times as far off."""
+    error = np.linalg.norm([np.linalg.norm(found[name] - expected[name]) for name in expected])
+    error /= np.linalg.norm([np.linalg.norm(gradient) for gradient in expected.values()])
+    overall = [] if error < tolerance else [f"all together have a relative error of {error:.3g}"]
+    return overall + wrong_gradients(found, expected, 3 * tolerance)
+
+
 @cache
 def on_the_cpu(name, size=4):
     """A batch and its gradients."""
     with trainer(ARCHITECTURES[name].export(), "mse") as made:
         inputs = ARCHITECTURES[name].inputs(size, 9)
         batch = {**inputs, "target": normal(*made.predict(inputs)["logits"].shape)}
-        return batch, made.gradients(batch).vector
+        return batch, copy_of(made.gradients(batch))
 
 
 @pytest.mark.parametrize(
@@ -46,11 +59,11 @@ def test_a_networks_gradients(name, precision, device, monkeypatch):
     # last bit of an input decides that. A fault would show in every batch.
     sizes = (4, 3, 2, 1) if name == "resnet_training" and precision != "fp32" else (4,)
     with trainer(ARCHITECTURES[name].export(), "mse", **options) as made:
-        errors = [
-            np.linalg.norm(made.gradients(batch).vector - expected) / np.linalg.norm(expected)
+        by_batch = [
+            mismatches(made.gradients(batch), expected, TOLERANCE[precision])
             for batch, expected in (on_the_cpu(name, size) for size in sizes)
         ]
-    assert min(errors) < TOLERANCE[precision]
+    assert [] in by_batch
 
 
 @pytest.mark.parametrize("cuda_graph", [False, True])
