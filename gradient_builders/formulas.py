@@ -90,6 +90,13 @@ def product_of_others(
     return product(nonzero) / nonzero * op.Where(zeros.equal(1), sums, of_zeros)
 
 
+def batch_norm_affine(node: Node, dtype: DataType) -> tuple[Tensor, Tensor]:
+    """The gain and the shift, for each channel, of a BatchNormalization in inference mode."""
+    scale, bias, mean, variance = (node.input(i).cast(dtype) for i in range(1, 5))
+    gain = scale / op.Sqrt(variance + node.attr("epsilon"))
+    return gain, bias - mean * gain
+
+
 def moments(x: Tensor, axes: Sequence[int], *, keepdims: bool = True) -> tuple[Tensor, Tensor]:
     """The mean and the variance, which is taken about the mean lest it cancel."""
     mean = x.mean(axes, keepdims=True)

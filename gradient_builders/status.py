@@ -8,7 +8,14 @@ import onnx
 
 import gradient_builders.catalogue  # noqa: F401 (it fills the registry)
 from gradient_builders.core import COMPOSITE
-from gradient_builders.core.registry import LOWERINGS, PATTERNS, RULES, USER_RULES, Key
+from gradient_builders.core.registry import (
+    LOWERING_STAGES,
+    REWRITES,
+    RULES,
+    USER_RULES,
+    Key,
+    registered,
+)
 from gradient_builders.core.schemas import ML, OPSET, Schema
 
 
@@ -56,7 +63,8 @@ def statuses() -> list[OperatorStatus]:
     for schema in sorted(onnx.defs.get_all_schemas_with_history(), key=lambda s: s.since_version):
         schemas[schema.domain, schema.name] = schema
     entries = []
-    for key in sorted({*schemas, *RULES, *PATTERNS, *LOWERINGS, *USER_RULES}):
+    rewritten = [key for key in REWRITES if registered(key, [*LOWERING_STAGES, "derivatives"])]
+    for key in sorted({*schemas, *RULES, *USER_RULES, *rewritten}):
         if key[0] != COMPOSITE:
             status = _status(key, schemas.get(key))
             reason = _REASONS.get(key, "") if status is Status.UNSUPPORTED else ""
@@ -73,10 +81,10 @@ def _status(key: Key, schema: Schema | None) -> Status:
         return Status.NOT_DIFFERENTIABLE
     # An upgrade from an old opset says nothing about an operator that newer ones still have.
     is_current = schema is not None and not schema.deprecated
-    if any(not is_current or entry.opsets.stop > OPSET for entry in LOWERINGS.get(key, ())):
+    if any(not is_current or entry.opsets.stop > OPSET for entry in registered(key)):
         return Status.LOWERED
     # The patterns of quantized operators stand in for a lowering. Reading replaces Gradient.
-    if key in PATTERNS or key == (_TRAINING, "Gradient"):
+    if registered(key, ["derivatives"]) or key == (_TRAINING, "Gradient"):
         return Status.LOWERED
     if any(getattr(schema, f"has_{kind}function", False) for kind in ("", "context_dependent_")):
         return Status.FUNCTION

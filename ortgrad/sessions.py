@@ -1,13 +1,15 @@
 """From a graph to a session of our own: compiled for this machine, with its kernels loaded."""
 
 import os
+from dataclasses import replace
 from typing import Any
 
+from gradient_builders.core import targets
 from ortgrad.compiler import kernels
-from ortgrad.compiler.options import CompileOptions, Gpu
+from ortgrad.compiler.options import CompileOptions
 from ortgrad.compiler.pipeline import Compiled
 from ortgrad.runtime import Session, SessionOptions, channel_block, cudart
-from ortgrad.runtime.diagnosis import CUDA_PROVIDER
+from ortgrad.runtime.diagnosis import CUDA_PROVIDER, VERSION
 
 
 def compile_options(options: SessionOptions) -> CompileOptions:
@@ -16,16 +18,11 @@ def compile_options(options: SessionOptions) -> CompileOptions:
     is_native, gpu = kernels.are_native(options.kernels, device.kind if is_plain else None), None
     if is_native and device.kind == "cuda":
         tf32 = str(device.providers[CUDA_PROVIDER]["use_tf32"]) not in ("0", "False")
-        gpu = Gpu(cudart.compute_capability(device.index), cudart.wheel_version(), tf32)
-    return CompileOptions(
-        device.kind,
-        own_session=True,
-        channel_block=channel_block() if is_plain and device.kind == "cpu" else 0,
-        kernels=is_native,
-        gpu=gpu,
-        threads=options.threads or available_cores(),
-        keep_inputs=(),
-    )
+        gpu = targets.Gpu(cudart.compute_capability(device.index), cudart.wheel_version(), tf32)
+    block = channel_block() if is_plain and device.kind == "cpu" else 0
+    target = targets.named(device.kind)
+    target = replace(target, runtime=VERSION, has_kernels=is_native, channel_block=block, gpu=gpu)
+    return CompileOptions(target, options.threads or available_cores(), keep_inputs=())
 
 
 def open_session(compiled: Compiled, options: SessionOptions, **changes: Any) -> Session:

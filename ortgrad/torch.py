@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 from gradient_builders.catalogue import Rules
 from gradient_builders.core import DataType, Spec, constant, placeholder
 from gradient_builders.errors import OrtgradError, quoted
-from ortgrad.arguments import pick
 from ortgrad.autodiff.options import GradientOptions
 from ortgrad.autodiff.request import Request
 from ortgrad.compiler.kernels import Kernels
@@ -28,12 +27,7 @@ from ortgrad.model.padding import PaddingIdx
 from ortgrad.model.repairs import BatchNormMode
 from ortgrad.model.tie import Copy, with_copies
 from ortgrad.model.weights import stored
-from ortgrad.runtime import (
-    Buffer,
-    Providers,
-    SessionOptions,
-    session_options,
-)
+from ortgrad.runtime import Buffer, Providers, SessionOptions, session_options
 from ortgrad.sessions import compile_options
 
 try:
@@ -86,9 +80,20 @@ class OnnxModule(torch.nn.Module):
         kernels: Kernels = "auto",
     ) -> None:
         super().__init__()
-        options = pick(session_options, locals(), device=str(device))
-        for_kernels = compile_options(options).kernels
-        how = pick(GradientOptions, locals(), target=options.device.kind, for_kernels=for_kernels)
+        options = session_options(str(device), providers, tf32, threads, custom_ops, kernels)
+        target = compile_options(options).target
+        how = GradientOptions(
+            tie,
+            untie,
+            detach,
+            batch_norm,
+            stop,
+            rules,
+            node_rules,
+            input_shapes,
+            padding_idx,
+            target,
+        )
         loaded = how.load(model, statistics=True)
         request = Request.on(loaded.graph, None, train, how, with_inputs=True)
         if train is not None:

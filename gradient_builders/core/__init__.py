@@ -3,7 +3,7 @@
 from gradient_builders.core.broadcast import unbroadcast
 from gradient_builders.core.context import Context, NodeContext, PatternContext
 from gradient_builders.core.control import COMPOSITE, composite, cond, loop, scan
-from gradient_builders.core.node import Body, DeviceKind, Node, emitting, nested, topological
+from gradient_builders.core.node import Body, Node, emitting, nested, topological
 from gradient_builders.core.ops import (
     arange,
     constant,
@@ -20,6 +20,7 @@ from gradient_builders.core.partial import Partial, Piece, SparseRows, add_at, s
 from gradient_builders.core.registry import Rule, gradient, lowering, no_gradient, pattern, upgrade
 from gradient_builders.core.rewrite import Rewriter, replay
 from gradient_builders.core.spec import Array, DataType, Spec
+from gradient_builders.core.targets import DeviceKind, Target
 from gradient_builders.core.tensor import END, Size, Tensor
 
 __all__ = [
@@ -40,6 +41,7 @@ __all__ = [
     "Size",
     "SparseRows",
     "Spec",
+    "Target",
     "Tensor",
     "add_at",
     "arange",

@@ -6,7 +6,8 @@ from typing import Any, cast
 
 from gradient_builders import traits
 from gradient_builders.core import ops, schemas
-from gradient_builders.core.node import DeviceKind, Node
+from gradient_builders.core.node import Node
+from gradient_builders.core.targets import DeviceKind
 from gradient_builders.core.tensor import Tensor
 
 Vjp = Callable[
@@ -32,7 +33,7 @@ class NodeContext:
         return cast("tuple[Tensor, ...]", self.node.operands)
 
     def optional(self, position: int) -> Tensor | None:
-        return self.node.inputs[position] if position < len(self.node.inputs) else None
+        return self.node.optional(position)
 
     @property
     def outputs(self) -> tuple[Tensor, ...]:

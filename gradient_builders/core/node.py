@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gradient_builders import traits
 from gradient_builders.core import schemas
@@ -21,9 +21,6 @@ from gradient_builders.errors import OrtgradError, quoted
 
 if TYPE_CHECKING:
     from gradient_builders.core.tensor import Tensor
-
-DeviceKind = Literal["cpu", "cuda"]
-
 
 _serials = itertools.count()
 
@@ -93,6 +90,9 @@ class Node:
         if position >= len(self.inputs) or (x := self.inputs[position]) is None:
             raise OrtgradError(f"{self} lacks input {position}. Get or export the model again.")
         return x
+
+    def optional(self, position: int) -> Tensor | None:
+        return self.inputs[position] if position < len(self.inputs) else None
 
     def attr(self, name: str) -> Any:
         """An attribute, its default, or None."""

@@ -1,20 +1,40 @@
-"""Where gradient rules and lowerings are kept. Users' rules come in the same way as ours."""
+"""Where gradient rules and rewrites are kept. Users' rules come in the same way as ours."""
 
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from itertools import product
-from typing import Any, Literal, TypeVar, get_args
+from typing import Any, Literal, TypeVar
 
+from gradient_builders.core import targets
 from gradient_builders.core.context import NodeContext
-from gradient_builders.core.node import DeviceKind, Node
+from gradient_builders.core.node import Node
 from gradient_builders.core.schemas import OPSET, canonical_domain
+from gradient_builders.core.targets import DeviceKind, Target
 from gradient_builders.errors import OrtgradError
 
 F = TypeVar("F", bound=Callable[..., Any])
 Key = tuple[str, str]  # domain and operator
-When = Literal["read", "always", "differentiated", "for_kernels"]
+Stage = Literal[
+    # Lowerings: `function(ctx, *inputs, **attributes)`.
+    "read",  # as the model is read
+    "always",  # once the model has been edited, or put in training mode
+    "differentiated",  # only where a gradient passes, so that other nodes keep their fast kernels
+    # Patterns: the same, with a `PatternContext`.
+    "derivatives",  # before differentiation, where the whole has a shorter or safer derivative
+    "recognition",  # with or without a gradient, where the whole has a native kernel
+    # The compiler's passes, in order: `function(node, options)`.
+    "large_weights",
+    "forms",
+    "identities",  # `function(node)`
+    "host_values",
+    "channels_last",  # `function(node, layout)`
+    "tuning",
+    "fusion",
+    "cuda_forms",
+    "long_sums",
+]
+LOWERING_STAGES: tuple[Stage, ...] = ("read", "always", "differentiated")
 
 
 @dataclass(frozen=True)
@@ -57,22 +77,31 @@ class Rule:
 
 
 @dataclass(frozen=True)
-class Lowering:
-    """Says a node with simpler ones: `function(ctx, *inputs, **attributes)`.
-
-    It returns the node's outputs, or None if this node needs no lowering.
+class Rewrite:
+    """A function that gives other tensors for a node's outputs, or None to leave the node alone.
 
     Attributes:
-        when: "read" lowers each node as the model is read. "always" waits until the model has been
-            edited (put in training mode, say). "differentiated" lowers only the nodes that a
-            gradient passes, so that the rest keep their fast kernels. "for_kernels" does the same,
-            and only where the CPU's native kernels will run.
         opsets: The opsets of the operator's domain in which it applies.
+        kernels: If given, it applies only with the native kernels of these devices, and is then
+            tried before the portable rewrites.
+        fixed_in: For a workaround, the first onnxruntime that is known not to need it. It applies
+            to sessions on an older one, and to written files.
+        where: A test of the node that several rewrites share, such as one of its types.
     """
 
     function: Callable[..., Any]
-    when: When
-    opsets: range
+    stage: Stage
+    opsets: range = range(10_000)
+    kernels: Collection[DeviceKind] = ()
+    fixed_in: tuple[int, int] | None = None
+    where: Callable[[Node], bool] | None = None
+
+    def applies(self, node: Node, target: Target) -> bool:
+        if self.kernels and not (target.has_kernels and target.kind in self.kernels):
+            return False
+        if self.fixed_in and target.runtime and target.runtime >= self.fixed_in:
+            return False
+        return node.version in self.opsets and (self.where is None or self.where(node))
 
 
 Rules = Mapping[Any, Rule | Callable[..., Any]]
@@ -80,9 +109,7 @@ Rules = Mapping[Any, Rule | Callable[..., Any]]
 
 RULES: dict[Key, Rule] = {}
 USER_RULES: dict[Key, Rule] = {}
-LOWERINGS: dict[Key, list[Lowering]] = {}
-PATTERNS: dict[Key, list[Callable[..., Any]]] = {}
-KERNEL_PATTERNS: dict[DeviceKind, dict[Key, list[Callable[..., Any]]]] = {"cpu": {}, "cuda": {}}
+REWRITES: dict[Key, list[Rewrite]] = {}
 
 
 def gradient(*op_types: str, domain: str = "", **options: Any) -> Callable[[F], F]:
@@ -123,7 +150,7 @@ def register_gradient(
     key = (canonical_domain(domain), op_type)
 
     def register(function: F) -> F:
-        if not override and any(key in table for table in (RULES, USER_RULES, LOWERINGS)):
+        if not override and (key in RULES or key in USER_RULES or registered(key)):
             raise OrtgradError(
                 f"{op_type} already has a gradient rule. Pass override=True to replace it, or "
                 "rules={...} to replace it for one call."
@@ -136,46 +163,53 @@ def register_gradient(
     return register
 
 
-def lowering(*op_types: str, domain: str = "", when: When = "differentiated") -> Callable[[F], F]:
-    """Register a lowering. Operators that opset 21 lacks are always lowered when read."""
-    return _lowering(op_types, domain, when, range(1 if domain else OPSET, 10_000))
+def rewrite(stage: Stage, *operators: str | Key, **options: Any) -> Callable[[F], F]:
+    """Register a rewrite. The options are those of `Rewrite`."""
 
-
-def upgrade(*op_types: str, since: int = 1, before: int = 10_000) -> Callable[[F], F]:
-    """Register how to say in opset 21 what an operator meant in opsets `since` to `before - 1`."""
-    return _lowering(op_types, "", "read", range(since, before))
-
-
-def _lowering(op_types: Sequence[str], domain: str, when: When, opsets: range) -> Callable[[F], F]:
     def register(function: F) -> F:
-        for op_type in op_types:
-            LOWERINGS.setdefault((domain, op_type), []).append(Lowering(function, when, opsets))
+        for operator in operators:
+            entries = REWRITES.setdefault(_key(operator), [])
+            entries.append(Rewrite(function, stage, **options))
+            entries.sort(key=lambda entry: not entry.kernels)
         return function
 
     return register
+
+
+def lowering(
+    *op_types: str, domain: str = "", when: Stage = "differentiated", **options: Any
+) -> Callable[[F], F]:
+    """Say a node with simpler ones. Operators that opset 21 lacks are always lowered when read."""
+    opsets = range(1 if domain else OPSET, 10_000)
+    return rewrite(when, *((domain, name) for name in op_types), opsets=opsets, **options)
+
+
+def upgrade(*op_types: str, since: int = 1, before: int = 10_000) -> Callable[[F], F]:
+    """Say in opset 21 what an operator meant in opsets `since` to `before - 1`."""
+    return rewrite("read", *op_types, opsets=range(since, before))
 
 
 def pattern(
     *op_types: str, domain: str = "", kernels: Collection[DeviceKind] = ()
 ) -> Callable[[F], F]:
-    """Register a fusion of several nodes, tried at the last of them before the reverse pass.
+    """Make one node of several, trying at the last of them.
 
-    It is called like a lowering, with a `PatternContext`, and returns None if nothing matches.
-    One that pays only with the native `kernels` of some devices is tried there, after lowering.
+    That is for the sake of the derivative, or with `kernels`, for those devices' native kernels.
     """
-    tables = [KERNEL_PATTERNS[device] for device in kernels] or [PATTERNS]
-
-    def register(function: F) -> F:
-        for table, op_type in product(tables, op_types):
-            table.setdefault((domain, op_type), []).append(function)
-        return function
-
-    return register
+    stage: Stage = "recognition" if kernels else "derivatives"
+    return rewrite(stage, *((domain, name) for name in op_types), kernels=kernels)
 
 
-def lowerings_of(node: Node) -> list[Lowering]:
-    found = LOWERINGS.get((node.domain, node.op_type), ())
-    return [entry for entry in found if node.version in entry.opsets]
+def registered(key: Key, stages: Collection[Stage] = LOWERING_STAGES) -> list[Rewrite]:
+    return [entry for entry in REWRITES.get(key, ()) if entry.stage in stages]
+
+
+def rewrites_of(
+    node: Node, stages: Collection[Stage] = LOWERING_STAGES, target: Target = targets.CPU
+) -> list[Rewrite]:
+    """Those to try on `node`, in order. By default, its portable lowerings."""
+    entries = REWRITES.get((node.domain, node.op_type), ())
+    return [entry for entry in entries if entry.stage in stages and entry.applies(node, target)]
 
 
 class RuleBook:
@@ -185,13 +219,9 @@ class RuleBook:
         self,
         rules: Rules | None = None,
         node_rules: Rules | None = None,
-        target: DeviceKind = "cpu",
-        for_kernels: bool = False,
+        target: Target | DeviceKind = "cpu",
     ) -> None:
-        if target not in get_args(DeviceKind):
-            raise OrtgradError(f'Unknown target {target!r}. Use "cpu" or "cuda".')
-        self.target = target  # users' rules may ask
-        self.for_kernels = for_kernels
+        self.target = target if isinstance(target, Target) else targets.named(target)
         if not all(isinstance(table or {}, Mapping) for table in (rules, node_rules)):
             raise OrtgradError(
                 'Give rules and node_rules as dicts, such as {"Relu": rule}. '

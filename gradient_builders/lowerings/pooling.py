@@ -46,7 +46,7 @@ def without_dropped_window(
     return pool(cropped, outputs=count, **attrs | changes)
 
 
-@lowering("AveragePool", when="for_kernels")
+@lowering("AveragePool", kernels=["cpu"])
 def as_depthwise_convolution(
     ctx: NodeContext,
     x: Tensor,

@@ -124,7 +124,7 @@ def time_first(ctx: NodeContext, *inputs: Tensor | None, layout: int) -> list[Te
     return [y.transpose(2, 0, 1, 3), *(state.transpose(1, 0, 2) for state in final)]
 
 
-@lowering("LSTM", "GRU", when="for_kernels")
+@lowering("LSTM", "GRU", kernels=["cpu"])
 def usual_cells(ctx: NodeContext, x: Tensor, *_: Tensor | None) -> list[Tensor] | None:
     """Those that PyTorch and Keras write."""
     attrs, usual = ctx.attrs, [name.lower() for name in _KINDS[ctx.node.op_type][3]]

@@ -14,7 +14,7 @@ _REPEATING = {
 }
 
 
-@lowering("Resize", when="for_kernels")
+@lowering("Resize", kernels=["cpu"])
 def as_transposed_convolution(
     ctx: NodeContext,
     x: Tensor,

@@ -19,7 +19,7 @@ from gradient_builders.core.node import producer
 from gradient_builders.formulas import count, per_channel
 
 
-@lowering("InstanceNormalization", "GroupNormalization", when="for_kernels")
+@lowering("InstanceNormalization", "GroupNormalization", kernels=["cpu"])
 def by_channel(
     ctx: NodeContext,
     x: Tensor,

@@ -32,7 +32,7 @@ from gradient_builders.core import (
 )
 from gradient_builders.core.batching import BATCHING, BatchContext, repeated
 from gradient_builders.core.node import now, random_nodes
-from gradient_builders.core.registry import invoke, lowerings_of
+from gradient_builders.core.registry import invoke, rewrites_of
 from gradient_builders.core.rewrite import inlined
 from gradient_builders.errors import OrtgradError
 from ortgrad.graph.dialect import Outputs, apply_lowerings
@@ -249,5 +249,5 @@ def _decomposed(node: Node) -> Outputs | None:
     if not is_plain or node.bodies or node.definition or node.operator in traits.SIZED_BY_DATA:
         return None
     with suppress(OrtgradError):  # a Scan can still run it
-        return apply_lowerings(node, lowerings_of(node))
+        return apply_lowerings(node, rewrites_of(node))
     return None

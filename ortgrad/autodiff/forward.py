@@ -175,7 +175,9 @@ class _ForwardPass:
 
     def _context(self, node: Node, rule: Rule, varied: Collection[Tensor]) -> Context:
         needs = needs_input_grad(node, rule, varied)
-        return Context(node, needs, partial(vjp, rules=self._rules), rule.opset, self._rules.target)
+        return Context(
+            node, needs, partial(vjp, rules=self._rules), rule.opset, self._rules.target.kind
+        )
 
     def _through_body(
         self, body: Body, inputs: Sequence[Tensor], tangents: Mapping[Tensor, Tensor]

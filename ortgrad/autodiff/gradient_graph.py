@@ -13,7 +13,6 @@ import onnx_ir as ir
 from gradient_builders.catalogue import Rules
 from gradient_builders.core import DeviceKind, Tensor, dims, ones_like, placeholder, zeros_like
 from gradient_builders.errors import OrtgradError
-from ortgrad.arguments import pick
 from ortgrad.autodiff.activity import Activity
 from ortgrad.autodiff.options import GradientOptions
 from ortgrad.autodiff.request import Request, lifted
@@ -129,7 +128,10 @@ def gradient_graph(
         target: Where the graph will run. This only chooses between equivalent forms.
     """
     check_order(order)
-    request = first = Request.resolve(model, of, wrt, pick(GradientOptions, locals()))
+    how = GradientOptions(
+        tie, untie, detach, batch_norm, stop, rules, node_rules, input_shapes, padding_idx, target
+    )
+    request = first = Request.resolve(model, of, wrt, how)
     seeds: dict[str, str] = {}
     for remaining in reversed(range(order)):
         request, new_seeds, grads = extend(

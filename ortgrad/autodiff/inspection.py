@@ -7,7 +7,6 @@ from gradient_builders.catalogue import RuleBook, Rules
 from gradient_builders.core import placeholder
 from gradient_builders.errors import OrtgradError
 from gradient_builders.status import OperatorStatus, statuses
-from ortgrad.arguments import pick
 from ortgrad.autodiff.options import GradientOptions
 from ortgrad.autodiff.request import floats_among
 from ortgrad.autodiff.reverse import differentiate
@@ -67,7 +66,7 @@ def inspect(
 
     The arguments are those of `gradient_graph`.
     """
-    options = pick(GradientOptions, locals())
+    options = GradientOptions(rules=rules, node_rules=node_rules, input_shapes=input_shapes)
     loaded, obstacle = options.load(model, statistics=True), None
     try:
         graph, detached = with_detaches(loaded.graph)

@@ -8,7 +8,7 @@ from typing import Literal
 import onnx_ir as ir
 
 from gradient_builders.catalogue import RuleBook, Rules
-from gradient_builders.core import DeviceKind
+from gradient_builders.core import DeviceKind, Target
 from ortgrad.autodiff.grad import gradient_node
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import Patterns
@@ -44,12 +44,11 @@ class GradientOptions(Repairs):
     node_rules: Rules | None = None
     input_shapes: InputShapes | None = None
     padding_idx: PaddingIdx | Literal[False] | None = None
-    target: DeviceKind = "cpu"
-    for_kernels: bool = False  # whether the gradients will run with native kernels
+    target: Target | DeviceKind = "cpu"
 
     @cached_property
     def book(self) -> RuleBook:
-        return RuleBook(self.rules, self.node_rules, self.target, self.for_kernels)
+        return RuleBook(self.rules, self.node_rules, self.target)
 
     def normalize(self, model: ir.Model) -> Graph:
         return normalize(model, self.book, self.input_shapes, gradient_node)

@@ -7,7 +7,7 @@ from functools import partial
 from gradient_builders import traits
 from gradient_builders.catalogue import RuleBook
 from gradient_builders.core import COMPOSITE, Node, PatternContext, Rewriter, Tensor, topological
-from gradient_builders.core.registry import KERNEL_PATTERNS, PATTERNS, invoke, lowerings_of
+from gradient_builders.core.registry import LOWERING_STAGES, invoke, rewrites_of
 from gradient_builders.core.rewrite import inlined
 from ortgrad.autodiff.activity import Activity, refuse_lost_gradients
 from ortgrad.graph.dialect import Outputs, apply_lowerings, stand_in
@@ -27,7 +27,7 @@ def prepare(
     """What each of the first four has become, and the path from `wrt` to `of` in that graph."""
     current, parameters = {t: t for t in (*of, *wrt, *stop, *keep)}, list(parameters)
     rewrite = pattern_matcher([*wrt, *stop, *parameters], rules, since)
-    awaits_kernels = rules.for_kernels
+    awaits_kernels = rules.target.has_kernels
     while True:
         current = dict(zip(current, rewrite(current.values()), strict=True))
         ends, stops = [current[y] for y in of], {current[x] for x in stop}
@@ -61,7 +61,6 @@ def pattern_matcher(
 ) -> Rewriter:
     """Applies patterns that bypass no `protected` tensor and no node with a user's rule."""
     singled_out, read_again = set(protected), set(shared)
-    patterns = KERNEL_PATTERNS[rules.target] if for_kernels else PATTERNS
 
     def is_protected(tensor: Tensor) -> bool:
         node = tensor.node
@@ -73,8 +72,12 @@ def pattern_matcher(
         outputs = None
         if not rules.users_rule(node):
             ctx = PatternContext(node, is_protected, read_again.__contains__)
-            for pattern in patterns.get((node.domain, node.op_type), ()):
-                outputs = outputs or stand_in(node, partial(invoke, pattern, ctx, node.inputs))
+            for pattern in rewrites_of(
+                node, ["recognition" if for_kernels else "derivatives"], rules.target
+            ):
+                outputs = outputs or stand_in(
+                    node, partial(invoke, pattern.function, ctx, node.inputs)
+                )
         for old, new in zip(original.outputs, outputs or node.outputs, strict=True):
             for marked in (singled_out, read_again):
                 if old in marked and new is not None:
@@ -99,10 +102,8 @@ class Lowerer(Rewriter):
         if self._rules.users_rule(node):
             return None
         on_path = original in self._path
-        has_kernels = self._rules.for_kernels and self._rules.target == "cpu"
-        is_due = {"differentiated": on_path, "for_kernels": on_path and has_kernels}
-        due = [entry for entry in lowerings_of(node) if is_due.get(entry.when, True)]
-        outputs = apply_lowerings(node, due)
+        stages = LOWERING_STAGES if on_path else ("read", "always")
+        outputs = apply_lowerings(node, rewrites_of(node, stages, self._rules.target))
         if outputs is None and on_path and self._rules.rule(node) is None:
             outputs = inlined(node) if node.domain == COMPOSITE else expand_schema_function(node)
         self.changed |= outputs is not None

@@ -169,7 +169,7 @@ class ReversePass:
             needs_input_grad(node, rule, self._activity.varied),
             partial(vjp, rules=self._rules, missing=inside),
             rule.opset,
-            self._rules.target,
+            self._rules.target.kind,
         )
         contributions = self.call(rule, ctx, seeds)
         if inside:  # a body may have been traced several times

@@ -10,7 +10,7 @@ from typing import Any, Self, get_args
 
 from gradient_builders.core import Tensor, dims, ones_like, placeholder, zeros_like
 from gradient_builders.errors import OrtgradError
-from ortgrad.arguments import check_count, check_keywords, pick, require
+from ortgrad.arguments import check_count, check_keywords, require
 from ortgrad.autodiff.batching import batch, stacked_spec
 from ortgrad.autodiff.forward import linearize
 from ortgrad.autodiff.grad import enclosing, pull_back
@@ -50,7 +50,7 @@ def vmap(model: ModelLike, inputs: Patterns, **options: Any) -> GradientGraph:
     mapped = vectorized(graph, names)
     gained = {name: name for name, y in graph.outputs.items() if mapped.outputs[name] is not y}
     maps = (json.loads(graph.metadata.get(f"ortgrad.{key}", "{}")) for key in ("seeds", "grads"))
-    mapped = compile(mapped, CompileOptions(how.target, keep_named=True)).graph
+    mapped = compile(mapped, CompileOptions(how.book.target, keep_named=True)).graph
     return GradientGraph(next(maps), next(maps), _with_declared_ranks(mapped, gained, 1))
 
 
@@ -265,14 +265,10 @@ class _Call:
         wrt: Patterns | None,
         options: dict[str, Any],
     ) -> Self:
-        known = [
-            *(f.name for f in fields(GradientOptions)),
-            "materialize_grads",
-            "weights_as_inputs",
-        ]
-        check_keywords(caller, options, known)
-        request = Request.resolve(model, of, wrt, pick(GradientOptions, options))
-        return pick(cls, options, request=request)
+        of_gradients = [f.name for f in fields(GradientOptions)]
+        check_keywords(caller, options, [*of_gradients, "materialize_grads", "weights_as_inputs"])
+        how = GradientOptions(**{key: options.pop(key) for key in of_gradients if key in options})
+        return cls(Request.resolve(model, of, wrt, how), **options)
 
     def finished(
         self, graph: Graph, seeds: dict[str, str], results: Mapping[str, Tensor], suffix: str

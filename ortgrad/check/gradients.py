@@ -14,7 +14,7 @@ from gradient_builders.catalogue import Rules
 from gradient_builders.core import Array, DataType, Node, Rewriter, Tensor, emitting, placeholder
 from gradient_builders.core.spec import type_name
 from gradient_builders.errors import OrtgradError, quoted
-from ortgrad.arguments import check_count, pick
+from ortgrad.arguments import check_count
 from ortgrad.autodiff.gradient_graph import check_order, extend
 from ortgrad.autodiff.options import GradientOptions
 from ortgrad.autodiff.request import Request
@@ -85,10 +85,19 @@ def check_gradients(
     if not isinstance(inputs, Mapping | None):
         raise OrtgradError("Give the inputs as a dict by name, or none to have them made up.")
     check_count("random_seed", random_seed, least=0)
-    options = pick(session_options, locals(), tf32=False)
-    # Finite differences know of no padding row and of no detach.
-    how = pick(
-        GradientOptions, locals(), padding_idx=False, detach=False, target=options.device.kind
+    options = session_options(device, tf32=False, threads=threads, custom_ops=custom_ops)
+    # Finite differences know of no detach and of no padding row, so both are False.
+    how = GradientOptions(
+        tie,
+        untie,
+        False,
+        batch_norm,
+        (),
+        rules,
+        node_rules,
+        input_shapes,
+        False,
+        options.device.kind,
     )
     request = Request.resolve(model, of, wrt, how, with_inputs=True)
     session = partial(

@@ -13,6 +13,7 @@ import onnx_ir as ir
 from gradient_builders import traits
 from gradient_builders.core import DataType, Node, Rewriter, Tensor, dims, op
 from gradient_builders.core.node import producer
+from gradient_builders.core.registry import rewrite
 from gradient_builders.core.rewrite import with_inputs
 from gradient_builders.core.schemas import MICROSOFT
 from gradient_builders.packed import Packing
@@ -40,20 +41,20 @@ def are_large(graph: Graph) -> bool:
     return sum(data.nbytes for data in stored if data and is_matrix(data)) >= WORTH_SHARING
 
 
-def streamed(node: Node, options: CompileOptions) -> Sequence[Tensor] | None:
-    """A form of `node` for which the runtime makes no whole copy of a weight, if it would."""
-    if node.operator == "Gather":
-        return _rows_first(node)
-    if not options.own_session or options.target != "cpu":
+@rewrite("large_weights", "MatMul", "Gemm")
+def _product_in_float32(node: Node, options: CompileOptions) -> Tensor | None:
+    """The CPU multiplies in float32. Its own cast of a weight would last from pass to pass."""
+    dtype, target = node.input().dtype, options.target
+    if dtype != DataType.FLOAT16 or dtype in target.half_types or not target.runtime:
         return None
-    if node.operator in ("MatMul", "Gemm") and node.input().dtype == DataType.FLOAT16:
-        # The CPU multiplies in float32. Its own cast of a weight would last from pass to pass.
-        (y,) = with_inputs(node, [None if x is None else _widened(x) for x in node.inputs])
-        return [y.cast(DataType.FLOAT16)]
-    if node.operator == f"{MICROSOFT}::MatMulNBits" and options.kernels:
-        packing = Packing.of(node)
-        return [packing.product(*node.inputs)] if packing else None  # type: ignore[arg-type]
-    return None
+    (y,) = with_inputs(node, [None if x is None else _widened(x) for x in node.inputs])
+    return y.cast(dtype)
+
+
+@rewrite("large_weights", f"{MICROSOFT}::MatMulNBits", kernels=["cpu"])
+def _unpacked_in_parts(node: Node, _options: CompileOptions) -> Tensor | None:
+    packing = Packing.of(node)
+    return packing.product(*node.inputs) if packing else None  # type: ignore[arg-type]
 
 
 def _widened(x: Tensor) -> Tensor:
@@ -62,16 +63,17 @@ def _widened(x: Tensor) -> Tensor:
     return x.cast(DataType.FLOAT)
 
 
-def _rows_first(node: Node) -> Sequence[Tensor] | None:
+@rewrite("large_weights", "Gather")
+def _rows_first(node: Node, _options: CompileOptions) -> Tensor | None:
     """Look up an embedding's rows before its table is cast, or transposed from a tied head."""
     table, indices = node.input(), node.input(1)
     maker = producer(table, "Cast", "Transpose")
     if maker is None or not _is_stored(table) or node.attr("axis") or not indices.has_rank:
         return None
     if maker.op_type == "Cast":
-        return [op.Gather(maker.input(), indices).cast(table.dtype)]
+        return op.Gather(maker.input(), indices).cast(table.dtype)
     if table.rank == 2 and maker.attr("perm") in (None, (1, 0)):
-        return [op.Gather(maker.input(), indices, axis=1).moveaxis(0, -1)]
+        return op.Gather(maker.input(), indices, axis=1).moveaxis(0, -1)
     return None
 
 

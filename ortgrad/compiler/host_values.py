@@ -13,6 +13,10 @@ from gradient_builders import traits
 from gradient_builders.core import DataType, Node, Rewriter, Tensor, emitting, op, scalar
 from gradient_builders.core.node import site
 from gradient_builders.core.ops import emit
+from gradient_builders.core.registry import rewrite
+from ortgrad.compiler.options import CompileOptions
+from ortgrad.compiler.stages import stage_rewriter
+from ortgrad.graph.graph import Graph
 
 _MOST_SENT = 8  # elements, each of which takes a kernel
 _MOST_HOST_CONSTANT = 100  # elements; the runtime's own limit
@@ -25,9 +29,16 @@ _DEVICE_INPUTS = {
 }
 
 
-def without_host_copies(*, keep_named: bool = False) -> Rewriter:
+def without_host_copies(graph: Graph, options: CompileOptions) -> Graph:
     """With `keep_named`, no float of the model's own is bypassed: it may be differentiated."""
-    return Rewriter(visit=_Sender(keep_named).visit, exact=True)
+    graph = graph.rewritten(stage_rewriter("host_values", options))
+    return graph.rewritten(Rewriter(visit=_Sender(options.keep_named).visit, exact=True))
+
+
+@rewrite("host_values", "Size")
+def _size(node: Node, _options: CompileOptions) -> Tensor:
+    """Size waits for the device, which is forbidden during a capture."""
+    return op.ReduceProd(op.Shape(node.input()), keepdims=0)
 
 
 class _Sender:

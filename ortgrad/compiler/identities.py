@@ -1,23 +1,14 @@
 """Exact algebraic identities. Each returns a simpler form of a node's only output, or None."""
 
-from collections.abc import Callable
+from functools import partial
 
 from gradient_builders import traits
 from gradient_builders.core import DataType, Node, Tensor, op, vector
 from gradient_builders.core.node import producer, site
 from gradient_builders.core.ops import emit
+from gradient_builders.core.registry import rewrite
 
-Identity = Callable[[Node], Tensor | None]
-IDENTITIES: dict[str, list[Identity]] = {}
-
-
-def _identity(*op_types: str) -> Callable[[Identity], Identity]:
-    def register(function: Identity) -> Identity:
-        for op_type in op_types:
-            IDENTITIES.setdefault(op_type, []).append(function)
-        return function
-
-    return register
+_identity = partial(rewrite, "identities")
 
 
 @_identity("Identity")
@@ -138,7 +129,7 @@ def _plus_negated(node: Node) -> Tensor | None:
     return None
 
 
-@_identity("MatMul")
+@_identity("MatMul", fixed_in=(1, 32))
 def _transposed_doubles(node: Node) -> Tensor | None:
     """onnxruntime 1.19 would fuse the two into an operator that it lacks for float64."""
     a, b = node.input(), node.input(1)
@@ -149,7 +140,7 @@ def _transposed_doubles(node: Node) -> Tensor | None:
     return -(a @ -b) if producer(b, "Transpose") else None
 
 
-@_identity("Clip")
+@_identity("Clip", fixed_in=(1, 32))
 def _open_ended_halves(node: Node) -> Tensor | None:
     """In float16, onnxruntime 1.19 takes a bound that is left out for 0."""
     x, low, high = (*node.inputs, None, None)[:3]

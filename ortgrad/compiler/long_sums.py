@@ -7,14 +7,18 @@ float64.
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 
-from gradient_builders.core import DataType, Node, Rewriter, Size, Tensor, dims, emitting, op
+from gradient_builders.core import DataType, Node, Size, Tensor, dims, op
 from gradient_builders.core.node import now
+from gradient_builders.core.registry import rewrite
 from gradient_builders.core.sizes import product
 from gradient_builders.formulas import biased, widened
+from ortgrad.compiler.options import CompileOptions
 from ortgrad.compiler.reductions import reduced_axes
+from ortgrad.compiler.stages import stage_rewriter
 
 _BLOCK = 64  # so many terms lose about 5e-7 at worst
 _SMALLEST_BLOCK = 8  # a smaller one saves no time
@@ -30,25 +34,13 @@ _REDUCTIONS: dict[str, tuple[_Step | None, _Step | None]] = {
     "ReduceSumSquare": (lambda x: x * x, None),
     "ReduceLogSum": (None, op.Log),
 }
+_SHORT_FLOATS = (DataType.FLOAT, DataType.FLOAT16)
+_in_blocks = partial(rewrite, "long_sums", where=lambda node: node.input().dtype in _SHORT_FLOATS)
 
 
-def with_exact_sums() -> Rewriter:
-    return Rewriter(visit=_visit, exact=True)
-
-
-def _visit(node: Node, _original: Node) -> list[Tensor] | None:
-    form = _FORMS.get(node.operator)
-    if form is None or node.input().dtype not in (DataType.FLOAT, DataType.FLOAT16):
-        return None
-    with emitting(name=node.name, internal=True):
-        if (results := form(node, node.input())) is None:
-            return None
-        return [y.cast(old.dtype) for y, old in zip(results, node.outputs, strict=False)]
-
-
-def _mean(x: Tensor, axes: Sequence[int]) -> Tensor:
-    start = now()
-    return Rewriter(visit=_visit, exact=True, since=start)([x.mean(axes, keepdims=True)])[0]
+def _mean(x: Tensor, axes: Sequence[int], options: CompileOptions) -> Tensor:
+    in_blocks = stage_rewriter("long_sums", options, since=now())
+    return in_blocks([x.mean(axes, keepdims=True)])[0]
 
 
 def _is_short(x: Tensor, axes: Sequence[int], most: int = _BLOCK) -> bool:
@@ -56,8 +48,9 @@ def _is_short(x: Tensor, axes: Sequence[int], most: int = _BLOCK) -> bool:
     return sizes is not None and math.prod(sizes) <= most
 
 
-def _reduction(node: Node, x: Tensor) -> list[Tensor] | None:
-    axes, (term, finish) = reduced_axes(node), _REDUCTIONS[node.op_type]
+@_in_blocks(*_REDUCTIONS)
+def _reduction(node: Node, _options: CompileOptions) -> Tensor | None:
+    x, axes, (term, finish) = node.input(), reduced_axes(node), _REDUCTIONS[node.op_type]
     kind = "ReduceMean" if node.op_type == "ReduceMean" else "ReduceSum"
     if axes is not None and _is_short(x, axes):
         return None
@@ -74,7 +67,7 @@ def _reduction(node: Node, x: Tensor) -> list[Tensor] | None:
         y = y.unsqueeze(axes) if node.attr("keepdims") else y
     else:
         y = op[kind](x.cast(DataType.DOUBLE), *node.inputs[1:], **node.attrs)
-    return [finish(y) if finish else y]
+    return finish(y) if finish else y
 
 
 def _blocks(x: Tensor, axes: Sequence[int], *, at_run_time: bool) -> tuple[Tensor, int] | None:
@@ -97,40 +90,36 @@ def _blocks(x: Tensor, axes: Sequence[int], *, at_run_time: bool) -> tuple[Tenso
     return x.reshape([*x.sizes[:first], length // block, block, *rest]), first
 
 
-def _log_sum_exp(node: Node, x: Tensor) -> list[Tensor] | None:
-    if (axes := reduced_axes(node)) is not None and _is_short(x, axes):
+@_in_blocks("ReduceLogSumExp")
+def _log_sum_exp(node: Node, _options: CompileOptions) -> Tensor | None:
+    x, axes = node.input(), reduced_axes(node)
+    if axes is not None and _is_short(x, axes):
         return None
-    return [op.ReduceLogSumExp(x.cast(DataType.DOUBLE), *node.inputs[1:], **node.attrs)]
+    return op.ReduceLogSumExp(x.cast(DataType.DOUBLE), *node.inputs[1:], **node.attrs)
 
 
-def _cumulative_sum(node: Node, x: Tensor) -> list[Tensor] | None:
-    axis = node.input(1).value
+@_in_blocks("CumSum")
+def _cumulative_sum(node: Node, _options: CompileOptions) -> Tensor | None:
+    x, axis = node.input(), node.input(1).value
     if x.has_rank and axis is not None and _is_short(x, [axis.item()]):
         return None
-    return [op.CumSum(x.cast(DataType.DOUBLE), node.input(1), **node.attrs)]
+    return op.CumSum(x.cast(DataType.DOUBLE), node.input(1), **node.attrs)
 
 
-def _global_average(node: Node, x: Tensor) -> list[Tensor] | None:
-    if not x.has_rank or _is_short(x, axes := range(2, x.rank)):
+@_in_blocks("GlobalAveragePool")
+def _global_average(node: Node, options: CompileOptions) -> Tensor | None:
+    if not (x := node.input()).has_rank or _is_short(x, axes := range(2, x.rank)):
         return None
-    return [_mean(x, axes)]
+    return _mean(x, axes, options)
 
 
-def _layer_norm(node: Node, x: Tensor) -> list[Tensor] | None:
+@_in_blocks("LayerNormalization")
+def _layer_norm(node: Node, options: CompileOptions) -> list[Tensor] | None:
     """Even for short rows, since older runtimes take the squared mean from the mean square."""
-    if not x.has_rank:
+    if not (x := node.input()).has_rank:
         return None
     axes, wide = range(x.rank)[node.attr("axis") :], widened(x)
-    centred = wide - (mean := _mean(wide, axes))
-    rstd = op.Reciprocal(op.Sqrt(_mean(centred * centred, axes) + node.attr("epsilon")))
+    centred = wide - (mean := _mean(wide, axes, options))
+    rstd = op.Reciprocal(op.Sqrt(_mean(centred * centred, axes, options) + node.attr("epsilon")))
     scaled = (centred * rstd).cast(x.dtype) * node.input(1)
-    return [biased(scaled, (*node.inputs, None)[2]), mean, rstd]
-
-
-_FORMS: dict[str, Callable[[Node, Tensor], list[Tensor] | None]] = {
-    **dict.fromkeys(_REDUCTIONS, _reduction),
-    "ReduceLogSumExp": _log_sum_exp,
-    "CumSum": _cumulative_sum,
-    "GlobalAveragePool": _global_average,
-    "LayerNormalization": _layer_norm,
-}
+    return [biased(scaled, node.optional(2)), mean, rstd]

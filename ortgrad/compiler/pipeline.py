@@ -1,24 +1,31 @@
-"""The passes, in order. Every graph that is run or written comes through `compile`."""
+"""The passes. Every graph that is run or written comes through `compile`.
 
-from collections.abc import Iterator, Sequence
+All targets begin alike: mix precisions, then simplify and choose forms. A `Target` lists which of
+`_PASSES` follow, in order.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import onnx_ir as ir
 
-from gradient_builders.core import Node, Rewriter, Tensor
-from ortgrad.compiler import frozen_weights
-from ortgrad.compiler.channels_last import with_channels_last
+from gradient_builders.core import COMPOSITE, Node, Tensor
+from gradient_builders.core.registry import Stage
+from gradient_builders.core.rewrite import inlined
+from ortgrad.compiler import frozen_weights, long_sums  # noqa: F401 (it registers rewrites)
+from ortgrad.compiler.channels_last import layers, with_channels_last
 from ortgrad.compiler.checkpointing import checkpointed
-from ortgrad.compiler.forms import cpu, cuda, lowered
+from ortgrad.compiler.forms.cpu import UNDOING_OPTIMIZERS
 from ortgrad.compiler.fusion import fuse
 from ortgrad.compiler.host_values import without_host_copies
-from ortgrad.compiler.long_sums import with_exact_sums
 from ortgrad.compiler.matmuls import with_native_matmuls
 from ortgrad.compiler.options import CompileOptions
 from ortgrad.compiler.precision import mixed_precision
 from ortgrad.compiler.schedule import schedule
 from ortgrad.compiler.simplify import simplifier
+from ortgrad.compiler.stages import first_rewrite, stage_rewriter
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.write import to_ir
 
@@ -35,63 +42,77 @@ class Compiled:
     @property
     def session_options(self) -> dict[str, Any]:
         """What keeps the runtime from undoing the passes."""
-        is_large = frozen_weights.are_large(self.graph)
+        is_large, target = frozen_weights.are_large(self.graph), self.options.target
         return {
             "file_order": True,
-            "waits_once": bool(self.options.gpu),
-            "disabled_optimizers": cpu.UNDOING_OPTIMIZERS if _is_tuned(self.options) else (),
+            "waits_once": bool(target.gpu),
+            "disabled_optimizers": UNDOING_OPTIMIZERS if "tuning" in target.passes else (),
             "share_on_cpu": frozen_weights.is_matrix if is_large else None,
         }
 
 
 def compile(graph: Graph, options: CompileOptions) -> Compiled:
-    is_large = _has_large_base(graph, options)
-    graph = lower(graph, options)
-    # No pass from here on merges equal nodes. What is worth keeping depends on the forms.
-    if (wanted := options.checkpointing) and (wanted.nodes != "free" or is_large):
-        graph = checkpointed(graph, wanted)
-    if is_large:
-        graph = frozen_weights.widened_for_each_reader(graph)
-    if options.kernels and options.target == "cpu":
-        graph = with_channels_last(with_native_matmuls(graph, options.threads))
-    if _is_tuned(options):
-        graph = graph.rewritten(Rewriter(visit=cpu.tuned, exact=True))
-    if options.kernels:
-        graph = fuse(graph, options)
-    if options.gpu:  # for what has not been fused after all
-        graph = graph.rewritten(cuda.cuda_forms())
-    if options.target == "cpu":
-        graph = graph.rewritten(with_exact_sums())
+    graph, passes = lower(graph, options), options.target.passes
+    for name in passes[passes.index("memory") :]:
+        graph = _PASSES[name](graph, options)
     return Compiled(_without_unread_inputs(graph, options), options)
 
 
 def lower(graph: Graph, options: CompileOptions) -> Graph:
-    """The first half of `compile`: every node simplified, and in the form in which it will run."""
-    for rewriter in _lowering_passes(options, _has_large_base(graph, options)):
-        graph = graph.rewritten(rewriter)
+    """The passes before "memory": every node simplified, and in the form in which it will run."""
+    form, passes = partial(_form, options, _has_large_base(graph, options)), options.target.passes
+    if options.half:
+        graph = graph.rewritten(simplifier(options))
+        graph = graph.rewritten(mixed_precision(options.half, options.target))
+    graph = graph.rewritten(simplifier(options, form))
+    for name in passes[: passes.index("memory")]:
+        graph = _PASSES[name](graph, options)
     return graph
 
 
-def _lowering_passes(options: CompileOptions, is_large: bool) -> Iterator[Rewriter]:
-    def form(node: Node) -> Sequence[Tensor] | None:
-        return (is_large and frozen_weights.streamed(node, options)) or lowered(node, options)
+def _form(options: CompileOptions, is_large: bool, node: Node) -> Sequence[Tensor] | None:
+    """The best form of `node`, or None to keep it. A composite falls back on its definition."""
+    target = options.target
+    if "channels_last" in target.passes and layers.window_of(node):
+        return None  # that pass gives it a kernel
+    return (
+        (is_large and first_rewrite("large_weights", node, target, options))
+        or first_rewrite("forms", node, target, options)
+        or (inlined(node) if node.domain == COMPOSITE else None)
+    )
 
-    keep_named = options.keep_named
-    if options.half:
-        yield simplifier(keep_named=keep_named)
-        yield mixed_precision(options.half, options.target, fuses=bool(options.gpu))
-    yield simplifier(form, keep_named=keep_named)
-    if options.target == "cuda":
-        yield cuda.cuda_forms(keep_named=keep_named, before_fusion=options.kernels)
-        yield without_host_copies(keep_named=keep_named)
+
+def _with_less_memory(graph: Graph, options: CompileOptions) -> Graph:
+    """No later pass may merge equal nodes. What is worth keeping depends on the forms."""
+    is_large = _has_large_base(graph, options)
+    if (wanted := options.checkpointing) and (wanted.nodes != "free" or is_large):
+        graph = checkpointed(graph, wanted)
+    return frozen_weights.widened_for_each_reader(graph) if is_large else graph
+
+
+def _rewritten(stage: Stage, graph: Graph, options: CompileOptions) -> Graph:
+    return graph.rewritten(stage_rewriter(stage, options))
+
+
+def _tuned(graph: Graph, options: CompileOptions) -> Graph:
+    """Only ortgrad's own sessions have the options that keep the runtime from undoing this."""
+    return _rewritten("tuning", graph, options) if options.target.runtime else graph
+
+
+_PASSES: dict[str, Callable[[Graph, CompileOptions], Graph]] = {
+    "host_values": without_host_copies,
+    "memory": _with_less_memory,
+    "matmuls": lambda graph, options: with_native_matmuls(graph, options.threads),
+    "channels_last": with_channels_last,
+    "tuning": _tuned,
+    "fusion": fuse,
+    "cuda_forms": partial(_rewritten, "cuda_forms"),
+    "long_sums": partial(_rewritten, "long_sums"),
+}
 
 
 def _has_large_base(graph: Graph, options: CompileOptions) -> bool:
     return not options.keep_named and frozen_weights.are_large(graph)
-
-
-def _is_tuned(options: CompileOptions) -> bool:
-    return options.own_session and options.target == "cpu"
 
 
 def _without_unread_inputs(graph: Graph, options: CompileOptions) -> Graph:

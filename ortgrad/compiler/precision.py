@@ -10,7 +10,7 @@ from typing import Literal
 import numpy as np
 
 from gradient_builders import traits
-from gradient_builders.core import DataType, DeviceKind, Node, Rewriter, Tensor, emitting
+from gradient_builders.core import DataType, Node, Rewriter, Target, Tensor, emitting
 from gradient_builders.core.ops import emit
 from gradient_builders.core.rewrite import with_inputs
 from gradient_builders.errors import OrtgradError, quoted
@@ -33,12 +33,10 @@ def half_type(precision: str) -> DataType | None:
     return _HALF_TYPES[precision]
 
 
-def mixed_precision(half: DataType, target: DeviceKind, *, fuses: bool = False) -> Rewriter:
-    """The CPU lacks the kernels, so there the same nodes get rounded operands and results.
-
-    `fuses` is whether CUDA's native kernels will run the graph.
-    """
-    kernel = half if target == "cuda" else DataType.FLOAT
+def mixed_precision(half: DataType, target: Target) -> Rewriter:
+    """Where the target lacks the kernels, the same nodes get rounded operands and results."""
+    kernel = half if half in target.half_types else DataType.FLOAT
+    fuses = target.has_kernels and half in target.fused_types
 
     def visit(node: Node, _original: Node) -> list[Tensor] | None:
         if half == DataType.BFLOAT16 and node.operator in _NO_BFLOAT16_KERNEL:

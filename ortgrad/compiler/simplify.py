@@ -5,8 +5,10 @@ from collections.abc import Callable, Sequence
 from gradient_builders import traits
 from gradient_builders.core import COMPOSITE, Node, Rewriter, Tensor, constant, emitting
 from gradient_builders.core.node import now, site
+from ortgrad.compiler import identities  # noqa: F401 (it registers rewrites)
 from ortgrad.compiler.forms import nchwc
-from ortgrad.compiler.identities import IDENTITIES
+from ortgrad.compiler.options import CompileOptions
+from ortgrad.compiler.stages import first_rewrite
 from ortgrad.graph.validate import node_errors
 from ortgrad.graph.write import literal_key
 
@@ -15,17 +17,14 @@ Lower = Callable[[Node], Sequence[Tensor] | None]
 _PURE_DOMAINS = (COMPOSITE, nchwc.DOMAIN, traits.KERNELS)
 
 
-def simplifier(lower: Lower | None = None, *, keep_named: bool = False) -> Rewriter:
-    """What `lower` makes of a node is simplified in its place. Without it, composites stay.
-
-    With `keep_named`, the model's own tensors stay, and can be differentiated by name later.
-    """
-    return Rewriter(visit=_Simplifier(lower, keep_named).visit, exact=True)
+def simplifier(options: CompileOptions, lower: Lower | None = None) -> Rewriter:
+    """What `lower` makes of a node is simplified in its place. Without it, composites stay."""
+    return Rewriter(visit=_Simplifier(options, lower).visit, exact=True)
 
 
 class _Simplifier:
-    def __init__(self, lower: Lower | None, keep_named: bool) -> None:
-        self._lower, self._keep_named = lower, keep_named
+    def __init__(self, options: CompileOptions, lower: Lower | None) -> None:
+        self._options, self._lower = options, lower
         self._seen: dict[object, Sequence[Tensor]] = {}
 
     def visit(self, node: Node, _original: Node) -> Sequence[Tensor] | None:
@@ -44,16 +43,15 @@ class _Simplifier:
             ):
                 return None
             key = (site().body, _key(node))
-            if self._keep_named and any(y.name for y in node.outputs):
+            if self._options.keep_named and any(y.name for y in node.outputs):
                 self._seen.setdefault(key, node.outputs)
                 return None
             if (value := node.outputs[0].value) is not None:
                 return [constant(value)]
             if key not in self._seen:
-                identities = (rewrite(node) for rewrite in IDENTITIES.get(node.op_type, ()))
                 with node_errors(node.op_type, node.name):
-                    simpler = next((y for y in identities if y is not None), None)
-                self._seen[key] = node.outputs if simpler is None else self._again([simpler], start)
+                    simpler = first_rewrite("identities", node, self._options.target)
+                self._seen[key] = self._again(simpler, start) if simpler else node.outputs
             return self._seen[key]
 
     def _again(self, outputs: Sequence[Tensor], since: int) -> list[Tensor]:

@@ -9,7 +9,6 @@ import numpy as np
 
 from gradient_builders.catalogue import Rules
 from gradient_builders.errors import OrtgradError, quoted
-from ortgrad.arguments import pick
 from ortgrad.autodiff.options import GradientOptions
 from ortgrad.autodiff.request import Request
 from ortgrad.compiler.kernels import Kernels
@@ -65,10 +64,21 @@ class Function:
         custom_ops: Iterable[StrPath] = (),
         kernels: Kernels = "auto",
     ) -> None:
-        self._options = pick(session_options, locals())
+        self._options = session_options(device, providers, tf32, threads, custom_ops, kernels)
         self.device, self.materialize_grads = self._options.device, materialize_grads
-        for_kernels = compile_options(self._options).kernels
-        how = pick(GradientOptions, locals(), target=self.device.kind, for_kernels=for_kernels)
+        target = compile_options(self._options).target
+        how = GradientOptions(
+            tie,
+            untie,
+            detach,
+            batch_norm,
+            stop,
+            rules,
+            node_rules,
+            input_shapes,
+            padding_idx,
+            target,
+        )
         self._request = Request.resolve(model, None, wrt, how)
         self._fed = lru_cache(MAX_PATTERNS)(
             partial(_Fed, self._request, materialize_grads, self._options)

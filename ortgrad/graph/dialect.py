@@ -17,7 +17,7 @@ from gradient_builders.core import (
     topological,
 )
 from gradient_builders.core.node import now
-from gradient_builders.core.registry import LOWERINGS, Lowering, invoke, lowerings_of, names_all_of
+from gradient_builders.core.registry import Rewrite, invoke, names_all_of, registered, rewrites_of
 from gradient_builders.errors import OrtgradError
 from ortgrad.graph.validate import node_errors
 
@@ -27,7 +27,7 @@ NEWEST_OPSET = 29
 """Up to here, a test holds each change of an operator against its upgrade."""
 
 
-def apply_lowerings(node: Node, lowerings: Sequence[Lowering]) -> Outputs | None:
+def apply_lowerings(node: Node, lowerings: Sequence[Rewrite]) -> Outputs | None:
     """The outputs of `node` by the first of `lowerings` that applies."""
     for lowering in lowerings:
         if node.domain == schemas.MICROSOFT and not names_all_of(lowering.function, node):
@@ -72,7 +72,7 @@ def canonicalize(
         if rules.users_rule(node):
             return None
         is_foreign = bool(node.domain) or node.version != schemas.OPSET
-        due = [entry for entry in lowerings_of(node) if is_foreign or entry.when == "read"]
+        due = [entry for entry in rewrites_of(node) if is_foreign or entry.stage == "read"]
         outputs = apply_lowerings(node, due)
         if outputs is None:
             return expand(node) if is_foreign else None
@@ -86,7 +86,7 @@ def canonicalize(
 def _upgraded(node: Node, rules: RuleBook) -> Outputs | None:
     if node.domain or (node.version > schemas.OPSET and rules.users_rule(node)):
         return None
-    upgrades = [entry for entry in lowerings_of(node) if schemas.OPSET not in entry.opsets]
+    upgrades = [entry for entry in rewrites_of(node) if schemas.OPSET not in entry.opsets]
     outputs = apply_lowerings(node, upgrades)
     if outputs is not None and node.version < schemas.OPSET:
         # The node that now does the work takes the name, and so a user's rule.
@@ -103,7 +103,7 @@ def _relabel(node: Node, rules: RuleBook) -> None:
         return
     theirs = node.schema
     if theirs is None:
-        is_known = ("", node.op_type) in LOWERINGS or rules.users_rule(node)
+        is_known = registered(("", node.op_type)) or rules.users_rule(node)
         if schemas.find(node.op_type) or not is_known:
             raise OrtgradError(
                 f"{node} is not an operator of opset {node.version}. "

@@ -5,15 +5,14 @@ from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any, Protocol
 
-import onnxruntime as ort
-
 from gradient_builders.errors import quoted
 from ortgrad.runtime import cudart
 from ortgrad.runtime.buffer import Buffer, as_buffer
 from ortgrad.runtime.device import Device
+from ortgrad.runtime.diagnosis import VERSION
 from ortgrad.runtime.failures import FAILURES, failure, reason
 
-RECORDINGS_SURVIVE_OTHER_RUNS = tuple(map(int, ort.__version__.split(".")[:2])) >= (1, 32)
+RECORDINGS_SURVIVE_OTHER_RUNS = VERSION >= (1, 32)
 """In older wheels, another run of the session reuses or frees memory that a CUDA graph reads:
 the pinned table of Concat's and Split's pointers, and the ones that broadcast Gemm's bias."""
 

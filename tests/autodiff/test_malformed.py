@@ -3,6 +3,7 @@
 import pytest
 
 import ortgrad
+from ortgrad.compiler.options import CompileOptions
 from ortgrad.compiler.simplify import simplifier
 from ortgrad.graph.lookups import table_sizes
 from ortgrad.graph.normalize import load
@@ -33,7 +34,7 @@ def test_the_error_names_the_node(body, message):
 def test_so_does_that_of_the_simplifier():
     graph = load(model("a = Transpose<perm = [1, 0, 2]>(x)  y = Transpose<perm = [3, 1, 0]>(a)"))
     with pytest.raises(ortgrad.OrtgradError, match='sense of the "Transpose" node'):
-        graph.rewritten(simplifier())
+        graph.rewritten(simplifier(CompileOptions()))
 
 
 def test_so_does_that_of_the_search_for_tables():

@@ -1,7 +1,7 @@
 """Each form of a convolution's gradients: where it is chosen, and that its values are right."""
 
 import itertools
-from functools import partial
+from dataclasses import replace
 from unittest import mock
 
 import numpy as np
@@ -45,7 +45,10 @@ def by_definition(x, w, dy, *, strides, pads, group, dilations):
 def build(sample, block):
     model = sample.model()
     model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "batch"
-    options = partial(CompileOptions, channel_block=block)
+
+    def options(target, **others):
+        return CompileOptions(replace(target, channel_block=block), **others)
+
     with mock.patch.object(request, "CompileOptions", options):
         return ortgrad.gradient_graph(model, wrt=["in0", "in1"])
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from gradient_builders.core import DataType, Spec, dims, op, placeholder
+from gradient_builders.core.targets import CUDA
 from ortgrad.compiler.options import CompileOptions
 from ortgrad.compiler.pipeline import compile
 from ortgrad.graph.graph import Graph
@@ -17,7 +18,7 @@ SCALE, BIAS, MEAN, VARIANCE = np.array([[2, -3], [1, 4], [0.5, -1], [9, 0.25]], 
 def on_cuda(function, x):
     """The result of the CUDA form, which runs on the CPU here, and that form's nodes."""
     given = placeholder(Spec(DataType.from_numpy(x.dtype), dims.unknown(x.ndim)), "x")
-    model = compile(Graph({"x": given}, {"y": function(given)}), CompileOptions("cuda")).to_ir()
+    model = compile(Graph({"x": given}, {"y": function(given)}), CompileOptions(CUDA)).to_ir()
     return Session(model, threads=1).run({"x": x})["y"], list(model.graph)
 
 

@@ -10,6 +10,7 @@ import pytest
 from gradient_builders.core import DataType, Spec, nested, ones_like, op, placeholder
 from ortgrad.autodiff.reverse import differentiate
 from ortgrad.compiler.checkpointing import recomputing
+from ortgrad.compiler.options import CompileOptions
 from ortgrad.compiler.schedule import schedule
 from ortgrad.compiler.simplify import simplifier
 from ortgrad.graph.graph import Graph
@@ -30,7 +31,7 @@ def step(layers, between=lambda h: h):
     derivative = differentiate([loss], [ones_like(loss)], list(weights.values()))
     outputs = {"loss": derivative.forward[loss]}
     outputs |= {f"{name}_grad": g for name, g in zip(weights, derivative.grads, strict=True)}
-    return Graph(inputs | weights, outputs).rewritten(simplifier())
+    return Graph(inputs | weights, outputs).rewritten(simplifier(CompileOptions()))
 
 
 def recomputed(graph, only=None):

@@ -7,6 +7,7 @@ import onnx_ir as ir
 import pytest
 
 from gradient_builders.core import DataType, Spec, dims, emitting, op, placeholder
+from ortgrad.compiler.options import CompileOptions
 from ortgrad.compiler.simplify import simplifier
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.write import to_ir
@@ -47,7 +48,7 @@ def graph_of(function):
 def test_identity(case):
     function, expected = CASES[case]
     graph = graph_of(function)
-    simpler = graph.rewritten(simplifier())
+    simpler = graph.rewritten(simplifier(CompileOptions()))
     assert Counter(node.op_type for node in simpler.nodes) == expected
     rng = np.random.default_rng(0)
     feed = {
@@ -60,4 +61,4 @@ def test_identity(case):
 
 def test_two_random_draws_stay_two():
     graph = graph_of(lambda a, **_: op.RandomNormalLike(a) - op.RandomNormalLike(a))
-    assert len(graph.rewritten(simplifier()).nodes) == 3
+    assert len(graph.rewritten(simplifier(CompileOptions())).nodes) == 3

@@ -9,7 +9,7 @@ import pytest
 
 import ortgrad
 from gradient_builders.core import schemas
-from gradient_builders.core.registry import LOWERINGS
+from gradient_builders.core.registry import registered
 from ortgrad.graph import dialect
 from tests.gradient_builders.sample import Sample, Stored, floats
 from tests.oracle import session
@@ -60,7 +60,7 @@ def changes():
 
 def is_upgraded(name, version):
     outside = version if version > schemas.OPSET else version - 1
-    entries = LOWERINGS.get(("", name), [])
+    entries = registered(("", name))
     return any(outside in e.opsets and schemas.OPSET not in e.opsets for e in entries)
 
 

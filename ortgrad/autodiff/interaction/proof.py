@@ -7,7 +7,7 @@ from dataclasses import replace
 from gradient_builders import traits
 from gradient_builders.core import Body, Node, Tensor, topological
 from gradient_builders.core.node import now
-from gradient_builders.core.registry import lowerings_of
+from gradient_builders.core.registry import rewrites_of
 from gradient_builders.core.rewrite import inlined
 from gradient_builders.errors import OrtgradError
 from ortgrad.autodiff.interaction.flow import SHARED, Flow, by_equation, first, stays_a_sum
@@ -181,5 +181,5 @@ def _decomposed(node: Node) -> Outputs | None:
     if node.definition:
         return inlined(node)
     with suppress(OrtgradError):
-        return apply_lowerings(node, lowerings_of(node)) or expand_schema_function(node)
+        return apply_lowerings(node, rewrites_of(node)) or expand_schema_function(node)
     return None

@@ -1,32 +1,32 @@
 """The operators between convolutions, made again on tensors that have their channels last."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from gradient_builders import traits
-from gradient_builders.core import Node, Size, Tensor, dims, op, vector
+from gradient_builders.core import Node, Size, Target, Tensor, dims, op, vector
 from gradient_builders.core.node import producer
+from gradient_builders.core.registry import rewrite
 from gradient_builders.core.rewrite import with_inputs
 from gradient_builders.core.sizes import product
+from gradient_builders.formulas import batch_norm_affine
 from ortgrad.compiler.channels_last.layout import Layout, channels_last, permuted
 from ortgrad.compiler.reductions import reduced_axes
+from ortgrad.compiler.stages import first_rewrite
 
-Move = Callable[[Node, Layout], Sequence[Tensor] | None]
 
-
-def moved(node: Node, layout: Layout) -> list[Tensor] | None:
+def moved(node: Node, layout: Layout, target: Target) -> list[Tensor] | None:
     is_turned = node.operator == "Transpose" and node.attr("perm") == (0, 3, 1, 2)
     if is_turned and node.input().has_rank and not layout.has_twin(node.input()):
         return [layout.first(node.input())]  # the model has its channels last here too
     if node.operator == "Reshape":
         return _positions_reshaped(node, layout)
-    if node.operator not in _MOVES or not any(map(layout.has_twin, node.inputs)):
+    if not any(map(layout.has_twin, node.inputs)):
         return None
     if not all(x is None or x.has_rank for x in (*node.inputs, *node.outputs)):
         return None
     if node.operator not in (*traits.ELEMENTWISE, "Concat") and not layout.has_twin(node.input()):
         return None
-    outputs = _MOVES[node.operator](node, layout)
-    return None if outputs is None else list(outputs)
+    return first_rewrite("channels_last", node, target, layout)
 
 
 def _place(axis: int, x: Tensor) -> int:
@@ -39,6 +39,7 @@ def _results(node: Node, twins: Sequence[Tensor], layout: Layout) -> list[Tensor
     return [layout.first(twin.assume(tuple(channels_last(y.shape)))) for twin, y in pairs]
 
 
+@rewrite("channels_last", *traits.ELEMENTWISE)
 def _elementwise(node: Node, layout: Layout) -> list[Tensor] | None:
     rank = node.outputs[0].rank
     if not any(x is not None and layout.has_twin(x) and x.rank == rank for x in node.inputs):
@@ -66,6 +67,7 @@ def _positions_reshaped(node: Node, layout: Layout) -> list[Tensor] | None:
     return _results(node, [twin.reshape(vector([twin.size(0), *positions, twin.size(-1)]))], layout)
 
 
+@rewrite("channels_last", *traits.REDUCTION)
 def _reduction(node: Node, layout: Layout) -> list[Tensor] | None:
     x = node.input()
     if not (axes := reduced_axes(node)):
@@ -78,33 +80,37 @@ def _reduction(node: Node, layout: Layout) -> list[Tensor] | None:
     return [y if node.attr("keepdims") else y.squeeze(axes)]
 
 
+@rewrite("channels_last", "GlobalAveragePool")
 def _global_average(node: Node, layout: Layout) -> list[Tensor]:
     x = layout.last(node.input())
     return [layout.first(x.mean(range(1, x.rank - 1), keepdims=True))]
 
 
+@rewrite("channels_last", "BatchNormalization")
 def _batch_norm(node: Node, layout: Layout) -> list[Tensor] | None:
     if node.attr("training_mode"):
         return None
     x = layout.last(node.input())
-    scale, bias, mean, variance = (node.input(i).cast(x.dtype) for i in range(1, 5))
-    gain = scale / op.Sqrt(variance + node.attr("epsilon"))
-    return _results(node, [x * gain + (bias - mean * gain)], layout)
+    gain, shift = batch_norm_affine(node, x.dtype)
+    return _results(node, [x * gain + shift], layout)
 
 
+@rewrite("channels_last", "Concat")
 def _concat(node: Node, layout: Layout) -> list[Tensor]:
     parts = (layout.last(x) for x in node.inputs if x is not None)
     return _results(node, [op.Concat(*parts, axis=_place(node.attr("axis"), node.input()))], layout)
 
 
+@rewrite("channels_last", "Split")
 def _split(node: Node, layout: Layout) -> list[Tensor]:
     x, attrs = node.input(), {**node.attrs, "axis": _place(node.attr("axis"), node.input())}
     parts = op.Split(layout.last(x), *node.inputs[1:], outputs=len(node.outputs), **attrs)
     return _results(node, parts, layout)
 
 
+@rewrite("channels_last", "Slice")
 def _slice(node: Node, layout: Layout) -> list[Tensor] | None:
-    x, axes = node.input(), (*node.inputs, None)[3]
+    x, axes = node.input(), node.optional(3)
     if axes is None or axes.value is None:
         return None
     places = [_place(axis, x) for axis in axes.value.tolist()]
@@ -112,6 +118,7 @@ def _slice(node: Node, layout: Layout) -> list[Tensor] | None:
     return _results(node, [part], layout)
 
 
+@rewrite("channels_last", "Pad")
 def _pad(node: Node, layout: Layout) -> list[Tensor] | None:
     x = node.input()
     if len(node.inputs) > 3 or node.attr("mode") != "constant":
@@ -121,27 +128,19 @@ def _pad(node: Node, layout: Layout) -> list[Tensor] | None:
     return _results(node, with_inputs(node, inputs), layout)
 
 
+@rewrite("channels_last", "Transpose")
 def _transpose(node: Node, layout: Layout) -> list[Tensor] | None:
     x, order = node.input(), node.attr("perm")
     return [permuted(layout.last(x), [_place(axis, x) for axis in order])] if order else None
 
 
+@rewrite("channels_last", "Shape")
 def _shape(node: Node, layout: Layout) -> list[Tensor]:
     x = node.input()
     axes = range(x.rank)[node.attr("start") : node.attr("end")]
     return [vector([layout.last(x).size(_place(axis, x)) for axis in axes])]
 
 
-_MOVES: dict[str, Move] = {
-    **dict.fromkeys(traits.ELEMENTWISE, _elementwise),
-    **dict.fromkeys(traits.REDUCTION, _reduction),
-    "GlobalAveragePool": _global_average,
-    "BatchNormalization": _batch_norm,
-    "Concat": _concat,
-    "Split": _split,
-    "Slice": _slice,
-    "Pad": _pad,
-    "Transpose": _transpose,
-    "Shape": _shape,
-    "Size": lambda node, layout: [op.Size(layout.last(node.input()))],
-}
+@rewrite("channels_last", "Size")
+def _size(node: Node, layout: Layout) -> Tensor:
+    return op.Size(layout.last(node.input()))

@@ -19,7 +19,7 @@ FEWEST_FOR_NCHWC = 20 * 20
 @form("Conv")
 def forward(node: Node, options: CompileOptions) -> list[Tensor] | None:
     """A constant filter is left to the runtime, which then chooses these kernels itself."""
-    x, w, bias = node.input(0), node.input(1), (*node.inputs, None)[2]
+    x, w, bias = node.input(0), node.input(1), node.optional(2)
     block, group = _block(x, options), node.attr("group")
     if block and w.data is None and not node.internal and x.has_rank and w.has_rank:
         with suppress(OrtgradError):  # the runtime alone knows where the windows lie
@@ -62,4 +62,4 @@ def weight_gradient(node: Node, options: CompileOptions) -> list[Tensor] | None:
 
 
 def _block(x: Tensor, options: CompileOptions) -> int:
-    return options.channel_block if x.dtype == DataType.FLOAT and not options.half else 0
+    return options.target.channel_block if x.dtype == DataType.FLOAT else 0

@@ -1,4 +1,4 @@
-"""Forms that suit the runtime's kernels, for graphs that a trainer runs itself."""
+"""Forms that suit the runtime's kernels, for graphs that ortgrad runs itself."""
 
 import math
 
@@ -8,6 +8,7 @@ import onnx_ir as ir
 from gradient_builders import traits
 from gradient_builders.core import COMPOSITE, DataType, Node, Tensor, dims, emitting, op, weight
 from gradient_builders.core.node import producer, site, source
+from gradient_builders.core.registry import rewrite
 from ortgrad.compiler.forms.registry import form
 from ortgrad.compiler.options import CompileOptions
 
@@ -18,19 +19,10 @@ _MANY_ZEROS = 1 << 20
 _WIDE = 256  # columns
 
 
-def tuned(node: Node, _original: Node) -> list[Tensor] | None:
-    """For the CPU."""
-    if node.operator == "Expand":
-        return _unwritten_zeros(node)
-    if node.operator == "Gemm" and node.attr("transA") and site().body is None:
-        return _transposed_once(node)
-    return None
-
-
 @form(f"{COMPOSITE}::LayerNorm")
 def _layer_norm(node: Node, options: CompileOptions) -> tuple[Tensor, ...] | None:
     """One node, for a later pass to spell out. On CUDA, SkipLayerNormFusion drops statistics."""
-    if options.target != "cpu" and not options.kernels:
+    if {"fusion", "long_sums"}.isdisjoint(options.target.passes):
         return None
     return op.LayerNormalization(*node.inputs, outputs=3, **node.attrs)
 
@@ -41,7 +33,8 @@ def before_reshaping(y: Tensor) -> Tensor:
     return node.input() if node and dims.static(node.input().spec.shape) else y
 
 
-def _unwritten_zeros(node: Node) -> list[Tensor] | None:
+@rewrite("tuning", "Expand")
+def _unwritten_zeros(node: Node, _options: CompileOptions) -> Tensor | None:
     """An embedding's gradient starts from zeros, which the runtime would fold and keep for good.
 
     Pages that are never written take no memory, and the session reads a weight where it lies.
@@ -50,14 +43,17 @@ def _unwritten_zeros(node: Node) -> list[Tensor] | None:
     sizes = dims.static(y.spec.shape) or ()
     if fill is None or fill.any() or math.prod(sizes) < _MANY_ZEROS:
         return None
-    return [weight("zeros", ir.Tensor(np.zeros(sizes, y.dtype.numpy())))]
+    return weight("zeros", ir.Tensor(np.zeros(sizes, y.dtype.numpy())))
 
 
-def _transposed_once(node: Node) -> list[Tensor] | None:
+@rewrite("tuning", "Gemm")
+def _transposed_once(node: Node, _options: CompileOptions) -> Tensor | None:
     """Gemm transposes its first factor again for every 128 columns of the result."""
+    if not node.attr("transA") or site().body is not None:
+        return None
     y = node.outputs[0]
     if y.dtype != DataType.FLOAT or min(dims.static(y.spec.shape) or [0]) < _WIDE:
         return None
-    with emitting(name=node.name.rpartition("/")[0] or node.name, internal=True):
+    with emitting(name=node.name.rpartition("/")[0] or node.name):
         turned = op.Transpose(node.input(), perm=[1, 0])
-        return [op.Gemm(turned, *node.inputs[1:], **{**node.attrs, "transA": None})]
+        return op.Gemm(turned, *node.inputs[1:], **{**node.attrs, "transA": None})

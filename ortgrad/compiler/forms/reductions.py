@@ -6,7 +6,7 @@ The runtime's own kernels lose digits in long sums, and some take variances that
 from collections.abc import Sequence
 
 from gradient_builders.core import Node, Tensor, op
-from gradient_builders.core.registry import lowerings_of
+from gradient_builders.core.registry import rewrites_of
 from gradient_builders.core.schemas import MICROSOFT
 from ortgrad.compiler.forms.registry import form
 from ortgrad.compiler.options import CompileOptions
@@ -27,7 +27,7 @@ def as_differentiated(node: Node, options: CompileOptions) -> Sequence[Tensor] |
     """So a model is evaluated by the arithmetic that it is trained with."""
     if not node.input().has_rank:
         return None
-    outputs = apply_lowerings(node, [e for e in lowerings_of(node) if e.when == "differentiated"])
+    outputs = apply_lowerings(node, rewrites_of(node, ["differentiated"]))
     if outputs is None:
         return None
     return [old if new is None else new for old, new in zip(node.outputs, outputs, strict=True)]

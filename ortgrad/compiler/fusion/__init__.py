@@ -6,24 +6,22 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 
-from gradient_builders.core import Body, Node, Rewriter, Tensor, emitting
+from gradient_builders.core import Body, Node, Tensor, emitting
 from gradient_builders.core.ops import emit
 from ortgrad.compiler import kernels
-from ortgrad.compiler.fusion.decompose import decomposed
+from ortgrad.compiler.fusion import decompose  # noqa: F401 (it registers rewrites)
 from ortgrad.compiler.fusion.groups import Group, plan
 from ortgrad.compiler.fusion.nest import Nest
 from ortgrad.compiler.fusion.render import CPU, CUDA, render
 from ortgrad.compiler.options import CompileOptions
 from ortgrad.compiler.schedule import schedule
+from ortgrad.compiler.stages import stage_rewriter
 from ortgrad.graph.graph import Graph
 
 
 def fuse(graph: Graph, options: CompileOptions) -> Graph:
-    outputs = Rewriter(visit=partial(decomposed, options.target), exact=True)(
-        graph.outputs.values()
-    )
+    outputs = stage_rewriter("fusion", options)(graph.outputs.values())
     outputs = _fused(schedule(outputs), outputs, {}, options)
     return replace(graph, outputs=dict(zip(graph.outputs, outputs, strict=True)), tensors={})
 

@@ -1,39 +1,36 @@
 """Operators that are a few elementwise steps and reductions, said as those, so that they fuse."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 
 from gradient_builders import traits
-from gradient_builders.core import DataType, DeviceKind, Node, Tensor, emitting, op
+from gradient_builders.core import DataType, Node, Tensor, op
 from gradient_builders.core.node import producer
+from gradient_builders.core.registry import rewrite
 from gradient_builders.core.rewrite import with_inputs
-from gradient_builders.formulas import biased, per_channel
+from gradient_builders.formulas import batch_norm_affine, biased, per_channel
 from ortgrad.compiler.fusion.operators import is_fusible
+from ortgrad.compiler.options import CompileOptions
 from ortgrad.compiler.reductions import reduced_axes
 
 _SHORTEST_ROW = 8  # elements; a vector has little to do in a shorter one
 
 
-def decomposed(target: DeviceKind, node: Node, _original: Node) -> Sequence[Tensor] | None:
-    if node.operator in traits.SHAPE_ONLY:
-        return _measured_earlier(node, target)
-    form = _FORMS.get(node.operator)
-    if form is None or not all(_is_single(x) for x in (*node.inputs[:1], *node.outputs)):
-        return None
-    with emitting(name=node.name, internal=True):
-        return form(node, *node.inputs)
+def _is_float32(node: Node) -> bool:
+    return all(x.dtype == DataType.FLOAT and x.has_rank for x in (node.input(), *node.outputs))
 
 
-def _is_single(x: Tensor | None) -> bool:
-    return x is not None and x.dtype == DataType.FLOAT and x.has_rank
+_decomposition = partial(rewrite, "fusion", where=_is_float32)
 
 
-def _measured_earlier(node: Node, target: DeviceKind) -> Sequence[Tensor] | None:
+@rewrite("fusion", *traits.SHAPE_ONLY)
+def _measured_earlier(node: Node, options: CompileOptions) -> Sequence[Tensor] | None:
     """A tensor that is read for its shape would have to be stored."""
     x = node.input()
     while x.node and x.node.operator in traits.ELEMENTWISE:
         alike = [a for a in x.node.inputs if a is not None and a.same_shape(x)]
-        if not alike or not is_fusible(x.node, target):
+        if not alike or not is_fusible(x.node, options.target):
             break
         x = alike[0]
     return None if x is node.input() else with_inputs(node, [x])
@@ -44,70 +41,69 @@ def _is_long_row(x: Tensor, axis: int) -> bool:
     return axis in (-1, x.rank - 1) and (not isinstance(length, int) or length >= _SHORTEST_ROW)
 
 
-def _softmax(node: Node, x: Tensor) -> list[Tensor] | None:
-    if not _is_long_row(x, node.attr("axis")):
+@_decomposition(*traits.SOFTMAX)
+def _softmax(node: Node, _options: CompileOptions) -> Tensor | None:
+    if not _is_long_row(x := node.input(), node.attr("axis")):
         return None
     shifted = x - x.max(-1, keepdims=True)
     total = (exponential := op.Exp(shifted)).sum(-1, keepdims=True)
-    return [exponential * (1 / total) if node.op_type == "Softmax" else shifted - op.Log(total)]
+    return exponential * (1 / total) if node.op_type == "Softmax" else shifted - op.Log(total)
 
 
-def _layer_norm(
-    node: Node, x: Tensor, scale: Tensor, bias: Tensor | None = None
-) -> list[Tensor] | None:
-    if not _is_long_row(x, node.attr("axis")):
+@_decomposition("LayerNormalization")
+def _layer_norm(node: Node, _options: CompileOptions) -> list[Tensor] | None:
+    if not _is_long_row(x := node.input(), node.attr("axis")):
         return None
     mean = x.mean(-1, keepdims=True)
     centred = x - mean
     rstd = 1 / op.Sqrt((centred * centred).mean(-1, keepdims=True) + node.attr("epsilon"))
-    return [biased(centred * rstd * scale, bias), mean, rstd][: len(node.outputs)]
+    return [biased(centred * rstd * node.input(1), node.optional(2)), mean, rstd]
 
 
-def _batch_norm(node: Node, x: Tensor, *parameters: Tensor) -> list[Tensor] | None:
+@_decomposition("BatchNormalization")
+def _batch_norm(node: Node, _options: CompileOptions) -> Tensor | None:
     """The runtime folds one that has only constants into the convolution before it."""
-    if node.attr("training_mode") or x.rank < 2 or all(t.data is not None for t in parameters):
+    x, is_constant = node.input(), all(node.input(i).data is not None for i in range(1, 5))
+    if node.attr("training_mode") or x.rank < 2 or is_constant:
         return None
-    scale, bias, mean, variance = (t.cast(x.dtype) for t in parameters)
-    gain = scale / op.Sqrt(variance + node.attr("epsilon"))
-    return [x * per_channel(gain, x) + per_channel(bias - mean * gain, x)]
+    gain, shift = batch_norm_affine(node, x.dtype)
+    return x * per_channel(gain, x) + per_channel(shift, x)
 
 
-def _gelu(node: Node, x: Tensor) -> list[Tensor]:
+@_decomposition("Gelu")
+def _gelu(node: Node, _options: CompileOptions) -> Tensor:
+    x = node.input()
     if node.attr("approximate") == "tanh":
         a = math.sqrt(8 / math.pi)
-        return [x * op.Sigmoid(x * (x * x * (0.044715 * a) + a))]
-    return [x * (op.Erf(x * math.sqrt(0.5)) * 0.5 + 0.5)]
+        return x * op.Sigmoid(x * (x * x * (0.044715 * a) + a))
+    return x * (op.Erf(x * math.sqrt(0.5)) * 0.5 + 0.5)
 
 
-def _sum_of_squares(node: Node, x: Tensor, axes: Tensor | None = None) -> list[Tensor] | None:
-    return [op.ReduceSum(x * x, axes, **node.attrs)] if reduced_axes(node) else None
+@_decomposition("ReduceSumSquare")
+def _sum_of_squares(node: Node, _options: CompileOptions) -> Tensor | None:
+    x = node.input()
+    return op.ReduceSum(x * x, node.optional(1), **node.attrs) if reduced_axes(node) else None
 
 
-def _sum_before_reshape(node: Node, x: Tensor, _axes: Tensor | None = None) -> list[Tensor] | None:
+@_decomposition("ReduceSum")
+def _sum_before_reshape(node: Node, _options: CompileOptions) -> Tensor | None:
     """A bias's gradient sums the rows of a flattened tensor. It is taken where that is made."""
-    if not (x.node and x.node.operator in traits.RESHAPE and x.rank > 1):
+    if not (view := producer(x := node.input(), *traits.RESHAPE)) or x.rank < 2:
         return None
-    source = x.node.input()
+    source = view.input()
     if reduced_axes(node) != list(range(x.rank - 1)) or not source.has_rank or source.rank < 2:
         return None
     if source.shape[-1] != x.shape[-1] or not producer(source, *traits.ELEMENTWISE):
         return None
     total = source.sum(range(source.rank - 1))
-    return [total.unsqueeze(range(x.rank - 1)) if node.attr("keepdims") else total]
+    return total.unsqueeze(range(x.rank - 1)) if node.attr("keepdims") else total
 
 
-def _hard_sigmoid(x: Tensor, alpha: float, beta: float) -> Tensor:
-    return op.Clip(x * alpha + beta, 0.0, 1.0)
-
-
-_FORMS: dict[str, Callable[..., list[Tensor] | None]] = {
-    **dict.fromkeys(traits.SOFTMAX, _softmax),
-    "LayerNormalization": _layer_norm,
-    "BatchNormalization": _batch_norm,
-    "Gelu": _gelu,
-    "ReduceSumSquare": _sum_of_squares,
-    "ReduceSum": _sum_before_reshape,
-    "LeakyRelu": lambda node, x: [op.Where(x < 0, x * node.attr("alpha"), x)],
-    "HardSigmoid": lambda node, x: [_hard_sigmoid(x, node.attr("alpha"), node.attr("beta"))],
-    "HardSwish": lambda _, x: [x * _hard_sigmoid(x, 1 / 6, 0.5)],
-}
+@_decomposition("LeakyRelu", "HardSigmoid", "HardSwish")
+def _hard_activation(node: Node, _options: CompileOptions) -> Tensor:
+    x = node.input()
+    if node.op_type == "LeakyRelu":
+        return op.Where(x < 0, x * node.attr("alpha"), x)
+    if node.op_type == "HardSigmoid":
+        return op.Clip(x * node.attr("alpha") + node.attr("beta"), 0.0, 1.0)
+    return x * op.Clip(x * (1 / 6) + 0.5, 0.0, 1.0)

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 
 from gradient_builders import traits
-from gradient_builders.core import DeviceKind, Node, Tensor, dims
+from gradient_builders.core import Node, Target, Tensor, dims
 from gradient_builders.core.dims import Shape
 from ortgrad.compiler.fusion.operators import ROW_REDUCTIONS, SUMS, is_fusible, operands
 from ortgrad.compiler.reductions import reduced_axes
@@ -88,9 +88,7 @@ class Group:
         return rank if all(s.issuperset(axes) or s.isdisjoint(axes) for s in summed) else None
 
 
-def plan(
-    nodes: Sequence[Node], outputs: Collection[Tensor], target: DeviceKind
-) -> list[Node | Group]:
+def plan(nodes: Sequence[Node], outputs: Collection[Tensor], target: Target) -> list[Node | Group]:
     """The groups and the other nodes, in an order in which they can run."""
     groups = _merged(_gathered(nodes, set(outputs), _fusible(nodes, target)))
     wanted = {*outputs, *(x for group in groups for x in group.inputs)}
@@ -143,7 +141,7 @@ def _started(node: Node, position: int, is_fusible: bool) -> Group:
     return Group(position, None)
 
 
-def _fusible(nodes: Sequence[Node], target: DeviceKind) -> set[Node]:
+def _fusible(nodes: Sequence[Node], target: Target) -> set[Node]:
     """What constants alone decide is left for the runtime to fold.
 
     On CUDA, what sizes decide is left to the host too, up to the nodes that fill device memory.
@@ -156,7 +154,7 @@ def _fusible(nodes: Sequence[Node], target: DeviceKind) -> set[Node]:
         is_of_sizes = node.operator == "Shape" or sizes.issuperset(computed)
         if not computed and node.operator not in traits.RANDOM:
             fixed.update(node.outputs)
-        elif target == "cuda" and is_of_sizes and node.operator not in _FILLING:
+        elif target.has_own_memory and is_of_sizes and node.operator not in _FILLING:
             sizes.update(node.outputs)
         elif is_fusible(node, target):
             fusible.add(node)
@@ -233,14 +231,14 @@ def _is_heavy(node: Node) -> bool:
     return node.operator in traits.MATMUL or sum(map(estimated_bytes, node.outputs)) > _LARGE_BYTES
 
 
-def _is_worth_a_kernel(group: Group, target: DeviceKind) -> bool:
+def _is_worth_a_kernel(group: Group, target: Target) -> bool:
     """The runtime runs one operator about as well, but for Where and the reductions.
 
     On CUDA it lacks some, above all in bfloat16.
     """
     if all(x.is_literal for x in group.inputs):
         return False
-    if target == "cuda":
+    if target.gpu:
         return any(node.op_type != "Identity" for node in group.nodes)
     return len(group.nodes) > 1 or group.nodes[0].op_type in ("Where", *ROW_REDUCTIONS)
 

@@ -6,7 +6,7 @@ cuda/scalar.cuh has the same words.
 from typing import NamedTuple
 
 from gradient_builders import traits
-from gradient_builders.core import DataType, DeviceKind, Node, Tensor
+from gradient_builders.core import DataType, Node, Target, Tensor
 from ortgrad.compiler.reductions import reduced_axes
 
 MAX_RANK = 8  # as in c/kernel.h
@@ -14,7 +14,6 @@ MAX_RANK = 8  # as in c/kernel.h
 _F, _I, _B = DataType.FLOAT, DataType.INT32, DataType.BOOL
 # These are computed in float32, and each result is rounded.
 HALVES = {DataType.FLOAT16: "half", DataType.BFLOAT16: "bfloat"}
-_TYPES = {"cpu": {_F, _I, _B}, "cuda": {_F, _I, _B, *HALVES}}
 
 _ANY_NUMBER = {
     "Add": "{0} + {1}",
@@ -90,12 +89,12 @@ def operands(node: Node) -> list[Tensor]:
     return [x for x in given if x is not None]
 
 
-def is_fusible(node: Node, target: DeviceKind) -> bool:
+def is_fusible(node: Node, target: Target) -> bool:
     if node.operator not in traits.ELEMENTWISE and node.operator not in ROW_REDUCTIONS:
         return False
     tensors = [*operands(node), *node.outputs]
     if not all(
-        x.dtype in _TYPES[target] and x.has_rank and x.spec.kind == "tensor" for x in tensors
+        x.dtype in target.fused_types and x.has_rank and x.spec.kind == "tensor" for x in tensors
     ):
         return False
     if max(x.rank for x in tensors) > MAX_RANK or any(0 in x.shape for x in tensors):

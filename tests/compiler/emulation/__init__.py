@@ -9,9 +9,9 @@ from functools import cache
 from pathlib import Path
 from unittest import mock
 
+from gradient_builders.core.targets import CUDA, Gpu
 from ortgrad import sessions
 from ortgrad.compiler.kernels import library, nvidia, toolchain
-from ortgrad.compiler.options import Gpu
 from ortgrad.files import replacing
 from ortgrad.trainer import backend
 from tests.compiler import native
@@ -27,7 +27,8 @@ def emulated_cuda():
     def options_for_cuda(options):
         found = sessions.compile_options(options)
         gpu = Gpu(architecture=0, cuda_version=0, tf32=False)
-        return replace(found, target="cuda", channel_block=0, gpu=gpu) if found.kernels else found
+        target = replace(CUDA, runtime=found.target.runtime, has_kernels=True, gpu=gpu)
+        return replace(found, target=target) if found.target.has_kernels else found
 
     with (
         mock.patch.object(library, "CUDA_OPERATOR", "Kernel"),

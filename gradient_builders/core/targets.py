@@ -1,0 +1,82 @@
+"""What each kind of device can do. A new device is one more record here."""
+
+from dataclasses import dataclass, replace
+from typing import Literal, Self
+
+from gradient_builders.core.spec import DataType
+from gradient_builders.errors import OrtgradError
+
+DeviceKind = Literal["cpu", "cuda"]
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """What native kernels on CUDA are compiled for."""
+
+    architecture: int  # the compute capability: 80 is 8.0
+    cuda_version: int  # the major one
+    tf32: bool
+
+
+@dataclass(frozen=True)
+class Target:
+    """Where a graph will run.
+
+    By default that is a written file, which must be right in any session on this kind of device.
+    For ortgrad's own sessions, `ortgrad.sessions` fills in the fields from `runtime` on.
+
+    Attributes:
+        portable_passes, native_passes: Those of `ortgrad.compiler.pipeline` that follow the choice
+            of forms, in order: without native kernels, and with them.
+        fused_types: The types that generated loops can read and write.
+        half_types: The half-precision types that matmuls can run in. Others are emulated.
+        has_own_memory: Whether tensors lie apart from their sizes, which the host computes.
+        runtime: The session's onnxruntime, as (major, minor).
+        has_kernels: Whether native kernels may be used.
+        channel_block: The vector width of the runtime's NCHWc kernels. 0 forbids them.
+        gpu: Given if native kernels are in CUDA's dialect. Otherwise they are C with vectors.
+    """
+
+    kind: DeviceKind
+    portable_passes: tuple[str, ...]
+    native_passes: tuple[str, ...]
+    fused_types: tuple[DataType, ...]
+    half_types: tuple[DataType, ...] = ()
+    has_own_memory: bool = False
+    runtime: tuple[int, ...] | None = None
+    has_kernels: bool = False
+    channel_block: int = 0
+    gpu: Gpu | None = None
+
+    @property
+    def passes(self) -> tuple[str, ...]:
+        return self.native_passes if self.has_kernels else self.portable_passes
+
+    def without_kernels(self) -> Self:
+        return replace(self, has_kernels=False, gpu=None)
+
+
+_HALF_TYPES = (DataType.FLOAT16, DataType.BFLOAT16)
+
+CPU = Target(
+    "cpu",
+    portable_passes=("memory", "tuning", "long_sums"),
+    native_passes=("memory", "matmuls", "channels_last", "tuning", "fusion", "long_sums"),
+    fused_types=(DataType.FLOAT, DataType.INT32, DataType.BOOL),
+)
+CUDA = Target(
+    "cuda",
+    portable_passes=("cuda_forms", "host_values", "memory"),
+    native_passes=("host_values", "memory", "fusion", "cuda_forms"),
+    fused_types=(*CPU.fused_types, *_HALF_TYPES),
+    half_types=_HALF_TYPES,
+    has_own_memory=True,
+)
+
+
+def named(kind: str) -> Target:
+    """The record for a user's `target="cpu"`, or for a device's kind."""
+    for target in (CPU, CUDA):
+        if target.kind == kind:
+            return target
+    raise OrtgradError(f'Unknown target {kind!r}. Use "cpu" or "cuda".')
