@@ -83,8 +83,11 @@ class PatternContext(NodeContext):
 
     is_protected: Callable[[Tensor], bool]
 
-    is_shared: Callable[[Tensor], bool] = lambda _: False
+    is_shared: Callable[[Tensor], bool]
     """Whether several nodes read its elements, so that it is computed even if one bypasses it."""
+
+    is_differentiated: bool
+    """Whether the graph is about to be differentiated. If not, it is about to run."""
 
     def source(self, tensor: Tensor) -> Tensor:
         """`tensor`, seen through the copies and idle casts that exporters leave behind."""

@@ -221,33 +221,25 @@ class Tensor:
     def unsqueeze(self, axes: Axes) -> Tensor:
         return ops.op.Unsqueeze(self, listed) if (listed := _listed(axes)) else self
 
-    def squeeze(self, axis: Axes | None = None, *, axes: Axes | None = None) -> Tensor:
+    def squeeze(self, axis: Axes | None = None) -> Tensor:
         """By default the axes whose size is fixed at 1, so a batch of one row keeps its axis."""
-        if (axes := axis if axes is None else axes) is None:
-            axes = [axis for axis, size in enumerate(self.shape) if size == 1]
-        return ops.op.Squeeze(self, listed) if (listed := _listed(axes)) else self
+        if axis is None:
+            axis = [axis for axis, size in enumerate(self.shape) if size == 1]
+        return ops.op.Squeeze(self, listed) if (listed := _listed(axis)) else self
 
     def slice(self, axis: int, start: Size = 0, stop: Size = END, step: int = 1) -> Tensor:
         return ops.op.Slice(self, [start], [stop], [axis], [step])
 
-    def sum(
-        self, axis: Axes | None = None, *, keepdims: bool = False, axes: Axes | None = None
-    ) -> Tensor:
-        """None is all axes, and an empty list is none. `axes` is the first release's name."""
-        x = operators.summable(self)
-        return x._reduce("ReduceSum", axis if axes is None else axes, keepdims)
+    def sum(self, axis: Axes | None = None, *, keepdims: bool = False) -> Tensor:
+        """None is all axes, and an empty list is none."""
+        return operators.summable(self)._reduce("ReduceSum", axis, keepdims)
 
-    def mean(
-        self, axis: Axes | None = None, *, keepdims: bool = False, axes: Axes | None = None
-    ) -> Tensor:
+    def mean(self, axis: Axes | None = None, *, keepdims: bool = False) -> Tensor:
         x = self.cast(DataType.FLOAT) if self.dtype == DataType.BOOL else self
-        x = operators.promoted(x, 1.0)
-        return x._reduce("ReduceMean", axis if axes is None else axes, keepdims)
+        return operators.promoted(x, 1.0)._reduce("ReduceMean", axis, keepdims)
 
-    def max(
-        self, axis: Axes | None = None, *, keepdims: bool = False, axes: Axes | None = None
-    ) -> Tensor:
-        return self._reduce("ReduceMax", axis if axes is None else axes, keepdims)
+    def max(self, axis: Axes | None = None, *, keepdims: bool = False) -> Tensor:
+        return self._reduce("ReduceMax", axis, keepdims)
 
     def min(self, axis: Axes | None = None, *, keepdims: bool = False) -> Tensor:
         return self._reduce("ReduceMin", axis, keepdims)

@@ -12,12 +12,14 @@ from typing import Any
 from gradient_builders.core import (
     DataType,
     NodeContext,
+    PatternContext,
     Tensor,
     arange,
     dims,
     full,
     lowering,
     op,
+    pattern,
     scalar,
     scan,
 )
@@ -124,8 +126,8 @@ def time_first(ctx: NodeContext, *inputs: Tensor | None, layout: int) -> list[Te
     return [y.transpose(2, 0, 1, 3), *(state.transpose(1, 0, 2) for state in final)]
 
 
-@lowering("LSTM", "GRU", kernels=["cpu"])
-def usual_cells(ctx: NodeContext, x: Tensor, *_: Tensor | None) -> list[Tensor] | None:
+@pattern("LSTM", "GRU", kernels=["cpu"])
+def usual_cells(ctx: PatternContext, x: Tensor, *_: Tensor | None) -> list[Tensor] | None:
     """Those that PyTorch and Keras write."""
     attrs, usual = ctx.attrs, [name.lower() for name in _KINDS[ctx.node.op_type][3]]
     names = [name.lower() for name in ctx.node.attrs.get("activations") or usual]

@@ -10,6 +10,7 @@ _NAN_TO_ZERO = call("Where", call("IsNaN", _SOFTMAX), 0, _SOFTMAX)
 
 
 @pattern("Where")
+@pattern("Where", kernels=("cpu", "cuda"))  # a whole attention is recognised from it
 def safe_softmax(ctx: PatternContext, *_: Tensor) -> tuple[Tensor, ...] | None:
     """A softmax that gives 0 for a fully masked row. Node by node, its gradient would be NaN.
 

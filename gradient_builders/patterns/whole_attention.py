@@ -24,6 +24,7 @@ from gradient_builders.core import (
 )
 from gradient_builders.core.dims import Shape
 from gradient_builders.core.matching import Named, call
+from gradient_builders.core.node import producer
 from gradient_builders.rules.attention import Attention
 
 _DRAWS = Named("row_draws") * Named("column_draws")
@@ -39,6 +40,8 @@ def attention(ctx: PatternContext, weights: Tensor, v: Tensor) -> Tensor | None:
         return None
     if v.rank not in (3, 4) or weights.rank != v.rank:
         return None
+    if not ctx.is_differentiated and (weights.shape[-2] == 1 or _is_from_cache(v)):
+        return None  # for one query at a time, the runtime's matmuls are faster than tiles
     found = _Reader(ctx)
     scores = found.before_softmax(found.before_dropout(weights))
     product = None if scores is None else found.producer(found.before_masks(scores), "MatMul")
@@ -56,6 +59,13 @@ def attention(ctx: PatternContext, weights: Tensor, v: Tensor) -> Tensor | None:
         return None
     y = found.result(*(x.reshape([q.size(0) // heads, heads, *x.sizes[1:]]) for x in (q, k, v)))
     return None if y is None else y.reshape([*q.sizes[:2], v.size(2)])
+
+
+def _is_from_cache(v: Tensor) -> bool:
+    """Whether the values are an input that has its heads first, or are appended to one."""
+    while node := producer(v, *traits.MOVEMENT - {"Transpose"}, "Concat", f"{COMPOSITE}::Appended"):
+        v = node.input()
+    return v.node is None and v.data is None and v.has_rank and v.rank >= 4
 
 
 @dataclass

@@ -8,20 +8,20 @@ from gradient_builders.core import (
     COMPOSITE,
     Context,
     DataType,
-    NodeContext,
+    PatternContext,
     Tensor,
     composite,
     gradient,
-    lowering,
     op,
+    pattern,
 )
 from gradient_builders.core.node import producer
 from gradient_builders.formulas import count, per_channel
 
 
-@lowering("InstanceNormalization", "GroupNormalization", kernels=["cpu"])
+@pattern("InstanceNormalization", "GroupNormalization", kernels=["cpu"])
 def by_channel(
-    ctx: NodeContext,
+    ctx: PatternContext,
     x: Tensor,
     scale: Tensor,
     bias: Tensor,

@@ -39,6 +39,7 @@ class Activity:
         stop: Collection[Tensor],
         rules: RuleBook,
     ) -> None:
+        self._nodes, self._of, self._stop, self._rules = nodes, list(of), stop, rules
         self.varied = set(wrt)
         candidates = []
         for node in nodes:
@@ -49,7 +50,7 @@ class Activity:
                 self.varied.update(outputs)
                 candidates.append((node, inputs, outputs))
 
-        useful = set(of)
+        useful = set(self._of)
         self.path: list[Node] = []
         for node, inputs, outputs in reversed(candidates):
             if not useful.isdisjoint(outputs):
@@ -57,37 +58,31 @@ class Activity:
                 self.path.append(node)
         self.path.reverse()
 
+    def refuse_lost_gradients(self) -> None:
+        """Raise if `of` depends on quantized `varied` tensors in a way that no pattern bridges.
 
-def refuse_lost_gradients(
-    nodes: Sequence[Node],
-    of: Iterable[Tensor],
-    varied: Collection[Tensor],
-    stop: Collection[Tensor],
-    rules: RuleBook,
-) -> None:
-    """Raise if `of` depends on quantized `varied` tensors by a way that no pattern has bridged.
-
-    The reverse pass would see only integers there, and call the gradient zero.
-    """
-    quantizer: dict[Tensor, Node] = {}
-    for node in nodes:
-        rule = rules.rule(node)
-        inputs = _inputs_in_wrt(node, rule)
-        cause = next((quantizer[x] for x in inputs if x in quantizer), None)
-        for i, y in enumerate(node.outputs):
-            if y in stop or (rule and i in rule.nondifferentiable_outputs):
-                continue
-            if cause and y.dtype != DataType.BOOL and node.op_type not in _SIZES_AND_PLACES:
-                quantizer[y] = cause
-            elif _quantizes(node, y) and any(x in varied and x not in stop for x in inputs):
-                quantizer[y] = node
-    for y in of:
-        if y in quantizer:
-            raise OrtgradError(
-                f"{y.label} depends on what {quantizer[y]} quantizes, through operators on "
-                "integers that ortgrad cannot pass a gradient through. Quantize the model in the "
-                "QDQ format, or name that node's input in stop to treat it as a constant."
-            )
+        The reverse pass would see only integers there, and call the gradient zero.
+        """
+        quantizer: dict[Tensor, Node] = {}
+        varied, stop = self.varied, self._stop
+        for node in self._nodes:
+            rule = self._rules.rule(node)
+            inputs = _inputs_in_wrt(node, rule)
+            cause = next((quantizer[x] for x in inputs if x in quantizer), None)
+            for i, y in enumerate(node.outputs):
+                if y in stop or (rule and i in rule.nondifferentiable_outputs):
+                    continue
+                if cause and y.dtype != DataType.BOOL and node.op_type not in _SIZES_AND_PLACES:
+                    quantizer[y] = cause
+                elif _quantizes(node, y) and any(x in varied and x not in stop for x in inputs):
+                    quantizer[y] = node
+        for y in self._of:
+            if y in quantizer:
+                raise OrtgradError(
+                    f"{y.label} depends on what {quantizer[y]} quantizes, through operators on "
+                    "integers that ortgrad cannot pass a gradient through. Quantize the model in "
+                    "the QDQ format, or name that node's input in stop to treat it as a constant."
+                )
 
 
 def _quantizes(node: Node, y: Tensor) -> bool:

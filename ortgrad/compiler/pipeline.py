@@ -1,7 +1,7 @@
 """The passes. Every graph that is run or written comes through `compile`.
 
-All targets begin alike: mix precisions, then simplify and choose forms. A `Target` lists which of
-`_PASSES` follow, in order.
+All targets begin alike: recognise composites, mix precisions, then simplify and choose forms.
+A `Target` lists which of `_PASSES` follow, in order.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,6 +11,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from gradient_builders.catalogue import RuleBook
 from gradient_builders.core import COMPOSITE, Node, Tensor
 from gradient_builders.core.registry import Stage
 from gradient_builders.core.rewrite import inlined
@@ -23,6 +24,7 @@ from ortgrad.compiler.host_values import without_host_copies
 from ortgrad.compiler.matmuls import with_native_matmuls
 from ortgrad.compiler.options import CompileOptions
 from ortgrad.compiler.precision import mixed_precision
+from ortgrad.compiler.recognition import pattern_matcher
 from ortgrad.compiler.schedule import schedule
 from ortgrad.compiler.simplify import simplifier
 from ortgrad.compiler.stages import first_rewrite, stage_rewriter
@@ -52,6 +54,9 @@ class Compiled:
 
 
 def compile(graph: Graph, options: CompileOptions) -> Compiled:
+    if options.target.has_kernels:
+        rules = RuleBook(target=options.target)
+        graph = graph.rewritten(pattern_matcher("recognition", graph.outputs.values(), rules))
     graph, passes = lower(graph, options), options.target.passes
     for name in passes[passes.index("memory") :]:
         graph = _PASSES[name](graph, options)

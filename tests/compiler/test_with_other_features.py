@@ -8,7 +8,7 @@ from ortgrad.losses import CrossEntropy, Target
 from tests.compiler.native import RNG, floats, functions_run, watching
 from tests.gradient_builders.test_transformed_samples import prepared
 from tests.graphs import parse
-from tests.oracle import assert_function_agrees
+from tests.oracle import assert_function_agrees, session
 from tests.regression.compare import assert_same_gradients
 from tests.trainer.common import trainer
 
@@ -140,11 +140,58 @@ def test_per_example_gradients():
     assert_same_gradients(gradients("native"), gradients("portable"))
 
 
-def test_mixed_precision_stays_near():
-    with trainer(model(), precision="bf16") as a, trainer(model(), kernels="portable") as b:
-        half, full = a.gradients(BATCH), b.gradients(BATCH)
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_mixed_precision_keeps_the_kernels_and_stays_near(precision):
+    with watching() as nodes, trainer(model(), precision=precision, kernels="native") as mixed:
+        half = mixed.gradients(BATCH)
+    with trainer(model(), kernels="portable") as plain:
+        full = plain.gradients(BATCH)
+    assert functions_run(nodes) >= ALL
     for name, gradient in full.items():
         assert np.linalg.norm(half[name] - gradient) < 0.2 * np.linalg.norm(gradient)
+
+
+@pytest.mark.parametrize("body", BODIES)
+@pytest.mark.parametrize(("method", "more"), [("evaluate", LAST_LAYER), ("predict", set())])
+def test_a_trainers_inference_has_the_fused_kernels(body, method, more):
+    batch = BATCH if method == "evaluate" else {"x": BATCH["x"]}
+
+    def results(kernels):
+        with trainer(model(body), kernels=kernels, train="w_*") as made, watching() as nodes:
+            return getattr(made, method)(batch), functions_run(nodes)
+
+    (native, functions), (portable, _) = results("native"), results("portable")
+    assert functions >= {"attention", "recurrence", *more}
+    for name, expected in portable.items():
+        np.testing.assert_allclose(native[name], expected, rtol=1e-5, atol=1e-5)
+
+
+def test_a_functions_forward_pass_has_the_fused_kernels():
+    feeds, function = {"x": BATCH["x"]}, ortgrad.Function(model(), threads=1, kernels="native")
+    with watching() as nodes:
+        found = function(feeds)["logits"]
+    assert functions_run(nodes) >= {"attention", "recurrence"}
+    np.testing.assert_allclose(found, session(model(), False)(feeds)["logits"], atol=1e-5)
+
+
+CACHED = """g (float[N, S, 2, 4] x, float[N, 2, P, 4] past) => (float[N, 2, S, 4] y) {
+    q = Transpose<perm=[0, 2, 1, 3]>(x)
+    v = Concat<axis=2>(past, q)
+    k = Transpose<perm=[0, 1, 3, 2]>(v)
+    scores = MatMul(q, k)
+    weights = Softmax(scores)
+    y = MatMul(weights, v)
+}"""
+
+
+def test_attention_over_a_kv_cache_has_its_kernel_only_for_a_gradient():
+    feeds = {"x": floats(2, 1, 2, 4), "past": floats(2, 2, 5, 4)}
+    function = ortgrad.Function(parse(CACHED), "x", threads=1, kernels="native")
+    with watching() as plain:
+        y = function(feeds)["y"]
+    with watching() as differentiated:
+        np.testing.assert_allclose(function.vjp(feeds)[0]["y"], y, atol=1e-5)
+    assert (functions_run(plain), functions_run(differentiated)) == (set(), {"attention"})
 
 
 @pytest.mark.parametrize(
