@@ -8,14 +8,7 @@ import onnx
 
 import gradient_builders.catalogue  # noqa: F401 (it fills the registry)
 from gradient_builders.core import COMPOSITE
-from gradient_builders.core.registry import (
-    LOWERING_STAGES,
-    REWRITES,
-    RULES,
-    USER_RULES,
-    Key,
-    registered,
-)
+from gradient_builders.core.registry import REWRITES, RULES, USER_RULES, Key, registered
 from gradient_builders.core.schemas import ML, OPSET, Schema
 
 
@@ -63,8 +56,7 @@ def statuses() -> list[OperatorStatus]:
     for schema in sorted(onnx.defs.get_all_schemas_with_history(), key=lambda s: s.since_version):
         schemas[schema.domain, schema.name] = schema
     entries = []
-    rewritten = [key for key in REWRITES if registered(key, [*LOWERING_STAGES, "derivatives"])]
-    for key in sorted({*schemas, *RULES, *USER_RULES, *rewritten}):
+    for key in sorted({*schemas, *RULES, *USER_RULES, *REWRITES}):
         if key[0] != COMPOSITE:
             status = _status(key, schemas.get(key))
             reason = _REASONS.get(key, "") if status is Status.UNSUPPORTED else ""

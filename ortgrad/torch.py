@@ -82,18 +82,8 @@ class OnnxModule(torch.nn.Module):
         super().__init__()
         options = session_options(str(device), providers, tf32, threads, custom_ops, kernels)
         target = compile_options(options).target
-        how = GradientOptions(
-            tie,
-            untie,
-            detach,
-            batch_norm,
-            stop,
-            rules,
-            node_rules,
-            input_shapes,
-            padding_idx,
-            target,
-        )
+        repairs = tie, untie, detach, batch_norm
+        how = GradientOptions(*repairs, stop, rules, node_rules, input_shapes, padding_idx, target)
         loaded = how.load(model, statistics=True)
         request = Request.on(loaded.graph, None, train, how, with_inputs=True)
         if train is not None:

@@ -91,12 +91,8 @@ class PatternContext(NodeContext):
 
     def source(self, tensor: Tensor) -> Tensor:
         """`tensor`, seen through the copies and idle casts that exporters leave behind."""
-        while (node := self.producer(tensor, "Identity", "Cast")) and (
-            x := node.inputs[0]
-        ) is not None:
-            if x.dtype != tensor.dtype:
-                break
-            tensor = x
+        while (node := self.producer(tensor, *traits.COPY)) and node.input().dtype == tensor.dtype:
+            tensor = node.input()
         return tensor
 
     def producer(self, tensor: Tensor | None, *op_types: str, domain: str = "") -> Node | None:

@@ -157,10 +157,10 @@ def nested(nodes: Iterable[Node]) -> Iterator[Node]:
             yield from nested(body.nodes)
 
 
-def source(x: Tensor) -> Tensor:
-    """The tensor of which `x` is a copy, or `x`."""
-    while x.node and x.node.operator == "Identity" and (copied := x.node.inputs[0]) is not None:
-        x = copied
+def source(x: Tensor, through: Container[str] = ("Identity",)) -> Tensor:
+    """The tensor from which these operators have made `x`, by their first inputs, or `x`."""
+    while x.node and x.node.operator in through and (first := x.node.inputs[0]) is not None:
+        x = first
     return x
 
 
@@ -173,7 +173,7 @@ def random_nodes(nodes: Iterable[Node]) -> list[Node]:
     """Those of `nodes`, and of their subgraphs, that may give another result on each run."""
 
     def is_idle(node: Node) -> bool:
-        training = node.inputs[2] if len(node.inputs) > 2 else None
+        training = node.optional(2)
         is_off = training is None or (training.value is not None and not training.value.any())
         return node.op_type == "Dropout" and is_off
 

@@ -121,6 +121,13 @@ def emit(
     return node
 
 
+def emit_like(node: Node, inputs: Sequence[Tensor | None], **changed_attrs: Any) -> Node:
+    """A copy of `node` on inputs that hold the same values, so that nothing is inferred again."""
+    attrs, specs = {**node.attrs, **changed_attrs}, [y.spec for y in node.outputs]
+    kept: dict[str, Any] = {"domain": node.domain, "version": node.version, "name": node.name}
+    return emit(node.op_type, inputs, attrs, specs, definition=node.definition, **kept)
+
+
 def _specs(op_type: str, inputs: Sequence[Tensor | None]) -> list[Spec | None]:
     specs = [None if tensor is None else tensor.spec for tensor in inputs]
     position = _SHAPE_SETTING_INPUT.get(op_type, len(inputs))

@@ -24,7 +24,7 @@ from gradient_builders.core import (
 )
 from gradient_builders.core.dims import Shape
 from gradient_builders.core.matching import Named, call
-from gradient_builders.core.node import producer
+from gradient_builders.core.node import source
 from gradient_builders.rules.attention import Attention
 
 _DRAWS = Named("row_draws") * Named("column_draws")
@@ -63,8 +63,7 @@ def attention(ctx: PatternContext, weights: Tensor, v: Tensor) -> Tensor | None:
 
 def _is_from_cache(v: Tensor) -> bool:
     """Whether the values are an input that has its heads first, or are appended to one."""
-    while node := producer(v, *traits.MOVEMENT - {"Transpose"}, "Concat", f"{COMPOSITE}::Appended"):
-        v = node.input()
+    v = source(v, traits.MOVEMENT - {"Transpose"} | {"Concat", f"{COMPOSITE}::Appended"})
     return v.node is None and v.data is None and v.has_rank and v.rank >= 4
 
 

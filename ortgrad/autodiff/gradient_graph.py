@@ -128,9 +128,8 @@ def gradient_graph(
         target: Where the graph will run. This only chooses between equivalent forms.
     """
     check_order(order)
-    how = GradientOptions(
-        tie, untie, detach, batch_norm, stop, rules, node_rules, input_shapes, padding_idx, target
-    )
+    repairs = tie, untie, detach, batch_norm
+    how = GradientOptions(*repairs, stop, rules, node_rules, input_shapes, padding_idx, target)
     request = first = Request.resolve(model, of, wrt, how)
     seeds: dict[str, str] = {}
     for remaining in reversed(range(order)):

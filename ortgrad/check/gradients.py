@@ -22,7 +22,7 @@ from ortgrad.check.differences import Projection
 from ortgrad.check.inputs import completed
 from ortgrad.check.judge import Judge, Status
 from ortgrad.check.report import Finding, GradientCheck, GradientCheckError
-from ortgrad.check.subject import Subject, computing
+from ortgrad.check.subject import CheckedModel, computing
 from ortgrad.data.arrays import load_npz
 from ortgrad.files import StrPath, as_path, as_paths
 from ortgrad.function.feeds import conformed
@@ -86,19 +86,9 @@ def check_gradients(
         raise OrtgradError("Give the inputs as a dict by name, or none to have them made up.")
     check_count("random_seed", random_seed, least=0)
     options = session_options(device, tf32=False, threads=threads, custom_ops=custom_ops)
-    # Finite differences know of no detach and of no padding row, so both are False.
-    how = GradientOptions(
-        tie,
-        untie,
-        False,
-        batch_norm,
-        (),
-        rules,
-        node_rules,
-        input_shapes,
-        False,
-        options.device.kind,
-    )
+    how = GradientOptions(tie, untie, None, batch_norm, (), rules, node_rules, input_shapes)
+    # Finite differences know of no padding row and of no detach.
+    how = replace(how, padding_idx=False, detach=False, target=options.device.kind)
     request = Request.resolve(model, of, wrt, how, with_inputs=True)
     session = partial(
         Session, device=options.device, threads=threads, custom_ops=options.custom_ops
@@ -179,7 +169,7 @@ class _Checker:
         grad_names: Mapping[str, str | None],
     ) -> dict[str, tuple[str, Status, float, float]]:
         """The verdict on each of `wrt`. This adds random seeds to `feeds`."""
-        subject = Subject(request, following, self.session)
+        subject = CheckedModel(request, following, self.session)
         point = {name: subject.typed(name, value) for name, value in feeds.items()}
         seeds = {
             name: subject.typed(seed_names[name], self.rng.normal(size=y.shape))

@@ -4,23 +4,20 @@ import onnx_ir as ir
 
 from gradient_builders.core import DataType
 from gradient_builders.core.spec import FLOATS
+from ortgrad.graph.traversal import all_nodes, all_values
 
 _TYPE_ATTRIBUTES = ("to", "dtype")
 
 
 def promote(model: ir.Model, dtype: DataType) -> ir.Model:
     """Give every float of `model` this type, in place. The runtime may refuse the result."""
-    for top in (model.graph, *(function.graph for function in model.functions.values())):
-        for graph in (top, *top.subgraphs()):
-            values = [*graph.inputs, *graph.initializers.values()]
-            for node in graph:
-                _promote_attributes(node, dtype)
-                values += node.outputs
-            for value in values:
-                if value.dtype in FLOATS:
-                    value.dtype = dtype
-                if value.const_value is not None:
-                    value.const_value = _promoted(value.const_value, dtype)
+    for node in all_nodes(model):
+        _promote_attributes(node, dtype)
+    for value in all_values(model):
+        if value.dtype in FLOATS:
+            value.dtype = dtype
+        if value.const_value is not None:
+            value.const_value = _promoted(value.const_value, dtype)
     return model
 
 

@@ -25,7 +25,7 @@ from ortgrad.runtime import Session
 logger = logging.getLogger("ortgrad")
 
 
-class Subject:
+class CheckedModel:
     """`request.of` and `gradient.of`, in the widest type for which the runtime has kernels."""
 
     def __init__(

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from gradient_builders import traits
 from gradient_builders.core import DataType, Node, Rewriter, Tensor, emitting, op, scalar
 from gradient_builders.core.node import site
-from gradient_builders.core.ops import emit
+from gradient_builders.core.ops import emit_like
 from gradient_builders.core.registry import rewrite
 from ortgrad.compiler.options import CompileOptions
 from ortgrad.compiler.stages import stage_rewriter
@@ -87,17 +87,7 @@ class _Sender:
     def _remade(self, node: Node) -> Sequence[Tensor]:
         data, settings = _divided(node)
         inputs = [self._sent(x) if x is not None and x in self._on_host else x for x in data]
-        specs = [y.spec for y in node.outputs]
-        inputs += settings
-        return emit(
-            node.op_type,
-            inputs,
-            node.attrs,
-            specs,
-            domain=node.domain,
-            version=node.version,
-            name=node.name,
-        ).outputs
+        return emit_like(node, [*inputs, *settings]).outputs
 
     def _sent(self, x: Tensor) -> Tensor:
         if (key := (site().body, x)) not in self._on_device:

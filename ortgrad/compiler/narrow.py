@@ -22,24 +22,24 @@ class _Position(NamedTuple):
 def narrowed(outputs: Sequence[Tensor], rules: RuleBook) -> list[Tensor]:
     """The same values, with each Gather of one position moved as early as it can go."""
     plan = _plan(outputs, rules)
-    twins: dict[Tensor, Tensor] = {}  # with 1 along the axis
+    narrow: dict[Tensor, Tensor] = {}  # with 1 along the axis
 
     def visit(node: Node, original: Node) -> list[Tensor] | None:
-        if original.operator == "Gather" and original.input() in twins:
+        if original.operator == "Gather" and original.input() in narrow:
             source = original.input()
             assert source.node is not None
-            return [twins[source].squeeze(plan[source.node][0].axis)]
+            return [narrow[source].squeeze(plan[source.node][0].axis)]
         if original in plan:
             position, cut = plan[original]
             inputs = list(node.inputs)
             for i in cut:
-                if (twin := twins.get(original.input(i))) is None:
+                if (part := narrow.get(original.input(i))) is None:
                     with emitting(name=node.name, internal=True):
-                        twin = op.Gather(node.input(i), [position.at], axis=position.axis)
-                inputs[i] = twin
+                        part = op.Gather(node.input(i), [position.at], axis=position.axis)
+                inputs[i] = part
             with emitting(internal=node.internal):
                 made = emit(node.op_type, inputs, node.attrs, version=node.version, name=node.name)
-            twins[original.outputs[0]] = made.outputs[0]
+            narrow[original.outputs[0]] = made.outputs[0]
         return None
 
     return Rewriter(visit=visit, exact=True)(outputs) if plan else list(outputs)

@@ -10,7 +10,7 @@ from typing import Literal
 import numpy as np
 
 from gradient_builders import traits
-from gradient_builders.core import DataType, Node, Rewriter, Target, Tensor, emitting
+from gradient_builders.core import DataType, Node, Rewriter, Spec, Target, Tensor, emitting
 from gradient_builders.core.ops import emit
 from gradient_builders.core.rewrite import with_inputs
 from gradient_builders.errors import OrtgradError, quoted
@@ -52,6 +52,8 @@ def mixed_precision(half: DataType, target: Target) -> Rewriter:
                 for x in node.inputs
             ]
             results = with_inputs(node, inputs)
+            for old, new in zip(node.outputs, results, strict=True):
+                new.spec = new.spec.refined(Spec(new.dtype, old.spec.shape))  # forms need the sizes
             return [y.cast(half).cast(DataType.FLOAT) if y.is_float else y for y in results]
 
     return Rewriter(visit=visit, exact=True)

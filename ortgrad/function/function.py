@@ -67,18 +67,8 @@ class Function:
         self._options = session_options(device, providers, tf32, threads, custom_ops, kernels)
         self.device, self.materialize_grads = self._options.device, materialize_grads
         target = compile_options(self._options).target
-        how = GradientOptions(
-            tie,
-            untie,
-            detach,
-            batch_norm,
-            stop,
-            rules,
-            node_rules,
-            input_shapes,
-            padding_idx,
-            target,
-        )
+        repairs = tie, untie, detach, batch_norm
+        how = GradientOptions(*repairs, stop, rules, node_rules, input_shapes, padding_idx, target)
         self._request = Request.resolve(model, None, wrt, how)
         self._fed = lru_cache(MAX_PATTERNS)(
             partial(_Fed, self._request, materialize_grads, self._options)

@@ -4,14 +4,13 @@ from collections.abc import Container, Iterable
 
 from gradient_builders import traits
 from gradient_builders.core import Node, Tensor
+from gradient_builders.core.node import source
 from ortgrad.graph.validate import node_errors
 
 
 def origin(x: Tensor, through: Container[str] = traits.COPY | traits.VIEW) -> Tensor:
     """The tensor whose values `x` holds, perhaps in another type or shape."""
-    while x.node and x.node.operator in through and (source := x.node.inputs[0]) is not None:
-        x = source
-    return x
+    return source(x, through)
 
 
 def table_sizes(nodes: Iterable[Node], *, stored_only: bool = False) -> dict[Tensor, int]:
@@ -26,6 +25,6 @@ def table_sizes(nodes: Iterable[Node], *, stored_only: bool = False) -> dict[Ten
         with node_errors(node.op_type, node.name):
             rows = table.shape[node.attr("axis")]
         if isinstance(rows, int):
-            source = origin(indices)
-            sizes[source] = min(rows, sizes.get(source, rows))
+            ids = origin(indices)
+            sizes[ids] = min(rows, sizes.get(ids, rows))
     return sizes

@@ -6,7 +6,7 @@ from dataclasses import replace
 from gradient_builders import traits
 from gradient_builders.batching.axes import equation
 from gradient_builders.core import Node, Tensor, dims
-from gradient_builders.core.node import producer
+from gradient_builders.core.node import source
 from ortgrad.autodiff.interaction.flow import (
     SHARED,
     Flow,
@@ -58,8 +58,7 @@ def _picked(node: Node, flows: Sequence[Flow], numbers: RowNumbers) -> Flow | No
 
 
 def _is_one_constant(x: Tensor) -> bool:
-    while maker := producer(x, *traits.VIEW, "Expand"):
-        x = maker.input()
+    x = source(x, {*traits.VIEW, "Expand"})
     return x.data is not None and is_one_number(x)
 
 

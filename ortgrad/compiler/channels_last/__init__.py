@@ -6,7 +6,7 @@ then made again on the transposed tensors, so nearly all transposes end up unrea
 
 from gradient_builders.core import Node, Rewriter, Tensor, emitting, nested
 from ortgrad.compiler.channels_last import layers, others
-from ortgrad.compiler.channels_last.layout import Layout
+from ortgrad.compiler.channels_last.layout import NhwcCopies
 from ortgrad.compiler.options import CompileOptions
 from ortgrad.graph.graph import Graph
 
@@ -14,7 +14,7 @@ from ortgrad.graph.graph import Graph
 def with_channels_last(graph: Graph, options: CompileOptions) -> Graph:
     if not any(map(layers.window_of, nested(graph.nodes))):
         return graph
-    layout, target = Layout(graph), options.target
+    layout, target = NhwcCopies(graph), options.target
 
     def visit(node: Node, original: Node) -> list[Tensor] | None:
         with emitting(name=node.name, internal=True):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 from gradient_builders.core import Body, DataType, Spec, Tensor, dims, nested, op
-from gradient_builders.core.node import producer, site
+from gradient_builders.core.node import producer, site, source
 from ortgrad.compiler import kernels
 from ortgrad.graph.graph import Graph
 
@@ -16,35 +16,37 @@ def channels_last(entries: Sequence[T]) -> list[T]:
     return [entries[0], *entries[2:], entries[1]]
 
 
-class Layout:
+class NhwcCopies:
+    """For tensors of a graph, the same numbers with the channels last."""
+
     def __init__(self, graph: Graph) -> None:
         nodes = list(nested(graph.nodes))
         bodies: list[Body] = [body for node in nodes for body in node.bodies]
         results = [*graph.outputs.values(), *(y for body in bodies for y in body.outputs)]
         self.read = {*results, *(x for node in nodes for x in node.operands)}
         self.launched: dict[object, Sequence[Tensor]] = {}  # for kernels that serve two nodes
-        self._twins: dict[Tensor, Tensor] = {}
+        self._made_last: dict[Tensor, Tensor] = {}
         self._copies: dict[tuple[int | None, Tensor, int], Tensor] = {}
 
-    def has_twin(self, x: Tensor | None) -> bool:
-        """Whether it is made with its channels last."""
-        return x in self._twins
+    def is_nhwc(self, x: Tensor | None) -> bool:
+        """Whether `x` is computed with its channels last, and so `last(x)` is free."""
+        return x in self._made_last
 
     def last(self, x: Tensor, rank: int | None = None) -> Tensor:
         """`x` with its channels last, once it is broadcast to `rank` axes."""
         rank = rank or x.rank
-        if x in self._twins and x.rank == rank:
-            return self._twins[x]
+        if x in self._made_last and x.rank == rank:
+            return self._made_last[x]
         if all(n == 1 for n in x.shape):
             return x
         if (key := (site().body, x, rank)) not in self._copies:
             self._copies[key] = self._moved(x, rank)
         return self._copies[key]
 
-    def first(self, twin: Tensor) -> Tensor:
+    def first(self, nhwc: Tensor) -> Tensor:
         """The tensor to give to readers that know nothing of this layout."""
-        x = permuted(twin, [0, twin.rank - 1, *range(1, twin.rank - 1)])
-        self._twins[x] = twin
+        x = permuted(nhwc, [0, nhwc.rank - 1, *range(1, nhwc.rank - 1)])
+        self._made_last[x] = nhwc
         return x
 
     def _moved(self, x: Tensor, rank: int) -> Tensor:
@@ -75,8 +77,6 @@ def permuted(x: Tensor, order: Sequence[int]) -> Tensor:
 def _reshaped(x: Tensor, order: Sequence[int]) -> Tensor:
     """For an order that moves only axes of size 1."""
     if sizes := dims.static([x.shape[axis] for axis in order]):
-        while view := producer(x, "Squeeze", "Unsqueeze", "Reshape"):
-            x = view.input()
-        return x.reshape(sizes)
+        return source(x, ("Squeeze", "Unsqueeze", "Reshape")).reshape(sizes)
     ones = [axis for axis in order if x.shape[axis] == 1]
     return x.squeeze(ones).unsqueeze([i for i, axis in enumerate(order) if axis in ones])

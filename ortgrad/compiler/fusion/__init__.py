@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from gradient_builders.core import Body, Node, Tensor, emitting
-from gradient_builders.core.ops import emit
+from gradient_builders.core.ops import emit_like
 from ortgrad.compiler import kernels
 from ortgrad.compiler.fusion import decompose  # noqa: F401 (it registers rewrites)
 from ortgrad.compiler.fusion.groups import Group, plan
@@ -61,16 +61,8 @@ def _copied(node: Node, made: Mapping[Tensor, Tensor], options: CompileOptions) 
     def fused_body(body: Body) -> Body:
         return Body.trace(lambda *_: _fused(body.nodes, body.outputs, made, options), body.inputs)
 
-    copy = emit(
-        node.op_type,
-        [None if x is None else made.get(x, x) for x in node.inputs],
-        {name: fused_body(a) if isinstance(a, Body) else a for name, a in node.attrs.items()},
-        [y.spec for y in node.outputs],
-        domain=node.domain,
-        version=node.version,
-        name=node.name,
-        definition=node.definition,
-    )
+    bodies = {name: fused_body(a) for name, a in node.attrs.items() if isinstance(a, Body)}
+    copy = emit_like(node, [None if x is None else made.get(x, x) for x in node.inputs], **bodies)
     for old, new in zip(node.outputs, copy.outputs, strict=True):
         new.name = old.name
     return copy.outputs
