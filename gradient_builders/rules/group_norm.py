@@ -29,7 +29,9 @@ def by_channel(
     epsilon: float,
     num_groups: int | None,
 ) -> Tensor | None:
-    if x.dtype != DataType.FLOAT or x.rank < 3 or not isinstance(rows := x.shape[1], int):
+    if x.dtype != DataType.FLOAT or not x.has_rank or x.rank < 3:
+        return None
+    if not isinstance(rows := x.shape[1], int):
         return None
     images = x if num_groups else _before_grouping(x, rows)
     channels, groups = images.shape[1], num_groups or rows

@@ -25,7 +25,9 @@ def pattern_matcher(
 
     Only a graph that is about to be differentiated has `protected`.
     """
-    singled_out, shared = set(protected or ()), _shared(set(outputs), since)
+    singled_out = set(protected or ())
+    # A better derivative is worth computing a tensor twice, and a kernel is not.
+    shared = _shared(set(outputs), since) if stage == "recognition" else set()
 
     def is_protected(tensor: Tensor) -> bool:
         node = tensor.node
