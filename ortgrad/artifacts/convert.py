@@ -124,8 +124,8 @@ def convert(
     evaluation = replace(evaluation, outputs={**evaluation.outputs, **predictions})
     inputs = {*task.batch_inputs, *task.state}
     graphs = [
-        (built.graph, CompileOptions(device, half=task.half)),
-        (evaluation, CompileOptions(device, keep_inputs=inputs)),
+        (built.graph, CompileOptions(task.target, half=task.half)),
+        (evaluation, CompileOptions(task.target, keep_inputs=inputs)),
     ]
     models = [compile(replace(graph, metadata=metadata), how).to_ir() for graph, how in graphs]
     own = fingerprint(task.model, task.state)

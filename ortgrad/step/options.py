@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
-from gradient_builders.core import DeviceKind
+from gradient_builders.core import DeviceKind, Target
 from ortgrad.arguments import pick, require
 from ortgrad.autodiff.options import GradientOptions
 from ortgrad.compiler.precision import Precision
@@ -35,10 +35,8 @@ class TaskOptions:
         require(isinstance(target, str), "target", type(target), "the label's key, a string")
 
     @staticmethod
-    def among(
-        arguments: Mapping[str, Any], device: DeviceKind = "cpu", for_kernels: bool = False
-    ) -> "TaskOptions":
-        gradients = pick(GradientOptions, arguments, target=device, for_kernels=for_kernels)
+    def among(arguments: Mapping[str, Any], device: Target | DeviceKind = "cpu") -> "TaskOptions":
+        gradients = pick(GradientOptions, arguments, target=device)
         return pick(TaskOptions, arguments, edits=pick(Edits, arguments), gradients=gradients)
 
     def with_repairs(self, repairs: Repairs) -> "TaskOptions":
@@ -58,5 +56,5 @@ KEYWORDS = [
     option.name
     for record in (TaskOptions, GradientOptions, Edits)
     for option in fields(record)
-    if option.name not in ("edits", "gradients", "for_kernels")
+    if option.name not in ("edits", "gradients")
 ]

@@ -135,7 +135,7 @@ class Step:
 
     def _add(self, name: str, optimizer: Optimizer) -> None:
         weight, rows = self.task.state[name], self.backward.rows.get(name)
-        if self.task.target == "cuda" and not optimizer.chain():
+        if self.task.target.kind == "cuda" and not optimizer.chain():
             rows = None  # the result is the same, and counting rows would wait for the device
         is_preferred = self._prefer_rows and math.prod(self.task.shapes[name]) >= _LARGE_TABLE
         if rows and (optimizer.leaves_other_rows or is_preferred) and self.accumulate == 1:

@@ -63,7 +63,7 @@ class Task:
         asked = repaired(model).options
         model, detached = (model, []) if asked.detach is False else with_detaches(model)
         self.model, self.loss, self.options = model, loss, options
-        self.target, self.rules = options.gradients.target, options.gradients.book
+        self.target, self.rules = options.gradients.book.target, options.gradients.book
         self.random_seed, precision = int(options.edits.random_seed), options.precision
         self.half = half_type(precision)
         self.loss_scale = LossScale() if precision == "fp16" else None

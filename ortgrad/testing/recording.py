@@ -108,7 +108,7 @@ def made_with(subject: Subject) -> dict[str, str]:
         "machine": f"{platform.system()} {platform.machine()}",
         "device": str(subject.options.device),
         "threads": str(subject.setup.threads or "default"),
-        "kernels": "native" if compile_options(subject.options).kernels else "portable",
+        "kernels": "native" if compile_options(subject.options).target.has_kernels else "portable",
         "producer": f"{subject.model.producer_name or ''} {subject.model.producer_version or ''}",
     }
 

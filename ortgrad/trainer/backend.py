@@ -39,8 +39,11 @@ class Backend:
         self.target: DeviceKind = self.device.kind
         if cuda_graph and self.target != "cuda":
             raise OrtgradError('cuda_graph needs a CUDA device. Use device="cuda", or turn it off.')
-        self._compile_options = compile_options(options)
-        self.has_kernels, self.gpu = self._compile_options.kernels, self._compile_options.gpu
+        self.compile_options = compile_options(options)
+        self.has_kernels, self.gpu = (
+            self.compile_options.target.has_kernels,
+            self.compile_options.gpu,
+        )
         self._pools: dict[int, ThreadPoolExecutor] = {}
 
     def session(
@@ -53,8 +56,8 @@ class Backend:
         **options: Any,
     ) -> Session:
         """Every graph that a trainer runs comes through here. Unread inputs are dropped."""
-        how = replace(self._compile_options, half=half, checkpointing=checkpointing)
-        how = replace(how, kernels=False, gpu=None) if portable else how
+        how = replace(self.compile_options, half=half, checkpointing=checkpointing)
+        how = replace(how, target=how.target.without_kernels()) if portable else how
         return open_session(compile(graph, how), self.options, **options)
 
     def in_place(self, graph: Graph, buffers: Iterable[Buffer]) -> Session:

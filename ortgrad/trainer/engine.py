@@ -210,7 +210,7 @@ class Engine:
         outputs |= {names.loss: self.updater.loss, names.weight: self.updater.weight}
         if self.backend.target == "cuda" and not self.backend.gpu:
             # Once compiled, a bias's gradient ends in a Squeeze, which the next line drops.
-            graph = compile(graph, CompileOptions("cuda")).graph
+            graph = compile(graph, CompileOptions(self._task.target)).graph
         made = {name: before_reshaping(graph.outputs[name]) for name in names.dense.values()}
         graph = replace(graph, outputs={**graph.outputs, **made})
         for name, view in self.updater.gradients.items():

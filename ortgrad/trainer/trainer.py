@@ -175,8 +175,7 @@ class Trainer:
         self._guard, self._profile, self._detects = innermost(), profile, detect_anomaly
         self._metrics = as_metrics(metrics)
         protect(*session.custom_ops)
-        for_kernels = backend.has_kernels and (precision == "fp32" or backend.target == "cuda")
-        options = TaskOptions.among(arguments, backend.target, for_kernels)
+        options = TaskOptions.among(arguments, backend.compile_options.target)
         task = Task.of(model, loss, options)
         # A GPU would wait while the host counts the rows, and only dense gradients are sharded.
         rows = backend.target == "cpu" and not (distributed and shard)

@@ -8,11 +8,11 @@ from functools import cache
 from pathlib import Path
 from typing import ClassVar
 
+from gradient_builders.core.targets import Gpu
 from gradient_builders.errors import OrtgradError
 from ortgrad.compiler.kernels.cache import CHECKSUM_BYTES, cached
 from ortgrad.compiler.kernels.library import Kernel, address_of
 from ortgrad.compiler.kernels.toolchain import CUDA_SOURCES, find_toolchain, headers, source
-from ortgrad.compiler.options import Gpu
 
 # Nothing is contracted, so a value that two kernels compute is the same in both.
 _FLAGS = ("--std=c++17", "--fmad=false", "--device-as-default-execution-space")
