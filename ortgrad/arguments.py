@@ -1,15 +1,12 @@
-"""Gathering options into records, and refusing an unknown or a bad one by its name."""
+"""Refusing an unknown or a bad option by its name."""
 
 import inspect
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from numbers import Integral, Real
-from typing import Any, TypeVar
 
 from gradient_builders.errors import OrtgradError
 from ortgrad.graph.names import select
-
-_Record = TypeVar("_Record")
 
 
 def check_keywords(
@@ -19,12 +16,6 @@ def check_keywords(
     own = inspect.signature(function).parameters.values()
     names = dict.fromkeys([*(p.name for p in own if p.kind != p.VAR_KEYWORD), *known])
     select(given, names, f"option of {function.__name__}()", globs_over=())
-
-
-def pick(record: Callable[..., _Record], arguments: Mapping[str, Any], **more: Any) -> _Record:
-    """A record of options, made of those among a public function's arguments that it declares."""
-    given, names = {**arguments, **more}, inspect.signature(record).parameters
-    return record(**{name: given[name] for name in names if name in given})
 
 
 def check_number(name: str, value: object, least: float = 0, below: float = math.inf) -> None:

@@ -6,7 +6,8 @@ from typing import Any, cast
 
 from gradient_builders import traits
 from gradient_builders.core import ops, schemas
-from gradient_builders.core.node import DeviceKind, Node
+from gradient_builders.core.node import Node
+from gradient_builders.core.targets import DeviceKind
 from gradient_builders.core.tensor import Tensor
 
 Vjp = Callable[
@@ -32,7 +33,7 @@ class NodeContext:
         return cast("tuple[Tensor, ...]", self.node.operands)
 
     def optional(self, position: int) -> Tensor | None:
-        return self.node.inputs[position] if position < len(self.node.inputs) else None
+        return self.node.optional(position)
 
     @property
     def outputs(self) -> tuple[Tensor, ...]:
@@ -82,17 +83,16 @@ class PatternContext(NodeContext):
 
     is_protected: Callable[[Tensor], bool]
 
-    is_shared: Callable[[Tensor], bool] = lambda _: False
+    is_shared: Callable[[Tensor], bool]
     """Whether several nodes read its elements, so that it is computed even if one bypasses it."""
+
+    is_differentiated: bool
+    """Whether the graph is about to be differentiated. If not, it is about to run."""
 
     def source(self, tensor: Tensor) -> Tensor:
         """`tensor`, seen through the copies and idle casts that exporters leave behind."""
-        while (node := self.producer(tensor, "Identity", "Cast")) and (
-            x := node.inputs[0]
-        ) is not None:
-            if x.dtype != tensor.dtype:
-                break
-            tensor = x
+        while (node := self.producer(tensor, *traits.COPY)) and node.input().dtype == tensor.dtype:
+            tensor = node.input()
         return tensor
 
     def producer(self, tensor: Tensor | None, *op_types: str, domain: str = "") -> Node | None:

@@ -236,8 +236,7 @@ class Tensor:
 
     def mean(self, axis: Axes | None = None, *, keepdims: bool = False) -> Tensor:
         x = self.cast(DataType.FLOAT) if self.dtype == DataType.BOOL else self
-        x = operators.promoted(x, 1.0)
-        return x._reduce("ReduceMean", axis, keepdims)
+        return operators.promoted(x, 1.0)._reduce("ReduceMean", axis, keepdims)
 
     def max(self, axis: Axes | None = None, *, keepdims: bool = False) -> Tensor:
         return self._reduce("ReduceMax", axis, keepdims)

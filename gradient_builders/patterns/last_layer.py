@@ -125,8 +125,9 @@ def _matmul(ctx: PatternContext, y: Tensor) -> Addends | None:
 
 def _unpacked(ctx: PatternContext, y: Tensor) -> Tensor:
     """A quantized layer as one matmul in floats. The kernel then unpacks a block at a time."""
-    passed = ctx.sole_producer(y, "StraightThrough", domain=COMPOSITE)
-    layer = passed and ctx.producer(passed.input(), "MatMulNBits", domain=MICROSOFT)
+    passed = ctx.sole_producer(y, "StraightThrough", domain=COMPOSITE)  # only under a gradient
+    find, product = (ctx.producer, passed.input()) if passed else (ctx.sole_producer, y)
+    layer = find(product, "MatMulNBits", domain=MICROSOFT)
     if not layer or not (packing := Packing.of(layer)):
         return y
     return packing.product(*layer.inputs, at_once=True)  # type: ignore[arg-type]

@@ -149,8 +149,8 @@ def convert(
     evaluation = replace(evaluation, inputs=renamed, outputs={**evaluation.outputs, **predictions})
     inputs = {*task.batch_inputs, *built.for_inference.values()}
     graphs = [
-        (built.graph, CompileOptions(device, half=task.half)),
-        (evaluation, CompileOptions(device, keep_inputs=inputs)),
+        (built.graph, CompileOptions(task.target, half=task.half)),
+        (evaluation, CompileOptions(task.target, keep_inputs=inputs)),
     ]
     models = [compile(replace(graph, metadata=metadata), how).to_ir() for graph, how in graphs]
     kept = [files[2]] if _was_trained(paths[2]) else []

@@ -14,7 +14,7 @@ from gradient_builders.catalogue import Rules
 from gradient_builders.core import Array, DataType, Node, Rewriter, Tensor, emitting, placeholder
 from gradient_builders.core.spec import type_name
 from gradient_builders.errors import OrtgradError, quoted
-from ortgrad.arguments import check_count, pick
+from ortgrad.arguments import check_count
 from ortgrad.autodiff.gradient_graph import check_order, extend
 from ortgrad.autodiff.options import GradientOptions
 from ortgrad.autodiff.request import Request
@@ -22,7 +22,7 @@ from ortgrad.check.differences import Projection
 from ortgrad.check.inputs import completed
 from ortgrad.check.judge import Judge, Status
 from ortgrad.check.report import Finding, GradientCheck, GradientCheckError
-from ortgrad.check.subject import Subject, computing
+from ortgrad.check.subject import CheckedModel, computing
 from ortgrad.data.arrays import load_npz
 from ortgrad.files import StrPath, as_path, as_paths
 from ortgrad.function.feeds import conformed
@@ -85,11 +85,10 @@ def check_gradients(
     if not isinstance(inputs, Mapping | None):
         raise OrtgradError("Give the inputs as a dict by name, or none to have them made up.")
     check_count("random_seed", random_seed, least=0)
-    options = pick(session_options, locals(), tf32=False)
+    options = session_options(device, tf32=False, threads=threads, custom_ops=custom_ops)
+    how = GradientOptions(tie, untie, None, batch_norm, (), rules, node_rules, input_shapes)
     # Finite differences know of no padding row and of no detach.
-    how = pick(
-        GradientOptions, locals(), padding_idx=False, detach=False, target=options.device.kind
-    )
+    how = replace(how, padding_idx=False, detach=False, target=options.device.kind)
     request = Request.resolve(model, of, wrt, how, with_inputs=True)
     session = partial(
         Session, device=options.device, threads=threads, custom_ops=options.custom_ops
@@ -170,7 +169,7 @@ class _Checker:
         grad_names: Mapping[str, str | None],
     ) -> dict[str, tuple[str, Status, float, float]]:
         """The verdict on each of `wrt`. This adds random seeds to `feeds`."""
-        subject = Subject(request, following, self.session)
+        subject = CheckedModel(request, following, self.session)
         point = {name: subject.typed(name, value) for name, value in feeds.items()}
         seeds = {
             name: subject.typed(seed_names[name], self.rng.normal(size=y.shape))

@@ -57,7 +57,7 @@ class Task:
         self.model, self.loss, self.options = model, loss, options
         for note in [] if edited.lora else exporter_notes(model):
             logging.getLogger("ortgrad").info("%s", note)
-        self.target, self.rules = options.gradients.target, options.gradients.book
+        self.target, self.rules = options.gradients.book.target, options.gradients.book
         self.random_seed, precision = int(options.edits.random_seed), options.precision
         self.half = half_type(precision)
         self.loss_scale = LossScale() if precision == "fp16" else None

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from gradient_builders.core import DataType, DeviceKind
+from gradient_builders.core import DataType
 from gradient_builders.errors import OrtgradError
 from ortgrad.arguments import check_count
 from ortgrad.compiler.options import Checkpointing
@@ -23,9 +23,6 @@ from ortgrad.runtime import (
 )
 from ortgrad.sessions import available_cores, compile_options, open_session
 
-# On the CPU, the chunks of a weight, its gradient and its moments stay in the cache through all
-# passes of an update. On a GPU, chunks only bound the memory for intermediate results.
-_CHUNK = {"cpu": 1 << 16, "cuda": 1 << 24}
 _CHUNKS_PER_THREAD = 2  # fewer do not repay waking it
 
 
@@ -36,11 +33,10 @@ class Backend:
         if options.threads is not None:
             check_count("threads", options.threads)
         self.options, self.device, self.cuda_graph = options, options.device, cuda_graph
-        self.target: DeviceKind = self.device.kind
-        if cuda_graph and self.target != "cuda":
+        if cuda_graph and self.device.kind != "cuda":
             raise OrtgradError('cuda_graph needs a CUDA device. Use device="cuda", or turn it off.')
         self._compile_options = compile_options(options)
-        self.has_kernels, self.gpu = self._compile_options.kernels, self._compile_options.gpu
+        self.target = self._compile_options.target
         self._pools: dict[int, ThreadPoolExecutor] = {}
 
     def session(
@@ -54,7 +50,7 @@ class Backend:
     ) -> Session:
         """Every graph that a trainer runs comes through here. Unread inputs are dropped."""
         how = replace(self._compile_options, half=half, checkpointing=checkpointing)
-        how = replace(how, kernels=False, gpu=None) if portable else how
+        how = replace(how, target=how.target.without_kernels()) if portable else how
         return open_session(compile(graph, how), self.options, **options)
 
     def in_place(self, graph: Graph, buffers: Iterable[Buffer]) -> Session:
@@ -64,11 +60,11 @@ class Backend:
 
     def fuses(self, buffer: Buffer) -> bool:
         """Whether a formula makes one pass over this buffer, and so needs no chunks."""
-        return self.has_kernels and buffer.dtype == np.float32
+        return self.target.has_kernels and buffer.dtype == np.float32
 
     @cached_property
     def workers(self) -> int:
-        if self.device.kind != "cpu":
+        if self.target.has_own_memory:
             return 1
         return self.options.threads or min(available_cores(), 8)  # then memory is the limit
 
@@ -81,7 +77,7 @@ class Backend:
 
     def helpers(self, size: int, chunk: int | None = None) -> int:
         """How many of the pool's threads a pass over so many elements wakes."""
-        chunks = len(range(0, size, chunk or _CHUNK[self.target]))
+        chunks = len(range(0, size, chunk or self.target.chunk))
         return max(min(self.workers, chunks // _CHUNKS_PER_THREAD) - 1, 0)
 
     def close(self) -> None:
@@ -105,7 +101,7 @@ class ChunkedPass:
     ) -> None:
         largest = max(inputs.values(), key=lambda buffer: buffer.size)
         size = largest.size
-        length = chunk or (size if backend.fuses(largest) else _CHUNK[backend.target])
+        length = chunk or (size if backend.fuses(largest) else backend.target.chunk)
         session = backend.in_place(graph, [largest])
         inputs = {name: inputs[name] for name in session.inputs}
 

@@ -69,7 +69,7 @@ class Engine:
         if step.sparse or step.optimizer.privacy or step.recomputes or self.group.size > 1:
             return False
         is_small = sum(x.data.size for x in weights if x.data is not None) <= _SMALL_MODEL
-        pays = self.backend.target == "cuda" or (is_small and not profile)
+        pays = self.backend.target.has_own_memory or (is_small and not profile)
         return pays and self.backend.fuses(self.state.dense)
 
     @cached_property
@@ -192,9 +192,9 @@ class Engine:
     ) -> tuple[Graph, dict[str, Buffer | None]]:
         outputs: dict[str, Buffer | None] = dict.fromkeys(graph.outputs)
         outputs |= {names.loss: self.state.loss, names.weight: self.state.weight}
-        if self.backend.target == "cuda" and not self.backend.gpu:
+        if self.backend.target.has_own_memory and not self.backend.target.has_kernels:
             # Once compiled, a bias's gradient ends in a Squeeze, which the next line drops.
-            graph = compile(graph, CompileOptions("cuda")).graph
+            graph = compile(graph, CompileOptions(self._task.target)).graph
         made = {name: before_reshaping(graph.outputs[name]) for name in names.dense.values()}
         graph = replace(graph, outputs={**graph.outputs, **made})
         for name, view in self.state.gradients.items():
@@ -216,7 +216,7 @@ class Engine:
         self._row_outputs = names.rows
         # Waking a thread takes as long as a small model's matmuls do.
         size = sum(math.prod(self._task.shapes[name]) for name in self._task.parameters)
-        spins = self.backend.target == "cpu" and not self.backend.helpers(size)
+        spins = not (self.backend.target.has_own_memory or self.backend.helpers(size))
         load = partial(
             self.backend.session,
             checkpointing=checkpointing,

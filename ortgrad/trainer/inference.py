@@ -71,7 +71,7 @@ class Inference:
 
     def _on_free_memory(self, batches: Iterable[Mapping[str, Any]]) -> Iterator[Mapping[str, Any]]:
         """Whole logits fit no block that a step has freed, so the two peaks would add up."""
-        if releases := self._backend.target == "cpu" and are_large(self._task.model):
+        if releases := not self._backend.target.has_own_memory and are_large(self._task.model):
             release_memory()
         yield from batches
         if releases:

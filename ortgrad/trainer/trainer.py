@@ -173,7 +173,6 @@ class Trainer:
         self._guard, self._profile, self._detects = innermost(), profile, detect_anomaly
         self._metrics = as_metrics(metrics)
         protect(*session.custom_ops)
-        for_kernels = backend.has_kernels and (precision == "fp32" or backend.target == "cuda")
         gradients = GradientOptions(
             tie=tie,
             untie=untie,
@@ -185,7 +184,6 @@ class Trainer:
             input_shapes=input_shapes,
             padding_idx=padding_idx,
             target=backend.target,
-            for_kernels=for_kernels,
         )
         edits = Edits(head, lora, random_seed, qat, train_inputs)
         options = TaskOptions(
@@ -194,7 +192,7 @@ class Trainer:
         self._blueprint = Blueprint.load(model, loss, options)
         task = self._blueprint.task
         # A GPU would wait while the host counts the rows, and only dense gradients are sharded.
-        rows = backend.target == "cpu" and not (distributed and shard)
+        rows = not (backend.target.has_own_memory or (distributed and shard))
         step = Step(
             task, optimizer, materialize_grads, accumulate, recompute, ema, prefer_rows=rows
         )

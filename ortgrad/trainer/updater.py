@@ -25,9 +25,6 @@ from ortgrad.step.update import WEIGHT, Formula, deciding, rewritten, with_rows
 from ortgrad.trainer.backend import Backend, ChunkedPass
 from ortgrad.trainer.state import State
 
-# On CUDA a much longer float32 sum may lose digits. On the CPU, threads share out the sums.
-_SUMMED_AT_ONCE = {"cpu": 1 << 18, "cuda": 1 << 20}
-
 _Place = TypeVar("_Place", bound=Buffer | None)
 
 RowBuffers = Mapping[str, tuple[Buffer, Buffer]]
@@ -141,9 +138,9 @@ class Updater:
         self, formula: Formula, gradient: Buffer, slots: Mapping[str, Buffer]
     ) -> list[Tensor]:
         backend, size = self._backend, gradient.size
-        length = size if backend.fuses(gradient) else _SUMMED_AT_ONCE[backend.target]
+        length = size if backend.fuses(gradient) else backend.target.longest_sum
         starts = range(0, size, length)
-        if len(starts) > 1 and backend.target == "cpu":
+        if len(starts) > 1 and not backend.target.has_own_memory:
             sums = Buffer.zeros([len(starts)], gradient.dtype)
             graph = self._graph({op.ReduceSumSquare(formula.measured): sums})
             self._norm_passes.append(ChunkedPass(backend, *graph, length))

@@ -103,12 +103,11 @@ def test_half_precision_rounds_each_result_and_sums_in_float32(half):
 
 def test_many_tensors_become_one_vector():
     arrays = [floats(n % 7, 3) for n in range(200)] + [floats(20000)]
-    rooms = [x.size + i % 3 for i, x in enumerate(arrays)]
+    sizes = [x.size + i % 3 for i, x in enumerate(arrays)]
 
     def joined(*tensors):
         narrow = tensors[1].cast(DataType.BFLOAT16).cast(DataType.FLOAT)
-        flat, norms = flatten([tensors[0], narrow, *tensors[2:]], rooms)
-        return flat, op.ReduceL2(norms)
+        return flatten([tensors[0], narrow, *tensors[2:]], sizes)
 
     assert functions_run(assert_equals_portable(*traced(joined, *arrays))) == {"flatten"}
 

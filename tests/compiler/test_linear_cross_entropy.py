@@ -10,6 +10,7 @@ from ortgrad import OrtgradError
 from ortgrad.losses import CrossEntropy
 from tests.compiler.native import (
     RNG,
+    assert_equals_portable,
     assert_gradients_equal_portable,
     floats,
     functions_run,
@@ -135,6 +136,15 @@ def test_a_quantized_layer_is_never_unpacked_whole(bits, zeros):
     scales, layer = packed(bits, zeros)
     loss = adapted(lambda x: layer(x, constant(scales)))
     assert_gradients_equal_portable(loss, adapter_operands(120), range(3), KERNELS)
+
+
+def test_nor_is_it_without_a_gradient():
+    scales, layer = packed(4, "none")
+    x, _, _, labels, _ = operands(20)
+    graph, feeds = traced(
+        lambda x, y: CrossEntropy(axis=-1)(layer(x, constant(scales)), y), x, labels
+    )
+    assert functions_run(assert_equals_portable(graph, feeds)) == {"linear_cross_entropy"}
 
 
 def test_scales_that_train_get_their_gradient():

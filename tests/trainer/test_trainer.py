@@ -2,15 +2,16 @@ import copy
 import gc
 import json
 import tracemalloc
+from dataclasses import replace
 
 import numpy as np
 import onnx
 import pytest
 
 import ortgrad
+from gradient_builders.core import targets
 from models import mlp
 from ortgrad import OrtgradError, optim
-from ortgrad.trainer import backend, updater
 from tests.graphs import normal, parse
 from tests.trainer.common import (
     DATA,
@@ -53,8 +54,7 @@ def test_chunks_and_threads_change_nothing(monkeypatch):
         return made.parameters
 
     whole = trained()
-    monkeypatch.setitem(backend._CHUNK, "cpu", 37)
-    monkeypatch.setitem(updater._SUMMED_AT_ONCE, "cpu", 1000)
+    monkeypatch.setattr(targets, "CPU", replace(targets.CPU, chunk=37, longest_sum=1000))
     assert_same(trained(threads=2), whole, 1e-6)
 
 

@@ -7,17 +7,18 @@ import json
 import os
 import signal
 import traceback
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import pytest
 
+from gradient_builders.core import targets
 from models import mlp
 from ortgrad import OrtgradError, optim
 from ortgrad.callbacks import Callback, JsonLog
 from ortgrad.runtime import CPU
-from ortgrad.trainer import updater
 from tests.forks import in_a_fork
 from tests.trainer.common import (
     assert_same,
@@ -128,7 +129,7 @@ def metrics_are_those_of_all_rows():
 
 @scenario
 def clipping_keeps_ranks_equal_though_they_sum_in_different_orders():
-    with mock.patch.dict(updater._SUMMED_AT_ONCE, cpu=(1 << 18, 50)[RANK]):
+    with mock.patch.object(targets, "CPU", replace(targets.CPU, longest_sum=(1 << 18, 50)[RANK])):
         made = together(optimizer=optim.SGD(1.0, clip_norm=0.01), accumulate=2)
     made.fit(DATA, epochs=12, batch_size=5)
     np.testing.assert_array_equal(*on_both(made.parameters.vector))

@@ -12,9 +12,7 @@ from gradient_builders.formulas import biased
 from gradient_builders.windows.convolution import input_sizes
 from gradient_builders.windows.window import Window
 from ortgrad.compiler import kernels
-from ortgrad.compiler.channels_last.layout import Layout, channels_last
-from ortgrad.compiler.forms.registry import form
-from ortgrad.compiler.options import CompileOptions
+from ortgrad.compiler.channels_last.layout import NhwcCopies, channels_last
 
 _CONVOLUTIONS = {
     "Conv": "convolution",
@@ -28,12 +26,7 @@ _FEWEST_IN_A_GROUP = 4  # channels; fewer would leave most of a vector idle
 _FEWEST_FOR_WINOGRAD = 32  # channels; with fewer, its transforms cost what it saves
 
 
-@form(*_CONVOLUTIONS, *_POOLS, kernels="cpu")
-def kept(node: Node, options: CompileOptions) -> Sequence[Tensor] | None:
-    return node.outputs if window_of(node) else None
-
-
-def launched(node: Node, original: Node, layout: Layout) -> list[Tensor] | None:
+def launched(node: Node, original: Node, layout: NhwcCopies) -> list[Tensor] | None:
     if not (window := window_of(node)):
         return None
     if node.operator not in _POOLS:
@@ -97,10 +90,10 @@ def _narrow_group(node: Node) -> int | None:
     )
 
 
-def _convolution(node: Node, window: Window, layout: Layout) -> list[Tensor] | None:
+def _convolution(node: Node, window: Window, layout: NhwcCopies) -> list[Tensor] | None:
     x, w, y = node.input(), _filter(node), node.outputs[0]
     is_frozen = w.data is not None or producer(w, "DequantizeLinear")
-    if node.op_type == "Conv" and is_frozen and not layout.has_twin(x):
+    if node.op_type == "Conv" and is_frozen and not layout.is_nhwc(x):
         return None  # the runtime packs that filter once, and folds into it what follows
     if width := _narrow_group(node):
         source = f"#define GROUP {width}\n{kernels.source('depthwise.c')}"
@@ -129,7 +122,7 @@ def _suits_winograd(node: Node, window: Window) -> bool:
     return window.kernel == (3, 3) and is_dense and is_wide and not is_small
 
 
-def _transposed_sizes(node: Node, window: Window, layout: Layout) -> list[Size]:
+def _transposed_sizes(node: Node, window: Window, layout: NhwcCopies) -> list[Size]:
     if node.op_type == "ConvInputGradient":
         return input_sizes(node)
     extra = node.attr("output_padding") or (0,) * window.rank
@@ -138,7 +131,7 @@ def _transposed_sizes(node: Node, window: Window, layout: Layout) -> list[Size]:
     return [n + more - before - after for n, more, before, after in zip(*parts, strict=True)]
 
 
-def _max_pool(node: Node, window: Window, layout: Layout) -> list[Tensor]:
+def _max_pool(node: Node, window: Window, layout: NhwcCopies) -> list[Tensor]:
     x, source, arguments = node.input(), kernels.source("max_pool.c"), {"window": _two_axes(window)}
     pooled = node.outputs[0] if node.op_type == "MaxPool" else node.input(1)
     if (key := (site().body, x, window)) not in layout.launched:
@@ -168,7 +161,7 @@ def _two_axes(window: Window) -> kernels.Arguments:
     return {name: _two(getattr(window, name), n) for name, n in missing.items()}
 
 
-def _images(x: Tensor, layout: Layout) -> Tensor:
+def _images(x: Tensor, layout: NhwcCopies) -> Tensor:
     return layout.last(x) if x.rank == 4 else layout.last(x).unsqueeze(1)
 
 
