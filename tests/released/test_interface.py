@@ -110,9 +110,9 @@ def test_nothing_is_exported_by_accident_or_left_out_of_the_manual(module):
 
 
 def test_type_checkers_see_the_names_that_load_lazily():
-    source = ast.parse(inspect.getsource(ortgrad))
+    source = ast.parse(Path(ortgrad.__file__).with_suffix(".pyi").read_text())
     imported = {node.asname for node in ast.walk(source) if isinstance(node, ast.alias)}
-    assert imported - {None, "__version__"} == set(ortgrad.__all__)
+    assert imported == set(ortgrad.__all__)
 
 
 if __name__ == "__main__":

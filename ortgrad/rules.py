@@ -1,10 +1,15 @@
-"""Gradient rules that are kept in a file."""
+"""What users write gradient rules with, and loading the rules that are kept in a file."""
 
 import runpy
 
+from gradient_builders.catalogue import Rule, register_gradient
+from gradient_builders.core import Context, Tensor, op
 from gradient_builders.errors import OrtgradError, quoted
+from gradient_builders.status import OperatorStatus
 from ortgrad.files import StrPath, as_path
 from ortgrad.guard import PROCESS, guarding, protect
+
+__all__ = ["Context", "OperatorStatus", "Rule", "Tensor", "load_rules", "op", "register_gradient"]
 
 
 def load_rules(path: StrPath) -> None:

@@ -1,0 +1,52 @@
+# The public names. Type checkers read this file, and `__init__.py` loads each name from it.
+
+from . import callbacks as callbacks
+from . import losses as losses
+from . import metrics as metrics
+from . import optim as optim
+from . import testing as testing
+from .artifacts.convert import Converted as Converted
+from .artifacts.convert import convert as convert
+from .artifacts.convert import export_state as export_state
+from .autodiff.grad import grad as grad
+from .autodiff.gradient_graph import GradientGraph as GradientGraph
+from .autodiff.gradient_graph import gradient_graph as gradient_graph
+from .autodiff.inspection import Inspection as Inspection
+from .autodiff.inspection import WeightInfo as WeightInfo
+from .autodiff.inspection import inspect as inspect
+from .autodiff.inspection import operators as operators
+from .autodiff.transforms import hessian as hessian
+from .autodiff.transforms import hvp as hvp
+from .autodiff.transforms import jacobian as jacobian
+from .autodiff.transforms import jvp as jvp
+from .autodiff.transforms import vmap as vmap
+from .check.gradients import check_gradients as check_gradients
+from .check.gradients import check_loadable as check_loadable
+from .check.report import Finding as Finding
+from .check.report import GradientCheck as GradientCheck
+from .check.report import GradientCheckError as GradientCheckError
+from .compiler.kernels.toolchain import find_toolchain as find_toolchain
+from .data.classes import find_classes as find_classes
+from .data.sources import preview as preview
+from .errors import OrtgradError as OrtgradError
+from .files import protect_files as protect_files
+from .function.function import Backward as Backward
+from .function.function import Function as Function
+from .model.edits import Head as Head
+from .model.edits import LoRA as LoRA
+from .rules import Context as Context
+from .rules import OperatorStatus as OperatorStatus
+from .rules import Rule as Rule
+from .rules import Tensor as Tensor
+from .rules import load_rules as load_rules
+from .rules import op as op
+from .rules import register_gradient as register_gradient
+from .runtime import Diagnosis as Diagnosis
+from .runtime import Profile as Profile
+from .runtime import diagnose as diagnose
+from .trainer.arrays import Arrays as Arrays
+from .trainer.export import Export as Export
+from .trainer.stepper import DivergedError as DivergedError
+from .trainer.trainer import Trainer as Trainer
+
+__version__: str
