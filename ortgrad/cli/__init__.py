@@ -15,7 +15,7 @@ from contextlib import contextmanager
 import typer
 
 from ortgrad import OrtgradError, __version__
-from ortgrad.cli.groups import Command
+from ortgrad.cli.groups import Command, with_groups
 from ortgrad.cli.output import plain
 
 COMMANDS = [
@@ -43,7 +43,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 for _name in COMMANDS:
-    app.command(cls=Command)(getattr(importlib.import_module(f"{__name__}.{_name}"), _name))
+    _module = importlib.import_module(f"{__name__}.{_name}")
+    app.command(cls=Command)(with_groups(getattr(_module, _name)))
 
 
 def _show_version(asked: bool) -> None:

@@ -7,7 +7,7 @@ import typer
 
 import ortgrad
 from ortgrad.cli import options
-from ortgrad.cli.groups import Group, given, option, with_groups
+from ortgrad.cli.groups import Group, given, option
 from ortgrad.cli.output import print_json, print_table
 
 
@@ -25,7 +25,6 @@ class Check(Group):
     batch_norm: str | None = options.BATCH_NORM
 
 
-@with_groups
 def check(
     model: options.Model,
     checked: Check,

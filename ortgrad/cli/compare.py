@@ -8,8 +8,9 @@ import typer
 
 import ortgrad
 from ortgrad.cli import options
-from ortgrad.cli.groups import Group, option, with_groups
+from ortgrad.cli.groups import Group, option
 from ortgrad.cli.output import print_json
+from ortgrad.cli.settings import named_values
 from ortgrad.cli.testing_options import Recipe
 
 
@@ -23,7 +24,6 @@ class Verdict(Group):
     plot: Path | None = option("FILE", "Plot the error along the graph: .png, .svg or .pdf.")
 
 
-@with_groups
 def compare(
     model: options.Model,
     reference: Annotated[
@@ -49,7 +49,9 @@ def compare(
             "The rules apply to both models. To test them, compare with a baseline made without."
         )
     keywords = recipe.keywords() | backward.keywords() | runtime.keywords()
-    keywords["tolerance"] = _tolerances(verdict.tolerance)
+    keywords["tolerance"] = named_values(
+        verdict.tolerance, "--tolerance", float, example="logits=1e-3", unnamed="*"
+    )
     with ortgrad.protect_files(outputs=[verdict.plot]):
         report = ortgrad.testing.compare(model, reference, raise_on_failure=False, **keywords)
         if as_json:
@@ -59,16 +61,3 @@ def compare(
         if verdict.plot:
             report.plot(verdict.plot)
     raise typer.Exit(0 if report else 1)
-
-
-def _tolerances(given: list[str] | None) -> dict[str, float]:
-    tolerances = {}
-    for text in given or ():
-        pattern, _, number = text.rpartition("=")
-        try:
-            tolerances[pattern or "*"] = float(number)
-        except ValueError as error:
-            raise ortgrad.OrtgradError(
-                f'--tolerance "{text}" does not end in a number. Write it as logits=1e-3.'
-            ) from error
-    return tolerances

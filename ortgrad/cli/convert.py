@@ -7,13 +7,12 @@ import typer
 
 import ortgrad
 from ortgrad.cli import options
-from ortgrad.cli.groups import option, with_groups
+from ortgrad.cli.groups import option
 from ortgrad.cli.output import print_json, print_table
 from ortgrad.cli.settings import CONFIG
 from ortgrad.cli.training_options import EditOptions, LossOptions, OptimizerOptions, StepOptions
 
 
-@with_groups
 def convert(
     model: options.Model,
     out: Annotated[Path, typer.Option("--out", "-o", metavar="DIR", help="The folder to write.")],

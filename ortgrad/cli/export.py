@@ -7,12 +7,11 @@ import typer
 
 import ortgrad
 from ortgrad.cli import options
-from ortgrad.cli.groups import option, with_groups
+from ortgrad.cli.groups import option
 from ortgrad.cli.output import plain, print_json
 from ortgrad.cli.training_options import EditOptions
 
 
-@with_groups
 def export(
     model: options.Model,
     state: Annotated[

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import ortgrad
 from ortgrad import OrtgradError
 from ortgrad.cli import options
-from ortgrad.cli.groups import Group, flag, option, with_groups
+from ortgrad.cli.groups import Group, flag, option
 from ortgrad.cli.output import bytes_text, plain, print_json, print_table
 
 
@@ -38,7 +38,6 @@ class Derivative(Group):
         return {name: value for name, value in super().keywords().items() if name != "kind"}
 
 
-@with_groups
 def grad(
     model: options.Model,
     out: options.Out,

@@ -1,6 +1,5 @@
 """The arguments and options that most commands share."""
 
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -9,12 +8,12 @@ import typer
 import ortgrad
 from ortgrad import OrtgradError
 from ortgrad.cli.groups import Group, flag, given, option
+from ortgrad.cli.settings import named_values
 
 
-def _load_rules(files: list[Path] | None) -> list[Path]:
+def _load_rules(files: list[Path] | None) -> None:
     for file in files or ():
         ortgrad.load_rules(file)
-    return files or []  # an older typer fails on None
 
 
 Model = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file.")]
@@ -37,6 +36,7 @@ RULES = typer.Option(
     metavar="FILE.py",
     help="Python code to run, which registers gradient rules.",
     callback=_load_rules,
+    expose_value=False,  # no command needs it, since the callback has registered the rules
 )
 
 
@@ -52,13 +52,13 @@ class Loading(Group):
     )
 
     def keywords(self) -> dict[str, Any]:
-        return given(tie=self.tie, untie=self.untie, input_shapes=input_shapes(self.input_shapes))
+        return super().keywords() | given(input_shapes=input_shapes(self.input_shapes))
 
 
 class Backward(Loading):
     """The backward pass."""
 
-    rules: list[Path] | None = RULES  # its callback has registered them
+    rules: list[Path] | None = RULES
     stop: list[str] | None = option("NAME", "A tensor that no gradient passes.")
     detach: bool | None = flag(
         "--detach/--no-detach", "Stop gradients at each recorded detach. On by default."
@@ -69,11 +69,8 @@ class Backward(Loading):
     batch_norm: str | None = BATCH_NORM
 
     def keywords(self) -> dict[str, Any]:
-        rows = _padding_idx(self.padding_idx)
-        own = given(
-            stop=self.stop, detach=self.detach, padding_idx=rows, batch_norm=self.batch_norm
-        )
-        return super().keywords() | own
+        rows = named_values(self.padding_idx, "--padding-idx", _row, example="emb.weight=0")
+        return super().keywords() | given(padding_idx=rows)
 
 
 class Runtime(Group):
@@ -87,29 +84,19 @@ class Runtime(Group):
     custom_ops: list[Path] | None = CUSTOM_OPS
 
 
-def input_shapes(texts: Iterable[str] | None) -> dict[str, list[int | str]]:
-    shapes: dict[str, list[int | str]] = {}
-    for text in texts or ():
-        name, _, listed = text.rpartition("=")
-        sizes = [size.strip() for size in listed.split(",")] if listed else []
-        if not name or not all(size.isdecimal() or size.isidentifier() for size in sizes):
-            raise OrtgradError(
-                f'--input-shape "{text}" is not a name and sizes. Write it as x=batch,3,32.'
-            )
-        shapes[name] = [int(size) if size.isdecimal() else size for size in sizes]
-    return shapes
+def input_shapes(texts: list[str] | None) -> dict[str, list[int | str]]:
+    return named_values(texts, "--input-shape", _sizes, example="x=batch,3,32")
 
 
-def _padding_idx(texts: Iterable[str] | None) -> dict[str, int | None]:
-    rows: dict[str, int | None] = {}
-    for text in texts or ():
-        table, _, row = text.rpartition("=")
-        if not table or not (row == "none" or row.removeprefix("-").isdecimal()):
-            raise OrtgradError(
-                f'--padding-idx "{text}" is not a table and a row. Write it as emb.weight=0.'
-            )
-        rows[table] = None if row == "none" else int(row)
-    return rows
+def _sizes(text: str) -> list[int | str]:
+    sizes = [size.strip() for size in text.split(",")] if text else []
+    if not all(size.isdecimal() or size.isidentifier() for size in sizes):
+        raise ValueError(text)
+    return [int(size) if size.isdecimal() else size for size in sizes]
+
+
+def _row(text: str) -> int | None:
+    return None if text == "none" else int(text)
 
 
 def device_kind(device: str) -> Literal["cpu", "cuda"]:

@@ -5,11 +5,10 @@ from dataclasses import asdict
 import ortgrad
 from ortgrad.cli import options
 from ortgrad.cli.data_options import Data
-from ortgrad.cli.groups import option, with_groups
+from ortgrad.cli.groups import option
 from ortgrad.cli.output import print_json
 
 
-@with_groups
 def preview(
     model: options.ModelOrFolder,
     dataset: Data,

@@ -7,12 +7,10 @@ import typer
 
 import ortgrad
 from ortgrad.cli import options
-from ortgrad.cli.groups import with_groups
 from ortgrad.cli.output import bytes_text, plain, print_json
 from ortgrad.cli.testing_options import Recipe
 
 
-@with_groups
 def record(
     model: options.Model,
     out: Annotated[

@@ -1,13 +1,29 @@
-"""Settings that are written in TOML: the file of `--config`, and KEY=VALUE pairs."""
+"""Settings that are given by name: KEY=VALUE pairs, and the file of `--config`."""
 
 import difflib
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import Any
 
 import typer
 
 from ortgrad import OrtgradError
+
+
+def named_values(
+    pairs: list[str] | None, flag: str, parse: Callable[[str], Any], example: str, unnamed: str = ""
+) -> dict[str, Any]:
+    """NAME=VALUE pairs, parsed. A value alone is refused, unless `unnamed` gives it a name."""
+    found = {}
+    for text in pairs or ():
+        name, _, value = text.rpartition("=")
+        try:
+            if not (name := name or unnamed):
+                raise ValueError("no name")
+            found[name] = parse(value)
+        except ValueError as error:
+            raise _not_a_pair(flag, text, example) from error
+    return found
 
 
 def settings(pairs: Iterable[str] | None, flag: str) -> dict[str, Any]:
@@ -19,10 +35,12 @@ def settings(pairs: Iterable[str] | None, flag: str) -> dict[str, Any]:
         try:
             found |= tomllib.loads(text)
         except ValueError as error:
-            raise OrtgradError(
-                f'{flag} "{text}" is not a name and a value. Write it as eps=1e-6.'
-            ) from error
+            raise _not_a_pair(flag, text, "eps=1e-6") from error
     return {key.replace("-", "_"): value for key, value in found.items()}
+
+
+def _not_a_pair(flag: str, text: str, example: str) -> OrtgradError:
+    return OrtgradError(f'{flag} "{text}" is not a name and a value. Write it as {example}.')
 
 
 def check_keys(keys: Iterable[str], known: Collection[str], what: str) -> None:

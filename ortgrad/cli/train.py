@@ -13,7 +13,7 @@ import ortgrad
 from ortgrad import OrtgradError
 from ortgrad.cli import options
 from ortgrad.cli.data_options import Data
-from ortgrad.cli.groups import Group, flag, given, option, with_groups
+from ortgrad.cli.groups import Group, flag, given, option
 from ortgrad.cli.output import plain, print_json, print_table
 from ortgrad.cli.settings import CONFIG
 from ortgrad.cli.training_options import EditOptions, LossOptions, OptimizerOptions, StepOptions
@@ -85,7 +85,6 @@ class Execution(options.Runtime):
         return super().keywords() | ({"recompute": "auto"} if self.recompute == ["auto"] else {})
 
 
-@with_groups
 def train(
     model: options.ModelOrFolder,
     out: options.Out,

@@ -170,6 +170,9 @@ def test_an_inconclusive_check_has_status_1(run):
     [
         ("inspect absent.onnx", "absent.onnx"),
         ("inspect model.onnx --input-shape x", "x=batch"),
+        ("inspect model.onnx --input-shape x=2,-1", '"x=2,-1" is not a name and a value'),
+        ("grad model.onnx -o g.onnx --padding-idx table=first", "emb.weight=0"),
+        ("compare model.onnx model.onnx --tolerance loose", '"loose" is not a name and a value'),
         ("inspect model.onnx --rules absent.py", "no file of rules"),
         ("grad model.onnx", "Missing option"),
         ("grad model.onnx -o model.onnx", "also an input"),
