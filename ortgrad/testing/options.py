@@ -7,6 +7,7 @@ from typing import Any, Literal, TypedDict
 
 from gradient_builders.catalogue import Rules
 from ortgrad.arguments import check_count, check_keywords, require
+from ortgrad.autodiff.options import GradientOptions
 from ortgrad.compiler.kernels import Kernels
 from ortgrad.data.arrays import load_npz
 from ortgrad.files import StrPath, as_path
@@ -14,7 +15,7 @@ from ortgrad.graph.names import Patterns, as_patterns
 from ortgrad.graph.normalize import InputShapes
 from ortgrad.losses.attach import LossLike
 from ortgrad.model.padding import PaddingIdx
-from ortgrad.model.repairs import BatchNormMode, Repairs
+from ortgrad.model.repairs import BatchNormMode
 from ortgrad.optim import Optimizer
 
 Inputs = Mapping[str, Any] | StrPath | None
@@ -69,13 +70,9 @@ class Recipe:
 
 
 @dataclass(frozen=True)
-class Setup(Repairs):
-    """How a model is run, as keywords of `Function` and `Trainer`."""
+class Setup(GradientOptions):
+    """How a model is differentiated, and where it runs."""
 
-    stop: Patterns = ()
-    rules: Rules | None = None
-    node_rules: Rules | None = None
-    input_shapes: InputShapes | None = None
     # Only one of PyTorch's exporters records these rows, and its files should equal the other's.
     padding_idx: PaddingIdx | Literal[False] | None = False
     custom_ops: Iterable[StrPath] = ()
@@ -83,6 +80,11 @@ class Setup(Repairs):
     threads: int | None = None
     kernels: Kernels = "auto"
     tf32: bool = False
+
+    def keywords(self) -> dict[str, Any]:
+        """As `Function` and `Trainer` take them."""
+        names = Options.__annotations__.keys() - {f.name for f in fields(Recipe)}
+        return {name: getattr(self, name) for name in (*names, "tf32")}
 
 
 def split(

@@ -22,7 +22,7 @@ from ortgrad.testing import point, tolerance
 from ortgrad.testing.baseline import Baseline
 from ortgrad.testing.options import Inputs, Options, Recipe, by_name, split
 from ortgrad.testing.subject import ModelUnderTest
-from ortgrad.testing.summary import NamedArrays, Summaries, is_float, summarize
+from ortgrad.testing.summary import NamedArrays, Summaries, TensorKind, is_float, summarize_all
 from ortgrad.testing.training import record_training
 from ortgrad.version import __version__
 
@@ -147,28 +147,17 @@ class _Observer:
     def _measured(self, inputs: NamedArrays, outputs: NamedArrays) -> _Draw:
         subject, jitter = self._subject, self._subject.jitter
         seeds = point.make_seeds(subject, outputs, self._rng) if self._wrt else {}
-        results = self._probe(inputs | self.weights, seeds)
-        centre = {
-            k: {n: tolerance.of_computed(x) for n, x in v.items()} for k, v in results.items()
-        }
+        centre = summarize_all(self._probe(inputs | self.weights, seeds), tolerance.of_computed)
         # Whole numbers, such as a mask's, are exact.
         inexact = {n: x for n, x in inputs.items() if is_float(x) and (x % 1).any()} | self.weights
-        runs = []
-        for moved in tolerance.jittered(inexact, jitter, self._rng):
-            results = self._probe(inputs | moved, seeds)
-            runs.append({k: {n: summarize(x) for n, x in v.items()} for k, v in results.items()})
+        moved = tolerance.jittered(inexact, jitter, self._rng)
+        runs = [summarize_all(self._probe(inputs | values, seeds)) for values in moved]
 
         # The probe lends its sensitivities to the values that users get.
-        values = dict(centre)
-        values["output"] = {n: tolerance.of_computed(y) for n, y in outputs.items()}
+        as_used: dict[TensorKind, NamedArrays] = {"output": outputs}
         if self._wrt:
-            gradients = subject.gradients(inputs, seeds, self._wrt)
-            values["gradient"] = {n: tolerance.of_computed(g) for n, g in gradients.items()}
-        summaries = {
-            kind: tolerance.widened(
-                kind, named, tolerance.sensitivities(centre[kind], [r[kind] for r in runs]), jitter
-            )
-            for kind, named in values.items()
-        }
+            as_used["gradient"] = subject.gradients(inputs, seeds, self._wrt)
+        summaries = centre | summarize_all(as_used, tolerance.of_computed)
+        summaries = tolerance.widened(summaries, centre, runs, jitter)
         looseness = tolerance.looseness(summaries.get("gradient", {}))
         return _Draw(inputs, outputs, seeds, summaries, looseness)

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from ortgrad.autodiff.options import GradientOptions
 from ortgrad.autodiff.request import Request
 from ortgrad.files import as_paths
 from ortgrad.function.feeds import conformed
@@ -29,15 +28,7 @@ class ModelUnderTest:
         self.options = session_options(
             setup.device, None, setup.tf32, setup.threads, setup.custom_ops, setup.kernels
         )
-        how = GradientOptions(
-            **vars(setup.repairs),
-            stop=setup.stop,
-            rules=setup.rules,
-            node_rules=setup.node_rules,
-            input_shapes=setup.input_shapes,
-            padding_idx=setup.padding_idx,
-            target=self.options.device.kind,
-        )
+        how = replace(setup, target=self.options.device.kind)
         self.request = Request.resolve(self.model, None, None, how, with_inputs=True)
         self.graph = self.request.graph
         self.jitter = jitter_of(
@@ -66,7 +57,7 @@ class ModelUnderTest:
 
     def gradients(self, inputs: NamedArrays, seeds: NamedArrays, wrt: Sequence[str]) -> NamedArrays:
         """As users get them."""
-        _, backward = Function(self.model, wrt, **vars(self.setup)).vjp(inputs)
+        _, backward = Function(self.model, wrt, **self.setup.keywords()).vjp(inputs)
         return {name: np.asarray(gradient) for name, gradient in backward(seeds).items()}
 
     def probe(self, of: Sequence[str], wrt: Sequence[str]) -> NodeProbe:

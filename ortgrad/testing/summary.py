@@ -8,6 +8,7 @@ tensors. Baselines hold sketches, so nothing here may change without a new versi
 import hashlib
 import math
 import zlib
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Literal
@@ -66,6 +67,12 @@ def summarize(tensor: Array) -> Summary:
         chunk.resize(chunk.size + -chunk.size % BUCKETS, refcheck=False)  # with zeros
         sketch += chunk.reshape(-1, BUCKETS).sum(axis=0)
     return Summary(tensor.shape, norm, sketch, nonfinite)
+
+
+def summarize_all(
+    tensors: Mapping[TensorKind, NamedArrays], how: Callable[[Array], Summary] = summarize
+) -> Summaries:
+    return {kind: {name: how(x) for name, x in named.items()} for kind, named in tensors.items()}
 
 
 @lru_cache(maxsize=32)

@@ -12,7 +12,7 @@ from dataclasses import replace
 import numpy as np
 
 from gradient_builders.core import Array
-from ortgrad.testing.summary import Summary, TensorKind, finfo, is_float, summarize
+from ortgrad.testing.summary import Summaries, Summary, finfo, is_float, summarize
 
 # Half-precision kernels add in float32, so only their results' last place is in doubt.
 _JITTER = {"float64": 2.0**-44, "float32": 2.0**-18, "float16": 2.0**-10, "bfloat16": 2.0**-7}
@@ -56,31 +56,21 @@ def of_computed(tensor: Array) -> Summary:
     return replace(summary, tolerance=least)
 
 
-def sensitivities(
-    centre: Mapping[str, Summary], runs: Sequence[Mapping[str, Summary]]
-) -> dict[str, float]:
-    """How far each tensor moved at most."""
-    return {
-        name: max(filter(math.isfinite, (summary.distance(run[name]) for run in runs)), default=0)
-        for name, summary in centre.items()
-    }
-
-
 def widened(
-    kind: TensorKind, summaries: Mapping[str, Summary], moved: Mapping[str, float], jitter: float
-) -> dict[str, Summary]:
-    """The summaries, with tolerances that allow for their sensitivities."""
-    # One kernel gives an exact zero where another leaves the rounding of the terms that cancel.
-    cancels = kind in ("gradient", "backward", "update")
-    zero = jitter * max((s.norm for s in summaries.values()), default=0) if cancels else 0
-
-    def allowance(noise: float, norm: float) -> float:
-        return _MARGIN * noise if noise < _LOST * norm else max(_LOST_MARGIN * noise, zero)
-
-    return {
-        name: replace(s, tolerance=s.tolerance + allowance(moved.get(name, 0), s.norm))
-        for name, s in summaries.items()
-    }
+    summaries: Summaries, centre: Summaries, runs: Sequence[Summaries], jitter: float
+) -> Summaries:
+    """With tolerances that allow for how far the jittered `runs` moved each tensor of `centre`."""
+    result: Summaries = {kind: {} for kind in summaries}
+    for kind, named in summaries.items():
+        # One kernel gives an exact zero where another leaves the rounding of the terms that cancel.
+        cancels = kind in ("gradient", "backward", "update")
+        zero = jitter * max((s.norm for s in named.values()), default=0) if cancels else 0
+        for name, s in named.items():
+            moved = (centre[kind][name].distance(r[kind][name]) for r in runs if name in r[kind])
+            noise = max(filter(math.isfinite, moved), default=0)
+            allowed = _MARGIN * noise if noise < _LOST * s.norm else max(_LOST_MARGIN * noise, zero)
+            result[kind][name] = replace(s, tolerance=s.tolerance + allowed)
+    return result
 
 
 def looseness(summaries: Mapping[str, Summary]) -> float:

@@ -11,7 +11,7 @@ from ortgrad.model.choice import is_mostly_quantized
 from ortgrad.testing import tolerance
 from ortgrad.testing.options import Recipe
 from ortgrad.testing.subject import ModelUnderTest
-from ortgrad.testing.summary import NamedArrays, Summaries, TensorKind, summarize
+from ortgrad.testing.summary import NamedArrays, Summaries, TensorKind, summarize_all
 from ortgrad.trainer.trainer import Trainer
 
 
@@ -20,7 +20,7 @@ def trainer_for(subject: ModelUnderTest, recipe: Recipe) -> Trainer:
     options = {"output": recipe.output, "target": recipe.target, "random_seed": recipe.random_seed}
     if is_mostly_quantized(subject.graph):  # what little trains is still worth comparing
         options["train"] = "*"
-    options = {**vars(subject.setup), **options, **recipe.trainer}
+    options = {**subject.setup.keywords(), **options, **recipe.trainer}
     return Trainer(subject.model, recipe.loss, recipe.optimizer, **options)  # type: ignore[arg-type]
 
 
@@ -46,22 +46,15 @@ def record_training(
             results = train(trainer, batch, recipe.steps)
             if not np.isfinite(list(results["loss"].values())).all():
                 raise OrtgradError("The loss is not finite. Give other inputs, or a lower rate.")
-            return {k: {n: summarize(x) for n, x in named.items()} for k, named in results.items()}
+            return summarize_all(results)
 
         centre = run(weights)
         runs = [run(parameters) for parameters in tolerance.jittered(weights, jitter, rng)]
 
     # An update is known only to the last place of its weight, and a loss near 0 to that of 1.
-    least: dict[TensorKind, dict[str, float]] = {
-        "loss": {name: jitter * (1 + loss.norm) for name, loss in centre["loss"].items()},
-        "update": {name: tolerance.of_stored(x).tolerance for name, x in weights.items()},
+    losses = {n: replace(s, tolerance=jitter * (1 + s.norm)) for n, s in centre["loss"].items()}
+    updates = {
+        name: replace(update, tolerance=tolerance.of_stored(weights[name]).tolerance)
+        for name, update in centre["update"].items()
     }
-    return {
-        kind: tolerance.widened(
-            kind,
-            {name: replace(s, tolerance=least[kind][name]) for name, s in summaries.items()},
-            tolerance.sensitivities(summaries, [results[kind] for results in runs]),
-            jitter,
-        )
-        for kind, summaries in centre.items()
-    }
+    return tolerance.widened({"loss": losses, "update": updates}, centre, runs, jitter)
