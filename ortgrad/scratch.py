@@ -8,12 +8,12 @@ files go back, unless all of them were out, in which case the new ones go in.
 """
 
 import os
-import re
 import secrets
 import shutil
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import BinaryIO
 
@@ -21,7 +21,7 @@ NEW = "new"
 """The file, or the folder of files, that is being written."""
 
 _NAME = ".ortgrad-{}.tmp"
-_ANY_NAME = re.compile(r"\.ortgrad-[0-9a-f]{12}\.tmp")
+_ANY_NAME = _NAME.format("[0-9a-f]" * 12)
 _LOCK, _OLD, _READY, _DONE = "lock", "old", "ready", "done"
 _ATTEMPTS = 20
 
@@ -55,7 +55,7 @@ def scratch_in(parent: Path) -> Iterator[Path]:
 
 
 def is_scratch(name: str) -> bool:
-    return bool(_ANY_NAME.fullmatch(name))
+    return fnmatchcase(name, _ANY_NAME)
 
 
 def final_place(path: Path) -> Path:
@@ -120,7 +120,7 @@ def _models_last(names: Iterable[Path]) -> list[Path]:
 
 
 def clear_abandoned(parent: Path) -> None:
-    for found in parent.glob(_NAME.format("[0-9a-f]" * 12)):
+    for found in parent.glob(_ANY_NAME):
         with suppress(OSError):  # it is in use, or another user's
             if found.is_dir() and not found.is_symlink():
                 _clear(found)

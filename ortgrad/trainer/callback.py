@@ -24,19 +24,16 @@ class Callback:
     output_files: Sequence[StrPath] = ()
 
     def on_start(self, trainer: Trainer, report: Report) -> None:
-        return None
+        """Before the first batch."""
 
     def on_step(self, trainer: Trainer, report: Report) -> bool | None:
         """After each batch."""
-        return None
 
     def on_validation(self, trainer: Trainer, report: Report) -> bool | None:
         """After each validation. At an epoch's end, `on_epoch` then gets the same report."""
-        return None
 
     def on_epoch(self, trainer: Trainer, report: Report) -> bool | None:
-        return None
+        """After each epoch."""
 
     def on_end(self, trainer: Trainer, report: Report) -> None:
         """However the run ends."""
-        return

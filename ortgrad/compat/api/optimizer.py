@@ -65,16 +65,17 @@ class Optimizer:
         first, second = moments["momentum0"], moments["momentum1"]
         first += (1 - settings.alpha) * (gradient - first)
         second += (1 - settings.beta) * (gradient * gradient - second)
-        first_share = root_share = 1.0
+        correction1 = correction2 = 1.0  # of each moment's bias
         if settings.correct_bias:
-            first_share = 1 - settings.alpha**self.progress.step
-            root_share = math.sqrt(1 - settings.beta**self.progress.step)
-        rate, keep = self._rate * root_share / first_share, 1 - self._rate * settings.weight_decay
+            correction1 = 1 - settings.alpha**self.progress.step
+            correction2 = 1 - settings.beta**self.progress.step
+        rate = self._rate * math.sqrt(correction2) / correction1
+        decay = 1 - self._rate * settings.weight_decay
         if settings.adam_mode:
-            weight[...] = keep * (weight - rate * first / (np.sqrt(second) + settings.epsilon))
+            weight[...] = decay * (weight - rate * first / (np.sqrt(second) + settings.epsilon))
         else:
-            floor = settings.epsilon * root_share
-            weight[...] = keep * weight - rate * first / (np.sqrt(second) + floor)
+            epsilon = settings.epsilon * math.sqrt(correction2)
+            weight[...] = decay * weight - rate * first / (np.sqrt(second) + epsilon)
 
 
 class LinearLRScheduler:

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from copy import deepcopy
-from typing import Any
+from typing import Any, TypeVar
 
 import onnx
 import onnx_ir as ir
@@ -19,6 +19,8 @@ from ortgrad.graph.serde import from_proto
 from ortgrad.graph.traversal import all_nodes, is_standard
 from ortgrad.model.export import to_inference_mode
 
+T = TypeVar("T")
+
 
 class ForwardBlock(Block):
     """What `build` returns takes the place of the model's outputs."""
@@ -32,9 +34,7 @@ class ForwardBlock(Block):
         return result
 
     def to_model_proto(self) -> onnx.ModelProto:
-        if self._model is None:
-            raise _not_built("model")
-        return self._model
+        return _built(self._model, "model")
 
 
 class TrainingBlock(Block):
@@ -42,7 +42,8 @@ class TrainingBlock(Block):
 
     def __init__(self) -> None:
         self._requires_grad: dict[str, bool] = {}
-        self._built: tuple[Initializers, tuple[onnx.ModelProto, onnx.ModelProto]] | None = None
+        self._parameters: Initializers | None = None
+        self._models: tuple[onnx.ModelProto, onnx.ModelProto] | None = None
 
     def requires_grad(self, argument_name: str, value: bool = True) -> None:
         """Of an initializer or an input. With False, an initializer is a frozen parameter."""
@@ -53,25 +54,21 @@ class TrainingBlock(Block):
         forward, choice = deepcopy(self.base), self._requires_grad
         set_outputs(forward, result)
         wrt, frozen = [n for n in choice if choice[n]], [n for n in choice if not choice[n]]
-        parameters = lift_weights(forward.graph, wrt, frozen)
+        self._parameters = lift_weights(forward.graph, wrt, frozen)
         in_order = [value.name for value in forward.graph.input if value.name in wrt]
         training = differentiated(read(forward), in_order)
         add_accumulators(training)
-        self._built = parameters, (inline(training), inline(evaluation_model(forward)))
-        self.base.CopyFrom(self._built[1][0])
+        self._models = inline(training), inline(evaluation_model(forward))
+        self.base.CopyFrom(self._models[0])
         return result
 
     def parameters(self) -> Initializers:
         """The trained ones and the frozen ones."""
-        if self._built is None:
-            raise _not_built("parameters")
-        return self._built[0]
+        return _built(self._parameters, "parameters")
 
     def to_model_proto(self) -> tuple[onnx.ModelProto, onnx.ModelProto]:
         """The training model and the evaluation model."""
-        if self._built is None:
-            raise _not_built("models")
-        return self._built[1]
+        return _built(self._models, "models")
 
 
 def set_outputs(model: onnx.ModelProto, result: str | Sequence[str]) -> None:
@@ -113,7 +110,9 @@ def evaluation_model(forward: onnx.ModelProto) -> ir.Model:
     return model
 
 
-def _not_built(what: str) -> OrtgradError:
-    return OrtgradError(
-        f"The block has no {what} yet. Call it first, within `with onnxblock.base(model)`."
-    )
+def _built(part: T | None, what: str) -> T:
+    if part is None:
+        raise OrtgradError(
+            f"The block has no {what} yet. Call it first, within `with onnxblock.base(model)`."
+        )
+    return part
