@@ -12,7 +12,7 @@ from gradient_builders.core import DataType, Tensor, constant, full, op
 from gradient_builders.errors import OrtgradError
 from gradient_builders.formulas import softplus
 from gradient_builders.rules.cross_entropy import cross_entropy
-from ortgrad.arguments import require, require_positive
+from ortgrad.arguments import require, require_choice, require_positive
 from ortgrad.losses.fitting import fitted
 from ortgrad.losses.logits import binary_logits, class_axis, class_logits
 from ortgrad.losses.objective import (
@@ -185,8 +185,7 @@ class KLDivergence(_OverClasses):
 
     def __post_init__(self) -> None:
         require_positive("temperature", self.temperature)
-        kinds = ("logits", "probabilities")
-        require(self.teacher in kinds, "teacher", self.teacher, '"logits" or "probabilities"')
+        require_choice("teacher", self.teacher, ("logits", "probabilities"))
 
     def __call__(self, output: Tensor, target: Tensor, mask: Tensor | None = None) -> Tensor:
         return self._called(output, target, mask=mask).loss  # a teacher is no truth for metrics

@@ -7,7 +7,7 @@ from typing import Literal, Self, get_args
 from gradient_builders.core import Tensor, arange, op
 from gradient_builders.errors import OrtgradError
 from gradient_builders.formulas import widened
-from ortgrad.arguments import require, require_positive
+from ortgrad.arguments import require, require_choice, require_positive
 from ortgrad.graph.names import attention_masks, listing
 from ortgrad.losses.classification import CrossEntropy
 from ortgrad.losses.fitting import fitted
@@ -19,7 +19,7 @@ Pooling = Literal["mean", "first", "last", "max"]
 
 def pool(tokens: Tensor, mask: Tensor | None = None, pooling: Pooling = "mean") -> Tensor:
     """One vector for each row of [batch, tokens, features], from the tokens that `mask` marks."""
-    _check_pooling(pooling)
+    require_choice("pooling", pooling, get_args(Pooling))
     x = widened(tokens)
     if mask is None:
         mask = op.Expand(1, x.sizes[:2])
@@ -30,10 +30,6 @@ def pool(tokens: Tensor, mask: Tensor | None = None, pooling: Pooling = "mean") 
         return op.Where(weights > 0, x, -1e9).max(1)
     place = op.ArgMax(weights, axis=1, select_last_index=int(pooling == "last"))
     return op.GatherND(x, place[:, 0], batch_dims=1)
-
-
-def _check_pooling(pooling: str) -> None:
-    require(pooling in get_args(Pooling), "pooling", pooling, listing(get_args(Pooling), "or"))
 
 
 def unit(x: Tensor) -> Tensor:
@@ -47,7 +43,7 @@ class OnEmbeddings(Loss):
     pooling: Pooling = "mean"
 
     def __post_init__(self) -> None:
-        _check_pooling(self.pooling)
+        require_choice("pooling", self.pooling, get_args(Pooling))
 
     def input(self, ctx: LossContext) -> Tensor:
         if (y := ctx.output()).rank != 3:
@@ -164,8 +160,7 @@ class Triplet(_Unlabelled):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_positive("margin", self.margin)
-        kinds = ("euclidean", "cosine")
-        require(self.distance in kinds, "distance", self.distance, listing(kinds, "or"))
+        require_choice("distance", self.distance, ("euclidean", "cosine"))
         self._require_texts(3)
 
     def objective(self, scores: Tensor, target: Tensor | None = None) -> Objective:

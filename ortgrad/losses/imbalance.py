@@ -1,13 +1,12 @@
 """Losses for classes that are rare, as objects in an image are."""
 
-import math
 from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Self
 
 from gradient_builders.core import Tensor, arange, constant, op
 from gradient_builders.formulas import softplus
-from ortgrad.arguments import require
+from ortgrad.arguments import check_number, require
 from ortgrad.losses.classification import BCEWithLogits, CrossEntropy
 from ortgrad.losses.logits import label_axis
 from ortgrad.losses.objective import IGNORED, Loss, Objective, OnLogits, Target, nonzero
@@ -61,7 +60,8 @@ class Dice(_ClassesOrLabels):
     cross_entropy: float = 0.0
 
     def __post_init__(self) -> None:
-        _require_not_negative(smooth=self.smooth, cross_entropy=self.cross_entropy)
+        check_number("smooth", self.smooth)
+        check_number("cross_entropy", self.cross_entropy)
 
     def objective(self, scores: Tensor, target: Tensor) -> Objective:
         plain = self._plain.objective(scores, target)
@@ -97,7 +97,7 @@ class Focal(_ClassesOrLabels):
     alpha: float | None = None
 
     def __post_init__(self) -> None:
-        _require_not_negative(gamma=self.gamma)
+        check_number("gamma", self.gamma)
         is_share = self.alpha is None or (isinstance(self.alpha, Real) and 0 <= self.alpha <= 1)
         require(is_share, "alpha", self.alpha, "a number from 0 to 1")
 
@@ -120,8 +120,3 @@ class Focal(_ClassesOrLabels):
         # Below a gamma of 1, the power's slope at 0 is infinite.
         focused = losses * miss.clip(1e-30) ** self.gamma
         return replace(plain, loss=focused.sum() / nonzero(plain.weight))
-
-
-def _require_not_negative(**numbers: float) -> None:
-    for name, x in numbers.items():
-        require(isinstance(x, Real) and 0 <= x < math.inf, name, x, "a number that is not negative")

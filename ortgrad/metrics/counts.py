@@ -8,8 +8,7 @@ import numpy as np
 
 from gradient_builders.core import Array
 from gradient_builders.errors import OrtgradError
-from ortgrad.arguments import require
-from ortgrad.graph.names import listing
+from ortgrad.arguments import require_choice
 from ortgrad.metrics.base import Metric, Scored
 
 Average = Literal["auto", "macro", "micro", "weighted"]
@@ -23,8 +22,7 @@ class _OfCounts(Metric):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        kinds = get_args(Average)
-        require(self.average in kinds, "average", self.average, listing(kinds, "or"))
+        require_choice("average", self.average, get_args(Average))
 
     def collect(self, batch: Scored) -> Array:
         if batch.has_classes:

@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from ortgrad.graph.traversal import is_standard
 from ortgrad.model.provenance import aten_call
-from ortgrad.model.surgery import behind_identity, stored
+from ortgrad.model.surgery import behind_identity, producer, stored
 
 _RULE_KEY = "pkg.onnxscript.rewriter.rule_name"
 _FOLDED = re.compile(r"(?:onnx::\w+_)?([0-9]{1,9})")  # a constant of the TorchScript exporter
@@ -51,8 +51,8 @@ def frozen_batch_norm_constants(model: ir.Model) -> set[ir.Value]:
 
 def _folded_scale_and_shift(add: ir.Node) -> list[ir.Value]:
     """The constants in `Conv(x) * scale + shift`, if the exporter folded statistics into them."""
-    mul = _first_producer(add, "Mul") if is_standard(add, "Add") else None
-    if mul is None or _first_producer(mul, "Conv") is None:
+    mul = producer(add.inputs[0], "Mul") if is_standard(add, "Add") else None
+    if mul is None or producer(mul.inputs[0], "Conv") is None:
         return []
     pair = [x for x in (mul.inputs[1], add.inputs[1]) if x is not None]
     serials = [int(found[1]) for x in pair if (found := _FOLDED.fullmatch(x.name or ""))]
@@ -63,8 +63,3 @@ def _folded_scale_and_shift(add: ir.Node) -> list[ir.Value]:
     shapes = [data.shape.numpy() for x in pair if (data := stored(x)) is not None]
     is_per_channel = len(shapes) == 2 and all(len(s) == 4 and s == (1, s[1], 1, 1) for s in shapes)
     return pair if is_per_channel else []
-
-
-def _first_producer(node: ir.Node, op_type: str) -> ir.Node | None:
-    producer = None if (x := node.inputs[0]) is None else x.producer()
-    return producer if is_standard(producer, op_type) else None

@@ -13,6 +13,7 @@ from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.graph.dialect import Outputs
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import Namer, owner
+from ortgrad.graph.traversal import reachable
 from ortgrad.model.provenance import Use, adapter_sum, arguments, aten_call, is_merged, sources
 from ortgrad.model.surgery import stored
 
@@ -21,14 +22,13 @@ _DETACH = re.compile(r"detach(_\d+)?")
 
 def with_detaches(graph: Graph) -> tuple[Graph, list[str]]:
     """The graph with a tensor for each `detach`, and their names, for `stop`."""
-    assert graph.source is not None
-    calls = {node: aten_call(node) for node in graph.source.graph}
+    calls = {node: aten_call(node) for node in graph.source_model.graph}
     kept = [node.outputs[0] for node, call in calls.items() if call.name == "detach"]
     names = [y.name or "" for y in kept if _is_float(graph, y)]
     if not any(_DETACH.fullmatch(name) for call in calls.values() for name in call.tensors):
         return graph, names
     # The exporter's optimizer removes the node, but its readers' calls still name it.
-    given = arguments(graph.source)
+    given = arguments(graph.source_model)
     removed = [
         (node, position)
         for (node, position), name in given.items()
@@ -50,15 +50,13 @@ def _is_float(graph: Graph, value: ir.Value) -> bool:
 def _of_adapter(layer: ir.Node) -> list[Use]:
     """Where a LoRA branch beside the layer reads the layer's input."""
     x, total = layer.inputs[0], adapter_sum(layer.outputs[0])
-    pending, uses = [] if total is None else [total], dict[Use, None]()
-    while pending:
-        node = pending.pop()
-        for position, read in enumerate(node.inputs):
-            if read is x:
-                uses[node, position] = None
-            elif read and (maker := read.producer()) and "/lora" in (maker.name or ""):
-                pending.append(maker)
-    return list(uses)
+
+    def within_branch(node: ir.Node) -> list[ir.Node]:
+        makers = (read.producer() for read in node.inputs if read is not None and read is not x)
+        return [maker for maker in makers if maker and "/lora" in (maker.name or "")]
+
+    branch = reachable([total] if total else [], within_branch)
+    return [(node, i) for node in branch for i, read in enumerate(node.inputs) if read is x]
 
 
 def _restored(graph: Graph, uses: list[Use]) -> tuple[Graph, list[str]]:

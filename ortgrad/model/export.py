@@ -33,10 +33,9 @@ def to_inference_mode(model: ir.Model) -> ir.Model:
 
 
 def written_back(graph: Graph, weights: Mapping[str, Array]) -> ir.Model:
-    assert graph.source is not None
-    model = graph.source.clone()
-    nodes = dict(zip(all_nodes(graph.source), all_nodes(model), strict=True))
-    graphs = dict(zip(all_graphs(graph.source), all_graphs(model), strict=True))
+    model = graph.source_model.clone()
+    nodes = dict(zip(all_nodes(graph.source_model), all_nodes(model), strict=True))
+    graphs = dict(zip(all_graphs(graph.source_model), all_graphs(model), strict=True))
     for name in select(weights, graph.origins, "weight of the model", globs_over=()):
         origin, array = graph.origins[name], np.asarray(weights[name])
         if isinstance(origin, ir.Value):

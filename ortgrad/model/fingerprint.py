@@ -40,11 +40,10 @@ class Fingerprint:
 
 
 def fingerprint(model: Graph, trained: Container[str]) -> Fingerprint:
-    assert model.source is not None
     digest, checksums = hashlib.sha256(), defaultdict[str, int](int)
     learned = {origin for name, origin in model.origins.items() if name in trained}
-    opsets = schemas.canonical_opsets(model.source.opset_imports)
-    for position, node in enumerate(all_nodes(model.source)):
+    opsets = schemas.canonical_opsets(model.source_model.opset_imports)
+    for position, node in enumerate(all_nodes(model.source_model)):
         digest.update(f"{node.op_type}{[x and x.name for x in node.inputs]}".encode())
         for name, value in _attributes(node, opsets):
             if (node, name) not in learned:

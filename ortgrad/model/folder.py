@@ -57,11 +57,13 @@ class ModelFolder:
 
     Attributes:
         files: The ONNX file of each role, relative to `path`.
+        genai_type: The model's architecture, if onnxruntime-genai's builder made the folder.
         joined: How several files make one model, once they have been read.
     """
 
     path: Path
     files: Mapping[str, Path]
+    genai_type: str | None = None
     joined: Joined | None = None
 
     @staticmethod
@@ -72,8 +74,8 @@ class ModelFolder:
         path = Path(model).absolute()
         recover(path)
         with reading(path):
-            files = _genai_files(path) if (path / _GENAI_CONFIG).exists() else _optimum_files(path)
-            folder = ModelFolder(path, files)
+            is_genai = (path / _GENAI_CONFIG).exists()
+            folder = _genai_folder(path) if is_genai else ModelFolder(path, _optimum_files(path))
             protect(*(path / file for file in companions(path)))
         return folder
 
@@ -106,14 +108,6 @@ class ModelFolder:
             return b"{}"
         with reading(config):
             return config.read_bytes()
-
-    @property
-    def genai_type(self) -> str | None:
-        """The model's architecture, if onnxruntime-genai's builder made the folder."""
-        if not (config := self.path / _GENAI_CONFIG).exists():
-            return None
-        with reading(config):
-            return str(json.loads(config.read_bytes())["model"].get("type"))
 
     def destination(self, path: Path, beside: Collection[Path] = ()) -> Destination:
         """What writing a folder like this one, and the files `beside`, does to that at `path`."""
@@ -218,13 +212,13 @@ def refuse_one_file(folder: ModelFolder | None, path: StrPath) -> None:
         )
 
 
-def _genai_files(folder: Path) -> dict[str, Path]:
+def _genai_folder(folder: Path) -> ModelFolder:
     config = folder / _GENAI_CONFIG
     try:
-        parts = json.loads(config.read_bytes())["model"].items()
+        model = json.loads(config.read_bytes())["model"]
         files = {
             role: Path(part["filename"])
-            for role, part in parts
+            for role, part in model.items()
             if isinstance(part, dict) and part.get("filename")
         }
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
@@ -239,7 +233,7 @@ def _genai_files(folder: Path) -> dict[str, Path]:
             f"{quoted(config)} names {quoted(files['decoder'])}, which is outside its folder. "
             "Put the model beside it."
         )
-    return {MODEL: files["decoder"]}
+    return ModelFolder(folder, {MODEL: files["decoder"]}, str(model.get("type")))
 
 
 def _optimum_files(folder: Path) -> dict[str, Path]:
@@ -271,7 +265,7 @@ def _models_in(folder: Path) -> set[Path]:
         if _TYPE_SUFFIX.sub("", file.name) in _USUAL_NAMES:
             found.add(file.relative_to(folder))
     with suppress(OSError, OrtgradError):
-        found.update(_genai_files(folder).values())
+        found.update(_genai_folder(folder).files.values())
     return {name for name in found if (folder / name).is_file()}
 
 

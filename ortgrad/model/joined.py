@@ -8,7 +8,7 @@ that training uses.
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import onnx_ir as ir
 
@@ -28,7 +28,6 @@ _DECODER_IDS = "input_ids"
 _DECODER_OWN = _DECODER_IDS, "attention_mask"  # Transformers calls them decoder_input_ids and so on
 
 
-@dataclass(frozen=True)
 class _Part:
     """One file. Its tensors are given by their names in the joined model.
 
@@ -38,10 +37,10 @@ class _Part:
         names: What the file calls each tensor.
     """
 
-    header: ir.Model
-    inputs: Mapping[str, ir.Shape | None]
-    outputs: list[str]
-    names: Mapping[str, str]
+    def __init__(self, model: ir.Model, names: Mapping[str, str]) -> None:
+        self.header, self.names = model, names
+        self.inputs = {x.name or "": x.shape for x in model.graph.inputs}
+        self.outputs = [y.name or "" for y in model.graph.outputs]
 
 
 class Joined:
@@ -54,7 +53,7 @@ class Joined:
         self._followers = [role for role in models if role not in (ENCODER, DECODER)]
         for role in self._followers:
             names[role] |= _share(models[role].graph, decoder, names[role], names[DECODER])
-        self._parts = {role: _part(model, names[role]) for role, model in models.items()}
+        self._parts = {role: _Part(model, names[role]) for role, model in models.items()}
         self.model = _in_one_graph(models)
         _connect(self.model.graph)
 
@@ -158,12 +157,6 @@ def _contents(x: ir.Value) -> object:
     assert data is not None
     raw = data.tobytes()
     return data.dtype, tuple(data.shape.numpy()), zlib.crc32(raw), raw[:64]
-
-
-def _part(model: ir.Model, names: Mapping[str, str]) -> _Part:
-    graph = model.graph
-    inputs = {x.name or "": x.shape for x in graph.inputs}
-    return _Part(model, inputs, [y.name or "" for y in graph.outputs], names)
 
 
 def _in_one_graph(models: Mapping[str, ir.Model]) -> ir.Model:

@@ -1,7 +1,5 @@
 """Putting BatchNormalization and Dropout in training or inference mode."""
 
-from collections.abc import Container
-from dataclasses import dataclass, field
 from functools import partial
 
 from gradient_builders import traits
@@ -42,13 +40,13 @@ def training_mode(
         graph = graph.rewritten(Rewriter(visit=_without_dropout, exact=True))
     else:
         graph = graph.rewritten(with_masks(seed, step, everywhere=bool(dropout)))
-    norms = _BatchNorms.of(graph, batch_norm)
+    norms = _BatchNorms(graph, batch_norm)
     return graph.rewritten(Rewriter(visit=norms.visit, exact=True)), norms.updates
 
 
 def with_batch_norms(graph: Graph, mode: BatchNormMode) -> Graph:
     """Each BatchNorm normalises as in `training_mode`, but no running statistic is updated."""
-    norms = _BatchNorms.of(graph, mode, tracks=False)
+    norms = _BatchNorms(graph, mode, tracks=False)
     if mode == "as_written" or (mode == "auto" and not norms.recorded):
         return graph
     return graph.rewritten(Rewriter(visit=norms.visit, exact=True))
@@ -66,8 +64,7 @@ def recorded_in_training(graph: Graph) -> set[str]:
 
 def folding_objection(graph: Graph, mode: BatchNormMode) -> str | None:
     """Why the graph cannot train in the mode that is recorded for it."""
-    assert graph.source is not None
-    layers = folded_batch_norms(graph.source) if mode == "auto" else []
+    layers = folded_batch_norms(graph.source_model) if mode == "auto" else []
     for layer in filter(is_training_batch_norm, layers):
         return (
             "BatchNorm was in training mode, but the exporter folded it into "
@@ -78,8 +75,10 @@ def folding_objection(graph: Graph, mode: BatchNormMode) -> str | None:
 
 
 def inference_mode(graph: Graph) -> Graph:
+    norms = _BatchNorms(graph, "frozen")
+
     def visit(node: Node, original: Node) -> Outputs | None:
-        return _without_dropout(node, original) or _BatchNorms("frozen").visit(node, original)
+        return _without_dropout(node, original) or norms.visit(node, original)
 
     return graph.rewritten(Rewriter(visit=visit, exact=True))
 
@@ -91,22 +90,17 @@ def _without_dropout(node: Node, _original: Node) -> Outputs | None:
     return stand_in(node, lambda: [x, op.Expand(constant(True), op.Shape(x))])
 
 
-@dataclass
 class _BatchNorms:
-    mode: BatchNormMode
-    recorded: Container[str] = ()
-    tracks: bool = True
-    updates: dict[str, Tensor] = field(default_factory=dict)
-
-    @staticmethod
-    def of(graph: Graph, mode: BatchNormMode, *, tracks: bool = True) -> "_BatchNorms":
+    def __init__(self, graph: Graph, mode: BatchNormMode, *, tracks: bool = True) -> None:
         if mode == "update" and all(n.op_type != "BatchNormalization" for n in nested(graph.nodes)):
             raise OrtgradError(
                 'batch_norm is "update", but the model has no BatchNormalization node. If the '
                 "exporter folded them into other layers, export with optimize=False (with "
                 "dynamo=False, do_constant_folding=False). Otherwise leave out batch_norm."
             )
-        return _BatchNorms(mode, recorded_in_training(graph) if mode == "auto" else (), tracks)
+        self.mode, self.tracks = mode, tracks
+        self.recorded = recorded_in_training(graph) if mode == "auto" else set()
+        self.updates: dict[str, Tensor] = {}
 
     def visit(self, node: Node, _original: Node) -> Outputs | None:
         if node.operator != "BatchNormalization" or _tracks_nothing(node):
@@ -114,7 +108,8 @@ class _BatchNorms:
         is_training = bool(node.attr("training_mode")) or node.name in self.recorded
         if self.mode == "update" or (self.mode != "frozen" and is_training):
             return stand_in(node, partial(self._updating if self.tracks else _by_batch, node))
-        return stand_in(node, partial(_frozen, node)) if is_training else None
+        frozen = partial(by_running_statistics, node, node.input())
+        return stand_in(node, frozen) if is_training else None
 
     def _updating(self, node: Node) -> tuple[Tensor, ...]:
         running = [(_stored_name(x, node), x) for x in node.inputs[3:] if x is not None]
@@ -136,8 +131,10 @@ def _by_batch(node: Node, *statistics: Tensor) -> tuple[Tensor, ...]:
     return tuple(op.BatchNormalization(*inputs, outputs=3, **{**node.attrs, "training_mode": 1}))
 
 
-def _frozen(node: Node) -> list[Tensor | None]:
-    return [op.BatchNormalization(*node.inputs, epsilon=node.attr("epsilon")), *node.inputs[3:]]
+def by_running_statistics(node: Node, x: Tensor) -> list[Tensor]:
+    """The results of a BatchNorm in inference mode on `x`, with its statistics unchanged."""
+    y = op.BatchNormalization(x, *node.inputs[1:], epsilon=node.attr("epsilon"))
+    return [y, node.input(3), node.input(4)]
 
 
 def _stored_name(statistic: Tensor, node: Node) -> str:

@@ -40,9 +40,8 @@ def repair_notes(
 
 def exporter_notes(graph: Graph) -> list[str]:
     """A note for each thing that a second export, or an option, would improve."""
-    assert graph.source is not None
     notes = []
-    if folded_batch_norms(graph.source):
+    if folded_batch_norms(graph.source_model):
         notes.append(
             "The exporter seems to have folded BatchNorm into the layers before it, so its "
             "statistics stay frozen. Use a small learning rate. Or export again with "

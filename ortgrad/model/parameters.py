@@ -67,17 +67,16 @@ def decide(graph: Graph) -> dict[str, Decision]:
     floats = {
         name: x.data for name, x in graph.weights.items() if x.is_float and x.data is not None
     }
-    if (listed := listed_parameters(graph.metadata.get(PARAMETERS_KEY))) is not None:
+    if (listed := listed_parameters(graph)) is not None:
         return {
             name: Decision(name in listed, f"{'' if name in listed else 'not '}listed in the file")
             for name in floats
         }
-    model = graph.source
-    assert model is not None
+    model = graph.source_model
     origins = {name: graph.origins.get(name) for name in floats}
     used = {name: _usages(origin, model) for name, origin in origins.items()}
     has_layers = any(usage.kind == "layer" for found in used.values() for usage in found)
-    detector = Detector.of(model, has_layers)
+    detector = Detector(model, has_layers)
     return {name: detector(origins[name], data, used[name]) for name, data in floats.items()}
 
 
@@ -86,7 +85,8 @@ def rotary_tables(graph: Graph) -> set[str]:
     return {name for name, decision in decide(graph).items() if decision.reason in reasons}
 
 
-def listed_parameters(text: str | None) -> list[str] | None:
+def listed_parameters(graph: Graph) -> list[str] | None:
+    text = graph.metadata.get(PARAMETERS_KEY)
     try:
         return None if text is None else [str(name) for name in json.loads(text)]
     except (ValueError, TypeError, RecursionError) as error:
@@ -100,14 +100,15 @@ def is_made_up(name: str) -> bool:
     return bool(_MADE_UP.search(name))
 
 
-def _value(origin: Origin | None) -> ir.Value | None:
+def value_of(origin: Origin | None) -> ir.Value | None:
+    """None for a weight that is an attribute of another node than a Constant."""
     if isinstance(origin, tuple):
         return origin[0].outputs[0] if origin[0].op_type == "Constant" else None
     return origin
 
 
 def _usages(origin: Origin | None, model: ir.Model) -> set[Usage]:
-    if (value := _value(origin)) is not None:
+    if (value := value_of(origin)) is not None:
         return usages(value, model)
     if isinstance(origin, tuple) and origin[1] in ("coefficients", "intercepts"):
         return {Usage("layer", f"the {origin[1]} of a {origin[0].op_type}")}
@@ -116,19 +117,13 @@ def _usages(origin: Origin | None, model: ir.Model) -> set[Usage]:
     return {Usage("setting", "a constant of an operator")}
 
 
-@dataclass(frozen=True)
 class Detector:
-    model: ir.Model
-    from_pytorch: bool
-    declared: frozenset[str]  # the module's parameters, which PyTorch's newer exporter lists
-    has_layers: bool
-    of_frozen_batch_norms: set[ir.Value]
-
-    @staticmethod
-    def of(model: ir.Model, has_layers: bool = True) -> "Detector":
-        declared = frozenset(x.name for x in signature(model).values() if x.kind == "PARAMETER")
-        frozen = set() if declared else frozen_batch_norm_constants(model)
-        return Detector(model, model.producer_name == "pytorch", declared, has_layers, frozen)
+    def __init__(self, model: ir.Model, has_layers: bool = True) -> None:
+        self.model, self.has_layers = model, has_layers
+        self.from_pytorch = model.producer_name == "pytorch"
+        # The module's parameters, which PyTorch's newer exporter lists.
+        self.declared = {x.name for x in signature(model).values() if x.kind == "PARAMETER"}
+        self.of_frozen_batch_norms = set() if self.declared else frozen_batch_norm_constants(model)
 
     def is_parameter(self, initializer: ir.Value) -> bool:
         data = initializer.const_value
@@ -150,7 +145,7 @@ class Detector:
         for fixed in used & {STATISTIC, QUANTIZATION}:
             merged = "" if usage.kind == "setting" else f", stored together with {usage.text}"
             return Decision(False, fixed.text + merged)
-        value = _value(origin)
+        value = value_of(origin)
         if value in self.of_frozen_batch_norms and usage.kind != "norm":
             return Decision(False, "the scale or shift of a frozen BatchNorm")
         kind = value and self._torch_kind(value)

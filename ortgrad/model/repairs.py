@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, fields, replace
 from typing import Any, Literal, Self, get_args
 
 from gradient_builders.errors import OrtgradError
-from ortgrad.arguments import require
+from ortgrad.arguments import require, require_choice
 from ortgrad.graph.names import Patterns, as_patterns
 
 BatchNormMode = Literal["auto", "update", "frozen", "as_written"]
@@ -29,8 +29,7 @@ class Repairs:
     batch_norm: BatchNormMode = "auto"
 
     def __post_init__(self) -> None:
-        modes = '"auto", "update", "frozen" or "as_written"'
-        require(self.batch_norm in get_args(BatchNormMode), "batch_norm", self.batch_norm, modes)
+        require_choice("batch_norm", self.batch_norm, get_args(BatchNormMode))
         require(isinstance(self.detach, bool | None), "detach", self.detach, "True or False")
         for name in ("tie", "untie"):
             if not isinstance(patterns := getattr(self, name), bool | None):

@@ -10,19 +10,25 @@ from ortgrad.graph.names import Namer
 from ortgrad.graph.traversal import all_nodes, all_values, is_standard
 
 
+def producer(value: ir.Value | None, *op_types: str) -> ir.Node | None:
+    """The node that makes `value`, if it is one of these standard operators."""
+    node = value.producer() if value else None
+    return node if is_standard(node, *op_types) else None
+
+
 def stored(value: ir.Value | None) -> ir.TensorProtocol | None:
     """The contents of an initializer or of a Constant node."""
-    if value is None or value.is_initializer():
-        return None if value is None else value.const_value
-    node = value.producer()
-    attribute = node.attributes.get("value") if node and is_standard(node, "Constant") else None
+    if value and value.is_initializer():
+        return value.const_value
+    node = producer(value, "Constant")
+    attribute = node and node.attributes.get("value")
     return attribute.as_tensor() if attribute and not attribute.is_ref() else None
 
 
 def behind_identity(x: ir.Value) -> ir.Value:
     """The TorchScript exporter leaves an Identity in the place of a weight that equals another."""
-    node = x.producer()
-    return (node.inputs[0] if node and is_standard(node, "Identity") else None) or x
+    node = producer(x, "Identity")
+    return (node and node.inputs[0]) or x
 
 
 def remove_if_unused(values: Iterable[ir.Value | None]) -> None:
@@ -58,12 +64,7 @@ class Surgeon:
     def weight(self, name: str, data: Array | ir.TensorProtocol) -> ir.Value:
         """A new initializer of the main graph, which subgraphs can read too."""
         tensor = ir.Tensor(data) if not isinstance(data, ir.TensorProtocol) else data
-        value = ir.Value(
-            name=self.name(name),
-            const_value=tensor,
-            type=ir.TensorType(tensor.dtype),
-            shape=ir.Shape(tensor.shape.numpy()),
-        )
+        value = ir.val(self.name(name), const_value=tensor)
         self.model.graph.register_initializer(value)
         if self.model.ir_version < 4:  # then every initializer had to be an input
             self.model.graph.inputs.append(value)
@@ -74,8 +75,5 @@ class Surgeon:
     ) -> ir.Value:
         """Append a node and return its output. Sort the graph when all are in place."""
         output = ir.Value(name=self.name(name))
-        attributes = ir.convenience.convert_attributes(attrs)
-        graph.append(
-            ir.Node("", op_type, inputs, attributes, outputs=[output], name=self._node_name(name))
-        )
+        graph.append(ir.node(op_type, inputs, attrs, outputs=[output], name=self._node_name(name)))
         return output

@@ -42,7 +42,6 @@ class Copy:
 
 def copies(graph: Graph, parted: Parted) -> list[Copy]:
     """The likely copies. Only a sample of each matrix is read."""
-    assert graph.source is not None
     alike: defaultdict[object, list[str]] = defaultdict(list)
     for name, x in graph.weights.items():
         if x.is_float and x.rank == 2 and x.data is not None and x.data.size > 1:
@@ -62,8 +61,7 @@ def copies(graph: Graph, parted: Parted) -> list[Copy]:
 
 
 def _pairs(graph: Graph, names: Sequence[str], parted: Parted) -> Iterator[Copy]:
-    model, samples = graph.source, {name: _sample(stored(graph, name)) for name in names}
-    assert model is not None
+    model, samples = graph.source_model, {name: _sample(stored(graph, name)) for name in names}
     names = [name for name in names if not is_uniform(samples[name])]
     values = {n: x for n in names if isinstance(x := graph.origins.get(n), ir.Value)}
     kinds = {name: {usage.kind for usage in usages(x, model)} for name, x in values.items()}
@@ -92,7 +90,7 @@ def _sample(matrix: Array) -> Array:
     return matrix[tuple(slice(None, None, max(1, size // _SAMPLED)) for size in matrix.shape)]
 
 
-def chosen(graph: Graph, found: Sequence[Copy], wanted: bool | Patterns | None) -> list[Copy]:
+def choose_ties(graph: Graph, found: Sequence[Copy], wanted: bool | Patterns | None) -> list[Copy]:
     """The copies that the option `tie` asks for, and that equal their originals exactly."""
     if wanted is None:
         found = [copy for copy in found if copy.is_tied]
@@ -100,9 +98,20 @@ def chosen(graph: Graph, found: Sequence[Copy], wanted: bool | Patterns | None) 
         names = select(wanted, [copy.name for copy in found], "copy of another matrix")
         found = [copy for copy in found if copy.name in names]
     tied = [copy for copy in found if wanted is not False and _is_exact(graph, copy)]
+    if wanted is True and not tied and not _shares_embedding(graph.source_model):
+        raise OrtgradError(
+            "There is nothing to tie: no float matrix of the model equals another. The copies may "
+            "have been trained apart or quantized. Leave out tie (--tie)."
+        )
     for copy in tied:
         logger.info("%s is tied to %s.", quoted(copy.name), quoted(copy.original))
     return tied
+
+
+def _shares_embedding(model: ir.Model) -> bool:
+    """Whether an output layer reads the embedding itself, and so is tied already."""
+    kinds = ({usage.kind for usage in usages(x, model)} for x in model.graph.initializers.values())
+    return any({"table", "layer"} <= found for found in kinds)
 
 
 def _is_exact(graph: Graph, copy: Copy) -> bool:
@@ -122,18 +131,6 @@ def tie(graph: Graph, tied: Sequence[Copy]) -> Graph:
         x = graph.tensors[copy.original]
         replaced[graph.tensors[copy.name]] = x.mT if copy.transposed else op.Identity(x)
     return graph.rewritten(Rewriter(replaced, exact=True))
-
-
-def require_ties(graph: Graph, tied: Sequence[Copy]) -> None:
-    """For `tie=True`. An output layer that reads the embedding itself is tied already."""
-    model = graph.source
-    assert model is not None
-    kinds = ({usage.kind for usage in usages(x, model)} for x in model.graph.initializers.values())
-    if not tied and not any({"table", "layer"} <= found for found in kinds):
-        raise OrtgradError(
-            "There is nothing to tie: no float matrix of the model equals another. The copies may "
-            "have been trained apart or quantized. Leave out tie (--tie)."
-        )
 
 
 def with_copies(tied: Sequence[Copy], weights: Mapping[str, Array]) -> dict[str, Array]:

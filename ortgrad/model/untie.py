@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Mapping
 
 import onnx_ir as ir
 
@@ -42,7 +42,9 @@ def untie(model: ir.Model, wanted: bool | Patterns | None, *, statistics: bool =
     if statistics:
         picked += [x for x in _merged_statistics(model) if x not in picked]
     if picked:
-        parted |= _by_reader(model, picked)
+        surgeon = Surgeon(model)
+        for x in picked:
+            parted |= _part(surgeon, x, _each_reader_its_own(x))
     if parted:
         merged = listing(dict.fromkeys(parted.values()), most=3)
         logger.info("The exporter merged equal weights (%s). Each layer gets its own.", merged)
@@ -72,7 +74,7 @@ def _by_owner(model: ir.Model) -> Parted:
     }
     if not weights:
         return {}
-    owners, surgeon, detector, parted = Owners(model), Surgeon(model), Detector.of(model), Parted()
+    owners, surgeon, detector, parted = Owners(model), Surgeon(model), Detector(model), Parted()
     # Matrices come first, since a bias is known by its layer's matrix.
     for x in sorted(weights, key=lambda x: len(weights[x].shape) < 2):
         readers = owners.of_readers(x)
@@ -81,16 +83,18 @@ def _by_owner(model: ir.Model) -> Parted:
         # Equal masks and tables stay as one. Ones and zeros may stand for any kind of tensor.
         is_named = any(owner.name not in (None, x.name) for owner in readers.values())
         if detector.is_parameter(x) or (is_named and is_uniform(weights[x].numpy())):
-            parted |= dict.fromkeys(_part(surgeon, x, readers), x.name or "")
+            own_first = sorted(readers.items(), key=lambda item: item[1].name != x.name)
+            parted |= _part(surgeon, x, dict(own_first))
     return parted
 
 
-def _part(surgeon: Surgeon, x: ir.Value, readers: Mapping[Use, Owner]) -> list[str]:
+def _part(surgeon: Surgeon, x: ir.Value, readers: Mapping[Use, Owner]) -> Parted:
+    """Give each owner a copy of `x`, except the first."""
     assert x.const_value is not None
     groups: defaultdict[object, list[Use]] = defaultdict(list)
-    for use, owner in sorted(readers.items(), key=lambda item: item[1].name != x.name):
+    for use, owner in readers.items():
         groups[owner.identity].append(use)
-    names = []
+    parted = Parted()
     for uses in list(groups.values())[1:]:
         owner, (node, position) = readers[uses[0]], uses[0]
         read = [reader.inputs[at] for reader, at in uses]
@@ -106,8 +110,8 @@ def _part(surgeon: Surgeon, x: ir.Value, readers: Mapping[Use, Owner]) -> list[s
         remove_if_unused(y for y in read if y is not x)
         if alias and not any(y and y.uses() for y in read if y is not x):
             copy.name = alias
-        names.append(copy.name or "")
-    return names
+        parted[copy.name or ""] = x.name or ""
+    return parted
 
 
 def _looks_merged(x: ir.Value) -> bool:
@@ -127,38 +131,25 @@ def _merged_statistics(model: ir.Model) -> list[ir.Value]:
     for node in norms:
         for position in (3, 4):
             x = (given := node.inputs[position]) and behind_identity(given)
-            if x is None or not x.is_initializer():
+            if x is None or not x.is_initializer() or len(x.uses()) < 2:
                 continue
             # A layer that is called twice reads the same four tensors, each in the same place.
-            if (
-                any(
-                    reader.inputs[1:] != node.inputs[1:] or place != position
-                    for reader, place in x.uses()
-                )
-                and len(x.uses()) > 1
-            ):
+            if any(n.inputs[1:] != node.inputs[1:] or place != position for n, place in x.uses()):
                 merged[x] = None
     return list(merged)
 
 
-def _by_reader(model: ir.Model, weights: Iterable[ir.Value]) -> Parted:
-    surgeon, parted = Surgeon(model), Parted()
-    for x in weights:
-        assert x.const_value is not None
-        uses = sorted(x.uses(), key=lambda use: (is_standard(use.node, "Identity"), use.idx))
-        for node, position in uses[1:]:
-            copy = surgeon.weight(_name(x, node, position), shared(x.const_value, ""))
-            if KIND_KEY in x.metadata_props:
-                is_statistic = is_standard(node, "BatchNormalization") and position > 2
-                copy.metadata_props[KIND_KEY] = "BUFFER" if is_statistic else "PARAMETER"
-            node.replace_input_with(position, copy)
-            alias = node.outputs[0]
-            if is_standard(node, "Identity") and not alias.is_graph_output() and node.graph:
-                alias.replace_all_uses_with(copy)
-                node.graph.remove(node, safe=True)
-                copy.name = alias.name
-            parted[copy.name or ""] = x.name or ""
-    return parted
+def _each_reader_its_own(x: ir.Value) -> dict[Use, Owner]:
+    """The readers of one Identity count as one."""
+    owners: dict[Use, Owner] = {}
+    for use in sorted(x.uses(), key=lambda use: (is_standard(use.node, "Identity"), use.idx)):
+        is_statistic = is_standard(use.node, "BatchNormalization") and use.idx > 2
+        kind = "BUFFER" if is_statistic else "PARAMETER"
+        owner = Owner(use, _name(x, *use), kind if KIND_KEY in x.metadata_props else None)
+        y = use.node.outputs[0]
+        is_alias = is_standard(use.node, "Identity") and not y.is_graph_output()
+        owners |= dict.fromkeys(y.uses() if is_alias else [use], owner)
+    return owners
 
 
 def _name(x: ir.Value, node: ir.Node, position: int) -> str:

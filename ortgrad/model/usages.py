@@ -9,7 +9,7 @@ import onnx_ir as ir
 from gradient_builders import traits
 from gradient_builders.core.schemas import MICROSOFT
 from gradient_builders.core.spec import FLOATS
-from ortgrad.graph.traversal import is_standard
+from ortgrad.graph.traversal import is_standard, reachable
 from ortgrad.model.surgery import stored
 
 Kind = Literal[
@@ -106,17 +106,12 @@ def usages(value: ir.Value, model: ir.Model) -> set[Usage]:
     """What `value` is used for, behind nodes that only move elements and inside functions."""
     if _only_rotates(value, model):
         return {ROTARY}
-    found, pending, seen = set(), [value], {value}
-    while pending:
-        current = pending.pop()
-        if current.is_graph_output():
+    values = reachable([value], lambda x: (y for use in x.uses() for y in _passed_on(*use, model)))
+    found = set()
+    for x in values:
+        found |= {_usage(*use) for use in x.uses() if not _passed_on(*use, model)}
+        if x.is_graph_output():
             found.add(OUTPUT)
-        for node, position in current.uses():
-            if onward := _passed_on(node, position, model):
-                pending += [y for y in onward if y not in seen]
-                seen.update(onward)
-            else:
-                found.add(_usage(node, position))
     return found
 
 

@@ -9,7 +9,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, NamedTuple
 
 from gradient_builders.errors import OrtgradError
-from ortgrad.arguments import check_count, check_number, require, require_positive
+from ortgrad.arguments import check_count, check_number, require, require_choice, require_positive
 
 _MOST_NOISE = 1e4
 _PRECISION = 1e-3  # of a calibrated noise multiplier, relative to it
@@ -66,7 +66,7 @@ class Privacy:
             require_positive(name, getattr(self, name))
         require(self.delta < 1, "delta", self.delta, "below 1")
         require(self.sample_rate <= 1, "sample_rate", self.sample_rate, "at most 1")
-        require(self.accountant in ("pld", "rdp"), "accountant", self.accountant, '"pld" or "rdp"')
+        require_choice("accountant", self.accountant, ("pld", "rdp"))
         for name, least in (("batch_size", 1), ("chunk_size", 1), ("insecure_seed", 0)):
             if (value := getattr(self, name)) is not None:
                 check_count(name, value, least)

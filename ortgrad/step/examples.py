@@ -27,7 +27,7 @@ class Examples:
     """
 
     def __init__(self, task: Task, *, padded: bool = False) -> None:
-        self._task, self.rows_each, self.axes = task, rows_per_example(task), row_axes(task)
+        self._task, self.rows_each, self.axes = task, task.objective.example.rows, row_axes(task)
         _refuse_interaction(task, self.axes)
 
         self._own = {
@@ -81,10 +81,6 @@ class Examples:
         _, grads = self.of(self.inputs, arange(self.count) + task.draw * _DRAWS_PER_BATCH)
         outputs = {task.unique(f"{name}_grad"): y for name, y in grads.items()}
         return Graph({**self.inputs, **task.state, **task.counters}, outputs)
-
-
-def rows_per_example(task: Task) -> int:
-    return task.objective.example.rows
 
 
 def row_axes(task: Task) -> dict[str, int]:

@@ -26,7 +26,7 @@ from gradient_builders.core import (
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.optim.privacy import Privacy
 from ortgrad.step.backward import BackwardPass
-from ortgrad.step.examples import Examples, open_axes, row_axes, rows_per_example
+from ortgrad.step.examples import Examples, open_axes, row_axes
 from ortgrad.step.task import Task
 
 RANDOM_BITS, NOISE_MULTIPLIER, BATCH_SIZE = "random_bits", "noise_multiplier", "expected_batch_size"
@@ -88,7 +88,7 @@ def fixed_settings(task: Task, privacy: Privacy, given: Mapping[str, Tensor]) ->
         )
     if axes:  # of targets, whose padding is the label that does not count
         name, axis = next(iter(row_axes(task).items()))
-        count = op.Div(given[name].size(axis), rows_per_example(task))
+        count = op.Div(given[name].size(axis), task.objective.example.rows)
         whole = vector([given[name].size(axis) for name, axis in axes])
         fixed[given[task.unique(SIZES)]] = op.Expand(whole, [count, len(axes)])
     return Rewriter(fixed, exact=True)

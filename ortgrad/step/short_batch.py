@@ -7,6 +7,7 @@ from typing import Literal
 from gradient_builders.core import DataType, Node, Rewriter, Tensor, dims, op
 from gradient_builders.formulas import count
 from ortgrad.graph.dialect import Outputs, stand_in
+from ortgrad.model.modes import by_running_statistics
 from ortgrad.step.task import Task
 
 ShortBatch = Literal["padded", "one row"]
@@ -25,7 +26,7 @@ def for_short_batch(task: Task, kind: ShortBatch) -> Rewriter:
         if kind == "one row":
             return _by_batch_if_possible(node, x)
         if x.shape[0] != size:
-            return _by_running_statistics(node, x)
+            return by_running_statistics(node, x)
         y, *running = _by_batch_if_possible(node, x[: task.rows])
         repeated = op.Mod(op.Range(0, x.size(0), 1), task.rows)  # as the batch was filled
         return [op.Gather(y, repeated), *running]
@@ -48,13 +49,8 @@ def _updates(node: Node) -> bool:
     return node.operator == "BatchNormalization" and bool(node.attr("training_mode"))
 
 
-def _by_running_statistics(node: Node, x: Tensor) -> Sequence[Tensor]:
-    y = op.BatchNormalization(x, *node.inputs[1:], epsilon=node.attr("epsilon"))
-    return [y, node.input(3), node.input(4)]
-
-
 def _by_batch_if_possible(node: Node, x: Tensor) -> Sequence[Tensor]:
     by_batch = op.BatchNormalization(x, *node.inputs[1:], outputs=3, **node.attrs)
     has_variance = count(x, [0, *range(2, x.rank)], DataType.INT64) > 1
-    choices = zip(by_batch, _by_running_statistics(node, x), strict=True)
+    choices = zip(by_batch, by_running_statistics(node, x), strict=True)
     return [op.Where(has_variance, *choice) for choice in choices]

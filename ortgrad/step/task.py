@@ -176,8 +176,7 @@ def _found(model: EditedModel) -> Repairs:
 
 
 def _objection(model: EditedModel, options: TaskOptions, parameters: Collection[str]) -> str | None:
-    source, repairs = model.graph.source, model.repairs
-    assert source is not None
+    source, repairs = model.graph.source_model, model.repairs
     if objection := folding_objection(model.graph, repairs.batch_norm):
         return objection
     if repairs.untie is None and (objection := merging_objection(source, parameters)):

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from gradient_builders.core import Array
 from gradient_builders.errors import OrtgradError, quoted
-from ortgrad.arguments import require
+from ortgrad.arguments import require_choice
 from ortgrad.files import StrPath, as_path, check_destination, replacing
 from ortgrad.folders import Destination, recover
 from ortgrad.graph.names import listing
@@ -40,8 +40,7 @@ def export_adapter(
     classes: Sequence[str] | None,
     columns: Mapping[str, Sequence[str]],
 ) -> None:
-    formats = get_args(AdapterFormat)
-    require(format in formats, "format", format, listing(formats, "or"))
+    require_choice("format", format, get_args(AdapterFormat))
     if format == "peft":
         write_peft(model, *_trained(model, weights), path)
     elif format == "onnx":

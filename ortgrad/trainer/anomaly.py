@@ -13,6 +13,7 @@ from gradient_builders.errors import quoted
 from gradient_builders.formulas import widened
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import owner
+from ortgrad.graph.traversal import reachable
 from ortgrad.runtime import Session
 from ortgrad.step.step import Step
 from ortgrad.trainer.backend import Backend
@@ -45,8 +46,7 @@ class Probed:
                 if (origin := _origin(ends, fault, found)) is None:
                     continue
                 text = self._blamed(origin, fault)
-                operands = origin.node.operands if origin.node else ()
-                if (infinite := _origin(operands, "an infinity", found)) is not None:
+                if (infinite := _origin(_operands(origin), "an infinity", found)) is not None:
                     text += f", after {self._blamed(infinite, 'an infinity')}"
                 return f"{text[0].upper()}{text[1:]}."
         return None
@@ -81,30 +81,20 @@ class Probed:
         return f"the {'forward' if x.node in forward else 'backward'} pass of {node} made {fault}"
 
 
-def _origin(
-    ends: Iterable[Tensor | None], fault: str, found: set[tuple[Tensor, str]]
-) -> Tensor | None:
+def _operands(x: Tensor) -> list[Tensor]:
+    return [y for y in x.node.operands if y is not None] if x.node else []
+
+
+def _origin(ends: Iterable[Tensor], fault: str, found: set[tuple[Tensor, str]]) -> Tensor | None:
     """The earliest tensor from which the fault has come down to `ends`."""
 
-    def carriers(tensors: Iterable[Tensor | None]) -> list[Tensor]:
+    def carriers(tensors: Iterable[Tensor]) -> list[Tensor]:
         """Sequences have no probes, so what went into them stands in for them."""
-        pending, result, seen = [x for x in tensors if x is not None], [], set()
-        while pending:
-            if (x := pending.pop()) in seen:
-                continue
-            seen.add(x)
-            if x.spec.kind != "tensor" and x.node:
-                pending += [y for y in x.node.operands if y is not None]
-            elif (x, fault) in found:
-                result.append(x)
-        return result
+        sources = reachable(tensors, lambda x: _operands(x) if x.spec.kind != "tensor" else ())
+        return [x for x in sources if (x, fault) in found]
 
-    pending, origins = carriers(ends), []
-    visited = set(pending)
-    while pending:
-        x = pending.pop()
-        if not (before := carriers(x.node.operands if x.node else ())):
-            origins.append(x)
-        pending += [y for y in before if y not in visited]
-        visited.update(before)
+    def before(x: Tensor) -> list[Tensor]:
+        return carriers(_operands(x))
+
+    origins = (x for x in reachable(carriers(ends), before) if not before(x))
     return min(origins, key=lambda x: x.node.serial if x.node else -1, default=None)

@@ -33,9 +33,7 @@ class Arrays(dict[str, Any]):
         self._shapes, self._on_assignment = shapes, on_assignment
 
     def __setitem__(self, name: str, value: Any) -> None:
-        if self._on_assignment:
-            self._on_assignment({name: value})
-        super().__setitem__(name, value)
+        self.update({name: value})
 
     def update(self, *others: Any, **named: Any) -> None:
         values = dict(*others, **named)

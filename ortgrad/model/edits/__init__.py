@@ -37,8 +37,7 @@ from ortgrad.model.folder import read_with_folder
 from ortgrad.model.padding import PaddingIdx, with_padding
 from ortgrad.model.parameters import PARAMETERS_KEY, find_parameters, listed_parameters
 from ortgrad.model.repairs import BY_EVIDENCE, Repairs
-from ortgrad.model.tie import Copy, copies, require_ties, tie
-from ortgrad.model.tie import chosen as chosen_copies
+from ortgrad.model.tie import Copy, choose_ties, copies, tie
 from ortgrad.model.untie import untie
 
 __all__ = ["EditedModel", "Edits", "Head", "LoRA", "load_edited"]
@@ -133,7 +132,7 @@ def load_edited(
     if joined:
         graph = joined.trained_part(graph)
 
-    listed = [] if lora else listed_parameters(graph.metadata.get(PARAMETERS_KEY))
+    listed = [] if lora else listed_parameters(graph)
     quantization = None
     if edits.qat:
         listed = find_parameters(graph)
@@ -166,8 +165,8 @@ def _ties(
 ) -> list[Copy]:
     graph, wanted = model.graph, model.repairs.tie
     if model.folder and model.folder.joined:  # each of its files holds the embedding
-        embeddings = [copy for copy in copies(graph, model.parted) if copy.of_embedding]
-        return chosen_copies(graph, embeddings, True)
+        found = [replace(x, is_tied=x.of_embedding) for x in copies(graph, model.parted)]
+        return choose_ties(graph, found, None)
     if wanted is False or (wanted is None and model.lora and trained is None):
         return []
     found = copies(graph, model.parted)
@@ -176,10 +175,7 @@ def _ties(
             found = [replace(x, is_tied=is_tied) if x.of_embedding else x for x in found]
         moving = {*(trained(model) if trained else find_parameters(graph))}
         found = [copy for copy in found if moving & {copy.name, copy.original}]
-    tied = chosen_copies(graph, found, wanted)
-    if wanted is True:
-        require_ties(graph, tied)
-    return tied
+    return choose_ties(graph, found, wanted)
 
 
 def _check_fit(adapter: Adapter, graph: Graph, adapters: Sequence[str]) -> None:

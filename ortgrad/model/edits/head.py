@@ -12,7 +12,7 @@ from gradient_builders import traits
 from gradient_builders.core import Node, Tensor
 from gradient_builders.core.node import producer
 from gradient_builders.errors import OrtgradError, quoted
-from ortgrad.arguments import require
+from ortgrad.arguments import require, require_choice
 from ortgrad.graph.axes import computed_inputs, layer_axis
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import attention_masks, listing, select
@@ -51,13 +51,11 @@ class Head:
     def __post_init__(self) -> None:
         is_count = isinstance(self.classes, int | np.integer) and self.classes > 0
         require(is_count, "classes", self.classes, "a positive whole number")
-        choices = ("auto", *get_args(Pooling))
-        require(self.pooling in choices, "pooling", self.pooling, listing(choices, "or"))
+        require_choice("pooling", self.pooling, ("auto", *get_args(Pooling)))
 
 
 def resolved(head: Head, graph: Graph) -> Head:
     """`head` with every choice made."""
-    assert graph.source is not None
     inner = [name for name, x in graph.tensors.items() if x.is_float and x.data is None]
     on, read_axis = (head.on, None) if head.on else _default_tensor(graph)
     names = select(on, inner, "float tensor of the model")
@@ -66,7 +64,7 @@ def resolved(head: Head, graph: Graph) -> Head:
     x = graph.tensors[names[0]]
     if x.rank < 2:
         raise OrtgradError(f"{x.label} is {x.spec}. A head needs a batch axis and features.")
-    declared = next(v.shape for v in all_values(graph.source) if v.name == names[0])
+    declared = next(v.shape for v in all_values(graph.source_model) if v.name == names[0])
     sizes: list[Any] = list(x.shape)
     if declared is not None and len(declared) == x.rank:  # a layer's width is never a traced size
         sizes = [n if isinstance(n, int) else m for n, m in zip(sizes, declared, strict=True)]

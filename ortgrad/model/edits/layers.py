@@ -9,7 +9,8 @@ import onnx_ir as ir
 
 from gradient_builders.core import Array
 from ortgrad.graph.traversal import is_standard
-from ortgrad.model.surgery import stored
+from ortgrad.model.provenance import module_of
+from ortgrad.model.surgery import producer, stored
 
 _EXACT = ("Identity", "Cast", "Transpose")
 _QUANTIZING = ("QuantizeLinear", "DequantizeLinear")
@@ -117,9 +118,8 @@ def _layer(node: ir.Node) -> Layer | None:
     if node.attributes.get_int("transB"):
         shape = shape[::-1]
     if node.op_type in _ON_INTEGERS:
-        quantizer = None if x is None else x.producer()
-        is_dynamic = is_standard(quantizer, "DynamicQuantizeLinear")
-        x = quantizer.inputs[0] if quantizer and is_dynamic else None
+        quantizer = producer(x, "DynamicQuantizeLinear")
+        x = quantizer.inputs[0] if quantizer else None
     result = _rescaled(y) if node.op_type.endswith("Integer") else y
     is_matrix_or_kernel = len(shape) > 2 if node.op_type.startswith("Conv") else len(shape) == 2
     if x is None or result is None or not is_matrix_or_kernel or not dtype.is_floating_point():
@@ -156,6 +156,5 @@ def _name(node: ir.Node, weight: ir.Value) -> str:
     name = re.sub(r"_(quantized|Q\d)$", "", weight.name or "")
     if name.endswith(".weight"):
         return name.removesuffix(".weight")
-    scopes = re.findall(r"'([^']*)'", node.metadata_props.get("pkg.torch.onnx.name_scopes", ""))
     path = (node.name or "").strip("/").rpartition("/")[0].replace("/", ".")
-    return (scopes[-2] if len(scopes) > 1 else path) or name
+    return (path if (module := module_of(node)) is None else module) or name

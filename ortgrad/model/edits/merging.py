@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -17,29 +16,23 @@ from ortgrad.model.edits.lora import LoRA
 from ortgrad.model.surgery import Surgeon, remove_if_unused, stored
 
 
-@dataclass(frozen=True)
 class _Factors:
     """A branch as one adapter for its whole layer, with the scale in `b`."""
 
-    a: Array
-    b: Array
-    magnitudes: Sequence[tuple[range | slice, Array]]
-
-    @staticmethod
-    def of(branch: Branch, lora: LoRA, weights: Mapping[str, ir.Value]) -> "_Factors":
+    def __init__(self, branch: Branch, lora: LoRA, weights: Mapping[str, ir.Value]) -> None:
         def read(name: str) -> Array:
             data = stored(weights[name])
             assert data is not None
             return data.numpy().astype(np.promote_types(data.dtype.numpy(), np.float32))
 
-        ups, magnitudes = [], []
+        ups, self.magnitudes = [], []
         for pair in branch.pairs:
             up, at = read(pair.up), pair.columns
             ups.append(np.pad(up, [(0, 0), (at.start, branch.width - at.stop)]) if at else up)
             if pair.magnitude:
-                magnitudes.append((at or slice(None), read(pair.magnitude)))
-        a = np.concatenate([read(pair.down) for pair in branch.pairs], axis=1)
-        return _Factors(a, lora.scale * np.concatenate(ups), magnitudes)
+                self.magnitudes.append((at or slice(None), read(pair.magnitude)))
+        self.a = np.concatenate([read(pair.down) for pair in branch.pairs], axis=1)
+        self.b = lora.scale * np.concatenate(ups)
 
     def adapted(self, node: ir.Node, weight: Array) -> Array:
         """`W + A @ B`, as [inputs, outputs] or as a kernel."""
@@ -86,7 +79,7 @@ def merge(model: ir.Model, lora: LoRA, branches: Sequence[Branch]) -> None:
         assert old is not None
         is_turned = node.attributes.get_int("transB")
         if (key := (old, is_turned, branch.pairs[0].down)) not in merged:
-            compute = partial(_Factors.of(branch, lora, weights).merged, node, read)
+            compute = partial(_Factors(branch, lora, weights).merged, node, read)
             shape = ir.Shape(layer.shape[::-1] if is_turned else layer.shape)
             tensor = Computed(compute, layer.dtype, shape)
             merged[key] = surgeon.weight(f"{branch.layer}.merged", tensor)
@@ -106,7 +99,7 @@ def make_switchable(model: ir.Model, lora: LoRA, branches: Sequence[Branch]) -> 
 
     Unfed, they are zeros, and the model is the one from before training.
     """
-    factors = [_Factors.of(branch, lora, model.graph.initializers) for branch in branches]
+    factors = [_Factors(branch, lora, model.graph.initializers) for branch in branches]
     results = [_remove(total) for total in _totals(model, branches)]
     layers = {layer.y: layer for layer in find_layers(model)}
     surgeon, feeds = Surgeon(model), {}

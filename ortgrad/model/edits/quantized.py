@@ -20,6 +20,7 @@ from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import Namer
 from ortgrad.graph.traversal import all_nodes
 from ortgrad.model import surgery
+from ortgrad.model.parameters import value_of
 from ortgrad.model.weights import stored
 
 _PAIR = "QuantizeLinear", "DequantizeLinear"
@@ -68,12 +69,9 @@ class Quantization:
     factors: Mapping[str, Sequence[str]]
 
     @property
-    def logarithms(self) -> list[str]:
-        return list(dict.fromkeys(name for names in self.factors.values() for name in names))
-
-    @property
     def parameters(self) -> list[str]:
-        return [*(w.copy for w in self.weights), *self.logarithms]
+        logarithms = dict.fromkeys(name for names in self.factors.values() for name in names)
+        return [*(w.copy for w in self.weights), *logarithms]
 
     def for_file(self, graph: Graph, trained: Mapping[str, Array]) -> dict[str, Array]:
         """`trained`, with integers and scales in the place of what stood for them."""
@@ -95,9 +93,8 @@ class Quantization:
 
 def with_float_copies(graph: Graph) -> tuple[Graph, Quantization]:
     """The graph with fake-quantized float weights. The file's integers stay in it, frozen."""
-    assert graph.source is not None
-    names = {_holder(origin): name for name, origin in graph.origins.items()}
-    pairs = [n for n in all_nodes(graph.source) if _is(n, *_PAIR) and n.inputs[1] in names]
+    names = {value_of(origin): name for name, origin in graph.origins.items()}
+    pairs = [n for n in all_nodes(graph.source_model) if _is(n, *_PAIR) and n.inputs[1] in names]
     unique = Namer([*graph.inputs, *graph.weights])
     readers = {n.inputs[0]: n for n in pairs if n.inputs[0] in names and _is_weight(n)}
     weights = [_rounded(node, names, unique) for node in readers.values()]
@@ -152,10 +149,6 @@ def _is(node: ir.Node | None, *op_types: str) -> bool:
     """Below opset 21, ONNX Runtime's quantizer writes 4 and 16 bits in its own domain."""
     domains = "", "ai.onnx", "com.microsoft"
     return node is not None and node.op_type in op_types and node.domain in domains
-
-
-def _holder(origin: Any) -> ir.Value | None:
-    return origin if isinstance(origin, ir.Value) else origin[0].outputs[0]
 
 
 def _is_weight(node: ir.Node) -> bool:
