@@ -2,12 +2,12 @@
 
 import inspect
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from numbers import Integral, Real
 from typing import Any, TypeVar
 
 from gradient_builders.errors import OrtgradError
-from ortgrad.graph.names import select
+from ortgrad.graph.names import listing, select
 
 _Record = TypeVar("_Record")
 
@@ -46,6 +46,10 @@ def check_count(name: str, value: object, least: int = 1) -> None:
 def require_positive(option: str, value: object) -> None:
     holds = isinstance(value, Real) and 0 < float(value) < math.inf
     require(holds, option, value, "a positive number")
+
+
+def require_choice(option: str, value: object, choices: Collection[str]) -> None:
+    require(value in choices, option, value, listing(choices, "or"))
 
 
 def require(holds: bool, option: str, value: object, expected: str) -> None:

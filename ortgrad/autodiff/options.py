@@ -19,7 +19,7 @@ from ortgrad.model.modes import with_batch_norms
 from ortgrad.model.padding import PaddingIdx
 from ortgrad.model.parameters import find_parameters
 from ortgrad.model.repairs import Repairs
-from ortgrad.model.tie import Copy, chosen, copies, require_ties, tie
+from ortgrad.model.tie import Copy, choose_ties, copies, tie
 from ortgrad.model.untie import Parted, untie
 
 
@@ -63,7 +63,5 @@ class GradientOptions(Repairs):
         if found and self.tie is None:
             parameters = {*find_parameters(graph)}
             found = [copy for copy in found if {copy.name, copy.original} <= parameters]
-        tied = chosen(graph, found, self.tie)
-        if self.tie is True:
-            require_ties(graph, tied)
+        tied = choose_ties(graph, found, self.tie)
         return Loaded(with_batch_norms(tie(graph, tied), self.batch_norm), tied, parted)

@@ -26,6 +26,12 @@ class Graph:
     node_origins: Mapping[str, ir.Node] = field(default_factory=dict)  # by the nodes' names here
 
     @property
+    def source_model(self) -> ir.Model:
+        """`source`, for code that takes only graphs that were read from a model."""
+        assert self.source is not None
+        return self.source
+
+    @property
     def nodes(self) -> list[Node]:
         return topological(self.outputs.values())
 

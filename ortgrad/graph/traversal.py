@@ -1,8 +1,11 @@
 """Visiting every part of an onnx-ir model, subgraphs and functions included."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
 
 import onnx_ir as ir
+
+T = TypeVar("T")
 
 
 def all_graphs(model: ir.Model) -> Iterator[ir.Graph]:
@@ -24,3 +27,13 @@ def all_values(model: ir.Model) -> Iterator[ir.Value]:
 
 def is_standard(node: ir.Node | None, *op_types: str) -> bool:
     return node is not None and node.op_type in op_types and node.domain in ("", "ai.onnx")
+
+
+def reachable(starts: Iterable[T], successors: Callable[[T], Iterable[T]]) -> Iterator[T]:
+    """`starts` and all that `successors` leads to from them, each once, depth first."""
+    pending, seen = list(starts), set[T]()
+    while pending:
+        if (item := pending.pop()) not in seen:
+            seen.add(item)
+            yield item
+            pending += successors(item)

@@ -16,7 +16,6 @@ from gradient_builders.errors import OrtgradError
 from ortgrad.data import Batch, DataOptions, Dataset
 from ortgrad.data.dataset import Rows, batch_starts
 from ortgrad.optim.privacy import Spending
-from ortgrad.step.examples import rows_per_example
 from ortgrad.step.private import BATCH_SIZE, NOISE_MULTIPLIER, RANDOM_BITS, refuse_with_privacy
 from ortgrad.trainer.engine import Engine
 from ortgrad.trainer.feeding import Feeder
@@ -78,7 +77,7 @@ class PrivateStepper(Stepper):
         self, data: Dataset, batch_size: int, epochs: int, max_steps: int | None
     ) -> tuple[Self, Dataset]:
         privacy, state, rows = self._privacy, self.engine.state, _with_random_access(data)
-        if rows.rows_each != rows_per_example(self._task):
+        if rows.rows_each != self._task.objective.example.rows:
             raise OrtgradError(
                 f"Each example of the data is {rows.rows_each} rows, which this loss would clip "
                 "one by one. Use a loss on pairs or triplets, or split_pairs=False."

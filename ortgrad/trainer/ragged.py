@@ -14,7 +14,7 @@ from gradient_builders.core import Array
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.data.batch import shape_of
 from ortgrad.graph.names import attention_masks
-from ortgrad.step.examples import open_axes, row_axes, rows_per_example
+from ortgrad.step.examples import open_axes, row_axes
 from ortgrad.step.private import SIZES
 from ortgrad.step.task import Task
 
@@ -26,7 +26,7 @@ _BESIDE_THE_TOKENS = {"token_type_ids", "position_ids"}
 class Ragged:
     def __init__(self, task: Task) -> None:
         self._rows, self._open = row_axes(task), open_axes(task)
-        self._rows_each, self._sizes_name = rows_per_example(task), task.unique(SIZES)
+        self._rows_each, self._sizes_name = task.objective.example.rows, task.unique(SIZES)
         self._inputs = [pair for pair in self._open if pair[0] in task.model.inputs]
         self._mask = _mask_of_all(task, self._inputs)
         self._first_sizes: dict[tuple[str, int], int] = {}
