@@ -24,15 +24,14 @@ A whole set, from a mapping of arrays, a path, a map-style dataset, batches or a
                                             # `dataclasses.asdict` of it, and read later files
                                             # (validation, prediction, resuming) with it
     train, held_out = data.split(0.1, seed=0)
-    for batch in train.batches(32, seed=0, epoch=3, start=0, rank=0, ranks=1):
+    for batch in train.batches(Sampler(32, seed=0, epoch=3)):
         batch.arrays                        # this rank's share, already checked
         batch.rows                          # rows in the share (may be 0)
         batch.position                      # the `start` that resumes after this batch
 
-`seed=None` keeps the order. The batch size counts all ranks, and the order depends on
-`(seed, epoch)` alone. `prefetch(batches)` prepares the next batch on a thread, which pays unless
-`data.in_memory`; close it (`contextlib.closing`) when leaving early.
-`train.augmented(seed)` is the same rows with their random crops and flips.
+The order depends on the sampler's seed and epoch alone. `prefetch(batches)` prepares the next
+batch on a thread, which pays unless `data.in_memory`; close it (`contextlib.closing`) when
+leaving early.
 
 For a model with a fixed batch size, `fixed_batch_size(fields)` gives it and
 `pad_batch(batch.arrays, fields)` fills a short batch and says how many rows are real.
@@ -42,7 +41,7 @@ not shifted, with `ignore_index` over the padding and the prompts. `preview` sho
 """
 
 from ortgrad.data.batch import BatchChecker, fixed_batch_size, pad_batch
-from ortgrad.data.dataset import Batch, Dataset, prefetch
+from ortgrad.data.dataset import Batch, Dataset, Sampler, prefetch
 from ortgrad.data.fields import Field
 from ortgrad.data.options import DataOptions
 from ortgrad.data.sources import find_classes, open_data, preview
@@ -53,6 +52,7 @@ __all__ = [
     "DataOptions",
     "Dataset",
     "Field",
+    "Sampler",
     "find_classes",
     "fixed_batch_size",
     "open_data",

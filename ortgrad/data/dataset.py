@@ -29,6 +29,31 @@ class Batch(NamedTuple):
     """The epoch's rows that are done after this batch: the `start` that resumes there."""
 
 
+@dataclass(frozen=True)
+class Sampler:
+    """Which rows one rank gets in one epoch, and in which order."""
+
+    batch_size: int  # over all ranks
+    seed: int | None = None  # None keeps the order
+    epoch: int = 0
+    start: int = 0  # the rows of this epoch that are done
+    rank: int = 0
+    ranks: int = 1
+    group_size: int | None = None  # for grouping by length; by default the batch size
+    augmentation_seed: int | None = None  # None reads the rows as evaluation sees them
+
+    def batch_starts(self, rows: int) -> range:
+        if self.batch_size < 1:
+            raise OrtgradError(f"The batch size is {self.batch_size}. Give a positive number.")
+        return range(self.start, rows, self.batch_size)
+
+    def share(self, rows: int, unit: int = 1) -> slice:
+        """This rank's part of a batch. The first ranks get more, so rank 0's is never empty."""
+        size, larger = divmod(-(-rows // unit), self.ranks)
+        first = self.rank * size + min(self.rank, larger)
+        return slice(first * unit, (first + size + (self.rank < larger)) * unit)
+
+
 class Dataset(ABC):
     """Checked data that can be gone through in batches."""
 
@@ -38,53 +63,40 @@ class Dataset(ABC):
     """Whether a batch costs so little that a prefetching thread would only slow it."""
     can_prefetch = True
     """Whether another thread may read it while an earlier batch is in use."""
+    crops_and_flips = False
+    """Whether it can apply the options `random_crop` and `random_flip`."""
 
     @property
     def is_packed(self) -> bool:
         """Whether examples may share a row of a batch, so that the model must keep them apart."""
         return False
 
-    def grouped_for(self, batch_size: int) -> "Dataset":
-        """Where shuffling groups rows by length, the same data in this batch size's order."""
-        return self
-
     def with_random_access(self) -> "Dataset":
         """The same data as `Rows`, where it can be read into those."""
         return self
 
-    def augmented(self, seed: int) -> "Dataset":
-        """The same rows as training sees them, changed at random in each epoch."""
-        if self.options.random_flip or self.options.random_crop:
+    def check_augmentation(self) -> None:
+        if (self.options.random_flip or self.options.random_crop) and not self.crops_and_flips:
             raise OrtgradError(
                 "random_flip and random_crop are for folders of images, and this data is none. "
                 "Set them to None, and let a map-style dataset transform its own examples."
             )
-        return self
 
     @property
     @abstractmethod
     def rows(self) -> int | None: ...
 
-    @abstractmethod
     def batch_count(self, batch_size: int) -> int | None:
         """The batches in an epoch, a short last one included."""
+        return self.rows and len(Sampler(batch_size).batch_starts(self.rows))
 
     @abstractmethod
     def split(self, fraction: float, seed: int = 0) -> tuple["Dataset", "Dataset"]:
         """The rows to train on, and a random `fraction` that is held out."""
 
     @abstractmethod
-    def batches(
-        self,
-        batch_size: int,
-        *,
-        seed: int | None = None,
-        epoch: int = 0,
-        start: int = 0,
-        rank: int = 0,
-        ranks: int = 1,
-    ) -> Iterator[Batch]:
-        """One epoch from row `start` on. `batch_size` counts all ranks; a `seed` shuffles."""
+    def batches(self, sampler: Sampler) -> Iterator[Batch]:
+        """What is left of one epoch."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,25 +107,15 @@ class Rows(Dataset):
     indices: Array
     options: DataOptions
     in_memory: bool = False
-    rows_each: int = 1  # that `take` gives for one index
+    rows_each: int = 1  # of `take` that one of `indices` stands for
     can_prefetch: bool = True
     take_seeded: Callable[[Array, Array], dict[str, Array]] | None = None
     """As `take`, with a seed for each row's random changes."""
     crops_and_flips: bool = False
-    """Whether those are the ones that the options ask for."""
-    augmentation_seed: int | None = None
 
     @property
     def rows(self) -> int:
         return len(self.indices)
-
-    def batch_count(self, batch_size: int) -> int:
-        return len(batch_starts(0, self.rows, batch_size))
-
-    def augmented(self, seed: int) -> Dataset:
-        if not self.crops_and_flips:
-            super().augmented(seed)
-        return replace(self, augmentation_seed=seed)
 
     def in_groups(self, size: int) -> "Rows":
         """Each `size` rows that follow one another count as one."""
@@ -122,19 +124,16 @@ class Rows(Dataset):
                 f"The loss takes each example as {size} rows that follow one another, but the data "
                 f"has {self.rows}. Remove the example that is cut short."
             )
-        groups = self.indices.reshape(-1, size)
+        return replace(self, indices=np.arange(self.rows // size), rows_each=size)
 
-        def take(chosen: Array) -> dict[str, Array]:
-            return self.take(groups[chosen].ravel())
-
-        def take_seeded(chosen: Array, seeds: Array) -> dict[str, Array]:
-            assert self.take_seeded is not None
-            return self.take_seeded(
-                groups[chosen].ravel(), np.add.outer(seeds, range(size)).ravel()
-            )
-
-        grouped = replace(self, take=take, indices=np.arange(len(groups)), rows_each=size)
-        return replace(grouped, take_seeded=take_seeded) if self.take_seeded else grouped
+    def read(self, indices: Array, seeds: Array | None = None) -> dict[str, Array]:
+        """The rows of these examples. With a seed for each, they are augmented."""
+        offsets = np.arange(self.rows_each)
+        if self.rows_each > 1:
+            indices = np.add.outer(indices * self.rows_each, offsets).ravel()
+        if seeds is None or self.take_seeded is None:
+            return self.take(indices)
+        return self.take_seeded(indices, np.add.outer(seeds, offsets).ravel())
 
     def split(self, fraction: float, seed: int = 0) -> tuple[Dataset, Dataset]:
         count = held_out_count(fraction, self.rows)
@@ -142,32 +141,19 @@ class Rows(Dataset):
         kept, held_out = np.sort(order[count:]), np.sort(order[:count])
         return replace(self, indices=kept), replace(self, indices=held_out)
 
-    def batches(
-        self,
-        batch_size: int,
-        *,
-        seed: int | None = None,
-        epoch: int = 0,
-        start: int = 0,
-        rank: int = 0,
-        ranks: int = 1,
-    ) -> Iterator[Batch]:
-        order = self.indices
-        if seed is not None:
-            order = random_stream(seed, SHUFFLE, epoch).permutation(order)
-        take = self._taking(epoch)
-        for first in batch_starts(start, self.rows, batch_size):
-            whole = order[first : first + batch_size]
-            share = whole[share_of(len(whole), rank, ranks)]
-            yield Batch(take(share), len(share), first + len(whole))
-
-    def _taking(self, epoch: int) -> Callable[[Array], dict[str, Array]]:
-        """A row's seed does not depend on its batch, its rank, or where the run was resumed."""
-        if (take_seeded := self.take_seeded) is None or self.augmentation_seed is None:
-            return self.take
-        random = random_stream(self.augmentation_seed, AUGMENT, epoch)
-        seeds = random.randint(2**31, size=self.indices.max() + 1, dtype=np.int64)
-        return lambda indices: take_seeded(indices, seeds[indices])
+    def batches(self, sampler: Sampler) -> Iterator[Batch]:
+        order, seeds = self.indices, None
+        if sampler.seed is not None:
+            order = random_stream(sampler.seed, SHUFFLE, sampler.epoch).permutation(order)
+        if self.take_seeded and sampler.augmentation_seed is not None:
+            # A row's seed does not depend on its batch, its rank, or where the run was resumed.
+            random = random_stream(sampler.augmentation_seed, AUGMENT, sampler.epoch)
+            seeds = random.randint(2**31, size=self.indices.max() + 1, dtype=np.int64)
+        for first in sampler.batch_starts(self.rows):
+            whole = order[first : first + sampler.batch_size]
+            share = whole[sampler.share(len(whole))]
+            arrays = self.read(share, None if seeds is None else seeds[share])
+            yield Batch(arrays, len(share), first + len(whole))
 
 
 class Stream(Dataset):
@@ -198,18 +184,9 @@ class Stream(Dataset):
             "An iterable of batches cannot be split. Give the validation data separately."
         )
 
-    def batches(
-        self,
-        batch_size: int,
-        *,
-        seed: int | None = None,
-        epoch: int = 0,
-        start: int = 0,
-        rank: int = 0,
-        ranks: int = 1,
-    ) -> Iterator[Batch]:
+    def batches(self, sampler: Sampler) -> Iterator[Batch]:
         position = 0
-        for number, given in enumerate(self._epoch(seed, epoch, start, ranks)):
+        for number, given in enumerate(self._epoch(sampler)):
             try:
                 arrays = self._check(by_name(given, self._fields, *self.options.targets[:1]))
                 if not self.options.allow_nan:
@@ -218,10 +195,10 @@ class Stream(Dataset):
                 raise OrtgradError(f"In batch {number} (counting from 0): {error}") from error
             total = row_count(arrays, self._fields)
             position += total
-            if position > start:
-                share = share_of(total, rank, ranks, self.options.rows_per_example)
+            if position > sampler.start:
+                share = sampler.share(total, self.options.rows_per_example)
                 for field in self._fields:
-                    if ranks > 1 and field.per_row and field.name in arrays:
+                    if sampler.ranks > 1 and field.per_row and field.name in arrays:
                         arrays[field.name] = arrays[field.name][share]
                 yield Batch(arrays, share.stop - share.start, position)
         if not position:
@@ -230,8 +207,9 @@ class Stream(Dataset):
                 "several passes give a list or a loader."
             )
 
-    def _epoch(self, seed: int | None, epoch: int, start: int, ranks: int) -> Iterator[Any]:
+    def _epoch(self, sampler: Sampler) -> Iterator[Any]:
         """The source's batches, in an order that the seed and the epoch fix where they can."""
+        seed, epoch, ranks = sampler.seed, sampler.epoch, sampler.ranks
         if ranks > 1 and any(getattr(s, "num_replicas", 1) > 1 for s in samplers_of(self._source)):
             raise OrtgradError(
                 "The loader shards its data, and so does ortgrad, which would drop rows. "
@@ -246,7 +224,7 @@ class Stream(Dataset):
         if seed is not None or ranks > 1:  # ranks must agree even where they do not shuffle
             seed = int(random_stream(seed or 0, SHUFFLE, epoch).randint(2**31 - 1))
         with fixed_order(self._source, epoch, seed) as is_fixed:
-            if (start or ranks > 1) and not (is_fixed or self._has_warned):
+            if (sampler.start or ranks > 1) and not (is_fixed or self._has_warned):
                 self._has_warned = True
                 logging.getLogger("ortgrad").warning(
                     "The data chooses its own order. Unless that is the same %s, some rows are "
@@ -282,20 +260,7 @@ def held_out_count(fraction: float, rows: int) -> int:
     return min(max(round(fraction * rows), 1), rows - 1)
 
 
-def batch_starts(start: int, rows: int, batch_size: int) -> range:
-    if batch_size < 1:
-        raise OrtgradError(f"The batch size is {batch_size}. Give a positive number.")
-    return range(start, rows, batch_size)
-
-
 def random_stream(seed: int, *stream: int) -> np.random.RandomState:
     # Unlike Generator, RandomState promises the same numbers in every NumPy version.
     bits = np.random.PCG64(np.random.SeedSequence(int(seed) % 2**64, spawn_key=stream))
     return np.random.RandomState(bits)
-
-
-def share_of(rows: int, rank: int, ranks: int, unit: int = 1) -> slice:
-    """A rank's rows. The first ranks get the larger shares, so rank 0's is never empty."""
-    size, larger = divmod(-(-rows // unit), ranks)
-    first = rank * size + min(rank, larger)
-    return slice(first * unit, (first + size + (rank < larger)) * unit)

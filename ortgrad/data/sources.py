@@ -12,7 +12,7 @@ from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.arguments import check_keywords
 from ortgrad.data.arrays import from_arrays, read_npy_folder, read_npz
 from ortgrad.data.batch import by_name
-from ortgrad.data.dataset import Dataset, Stream
+from ortgrad.data.dataset import Dataset, Sampler, Stream
 from ortgrad.data.fields import Field
 from ortgrad.data.folders import files_in, find_splits, report_unread
 from ortgrad.data.frames import is_table
@@ -73,7 +73,7 @@ def find_classes(source: Any, options: DataOptions | None = None) -> Sequence[st
     data = open_data(splits.train if splits else source, [target], options)
     if data.options.classes is not None:
         return data.options.classes
-    largest = max(int(batch.arrays["target"].max()) for batch in data.batches(256))
+    largest = max(int(batch.arrays["target"].max()) for batch in data.batches(Sampler(256)))
     if not 0 <= largest < _MOST_CLASSES:
         raise OrtgradError(
             f"The largest label is {largest}, which is no class number. "

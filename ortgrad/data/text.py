@@ -60,12 +60,11 @@ def read_texts(records: Records, fields: Sequence[Field], options: DataOptions) 
     most_rows = fixed_batch_size(fields)
 
     def take(indices: Array) -> dict[str, Array]:
-        if per_line > 1 and most_rows and len(indices) * per_line > most_rows:
+        if per_line > 1 and most_rows and len(indices) > most_rows:
             raise OrtgradError(
                 f"The model was exported for {most_rows} rows, and each line makes {per_line}. "
                 f"Use a batch size of {most_rows // per_line}, or export a dynamic batch axis."
             )
-        indices = (indices[:, None] * per_line + np.arange(per_line)).ravel()
         rows = [tokens[index] for index in indices]
         length = width or max((len(row.ids) for row in rows), default=1)
         batch = {

@@ -16,6 +16,7 @@ from ortgrad.data import (
     DataOptions,
     Dataset,
     Field,
+    Sampler,
     fixed_batch_size,
     open_data,
     pad_batch,
@@ -161,7 +162,7 @@ class Feeder:
         self, data: Dataset, batch_size: int | None, group: ProcessGroup
     ) -> Iterator[dict[str, Any]]:
         size = self.batch_size(batch_size, group.size)
-        shares = data.batches(size, rank=group.rank, ranks=group.size)
+        shares = data.batches(Sampler(size, rank=group.rank, ranks=group.size))
         return (self.filled(share.arrays) for share in shares if share.rows)
 
     def input_batches(

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from threading import Lock
@@ -10,7 +10,7 @@ from typing import Any
 
 from gradient_builders.errors import OrtgradError
 from ortgrad.arguments import check_count
-from ortgrad.data import Batch, Dataset, prefetch
+from ortgrad.data import Batch, Dataset, Sampler, prefetch
 from ortgrad.files import StrPath
 from ortgrad.graph.names import select
 from ortgrad.trainer.callback import Callback
@@ -67,8 +67,8 @@ class Loop:
     ) -> None:
         engine = stepper.engine
         self._trainer, self._engine, self._stepper = trainer, engine, stepper
-        self._data = data.augmented(engine.state.seed)
-        self._validation, self._options = validation, options
+        data.check_augmentation()
+        self._data, self._validation, self._options = data, validation, options
         self._reading = Lock()  # the two sides of a split share a reader, and so its tokenizer
         self._state = engine.state
         self._progress = progress = engine.state.progress
@@ -210,15 +210,17 @@ class Loop:
         progress = self._progress
         if not (progress.position and progress.batch_size):
             progress.batch_size = self._options.batch_size
-        # An epoch that is resumed with another batch size keeps the order that it began with.
-        batches: Iterable[Batch] = self._data.grouped_for(progress.batch_size).batches(
+        sampler = Sampler(
             self._options.batch_size,
             seed=self._state.seed if self._options.shuffle else None,
             epoch=progress.epoch,
             start=progress.position,
             rank=self._group.rank,
             ranks=self._group.size,
+            group_size=progress.batch_size,  # a resumed epoch keeps the order that it began with
+            augmentation_seed=self._state.seed,
         )
+        batches = self._data.batches(sampler)
         shares_cores = self._data.in_memory and self._state.device.kind == "cpu"
         if self._data.can_prefetch and not shares_cores:
             batches = prefetch(batches, self._reading)

@@ -13,8 +13,8 @@ import numpy as np
 
 from gradient_builders.core import Array
 from gradient_builders.errors import OrtgradError
-from ortgrad.data import Batch, DataOptions, Dataset
-from ortgrad.data.dataset import Rows, batch_starts
+from ortgrad.data import Batch, DataOptions, Dataset, Sampler
+from ortgrad.data.dataset import Rows
 from ortgrad.optim.privacy import Spending
 from ortgrad.step.examples import rows_per_example
 from ortgrad.step.private import BATCH_SIZE, NOISE_MULTIPLIER, RANDOM_BITS, refuse_with_privacy
@@ -84,7 +84,7 @@ class PrivateStepper(Stepper):
                 "one by one. Use a loss on pairs or triplets, or split_pairs=False."
             )
         privacy.check_delta(rows.rows)
-        per_epoch = rows.batch_count(batch_size)
+        per_epoch = math.ceil(rows.rows / batch_size)
         rate, noise_multiplier = 1 / per_epoch, privacy.noise_multiplier
         if noise_multiplier is None:
             progress = state.progress
@@ -139,28 +139,17 @@ class _PoissonSampled(Rows):
     ragged: Ragged
     insecure_seed: int | None
 
-    def batches(
-        self,
-        batch_size: int,
-        *,
-        seed: int | None = None,
-        epoch: int = 0,
-        start: int = 0,
-        rank: int = 0,
-        ranks: int = 1,
-    ) -> Iterator[Batch]:
-        rate = 1 / self.batch_count(batch_size)
-        for first in batch_starts(start, self.rows, batch_size):
-            random = _generator(self.insecure_seed, _SAMPLING, epoch, first)
+    def batches(self, sampler: Sampler) -> Iterator[Batch]:
+        rate = 1 / math.ceil(self.rows / sampler.batch_size)
+        for first in sampler.batch_starts(self.rows):
+            random = _generator(self.insecure_seed, _SAMPLING, sampler.epoch, first)
             chosen = random.choice(self.indices, random.binomial(self.rows, rate), replace=False)
             arrays = self.ragged.of_rows(partial(self._take, random), np.sort(chosen))
-            yield Batch(arrays, len(chosen), min(first + batch_size, self.rows))
+            yield Batch(arrays, len(chosen), min(first + sampler.batch_size, self.rows))
 
     def _take(self, random: np.random.Generator, indices: Array) -> dict[str, Array]:
         """A seed that went by a row's number would change if an earlier row were removed."""
-        if self.take_seeded is None:
-            return self.take(indices)
-        return self.take_seeded(indices, random.integers(2**31, size=len(indices)))
+        return self.read(indices, random.integers(2**31, size=len(indices)))
 
 
 def _generator(seed: int | None, *stream: int) -> np.random.Generator:
@@ -169,12 +158,12 @@ def _generator(seed: int | None, *stream: int) -> np.random.Generator:
 
 
 def _with_random_access(data: Dataset) -> Rows:
-    if isinstance(rows := data.with_random_access(), Rows):
-        return rows
     if data.is_packed:
         raise OrtgradError(
             "Private training clips each row, so examples cannot share one. Leave out packing."
         )
+    if isinstance(rows := data.with_random_access(), Rows):
+        return rows
     raise OrtgradError(
         "Private training draws its own batches, which an iterable of batches does not allow. "
         "Give arrays or a file, or draw the batches yourself and call step."

@@ -1,6 +1,6 @@
 import numpy as np
 
-from ortgrad.data import DataOptions, Field, open_data
+from ortgrad.data import DataOptions, Field, Sampler, open_data
 
 X = Field("x", np.float32, ("batch", 2))
 LABEL = Field("target", np.int64, ("batch",), valid=range(3), ignore_index=-100, target=True)
@@ -17,7 +17,7 @@ def arrays(rows=10):
 def read(source, fields=(X, LABEL), **options):
     """All rows in one batch, and the options as found."""
     data = open_data(source, fields, DataOptions(**options))
-    (batch,) = data.batches(10_000)
+    (batch,) = data.batches(Sampler(10_000))
     return batch.arrays, data.options
 
 

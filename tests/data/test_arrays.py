@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from gradient_builders.errors import OrtgradError
-from ortgrad.data import Field, open_data
+from ortgrad.data import Field, Sampler, open_data
 from tests.data.common import LABEL, X, arrays, read, write
 
 
@@ -62,7 +62,7 @@ def test_nan_can_be_allowed(save):
 
 def test_every_batch_gets_a_value_that_has_no_rows(save):
     data = open_data(save(arrays() | {"t": 0.5}), [X, LABEL, Field("t", np.float32, ())])
-    assert [batch.arrays["t"].tolist() for batch in data.batches(5)] == [0.5, 0.5]
+    assert [batch.arrays["t"].tolist() for batch in data.batches(Sampler(5))] == [0.5, 0.5]
 
 
 @pytest.mark.parametrize(

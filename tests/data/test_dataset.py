@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from gradient_builders.errors import OrtgradError
-from ortgrad.data import Field, find_classes, open_data, prefetch
+from ortgrad.data import Field, Sampler, find_classes, open_data, prefetch
 from tests.data.common import LABEL, X, arrays
 
 
@@ -13,7 +13,7 @@ def data(rows=10):
 
 
 def stream():
-    return open_data([batch.arrays for batch in data().batches(4)], [X, LABEL])
+    return open_data([batch.arrays for batch in data().batches(Sampler(4))], [X, LABEL])
 
 
 def rows_of(batches):
@@ -22,14 +22,14 @@ def rows_of(batches):
 
 @pytest.mark.parametrize("make", [data, stream])
 def test_the_last_batch_is_short(make):
-    assert rows_of(make().batches(4)) == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9]]
-    assert [batch.position for batch in make().batches(4)] == [4, 8, 10]
+    assert rows_of(make().batches(Sampler(4))) == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9]]
+    assert [batch.position for batch in make().batches(Sampler(4))] == [4, 8, 10]
     assert make().batch_count(4) == 3
 
 
 def test_the_order_depends_on_the_seed_and_the_epoch_alone():
     def order(seed, epoch):
-        (batch,) = data(30).batches(30, seed=seed, epoch=epoch)
+        (batch,) = data(30).batches(Sampler(30, seed=seed, epoch=epoch))
         (rows,) = rows_of([batch])
         assert sorted(rows) == list(range(30))
         assert batch.arrays["target"].tolist() == [row % 3 for row in rows]
@@ -42,10 +42,14 @@ def test_the_order_depends_on_the_seed_and_the_epoch_alone():
 @pytest.mark.parametrize("make", [data, stream])
 @pytest.mark.parametrize("ranks", [1, 2, 3, 5])
 def test_any_number_of_ranks_resumes_the_same_batches(make, ranks):
-    whole = list(make().batches(4, seed=7, epoch=1))
+    whole = list(make().batches(Sampler(4, seed=7, epoch=1)))
     for done, batch in enumerate(whole, start=1):
         shares = [
-            list(make().batches(4, seed=7, epoch=1, start=batch.position, rank=rank, ranks=ranks))
+            list(
+                make().batches(
+                    Sampler(4, seed=7, epoch=1, start=batch.position, rank=rank, ranks=ranks)
+                )
+            )
             for rank in range(ranks)
         ]
         for expected, *parts in zip(whole[done:], *shares, strict=True):
@@ -56,9 +60,9 @@ def test_any_number_of_ranks_resumes_the_same_batches(make, ranks):
 
 
 def test_a_split_parts_the_rows():
-    kept, held_out = (rows_of(part.batches(99))[0] for part in data().split(0.3, seed=1))
+    kept, held_out = (rows_of(part.batches(Sampler(99)))[0] for part in data().split(0.3, seed=1))
     assert (len(held_out), sorted(kept + held_out)) == (3, list(range(10)))
-    assert rows_of(data().split(0.3, seed=1)[1].batches(99)) == [held_out]
+    assert rows_of(data().split(0.3, seed=1)[1].batches(Sampler(99))) == [held_out]
     assert [part.rows for part in data().split(0.001)] == [9, 1]
     assert [part.rows for part in data().split(0.999)] == [1, 9]
 
@@ -69,9 +73,12 @@ def test_a_split_parts_the_rows():
         (lambda: data().split(1.0), "between 0 and 1"),
         (lambda: data(1).split(0.5), "two rows"),
         (lambda: stream().split(0.5), "cannot be split"),
-        (lambda: list(data().batches(0)), "positive"),
+        (lambda: list(data().batches(Sampler(0))), "positive"),
         (lambda: open_data(3, [X]), "of type int"),
-        (lambda: list(open_data([arrays(), {}], [X, LABEL]).batches(1)), "In batch 1 .* lacks"),
+        (
+            lambda: list(open_data([arrays(), {}], [X, LABEL]).batches(Sampler(1))),
+            "In batch 1 .* lacks",
+        ),
     ],
 )
 def test_bad_requests_are_refused(action, message):
@@ -81,9 +88,9 @@ def test_bad_requests_are_refused(action, message):
 
 def test_a_spent_generator_is_an_error_and_not_an_empty_epoch():
     once = open_data(iter([arrays()]), [X, LABEL])
-    assert len(list(once.batches(1))) == 1
+    assert len(list(once.batches(Sampler(1)))) == 1
     with pytest.raises(OrtgradError, match="only once"):
-        list(once.batches(1, epoch=1))
+        list(once.batches(Sampler(1, epoch=1)))
 
 
 def test_classes_are_found_without_a_model():
@@ -108,11 +115,11 @@ def test_prefetching_runs_ahead_hands_errors_on_and_leaves_no_thread():
     assert next(ahead) == 2
     with pytest.raises(OrtgradError, match="broken"):
         next(ahead)
-    left_early = prefetch(data().batches(1))
+    left_early = prefetch(data().batches(Sampler(1)))
     next(left_early)
     left_early.close()
     assert threading.active_count() == before
-    assert rows_of(prefetch(data().batches(4))) == rows_of(data().batches(4))
+    assert rows_of(prefetch(data().batches(Sampler(4)))) == rows_of(data().batches(Sampler(4)))
 
 
 @pytest.mark.slow
@@ -122,24 +129,24 @@ def test_a_shuffling_pytorch_loader_resumes():
     tensors = torch.utils.data.TensorDataset(x.bfloat16().requires_grad_(), y)
     loader = torch.utils.data.DataLoader(tensors, batch_size=4, shuffle=True)
     opened = open_data(loader, [X, LABEL])
-    whole = rows_of(opened.batches(1, seed=0))
+    whole = rows_of(opened.batches(Sampler(1, seed=0)))
     assert sorted(np.concatenate(whole)) == list(range(10))
-    assert rows_of(opened.batches(1, seed=0, start=4)) == whole[1:]
-    assert rows_of(opened.batches(1, seed=0, epoch=1)) != whole
+    assert rows_of(opened.batches(Sampler(1, seed=0, start=4))) == whole[1:]
+    assert rows_of(opened.batches(Sampler(1, seed=0, epoch=1))) != whole
     assert loader.sampler.generator is None
 
     sampler = torch.utils.data.DistributedSampler(tensors, num_replicas=2, rank=0)
     sharded = open_data(torch.utils.data.DataLoader(tensors, sampler=sampler), [X, LABEL])
     with pytest.raises(OrtgradError, match="DistributedSampler"):
-        next(sharded.batches(1, ranks=2))
+        next(sharded.batches(Sampler(1, ranks=2)))
 
 
 def test_a_batch_that_is_not_rows_is_not_divided_among_ranks():
     edges = Field("edges", np.dtype("int64"), (2, None), per_row=False)
     graphs = open_data([{**arrays(4), "edges": np.zeros((2, 5), np.int64)}], [X, LABEL, edges])
-    assert next(graphs.batches(1)).rows == 4
+    assert next(graphs.batches(Sampler(1))).rows == 4
     with pytest.raises(OrtgradError, match=r"cannot be divided.*edges"):
-        next(graphs.batches(1, ranks=2))
+        next(graphs.batches(Sampler(1, ranks=2)))
 
 
 @pytest.mark.slow
@@ -153,7 +160,9 @@ def test_a_batch_sampler_gives_every_row_once(argument, caplog):
         batched = tools.BatchSampler(sampler or tools.RandomSampler(tensors), 4, drop_last=False)
         size = 1 if argument == "batch_sampler" else None
         loader = tools.DataLoader(tensors, size, **{argument: batched})
-        return np.concatenate(rows_of(open_data(loader, [X, LABEL]).batches(1, **place))).tolist()
+        return np.concatenate(
+            rows_of(open_data(loader, [X, LABEL]).batches(Sampler(1, **place)))
+        ).tolist()
 
     assert rows(seed=0, start=8) == rows(seed=0)[8:]
     for seed in (0, None):
@@ -167,8 +176,8 @@ def test_a_batch_sampler_gives_every_row_once(argument, caplog):
 
 
 def test_an_order_that_cannot_be_fixed_is_reported_where_it_matters(caplog):
-    list(stream().batches(1, ranks=2))
-    list(open_data(iter([arrays()]), [X, LABEL]).batches(1))
+    list(stream().batches(Sampler(1, ranks=2)))
+    list(open_data(iter([arrays()]), [X, LABEL]).batches(Sampler(1)))
     assert not caplog.text
-    list(open_data(iter([arrays()]), [X, LABEL]).batches(1, ranks=2))
+    list(open_data(iter([arrays()]), [X, LABEL]).batches(Sampler(1, ranks=2)))
     assert "on every rank" in caplog.text

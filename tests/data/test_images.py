@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from gradient_builders.errors import OrtgradError
-from ortgrad.data import Field, find_classes, open_data
+from ortgrad.data import Field, Sampler, find_classes, open_data
 from tests.data.common import LABEL, read, write
 
 Image = pytest.importorskip("PIL.Image")
@@ -35,7 +35,7 @@ def test_images_get_the_models_size_and_imagenet_normalisation(tmp_path):
     )
     np.testing.assert_allclose(batch["pixels"][0, :, 0, 0], [0.5, 0, 0.1], rtol=1e-6)
     assert batch["target"].tolist() == [1, 0]
-    (empty_share,) = open_data(tmp_path, [PIXELS, LABEL]).batches(2, rank=2, ranks=3)
+    (empty_share,) = open_data(tmp_path, [PIXELS, LABEL]).batches(Sampler(2, rank=2, ranks=3))
     assert empty_share.arrays["pixels"].shape == (0, 3, 4, 6)
 
 

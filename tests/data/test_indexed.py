@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from ortgrad import OrtgradError
-from ortgrad.data import Field, open_data
+from ortgrad.data import Field, Sampler, open_data
 from tests.data.common import IDS, LABEL, X, arrays, read
 from tests.trainer.common import DATA, assert_same, trainer
 
@@ -54,7 +54,8 @@ def test_random_transforms_repeat_for_a_seed_and_an_epoch_and_leave_the_generato
 
     def epoch(size, **where):
         data = open_data(Examples(6, lambda _: (draws(),)), [Field("x", np.float32, (None, 3))])
-        return np.concatenate([x.arrays["x"] for x in data.augmented(0).batches(size, **where)])
+        batches = data.batches(Sampler(size, augmentation_seed=0, **where))
+        return np.concatenate([x.arrays["x"] for x in batches])
 
     states = random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
     whole = epoch(6)

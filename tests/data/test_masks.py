@@ -5,7 +5,7 @@ import pytest
 
 from ortgrad import OrtgradError
 from ortgrad.callbacks import Callback
-from ortgrad.data import DataOptions, Field, find_classes, open_data
+from ortgrad.data import DataOptions, Field, Sampler, find_classes, open_data
 from tests.data.common import arrays, read
 from tests.graphs import normal, parse
 from tests.trainer.common import assert_same, trainer
@@ -100,8 +100,10 @@ def test_grey_levels_do_not_size_a_head(tmp_path):
 
 def epoch(folder, batch_size=8, seed=0, options=None, **where):
     options = DataOptions(**options or {"random_flip": "both", "random_crop": 0.5})
-    data = open_data(folder, [PIXELS, per_pixel()], options).augmented(seed)
-    batches = [batch.arrays for batch in data.batches(batch_size, **where)]
+    data = open_data(folder, [PIXELS, per_pixel()], options)
+    batches = [
+        batch.arrays for batch in data.batches(Sampler(batch_size, augmentation_seed=seed, **where))
+    ]
     return {key: np.concatenate([batch[key] for batch in batches]) for key in ("x", "target")}
 
 
@@ -155,4 +157,4 @@ def test_arrays_are_not_silently_left_as_they_are():
             arrays(),
             [Field("x", np.float32), Field("target", np.int64)],
             DataOptions(random_crop=0.5),
-        ).augmented(0)
+        ).check_augmentation()

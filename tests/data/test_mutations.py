@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from gradient_builders.errors import OrtgradError
-from ortgrad.data import BatchChecker, DataOptions, Field, open_data
+from ortgrad.data import BatchChecker, DataOptions, Field, Sampler, open_data
 from tests.data.common import IDS, LABEL, X, arrays, save_tokenizer, write
 
 ROUNDS = 150
@@ -74,7 +74,9 @@ def test_mutated_files(tmp_path, make):
     source, file, field, options = make(tmp_path)
 
     def read_all():
-        return list(open_data(source, [field, LABEL], DataOptions(**options)).batches(2, seed=0))
+        return list(
+            open_data(source, [field, LABEL], DataOptions(**options)).batches(Sampler(2, seed=0))
+        )
 
     assert read_all()
     valid, rng, read = file.read_bytes(), random.Random(0), []

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from gradient_builders.errors import OrtgradError
-from ortgrad.data import DataOptions, Field, open_data
+from ortgrad.data import DataOptions, Field, Sampler, open_data
 from tests.data.common import IDS, LABEL, VOCABULARY, read, save_tokenizer, write
 
 tokenizers = pytest.importorskip("tokenizers")
@@ -77,7 +77,7 @@ def test_an_empty_share(tmp_path):
     save_tokenizer(tmp_path)
     options = DataOptions(tokenizer=str(tmp_path))
     data = open_data(write(tmp_path / "data.jsonl", FIRST), [IDS, LABEL], options)
-    (batch,) = data.batches(4, rank=1, ranks=2)
+    (batch,) = data.batches(Sampler(4, rank=1, ranks=2))
     assert [len(array) for array in batch.arrays.values()] == [0, 0]
 
 

@@ -19,10 +19,9 @@ from ortgrad.data.dataset import (
     Batch,
     Dataset,
     Rows,
-    batch_starts,
+    Sampler,
     held_out_count,
     random_stream,
-    share_of,
 )
 from ortgrad.data.fields import Array
 from ortgrad.data.language.forms import Example
@@ -50,7 +49,6 @@ class Corpus(Dataset):
     collate: Callable[[Sequence[Example]], dict[str, Array]]
     options: DataOptions
     in_memory: bool = False
-    group_size: int | None = None  # by default the batch size
 
     @property
     def rows(self) -> int:
@@ -60,18 +58,10 @@ class Corpus(Dataset):
     def is_packed(self) -> bool:
         return self.options.packing
 
-    def grouped_for(self, batch_size: int) -> Dataset:
-        return replace(self, group_size=batch_size)
-
     def with_random_access(self) -> Dataset:
-        if self.is_packed:
-            return self
-        examples = list(self.examples())
+        examples = list(self._examples(Sampler(1)))
         indices = np.arange(len(examples))
         return Rows(lambda some: self.collate([examples[i] for i in some]), indices, self.options)
-
-    def batch_count(self, batch_size: int) -> int:
-        return len(batch_starts(0, self.rows, batch_size))
 
     def split(self, fraction: float, seed: int = 0) -> tuple[Dataset, Dataset]:
         rows = self.rows
@@ -85,25 +75,16 @@ class Corpus(Dataset):
             held_out.append(Part(partial(some, slice(own)), own, part.size))
         return replace(self, parts=kept), replace(self, parts=held_out)
 
-    def batches(
-        self,
-        batch_size: int,
-        *,
-        seed: int | None = None,
-        epoch: int = 0,
-        start: int = 0,
-        rank: int = 0,
-        ranks: int = 1,
-    ) -> Iterator[Batch]:
-        examples = self.examples(start, self.group_size or batch_size, seed, epoch)
-        for first in batch_starts(start, self.rows, batch_size):
-            whole = list(islice(examples, batch_size))
-            share = whole[share_of(len(whole), rank, ranks)]
+    def batches(self, sampler: Sampler) -> Iterator[Batch]:
+        examples = self._examples(sampler)
+        for first in sampler.batch_starts(self.rows):
+            whole = list(islice(examples, sampler.batch_size))
+            share = whole[sampler.share(len(whole))]
             yield Batch(self.collate(share), len(share), first + len(whole))
 
-    def examples(
-        self, start: int = 0, batch_size: int = 1, seed: int | None = None, epoch: int = 0
-    ) -> Iterator[Example]:
+    def _examples(self, sampler: Sampler) -> Iterator[Example]:
+        start, seed, epoch = sampler.start, sampler.seed, sampler.epoch
+        batch_size = sampler.group_size or sampler.batch_size
         is_grouped = self.options.group_by_length and not self.is_packed
         for first, pool in self._pools(start, seed, epoch):
             examples = self.encode(pool)

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from ortgrad.data import DataOptions, Field, open_data
+from ortgrad.data import DataOptions, Field, Sampler, open_data
 
 tokenizers = pytest.importorskip("tokenizers")
 
@@ -95,5 +95,5 @@ def opened(source, fields=(IDS, MASK, LABELS), **options):
 
 
 def whole(source, fields=(IDS, MASK, LABELS), **options):
-    (batch,) = opened(source, fields, **options).batches(10_000)
+    (batch,) = opened(source, fields, **options).batches(Sampler(10_000))
     return {name: array.tolist() for name, array in batch.arrays.items()}

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from gradient_builders.errors import OrtgradError
+from ortgrad.data import Sampler
 from ortgrad.data.language import corpus, shards
 from tests.data.language.common import opened, save_lines
 
@@ -42,8 +43,8 @@ def data(request, tmp_path):
 
 
 def test_every_epoch_has_each_example_once_in_an_order_of_its_own(data):
-    assert np.concatenate(numbers(data.batches(8))).tolist() == list(range(ROWS))
-    first, second = (numbers(data.batches(8, seed=1, epoch=epoch)) for epoch in range(2))
+    assert np.concatenate(numbers(data.batches(Sampler(8)))).tolist() == list(range(ROWS))
+    first, second = (numbers(data.batches(Sampler(8, seed=1, epoch=epoch))) for epoch in range(2))
     assert [len(batch) for batch in first] == [8] * 37 + [4] and data.batch_count(8) == 38
     for order in map(np.concatenate, (first, second)):
         assert sorted(order) == list(range(ROWS))
@@ -52,17 +53,21 @@ def test_every_epoch_has_each_example_once_in_an_order_of_its_own(data):
 
 
 def test_it_resumes_after_any_batch_on_any_number_of_ranks(data):
-    batches = list(data.batches(32, seed=3, epoch=2))
+    batches = list(data.batches(Sampler(32, seed=3, epoch=2)))
     for done, batch in enumerate(batches, start=1):
         shares = [
-            numbers(data.batches(32, seed=3, epoch=2, start=batch.position, rank=rank, ranks=2))
+            numbers(
+                data.batches(Sampler(32, seed=3, epoch=2, start=batch.position, rank=rank, ranks=2))
+            )
             for rank in range(2)
         ]
         assert [a + b for a, b in zip(*shares, strict=True)] == numbers(batches[done:])
 
 
 def test_a_split_parts_the_examples(data):
-    kept, held_out = (np.concatenate(numbers(x.batches(8, seed=0))) for x in data.split(0.1))
+    kept, held_out = (
+        np.concatenate(numbers(x.batches(Sampler(8, seed=0)))) for x in data.split(0.1)
+    )
     assert len(held_out) == 30 and sorted([*kept, *held_out]) == list(range(ROWS))
     assert np.ptp(held_out) > ROWS * 0.7
 
@@ -74,12 +79,12 @@ def test_records_that_are_fetched_by_index_stream_too(monkeypatch, small_windows
     monkeypatch.setattr(shards, "_BLOCK_ROWS", 7)
     data = opened(HuggingFaceDataset(records(0, ROWS)))
     assert not data.in_memory
-    assert sorted(np.concatenate(numbers(data.batches(8, seed=0)))) == list(range(ROWS))
+    assert sorted(np.concatenate(numbers(data.batches(Sampler(8, seed=0))))) == list(range(ROWS))
 
 
 def test_grouping_saves_padding():
     def padding(**options):
-        batches = opened(records(0, ROWS), **options).batches(4, seed=0)
+        batches = opened(records(0, ROWS), **options).batches(Sampler(4, seed=0))
         return sum((batch.arrays["attention_mask"] == 0).sum() for batch in batches)
 
     assert padding() < padding(group_by_length=False) / 4
@@ -94,7 +99,7 @@ def test_memory_does_not_grow_with_the_data(tmp_path, monkeypatch):
         path = save_lines(tmp_path / "a.jsonl", [{"input_ids": [1] * 300}] * rows)
         tracemalloc.start()
         try:
-            assert sum(batch.rows for batch in opened(path).batches(8, seed=0)) == rows
+            assert sum(batch.rows for batch in opened(path).batches(Sampler(8, seed=0))) == rows
             return tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
@@ -113,7 +118,7 @@ def test_a_file_that_changes_is_noticed(tmp_path, small_windows):
     data = opened(save_lines(tmp_path / "a.jsonl", records(0, ROWS)))
     (tmp_path / "a.jsonl").write_text("")
     with pytest.raises(OrtgradError, match="has changed"):
-        next(data.batches(8))
+        next(data.batches(Sampler(8)))
 
 
 def test_splits_are_not_mixed_and_a_pattern_picks_one(tmp_path):
@@ -121,4 +126,4 @@ def test_splits_are_not_mixed_and_a_pattern_picks_one(tmp_path):
         save_lines(tmp_path / f"{name}.jsonl", records(first, first + 2))
     with pytest.raises(OrtgradError, match="holds the splits"):
         opened(tmp_path)
-    assert numbers(opened(tmp_path / "train-*.jsonl").batches(8)) == [[0, 1, 2, 3]]
+    assert numbers(opened(tmp_path / "train-*.jsonl").batches(Sampler(8))) == [[0, 1, 2, 3]]
