@@ -29,13 +29,12 @@ A whole set, from a mapping of arrays, a path, a map-style dataset, batches or a
         batch.rows                          # rows in the share (may be 0)
         batch.position                      # the `start` that resumes after this batch
 
-The order depends on the sampler's seed and epoch alone. `prefetch(batches)` prepares the next
-batch on a thread, which pays unless `data.in_memory`; close it (`contextlib.closing`) when
-leaving early.
+The order depends on the sampler's seed and epoch alone. `prefetch` prepares the next batch on a
+thread, which pays unless `data.in_memory`; close it (`contextlib.closing`) when leaving early.
 
 For a model with a fixed batch size, `fixed_batch_size(fields)` gives it and
-`pad_batch(batch.arrays, fields)` fills a short batch and says how many rows are real.
-`find_classes(source, options)` names the classes before there is a model, to size a new head.
+`pad_batch(batch.arrays, fields, size)` fills a short batch.
+`find_classes(source, **options)` names the classes before there is a model, to size a new head.
 Set `DataOptions(causal_lm=True)` for a language model's loss: the target is then the token ids,
 not shifted, with `ignore_index` over the padding and the prompts. `preview` shows one example.
 """

@@ -45,7 +45,7 @@ def from_arrays(
         if field.name not in values:
             continue
         value = order.arranged(values[field.name], field)
-        array = shaped(as_array(value, field), field, any_rows=True)
+        array = shaped(as_array(value, field), field)
         if field.target and array.dtype.kind in "OUT" and array.ndim and array.size == len(array):
             labels = ["" if label is None else str(label) for label in array.flat]
             numbers, classes = encode_labels(labels, field, options.classes, locate)
@@ -72,19 +72,15 @@ def load_npz(path: Path) -> dict[str, Array]:
         return dict(np.lib.npyio.NpzFile(file, allow_pickle=False))
 
 
-def read_npz(path: Path, fields: Sequence[Field], options: DataOptions) -> Rows:
-    return _from_files(load_npz(path), path, fields, options)
-
-
 def read_npy_folder(folder: Path, fields: Sequence[Field], options: DataOptions) -> Rows:
     arrays = {}
     for path in sorted(folder.glob("[!.]*.npy")):
         with reading(path), _loading(path):
             arrays[path.stem] = np.lib.format.open_memmap(path, mode="r")
-    return replace(_from_files(arrays, folder, fields, options), in_memory=False)
+    return replace(from_files(arrays, folder, fields, options), in_memory=False)
 
 
-def _from_files(
+def from_files(
     arrays: Mapping[str, Any], path: Path, fields: Sequence[Field], options: DataOptions
 ) -> Rows:
     return from_arrays(arrays, fields, options, lambda row: f"{at_index(row)} of {quoted(path)}")

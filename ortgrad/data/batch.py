@@ -28,16 +28,13 @@ class BatchChecker:
     """Checks and converts batches. Arrays that are right, and device tensors, are not copied.
 
     NaN passes, since `check_batch_finite` costs more than all the rest.
-    With `any_rows`, a batch need not have the model's fixed batch size. `options` say which
-    columns of a data frame to take.
+    A batch need not have the model's fixed batch size. `options` say which columns of a data
+    frame to take.
     """
 
-    def __init__(
-        self, fields: Sequence[Field], *, any_rows: bool = False, options: DataOptions | None = None
-    ) -> None:
+    def __init__(self, fields: Sequence[Field], *, options: DataOptions | None = None) -> None:
         self._order = ColumnOrder(fields, options or DataOptions())
         self._fields = {field.name: field for field in fields}
-        self._any_rows = any_rows
         self._last_good_shape: dict[str, tuple[int, ...]] = {}
 
     def __call__(self, batch: Any, *, may_be_empty: bool = False) -> dict[str, Any]:
@@ -63,10 +60,10 @@ class BatchChecker:
     def _check_fully(self, value: Any, field: Field) -> tuple[Any, tuple[int, ...]]:
         if not _on_device(value):
             value = self._order.arranged(value, field)
-            array = shaped(as_array(value, field), field, any_rows=self._any_rows)
+            array = shaped(as_array(value, field), field)
             check_logits(array := converted(array, field), field)
             return array, array.shape
-        if not field.fits(shape := shape_of(value), any_rows=self._any_rows):
+        if not field.fits(shape := shape_of(value)):
             raise wrong_shape(shape, field)
         return value, shape
 
@@ -173,14 +170,13 @@ def fixed_batch_size(fields: Sequence[Field]) -> int | None:
     return next((size for field in fields if field.per_row and (size := field.size(0))), None)
 
 
-def pad_batch(arrays: Mapping[str, Any], fields: Sequence[Field]) -> tuple[dict[str, Any], int]:
-    """The batch filled to the model's fixed size, and how many of them are real.
+def pad_batch(arrays: Mapping[str, Any], fields: Sequence[Field], size: int) -> dict[str, Any]:
+    """The batch filled to the model's fixed size.
 
     Real rows come first and are repeated, since zeros can make a model give NaN. A target with
     an `ignore_index` is filled with that; for any other, the caller must leave the filling out.
     """
     rows = row_count(arrays, fields)
-    size = fixed_batch_size(fields) or rows
     if rows > size:
         raise OrtgradError(
             f"The batch has {rows} rows, but the model was exported for {size}. "
@@ -188,13 +184,13 @@ def pad_batch(arrays: Mapping[str, Any], fields: Sequence[Field]) -> tuple[dict[
         )
     padded = dict(arrays)
     for field in fields:
-        if rows < size and field.per_row and field.name in arrays:
+        if field.per_row and field.name in arrays:
             array = as_array(arrays[field.name], field)
             filled = np.resize(array, (size, *array.shape[1:]))
             if field.ignore_index is not None and field.dtype.kind == "i":
                 filled[rows:] = field.ignore_index
             padded[field.name] = filled
-    return padded, rows
+    return padded
 
 
 def _on_device(value: Any) -> bool:

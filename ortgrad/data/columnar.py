@@ -19,25 +19,23 @@ from ortgrad.data.folders import refuse_mixed_rows
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 
-def read_parquet(path: Path) -> Table:
-    with parquet_errors(path):
-        return _table(_read(path), quoted(path), lambda row: f"row {row + 1} of {quoted(path)}")
-
-
-def read_parquet_folder(folder: Path, files: Sequence[Path]) -> Table:
-    """The files one under another, with their columns matched by name."""
+def read_parquet(source: Path, files: Sequence[Path]) -> Table:
+    """A file, or a folder's files one under another, with their columns matched by name."""
     # Arrow's own data sets drop the columns that the first file lacks, and force its types.
-    refuse_mixed_rows(folder, files)
-    parts = [_partition(path, path.relative_to(folder).parent.parts) for path in files]
+    refuse_mixed_rows(source, files)
+    parts = [_partition(path, path.relative_to(source).parent.parts) for path in files]
     starts = np.cumsum([0, *map(len, parts)])
 
     def locate(row: int) -> str:
         part = int(np.searchsorted(starts, row, "right")) - 1
         return f"row {row - starts[part] + 1} of {quoted(files[part])}"
 
-    logging.getLogger("ortgrad").info("Read %d files in %s.", len(files), quoted(folder))
-    with parquet_errors(folder):
-        return _table(pa.concat_tables(parts, promote_options="permissive"), quoted(folder), locate)
+    with parquet_errors(source):
+        table = parts[0]
+        if len(files) > 1:
+            logging.getLogger("ortgrad").info("Read %d files in %s.", len(files), quoted(source))
+            table = pa.concat_tables(parts, promote_options="permissive")
+        return _table(table, quoted(source), locate)
 
 
 def read_frame(frame: Any) -> Table:
@@ -52,15 +50,10 @@ def read_frame(frame: Any) -> Table:
         ) from error
 
 
-def _read(path: Path) -> Any:
-    with pyarrow.parquet.ParquetFile(path) as file:
-        return file.read(use_threads=False)
-
-
 def _partition(path: Path, folders: Sequence[str]) -> Any:
     """A file's rows, with a column for each folder above it that is named `key=value`."""
-    with parquet_errors(path):
-        table = _read(path)
+    with parquet_errors(path), pyarrow.parquet.ParquetFile(path) as file:
+        table = file.read(use_threads=False)
     for key, is_named, value in (name.partition("=") for name in folders):
         if is_named and unquote(key) not in table.column_names:
             cell = "" if value == _NULL_PARTITION else unquote(value)

@@ -4,8 +4,8 @@ import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence, Sized
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
+from threading import Lock
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -107,7 +107,7 @@ class Rows(Dataset):
     indices: Array
     options: DataOptions
     in_memory: bool = False
-    rows_each: int = 1  # of `take` that one of `indices` stands for
+    rows_each: int = 1  # an index stands for so many consecutive rows of `take`
     can_prefetch: bool = True
     take_seeded: Callable[[Array, Array], dict[str, Array]] | None = None
     """As `take`, with a seed for each row's random changes."""
@@ -166,7 +166,7 @@ class Stream(Dataset):
         self.options = options
         self._source = source
         self._fields = fields
-        self._check = BatchChecker(fields, any_rows=True, options=options)
+        self._check = BatchChecker(fields, options=options)
         self._has_warned = False
 
     @property
@@ -234,14 +234,12 @@ class Stream(Dataset):
             yield from self._source
 
 
-def prefetch(
-    batches: Iterable[Batch], lock: AbstractContextManager[Any] | None = None
-) -> Generator[Batch, None, None]:
+def prefetch(batches: Iterable[Batch], lock: Lock) -> Generator[Batch, None, None]:
     """The same batches, each prepared on a thread, under `lock`, while the last is in use."""
     iterator = iter(batches)
 
     def prepare() -> Batch | None:
-        with lock or nullcontext():
+        with lock:
             return next(iterator, None)
 
     with ThreadPoolExecutor(1, thread_name_prefix="ortgrad-data") as pool:

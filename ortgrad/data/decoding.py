@@ -4,11 +4,13 @@ import logging
 from pathlib import Path
 
 from gradient_builders.errors import OrtgradError, quoted
+from ortgrad.files import reading
 
 
 def read_text(path: Path, encoding: str | None = None) -> str:
     """A file's text, with every kind of line end as a newline. A byte-order mark always counts."""
-    return decode(path.read_bytes(), path, encoding)
+    with reading(path):
+        return decode(path.read_bytes(), path, encoding)
 
 
 def decode(content: bytes, path: Path, encoding: str | None) -> str:

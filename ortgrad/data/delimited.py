@@ -34,7 +34,7 @@ class Table(NamedTuple):
     delimiter: str | None = None
 
 
-class _Layout(NamedTuple):
+class _Dialect(NamedTuple):
     header_has_known_name: bool
     regularity: float
     """The part of the rows from the header on that have the usual number of cells."""
@@ -52,37 +52,37 @@ def read_delimited(path: Path, known_names: Sequence[str], encoding: str | None)
     content = read_text(path, encoding).encode()
     content += b"\n\n"  # only an open quotation mark can swallow the empty row
     known = set(map(loose, known_names))
-    layouts = [layout for d in _DELIMITERS if (layout := _layout(content, d, known))]
-    if not layouts:
+    dialects = [dialect for d in _DELIMITERS if (dialect := _dialect(content, d, known))]
+    if not dialects:
         raise OrtgradError(f"{quoted(path)} is empty. Give a header and at least one row.")
-    layout = max(layouts, key=lambda layout: (layout.width > 1, *layout[:2]))
-    names = [tidy(name) for name in layout.header]
+    dialect = max(dialects, key=lambda dialect: (dialect.width > 1, *dialect[:2]))
+    names = [tidy(name) for name in dialect.header]
     numbered = names == [str(index) for index in range(len(names))]  # pandas' default names
-    if not (layout.header_has_known_name or numbered) and _NUMBER.fullmatch(names[0]):
+    if not (dialect.header_has_known_name or numbered) and _NUMBER.fullmatch(names[0]):
         raise OrtgradError(
-            f"{quoted(path)} has no header: row {layout.header_index + 1} starts with a number. "
+            f"{quoted(path)} has no header: row {dialect.header_index + 1} starts with a number. "
             "Add a first row that names the columns."
         )
 
-    columns, numbers = _parse(content, layout, path)
+    columns, numbers = _parse(content, dialect, path)
     del content
     keep = np.zeros(len(numbers), bool)
-    for index in range(layout.width):  # in place, so that the table is never in memory twice
+    for index in range(dialect.width):  # in place, so that the table is never in memory twice
         columns[index] = _trimmed(columns[index])
         keep |= _filled(columns[index])
-    if len(names) < layout.width and (beyond := _filled(columns[-1])).any():
+    if len(names) < dialect.width and (beyond := _filled(columns[-1])).any():
         counting = [str(number) for number in range(1, keep.sum() + 1)]
         if columns[0].filter(keep).to_pylist() != counting:
             raise OrtgradError(
                 f"Row {numbers[beyond.argmax()]} of {quoted(path)} has more cells than the "
                 "header has names. Name every column, and put cells that hold a "
-                f"{quoted(layout.delimiter)} in quotation marks."
+                f"{quoted(dialect.delimiter)} in quotation marks."
             )
         names.insert(0, "")  # R gives its column of row numbers no name
-    names += [""] * (layout.width - len(names))
-    for index in range(layout.width):
+    names += [""] * (dialect.width - len(names))
+    for index in range(dialect.width):
         columns[index] = columns[index].filter(keep)
-    used = [i for i in range(layout.width) if names[i] or _filled(columns[i]).any()]
+    used = [i for i in range(dialect.width) if names[i] or _filled(columns[i]).any()]
     numbers = numbers[keep]
     return Table(
         [names[index] for index in used],
@@ -90,7 +90,7 @@ def read_delimited(path: Path, known_names: Sequence[str], encoding: str | None)
         len(numbers),
         quoted(path),
         lambda row: f"row {numbers[row]} of {quoted(path)}",
-        layout.delimiter,
+        dialect.delimiter,
     )
 
 
@@ -98,7 +98,7 @@ def _rows(lines: io.BytesIO, delimiter: str) -> Iterator[list[str]]:
     return csv.reader(map(bytes.decode, lines), delimiter=delimiter, skipinitialspace=True)
 
 
-def _layout(content: bytes, delimiter: str, known: set[str]) -> _Layout | None:
+def _dialect(content: bytes, delimiter: str, known: set[str]) -> _Dialect | None:
     """How the file's first rows look if this is their delimiter."""
     try:
         sample = list(islice(_rows(io.BytesIO(content), delimiter), _ROWS_SAMPLED))
@@ -118,27 +118,27 @@ def _layout(content: bytes, delimiter: str, known: set[str]) -> _Layout | None:
     names = rows[header]
     if not (width == len(names) + 1 or width == len(names) - 1 == filled[header]):
         width = len(names)
-    return _Layout(bool(named), count / widths.total(), delimiter, header, names, width)
+    return _Dialect(bool(named), count / widths.total(), delimiter, header, names, width)
 
 
-def _parse(content: bytes, layout: _Layout, path: Path) -> tuple[list[Any], Array]:
+def _parse(content: bytes, dialect: _Dialect, path: Path) -> tuple[list[Any], Array]:
     """The columns under the header, and each row's number."""
     lines = io.BytesIO(content)
-    list(islice(_rows(lines, layout.delimiter), layout.header_index + 1))
-    first = layout.header_index + 2
+    list(islice(_rows(lines, dialect.delimiter), dialect.header_index + 1))
+    first = dialect.header_index + 2
     irregular: list[Any] = []
 
     def set_aside(row: Any) -> str:
         irregular.append(row)
         return "skip"
 
-    names = [str(index) for index in range(layout.width)]
+    names = [str(index) for index in range(dialect.width)]
     try:
         table = pyarrow.csv.read_csv(
             pa.BufferReader(pa.py_buffer(content)[lines.tell() :]),
             pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=1 << 24),
             pyarrow.csv.ParseOptions(
-                delimiter=layout.delimiter,
+                delimiter=dialect.delimiter,
                 newlines_in_values=True,
                 ignore_empty_lines=False,
                 invalid_row_handler=set_aside,
@@ -150,11 +150,11 @@ def _parse(content: bytes, layout: _Layout, path: Path) -> tuple[list[Any], Arra
             f"Cannot read {quoted(path)} as a table: {quoted(error)}. Check its quotation marks."
         ) from error
     for row in irregular:
-        if row.text.replace(layout.delimiter, "").strip():
+        if row.text.replace(dialect.delimiter, "").strip():
             raise OrtgradError(
                 f"Row {first + row.number - 1} of {quoted(path)} has {row.actual_columns} cells "
-                f"where {layout.width} are expected: {quoted(row.text)}. Correct or remove it, and "
-                f"put cells that hold a {quoted(layout.delimiter)} in quotation marks."
+                f"where {dialect.width} are expected: {quoted(row.text)}. Correct or remove it, "
+                f"and put cells that hold a {quoted(dialect.delimiter)} in quotation marks."
             )
     numbers = first + np.arange(table.num_rows + len(irregular))
     if not table.num_rows or any(column[-1].as_py() for column in table.columns):

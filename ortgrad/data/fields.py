@@ -54,10 +54,10 @@ class Field:
         size = self.shape[axis] if self.shape and axis < len(self.shape) else None
         return size if isinstance(size, int) else None
 
-    def fits(self, shape: Sequence[int], *, any_rows: bool = False) -> bool:
+    def fits(self, shape: Sequence[int]) -> bool:
         if self.shape is None:
             return True
-        first = int(any_rows and self.per_row)
+        first = int(self.per_row)  # a short batch is padded later
         return len(shape) == len(self.shape) and all(
             self.size(axis) in (None, shape[axis]) for axis in range(first, len(shape))
         )
@@ -84,14 +84,14 @@ def as_array(value: Any, field: Field) -> Array:
         ) from error
 
 
-def shaped(array: Array, field: Field, *, any_rows: bool = False) -> Array:
+def shaped(array: Array, field: Field) -> Array:
     """The array in the field's shape. A target gains or loses a last axis of 1, never more."""
-    if field.fits(array.shape, any_rows=any_rows):
+    if field.fits(array.shape):
         return array
     if field.target and field.shape:
-        if field.size(-1) == 1 and field.fits((*array.shape, 1), any_rows=any_rows):
+        if field.size(-1) == 1 and field.fits((*array.shape, 1)):
             return array[..., None]
-        if array.shape[-1:] == (1,) and field.fits(array.shape[:-1], any_rows=any_rows):
+        if array.shape[-1:] == (1,) and field.fits(array.shape[:-1]):
             return array[..., 0]
     raise wrong_shape(array.shape, field)
 

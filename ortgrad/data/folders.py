@@ -31,6 +31,11 @@ def files_in(folder: Path) -> list[Path]:
     return sorted(_walk(folder, ()), key=lambda path: path.parts)
 
 
+def without_markers(folder: Path, files: Sequence[Path]) -> list[Path]:
+    """Writers of shards keep their markers and unfinished files under names such as _SUCCESS."""
+    return [f for f in files if not any(part[0] == "_" for part in f.relative_to(folder).parts)]
+
+
 def _walk(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
     if (real := folder.resolve()) in above:  # a link that leads back up
         return

@@ -24,7 +24,7 @@ def is_table(value: Any, fields: Sequence[Field]) -> bool:
     if not is_frame(value) or len(required) != 1:
         return is_frame(value)
     [field] = required
-    return value.shape[1] > 1 if field.target else not field.fits(value.shape, any_rows=True)
+    return value.shape[1] > 1 if field.target else not field.fits(value.shape)
 
 
 class ColumnOrder:

@@ -7,12 +7,13 @@ from pathlib import Path
 import numpy as np
 
 from ortgrad.data.dataset import Rows
+from ortgrad.data.decoding import read_text
 from ortgrad.data.fields import Array, Field
 from ortgrad.data.keys import with_text_keys
 from ortgrad.data.labels import single_target
 from ortgrad.data.options import DataOptions
 from ortgrad.data.reading import require
-from ortgrad.data.records import Records
+from ortgrad.data.records import Records, parse
 from ortgrad.data.target_text import DECODER_INPUTS, for_alignment, for_decoder, wants_text
 from ortgrad.data.text import TokenInputs, read_labels, read_texts
 from ortgrad.data.words import read_words, words_key
@@ -26,7 +27,7 @@ _TARGETS = "target output tgt summary highlights completion answer translation".
 
 
 def read_json_lines(path: Path, fields: Sequence[Field], options: DataOptions) -> Rows:
-    records = Records(path, options.encoding)
+    records = Records(path, parse(read_text(path, options.encoding), path))
     key = records.key(options.columns or _AUDIO)
     if key and str(records.examples[key]).lower().endswith(_AUDIO_SUFFIXES):
         paths = [path.parent / name for name in records.texts(key)]
@@ -69,7 +70,7 @@ def _read_sources_and_targets(
     [source, *_] = (
         with_text_keys(records, replace(options, columns=named, target=key)).columns or ()
     )
-    texts = [(options.source_prefix or "") + text for text in records.texts(source)]
+    texts = [((options.source_prefix or "") + text,) for text in records.texts(source)]
     inputs = TokenInputs(_encoder_inputs(fields), options, texts, records.locate)
     return _joined(records, inputs.take, for_decoder(records, key, fields, options))
 

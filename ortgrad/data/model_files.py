@@ -7,7 +7,6 @@ from typing import Any
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.data.decoding import read_text
 from ortgrad.data.reading import require
-from ortgrad.guard import protect
 
 
 def file_beside(place: str | None, name: str) -> Path | None:
@@ -36,7 +35,6 @@ def settings_beside(place: str | None, name: str) -> dict[str, Any]:
     """The JSON object in that file. It is empty if there is no such file."""
     if (path := file_beside(place, name)) is None:
         return {}
-    protect(path)
     try:
         return {**json.loads(read_text(path))}
     except (ValueError, TypeError, RecursionError) as error:

@@ -1,6 +1,5 @@
 """Reading a table's numbers with either decimal mark, and never guessing which it is."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,7 +7,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gradient_builders.errors import OrtgradError, quoted
-from ortgrad.data.fields import Array, Locate
+from ortgrad.data.delimited import Table
+from ortgrad.data.fields import Array
 
 _OTHER = {".": ",", ",": "."}
 _SPACES = " '’\u00a0\u202f"  # what else may stand between thousands
@@ -31,13 +31,8 @@ def is_text(column: Any) -> bool:
 class Numerals:
     """The numbers in one table's columns of text."""
 
-    def __init__(
-        self, columns: Sequence[Any], decimal: str | None, delimiter: str | None, locate: Locate
-    ) -> None:
-        self._columns = [column for column in columns if is_text(column)]
-        self._decimal = decimal
-        self._delimiter = delimiter
-        self._locate = locate
+    def __init__(self, table: Table, decimal: str | None) -> None:
+        self._table, self._decimal = table, decimal
         self._marks_shown: set[str] | None = None
 
     def holds_numbers(self, cells: Any) -> bool:
@@ -46,7 +41,7 @@ class Numerals:
     def read(self, cells: Any, name: str) -> Array:
         """The column as numbers, with NaN where one is missing."""
         plain = [pa.int64()]
-        if self._decimal == "." or (self._decimal is None and self._delimiter == ","):
+        if self._decimal == "." or (self._decimal is None and self._table.delimiter == ","):
             plain.append(pa.float64())
         for kind in plain:
             try:
@@ -84,13 +79,13 @@ class Numerals:
         if self._marks_shown is None:
             self._marks_shown = {
                 mark
-                for other_column in map(self._readable, self._columns)
+                for other_column in map(self._readable, filter(is_text, self._table.columns))
                 for mark, other in _OTHER.items()
                 if (other_column[mark] & ~other_column[other]).any()
             }
         if len(self._marks_shown) == 1:
             return next(iter(self._marks_shown))
-        if not (self._marks_shown or self._delimiter == ";" or _matching(cells, ",").any()):
+        if not (self._marks_shown or self._table.delimiter == ";" or _matching(cells, ",").any()):
             return "."
         raise OrtgradError(
             f"{self._cell(cells, name, either)} could have a decimal mark or a mark between "
@@ -99,4 +94,4 @@ class Numerals:
 
     def _cell(self, cells: Any, name: str, among: Array) -> str:
         row = int(among.argmax())
-        return f"{quoted(cells[row].as_py())} in column {quoted(name)}, {self._locate(row)},"
+        return f"{quoted(cells[row].as_py())} in column {quoted(name)}, {self._table.locate(row)},"

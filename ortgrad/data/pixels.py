@@ -60,7 +60,7 @@ class Pixels:
             raise OrtgradError(f"image_size is {size}. Give a side, or a height and a width.")
         self._height, self._width = sides[0], sides[-1]
         self.size = self._width, self._height  # in Pillow's order
-        if self._channels not in _MODES or not field.fits(self._empty_shape(), any_rows=True):
+        if self._channels not in _MODES or not field.fits(self._empty_shape()):
             raise OrtgradError(
                 f"The input {quoted(field.name)} of shape {quoted(field.shape)} does not take grey "
                 f"or RGB images of {self._height}×{self._width}. Change image_size, or give arrays."

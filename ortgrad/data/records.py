@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from gradient_builders.errors import OrtgradError, quoted
-from ortgrad.data.decoding import read_text
 from ortgrad.data.reading import find, matches
 
 _FORM = 'Put one object on each line, such as {"text": "...", "label": "..."}.'
@@ -25,18 +24,10 @@ class Records:
         examples: Each key of any object, with its first value other than null or an empty list.
     """
 
-    def __init__(
-        self, path: Path | str, encoding: str | None = None, placed: Iterable[Placed] | None = None
-    ) -> None:
-        """`placed` are objects that are already read. Without them, all of the file is."""
-        if placed is None:
-            placed = parse(read_text(Path(path), encoding), path)
+    def __init__(self, path: Path | str, placed: Iterable[Placed]) -> None:
         self._path = path
-        self._records: list[Any] = []
-        self._places: list[tuple[str, int]] = []
-        for unit, number, record in placed:
-            self._records.append(record)
-            self._places.append((unit, number))
+        self._placed = list(placed)
+        self._records = [record for _, _, record in self._placed]
         if not self._records:
             raise OrtgradError(f"{quoted(path)} is empty. {_FORM}")
         self.examples: dict[str, Any] = {}
@@ -68,7 +59,7 @@ class Records:
         return next((keys[index] for name in names for index in matches(name, keys)), None)
 
     def locate(self, row: int) -> str:
-        unit, number = self._places[row]
+        unit, number, _ = self._placed[row]
         return f"{unit} {number} of {quoted(self._path)}"
 
     def values(self, key: str, option: str) -> list[Any]:

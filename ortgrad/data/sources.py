@@ -10,11 +10,11 @@ import numpy as np
 
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.arguments import check_keywords
-from ortgrad.data.arrays import from_arrays, read_npy_folder, read_npz
+from ortgrad.data.arrays import from_arrays, from_files, load_npz, read_npy_folder
 from ortgrad.data.batch import by_name
 from ortgrad.data.dataset import Dataset, Sampler, Stream
 from ortgrad.data.fields import Field
-from ortgrad.data.folders import files_in, find_splits, report_unread
+from ortgrad.data.folders import files_in, find_splits, report_unread, without_markers
 from ortgrad.data.frames import is_table
 from ortgrad.data.indexed import is_map_style, read_map_style
 from ortgrad.data.language.sources import find_blocks
@@ -65,21 +65,22 @@ def open_data(source: Any, fields: Sequence[Field], options: DataOptions | None 
     )
 
 
-def find_classes(source: Any, options: DataOptions | None = None) -> Sequence[str]:
-    """The classes in the data, found without a model. Numbered ones run up from 0."""
+def find_classes(data: Any, **data_options: Any) -> list[str]:
+    """The labels in what `Trainer.fit` takes, to size a new `Head` before there is a trainer."""
+    check_keywords(find_classes, data_options, vars(DataOptions()))
     target = Field("target", np.dtype(np.int64), target=True)
-    options = replace(options or DataOptions(), causal_lm=False)
-    splits = find_splits(source, options.classes, labelled=True)
-    data = open_data(splits.train if splits else source, [target], options)
-    if data.options.classes is not None:
-        return data.options.classes
-    largest = max(int(batch.arrays["target"].max()) for batch in data.batches(Sampler(256)))
+    options = replace(DataOptions(**data_options), causal_lm=False)
+    splits = find_splits(data, options.classes, labelled=True)
+    labels = open_data(splits.train if splits else data, [target], options)
+    if labels.options.classes is not None:
+        return list(labels.options.classes)
+    largest = max(int(batch.arrays["target"].max()) for batch in labels.batches(Sampler(256)))
     if not 0 <= largest < _MOST_CLASSES:
         raise OrtgradError(
             f"The largest label is {largest}, which is no class number. "
             "Number the classes from 0, or name them with the classes option."
         )
-    return tuple(map(str, range(largest + 1)))
+    return list(map(str, range(largest + 1)))
 
 
 def preview(source: Any, index: int = 0, **options: Any) -> "Preview":
@@ -112,14 +113,14 @@ def _read(path: Path, fields: Sequence[Field], options: DataOptions) -> Dataset:
     check_content(path)
     suffix = path.suffix.lower()
     if suffix == ".npz":
-        return read_npz(path, fields, options)
+        return from_files(load_npz(path), path, fields, options)
     if suffix in (*_DELIMITED, ".parquet"):
         require("pyarrow", "tables")
         from ortgrad.data import columnar, tables
 
         if suffix in _DELIMITED:
             return tables.read_csv(path, fields, options)
-        return tables.from_table(columnar.read_parquet(path), fields, options)
+        return tables.from_table(columnar.read_parquet(path, [path]), fields, options)
     if suffix in _JSON_LINES:
         require("tokenizers", "text")
         from ortgrad.data.json_lines import read_json_lines
@@ -135,8 +136,7 @@ def _read_folder(folder: Path, fields: Sequence[Field], options: DataOptions) ->
     if any(folder.glob("[!.]*.npy")):
         return read_npy_folder(folder, fields, options)
     files = files_in(folder)
-    # Writers of Parquet keep their markers and unfinished files under names such as _SUCCESS.
-    shown = [f for f in files if not any(part[0] == "_" for part in f.relative_to(folder).parts)]
+    shown = without_markers(folder, files)
     parquet = [path for path in shown if path.suffix.lower() == ".parquet"]
     if parquet and 2 * len(parquet) >= len(shown):  # not a table of notes among images
         require("pyarrow", "tables")
@@ -144,7 +144,7 @@ def _read_folder(folder: Path, fields: Sequence[Field], options: DataOptions) ->
 
         protect(*parquet)
         report_unread(folder, shown, parquet, "Parquet")
-        return tables.from_table(columnar.read_parquet_folder(folder, parquet), fields, options)
+        return tables.from_table(columnar.read_parquet(folder, parquet), fields, options)
     require("PIL", "images")
     from ortgrad.data.images import read_image_folder
 

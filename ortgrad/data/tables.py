@@ -82,7 +82,7 @@ class _Columns:
         self._file = table.source
         self._locate = table.locate
         self._options = options
-        self._numerals = Numerals(table.columns, options.decimal, table.delimiter, table.locate)
+        self._numerals = Numerals(table, options.decimal)
 
     def find(self, name: str, option: str | None = None) -> int:
         return find(name, self._table.names, "column", self._file, option)

@@ -1,7 +1,7 @@
 """Text in JSON Lines, for classification or embeddings."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -32,8 +32,7 @@ _YES, _NO = {"1", "1.0", "True"}, {"0", "0.0", "False"}
 
 def read_texts(records: Records, fields: Sequence[Field], options: DataOptions) -> Rows:
     target = single_target(fields, "JSON Lines text")
-    roles = token_roles(fields)
-    if not roles:
+    if not token_roles(fields):
         return read_labels(records, target, options)
     options = with_text_keys(records, options)
     keys = list(options.columns or ())
@@ -51,12 +50,9 @@ def read_texts(records: Records, fields: Sequence[Field], options: DataOptions) 
     else:
         labels = read_labels(records, None if per_line > 1 else target, options)
 
-    width = next(field.size(1) for field, role in roles.items() if role == "input_ids")
-    encoder = Encoder(options, width)
     lines = list(zip(*map(records.texts, keys), strict=True))
     texts = [(text,) for line in lines for text in line] if per_line > 1 else lines
-    tokens = encoder.encode(texts)
-    _check_tokens(tokens, roles, lambda row: records.locate(row // per_line))
+    inputs = TokenInputs(fields, options, texts, lambda row: records.locate(row // per_line))
     most_rows = fixed_batch_size(fields)
 
     def take(indices: Array) -> dict[str, Array]:
@@ -65,48 +61,46 @@ def read_texts(records: Records, fields: Sequence[Field], options: DataOptions) 
                 f"The model was exported for {most_rows} rows, and each line makes {per_line}. "
                 f"Use a batch size of {most_rows // per_line}, or export a dynamic batch axis."
             )
-        rows = [tokens[index] for index in indices]
-        length = width or max((len(row.ids) for row in rows), default=1)
-        batch = {
-            field.name: _padded(rows, field, role, length, encoder.pad_id, encoder.pads_left)
-            for field, role in roles.items()
-        }
-        return batch | labels.take(indices)
+        return inputs.take(indices) | labels.take(indices)
 
     return Rows(take, np.arange(len(records)), labels.options, in_memory=True, rows_each=per_line)
 
 
 class TokenInputs:
-    """A model's inputs for one text in each row, where the labels come from elsewhere."""
+    """A model's inputs for one text, or one pair of texts, in each row."""
 
     def __init__(
         self,
         fields: Sequence[Field],
         options: DataOptions,
-        texts: Sequence[str],
+        texts: Sequence[Sequence[str]],
         locate: Locate,
         *,
         with_ends: bool = False,
     ) -> None:
         self._roles = token_roles(fields)
-        self._width = next((field.size(1) for field in self._roles), None)
+        self._width = next(filter(None, (field.size(1) for field in self._roles)), None)
         self._encoder = Encoder(options, self._width, with_ends=with_ends)
-        self.tokens = self._encoder.encode([(text,) for text in texts])
-        _check_tokens(self.tokens, self._roles, locate)
+        self.tokens = self._encoder.encode(texts)
+        for index, row in enumerate(self.tokens):
+            if not len(row.ids):
+                raise OrtgradError(f"The text in {locate(index)} is empty. Remove that line.")
+        for field, role in self._roles.items():
+            check_token_rank(field)
+            largest = [_TOKEN_INPUTS[role](row).max() for row in self.tokens]
+            converted(np.array(largest), field, locate)
 
     def take(self, indices: Array) -> dict[str, Array]:
-        rows, encoder = [self.tokens[index] for index in indices], self._encoder
-        length = self._width or max((len(row.ids) for row in rows), default=1)
-        return {
-            field.name: _padded(rows, field, role, length, encoder.pad_id, encoder.pads_left)
-            for field, role in self._roles.items()
-        }
+        rows, batch = [self.tokens[index] for index in indices], {}
+        for field, role in self._roles.items():
+            filling = self._encoder.pad_id if role == "input_ids" else 0
+            batch[field.name] = self.padded([*map(_TOKEN_INPUTS[role], rows)], field, filling)
+        return batch
 
-    def padded_labels(self, rows: Sequence[Array], target: Field) -> Array:
-        """A label for each token, padded as the tokens are."""
-        step = -1 if self._encoder.pads_left else 1
-        array = stacked([row[::step] for row in rows], replace(target, shape=(None, self._width)))
-        return np.ascontiguousarray(array[:, ::step])
+    def padded(self, rows: Sequence[Array], field: Field, filling: int | None = None) -> Array:
+        """A value for each token, padded as the model and the tokenizer ask."""
+        field = replace(field, shape=(None, self._width))
+        return stacked(rows, field, filling, left=self._encoder.pads_left)
 
 
 def token_roles(fields: Sequence[Field]) -> dict[Field, str]:
@@ -121,15 +115,12 @@ def token_roles(fields: Sequence[Field]) -> dict[Field, str]:
     return {field: field.name if len(inputs) > 1 else "input_ids" for field in inputs}
 
 
-def _padded(
-    rows: Sequence[Tokens], field: Field, role: str, length: int, pad_id: int, on_left: bool
-) -> Array:
-    filling = pad_id if role == "input_ids" else 0
-    array = np.full((len(rows), length), filling, field.dtype)
-    for padded, row in zip(array, rows, strict=True):
-        start = length - len(row.ids) if on_left else 0
-        padded[start : start + len(row.ids)] = _TOKEN_INPUTS[role](row)
-    return array
+def check_token_rank(field: Field, ranks: Sequence[int] = (2,)) -> None:
+    if field.shape is not None and len(field.shape) not in ranks:
+        raise OrtgradError(
+            f"{quoted(field.name)} has {len(field.shape)} axes, but tokens have two: batch and "
+            "sequence. Give this model's data as arrays."
+        )
 
 
 def read_labels(records: Records, target: Field | None, options: DataOptions) -> Rows:
@@ -178,16 +169,3 @@ def _partners(records: Records, target: Field, options: DataOptions, per_line: i
         message = "In %s, %s. For one sequence per line, set split_pairs=False (--join-pairs)."
         logger.warning(message, quoted(keys[0]), meaning)
     return from_arrays({target.name: numbers.ravel()}, [target], options)
-
-
-def _check_tokens(rows: Sequence[Tokens], roles: Mapping[Field, str], locate: Locate) -> None:
-    for index, row in enumerate(rows):
-        if not len(row.ids):
-            raise OrtgradError(f"The text in {locate(index)} is empty. Remove that line.")
-    for field, role in roles.items():
-        if field.shape is not None and len(field.shape) != 2:
-            raise OrtgradError(
-                f"{quoted(field.name)} has {len(field.shape)} axes, but tokens have two: batch and "
-                "sequence. Give this model's data as arrays."
-            )
-        converted(np.array([_TOKEN_INPUTS[role](row).max() for row in rows]), field, locate)

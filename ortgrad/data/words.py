@@ -7,12 +7,13 @@ from itertools import chain
 import numpy as np
 
 from gradient_builders.errors import OrtgradError, quoted
+from ortgrad.data.arrays import from_arrays
 from ortgrad.data.dataset import Rows
 from ortgrad.data.fields import Array, Field, converted
 from ortgrad.data.labels import encode_labels, single_target
 from ortgrad.data.model_files import settings_beside
 from ortgrad.data.options import DataOptions
-from ortgrad.data.padding import ignored_label, stacked
+from ortgrad.data.padding import ignored_label
 from ortgrad.data.records import Records
 from ortgrad.data.text import TokenInputs
 
@@ -43,15 +44,10 @@ def read_words(records: Records, key: str, fields: Sequence[Field], options: Dat
     labels: list[Array] = []
     if target:
         labels, options = _labels(records, labels_key, sentences, target, options)
-    if all(field.target for field in fields):
-        assert target is not None
-        return Rows(
-            lambda indices: {target.name: stacked([labels[i] for i in indices], target)},
-            np.arange(len(records)),
-            options,
-        )
+        if len(fields) == 1:  # enough to count the classes, while there is no model
+            return from_arrays({target.name: np.concatenate(labels)}, fields, options)
 
-    texts = [" ".join(words) for words in sentences]
+    texts = [(" ".join(words),) for words in sentences]
     inputs = TokenInputs(fields, options, texts, records.locate, with_ends=True)
     aligned: list[Array] = []
     if target:
@@ -62,7 +58,7 @@ def read_words(records: Records, key: str, fields: Sequence[Field], options: Dat
     def take(indices: Array) -> dict[str, Array]:
         batch = inputs.take(indices)
         if target:
-            batch[target.name] = inputs.padded_labels([aligned[i] for i in indices], target)
+            batch[target.name] = inputs.padded([aligned[i] for i in indices], target)
         return batch
 
     return Rows(take, np.arange(len(records)), options, in_memory=True)

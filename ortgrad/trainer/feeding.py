@@ -89,17 +89,15 @@ class Feeder:
             name: None for name, x in self._defaults.items() if getattr(options, name) == x
         }
         self._options = options = replace(options, **unset, rows_per_example=1)
-        self.check = BatchChecker(self.batch_fields, any_rows=True, options=options)
+        self.check = BatchChecker(self.batch_fields, options=options)
 
     def filled(self, arrays: dict[str, Any]) -> dict[str, Any]:
         """A short batch comes back padded, and with the number of its real rows."""
         self.check_sizes(arrays)
-        if self.fixed_size is None:
+        size = self.fixed_size
+        if size is None or (rows := row_count(arrays, self.fields)) == size:
             return arrays
-        padded, rows = pad_batch(arrays, self.fields)
-        if rows == self.fixed_size:
-            return arrays
-        return {**padded, self._rows_name: np.array(rows, np.int64)}
+        return {**pad_batch(arrays, self.fields, size), self._rows_name: np.array(rows, np.int64)}
 
     def refuse_nan(self, arrays: Mapping[str, Any]) -> None:
         """For a batch whose step was not finite. Skipping it would lose its sound rows too."""
@@ -172,7 +170,7 @@ class Feeder:
         are_arrays = isinstance(inputs, Mapping | tuple) or hasattr(inputs, "shape")
         fields = _unlabelled(self.batch_fields)
         if are_arrays and batch_size is None and not (changes or is_table(inputs, fields)):
-            batch = BatchChecker(fields, any_rows=True, options=self.options.copy())(inputs)
+            batch = BatchChecker(fields, options=self.options.copy())(inputs)
             if not self.fixed_size or row_count(batch, self.fields) <= self.fixed_size:
                 return [self.filled(batch)]
         if are_arrays and not is_table(inputs, fields):  # a NaN here costs no other row

@@ -78,19 +78,13 @@ class Loop:
         self._saw_only_ignored_labels = False
         self._signal = 0  # that some rank has received
         self._total_batches: int | None = None
-        last_step = options.max_steps
+        last_step, accumulate = options.max_steps, self._state.step.accumulate
         if (count := data.batch_count(options.batch_size)) is not None:
-            self._total_batches = count * options.epochs
-            by_epochs = (
-                progress.first_step
-                + math.ceil(count / self._state.step.accumulate) * options.epochs
-            )
+            by_epochs = progress.first_step + math.ceil(count / accumulate) * options.epochs
             if last_step is None or by_epochs <= last_step:
-                last_step = by_epochs
+                last_step, self._total_batches = by_epochs, count * options.epochs
             else:
-                self._total_batches = (
-                    max(last_step - progress.first_step, 0) * self._state.step.accumulate
-                )
+                self._total_batches = max(last_step - progress.first_step, 0) * accumulate
         engine.state.end_schedule_at(last_step)
         if validation is None and (options.patience or options.keep_best or options.validate_every):
             raise OrtgradError(

@@ -13,6 +13,8 @@ import numpy as np
 from gradient_builders.core import Array
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.data.batch import shape_of
+from ortgrad.data.fields import Field
+from ortgrad.data.padding import stacked
 from ortgrad.graph.names import attention_masks
 from ortgrad.step.examples import open_axes, row_axes, rows_per_example
 from ortgrad.step.private import SIZES
@@ -93,10 +95,7 @@ class Ragged:
                 )
         for name, axis in self._rows.items():
             parts = [example[name] for example in examples]
-            padded = np.zeros((len(parts), *np.max([x.shape for x in parts], 0)), parts[0].dtype)
-            for place, part in zip(padded, parts, strict=True):
-                place[tuple(map(slice, part.shape))] = part
-            batch[name] = np.concatenate(padded, axis)
+            batch[name] = np.concatenate(stacked(parts, Field(name, parts[0].dtype)), axis)
         return batch
 
 

@@ -97,11 +97,10 @@ def test_device_tensors_pass_through():
 def test_padding_to_a_fixed_batch_size():
     fields = [replace(X, shape=(4, 2)), LABEL]
     assert (fixed_batch_size(fields), fixed_batch_size([X, LABEL])) == (4, None)
-    padded, real = pad_batch(arrays(3), fields)
-    assert real == 3
+    padded = pad_batch(arrays(3), fields, 4)
     assert padded["x"][:, 0].tolist() == [0, 2, 4, 0]
     assert padded["target"].tolist() == [0, 1, 2, -100]
-    padded, real = pad_batch(arrays(0), fields)
-    assert (real, padded["x"].shape, padded["target"].tolist()) == (0, (4, 2), [-100] * 4)
+    padded = pad_batch(arrays(0), fields, 4)
+    assert (padded["x"].shape, padded["target"].tolist()) == ((4, 2), [-100] * 4)
     with pytest.raises(OrtgradError, match="exported for 4"):
-        pad_batch(arrays(5), fields)
+        pad_batch(arrays(5), fields, 4)

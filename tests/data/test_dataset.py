@@ -95,8 +95,8 @@ def test_a_spent_generator_is_an_error_and_not_an_empty_epoch():
 
 def test_classes_are_found_without_a_model():
     for source in (arrays(), tuple(arrays().values()), [arrays(2), arrays(3)]):
-        assert find_classes(source) == ("0", "1", "2")
-    assert find_classes({"x": [1, 2, 3], "label": ["b", "a", "b"]}) == ("a", "b")
+        assert find_classes(source) == ["0", "1", "2"]
+    assert find_classes({"x": [1, 2, 3], "label": ["b", "a", "b"]}) == ["a", "b"]
 
 
 def test_prefetching_runs_ahead_hands_errors_on_and_leaves_no_thread():
@@ -109,17 +109,19 @@ def test_prefetching_runs_ahead_hands_errors_on_and_leaves_no_thread():
         raise OrtgradError("broken")
 
     before = threading.active_count()
-    ahead = prefetch(batches())
+    ahead = prefetch(batches(), threading.Lock())
     assert next(ahead) == 1
     assert second_is_ready.wait(60)
     assert next(ahead) == 2
     with pytest.raises(OrtgradError, match="broken"):
         next(ahead)
-    left_early = prefetch(data().batches(Sampler(1)))
+    left_early = prefetch(data().batches(Sampler(1)), threading.Lock())
     next(left_early)
     left_early.close()
     assert threading.active_count() == before
-    assert rows_of(prefetch(data().batches(Sampler(4)))) == rows_of(data().batches(Sampler(4)))
+    assert rows_of(prefetch(data().batches(Sampler(4)), threading.Lock())) == rows_of(
+        data().batches(Sampler(4))
+    )
 
 
 @pytest.mark.slow

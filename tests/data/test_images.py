@@ -58,7 +58,7 @@ def test_cropping_turning_and_deep_pixels(tmp_path):
 def test_numbered_classes_sort_as_numbers(tmp_path):
     for name in ("10", "9", "0"):
         save(tmp_path / name / "a.png")
-    assert find_classes(tmp_path) == ("0", "9", "10")
+    assert find_classes(tmp_path) == ["0", "9", "10"]
 
 
 @pytest.mark.parametrize(

@@ -57,7 +57,7 @@ def with_palette():
 def test_masks_give_the_same_classes_however_they_are_saved(tmp_path, mask, ending, options):
     batch, _ = read(write_pairs(tmp_path, mask, ending=ending), [PIXELS, per_pixel()], **options)
     np.testing.assert_array_equal(batch["target"], [CLASSES])
-    assert len(find_classes(tmp_path, DataOptions(**options))) == 3
+    assert len(find_classes(tmp_path, **options)) == 3
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import pytest
 import soundfile
 
 from ortgrad import OrtgradError
-from ortgrad.data import DataOptions, Field, find_classes
+from ortgrad.data import Field, find_classes
 from tests.data.common import IDS, LABEL, read, save_tokenizer
 
 TOKENS = Field("target", np.int64, (None, None), valid=range(8), ignore_index=-100, target=True)
@@ -42,7 +42,7 @@ def test_a_words_first_token_has_its_label(tmp_path):
     }
     cut = lists(path, [IDS, TOKENS], tokenizer=tokenizer, max_length=4)
     assert cut["target"] == [[-100, 2, 0, -100], [-100, 0, -100, -100]]
-    assert list(find_classes(path, DataOptions())) == ["B-X", "I-X", "O"]
+    assert find_classes(path) == ["B-X", "I-X", "O"]
 
 
 def test_words_keep_the_space_that_a_byte_level_tokenizer_expects(tmp_path):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from gradient_builders.errors import OrtgradError
-from ortgrad.data import DataOptions, Field, find_classes, open_data
+from ortgrad.data import Field, find_classes, open_data
 from tests.data.common import LABEL, X, read, write
 
 pa = pytest.importorskip("pyarrow")
@@ -170,9 +170,15 @@ def test_parquet(table):
     )
 
 
+def test_a_parquet_file_may_repeat_a_name_that_is_not_used(tmp_path):
+    columns, names = [[1], [2], [0], [7], [8]], ["a", "b", "target", "id", "id"]
+    parquet.write_table(pa.table(columns, names), path := tmp_path / "data.parquet")
+    assert as_lists(read(path, columns=["a", "b"])[0]) == {"x": [[1, 2]], "target": [0]}
+
+
 def test_classes_are_found_without_a_model(tmp_path):
     path = write(tmp_path / "data.tsv", SAME_TABLE["tabs"])
-    assert find_classes(path, DataOptions(target="kind")) == ("café", "thé")
+    assert find_classes(path, target="kind") == ["café", "thé"]
 
 
 @pytest.mark.parametrize(

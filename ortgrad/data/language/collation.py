@@ -5,11 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.data.fields import Array, Field
 from ortgrad.data.language.forms import Example
-from ortgrad.data.padding import IGNORED
-from ortgrad.data.text import token_roles
+from ortgrad.data.padding import IGNORED, ignored_label
+from ortgrad.data.text import check_token_rank, token_roles
 
 Row = Sequence[Example]
 
@@ -27,12 +26,7 @@ class Collator:
         self.ids = next(field for field, role in self._roles.items() if role == "input_ids")
         self.target = next((f for f in fields if f.target and not f.optional), None)
         for field, role in self._roles.items():
-            ranks = (2, 3, 4) if role == "attention_mask" else (2,)
-            if field.shape is not None and len(field.shape) not in ranks:
-                raise OrtgradError(
-                    f"{quoted(field.name)} has {len(field.shape)} axes, but tokens have two: batch "
-                    "and sequence. Give this model's data as arrays."
-                )
+            check_token_rank(field, (2, 3, 4) if role == "attention_mask" else (2,))
 
     def __call__(self, rows: Sequence[Row], pad_id: int = 0) -> dict[str, Array]:
         longest = max((sum(len(example.ids) for example in row) for row in rows), default=1)
@@ -56,8 +50,7 @@ class Collator:
             for field, role in self._roles.items()
         }
         if target := self.target:
-            if target.ignore_index is not None:
-                labels[labels == IGNORED] = target.ignore_index
+            labels[labels == IGNORED] = ignored_label(target)
             batch[target.name] = labels.astype(target.dtype)
         return batch
 

@@ -1,12 +1,10 @@
 """What the files beside `tokenizer.json` say: the chat template and the special tokens."""
 
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from ortgrad.data.decoding import read_text
 from ortgrad.data.model_files import file_beside, settings_beside
-from ortgrad.files import reading
 
 
 class TokenizerFolder:
@@ -48,10 +46,5 @@ class TokenizerFolder:
             "default": self._file("chat_template.jinja"),
             "tool_use": self._file("additional_chat_templates/tool_use.jinja"),
         }
-        found |= {name: read_template(path) for name, path in files.items() if path}
+        found |= {name: read_text(path) for name, path in files.items() if path}
         return found if "default" in found else {}
-
-
-def read_template(path: Path) -> str:
-    with reading(path):
-        return read_text(path)

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradient_builders.errors import OrtgradError, quoted
+from ortgrad.data.decoding import read_text
 from ortgrad.data.fields import Array, Field
 from ortgrad.data.keys import completion_key, report_unused, with_text_keys
-from ortgrad.data.language.folder import TokenizerFolder, read_template
+from ortgrad.data.language.folder import TokenizerFolder
 from ortgrad.data.language.messages import VARIABLE_KEYS, as_chat
 from ortgrad.data.language.template import Chat, ChatTemplate, TemplateError
 from ortgrad.data.options import DataOptions
@@ -135,7 +136,7 @@ class _Chats(RecordFormat):
         self._folder = TokenizerFolder(options.tokenizer)
         self.sources = self._folder.chat_templates()
         if options.chat_template is not None:
-            self.sources = {"default": read_template(Path(options.chat_template))}
+            self.sources = {"default": read_text(Path(options.chat_template))}
         if self.sources and options.columns is None:
             report_unused(records, self._keys, VARIABLE_KEYS)
 

@@ -35,7 +35,7 @@ def blocks_of_records(records: Any) -> list[Block]:
 
     def read(first: int) -> Iterator[Records]:
         indices = range(first, min(first + _BLOCK_ROWS, len(records)))
-        yield Records("the data", placed=[("item", i + 1, records[i]) for i in indices])
+        yield Records("the data", [("item", i + 1, records[i]) for i in indices])
 
     return [Block(partial(read, i), _BLOCK_BYTES) for i in range(0, len(records), _BLOCK_ROWS)]
 
@@ -67,7 +67,7 @@ def _read_lines(
         file.seek(offset)
         text = decode(file.read(size), path, encoding)
     if placed := list(parse(text, path, line)):
-        yield Records(path, placed=placed)
+        yield Records(path, placed)
 
 
 def _row_groups(path: Path) -> Iterator[Block]:
@@ -94,7 +94,5 @@ def _read_row_group(path: Path, index: int, row: int) -> Iterator[Records]:
 
     with parquet_errors(path), ParquetFile(path) as file:
         for batch in file.iter_batches(_BLOCK_ROWS, [index], use_threads=False):
-            yield Records(
-                path, placed=[("row", n, x) for n, x in enumerate(batch.to_pylist(), row)]
-            )
+            yield Records(path, [("row", n, x) for n, x in enumerate(batch.to_pylist(), row)])
             row += len(batch)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ortgrad.data.folders import files_in, refuse_mixed_rows, report_unread
+from ortgrad.data.folders import files_in, refuse_mixed_rows, report_unread, without_markers
 from ortgrad.data.frames import is_frame
 from ortgrad.data.language.shards import Block, blocks_of, blocks_of_records
 from ortgrad.files import reading
@@ -43,8 +43,7 @@ def _files(path: Path) -> list[Path]:
     if not path.is_dir():
         matched = [Path(name) for name in sorted(glob.glob(str(path), recursive=True))]  # noqa: PTH207
         return [file for match in matched if match.is_file() for file in _files(match)]
-    # Writers of shards keep their markers and unfinished files under names such as _SUCCESS.
-    shown = [f for f in files_in(path) if not any(x[0] == "_" for x in f.relative_to(path).parts)]
+    shown = without_markers(path, files_in(path))
     shards = [file for file in shown if file.suffix.lower() in _SHARDS]
     if not shards or any(file.suffix == ".npy" for file in shown):
         return []
