@@ -58,13 +58,13 @@ def test_distillation_wins_back_what_four_bits_cost(tmp_path):
 
 
 def test_the_example_sees_the_pixels_that_training_does(tmp_path):
-    from ortgrad.data import DataOptions, Field, open_data
+    from ortgrad.data import DataOptions, Field, Sampler, open_data
 
     (tmp_path / "noise").mkdir()
     noise = np.random.default_rng(0).integers(256, size=(20, 31, 3), dtype=np.uint8)
     Image.fromarray(noise).save(tmp_path / "noise" / "a.png")
     fields = [Field("x", np.dtype("float32"), (None, 3, None, None))]
-    (batch,) = open_data(tmp_path, fields, DataOptions(image_size=8)).batches(1)
+    (batch,) = open_data(tmp_path, fields, DataOptions(image_size=8)).batches(Sampler(1))
     ((path, label),) = images.read_folder(tmp_path)
     assert label == "noise"
     np.testing.assert_allclose(images.pixels(path, 8), batch.arrays["x"][0], atol=1e-6)
