@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -21,6 +21,14 @@ from gradient_builders.errors import OrtgradError, quoted
 Axes = int | Sequence[int]
 END = 2**63 - 1
 """The bound of a slice that runs to the end of its axis. `-END` runs backwards to the start."""
+
+
+def _method(function: Callable[..., Tensor], *name: str) -> Callable[[Tensor, Operand], Tensor]:
+    return lambda x, other: function(*name, x, other)
+
+
+def _reflected(function: Callable[..., Tensor], *name: str) -> Callable[[Tensor, Operand], Tensor]:
+    return lambda x, other: function(*name, other, x)
 
 
 class Tensor:
@@ -296,79 +304,35 @@ class Tensor:
             listed = [axis + self.rank if axis < 0 else axis for axis in listed]
         return self if listed == [] else ops.op[op_type](self, listed, keepdims=int(keepdims))
 
+    __add__ = _method(operators.binary, "Add")
+    __sub__ = _method(operators.binary, "Sub")
+    __mul__ = _method(operators.binary, "Mul")
+    __truediv__ = _method(operators.binary, "Div")
+    __matmul__ = _method(operators.binary, "MatMul")
+    __floordiv__ = _method(operators.floor_divide)
+    __mod__ = _method(operators.remainder)
+    __pow__ = _method(operators.power)
+
+    __radd__ = _reflected(operators.binary, "Add")
+    __rsub__ = _reflected(operators.binary, "Sub")
+    __rmul__ = _reflected(operators.binary, "Mul")
+    __rtruediv__ = _reflected(operators.binary, "Div")
+    __rmatmul__ = _reflected(operators.binary, "MatMul")
+    __rfloordiv__ = _reflected(operators.floor_divide)
+    __rmod__ = _reflected(operators.remainder)
+    __rpow__ = _reflected(operators.power)
+
+    __lt__ = _method(operators.binary, "Less")
+    __le__ = _method(operators.binary, "LessOrEqual")
+    __gt__ = _method(operators.binary, "Greater")
+    __ge__ = _method(operators.binary, "GreaterOrEqual")
+
+    __and__ = __rand__ = _method(operators.logical, "And")
+    __or__ = __ror__ = _method(operators.logical, "Or")
+    __xor__ = __rxor__ = _method(operators.logical, "Xor")
+
     def equal(self, other: Operand) -> Tensor:
         return operators.binary("Equal", self, other)
-
-    def __add__(self, other: Operand) -> Tensor:
-        return operators.binary("Add", self, other)
-
-    def __radd__(self, other: Operand) -> Tensor:
-        return operators.binary("Add", other, self)
-
-    def __sub__(self, other: Operand) -> Tensor:
-        return operators.binary("Sub", self, other)
-
-    def __rsub__(self, other: Operand) -> Tensor:
-        return operators.binary("Sub", other, self)
-
-    def __mul__(self, other: Operand) -> Tensor:
-        return operators.binary("Mul", self, other)
-
-    def __rmul__(self, other: Operand) -> Tensor:
-        return operators.binary("Mul", other, self)
-
-    def __truediv__(self, other: Operand) -> Tensor:
-        return operators.binary("Div", self, other)
-
-    def __rtruediv__(self, other: Operand) -> Tensor:
-        return operators.binary("Div", other, self)
-
-    def __floordiv__(self, other: Operand) -> Tensor:
-        return operators.floor_divide(self, other)
-
-    def __rfloordiv__(self, other: Operand) -> Tensor:
-        return operators.floor_divide(other, self)
-
-    def __pow__(self, other: Operand) -> Tensor:
-        return operators.power(self, other)
-
-    def __rpow__(self, other: Operand) -> Tensor:
-        return operators.power(other, self)
-
-    def __matmul__(self, other: Operand) -> Tensor:
-        return operators.binary("MatMul", self, other)
-
-    def __rmatmul__(self, other: Operand) -> Tensor:
-        return operators.binary("MatMul", other, self)
-
-    def __mod__(self, other: Operand) -> Tensor:
-        return operators.remainder(self, other)
-
-    def __rmod__(self, other: Operand) -> Tensor:
-        return operators.remainder(other, self)
-
-    def __lt__(self, other: Operand) -> Tensor:
-        return operators.binary("Less", self, other)
-
-    def __le__(self, other: Operand) -> Tensor:
-        return operators.binary("LessOrEqual", self, other)
-
-    def __gt__(self, other: Operand) -> Tensor:
-        return operators.binary("Greater", self, other)
-
-    def __ge__(self, other: Operand) -> Tensor:
-        return operators.binary("GreaterOrEqual", self, other)
-
-    def __and__(self, other: Operand) -> Tensor:
-        return operators.logical("And", self, other)
-
-    def __or__(self, other: Operand) -> Tensor:
-        return operators.logical("Or", self, other)
-
-    def __xor__(self, other: Operand) -> Tensor:
-        return operators.logical("Xor", self, other)
-
-    __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
 
     def __neg__(self) -> Tensor:
         return ops.op.Neg(self)
