@@ -48,8 +48,11 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
 
 @dataclass(frozen=True)
 class _Direction:
-    """What the cell of one direction is made from."""
+    """One direction of a layer: what its cell is made from, and how that runs over time."""
 
+    make_cell: Callable[["_Direction"], Cell]
+    reverse: int
+    lengths: Tensor | None  # of each row's sequence
     weight: Tensor  # the recurrent one
     inner_bias: Tensor | None  # what a GRU's reset gate multiplies
     peepholes: Tensor | None
@@ -87,19 +90,20 @@ def _gru(d: _Direction) -> Cell:
 
 
 def _lstm(d: _Direction) -> Cell:
-    f, g, squash = d.activations
+    f, g, output_activation = d.activations
     peepholes = () if d.peepholes is None else _equal_parts(d.peepholes.unsqueeze(1), 3)
 
     def cell(x: Tensor, h: Tensor, c: Tensor) -> list[Tensor]:
-        *gates, new = _equal_parts(x + op.Gemm(d.weight, h), 4)
+        *gates, cell_gate = _equal_parts(x + op.Gemm(d.weight, h), 4)
 
         def gate(which: int, seen: Tensor) -> Tensor:
             return f(d.clip(gates[which] + peepholes[which] * seen if peepholes else gates[which]))
 
-        admit = gate(0, c)
-        keep = 1 - admit if d.attrs["input_forget"] else gate(2, c)
-        c = keep * c + admit * g(d.clip(new))
-        return [gate(1, c) * squash(c), c]
+        input_gate = gate(0, c)
+        forget_gate = 1 - input_gate if d.attrs["input_forget"] else gate(2, c)
+        c = forget_gate * c + input_gate * g(d.clip(cell_gate))
+        output_gate = gate(1, c)
+        return [output_gate * output_activation(c), c]
 
     return cell
 
@@ -135,11 +139,8 @@ def usual_cells(ctx: PatternContext, x: Tensor, *_: Tensor | None) -> list[Tenso
     has_extras = (
         attrs["clip"] is not None or attrs.get("input_forget") or ctx.optional(7) is not None
     )
-    return (
-        _layer(ctx, x, _as_one_node)
-        if is_usual and not has_extras and x.dtype == DataType.FLOAT
-        else None
-    )
+    has_kernel = is_usual and not has_extras and x.dtype == DataType.FLOAT
+    return _layer(ctx, x, _as_one_node) if has_kernel else None
 
 
 @lowering(*_KINDS)
@@ -177,11 +178,21 @@ def _layer(ctx: NodeContext, x: Tensor, over_time: Callable[..., Sequence[Tensor
     for i, way in enumerate(ways):
         functions = [next(activations) for _ in usual]
         bias, inner_bias = _biases(biases[i], hidden, ctx.attrs.get("linear_before_reset"))
-        direction = _Direction(weights[i], inner_bias, peepholes[i], functions, hidden, ctx.attrs)
+        direction = _Direction(
+            make_cell,
+            way,
+            lengths,
+            weights[i],
+            inner_bias,
+            peepholes[i],
+            functions,
+            hidden,
+            ctx.attrs,
+        )
         projected = op.Gemm(op.Flatten(x, axis=2), projections[i], bias, transB=1)
         projected = projected.reshape([*x.sizes[:2], rows])
         state = [zeros if given[i] is None else given[i] for given in initial]
-        y, *final = over_time(make_cell, direction, projected, state, lengths, way)
+        y, *final = over_time(direction, projected, state)
         if lengths is not None:  # the runtime ends a sequence of no steps with zeros
             final = [op.Where(lengths.unsqueeze(1) > 0, last, 0) for last in final]
         results.append([y, *final])
@@ -204,34 +215,22 @@ def _running(x: Tensor, lengths: Tensor) -> Tensor:
     return arange(x.size(0)).unsqueeze(1) < lengths
 
 
-def _as_one_node(
-    make_cell: Callable[[_Direction], Cell],
-    d: _Direction,
-    projected: Tensor,
-    initial: Sequence[Tensor],
-    lengths: Tensor | None,
-    way: int,
-) -> Sequence[Tensor]:
+def _as_one_node(d: _Direction, projected: Tensor, initial: Sequence[Tensor]) -> Sequence[Tensor]:
+    lengths = d.lengths
+
     def loop(x: Tensor, weight: Tensor, bias: Tensor, ends: Tensor, *state: Tensor) -> list[Tensor]:
-        own = replace(d, weight=weight, inner_bias=bias)
-        return _scanned(make_cell, own, x, state, None if lengths is None else ends, way)
+        own = replace(d, weight=weight, inner_bias=bias, lengths=None if lengths is None else ends)
+        return _scanned(own, x, state)
 
     bias = full([d.hidden], 0, projected.dtype) if d.inner_bias is None else d.inner_bias
     ends = op.Expand(scalar(projected.size(0)), [projected.size(1)]) if lengths is None else lengths
     inputs = projected, d.weight, bias, ends, *initial
-    return recurrence(loop, *inputs, gates=len(initial) + 2, reverse=way)
+    return recurrence(loop, *inputs, gates=len(initial) + 2, reverse=d.reverse)
 
 
-def _scanned(
-    make_cell: Callable[[_Direction], Cell],
-    d: _Direction,
-    projected: Tensor,
-    initial: Sequence[Tensor],
-    lengths: Tensor | None,
-    way: int,
-) -> list[Tensor]:
+def _scanned(d: _Direction, projected: Tensor, initial: Sequence[Tensor]) -> list[Tensor]:
     """The hidden state at each time, then the final states."""
-    cell = make_cell(d)
+    cell = d.make_cell(d)
 
     def step(*inputs: Tensor) -> list[Tensor]:
         old, (x, *mask) = inputs[: len(initial)], inputs[len(initial) :]
@@ -240,13 +239,13 @@ def _scanned(
             return [*new, new[0].mT]
         return [*map(partial(op.Where, *mask), new, old), op.Where(*mask, new[0], 0).mT]
 
-    scanned = [projected] if lengths is None else [projected, _running(projected, lengths)]
+    scanned = [projected] if d.lengths is None else [projected, _running(projected, d.lengths)]
     *final, y = scan(
         step,
         [state.mT for state in initial],
         scanned,
-        scan_input_directions=[way] * len(scanned),
-        scan_output_directions=[way],
+        scan_input_directions=[d.reverse] * len(scanned),
+        scan_output_directions=[d.reverse],
     )
     return [y, *(state.mT for state in final)]
 
