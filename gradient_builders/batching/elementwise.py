@@ -1,4 +1,4 @@
-"""Operators that treat each element alone, and those that draw random numbers for each."""
+"""Operators that take any leading axes as they are: elementwise and random ones, above all."""
 
 from collections.abc import Sequence
 
@@ -14,7 +14,8 @@ def elementwise(ctx: BatchContext, *inputs: Tensor) -> Sequence[Tensor]:
 
 
 @batching("Clip", "Dropout", "Bernoulli", "RandomNormalLike", "RandomUniformLike")
-def with_settings(ctx: BatchContext, x: Tensor, *settings: Tensor | None) -> Sequence[Tensor]:
+@batching("Trilu", "Det", "com.microsoft::MatMulNBits")
+def any_leading_axes(ctx: BatchContext, x: Tensor, *settings: Tensor | None) -> Sequence[Tensor]:
     """A random operator gets here even if `x` is shared, since each example draws anew."""
     return ctx.again(ctx.whole(x), *settings)
 

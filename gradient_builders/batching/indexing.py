@@ -19,11 +19,6 @@ def gather(ctx: BatchContext, x: Tensor, indices: Tensor, *, axis: int) -> Tenso
     return y.transpose(0, *before, *picked, *range(before.stop, y.rank))
 
 
-@batching("GatherElements", "ScatterElements", over=None)
-def by_element(ctx: BatchContext, *inputs: Tensor, axis: int) -> Sequence[Tensor]:
-    return ctx.again(*map(ctx.whole, inputs), axis=ctx.axis(axis))
-
-
 @batching("GatherND", over=None)
 def gather_nd(
     ctx: BatchContext, x: Tensor, indices: Tensor, *, batch_dims: int
@@ -31,8 +26,3 @@ def gather_nd(
     if x not in ctx.batched and not batch_dims:
         return ctx.again(x, indices)
     return ctx.again(ctx.whole(x), ctx.whole(indices), batch_dims=batch_dims + 1)
-
-
-@batching("OneHot")
-def one_hot(ctx: BatchContext, indices: Tensor, *rest: Tensor, axis: int) -> Sequence[Tensor]:
-    return ctx.again(indices, *rest, axis=axis if axis < 0 else axis + 1)

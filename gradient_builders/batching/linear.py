@@ -1,16 +1,10 @@
 """Matrix products."""
 
-from collections.abc import Sequence
 from string import ascii_letters
 
 from gradient_builders.core import Tensor, op
 from gradient_builders.core.batching import BatchContext, batching
 from gradient_builders.rules.einsum import sides
-
-
-@batching("Trilu", "Det", "com.microsoft::MatMulNBits")
-def on_last_axes(ctx: BatchContext, *inputs: Tensor | None) -> Sequence[Tensor]:
-    return ctx.again(*inputs)
 
 
 @batching("MatMul", over=None)

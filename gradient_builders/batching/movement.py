@@ -86,6 +86,6 @@ def pad(
     return ctx.again(x, vector([0, pads.slice(0, 0, rank), 0, pads.slice(0, rank)]), value)
 
 
-@batching("Concat", over=None)
-def concat(ctx: BatchContext, *parts: Tensor, axis: int) -> Sequence[Tensor]:
-    return ctx.again(*map(ctx.whole, parts), axis=ctx.axis(axis))
+@batching("Concat", "GatherElements", "ScatterElements", over=None)
+def all_along_axis(ctx: BatchContext, *inputs: Tensor, axis: int) -> Sequence[Tensor]:
+    return ctx.again(*map(ctx.whole, inputs), axis=ctx.axis(axis))

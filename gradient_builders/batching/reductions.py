@@ -21,7 +21,7 @@ def reduction(
     return ctx.again(x, vector(range(1, x.rank)))
 
 
-@batching(*traits.ALONG_AXIS, "Split", "LayerNormalization", f"{COMPOSITE}::LayerNorm")
+@batching(*traits.ALONG_AXIS, "Split", "OneHot", "LayerNormalization", f"{COMPOSITE}::LayerNorm")
 def along_axis(ctx: BatchContext, x: Tensor, *rest: Tensor | None, axis: int) -> Sequence[Tensor]:
     return ctx.again(x, *rest, axis=axis if axis < 0 else axis + 1)
 
