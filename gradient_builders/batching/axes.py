@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 
 from gradient_builders import traits
 from gradient_builders.core import Node, Tensor
-from gradient_builders.rules.einsum import sides
+from gradient_builders.core.einsum import spelled_out
 
 Labels = Sequence[Hashable]
 Equation = tuple[Sequence[Labels], Sequence[Labels]]  # for the inputs, and for the outputs
@@ -43,13 +43,9 @@ def _alike(node: Node, labels: Labels, inputs: int = 1) -> Equation:
     return [labels] * inputs, [labels] * len(node.outputs)
 
 
-def _given(node: Node, position: int) -> Tensor | None:
-    return node.inputs[position] if position < len(node.inputs) else None
-
-
 def _integers(node: Node, position: int, default: Iterable[int] = ()) -> list[int] | None:
     """An input's contents, or None if they are not known."""
-    if (x := _given(node, position)) is None:
+    if (x := node.optional(position)) is None:
         return list(default)
     return None if x.value is None else x.value.ravel().tolist()
 
@@ -173,19 +169,16 @@ def _packed_matmul(node: Node) -> Equation:
 @_rule("Gemm")
 def _gemm(node: Node) -> Equation:
     a, b, c = "ji" if node.attr("transA") else "ij", "kj" if node.attr("transB") else "jk", "ik"
-    bias = _given(node, 2)
+    bias = node.optional(2)
     return [a, b, "" if bias is None else c[2 - bias.rank :]], [c]
 
 
 @_rule("Einsum")
 def _einsum(node: Node) -> Equation:
-    def labels(term: str, x: Tensor) -> Labels:
-        before, _, after = term.partition("...")
-        return [*before, *range(len(before + after) - x.rank, 0), *after]
-
-    left, result = sides(node.attr("equation"))
-    terms = [labels(term, node.input(i)) for i, term in enumerate(left.split(","))]
-    return terms, [labels(result, node.outputs[0])]
+    terms, result = spelled_out(
+        node.attr("equation"), [x.rank for x in node.inputs if x is not None]
+    )
+    return terms, [result]
 
 
 @_rule("Gather", "com.microsoft::GatherBlockQuantized")

@@ -4,7 +4,7 @@ from string import ascii_letters
 
 from gradient_builders.core import Tensor, op
 from gradient_builders.core.batching import BatchContext, batching
-from gradient_builders.rules.einsum import sides
+from gradient_builders.core.einsum import sides
 
 
 @batching("MatMul", over=None)

@@ -9,6 +9,7 @@ from typing import Any
 
 from gradient_builders.core import dims
 from gradient_builders.core.dims import Dim, Shape, Symbol
+from gradient_builders.core.einsum import spelled_out
 from gradient_builders.core.schemas import Attrs
 from gradient_builders.core.spec import DataType, Spec
 from gradient_builders.core.values import Element, slice_of
@@ -180,21 +181,15 @@ def _packed_gather(attrs: Attrs, table: Spec, indices: Spec, *_: Spec | None) ->
 
 @_shape_rule("Einsum")
 def _einsum(attrs: Attrs, *operands: Spec) -> Shape | None:
-    terms, arrow, result = attrs["equation"].replace(" ", "").partition("->")
-    if any(operand.shape is None for operand in operands):
+    shapes = [spec.shape for spec in operands if spec.shape is not None]
+    if len(shapes) < len(operands):
         return None
+    terms, result = spelled_out(attrs["equation"], [*map(len, shapes)])
     sizes: dict[str, Dim] = {}
-    batch: Shape = ()
-    for term, shape in zip(terms.split(","), map(_shape, operands), strict=True):
-        before, _, after = term.partition("...")
-        end = len(shape) - len(after)
-        batch = dims.broadcast_shapes([batch, shape[len(before) : end]])
-        for label, size in zip(before + after, shape[: len(before)] + shape[end:], strict=True):
+    for term, shape in zip(terms, shapes, strict=True):
+        for label, size in zip(term, shape, strict=True):
             sizes[label] = dims.broadcast(sizes.get(label, 1), size)
-    if not arrow:
-        result = "..." + "".join(sorted(label for label in sizes if terms.count(label) == 1))
-    before, dots, after = result.partition("...")
-    return (*(sizes[c] for c in before), *(batch if dots else ()), *(sizes[c] for c in after))
+    return tuple(sizes[label] for label in result)
 
 
 @_shape_rule("Conv")

@@ -1,9 +1,9 @@
 """Einsum. An operand's gradient is the Einsum of the output's gradient with the other operands."""
 
 from collections.abc import Sequence
-from string import ascii_letters
 
 from gradient_builders.core import Context, Tensor, gradient, op, unbroadcast
+from gradient_builders.core.einsum import spelled_out
 from gradient_builders.formulas import eye
 
 
@@ -32,24 +32,3 @@ def _operand_gradient(term: str, x: Tensor, others: Sequence[tuple[str, Tensor]]
             dx = op.Where(diagonal, dx, 0)
     # An axis of size 1 is broadcast, whether it is that of `x` or of all the others.
     return unbroadcast(dx.expand_like(x), x)
-
-
-def sides(equation: str) -> tuple[str, str]:
-    """What stands before the arrow, and what stands or is implied after it."""
-    left, arrow, result = equation.replace(" ", "").partition("->")
-    if not arrow:
-        once = "".join(c for c in sorted(left) if c.isalpha() and left.count(c) == 1)
-        result = "..." * ("..." in left) + once
-    return left, result
-
-
-def spelled_out(equation: str, ranks: Sequence[int]) -> tuple[list[str], str]:
-    """The operands' and the result's labels, with letters of their own for the ellipsis."""
-    left, result = sides(equation)
-    spare = "".join(c for c in ascii_letters if c not in left)
-    terms = left.split(",")
-    widths = [rank - len(term.replace("...", "")) for term, rank in zip(terms, ranks, strict=True)]
-    batch = spare[: max(widths)]
-    pairs = zip(terms, widths, strict=True)
-    terms = [term.replace("...", batch[len(batch) - width :]) for term, width in pairs]
-    return terms, result.replace("...", batch)
