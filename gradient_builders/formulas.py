@@ -97,12 +97,11 @@ def batch_norm_affine(node: Node, dtype: DataType) -> tuple[Tensor, Tensor]:
     return gain, bias - mean * gain
 
 
-def moments(x: Tensor, axes: Sequence[int], *, keepdims: bool = True) -> tuple[Tensor, Tensor]:
+def moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
     """The mean and the variance, which is taken about the mean lest it cancel."""
     mean = x.mean(axes, keepdims=True)
     centred = x - mean
-    variance = (centred * centred).mean(axes, keepdims=keepdims)
-    return mean if keepdims else mean.squeeze(axes), variance
+    return mean, (centred * centred).mean(axes, keepdims=True)
 
 
 def per_channel(values: Tensor, x: Tensor) -> Tensor:

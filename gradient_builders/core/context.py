@@ -7,6 +7,7 @@ from typing import Any, cast
 from gradient_builders import traits
 from gradient_builders.core import ops, schemas
 from gradient_builders.core.node import Node
+from gradient_builders.core.properties import stored_number
 from gradient_builders.core.targets import DeviceKind
 from gradient_builders.core.tensor import Tensor
 
@@ -113,10 +114,4 @@ class PatternContext(NodeContext):
 
     def number(self, tensor: Tensor | None) -> float | None:
         """The contents of a tensor of one element, if it is constant and not differentiated."""
-        if tensor is None or self.is_protected(tensor):
-            return None
-        if tensor.value is not None:
-            return float(tensor.value.item()) if tensor.value.size == 1 else None
-        if tensor.data is not None and tensor.data.size == 1:
-            return float(tensor.data.numpy().item())
-        return None
+        return None if tensor is None or self.is_protected(tensor) else stored_number(tensor)

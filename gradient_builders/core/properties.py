@@ -1,6 +1,6 @@
 """What a tensor's formula tells about its elements, such as that none is negative.
 
-Traits decide only what a gradient is at a pole. So, unlike `Tensor.value`, they may read a stored
+Properties decide only what a gradient is at a pole. So, unlike `Tensor.value`, they may read a stored
 scalar: if it is trained and changes sign, no gradient that exists becomes wrong.
 """
 
@@ -28,7 +28,6 @@ class Property(Flag):
     POSITIVE = NONNEGATIVE | NONZERO
 
 
-# Each element of the result is one of the first input's.
 _SUMS = frozenset("ReduceSum ReduceMean AveragePool GlobalAveragePool CumSum MatMul Einsum".split())
 _NEVER_NEGATIVE = frozenset(
     "Abs Relu Exp Sigmoid HardSigmoid Softplus Softmax ReduceL1 ReduceL2 ReduceSumSquare".split()
@@ -58,7 +57,7 @@ def is_single(x: Tensor) -> bool:
 
 def stored_number(x: Tensor) -> float | None:
     """The contents of a constant or a weight of one element."""
-    if not is_single(x) or not (x.is_float or x.dtype.is_integer()):
+    if not is_single(x) or not (x.is_float or x.dtype.is_integer() or x.dtype == DataType.BOOL):
         return None
     contents = x.value if x.data is None else x.data.numpy()
     return None if contents is None else float(contents.item())
@@ -138,5 +137,5 @@ def _sum(node: Node, inputs: list[Property]) -> Property:
     return _when(node.op_type in _SUMS, Property.SUM)
 
 
-def _when(condition: bool, trait: Property) -> Property:
-    return trait if condition else Property.NONE
+def _when(condition: bool, found: Property) -> Property:
+    return found if condition else Property.NONE

@@ -35,12 +35,7 @@ class Pullback:
         self, ctx: Context, body: Body, varied: Collection[Tensor], seeded: Iterable[int]
     ) -> None:
         self._inputs, self._since = body.inputs, now()
-        self._outer_sizes = {
-            size
-            for x in ctx.node.operands
-            if x is not None and x.spec.kind == "tensor"
-            for size in x.spec.shape or ()
-        }
+        self._outer_sizes = outer_sizes(ctx.node)
         self.seeds = {i: _seed_for(body.outputs[i]) for i in sorted(seeded)}
         wrt = [x for x in (*body.inputs, *body.captures) if x in varied]
 
@@ -140,6 +135,12 @@ class Pullback:
     def _constants(self, wanted: Sequence[Tensor]) -> dict[Tensor, Tensor]:
         made = (y for node in self.nodes(wanted) for y in node.outputs)
         return {y: constant(y.value) for y in made if y.value is not None}
+
+
+def outer_sizes(node: Node) -> set[dims.Dim]:
+    """The sizes of the tensors that `node` reads, which no iteration of its body changes."""
+    tensors = (x for x in node.operands if x is not None and x.spec.kind == "tensor")
+    return {size for x in tensors for size in x.spec.shape or ()}
 
 
 def _seed_for(y: Tensor) -> Tensor:

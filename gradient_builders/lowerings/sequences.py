@@ -23,6 +23,7 @@ from gradient_builders.core import (
     vector,
 )
 from gradient_builders.core.node import producer, source
+from gradient_builders.core.pullback import outer_sizes
 from gradient_builders.core.sequences import empty, extended
 
 _MOST_LISTED = 256  # a node with more outputs than this is slower than the sequence
@@ -145,8 +146,7 @@ def stack_appended(ctx: NodeContext, *_: Tensor | None, body: Body) -> list[Tens
     """A Loop that only appends tensors of one shape to an empty sequence can stack them instead."""
     state = body.inputs[2:]
     initial = ctx.inputs[2 : 2 + len(state)]
-    outer = [x for x in ctx.node.operands if x is not None and x.spec.kind == "tensor"]
-    sizes = {size for x in outer for size in x.spec.shape or ()}
+    sizes = outer_sizes(ctx.node)
     for i, (start, formal) in enumerate(zip(initial, state, strict=True)):
         append = _maker(body.outputs[1 + i], "SequenceInsert")
         if _elements(start) != [] or append is None or len(append.inputs) > 2:

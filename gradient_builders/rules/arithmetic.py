@@ -8,12 +8,7 @@ from gradient_builders.formulas import has_flat_root, masked
 no_gradient("Ceil", "Floor", "Round", "Sign")
 
 
-@gradient("Identity")
-def identity(ctx: Context, dy: Tensor) -> Tensor:
-    return dy
-
-
-@gradient("Cast", "CastLike", wrt=[0])
+@gradient("Identity", "Cast", "CastLike", wrt=[0])
 def cast(ctx: Context, dy: Tensor) -> Tensor:
     return dy.cast(ctx.inputs[0].dtype)
 

@@ -39,21 +39,21 @@ def max_pool(ctx: Context, dy: Tensor, _: None) -> Tensor:
         inside, firsts = op.MaxPool(ones, outputs=2, **attrs)
         planes = arange(x.size(0) * x.size(1)).reshape([*x.sizes[:2], *[1] * (x.rank - 2)])
         indices = op.Max(indices, planes * product(x.sizes[2:]) + firsts)
-        zeros, values = full([op.Size(x)], 0, x.dtype), _flat(dy * (inside > 0).cast(dy.dtype))
-        return [scatter_add(zeros, _flat(indices), values, 0).reshape_like(x)]
+        zeros, values = full([op.Size(x)], 0, x.dtype), dy * (inside > 0).cast(dy.dtype)
+        return [scatter_add(zeros, indices.flatten(), values.flatten(), 0).reshape_like(x)]
 
     return composite("MaxPoolGradient", definition, x, dy, **ctx.attrs)[0]
 
 
 @gradient("MaxUnpool", wrt=[0])
 def max_unpool(ctx: Context, dy: Tensor) -> Tensor:
-    x, indices = ctx.inputs[0], _flat(ctx.inputs[1])
+    x, indices = ctx.inputs[0], ctx.inputs[1].flatten()
     # Of the values that go to one place, the last stays.
     order = arange(indices.size(0))
     unwritten = full([op.Size(dy)], 0, DataType.INT64)
     last = op.ScatterElements(unwritten, indices, order, reduction="max")
     stays = op.GatherElements(last, indices).equal(order)
-    return (op.GatherElements(_flat(dy), indices) * stays.cast(x.dtype)).reshape_like(x)
+    return (op.GatherElements(dy.flatten(), indices) * stays.cast(x.dtype)).reshape_like(x)
 
 
 @gradient("AveragePool")
@@ -136,7 +136,3 @@ def _signed_power(x: Tensor, exponent: int) -> Tensor:
     if exponent == 0:
         return op.Sign(x)
     return x if exponent == 1 else x * abs(x) ** float(exponent - 1)
-
-
-def _flat(x: Tensor) -> Tensor:
-    return x.reshape([-1])

@@ -8,6 +8,7 @@ from gradient_builders import traits
 from gradient_builders.batching.axes import equation
 from gradient_builders.core import Node, Tensor, dims
 from gradient_builders.core.dims import Dim
+from gradient_builders.core.properties import is_single
 
 _SUMS = "Add", "Sub", "Sum", "Mean"
 
@@ -108,7 +109,7 @@ def stays_a_sum(node: Node, flows: Sequence[Flow]) -> bool:
             position
             for position, flow in given.items()
             if flow.pooled
-            and not (flow.is_count and (is_one_number(node.input(position)) or not has_rows))
+            and not (flow.is_count and (is_single(node.input(position)) or not has_rows))
         ]
         is_linear = weighted in ([], [0]) or (weighted == [1] and node.operator == "Mul")
         return is_linear and all(bool(flows[position].rows) == has_rows for position in weighted)
@@ -122,7 +123,3 @@ def stays_a_sum(node: Node, flows: Sequence[Flow]) -> bool:
 def may_be_one(size: Dim) -> bool:
     """A size that does not follow the batch's, and is broadcast against it, can be nothing else."""
     return size == 1 or dims.is_vague(size)
-
-
-def is_one_number(x: Tensor) -> bool:
-    return x.has_rank and all(size == 1 for size in x.shape)

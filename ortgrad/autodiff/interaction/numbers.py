@@ -7,14 +7,8 @@ from gradient_builders import traits
 from gradient_builders.batching.axes import equation
 from gradient_builders.core import Node, Tensor, dims
 from gradient_builders.core.node import source
-from ortgrad.autodiff.interaction.flow import (
-    SHARED,
-    Flow,
-    RowAxis,
-    RowNumbers,
-    by_equation,
-    is_one_number,
-)
+from gradient_builders.core.properties import is_single
+from ortgrad.autodiff.interaction.flow import SHARED, Flow, RowAxis, RowNumbers, by_equation
 
 
 def by_numbers(node: Node, flows: Sequence[Flow]) -> Flow | None:
@@ -59,7 +53,7 @@ def _picked(node: Node, flows: Sequence[Flow], numbers: RowNumbers) -> Flow | No
 
 def _is_one_constant(x: Tensor) -> bool:
     x = source(x, {*traits.VIEW, "Expand"})
-    return x.data is not None and is_one_number(x)
+    return x.data is not None and is_single(x)
 
 
 def _column_taken(node: Node, numbers: RowNumbers) -> int | None:

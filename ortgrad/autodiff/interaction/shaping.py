@@ -5,15 +5,9 @@ from dataclasses import replace
 
 from gradient_builders.core import Node, Tensor, dims
 from gradient_builders.core.dims import Dim
+from gradient_builders.core.properties import is_single
 from gradient_builders.core.values import Element
-from ortgrad.autodiff.interaction.flow import (
-    SHARED,
-    Flow,
-    RowAxis,
-    RowNumbers,
-    is_one_number,
-    may_be_one,
-)
+from ortgrad.autodiff.interaction.flow import SHARED, Flow, RowAxis, RowNumbers, may_be_one
 from ortgrad.autodiff.interaction.sizes import ROWS, Sizes, counts_rows, exact_quotient, shape_of
 
 
@@ -57,7 +51,7 @@ def _repeated(node: Node, flow: Flow, sizes: list[Element]) -> Flow | None:
     x, rows = node.input(), RowAxis(counted[0][0], 1, factor)
     if node.op_type == "ConstantOfShape":
         return Flow(rows)
-    if not x.has_rank or not (flow == SHARED or (flow.is_count and is_one_number(x))):
+    if not x.has_rank or not (flow == SHARED or (flow.is_count and is_single(x))):
         return None
     size = dims.aligned(x.shape, rank)[rows.axis]
     if node.op_type == "Tile":
