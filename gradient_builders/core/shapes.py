@@ -7,6 +7,7 @@ None to leave the node to ONNX. Rules run only when the first input's rank is kn
 from collections.abc import Callable
 from typing import Any
 
+from gradient_builders import traits
 from gradient_builders.core import dims
 from gradient_builders.core.dims import Dim, Shape, Symbol
 from gradient_builders.core.einsum import spelled_out
@@ -48,15 +49,13 @@ def _shape(spec: Spec) -> Shape:
     return spec.shape
 
 
-@_shape_rule(*"Add Sub Mul Div Pow Mod Max Min Sum Mean Where PRelu And Or Xor".split())
-@_shape_rule(*"Equal Less LessOrEqual Greater GreaterOrEqual".split())
+@_shape_rule(*traits.ELEMENTWISE - {"Clip", "IsNaN", "IsInf"})
 def _broadcast(_: Attrs, *inputs: Spec) -> Shape | None:
     shapes = [spec.shape for spec in inputs if spec.shape is not None]
     return dims.broadcast_shapes(shapes) if len(shapes) == len(inputs) else None
 
 
-@_shape_rule(*"Identity Cast Neg Abs Sqrt Reciprocal Exp Log Erf Tanh Sigmoid Relu".split())
-@_shape_rule(*"Softmax LogSoftmax Gelu Not Clip Sin Cos".split())
+@_shape_rule(*traits.SOFTMAX, "Clip")
 def _unchanged(_: Attrs, x: Spec, *__: Spec | None) -> Shape | None:
     return x.shape
 

@@ -16,6 +16,7 @@ from gradient_builders.core import (
     op,
     scalar,
 )
+from gradient_builders.core.registry import invoke
 from gradient_builders.core.schemas import MICROSOFT
 from gradient_builders.formulas import biased, shared_among
 from gradient_builders.lowerings.attention import (
@@ -45,26 +46,19 @@ def projected_attention(
     num_heads: int,
     qkv_hidden_sizes: tuple[int, ...] | None,
     scale: float | None,
-    mask_filter_value: float = -10000.0,
-    unidirectional: int = 0,
+    mask_filter_value: float | None,
+    unidirectional: int | None,
     do_rotary: int = 0,
     past_present_share_buffer: int = 0,
 ) -> tuple[Tensor, ...] | None:
+    """A projection, then MultiHeadAttention, which reads its attributes from this node."""
     if do_rotary or past_present_share_buffer or (mask is not None and mask.rank > 3):
         return None
     widths = qkv_hidden_sizes or [weights.size(1) // 3] * 3
     q, k, v = op.Split(biased(x @ weights, bias), widths, axis=2, outputs=3)
     past_key, past_value = (None if past is None else op.Gather(past, i) for i in (0, 1))
-    results = multi_head_attention(
-        ctx,
-        *(q, k, v, None, mask, score_bias, past_key, past_value),
-        num_heads=num_heads,
-        scale=scale,
-        mask_filter_value=mask_filter_value,
-        unidirectional=unidirectional,
-    )
-    assert results is not None
-    y, k, v = results
+    inputs = q, k, v, None, mask, score_bias, past_key, past_value
+    y, k, v = invoke(multi_head_attention, ctx, inputs)
     return y, op.Concat(k.unsqueeze(0), v.unsqueeze(0), axis=0)
 
 

@@ -58,11 +58,8 @@ def as_depthwise_convolution(
 ) -> Tensor | None:
     if x.dtype != DataType.FLOAT or not x.has_rank or x.rank not in (3, 4):
         return None
-    window, size, channels = (
-        Window.given(ctx.node, kernel_shape),
-        math.prod(kernel_shape),
-        x.shape[1],
-    )
+    window = Window.given(ctx.node, kernel_shape)
+    size, channels = math.prod(kernel_shape), x.shape[1]
     if auto_pad.startswith("SAME") or size > _MOST_CONVOLVED or not isinstance(channels, int):
         return None
     box = constant(np.full([channels, 1, *kernel_shape], 1 / size, np.float32))

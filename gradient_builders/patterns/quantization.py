@@ -117,11 +117,8 @@ def _surrogate(ctx: PatternContext, q: Tensor) -> Tensor | None:
     if node.op_type in _PRODUCTS:
         return _product(ctx, node)
     moved = _levels(ctx, x)
-    return op[node.op_type](moved, *rest, **node.attrs) if _is_surrogate(moved) else None
-
-
-def _is_surrogate(x: Tensor) -> bool:
-    return x.node is not None and x.node.domain == COMPOSITE
+    has_gradient = producer(moved, f"{COMPOSITE}::StraightThrough")
+    return op[node.op_type](moved, *rest, **node.attrs) if has_gradient else None
 
 
 def _levels(ctx: PatternContext, q: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """Loop. A second Loop undoes its iterations, from the last to the first."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import islice
 
 import onnx_ir as ir
@@ -41,9 +41,8 @@ def loop_(ctx: Context, *dys: Tensor | None, body: Body) -> list[Tensor | None]:
 
     initial = [*ctx.inputs[2 : 2 + count], *(empty(x.dtype) for x in record.taped)]
     results = iter(loop(forward, ctx.optional(0), ctx.optional(1), initial))
-    final, tapes, outputs = (
-        _take(results, n) for n in (count, len(record.taped), len(dys) - count)
-    )
+    counts = count, len(record.taped), len(dys) - count
+    final, tapes, outputs = ([*islice(results, n)] for n in counts)
     *stacks, indices = results
     ctx.replace_outputs([*final, *outputs])
     trips = scalar(indices.size(0))
@@ -122,7 +121,3 @@ def _as_optional(sequence: Tensor) -> Tensor:
         lambda: [op.Optional(op.SequenceAt(sequence, 0))],
         lambda: [op.Optional(type=kind)],
     )[0]
-
-
-def _take(tensors: Iterator[Tensor], count: int) -> list[Tensor]:
-    return list(islice(tensors, count))

@@ -55,10 +55,8 @@ class Sizes:
         """Note what a Shape or a Size gives. Returns whether that depends on the batch."""
         if rows is None or not node.input().has_rank:
             return self._note(node, None)
-        shape = shape_of(node.input(), rows)
-        if node.op_type == "Size":
-            return self._note(node, np.array(dims.product(shape), object))
-        return self._note(node, np.array(shape[node.attr("start") : node.attr("end")], object))
+        x, y = Spec(node.input().dtype, tuple(shape_of(node.input(), rows))), node.outputs[0].spec
+        return self._note(node, values.evaluate(node.op_type, node.attrs, [x], y))
 
     def compute(self, node: Node) -> bool:
         """The same, for a node that reads what depends on the batch."""
