@@ -1,5 +1,9 @@
 """What rules are written with. docs/architecture.md tells how the pieces fit."""
 
+# Every name that is imported here is exported.
+# mypy: implicit-reexport
+# ruff: noqa: F401
+
 from gradient_builders.core.broadcast import unbroadcast
 from gradient_builders.core.context import Context, NodeContext, PatternContext
 from gradient_builders.core.control import COMPOSITE, composite, cond, loop, scan
@@ -22,51 +26,3 @@ from gradient_builders.core.rewrite import Rewriter, replay
 from gradient_builders.core.spec import Array, DataType, Spec
 from gradient_builders.core.targets import DeviceKind, Target
 from gradient_builders.core.tensor import END, Size, Tensor
-
-__all__ = [
-    "COMPOSITE",
-    "END",
-    "Array",
-    "Body",
-    "Context",
-    "DataType",
-    "DeviceKind",
-    "Node",
-    "NodeContext",
-    "Partial",
-    "PatternContext",
-    "Piece",
-    "Rewriter",
-    "Rule",
-    "Size",
-    "SparseRows",
-    "Spec",
-    "Target",
-    "Tensor",
-    "add_at",
-    "arange",
-    "composite",
-    "cond",
-    "constant",
-    "emitting",
-    "full",
-    "gradient",
-    "loop",
-    "lowering",
-    "nested",
-    "no_gradient",
-    "ones_like",
-    "op",
-    "pattern",
-    "placeholder",
-    "replay",
-    "scalar",
-    "scan",
-    "scatter_add",
-    "topological",
-    "unbroadcast",
-    "upgrade",
-    "vector",
-    "weight",
-    "zeros_like",
-]
