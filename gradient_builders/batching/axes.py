@@ -175,9 +175,8 @@ def _gemm(node: Node) -> Equation:
 
 @_rule("Einsum")
 def _einsum(node: Node) -> Equation:
-    terms, result = spelled_out(
-        node.attr("equation"), [x.rank for x in node.inputs if x is not None]
-    )
+    ranks = [x.rank for x in node.inputs if x is not None]
+    terms, result = spelled_out(node.attr("equation"), ranks)
     return terms, [result]
 
 

@@ -1,7 +1,7 @@
 """What a tensor's formula tells about its elements, such as that none is negative.
 
-Properties decide only what a gradient is at a pole. So, unlike `Tensor.value`, they may read a stored
-scalar: if it is trained and changes sign, no gradient that exists becomes wrong.
+Properties decide only what a gradient is at a pole. So, unlike `Tensor.value`, they may read a
+stored scalar: if it is trained and changes sign, no gradient that exists becomes wrong.
 """
 
 from __future__ import annotations

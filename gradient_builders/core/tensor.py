@@ -24,10 +24,12 @@ END = 2**63 - 1
 
 
 def _method(function: Callable[..., Tensor], *name: str) -> Callable[[Tensor, Operand], Tensor]:
+    """A binary operator of `Tensor`, from a function of `operators` and any name that it takes."""
     return lambda x, other: function(*name, x, other)
 
 
 def _reflected(function: Callable[..., Tensor], *name: str) -> Callable[[Tensor, Operand], Tensor]:
+    """The method for a tensor on the operator's right, such as `__rsub__`."""
     return lambda x, other: function(*name, other, x)
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from gradient_builders.core import (
     DataType,
+    Node,
     NodeContext,
     PatternContext,
     Tensor,
@@ -50,7 +51,7 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
 class _Direction:
     """One direction of a layer: what its cell is made from, and how that runs over time."""
 
-    make_cell: Callable[["_Direction"], Cell]
+    node: Node
     reverse: int
     lengths: Tensor | None  # of each row's sequence
     weight: Tensor  # the recurrent one
@@ -58,10 +59,9 @@ class _Direction:
     peepholes: Tensor | None
     activations: Sequence[Activation]
     hidden: int
-    attrs: dict[str, Any]
 
     def clip(self, x: Tensor) -> Tensor:
-        limit = self.attrs["clip"]
+        limit = self.node.attr("clip")
         return x if limit is None else op.Clip(x, -limit, limit)
 
 
@@ -79,7 +79,7 @@ def _gru(d: _Direction) -> Cell:
     def cell(x: Tensor, h: Tensor) -> list[Tensor]:
         x_gates, x_new = op.Split(x, sizes, outputs=2)
         update, reset = _equal_parts(f(d.clip(x_gates + op.Gemm(gate_weight, h))), 2)
-        if d.attrs["linear_before_reset"]:
+        if d.node.attr("linear_before_reset"):
             recurrent = reset * op.Gemm(new_weight, h, inner_bias)
         else:
             recurrent = op.Gemm(new_weight, reset * h)
@@ -100,7 +100,7 @@ def _lstm(d: _Direction) -> Cell:
             return f(d.clip(gates[which] + peepholes[which] * seen if peepholes else gates[which]))
 
         input_gate = gate(0, c)
-        forget_gate = 1 - input_gate if d.attrs["input_forget"] else gate(2, c)
+        forget_gate = 1 - input_gate if d.node.attr("input_forget") else gate(2, c)
         c = forget_gate * c + input_gate * g(d.clip(cell_gate))
         output_gate = gate(1, c)
         return [output_gate * output_activation(c), c]
@@ -149,7 +149,7 @@ def recurrent(ctx: NodeContext, x: Tensor, *_: Tensor | None) -> list[Tensor]:
 
 
 def _layer(ctx: NodeContext, x: Tensor, over_time: Callable[..., Sequence[Tensor]]) -> list[Tensor]:
-    make_cell, gates, states, usual = _KINDS[ctx.node.op_type]
+    _, gates, states, usual = _KINDS[ctx.node.op_type]
     ways = {"forward": [0], "reverse": [1], "bidirectional": [0, 1]}[ctx.attrs["direction"]]
     hidden = ctx.attrs["hidden_size"] or ctx.inputs[2].shape[2]
     if not isinstance(hidden, int):
@@ -179,15 +179,7 @@ def _layer(ctx: NodeContext, x: Tensor, over_time: Callable[..., Sequence[Tensor
         functions = [next(activations) for _ in usual]
         bias, inner_bias = _biases(biases[i], hidden, ctx.attrs.get("linear_before_reset"))
         direction = _Direction(
-            make_cell,
-            way,
-            lengths,
-            weights[i],
-            inner_bias,
-            peepholes[i],
-            functions,
-            hidden,
-            ctx.attrs,
+            ctx.node, way, lengths, weights[i], inner_bias, peepholes[i], functions, hidden
         )
         projected = op.Gemm(op.Flatten(x, axis=2), projections[i], bias, transB=1)
         projected = projected.reshape([*x.sizes[:2], rows])
@@ -230,7 +222,8 @@ def _as_one_node(d: _Direction, projected: Tensor, initial: Sequence[Tensor]) ->
 
 def _scanned(d: _Direction, projected: Tensor, initial: Sequence[Tensor]) -> list[Tensor]:
     """The hidden state at each time, then the final states."""
-    cell = d.make_cell(d)
+    make_cell, *_ = _KINDS[d.node.op_type]
+    cell = make_cell(d)
 
     def step(*inputs: Tensor) -> list[Tensor]:
         old, (x, *mask) = inputs[: len(initial)], inputs[len(initial) :]
