@@ -7,8 +7,10 @@ None to leave the node to ONNX. Rules run only when the first input's rank is kn
 from collections.abc import Callable
 from typing import Any
 
+from gradient_builders import traits
 from gradient_builders.core import dims
 from gradient_builders.core.dims import Dim, Shape, Symbol
+from gradient_builders.core.einsum import spelled_out
 from gradient_builders.core.schemas import Attrs
 from gradient_builders.core.spec import DataType, Spec
 from gradient_builders.core.values import Element, slice_of
@@ -47,15 +49,13 @@ def _shape(spec: Spec) -> Shape:
     return spec.shape
 
 
-@_shape_rule(*"Add Sub Mul Div Pow Mod Max Min Sum Mean Where PRelu And Or Xor".split())
-@_shape_rule(*"Equal Less LessOrEqual Greater GreaterOrEqual".split())
+@_shape_rule(*traits.ELEMENTWISE - {"Clip", "IsNaN", "IsInf"})
 def _broadcast(_: Attrs, *inputs: Spec) -> Shape | None:
     shapes = [spec.shape for spec in inputs if spec.shape is not None]
     return dims.broadcast_shapes(shapes) if len(shapes) == len(inputs) else None
 
 
-@_shape_rule(*"Identity Cast Neg Abs Sqrt Reciprocal Exp Log Erf Tanh Sigmoid Relu".split())
-@_shape_rule(*"Softmax LogSoftmax Gelu Not Clip Sin Cos".split())
+@_shape_rule(*traits.SOFTMAX, "Clip")
 def _unchanged(_: Attrs, x: Spec, *__: Spec | None) -> Shape | None:
     return x.shape
 
@@ -180,21 +180,15 @@ def _packed_gather(attrs: Attrs, table: Spec, indices: Spec, *_: Spec | None) ->
 
 @_shape_rule("Einsum")
 def _einsum(attrs: Attrs, *operands: Spec) -> Shape | None:
-    terms, arrow, result = attrs["equation"].replace(" ", "").partition("->")
-    if any(operand.shape is None for operand in operands):
+    shapes = [spec.shape for spec in operands if spec.shape is not None]
+    if len(shapes) < len(operands):
         return None
+    terms, result = spelled_out(attrs["equation"], [*map(len, shapes)])
     sizes: dict[str, Dim] = {}
-    batch: Shape = ()
-    for term, shape in zip(terms.split(","), map(_shape, operands), strict=True):
-        before, _, after = term.partition("...")
-        end = len(shape) - len(after)
-        batch = dims.broadcast_shapes([batch, shape[len(before) : end]])
-        for label, size in zip(before + after, shape[: len(before)] + shape[end:], strict=True):
+    for term, shape in zip(terms, shapes, strict=True):
+        for label, size in zip(term, shape, strict=True):
             sizes[label] = dims.broadcast(sizes.get(label, 1), size)
-    if not arrow:
-        result = "..." + "".join(sorted(label for label in sizes if terms.count(label) == 1))
-    before, dots, after = result.partition("...")
-    return (*(sizes[c] for c in before), *(batch if dots else ()), *(sizes[c] for c in after))
+    return tuple(sizes[label] for label in result)
 
 
 @_shape_rule("Conv")
