@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from gradient_builders.core import targets
+from ortgrad.arguments import check_count
 from ortgrad.compiler import kernels
 from ortgrad.compiler.options import CompileOptions
 from ortgrad.compiler.pipeline import Compiled
@@ -14,6 +15,8 @@ from ortgrad.runtime.diagnosis import CUDA_PROVIDER, VERSION
 
 def compile_options(options: SessionOptions) -> CompileOptions:
     """All that this machine allows. Inputs that nothing reads are dropped."""
+    if options.threads is not None:
+        check_count("threads", options.threads)
     device, is_plain = options.device, options.device.is_plain
     is_native, gpu = kernels.are_native(options.kernels, device.kind if is_plain else None), None
     if is_native and device.kind == "cuda":

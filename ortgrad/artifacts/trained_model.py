@@ -48,8 +48,9 @@ def load_trained(
     model: ModelLike, options: TaskOptions, path: StrPath
 ) -> tuple[EditedModel, dict[str, Array], Record]:
     """The model, its trained weights, and the data options if the state is a checkpoint."""
+    default = options.load(model)
     with _opened(path) as state:
-        edited = _load_as_trained(model, options, state)
+        edited = _as_trained(default, model, options, state)
         weights = _weights_of(graph := edited.graph, state)
     if not state.records:
         return edited, weights, {}
@@ -75,10 +76,11 @@ def _opened(path: StrPath) -> Iterator[_StateFile]:
         yield _StateFile(quoted(path), records, shapes_in(file), file.get_tensor)
 
 
-def _load_as_trained(model: ModelLike, options: TaskOptions, state: _StateFile) -> EditedModel:
+def _as_trained(
+    default: EditedModel, model: ModelLike, options: TaskOptions, state: _StateFile
+) -> EditedModel:
     """Where no record says how weights were tied and untied, the names of the tensors tell."""
-    default, given = options.load(model), options.gradients.repairs
-    stored = [recorded(record) for record in state.records]
+    given, stored = options.gradients.repairs, [recorded(record) for record in state.records]
     if not stored:
         unrepaired, *others = (Repairs(**each) for each in UNRECORDED_REPAIRS)
         stored = [unrepaired, BY_EVIDENCE, *others]

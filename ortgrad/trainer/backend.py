@@ -11,7 +11,6 @@ import numpy as np
 
 from gradient_builders.core import DataType
 from gradient_builders.errors import OrtgradError
-from ortgrad.arguments import check_count
 from ortgrad.compiler.options import Checkpointing
 from ortgrad.compiler.pipeline import compile
 from ortgrad.graph.graph import Graph
@@ -30,8 +29,6 @@ class Backend:
     """Where and how a trainer's graphs run."""
 
     def __init__(self, options: SessionOptions, cuda_graph: bool = False) -> None:
-        if options.threads is not None:
-            check_count("threads", options.threads)
         self.options, self.device, self.cuda_graph = options, options.device, cuda_graph
         if cuda_graph and self.device.kind != "cuda":
             raise OrtgradError('cuda_graph needs a CUDA device. Use device="cuda", or turn it off.')
