@@ -1,6 +1,6 @@
 """An ONNX model as a PyTorch module."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any, TypeVar
@@ -25,7 +25,7 @@ from ortgrad.model.export import with_weights
 from ortgrad.model.modes import folding_objection, inference_mode, training_mode
 from ortgrad.model.padding import PaddingIdx
 from ortgrad.model.repairs import BatchNormMode
-from ortgrad.model.tie import Copy, with_copies
+from ortgrad.model.tie import with_copies
 from ortgrad.model.weights import stored
 from ortgrad.runtime import Buffer, Providers, SessionOptions, session_options
 from ortgrad.sessions import compile_options
@@ -84,10 +84,9 @@ class OnnxModule(torch.nn.Module):
         target = compile_options(options).target
         repairs = tie, untie, detach, batch_norm
         how = GradientOptions(*repairs, stop, rules, node_rules, input_shapes, padding_idx, target)
-        loaded = how.load(model, statistics=True)
-        request = Request.on(loaded.graph, None, train, how, with_inputs=True)
+        request = Request.resolve(model, None, train, how, with_inputs=True, statistics=True)
         if train is not None:
-            originals = {copy.name: copy.original for copy in loaded.tied}
+            originals = {copy.name: copy.original for copy in request.tied}
             wrt = dict.fromkeys(originals.get(name, name) for name in request.wrt)
             request = replace(request, wrt=list(wrt))
         graph = request.graph
@@ -96,7 +95,7 @@ class OnnxModule(torch.nn.Module):
             raise OrtgradError(f"PyTorch has no tensor for {listing(others)}. Use a Function.")
         self._guard = innermost()
         protect(*options.custom_ops)
-        self._modes = modes = _Modes(request, loaded.tied, batch_norm, dropout, options)
+        self._modes = modes = _Modes(request, batch_norm, dropout, options)
         self._paths: dict[str, str] = {}
         for name in (*modes.parameters, *modes.statistics):
             values = _tensor(Buffer.from_numpy(stored(graph, name))).to(str(options.device))
@@ -168,13 +167,12 @@ class _Modes:
     def __init__(
         self,
         request: Request,
-        tied: Sequence[Copy],
         batch_norm: BatchNormMode,
         dropout: bool | None,
         options: SessionOptions,
     ) -> None:
         self.source = graph = request.graph
-        self.tied, new_name, weights = tied, Namer(graph.tensors), graph.weights
+        self.tied, new_name, weights = request.tied, Namer(graph.tensors), graph.weights
         self.objection = folding_objection(graph, batch_norm)
         self.seed = new_name("random_seed")
         seed = placeholder(Spec(DataType.INT64, ()), self.seed)
@@ -206,7 +204,8 @@ class _Engine:
         def passes(wrt: tuple[str, ...]) -> Passes:
             return Passes(replace(request, wrt=list(wrt)), False, options)
 
-        self.passes, self.transformed = passes, Transformed(request, options)
+        scope = replace(request.scope, parameters=())  # the stored weights keep their values
+        self.passes, self.transformed = passes, Transformed(request.graph, scope, options)
 
 
 class _Bridge(torch.autograd.Function):

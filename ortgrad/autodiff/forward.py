@@ -6,13 +6,12 @@ rule is linear in its output gradients, so a reverse pass through the rule trans
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import reduce
 
 from gradient_builders import traits
 from gradient_builders.catalogue import Rule, RuleBook
 from gradient_builders.core import (
     Body,
-    Context,
     Node,
     Rewriter,
     Spec,
@@ -33,8 +32,8 @@ from gradient_builders.core.spec import Kind
 from gradient_builders.formulas import singular_input
 from ortgrad.autodiff.activity import differentiable_inputs, differentiable_outputs
 from ortgrad.autodiff.carrying import CARRIERS, Tangents
-from ortgrad.autodiff.prepare import prepare
-from ortgrad.autodiff.reverse import differentiate, needs_input_grad, vjp
+from ortgrad.autodiff.prepare import Scope, prepare
+from ortgrad.autodiff.reverse import differentiate, rule_context
 from ortgrad.autodiff.rule_call import MissingRules, call_rule
 
 
@@ -48,20 +47,18 @@ def linearize(
     of: Sequence[Tensor],
     wrt: Sequence[Tensor],
     tangents: Sequence[Tensor],
+    scope: Scope | None = None,
     *,
-    stop: Collection[Tensor] = (),
     keep: Iterable[Tensor] = (),
-    parameters: Iterable[Tensor] = (),
-    rules: RuleBook | None = None,
     since: int = -1,
 ) -> Linearization:
     """Push `tangents` from `wrt` to `of`. The other arguments are those of `differentiate`."""
-    rules = rules or RuleBook()
-    current, activity = prepare(of, wrt, stop, [*keep, *tangents], parameters, rules, since)
-    if missing := [node for node in activity.path if rules.rule(node) is None]:
+    scope = scope or Scope()
+    current, activity = prepare(of, wrt, [*keep, *tangents], scope, since)
+    if missing := [node for node in activity.path if scope.rules.rule(node) is None]:
         raise MissingRules(missing)
     given = {current[x]: current[t] for x, t in zip(wrt, tangents, strict=True)}
-    forward = _ForwardPass(activity.path, given, {current[x] for x in stop}, rules)
+    forward = _ForwardPass(activity.path, given, {current[x] for x in scope.stop}, scope.rules)
     primals = forward.run(current.values(), since)
     results = [forward.tangents.get(current[y]) for y in of]
     return Linearization(dict(zip(current, primals, strict=True)), results)
@@ -130,7 +127,7 @@ class _ForwardPass:
     def _diagonal(
         self, node: Node, rule: Rule, tangents: Mapping[Tensor, Tensor]
     ) -> tuple[Sequence[Tensor], Tangents]:
-        (y,), ctx, terms = node.outputs, self._context(node, rule, tangents), []
+        (y,), ctx, terms = node.outputs, rule_context(node, rule, tangents, self._rules), []
         for i, x in enumerate(node.inputs):
             if x is not None and ctx.needs_input_grad[i]:
                 result = invoke(rule.function, ctx, [tangents[x].cast(y.dtype)])
@@ -145,7 +142,8 @@ class _ForwardPass:
     def _transposed(
         self, node: Node, rule: Rule, tangents: Mapping[Tensor, Tensor]
     ) -> tuple[Sequence[Tensor], Tangents]:
-        ctx, outputs = self._context(node, rule, tangents), differentiable_outputs(node, rule)
+        ctx = rule_context(node, rule, tangents, self._rules)
+        outputs = differentiable_outputs(node, rule)
         cotangents = {y: placeholder(Spec(y.dtype, y.spec.shape, kind=_kind(y))) for y in outputs}
         start = now()
         contributions = call_rule(rule, ctx, [cotangents.get(y) for y in node.outputs])
@@ -159,8 +157,8 @@ class _ForwardPass:
             [gradient for gradient, _ in reached],
             [tangent for _, tangent in reached],
             list(cotangents.values()),
+            Scope(self._rules),
             keep=primals,
-            rules=self._rules,
             since=start,
         )
         primals = [transposed.forward[y] for y in primals]
@@ -173,12 +171,6 @@ class _ForwardPass:
             for y in node.outputs
         ]
 
-    def _context(self, node: Node, rule: Rule, varied: Collection[Tensor]) -> Context:
-        needs = needs_input_grad(node, rule, varied)
-        return Context(
-            node, needs, partial(vjp, rules=self._rules), rule.opset, self._rules.target.kind
-        )
-
     def _through_body(
         self, body: Body, inputs: Sequence[Tensor], tangents: Mapping[Tensor, Tensor]
     ) -> tuple[list[Tensor], Tangents]:
@@ -190,7 +182,7 @@ class _ForwardPass:
         ]
         since = now()
         outputs = replay(body, [(values | copies)[x] for x in body.inputs], copies, exact=True)
-        found = linearize(outputs, list(copies.values()), fitted, rules=self._rules, since=since)
+        found = linearize(outputs, list(copies.values()), fitted, Scope(self._rules), since=since)
         return [found.forward[y] for y in outputs], found.tangents
 
 

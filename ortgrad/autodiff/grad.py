@@ -11,19 +11,16 @@ from gradient_builders.core import Rewriter, Tensor, nested, ones_like, topologi
 from gradient_builders.core.node import now
 from gradient_builders.errors import OrtgradError
 from ortgrad.autodiff.forward import linearize
+from ortgrad.autodiff.prepare import Scope
 from ortgrad.autodiff.reverse import differentiate
 
-_enclosing: ContextVar[tuple[RuleBook | None, Collection[Tensor], Collection[Tensor]]] = ContextVar(
-    "enclosing", default=(None, (), ())
-)
+_enclosing: ContextVar[Scope | None] = ContextVar("enclosing", default=None)
 
 
 @contextmanager
-def enclosing(
-    rules: RuleBook, stop: Collection[Tensor] = (), parameters: Collection[Tensor] = ()
-) -> Iterator[None]:
-    """Have `grad` use these settings of the call that runs the user's code in this block."""
-    token = _enclosing.set((rules, stop, parameters))
+def enclosing(scope: Scope) -> Iterator[None]:
+    """Have `grad` use the scope of the call that runs the user's code in this block."""
+    token = _enclosing.set(scope)
     try:
         yield
     finally:
@@ -58,17 +55,14 @@ def gradient_node(
     y: Tensor, xs: Sequence[Tensor], rules: RuleBook, weights: Collection[Tensor]
 ) -> list[Tensor]:
     """The outputs of a Gradient node in a model's file. Any of `weights` may yet be trained."""
-    with enclosing(rules, parameters=weights):
+    with enclosing(Scope(rules, parameters=weights)):
         return pull_back([y], [ones_like(y)], xs)
 
 
 def pull_back(ys: Sequence[Tensor], seeds: Sequence[Tensor], xs: Sequence[Tensor]) -> list[Tensor]:
     """The gradient of each of `xs`, in terms of the forward pass just as the caller has it."""
-    rules, stop, parameters = _enclosing.get()
     originals, start = _made_for(*ys, *seeds), now()
-    found = differentiate(
-        ys, seeds, xs, stop=stop, keep=originals, parameters=parameters, rules=rules
-    )
+    found = differentiate(ys, seeds, xs, _enclosing.get(), keep=originals)
     return _restored(found.grads, xs, {t: found.forward[t] for t in originals}, start)
 
 
@@ -76,11 +70,8 @@ def push_forward(
     ys: Sequence[Tensor], xs: Sequence[Tensor], tangents: Sequence[Tensor]
 ) -> list[Tensor]:
     """The tangent of each of `ys`, in the same terms."""
-    rules, stop, parameters = _enclosing.get()
     originals, start = _made_for(*ys, *tangents), now()
-    found = linearize(
-        ys, xs, tangents, stop=stop, keep=originals, parameters=parameters, rules=rules
-    )
+    found = linearize(ys, xs, tangents, _enclosing.get(), keep=originals)
     return _restored(found.tangents, ys, {t: found.forward[t] for t in originals}, start)
 
 

@@ -2,7 +2,6 @@
 
 import json
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -11,12 +10,11 @@ import onnx
 import onnx_ir as ir
 
 from gradient_builders.catalogue import Rules
-from gradient_builders.core import DeviceKind, Tensor, dims, ones_like, placeholder, zeros_like
+from gradient_builders.core import DeviceKind, dims, ones_like, placeholder
 from gradient_builders.errors import OrtgradError
 from ortgrad.autodiff.activity import Activity
 from ortgrad.autodiff.options import GradientOptions
 from ortgrad.autodiff.request import Request, lifted
-from ortgrad.autodiff.reverse import differentiate
 from ortgrad.compiler.schedule import schedule
 from ortgrad.files import StrPath
 from ortgrad.graph.collector import collector_paused
@@ -154,42 +152,23 @@ def extend(
     request: Request, materialize_grads: bool = True, seed_with_ones: bool = False
 ) -> tuple[Request, dict[str, str], dict[str, str | None]]:
     """The request for the next order, whose graph has the gradients; its new seeds and outputs."""
-    graph, ys, xs = request.graph, request.tensors(request.of), request.tensors(request.wrt)
+    graph, ys = request.graph, request.tensors(request.of)
     new_name = Namer(graph.tensors)
     seed_names = {} if seed_with_ones else {name: new_name(f"{name}_grad") for name in request.of}
     seeds = [
         ones_like(y) if seed_with_ones else placeholder(y.spec, seed_names[name])
         for name, y in zip(request.of, ys, strict=True)
     ]
-    stop = request.tensors(request.stop)
-    derivative = differentiate(
-        ys,
-        seeds,
-        xs,
-        stop=stop,
-        keep=graph.outputs.values(),
-        parameters=request.stored_parameters,
-        rules=request.rules,
-    )
-
-    def forward(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return {name: derivative.forward[x] for name, x in tensors.items()}
-
-    outputs: dict[str, Tensor] = {}
-    grads: dict[str, str | None] = dict.fromkeys(request.wrt)
-    for name, x, gradient in zip(request.wrt, xs, derivative.grads, strict=True):
-        if gradient is not None or materialize_grads:
-            grads[name] = output = new_name(f"{name}_grad")
-            outputs[output] = zeros_like(derivative.forward[x]) if gradient is None else gradient
+    forward, gradients = request.gradients(seeds, materialize_grads)
+    names = {name: new_name(f"{name}_grad") for name in gradients}
+    outputs = {name: forward[y] for name, y in graph.outputs.items()}
+    outputs |= {names[name]: gradient for name, gradient in gradients.items()}
     inputs = {**graph.inputs, **dict(zip(seed_names.values(), seeds, strict=False))}
-    named = forward(dict(zip([*request.wrt, *request.stop], [*xs, *stop], strict=True)))
-    graph = replace(
-        graph,
-        inputs=inputs,
-        outputs=forward(graph.outputs) | outputs,
-        tensors=graph.weights | inputs | forward(graph.outputs) | named | outputs,
-    )
-    return replace(request, graph=request.compiled(graph), of=list(outputs)), seed_names, grads
+    named = {name: forward[graph.tensors[name]] for name in (*request.wrt, *request.stop)}
+    tensors = graph.weights | inputs | outputs | named
+    graph = request.compiled(replace(graph, inputs=inputs, outputs=outputs, tensors=tensors))
+    grads = {name: names.get(name) for name in request.wrt}
+    return replace(request, graph=graph, of=list(names.values())), seed_names, grads
 
 
 def labelled(

@@ -8,6 +8,7 @@ from gradient_builders.core import placeholder
 from gradient_builders.errors import OrtgradError
 from gradient_builders.status import OperatorStatus, statuses
 from ortgrad.autodiff.options import GradientOptions
+from ortgrad.autodiff.prepare import Scope
 from ortgrad.autodiff.request import floats_among
 from ortgrad.autodiff.reverse import differentiate
 from ortgrad.autodiff.rule_call import MissingRules
@@ -105,7 +106,7 @@ def _with_obstacles(
         return replace(found, blocked=f"The model has no {lacking}. Name inner tensors instead.")
     try:
         seeds, stopped = [placeholder(y.spec) for y in ys], [graph.tensors[name] for name in stop]
-        grads = differentiate(ys, seeds, xs, stop=stopped, rules=rules).grads
+        grads = differentiate(ys, seeds, xs, Scope(rules, stopped)).grads
     except OrtgradError as error:
         nodes = error.nodes if isinstance(error, MissingRules) else []
         missing = [{"node": node.name, "operator": node.operator} for node in nodes]

@@ -29,10 +29,10 @@ _TYPICAL_SIZE = 32  # of an axis that is not fixed
 
 
 def jacobians(
-    ys: Sequence[Tensor], xs: Sequence[Tensor], mode: Mode, chunk_size: int | None
+    ys: Sequence[Tensor], xs: Sequence[Tensor], mode: Mode, chunk_size: int | None, rules: RuleBook
 ) -> list[list[Tensor]]:
     """For each of `ys`, its Jacobian by each of `xs`."""
-    is_forward = mode == "forward"
+    is_forward = (_cheaper_mode(ys, xs, rules) if mode == "auto" else mode) == "forward"
     sources = xs if is_forward else ys
     index = placeholder(Spec(DataType.INT64, ()))
     bounds = list(accumulate(map(op.Size, sources), initial=constant(0)))
@@ -55,7 +55,7 @@ def jacobians(
     return [[block(i, j) for j in range(len(xs))] for i in range(len(ys))]
 
 
-def cheaper_mode(ys: Sequence[Tensor], xs: Sequence[Tensor], rules: RuleBook) -> Mode:
+def _cheaper_mode(ys: Sequence[Tensor], xs: Sequence[Tensor], rules: RuleBook) -> Mode:
     """Forward mode takes a pass for each element of `xs`, and reverse mode for each of `ys`."""
     nodes = topological(ys)
     # A user's rule need not be linear, and a loop that carries tangents would draw again.

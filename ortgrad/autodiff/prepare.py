@@ -1,6 +1,7 @@
 """Before either mode: fuse what is best differentiated as one, and lower what has no rule."""
 
 from collections.abc import Collection, Container, Iterable, Sequence
+from dataclasses import dataclass, field
 
 from gradient_builders.catalogue import RuleBook
 from gradient_builders.core import COMPOSITE, Node, Rewriter, Tensor, topological
@@ -13,23 +14,27 @@ from ortgrad.graph.graph import Graph
 from ortgrad.graph.translate import expand_schema_function
 
 
+@dataclass(frozen=True)
+class Scope:
+    """What a derivative is taken under, in either mode."""
+
+    rules: RuleBook = field(default_factory=RuleBook)
+    stop: Collection[Tensor] = ()  # no gradient passes these
+    parameters: Collection[Tensor] = ()  # the result does not rely on their present values
+
+
 def prepare(
-    of: Sequence[Tensor],
-    wrt: Sequence[Tensor],
-    stop: Collection[Tensor],
-    keep: Iterable[Tensor],
-    parameters: Iterable[Tensor],
-    rules: RuleBook,
-    since: int = -1,
+    of: Sequence[Tensor], wrt: Sequence[Tensor], keep: Iterable[Tensor], scope: Scope, since: int
 ) -> tuple[dict[Tensor, Tensor], Activity]:
-    """What each of the first four has become, and the path from `wrt` to `of` in that graph."""
-    current, parameters = {t: t for t in (*of, *wrt, *stop, *keep)}, list(parameters)
+    """What each of these tensors and of the stops has become, and the path from `wrt` to `of`."""
+    rules, stop = scope.rules, scope.stop
+    current = {t: t for t in (*of, *wrt, *stop, *keep)}
 
     def apply(rewrite: Rewriter) -> None:
         current.update(zip(list(current), rewrite(current.values()), strict=True))
 
     def match(stage: Stage) -> None:
-        protected = [*(current[x] for x in (*wrt, *stop)), *parameters]
+        protected = [*(current[x] for x in (*wrt, *stop)), *scope.parameters]
         apply(pattern_matcher(stage, current.values(), rules, protected, since))
 
     def activity() -> Activity:

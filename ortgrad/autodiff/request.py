@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from gradient_builders.catalogue import RuleBook
-from gradient_builders.core import Rewriter, Tensor, placeholder
+from gradient_builders.core import Rewriter, Tensor, placeholder, zeros_like
 from gradient_builders.errors import OrtgradError
 from ortgrad.autodiff.options import GradientOptions
+from ortgrad.autodiff.prepare import Scope
+from ortgrad.autodiff.reverse import ReversePass, differentiate
 from ortgrad.compiler.options import CompileOptions
 from ortgrad.compiler.pipeline import compile
 from ortgrad.graph.graph import Graph
@@ -17,6 +19,7 @@ from ortgrad.graph.read import ModelLike
 from ortgrad.model.detach import with_detaches
 from ortgrad.model.padding import with_padding
 from ortgrad.model.parameters import find_parameters
+from ortgrad.model.tie import Copy
 from ortgrad.model.untie import merging_objection
 
 
@@ -30,30 +33,21 @@ class Request:
     of: list[str]
     wrt: list[str]
     stop: list[str]
+    tied: Sequence[Copy]
 
     @staticmethod
     def resolve(
         model: ModelLike,
-        of: Patterns | None = None,
-        wrt: Patterns | None = None,
-        options: GradientOptions | None = None,
-        *,
-        with_inputs: bool = False,
-    ) -> Request:
-        """`wrt` is by default the parameters, and `with_inputs` the float inputs too."""
-        options = options or GradientOptions()
-        return Request.on(options.load(model).graph, of, wrt, options, with_inputs=with_inputs)
-
-    @staticmethod
-    def on(
-        graph: Graph,
         of: Patterns | None,
         wrt: Patterns | None,
         options: GradientOptions,
         *,
         with_inputs: bool = False,
+        statistics: bool = False,
     ) -> Request:
-        """`graph` comes from `options.load`."""
+        """`wrt` is by default the parameters, and `with_inputs` the float inputs too."""
+        loaded = options.load(model, statistics=statistics)
+        graph = loaded.graph
         graph, detached = (graph, []) if options.detach is False else with_detaches(graph)
         graph = with_padding(graph, options.padding_idx)
         parameters = find_parameters(graph)
@@ -70,14 +64,27 @@ class Request:
         if options.untie is None and (objection := merging_objection(graph.source, xs)):
             raise OrtgradError(objection)
         stop = list(dict.fromkeys([*float_tensors(graph, options.stop), *detached]))
-        return Request(graph, options.book, parameters, ys, xs, stop)
+        return Request(graph, options.book, parameters, ys, xs, stop, loaded.tied)
 
     def tensors(self, names: Collection[str]) -> list[Tensor]:
         return [self.graph.tensors[name] for name in names]
 
     @property
-    def stored_parameters(self) -> list[Tensor]:
-        return [x for name in self.parameters if (x := self.graph.tensors.get(name)) is not None]
+    def scope(self) -> Scope:
+        present = [name for name in self.parameters if name in self.graph.tensors]
+        return Scope(self.rules, self.tensors(self.stop), self.tensors(present))
+
+    def gradients(
+        self, seeds: Sequence[Tensor], materialize: bool, pass_type: type[ReversePass] = ReversePass
+    ) -> tuple[Mapping[Tensor, Tensor], dict[str, Tensor]]:
+        """`Derivative.forward`, and the gradients of `wrt`: zeros too, with `materialize`."""
+        ys, xs, keep = self.tensors(self.of), self.tensors(self.wrt), self.graph.outputs.values()
+        found = differentiate(ys, seeds, xs, self.scope, keep=keep, pass_type=pass_type)
+        return found.forward, {
+            name: zeros_like(found.forward[x]) if gradient is None else gradient
+            for name, x, gradient in zip(self.wrt, xs, found.grads, strict=True)
+            if gradient is not None or materialize
+        }
 
     def compiled(self, graph: Graph) -> Graph:
         """`graph` for the target, in a form that can be written or differentiated again."""

@@ -26,7 +26,7 @@ from ortgrad.autodiff.activity import (
     differentiable_outputs,
 )
 from ortgrad.autodiff.poles import singular_nodes
-from ortgrad.autodiff.prepare import prepare
+from ortgrad.autodiff.prepare import Scope, prepare
 from ortgrad.autodiff.rule_call import MissingRules, call_rule
 
 
@@ -44,30 +44,27 @@ def differentiate(
     of: Sequence[Tensor],
     seeds: Sequence[Tensor | None],
     wrt: Sequence[Tensor],
+    scope: Scope | None = None,
     *,
-    stop: Collection[Tensor] = (),
     keep: Iterable[Tensor] = (),
-    parameters: Iterable[Tensor] = (),
-    rules: RuleBook | None = None,
     since: int = -1,
     missing: list[Node] | None = None,
     pass_type: "type[ReversePass] | None" = None,
 ) -> Derivative:
     """Pull `seeds` back from `of` to `wrt`. Nodes older than `since` count as constants.
 
-    The result does not rely on the present values of `parameters`, even if they are not in `wrt`.
     Nodes without a rule are an error, unless the caller collects them in `missing`.
     """
-    rules = rules or RuleBook()
+    scope = scope or Scope()
     seeded = [(y, seed) for y, seed in zip(of, seeds, strict=True) if seed is not None]
     ends, others = [y for y, _ in seeded], [*of, *keep, *(seed for _, seed in seeded)]
-    current, active = prepare(ends, wrt, stop, others, parameters, rules, since)
-    stops = {current[x] for x in stop}
+    current, active = prepare(ends, wrt, others, scope, since)
+    stops = {current[x] for x in scope.stop}
     starts = [(current[y], current[seed]) for y, seed in seeded]
     # Inside a rule, the gradients of `wrt` are not yet results: a mask may still follow.
     results = [current[x] for x in wrt] if since < 0 else []
-    singular = singular_nodes(active, results, starts, rules, is_singular=site().singular)
-    walk = (pass_type or ReversePass)(active, stops, rules, singular)
+    singular = singular_nodes(active, results, starts, scope.rules, is_singular=site().singular)
+    walk = (pass_type or ReversePass)(active, stops, scope.rules, singular)
     walk.run(starts)
     found = [node for nodes in walk.missing.values() for node in nodes]
     if missing is not None:
@@ -96,14 +93,14 @@ def vjp(
     function: Callable[..., Sequence[Tensor]],
     primals: Sequence[Tensor],
     seeds: Sequence[Tensor | None],
-    rules: RuleBook | None = None,
+    rules: RuleBook,
     missing: list[Node] | None = None,
 ) -> tuple[list[Tensor], list[Tensor | None]]:
     """The outputs of `function(*primals)`, and the gradient of each primal."""
     copies = [op.Identity(x) for x in primals]  # one primal may be computed from another
     since = now()
     outputs = function(*copies)
-    derivative = differentiate(outputs, seeds, copies, rules=rules, since=since, missing=missing)
+    derivative = differentiate(outputs, seeds, copies, Scope(rules), since=since, missing=missing)
     return [derivative.forward[y] for y in outputs], derivative.grads
 
 
@@ -164,13 +161,7 @@ class ReversePass:
             pairs = zip(node.outputs, seeds, strict=True)
             seeds = [zeros_like(y) if seed is None and y in outputs else seed for y, seed in pairs]
         inside: list[Node] = []
-        ctx = Context(
-            node,
-            needs_input_grad(node, rule, self._activity.varied),
-            partial(vjp, rules=self._rules, missing=inside),
-            rule.opset,
-            self._rules.target.kind,
-        )
+        ctx = rule_context(node, rule, self._activity.varied, self._rules, inside)
         contributions = self.call(rule, ctx, seeds)
         if inside:  # a body may have been traced several times
             self.missing[node] = list({inner.name: inner for inner in inside}.values())
@@ -188,13 +179,22 @@ class ReversePass:
             self._contributions[x].append(x)
 
 
-def needs_input_grad(node: Node, rule: Rule, varied: Collection[Tensor]) -> tuple[bool, ...]:
+def rule_context(
+    node: Node,
+    rule: Rule,
+    varied: Collection[Tensor],
+    rules: RuleBook,
+    missing: list[Node] | None = None,
+) -> Context:
+    """The `ctx` of a rule. Nodes without a rule that its `vjp` meets are added to `missing`."""
     needs = [
         x is not None and x in varied and (rule.wrt is None or i in rule.wrt)
         for i, x in enumerate(node.operands)
     ]
     formals = len(node.schema.inputs) if node.schema and not node.bodies else 0
-    return (*needs, *[False] * (max(formals, max(rule.wrt or [0]) + 1) - len(needs)))
+    needs += [False] * (max(formals, max(rule.wrt or [0]) + 1) - len(needs))
+    inner_vjp = partial(vjp, rules=rules, missing=missing)
+    return Context(node, tuple(needs), inner_vjp, rule.opset, rules.target.kind)
 
 
 def _between(

@@ -4,11 +4,10 @@ from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 from gradient_builders import traits
-from gradient_builders.core import Rewriter, Tensor, placeholder, topological, zeros_like
+from gradient_builders.core import Rewriter, Tensor, placeholder, topological
 from gradient_builders.core.node import is_repeatable
 from ortgrad.autodiff.gates import GatedPass, pruned
 from ortgrad.autodiff.request import Request
-from ortgrad.autodiff.reverse import differentiate
 from ortgrad.compiler.options import CompileOptions
 from ortgrad.compiler.pipeline import lower
 from ortgrad.graph.graph import Graph
@@ -25,28 +24,16 @@ class Split:
         grads: For each of `wrt` that has a gradient, its output of the backward pass.
     """
 
-    def __init__(self, request: Request, materialize_grads: bool, options: CompileOptions) -> None:
-        graph, ys, xs = request.graph, request.tensors(request.of), request.tensors(request.wrt)
+    def __init__(self, request: Request, materialize: bool, options: CompileOptions) -> None:
+        graph, ys = request.graph, request.tensors(request.of)
         new_name = Namer(graph.tensors)
         self.seeds = {name: new_name(f"{name}_grad") for name in request.of}
         seeds = [placeholder(y.spec, name) for y, name in zip(ys, self.seeds.values(), strict=True)]
-        derivative = differentiate(
-            ys,
-            seeds,
-            xs,
-            stop=request.tensors(request.stop),
-            keep=graph.outputs.values(),
-            rules=request.rules,
-            pass_type=GatedPass,
-        )
-        grads = {
-            name: zeros_like(derivative.forward[x]) if gradient is None else gradient
-            for name, x, gradient in zip(request.wrt, xs, derivative.grads, strict=True)
-            if gradient is not None or materialize_grads
-        }
+        # These graphs are never written, so the weights that they store keep their values.
+        forward, grads = replace(request, parameters=[]).gradients(seeds, materialize, GatedPass)
         self.grads = {name: new_name(f"{name}_grad") for name in grads}
 
-        outputs = {name: derivative.forward[y] for name, y in graph.outputs.items()}
+        outputs = {name: forward[y] for name, y in graph.outputs.items()}
         crossing = _crossing(graph.inputs.values(), outputs.values(), grads.values())
         both = Graph(graph.inputs, outputs, {str(i): x for i, x in enumerate(crossing)})
         both = lower(both, options)

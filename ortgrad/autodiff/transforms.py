@@ -6,7 +6,7 @@ Their `**options` are those of `gradient_graph`, but for `order` and `seed_with_
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Any, Self, get_args
+from typing import Any, get_args
 
 from gradient_builders.core import Tensor, dims, ones_like, placeholder, zeros_like
 from gradient_builders.errors import OrtgradError
@@ -16,7 +16,7 @@ from ortgrad.autodiff.forward import linearize
 from ortgrad.autodiff.grad import enclosing, pull_back
 from ortgrad.autodiff.gradient_graph import GradientGraph, labelled
 from ortgrad.autodiff.interaction import refuse_interacting_rows
-from ortgrad.autodiff.jacobians import Mode, cheaper_mode, jacobians
+from ortgrad.autodiff.jacobians import Mode, jacobians
 from ortgrad.autodiff.options import GradientOptions
 from ortgrad.autodiff.prepare import prepare, runnable
 from ortgrad.autodiff.request import Request, lifted
@@ -78,30 +78,17 @@ def jvp(
 
     `seeds` names the tangent input of each of `wrt`, and `grads` that output of each of `of`.
     """
-    call = _Call.of(jvp, model, of, wrt, options)
-    graph, seeds, tangents = with_tangents(call.request)
-    return call.finished(graph, seeds, tangents, "tangent")
-
-
-def with_tangents(request: Request) -> tuple[Graph, dict[str, str], dict[str, Tensor]]:
-    """The graph with an input for each tangent of `wrt`, their names, and the tangents of `of`."""
+    request, how = _resolve(jvp, model, of, wrt, options)
     graph, seeds = _with_vector(request)
-    ys = request.tensors(request.of)
-    found = linearize(
-        ys,
-        request.tensors(request.wrt),
-        [graph.inputs[name] for name in seeds.values()],
-        stop=request.tensors(request.stop),
-        keep=graph.outputs.values(),
-        parameters=request.stored_parameters,
-        rules=request.rules,
-    )
+    ys, xs = request.tensors(request.of), request.tensors(request.wrt)
+    vector = [graph.inputs[name] for name in seeds.values()]
+    found = linearize(ys, xs, vector, request.scope, keep=graph.outputs.values())
     outputs = {name: found.forward[y] for name, y in graph.outputs.items()}
     tangents = {
         name: zeros_like(found.forward[y]) if tangent is None else tangent
         for name, y, tangent in zip(request.of, ys, found.tangents, strict=True)
     }
-    return replace(graph, outputs=outputs), seeds, tangents
+    return _finished(request, how, replace(graph, outputs=outputs), seeds, tangents, "tangent")
 
 
 @collector_paused()
@@ -113,14 +100,13 @@ def hvp(
 
     For each of `wrt`, `seeds` names its part of the vector and `grads` its part of the product.
     """
-    call = _Call.of(hvp, model, of, wrt, options)
-    request = call.request
+    request, how = _resolve(hvp, model, of, wrt, options)
     graph, seeds = _with_vector(request)
     ys, xs = request.tensors(request.of), request.tensors(request.wrt)
-    with enclosing(request.rules, request.tensors(request.stop), request.stored_parameters):
+    with enclosing(request.scope):
         vector = [graph.inputs[name] for name in seeds.values()]
-        products = pull_back(_gradients(ys, xs), vector, xs)
-    return call.finished(graph, seeds, dict(zip(request.wrt, products, strict=True)), "hvp")
+        products = dict(zip(request.wrt, pull_back(_gradients(ys, xs), vector, xs), strict=True))
+    return _finished(request, how, graph, seeds, products, "hvp")
 
 
 @collector_paused()
@@ -146,12 +132,12 @@ def jacobian(
             once, in front, and is the only block of the whole Jacobian that is not zero.
         chunk_size: How many passes run as one batch. By default, what fits in some megabytes.
     """
-    call = _Call.of(jacobian, model, of, wrt, options)
-    request = call.request
+    request, how = _resolve(jacobian, model, of, wrt, options)
     if len(request.of) > 1:
         raise OrtgradError(f"A Jacobian is of one tensor. Choose among {listing(request.of)}.")
-    (blocks,) = _blocks(request, mode, per_example, chunk_size, lambda ys, _: ys)
-    return call.finished(request.graph, {}, dict(zip(request.wrt, blocks, strict=True)), "jacobian")
+    (row,) = _blocks(request, mode, per_example, chunk_size, lambda ys, _: ys)
+    blocks = dict(zip(request.wrt, row, strict=True))
+    return _finished(request, how, request.graph, {}, blocks, "jacobian")
 
 
 @collector_paused()
@@ -171,15 +157,14 @@ def hessian(
     `grads["a"]` names the output with the axes of `a` twice. With several `wrt`, `grads["a,b"]`
     names the one with the axes of `a` followed by those of `b`.
     """
-    call = _Call.of(hessian, model, of, wrt, options)
-    request = call.request
+    request, how = _resolve(hessian, model, of, wrt, options)
     rows = _blocks(request, mode, per_example, chunk_size, _gradients)
     blocks = {
         a if a == b else f"{a},{b}": block
         for a, row in zip(request.wrt, rows, strict=True)
         for b, block in zip(request.wrt, row, strict=True)
     }
-    return call.finished(request.graph, {}, blocks, "hessian")
+    return _finished(request, how, request.graph, {}, blocks, "hessian")
 
 
 def _gradients(ys: Sequence[Tensor], xs: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -197,19 +182,19 @@ def _blocks(
     require(mode in get_args(Mode), "mode", mode, '"auto", "forward" or "reverse"')
     if chunk_size is not None:
         check_count("chunk_size", chunk_size)
-    ys, xs, stop = map(request.tensors, (request.of, request.wrt, request.stop))
+    ys, xs, scope = request.tensors(request.of), request.tensors(request.wrt), request.scope
     if not per_example:
-        with enclosing(request.rules, stop, request.stored_parameters):
-            return _by_mode(function(ys, xs), xs, mode, chunk_size, request)
+        with enclosing(scope):
+            return jacobians(function(ys, xs), xs, mode, chunk_size, scope.rules)
 
     inputs = row_inputs(request.graph.inputs.values())
     refuse_interacting_rows(ys, dict.fromkeys(inputs, 0))
     own = {x: placeholder(replace(x.spec, shape=(1, *x.shape[1:]))) for x in inputs}
     alone, examples = one_row(own), {row: x.unsqueeze(1) for x, row in own.items()}
     own_ys, own_xs = alone(ys), alone(xs)
-    with enclosing(request.rules, alone(stop), request.stored_parameters):
+    with enclosing(replace(scope, stop=alone(scope.stop))):
         results = function(own_ys, own_xs)
-        rows = _by_mode(results, own_xs, mode, chunk_size, request)
+        rows = jacobians(results, own_xs, mode, chunk_size, scope.rules)
     # What follows from the row has its batch axis, and so has the gradient of that.
     has_rows = [new is not x for new, x in zip(own_xs, xs, strict=True)]
     leads = [True] if results is own_ys else has_rows
@@ -220,13 +205,6 @@ def _blocks(
     ]
     stacks = iter(batch(blocks, examples))
     return [[next(stacks) for _ in row] for row in rows]
-
-
-def _by_mode(
-    ys: Sequence[Tensor], xs: Sequence[Tensor], mode: Mode, chunk_size: int | None, request: Request
-) -> list[list[Tensor]]:
-    chosen = cheaper_mode(ys, xs, request.rules) if mode == "auto" else mode
-    return jacobians(ys, xs, chosen, chunk_size)
 
 
 def _with_vector(request: Request) -> tuple[Graph, dict[str, str]]:
@@ -249,48 +227,49 @@ def _with_declared_ranks(graph: Graph, like: Mapping[str, str], extra: int = 0) 
 
 
 @dataclass(frozen=True)
-class _Call:
-    """A request, and the options that say how to hand its results over."""
-
-    request: Request
+class _Options(GradientOptions):
     materialize_grads: bool = True
     weights_as_inputs: bool = False
 
-    @classmethod
-    def of(
-        cls,
-        caller: Callable[..., object],
-        model: ModelLike,
-        of: Patterns | None,
-        wrt: Patterns | None,
-        options: dict[str, Any],
-    ) -> Self:
-        of_gradients = [f.name for f in fields(GradientOptions)]
-        check_keywords(caller, options, [*of_gradients, "materialize_grads", "weights_as_inputs"])
-        how = GradientOptions(**{key: options.pop(key) for key in of_gradients if key in options})
-        return cls(Request.resolve(model, of, wrt, how), **options)
 
-    def finished(
-        self, graph: Graph, seeds: dict[str, str], results: Mapping[str, Tensor], suffix: str
-    ) -> GradientGraph:
-        request, new_name = self.request, Namer([*graph.tensors, *graph.inputs])
-        zero = set() if self.materialize_grads else self._unconnected()
-        names = {name: None if name in zero else new_name(f"{name}_{suffix}") for name in results}
-        outputs = {new: results[name] for name, new in names.items() if new is not None}
-        graph = replace(graph, outputs={**graph.outputs, **outputs}, tensors=graph.weights)
-        graph = request.compiled(runnable(graph, request.rules))
-        if suffix == "tangent":
-            graph = _with_declared_ranks(graph, {new: n for n, new in names.items() if new})
-        if self.weights_as_inputs:
-            graph = lifted(graph, [*request.parameters, *request.wrt])
-        return labelled(graph, request.parameters, seeds, names)
+def _resolve(
+    caller: Callable[..., object],
+    model: ModelLike,
+    of: Patterns | None,
+    wrt: Patterns | None,
+    options: Mapping[str, Any],
+) -> tuple[Request, _Options]:
+    check_keywords(caller, options, [f.name for f in fields(_Options)])
+    how = _Options(**options)
+    return Request.resolve(model, of, wrt, how), how
 
-    def _unconnected(self) -> set[str]:
-        """Those of `wrt` that reach none of `of`, and those of `of` that none reaches."""
-        request = self.request
-        ys, xs, stop = map(request.tensors, (request.of, request.wrt, request.stop))
-        current, activity = prepare(ys, xs, stop, (), request.stored_parameters, request.rules)
-        read = {*map(current.get, ys), *(x for node in activity.path for x in node.operands)}
-        connected = read & activity.varied
-        named = zip((*request.of, *request.wrt), (*ys, *xs), strict=True)
-        return {name for name, x in named if current[x] not in connected}
+
+def _finished(
+    request: Request,
+    how: _Options,
+    graph: Graph,
+    seeds: dict[str, str],
+    results: Mapping[str, Tensor],
+    suffix: str,
+) -> GradientGraph:
+    new_name = Namer([*graph.tensors, *graph.inputs])
+    zero = set() if how.materialize_grads else _unconnected(request)
+    names = {name: None if name in zero else new_name(f"{name}_{suffix}") for name in results}
+    outputs = {new: results[name] for name, new in names.items() if new is not None}
+    graph = replace(graph, outputs={**graph.outputs, **outputs}, tensors=graph.weights)
+    graph = request.compiled(runnable(graph, request.rules))
+    if suffix == "tangent":
+        graph = _with_declared_ranks(graph, {new: n for n, new in names.items() if new})
+    if how.weights_as_inputs:
+        graph = lifted(graph, [*request.parameters, *request.wrt])
+    return labelled(graph, request.parameters, seeds, names)
+
+
+def _unconnected(request: Request) -> set[str]:
+    """Those of `wrt` that reach none of `of`, and those of `of` that none reaches."""
+    ys, xs = request.tensors(request.of), request.tensors(request.wrt)
+    current, activity = prepare(ys, xs, (), request.scope, since=-1)
+    read = {*map(current.get, ys), *(x for node in activity.path for x in node.operands)}
+    connected = read & activity.varied
+    named = zip((*request.of, *request.wrt), (*ys, *xs), strict=True)
+    return {name for name, x in named if current[x] not in connected}

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from copy import deepcopy
-from functools import cached_property, lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -14,13 +14,13 @@ from ortgrad.autodiff.request import Request
 from ortgrad.compiler.kernels import Kernels
 from ortgrad.files import StrPath
 from ortgrad.function.feeds import conformed, converted
-from ortgrad.function.passes import MAX_PATTERNS, LazySession, Passes, Values
+from ortgrad.function.passes import MAX_PATTERNS, Passes, Values
 from ortgrad.graph.names import Patterns, select
 from ortgrad.graph.normalize import InputShapes
 from ortgrad.graph.read import ModelLike
 from ortgrad.model.padding import PaddingIdx
 from ortgrad.model.repairs import BatchNormMode
-from ortgrad.runtime import Buffer, Providers, SessionOptions, session_options
+from ortgrad.runtime import Buffer, Providers, session_options
 from ortgrad.sessions import compile_options
 
 
@@ -64,19 +64,21 @@ class Function:
         custom_ops: Iterable[StrPath] = (),
         kernels: Kernels = "auto",
     ) -> None:
-        self._options = session_options(device, providers, tf32, threads, custom_ops, kernels)
-        self.device, self.materialize_grads = self._options.device, materialize_grads
-        target = compile_options(self._options).target
+        options = session_options(device, providers, tf32, threads, custom_ops, kernels)
+        self.device, self.materialize_grads = options.device, materialize_grads
+        target = compile_options(options).target
         repairs = tie, untie, detach, batch_norm
         how = GradientOptions(*repairs, stop, rules, node_rules, input_shapes, padding_idx, target)
-        self._request = Request.resolve(model, None, wrt, how)
-        self._fed = lru_cache(MAX_PATTERNS)(
-            partial(_Fed, self._request, materialize_grads, self._options)
-        )
-        self._weights = frozenset(
-            name for name, x in self._request.graph.weights.items() if x.is_float
-        )
-        self._fed(frozenset())  # so that what cannot be differentiated is refused now
+        self._request = request = Request.resolve(model, None, wrt, how)
+
+        @lru_cache(MAX_PATTERNS)
+        def passes(fed: frozenset[str]) -> Passes:
+            """For the model in which these weights are inputs."""
+            return Passes(request.lifted(fed) if fed else request, materialize_grads, options)
+
+        self._passes = passes
+        self._weights = frozenset(name for name, x in request.graph.weights.items() if x.is_float)
+        passes(frozenset())  # so that what cannot be differentiated is refused now
 
     @property
     def wrt(self) -> list[str]:
@@ -84,25 +86,26 @@ class Function:
 
     def __call__(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """The outputs alone. Nothing is saved."""
-        fed = self._fed_with(inputs)
-        outputs = fed.plain(conformed(inputs, fed.request.graph.inputs))
+        passes = self._passes_for(inputs)
+        outputs = passes.plain(conformed(inputs, passes.request.graph.inputs))
         return {name: _array(y) for name, y in outputs.items()}
 
     def vjp(self, inputs: Mapping[str, Any]) -> tuple[dict[str, Any], "Backward"]:
         """The outputs, and a function from their gradients to those of `wrt`."""
-        fed = self._fed_with(inputs)
-        feeds = conformed(inputs, fed.request.graph.inputs)
-        outputs, saved = fed.passes.forward(feeds)
+        passes = self._passes_for(inputs)
+        feeds = conformed(inputs, passes.request.graph.inputs)
+        outputs, saved = passes.forward(feeds)
         # The caller is free to overwrite its inputs and outputs before the backward pass.
         saved |= {name: self._private(feeds[name]) for name in saved if name in feeds}
         arrays = {
             name: _array(y, copy=name in saved or name in feeds) for name, y in outputs.items()
         }
         floats = {name: outputs[name] for name in self._request.of}
-        return arrays, Backward(self, saved, floats, fed.passes)
+        return arrays, Backward(self, saved, floats, passes)
 
-    def _fed_with(self, inputs: Mapping[str, Any]) -> "_Fed":
-        return self._fed(self._weights.intersection(inputs if isinstance(inputs, Mapping) else ()))
+    def _passes_for(self, inputs: Mapping[str, Any]) -> Passes:
+        names = inputs if isinstance(inputs, Mapping) else ()
+        return self._passes(self._weights.intersection(names))
 
     def _private(self, value: Any) -> Any:
         if not isinstance(value, Buffer):
@@ -110,24 +113,6 @@ class Function:
         copy = Buffer.empty(value.shape, value.dtype, self.device)
         copy.copy_from(value)
         return copy
-
-
-class _Fed:
-    """The sessions of a model in which some weights are inputs."""
-
-    def __init__(
-        self,
-        request: Request,
-        materialize_grads: bool,
-        options: SessionOptions,
-        weights: frozenset[str],
-    ) -> None:
-        self.request, self._options = request.lifted(weights) if weights else request, options
-        self.passes = Passes(self.request, materialize_grads, options)
-
-    @cached_property
-    def plain(self) -> LazySession:
-        return LazySession.plain(self.request, self._options)
 
 
 class Backward:

@@ -26,11 +26,6 @@ class LazySession:
         self._compiled = compile(graph, compile_options(options))
         self.graph, self._options = self._compiled.graph, options
 
-    @staticmethod
-    def plain(request: Request, options: SessionOptions) -> "LazySession":
-        """The model alone."""
-        return LazySession(runnable(request.graph, request.rules), options)
-
     @cached_property
     def _session(self) -> Session:
         return open_session(self._compiled, self._options)
@@ -50,18 +45,24 @@ class LazySession:
 
 
 class Passes:
+    """The sessions of one request: its model alone, and its forward and backward pass."""
+
     def __init__(self, request: Request, materialize_grads: bool, options: SessionOptions) -> None:
         self._split = Split(request, materialize_grads, compile_options(options))
-        self._outputs = list(request.graph.outputs)
+        self.request, self._options = request, options
         self._forward = LazySession(self._split.forward, options)
         self.backward_for: Callable[[frozenset[str]], LazySession] = lru_cache(MAX_PATTERNS)(
             partial(_backward, self._split, options)
         )
 
+    @cached_property
+    def plain(self) -> LazySession:
+        return LazySession(runnable(self.request.graph, self.request.rules), self._options)
+
     def forward(self, feeds: Values) -> tuple[Values, Values]:
         """The outputs, and what `backward` needs. That may include inputs and outputs."""
         values = self._forward(feeds) | feeds
-        outputs = {name: values[name] for name in self._outputs}
+        outputs = {name: values[name] for name in self.request.graph.outputs}
         return outputs, {name: values[name] for name in self._split.saved}
 
     def backward(self, saved: Values, seeds: Mapping[str, Buffer]) -> dict[str, Buffer]:

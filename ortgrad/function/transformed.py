@@ -10,8 +10,7 @@ from gradient_builders.core import Tensor, placeholder, topological
 from gradient_builders.core.node import random_nodes
 from gradient_builders.errors import OrtgradError
 from ortgrad.autodiff.grad import enclosing, pull_back, push_forward
-from ortgrad.autodiff.prepare import runnable
-from ortgrad.autodiff.request import Request
+from ortgrad.autodiff.prepare import Scope, runnable
 from ortgrad.autodiff.transforms import vectorized
 from ortgrad.function.feeds import conformed
 from ortgrad.function.passes import MAX_PATTERNS, LazySession
@@ -34,14 +33,9 @@ class Transformed:
     """
 
     def __init__(
-        self,
-        request: Request,
-        options: SessionOptions,
-        graph: Graph | None = None,
-        mapped: tuple[Positions, ...] = (),
+        self, graph: Graph, scope: Scope, options: SessionOptions, mapped: Sequence[Positions] = ()
     ) -> None:
-        self._request, self._options = request, options
-        self._graph, self.mapped = graph or request.graph, mapped
+        self._graph, self._scope, self._options, self.mapped = graph, scope, options, mapped
         self.inputs = self._graph.inputs
         self._inputs = list(self.inputs.values())
         self._outputs = list(self._graph.outputs.values())
@@ -63,19 +57,19 @@ class Transformed:
 
     @cached_property
     def _whole(self) -> Graph:
-        graph, names = runnable(self._graph, self._request.rules), list(self.inputs)
+        graph, names = runnable(self._graph, self._scope.rules), list(self.inputs)
         for positions in reversed(self.mapped):
             graph = vectorized(graph, [names[i] for i in positions], keep_shared=False)
         return graph
 
     def _vmap(self, inputs: Positions) -> Transformed:
-        return Transformed(self._request, self._options, self._graph, (inputs, *self.mapped))
+        return Transformed(self._graph, self._scope, self._options, (inputs, *self.mapped))
 
     def _vjp(self, of: Positions, wrt: Positions) -> Transformed:
         """From the inputs and the gradients of `of` to those of `wrt`, for each example."""
         ys = [self._outputs[i] for i in of]
         seeds = [placeholder(y.spec) for y in ys]
-        with enclosing(self._request.rules, self._request.tensors(self._request.stop)):
+        with enclosing(self._scope):
             grads = pull_back(ys, seeds, [self._inputs[i] for i in wrt])
         return self._derived(seeds, grads, [range(len(of)) for _ in self.mapped])
 
@@ -83,7 +77,7 @@ class Transformed:
         """From the inputs and the tangents of `wrt` to those of `of`."""
         xs = [self._inputs[i] for i in wrt]
         tangents = [placeholder(x.spec) for x in xs]
-        with enclosing(self._request.rules, self._request.tensors(self._request.stop)):
+        with enclosing(self._scope):
             found = push_forward([self._outputs[i] for i in of], xs, tangents)
         mapped = [[j for j, i in enumerate(wrt) if i in inputs] for inputs in self.mapped]
         return self._derived(tangents, found, mapped)
@@ -102,9 +96,6 @@ class Transformed:
         inputs = {**graph.inputs, **{new_name("direction"): x for x in further}}
         outputs = {new_name("derivative"): y for y in results}
         pairs = zip(self.mapped, mapped, strict=True)
-        return Transformed(
-            self._request,
-            self._options,
-            replace(graph, inputs=inputs, outputs=outputs, tensors={}),
-            tuple((*old, *(first + j for j in new)) for old, new in pairs),
-        )
+        graph = replace(graph, inputs=inputs, outputs=outputs, tensors={})
+        positions = [(*old, *(first + j for j in new)) for old, new in pairs]
+        return Transformed(graph, self._scope, self._options, positions)
