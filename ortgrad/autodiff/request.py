@@ -33,7 +33,7 @@ class Request:
     of: list[str]
     wrt: list[str]
     stop: list[str]
-    tied: Sequence[Copy]
+    tied: Sequence[Copy]  # the weights that were joined to their originals
 
     @staticmethod
     def resolve(
@@ -77,7 +77,7 @@ class Request:
     def gradients(
         self, seeds: Sequence[Tensor], materialize: bool, pass_type: type[ReversePass] = ReversePass
     ) -> tuple[Mapping[Tensor, Tensor], dict[str, Tensor]]:
-        """`Derivative.forward`, and the gradients of `wrt`: zeros too, with `materialize`."""
+        """`Derivative.forward`, and the gradients of `wrt`. Only `materialize` keeps the zeros."""
         ys, xs, keep = self.tensors(self.of), self.tensors(self.wrt), self.graph.outputs.values()
         found = differentiate(ys, seeds, xs, self.scope, keep=keep, pass_type=pass_type)
         return found.forward, {

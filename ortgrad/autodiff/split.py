@@ -29,7 +29,7 @@ class Split:
         new_name = Namer(graph.tensors)
         self.seeds = {name: new_name(f"{name}_grad") for name in request.of}
         seeds = [placeholder(y.spec, name) for y, name in zip(ys, self.seeds.values(), strict=True)]
-        # These graphs are never written, so the weights that they store keep their values.
+        # These graphs are only run, so the gradient may rely on the values of stored weights.
         forward, grads = replace(request, parameters=[]).gradients(seeds, materialize, GatedPass)
         self.grads = {name: new_name(f"{name}_grad") for name in grads}
 

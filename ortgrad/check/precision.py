@@ -4,6 +4,7 @@ import onnx_ir as ir
 
 from gradient_builders.core import DataType
 from gradient_builders.core.spec import FLOATS
+from ortgrad.graph.external import map_tensors
 from ortgrad.graph.traversal import all_nodes, all_values
 
 _TYPE_ATTRIBUTES = ("to", "dtype")
@@ -11,22 +12,15 @@ _TYPE_ATTRIBUTES = ("to", "dtype")
 
 def promote(model: ir.Model, dtype: DataType) -> ir.Model:
     """Give every float of `model` this type, in place. The runtime may refuse the result."""
+    map_tensors(model, lambda tensor: _promoted(tensor, dtype))
     for node in all_nodes(model):
-        _promote_attributes(node, dtype)
+        for name, attribute in list(node.attributes.items()):
+            if name in _TYPE_ATTRIBUTES and attribute.value in FLOATS and not node.domain:
+                node.attributes[name] = ir.AttrInt64(name, dtype)
     for value in all_values(model):
         if value.dtype in FLOATS:
             value.dtype = dtype
-        if value.const_value is not None:
-            value.const_value = _promoted(value.const_value, dtype)
     return model
-
-
-def _promote_attributes(node: ir.Node, dtype: DataType) -> None:
-    for name, attribute in list(node.attributes.items()):
-        if attribute.type == ir.AttributeType.TENSOR:
-            node.attributes[name] = ir.AttrTensor(name, _promoted(attribute.value, dtype))
-        elif name in _TYPE_ATTRIBUTES and attribute.value in FLOATS and not node.domain:
-            node.attributes[name] = ir.AttrInt64(name, dtype)
 
 
 def _promoted(tensor: ir.TensorProtocol, dtype: DataType) -> ir.TensorProtocol:

@@ -1,7 +1,7 @@
 """The sessions behind `Function` and `OnnxModule`. Tensors pass as buffers, and are not copied."""
 
-from collections.abc import Callable, Mapping
-from functools import cached_property, lru_cache, partial
+from collections.abc import Mapping
+from functools import cached_property, lru_cache
 from typing import Any
 
 from ortgrad.autodiff.prepare import runnable
@@ -48,12 +48,15 @@ class Passes:
     """The sessions of one request: its model alone, and its forward and backward pass."""
 
     def __init__(self, request: Request, materialize_grads: bool, options: SessionOptions) -> None:
-        self._split = Split(request, materialize_grads, compile_options(options))
         self.request, self._options = request, options
-        self._forward = LazySession(self._split.forward, options)
-        self.backward_for: Callable[[frozenset[str]], LazySession] = lru_cache(MAX_PATTERNS)(
-            partial(_backward, self._split, options)
-        )
+        self._split = split = Split(request, materialize_grads, compile_options(options))
+        self._forward = LazySession(split.forward, options)
+
+        @lru_cache(MAX_PATTERNS)
+        def backward_for(seeded: frozenset[str]) -> LazySession:
+            return LazySession(split.backward(seeded), options)
+
+        self.backward_for = backward_for
 
     @cached_property
     def plain(self) -> LazySession:
@@ -70,7 +73,3 @@ class Passes:
         values = saved | {self._split.seeds[name]: seed for name, seed in seeds.items()}
         results = self.backward_for(frozenset(seeds))(values)
         return {x: results[name] for x, name in self._split.grads.items() if name in results}
-
-
-def _backward(split: Split, options: SessionOptions, seeded: frozenset[str]) -> LazySession:
-    return LazySession(split.backward(seeded), options)

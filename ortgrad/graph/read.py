@@ -62,7 +62,7 @@ def read(model: ModelLike) -> ir.Model:
     except (OrtgradError, MemoryError):
         raise
     except Exception as error:  # onnx-ir has no one class for what it finds wrong
-        raise damaged(f"The model is not valid ONNX: {quoted(_root_cause(error))}") from error
+        raise damaged(f"The model is not valid ONNX: {quoted(root_cause(error))}") from error
     return copy
 
 
@@ -145,5 +145,5 @@ def _detached(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
     return ir.serde.TensorProtoTensor(deepcopy(tensor.raw))
 
 
-def _root_cause(error: BaseException) -> BaseException:
-    return _root_cause(error.__cause__) if error.__cause__ else error
+def root_cause(error: BaseException) -> BaseException:
+    return root_cause(error.__cause__) if error.__cause__ else error

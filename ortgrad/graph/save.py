@@ -4,7 +4,7 @@ import itertools
 import logging
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -15,7 +15,7 @@ import onnx_ir as ir
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.files import StrPath, as_path, keep_beside, real_path, replacing, writing
 from ortgrad.graph.external import Computed, all_tensors, map_tensors
-from ortgrad.graph.serde import to_proto, write_streaming
+from ortgrad.graph.serde import graph_protos, to_proto, write_streaming
 from ortgrad.graph.write import shared
 from ortgrad.guard import Guard, guarding, is_protected, is_reserved
 from ortgrad.scratch import final_place
@@ -165,14 +165,9 @@ def _appended(tensor: ir.TensorProtocol, stream: BinaryIO, location: str) -> ir.
 
 
 def _external_files(path: Path) -> set[Path]:
-    entries = (entry for weight in _weights(header(path).graph) for entry in weight.external_data)
+    weights: list[onnx.TensorProto] = []
+    for graph in graph_protos(header(path).graph):
+        weights += graph.initializer
+        weights += (a.t for node in graph.node for a in node.attribute if a.HasField("t"))
+    entries = (entry for weight in weights for entry in weight.external_data)
     return {path.parent / entry.value for entry in entries if entry.key == "location"}
-
-
-def _weights(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
-    yield from graph.initializer
-    for attribute in (attribute for node in graph.node for attribute in node.attribute):
-        if attribute.HasField("t"):
-            yield attribute.t
-        elif attribute.HasField("g"):
-            yield from _weights(attribute.g)

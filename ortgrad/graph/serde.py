@@ -19,10 +19,10 @@ _STREAMED = 1 << 16  # bytes
 
 
 def from_proto(proto: onnx.ModelProto) -> ir.Model:
-    if any(_is_map(t) for t in _types(proto)) or any(map(_has_sparse, _graphs(proto.graph))):
+    if any(_is_map(t) for t in _types(proto)) or any(map(_has_sparse, graph_protos(proto.graph))):
         original, proto = proto, onnx.ModelProto()
         proto.CopyFrom(original)
-        for graph in _graphs(proto.graph):
+        for graph in graph_protos(proto.graph):
             _densify(graph)
         for type_ in filter(_is_map, _types(proto)):
             name = type_.SerializeToString().hex()
@@ -77,12 +77,12 @@ def _field(number: int, length: int) -> bytes:
     return bytes([number << 3 | 2, *(group | 0x80 for group in groups[:-1]), groups[-1]])
 
 
-def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+def graph_protos(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
     yield graph
     for node in graph.node:
         for attribute in node.attribute:
             if attribute.HasField("g"):
-                yield from _graphs(attribute.g)
+                yield from graph_protos(attribute.g)
 
 
 def _types(proto: onnx.ModelProto) -> list[onnx.TypeProto]:

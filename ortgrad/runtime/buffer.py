@@ -138,14 +138,6 @@ class Buffer:
         else:
             cudart.zero(self.address, self.nbytes, self.device.index)
 
-    def to(self, device: Device) -> Buffer:
-        """This buffer if it is there already, or else a copy."""
-        if device == self.device:
-            return self
-        moved = Buffer.empty(self.shape, self.dtype, device)
-        moved.copy_from(self)
-        return moved
-
     def __dlpack__(self, *, copy: bool | None = None, dl_device: Any = None, **_: Any) -> object:
         # Runs and copies have finished when they return, so there is no stream to wait for.
         if copy or dl_device not in (None, self.__dlpack_device__()):
@@ -173,17 +165,15 @@ class Buffer:
         cudart.copy(target, source, self.nbytes, direction, self.device.index, wait=wait)
 
 
-def as_buffer(tensor: Any, device: Device | None = None) -> Buffer:
+def as_buffer(tensor: Any) -> Buffer:
     """An array, a buffer or a DLPack tensor as a buffer, sharing its memory where it can."""
     if isinstance(tensor, Buffer):
-        buffer = tensor
-    elif hasattr(tensor, "__dlpack__") and not isinstance(tensor, np.ndarray):
-        buffer = Buffer.from_dlpack(tensor)
-    else:
-        array = dense(tensor)
-        dtype = _supported(array.dtype)
-        buffer = Buffer(dlpack.Memory(array.ctypes.data, array.shape, dtype, CPU, array))
-    return buffer if device is None else buffer.to(device)
+        return tensor
+    if hasattr(tensor, "__dlpack__") and not isinstance(tensor, np.ndarray):
+        return Buffer.from_dlpack(tensor)
+    array = dense(tensor)
+    dtype = _supported(array.dtype)
+    return Buffer(dlpack.Memory(array.ctypes.data, array.shape, dtype, CPU, array))
 
 
 def dense(tensor: ArrayLike) -> np.ndarray:

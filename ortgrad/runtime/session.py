@@ -48,7 +48,6 @@ class Session:
     waits_once: on CUDA, a binding's run ends with one wait for the device, not the runtime's two.
     frozen_weights: where to keep large weights, which other sessions then share.
     share_on_cpu: which of those the CPU shares too. By default only CUDA does.
-    config: any other session configuration entries of the runtime.
     """
 
     def __init__(
@@ -67,7 +66,6 @@ class Session:
         waits_once: bool = False,
         frozen_weights: FrozenWeights | None = None,
         share_on_cpu: frozen.Choice | None = None,
-        config: Mapping[str, str] | None = None,
     ) -> None:
         self.device = choose_device(device)
         self.on_cuda = self.device.kind == "cuda"
@@ -77,7 +75,9 @@ class Session:
         if threads is not None and not (isinstance(threads, Integral) and threads >= 1):
             raise OrtgradError(f"threads must be at least 1, not {threads!r}.")
 
-        options = _options({"session.force_spinning_stop": str(int(not spin)), **(config or {})})
+        options = ort.SessionOptions()
+        options.log_severity_level = _FATAL_ONLY
+        options.add_session_config_entry("session.force_spinning_stop", str(int(not spin)))
         if self.device.is_plain:  # with it, WebGPU gives wrong values and no error
             arena.share(options)
         options.intra_op_num_threads = threads or 0
@@ -116,31 +116,26 @@ class Session:
         self._graph_ids = itertools.count(1)
         self._run_options = self.run_options()
 
-    def run(
-        self, inputs: Mapping[str, Any], outputs: Iterable[str] | None = None
-    ) -> dict[str, np.ndarray]:
-        """The outputs, by default all, as new arrays. Strings and sequences pass as in NumPy."""
-        names = self._output_names(outputs)
-        if any(_is_foreign(self.outputs[name]) for name in names):
-            return {n: b.numpy(copy=False) for n, b in self.run_on_device(inputs, names).items()}
+    def run(self, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        """The outputs, as new arrays. Strings and sequences pass as in NumPy."""
+        if any(map(_is_foreign, self.outputs.values())):
+            return {name: y.numpy(copy=False) for name, y in self.run_on_device(inputs).items()}
         self.check_complete(inputs)
         held = {name: self._feed(name, tensor) for name, tensor in inputs.items()} | self._frozen
         feeds = {n: ort.OrtValue(t.native) if isinstance(t, Buffer) else t for n, t in held.items()}
         try:
             with self.device.idle():
-                results = self.native.run(names, feeds, self._run_options) if names else []
+                results = self.native.run(None, feeds, self._run_options) if self.outputs else []
         except FAILURES as error:
             raise failure("run the model", error) from error
         # In 1.19, an output that is also an input is a view of it.
-        return {n: r.copy() if n in inputs else r for n, r in zip(names, results, strict=True)}
+        pairs = zip(self.outputs, results, strict=True)
+        return {name: y.copy() if name in inputs else y for name, y in pairs}
 
-    def run_on_device(
-        self, inputs: Mapping[str, Any], outputs: Iterable[str] | None = None
-    ) -> dict[str, Buffer]:
-        """The outputs, by default all, as new buffers on the session's device."""
-        names = self._output_names(outputs)
-        results = self.bind(inputs, dict.fromkeys(names)).run()
-        return {name: results[name] for name in names}
+    def run_on_device(self, inputs: Mapping[str, Any]) -> dict[str, Buffer]:
+        """The outputs, as new buffers on the session's device."""
+        results = self.bind(inputs, dict.fromkeys(self.outputs)).run()
+        return {name: results[name] for name in self.outputs}
 
     def bind(
         self,
@@ -153,8 +148,12 @@ class Session:
 
         Without `replay`, it makes no CUDA graph even if the session would.
         """
-        for name in self._output_names(outputs):
-            if (buffer := outputs[name]) is not None:
+        if unknown := [name for name in outputs if name not in self.outputs]:
+            raise OrtgradError(
+                f"The model has no output {listing(unknown)}, only {listing(self.outputs)}."
+            )
+        for name, buffer in outputs.items():
+            if buffer is not None:
                 self._check(name, buffer, self.outputs[name])
         binding = Binding(self, outputs, records=replay and self.cuda_graph)
         binding.bind_inputs({**inputs, **self._frozen})
@@ -258,22 +257,6 @@ class Session:
             tensor = as_buffer(tensor)
         self.check_input(name, tensor)
         return tensor
-
-    def _output_names(self, outputs: Iterable[str] | None) -> list[str]:
-        names = list(self.outputs if outputs is None else dict.fromkeys(outputs))
-        if unknown := [name for name in names if name not in self.outputs]:
-            raise OrtgradError(
-                f"The model has no output {listing(unknown)}, only {listing(self.outputs)}."
-            )
-        return names
-
-
-def _options(config: Mapping[str, str]) -> Any:
-    options = ort.SessionOptions()
-    options.log_severity_level = _FATAL_ONLY
-    for key, value in config.items():
-        options.add_session_config_entry(key, value)
-    return options
 
 
 def _dtype(type_name: str) -> np.dtype[Any] | None:

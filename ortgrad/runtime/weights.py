@@ -7,6 +7,8 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from gradient_builders.errors import OrtgradError
+from ortgrad.graph.external import map_tensors
+from ortgrad.graph.read import root_cause
 from ortgrad.runtime import dlpack
 from ortgrad.runtime.buffer import Buffer, as_buffer
 
@@ -25,9 +27,7 @@ def serialize(model: ir.Model, options: Any) -> tuple[bytes, list[Buffer]]:
     try:
         data = ir.to_proto(model).SerializeToString()
     except Exception as error:  # the class depends on protobuf's implementation
-        cause: BaseException = error
-        while cause.__cause__:  # onnx-ir wraps a failure to read a small weight
-            cause = cause.__cause__
+        cause = root_cause(error)  # onnx-ir wraps a failure to read a small weight
         raise OrtgradError(
             f"Cannot serialize the model ({cause}). If it holds over 2 GB in Constant nodes or "
             "subgraphs, store those tensors as initializers of the main graph."
@@ -48,6 +48,7 @@ def can_be_shared(weight: ir.Value) -> bool:
 
 def _detach_weights(model: ir.Model) -> dict[str, Buffer]:
     """Leave references to made-up files in place of large weights, and none to real files."""
+    map_tensors(model, _loaded)
     weights: dict[str, Buffer] = {}
     for graph in model.graphs():
         for name, value in list(graph.initializers.items()):
@@ -62,12 +63,6 @@ def _detach_weights(model: ir.Model) -> dict[str, Buffer]:
                     file, 0, tensor.nbytes, tensor.dtype, shape=shape, name=name
                 )
                 weights[name] = as_buffer(tensor.numpy())
-            elif isinstance(tensor, ir.ExternalTensor):
-                value.const_value = _loaded(tensor)
-        for node in graph:
-            for name, attribute in list(node.attributes.items()):
-                if isinstance(attribute.value, ir.ExternalTensor):
-                    node.attributes[name] = ir.AttrTensor(name, _loaded(attribute.value))
     return weights
 
 
@@ -92,5 +87,7 @@ def _file(index: int) -> str:
     return f"weight{index}"
 
 
-def _loaded(tensor: ir.ExternalTensor) -> ir.TensorProtocol:
+def _loaded(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    if not isinstance(tensor, ir.ExternalTensor):
+        return tensor
     return ir.Tensor(tensor.numpy(), tensor.dtype, name=tensor.name)
