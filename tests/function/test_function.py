@@ -37,7 +37,7 @@ def expected(x, da, db):
 def backward_operators(function, *seeded):
     return [
         node.op_type
-        for node in function._fed_with({}).passes.backward_for(frozenset(seeded)).graph.nodes
+        for node in function._passes_for({}).backward_for(frozenset(seeded)).graph.nodes
     ]
 
 
@@ -101,7 +101,7 @@ def test_only_what_backward_reads_is_kept():
 def test_a_plain_call_saves_nothing():
     function = ortgrad.Function(HEADS)
     assert_allclose(function({"x": X})["b"], np.sin(np.tanh(X @ W) @ B), atol=1e-5)
-    assert list(function._fed_with({}).plain.graph.outputs) == ["a", "b", "label"]
+    assert list(function._passes_for({}).plain.graph.outputs) == ["a", "b", "label"]
 
 
 @pytest.mark.parametrize(
@@ -141,7 +141,7 @@ def test_the_cache_of_backward_passes_is_bounded():
     for count in (1, 2):
         for names in itertools.combinations("abcd", count):
             assert_array_equal(backward(dict.fromkeys(names, (1, 1)))["x"], [count, count])
-    assert function._fed_with({}).passes.backward_for.cache_info().currsize == MAX_PATTERNS
+    assert function._passes_for({}).backward_for.cache_info().currsize == MAX_PATTERNS
 
 
 def test_inner_tensors_stop_and_rules():
