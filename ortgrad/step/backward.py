@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gradient_builders.core import SparseRows, Tensor, constant, emitting
+from ortgrad.autodiff.prepare import Scope
 from ortgrad.autodiff.reverse import Derivative, differentiate
 from ortgrad.compiler.narrow import narrowed
 from ortgrad.step.short_batch import ShortBatch, for_short_batch
@@ -53,8 +54,7 @@ def derivative_of(
         [loss],
         [constant(1, loss.dtype) if scale is None else scale.cast(loss.dtype)],
         [task.state[name] for name in task.parameters],
-        stop=stop,
+        Scope(task.rules, stop),
         keep=kept,
-        rules=task.rules,
     )
     return derivative, [derivative.forward[y].cast(task.dtype) for y in (loss, *kept)]

@@ -8,6 +8,7 @@ from dataclasses import replace
 from gradient_builders.core import DataType, Rewriter, Spec, Tensor, constant, placeholder
 from gradient_builders.errors import OrtgradError
 from ortgrad.autodiff.grad import enclosing
+from ortgrad.autodiff.prepare import Scope
 from ortgrad.autodiff.request import float_tensors
 from ortgrad.compiler.precision import half_type
 from ortgrad.graph.graph import Graph
@@ -134,7 +135,7 @@ class Task:
     def attach(self, graph: Graph, *, padded: bool) -> Objective:
         stop = [graph.tensors[name] for name in self.stop]
         parameters = [graph.tensors[name] for name in self.parameters]
-        with enclosing(self.rules, stop, parameters):
+        with enclosing(Scope(self.rules, stop, parameters)):
             return attach(
                 graph,
                 self.loss,

@@ -140,15 +140,8 @@ def _differentiated(
     # No pattern bypasses a parameter. But only patterns take a gradient through quantization.
     unfused = [] if any(x.dtype in QUANTIZED for x in inner) else inner
     xs = request.tensors(request.wrt)
-    derivative = differentiate(
-        request.tensors(request.of),
-        seeds,
-        xs,
-        stop=request.tensors(request.stop),
-        parameters=[*request.stored_parameters, *unfused],
-        rules=request.rules,
-        pass_type=Tapped,
-    )
+    scope = replace(request.scope, parameters=[*request.scope.parameters, *unfused])
+    derivative = differentiate(request.tensors(request.of), seeds, xs, scope, pass_type=Tapped)
     found = zip(request.wrt, xs, derivative.grads, strict=True)
     return {name: zeros_like(x) if g is None else g for name, x, g in found}, handed
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ortgrad.autodiff.options import GradientOptions
+from ortgrad.autodiff.prepare import runnable
 from ortgrad.autodiff.request import Request
 from ortgrad.files import as_paths
 from ortgrad.function.feeds import conformed
@@ -74,4 +75,4 @@ class ModelUnderTest:
 
     @cached_property
     def _plain(self) -> LazySession:
-        return LazySession.plain(self.request, self.options)
+        return LazySession(runnable(self.graph, self.request.rules), self.options)

@@ -9,6 +9,7 @@ import numpy as np
 from gradient_builders import traits
 from gradient_builders.catalogue import RuleBook
 from gradient_builders.core import DataType, Spec, Tensor, dims, nested, placeholder, targets
+from ortgrad.autodiff.prepare import Scope
 from ortgrad.autodiff.reverse import differentiate
 from ortgrad.compiler import kernels as native_kernels
 from ortgrad.compiler.kernels import library
@@ -70,7 +71,7 @@ def with_gradients(function, wrt, for_kernels=True):
     def both(*inputs):
         y, chosen = function(*inputs[:-1]), [inputs[i] for i in wrt]
         rules = RuleBook(target=replace(targets.CPU, has_kernels=for_kernels))
-        found = differentiate([y], [inputs[-1].assume(y.shape)], chosen, rules=rules)
+        found = differentiate([y], [inputs[-1].assume(y.shape)], chosen, Scope(rules))
         return [found.forward[y], *found.grads]
 
     return both

@@ -47,8 +47,10 @@ def placement(model, **session_options):
             "session.record_ep_graph_assignment_info": "1",
             "session.optimized_model_external_initializers_file_name": "weights",
         }
+        for key, value in config.items():
+            options.add_session_config_entry(key, value)
         with mock.patch.object(ort, "SessionOptions", return_value=options):
-            session = Session(model, "cuda", threads=1, config=config, **session_options)
+            session = Session(model, "cuda", threads=1, **session_options)
         placed = ir.from_proto(
             onnx.load(options.optimized_model_filepath, load_external_data=False)
         )

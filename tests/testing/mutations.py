@@ -9,6 +9,7 @@ from onnx import numpy_helper
 
 from gradient_builders.core.registry import RULES, invoke
 from ortgrad.autodiff.activity import Activity
+from ortgrad.autodiff.options import GradientOptions
 from ortgrad.autodiff.request import Request
 from tests.oracle import session
 
@@ -64,7 +65,7 @@ class Mutant:
 def mutants(path, inputs, each, seed=0):
     """Up to `each` of every kind. Edits that fail to run or change no output are no faults."""
     model, rng = onnx.load(path), np.random.default_rng(seed)
-    request = Request.resolve(model, with_inputs=True)
+    request = Request.resolve(model, None, None, GradientOptions(), with_inputs=True)
     outputs = session(model, False)(inputs)
 
     def is_fault(mutant):

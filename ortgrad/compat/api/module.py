@@ -16,7 +16,7 @@ from gradient_builders.core import Array, dims
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.artifacts.ort_training.models import ACCUMULATOR, DONE
 from ortgrad.autodiff.grad import gradient_node
-from ortgrad.autodiff.request import Request
+from ortgrad.autodiff.prepare import runnable
 from ortgrad.compat.api.state import CheckpointState, Parameters, check_loaded
 from ortgrad.compat.training_model import NEXT, differentiated, remove_accumulators
 from ortgrad.files import StrPath, as_paths
@@ -219,9 +219,7 @@ class _Model:
         if training and not has_gradients:
             model = differentiated(model, list(trained), options.device.kind)
         self.graph = load(model, differentiate=gradient_node)
-        self._program = passes.LazySession.plain(
-            Request(self.graph, RuleBook(), [], [], [], []), options
-        )
+        self._program = passes.LazySession(runnable(self.graph, RuleBook()), options)
 
     def run(self, feeds: dict[str, Any]) -> dict[str, Any]:
         outputs = self._program(conformed(feeds, self.graph.inputs))
