@@ -1,7 +1,7 @@
 """The sessions behind `Function` and `OnnxModule`. Tensors pass as buffers, and are not copied."""
 
-from collections.abc import Callable, Mapping
-from functools import cached_property, lru_cache, partial
+from collections.abc import Mapping
+from functools import cached_property, lru_cache
 from typing import Any
 
 from ortgrad.autodiff.prepare import runnable
@@ -26,11 +26,6 @@ class LazySession:
         self._compiled = compile(graph, compile_options(options))
         self.graph, self._options = self._compiled.graph, options
 
-    @staticmethod
-    def plain(request: Request, options: SessionOptions) -> "LazySession":
-        """The model alone."""
-        return LazySession(runnable(request.graph, request.rules), options)
-
     @cached_property
     def _session(self) -> Session:
         return open_session(self._compiled, self._options)
@@ -50,18 +45,27 @@ class LazySession:
 
 
 class Passes:
+    """The sessions of one request: its model alone, and its forward and backward pass."""
+
     def __init__(self, request: Request, materialize_grads: bool, options: SessionOptions) -> None:
-        self._split = Split(request, materialize_grads, compile_options(options))
-        self._outputs = list(request.graph.outputs)
-        self._forward = LazySession(self._split.forward, options)
-        self.backward_for: Callable[[frozenset[str]], LazySession] = lru_cache(MAX_PATTERNS)(
-            partial(_backward, self._split, options)
-        )
+        self.request, self._options = request, options
+        self._split = split = Split(request, materialize_grads, compile_options(options))
+        self._forward = LazySession(split.forward, options)
+
+        @lru_cache(MAX_PATTERNS)
+        def backward_for(seeded: frozenset[str]) -> LazySession:
+            return LazySession(split.backward(seeded), options)
+
+        self.backward_for = backward_for
+
+    @cached_property
+    def plain(self) -> LazySession:
+        return LazySession(runnable(self.request.graph, self.request.rules), self._options)
 
     def forward(self, feeds: Values) -> tuple[Values, Values]:
         """The outputs, and what `backward` needs. That may include inputs and outputs."""
         values = self._forward(feeds) | feeds
-        outputs = {name: values[name] for name in self._outputs}
+        outputs = {name: values[name] for name in self.request.graph.outputs}
         return outputs, {name: values[name] for name in self._split.saved}
 
     def backward(self, saved: Values, seeds: Mapping[str, Buffer]) -> dict[str, Buffer]:
@@ -69,7 +73,3 @@ class Passes:
         values = saved | {self._split.seeds[name]: seed for name, seed in seeds.items()}
         results = self.backward_for(frozenset(seeds))(values)
         return {x: results[name] for x, name in self._split.grads.items() if name in results}
-
-
-def _backward(split: Split, options: SessionOptions, seeded: frozenset[str]) -> LazySession:
-    return LazySession(split.backward(seeded), options)
