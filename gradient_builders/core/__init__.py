@@ -24,5 +24,5 @@ from gradient_builders.core.partial import Partial, Piece, SparseRows, add_at, s
 from gradient_builders.core.registry import Rule, gradient, lowering, no_gradient, pattern, upgrade
 from gradient_builders.core.rewrite import Rewriter, replay
 from gradient_builders.core.spec import Array, DataType, Spec
-from gradient_builders.core.targets import DeviceKind, Target
+from gradient_builders.core.targets import DeviceKind, DeviceTarget
 from gradient_builders.core.tensor import END, Size, Tensor

@@ -10,7 +10,7 @@ from gradient_builders.core import targets
 from gradient_builders.core.context import NodeContext
 from gradient_builders.core.node import Node
 from gradient_builders.core.schemas import OPSET, canonical_domain
-from gradient_builders.core.targets import DeviceKind, Target
+from gradient_builders.core.targets import DeviceKind, DeviceTarget
 from gradient_builders.errors import OrtgradError
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -96,7 +96,7 @@ class Rewrite:
     fixed_in: tuple[int, int] | None = None
     where: Callable[[Node], bool] | None = None
 
-    def applies(self, node: Node, target: Target) -> bool:
+    def applies(self, node: Node, target: DeviceTarget) -> bool:
         if self.kernels and not (target.has_kernels and target.kind in self.kernels):
             return False
         if self.fixed_in and target.runtime and target.runtime >= self.fixed_in:
@@ -205,7 +205,7 @@ def registered(key: Key, stages: Collection[Stage] = LOWERING_STAGES) -> list[Re
 
 
 def rewrites_of(
-    node: Node, stages: Collection[Stage] = LOWERING_STAGES, target: Target = targets.CPU
+    node: Node, stages: Collection[Stage] = LOWERING_STAGES, target: DeviceTarget = targets.CPU
 ) -> list[Rewrite]:
     """Those to try on `node`, in order. By default, its portable lowerings."""
     entries = REWRITES.get((node.domain, node.op_type), ())
@@ -219,9 +219,9 @@ class RuleBook:
         self,
         rules: Rules | None = None,
         node_rules: Rules | None = None,
-        target: Target | DeviceKind = "cpu",
+        target: DeviceTarget | DeviceKind = "cpu",
     ) -> None:
-        self.target = target if isinstance(target, Target) else targets.named(target)
+        self.target = target if isinstance(target, DeviceTarget) else targets.named(target)
         if not all(isinstance(table or {}, Mapping) for table in (rules, node_rules)):
             raise OrtgradError(
                 'Give rules and node_rules as dicts, such as {"Relu": rule}. '

@@ -7,7 +7,7 @@ from gradient_builders.core.ops import op
 from gradient_builders.core.tensor import Size, Tensor
 
 
-def larger(size: Size, other: int) -> Size:
+def at_least(size: Size, other: int) -> Size:
     return max(size, other) if isinstance(size, int) else op.Max(size, other)
 
 

@@ -19,7 +19,7 @@ class Gpu:
 
 
 @dataclass(frozen=True)
-class Target:
+class DeviceTarget:
     """Where a graph will run.
 
     By default that is a written file, which must be right in any session on this kind of device.
@@ -62,7 +62,7 @@ class Target:
 
 _HALF_TYPES = (DataType.FLOAT16, DataType.BFLOAT16)
 
-CPU = Target(
+CPU = DeviceTarget(
     "cpu",
     portable_passes=("memory", "tuning", "long_sums"),
     native_passes=("memory", "matmuls", "channels_last", "tuning", "fusion", "long_sums"),
@@ -70,7 +70,7 @@ CPU = Target(
     chunk=1 << 16,  # a weight, its gradient and its moments then stay in the cache
     longest_sum=1 << 18,  # threads share out the sums
 )
-CUDA = Target(
+CUDA = DeviceTarget(
     "cuda",
     portable_passes=("cuda_forms", "host_values", "memory"),
     native_passes=("host_values", "memory", "fusion", "cuda_forms"),
@@ -82,7 +82,7 @@ CUDA = Target(
 )
 
 
-def named(kind: str) -> Target:
+def named(kind: str) -> DeviceTarget:
     """The record for a user's `target="cpu"`, or for a device's kind."""
     for target in (CPU, CUDA):
         if target.kind == kind:

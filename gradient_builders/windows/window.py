@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Self, TypedDict
 
 from gradient_builders.core import Node, Size, Tensor, arange, op, scalar
-from gradient_builders.core.sizes import fixed, larger, product
+from gradient_builders.core.sizes import at_least, fixed, product
 from gradient_builders.errors import OrtgradError
 from gradient_builders.formulas import pad
 
@@ -54,7 +54,7 @@ class Window:
                     "kernel, ONNX Runtime and the specification disagree on where the windows "
                     "lie. Give the node explicit pads."
                 )
-            totals.append(larger(total, 0))
+            totals.append(at_least(total, 0))
         return window._shared_out(totals, auto_pad)
 
     @classmethod
@@ -68,7 +68,7 @@ class Window:
             natural, wanted = window.reach, window.strides
         else:
             return window
-        totals = [larger(n + e - w, 0) for n, e, w in zip(natural, extra, wanted, strict=True)]
+        totals = [at_least(n + e - w, 0) for n, e, w in zip(natural, extra, wanted, strict=True)]
         return window._shared_out(totals, auto_pad)
 
     def _shared_out(self, totals: Sequence[Size], auto_pad: str) -> Self:

@@ -8,7 +8,7 @@ from typing import Literal
 import onnx_ir as ir
 
 from gradient_builders.catalogue import RuleBook, Rules
-from gradient_builders.core import DeviceKind, Target
+from gradient_builders.core import DeviceKind, DeviceTarget
 from ortgrad.autodiff.grad import gradient_node
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import Patterns
@@ -44,7 +44,7 @@ class GradientOptions(Repairs):
     node_rules: Rules | None = None
     input_shapes: InputShapes | None = None
     padding_idx: PaddingIdx | Literal[False] | None = None
-    target: Target | DeviceKind = "cpu"
+    target: DeviceTarget | DeviceKind = "cpu"
 
     @cached_property
     def book(self) -> RuleBook:

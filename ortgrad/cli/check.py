@@ -7,11 +7,11 @@ import typer
 
 import ortgrad
 from ortgrad.cli import options
-from ortgrad.cli.groups import Group, given, option
+from ortgrad.cli.groups import OptionGroup, given, option
 from ortgrad.cli.output import print_json, print_table
 
 
-class Check(Group):
+class Check(OptionGroup):
     """What to check."""
 
     inputs: Path | None = option("FILE.npz", "Inputs by name. Any others are random.")

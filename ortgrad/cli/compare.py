@@ -8,13 +8,13 @@ import typer
 
 import ortgrad
 from ortgrad.cli import options
-from ortgrad.cli.groups import Group, option
+from ortgrad.cli.groups import OptionGroup, option
 from ortgrad.cli.output import print_json
 from ortgrad.cli.settings import named_values
-from ortgrad.cli.testing_options import Recipe
+from ortgrad.cli.testing_options import RecipeOptions
 
 
-class Verdict(Group):
+class Verdict(OptionGroup):
     """The comparison."""
 
     tolerance: list[str] | None = option(
@@ -30,8 +30,8 @@ def compare(
         Path, typer.Argument(metavar="REFERENCE", help="A baseline, or a second ONNX file.")
     ],
     verdict: Verdict,
-    recipe: Recipe,
-    backward: options.Backward,
+    recipe: RecipeOptions,
+    backward: options.BackwardOptions,
     runtime: options.Runtime,
     as_json: bool = options.JSON,
 ) -> None:

@@ -20,7 +20,7 @@ def convert(
     optimizing: OptimizerOptions,
     edits: EditOptions,
     step: StepOptions,
-    backward: options.Backward,
+    backward: options.BackwardOptions,
     target: str = option("NAME", "The name of the step's input for labels.", default="target"),
     format: Literal["onnx", "ort-training"] = option(
         None, "Write plain ONNX (the default), or onnxruntime-training's files.", default="onnx"

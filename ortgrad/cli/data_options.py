@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from ortgrad.cli.groups import Group, flag, option
+from ortgrad.cli.groups import OptionGroup, flag, option
 
 
-class Images(Group):
+class Images(OptionGroup):
     """Images and masks."""
 
     image_size: list[int] | None = option("N", "The side of an image, or its height, then width.")
@@ -22,7 +22,7 @@ class Images(Group):
     mask_ignore: str | None = option("N|#RRGGBB", "The mask value to ignore. By default 255.")
 
 
-class Text(Group):
+class Text(OptionGroup):
     """Text and audio."""
 
     tokenizer: str | None = option("FILE|NAME", "A tokenizer.json, its folder or a hub name.")

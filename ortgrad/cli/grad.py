@@ -6,11 +6,11 @@ from typing import Any, Literal
 import ortgrad
 from ortgrad import OrtgradError
 from ortgrad.cli import options
-from ortgrad.cli.groups import Group, flag, option
+from ortgrad.cli.groups import OptionGroup, flag, option
 from ortgrad.cli.output import bytes_text, plain, print_json, print_table
 
 
-class Derivative(Group):
+class DerivativeOptions(OptionGroup):
     """The derivative."""
 
     kind: Literal["gradient", "jvp", "hvp", "jacobian", "hessian"] = option(
@@ -41,8 +41,8 @@ class Derivative(Group):
 def grad(
     model: options.Model,
     out: options.Out,
-    derivative: Derivative,
-    backward: options.Backward,
+    derivative: DerivativeOptions,
+    backward: options.BackwardOptions,
     custom_ops: list[Path] | None = options.CUSTOM_OPS,
     device: str = options.DEVICE_KIND,
     as_json: bool = options.JSON,

@@ -23,7 +23,7 @@ def given(**values: Any) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value not in (None, [], {})}
 
 
-class Group:
+class OptionGroup:
     """A subclass declares options as attributes. Its docstring is their heading in `--help`."""
 
     def __init__(self, values: dict[str, Any]) -> None:
@@ -35,11 +35,11 @@ class Group:
 
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """Show Typer the options of each `Group` among a command's parameters, in its place."""
+    """Show Typer the options of each `OptionGroup` among a command's parameters, in its place."""
     flat, headings = [], {}
-    groups: dict[str, tuple[type[Group], list[str]]] = {}
+    groups: dict[str, tuple[type[OptionGroup], list[str]]] = {}
     for own in inspect.signature(command).parameters.values():
-        if Group not in getattr(group := own.annotation, "__mro__", ()):
+        if OptionGroup not in getattr(group := own.annotation, "__mro__", ()):
             flat.append(own.replace(kind=own.KEYWORD_ONLY))
             continue
         groups[own.name] = group, (members := [])

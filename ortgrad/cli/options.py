@@ -7,7 +7,7 @@ import typer
 
 import ortgrad
 from ortgrad import OrtgradError
-from ortgrad.cli.groups import Group, flag, given, option
+from ortgrad.cli.groups import OptionGroup, flag, given, option
 from ortgrad.cli.settings import named_values
 
 
@@ -40,7 +40,7 @@ RULES = typer.Option(
 )
 
 
-class Loading(Group):
+class Loading(OptionGroup):
     """Loading the model."""
 
     input_shapes: list[str] | None = INPUT_SHAPES
@@ -55,7 +55,7 @@ class Loading(Group):
         return super().keywords() | given(input_shapes=input_shapes(self.input_shapes))
 
 
-class Backward(Loading):
+class BackwardOptions(Loading):
     """The backward pass."""
 
     rules: list[Path] | None = RULES
@@ -73,7 +73,7 @@ class Backward(Loading):
         return super().keywords() | given(padding_idx=rows)
 
 
-class Runtime(Group):
+class Runtime(OptionGroup):
     """The runtime."""
 
     device: str | None = DEVICE

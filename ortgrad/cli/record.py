@@ -8,7 +8,7 @@ import typer
 import ortgrad
 from ortgrad.cli import options
 from ortgrad.cli.output import bytes_text, plain, print_json
-from ortgrad.cli.testing_options import Recipe
+from ortgrad.cli.testing_options import RecipeOptions
 
 
 def record(
@@ -16,8 +16,8 @@ def record(
     out: Annotated[
         Path, typer.Option("--out", "-o", metavar="BASELINE", help="The safetensors file to write.")
     ],
-    recipe: Recipe,
-    backward: options.Backward,
+    recipe: RecipeOptions,
+    backward: options.BackwardOptions,
     runtime: options.Runtime,
     as_json: bool = options.JSON,
 ) -> None:

@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from ortgrad.cli import options
-from ortgrad.cli.groups import Group, flag, option
+from ortgrad.cli.groups import OptionGroup, flag, option
 
 
-class Recipe(Group):
+class RecipeOptions(OptionGroup):
     """What to compute, which a baseline remembers."""
 
     inputs: Path | None = option("FILE.npz", "One batch. Inputs that it lacks are random.")

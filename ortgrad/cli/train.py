@@ -13,7 +13,7 @@ import ortgrad
 from ortgrad import OrtgradError
 from ortgrad.cli import options
 from ortgrad.cli.data_options import Data
-from ortgrad.cli.groups import Group, flag, given, option
+from ortgrad.cli.groups import OptionGroup, flag, given, option
 from ortgrad.cli.output import plain, print_json, print_table
 from ortgrad.cli.settings import CONFIG
 from ortgrad.cli.training_options import EditOptions, LossOptions, OptimizerOptions, StepOptions
@@ -21,7 +21,7 @@ from ortgrad.cli.training_options import EditOptions, LossOptions, OptimizerOpti
 _PROFILE_ROWS = 15
 
 
-class Fit(Group):
+class Fit(OptionGroup):
     """Epochs, validation and checkpoints."""
 
     epochs: int | None = option("N", "Epochs to train. By default 1, or what --max-steps needs.")
@@ -52,7 +52,7 @@ class Fit(Group):
         return keywords
 
 
-class Outputs(Group):
+class Outputs(OptionGroup):
     """Further outputs."""
 
     save_adapter: Path | None = option("PATH", "Also write the LoRA adapters alone.")
@@ -94,7 +94,7 @@ def train(
     optimizing: OptimizerOptions,
     edits: EditOptions,
     step: StepOptions,
-    backward: options.Backward,
+    backward: options.BackwardOptions,
     execution: Execution,
     outputs: Outputs,
     config: Path | None = CONFIG,

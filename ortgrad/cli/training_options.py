@@ -8,11 +8,11 @@ from typing import Any, Literal
 import ortgrad
 from ortgrad import OrtgradError
 from ortgrad.cli import options
-from ortgrad.cli.groups import Group, flag, given, option
+from ortgrad.cli.groups import OptionGroup, flag, given, option
 from ortgrad.cli.settings import check_keys, settings
 
 
-class EditOptions(Group):
+class EditOptions(OptionGroup):
     """Changes to the model."""
 
     head: str | None = option("N|auto", "A new output layer for N classes, or for the data's.")
@@ -65,7 +65,7 @@ def _named_file(text: str) -> tuple[str, Path]:
     return name, Path(file)
 
 
-class LossOptions(Group):
+class LossOptions(OptionGroup):
     """The loss."""
 
     loss: str = option(
@@ -87,7 +87,7 @@ class LossOptions(Group):
         return given(loss=loss, output=self.output, teacher=self.teacher)
 
 
-class StepOptions(Group):
+class StepOptions(OptionGroup):
     """The training step."""
 
     train: list[str] | None = option("GLOB", "Weights to train. By default all parameters.")
@@ -102,7 +102,7 @@ class StepOptions(Group):
     random_seed: int | None = option("N", "The seed of the data's order, dropout and new weights.")
 
 
-class Privacy(Group):
+class PrivacyOptions(OptionGroup):
     """Differential privacy."""
 
     epsilon: float | None = option("X", "Train with DP-SGD, within this privacy budget.")
@@ -123,7 +123,7 @@ class Privacy(Group):
         return ortgrad.optim.Privacy(**chosen) if chosen else None
 
 
-class OptimizerOptions(Privacy):
+class OptimizerOptions(PrivacyOptions):
     """The optimizer."""
 
     optimizer: str = option(

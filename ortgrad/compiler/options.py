@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal
 
-from gradient_builders.core import DataType, Target, targets
+from gradient_builders.core import DataType, DeviceTarget, targets
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class CompileOptions:
         keep_inputs: The inputs that stay even if nothing reads them. None keeps all.
     """
 
-    target: Target = targets.CPU
+    target: DeviceTarget = targets.CPU
     threads: int = 1
     half: DataType | None = None
     checkpointing: Checkpointing | None = None

@@ -1,7 +1,7 @@
 """The passes. Every graph that is run or written comes through `compile`.
 
 All targets begin alike: recognise composites, mix precisions, then simplify and choose forms.
-A `Target` lists which of `_PASSES` follow, in order.
+A `DeviceTarget` lists which of `_PASSES` follow, in order.
 """
 
 from collections.abc import Callable, Sequence

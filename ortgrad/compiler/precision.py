@@ -10,7 +10,7 @@ from typing import Literal
 import numpy as np
 
 from gradient_builders import traits
-from gradient_builders.core import DataType, Node, Rewriter, Spec, Target, Tensor, emitting
+from gradient_builders.core import DataType, DeviceTarget, Node, Rewriter, Spec, Tensor, emitting
 from gradient_builders.core.ops import emit
 from gradient_builders.core.rewrite import with_inputs
 from gradient_builders.errors import OrtgradError, quoted
@@ -33,7 +33,7 @@ def half_type(precision: str) -> DataType | None:
     return _HALF_TYPES[precision]
 
 
-def mixed_precision(half: DataType, target: Target) -> Rewriter:
+def mixed_precision(half: DataType, target: DeviceTarget) -> Rewriter:
     """Where the target lacks the kernels, the same nodes get rounded operands and results."""
     kernel = half if half in target.half_types else DataType.FLOAT
     fuses = target.has_kernels and half in target.fused_types

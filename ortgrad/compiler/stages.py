@@ -1,12 +1,12 @@
 """Applying the rewrites that are registered for one stage of the compiler."""
 
-from gradient_builders.core import Node, Rewriter, Target, Tensor, emitting
+from gradient_builders.core import DeviceTarget, Node, Rewriter, Tensor, emitting
 from gradient_builders.core.registry import Stage, rewrites_of
 from ortgrad.compiler.options import CompileOptions
 
 
 def first_rewrite(
-    stage: Stage, node: Node, target: Target, *arguments: object
+    stage: Stage, node: Node, target: DeviceTarget, *arguments: object
 ) -> list[Tensor] | None:
     """What the first rewrite that fits gives for the node's outputs."""
     for entry in rewrites_of(node, [stage], target):

@@ -46,12 +46,12 @@ def encode_labels(
                 f"classes {listing(classes)}. Correct it, or give other classes."
             )
     # A target of floats can say yes or no, but would put more classes on a false scale.
-    room = len(field.valid or classes) if field.is_integer else 2
-    if len(classes) > room:
+    capacity = len(field.valid or classes) if field.is_integer else 2
+    if len(classes) > capacity:
         remedy = "Give the model a new head" if field.is_integer else "Use cross_entropy"
         raise OrtgradError(
             f"The data has {len(classes)} classes ({listing(classes)}), but the model and its loss "
-            f"have room for {room}. {remedy}, or correct the labels."
+            f"have room for {capacity}. {remedy}, or correct the labels."
         )
     return np.array([numbers[label] for label in labels], dtype=np.int64), classes
 

@@ -88,10 +88,10 @@ class Masks:
         self._ignored = _code(options.mask_ignore)
         given = list(map(_code, options.mask_values or ()))
         self._in_colour = max([*given, self._ignored]) >= _COLOUR
-        self._axis, room = _class_axis(target)
+        self._axis, capacity = _class_axis(target)
         self._found = [set(np.unique(self._codes(path)).tolist()) for path in paths]
-        self._values = values = given or self._usual_values(set().union(*self._found), room)
-        self._check(room, options.classes)
+        self._values = values = given or self._usual_values(set().union(*self._found), capacity)
+        self._check(capacity, options.classes)
         self.options = replace(options, mask_values=list(map(_name, values)))
 
     def batch(
@@ -138,17 +138,17 @@ class Masks:
             raise OrtgradError(f"{quoted(path)} holds fractions. Give each pixel a class's number.")
         return np.array(levels, np.int32)
 
-    def _usual_values(self, found: set[int], room: int | None) -> list[int]:
-        if found == {0, _WHITE} and room in (None, 2):
+    def _usual_values(self, found: set[int], capacity: int | None) -> list[int]:
+        if found == {0, _WHITE} and capacity in (None, 2):
             return [0, _WHITE]
         if max(found) < _COLOUR:
             numbers = found - {self._ignored} | {0}
-            if not room and 2 * len(numbers) <= max(numbers):  # grey levels, or a JPEG's noise
+            if not capacity and 2 * len(numbers) <= max(numbers):  # grey levels, or a JPEG's noise
                 raise OrtgradError(
                     f"The masks hold {listing(list(map(str, sorted(found))))}, which are not "
                     "class numbers from 0. Give each class's value in mask_values."
                 )
-            return list(range(room or max(numbers) + 1))
+            return list(range(capacity or max(numbers) + 1))
         values = sorted(found if self._ignored == _WHITE else found - {self._ignored})
         logger.warning(
             "The classes are the masks' colours, in the order %s. Give mask_values for another.",
@@ -156,12 +156,12 @@ class Masks:
         )
         return values
 
-    def _check(self, room: int | None, classes: Sequence[str] | None) -> None:
+    def _check(self, capacity: int | None, classes: Sequence[str] | None) -> None:
         values, names = self._values, listing(list(map(_name, self._values)))
-        if room and max(len(values), len(classes or ())) > room:
+        if capacity and max(len(values), len(classes or ())) > capacity:
             raise OrtgradError(
                 f"The masks have the classes {listing(classes) if classes else names}, but the "
-                f"model and its loss have room for {room}. Save masks as PNG and without "
+                f"model and its loss have room for {capacity}. Save masks as PNG and without "
                 "smoothing, or give the model more outputs."
             )
         can_ignore = self._target.is_integer

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from gradient_builders import traits
-from gradient_builders.core import Node, Size, Target, Tensor, dims, op, vector
+from gradient_builders.core import DeviceTarget, Node, Size, Tensor, dims, op, vector
 from gradient_builders.core.node import producer
 from gradient_builders.core.registry import rewrite
 from gradient_builders.core.rewrite import with_inputs
@@ -14,7 +14,7 @@ from ortgrad.compiler.reductions import reduced_axes
 from ortgrad.compiler.stages import first_rewrite
 
 
-def moved(node: Node, layout: NhwcCopies, target: Target) -> list[Tensor] | None:
+def moved(node: Node, layout: NhwcCopies, target: DeviceTarget) -> list[Tensor] | None:
     is_turned = node.operator == "Transpose" and node.attr("perm") == (0, 3, 1, 2)
     if is_turned and node.input().has_rank and not layout.is_nhwc(node.input()):
         return [layout.first(node.input())]  # the model has its channels last here too

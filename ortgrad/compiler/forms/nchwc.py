@@ -18,7 +18,7 @@ import numpy as np
 from gradient_builders.core import DataType, Size, Spec, Tensor, arange, constant, dims, op, scan
 from gradient_builders.core.dims import Dim
 from gradient_builders.core.ops import emit
-from gradient_builders.core.sizes import larger, product
+from gradient_builders.core.sizes import at_least, product
 from gradient_builders.formulas import pad
 from gradient_builders.windows.window import Window
 
@@ -81,7 +81,7 @@ def weight_gradient(x: Tensor, dy: Tensor, window: Window, group: int) -> Tensor
     swapped = replace(window, strides=window.dilations, dilations=window.strides)
 
     def depthwise(image: Tensor, d_image: Tensor) -> list[Tensor]:
-        cropless = replace(swapped, after=tuple(larger(n, 0) for n in swapped.after))
+        cropless = replace(swapped, after=tuple(at_least(n, 0) for n in swapped.after))
         return [_conv(image.unsqueeze(0), d_image.unsqueeze(1), cropless, group)]
 
     def dense(image: Tensor, d_image: Tensor) -> list[Tensor]:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 
 from gradient_builders import traits
-from gradient_builders.core import Node, Target, Tensor, dims
+from gradient_builders.core import DeviceTarget, Node, Tensor, dims
 from gradient_builders.core.dims import Shape
 from ortgrad.compiler.fusion.operators import ROW_REDUCTIONS, SUMS, is_fusible, operands
 from ortgrad.compiler.reductions import reduced_axes
@@ -88,7 +88,9 @@ class Group:
         return rank if all(s.issuperset(axes) or s.isdisjoint(axes) for s in summed) else None
 
 
-def plan(nodes: Sequence[Node], outputs: Collection[Tensor], target: Target) -> list[Node | Group]:
+def plan(
+    nodes: Sequence[Node], outputs: Collection[Tensor], target: DeviceTarget
+) -> list[Node | Group]:
     """The groups and the other nodes, in an order in which they can run."""
     groups = _merged(_gathered(nodes, set(outputs), _fusible(nodes, target)))
     wanted = {*outputs, *(x for group in groups for x in group.inputs)}
@@ -141,7 +143,7 @@ def _started(node: Node, position: int, is_fusible: bool) -> Group:
     return Group(position, None)
 
 
-def _fusible(nodes: Sequence[Node], target: Target) -> set[Node]:
+def _fusible(nodes: Sequence[Node], target: DeviceTarget) -> set[Node]:
     """What constants alone decide is left for the runtime to fold.
 
     On CUDA, what sizes decide is left to the host too, up to the nodes that fill device memory.
@@ -231,7 +233,7 @@ def _is_heavy(node: Node) -> bool:
     return node.operator in traits.MATMUL or sum(map(estimated_bytes, node.outputs)) > _LARGE_BYTES
 
 
-def _is_worth_a_kernel(group: Group, target: Target) -> bool:
+def _is_worth_a_kernel(group: Group, target: DeviceTarget) -> bool:
     """The runtime runs one operator about as well, but for Where and the reductions.
 
     On CUDA it lacks some, above all in bfloat16.

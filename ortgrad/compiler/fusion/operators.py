@@ -6,7 +6,7 @@ cuda/scalar.cuh has the same words.
 from typing import NamedTuple
 
 from gradient_builders import traits
-from gradient_builders.core import DataType, Node, Target, Tensor
+from gradient_builders.core import DataType, DeviceTarget, Node, Tensor
 from ortgrad.compiler.reductions import reduced_axes
 
 MAX_RANK = 8  # as in c/kernel.h
@@ -89,7 +89,7 @@ def operands(node: Node) -> list[Tensor]:
     return [x for x in given if x is not None]
 
 
-def is_fusible(node: Node, target: Target) -> bool:
+def is_fusible(node: Node, target: DeviceTarget) -> bool:
     if node.operator not in traits.ELEMENTWISE and node.operator not in ROW_REDUCTIONS:
         return False
     tensors = [*operands(node), *node.outputs]

@@ -9,7 +9,7 @@ import numpy as np
 from gradient_builders.errors import OrtgradError, plain
 from ortgrad.data.fields import Field
 from ortgrad.data.language.reader import Reader
-from ortgrad.data.language.shards import Block
+from ortgrad.data.language.shards import ShardBlock
 from ortgrad.data.options import DataOptions
 from ortgrad.data.padding import IGNORED
 from ortgrad.data.tokens import load_tokenizer
@@ -35,7 +35,7 @@ class Preview:
         return "\n".join([heading, *map(plain, text.split("\n"))])
 
 
-def preview_of(blocks: list[Block], index: int, options: DataOptions) -> Preview:
+def preview_of(blocks: list[ShardBlock], index: int, options: DataOptions) -> Preview:
     reader, seen = Reader(blocks, _FIELDS, replace(options, causal_lm=True)), 0
     for items in map(reader.read, blocks):
         if 0 <= index - seen < len(items):

@@ -12,14 +12,16 @@ from ortgrad.data.language import corpus
 from ortgrad.data.language.collation import Collator, packed
 from ortgrad.data.language.corpus import Corpus, Part
 from ortgrad.data.language.forms import Example, Raw, form_of
-from ortgrad.data.language.shards import Block
+from ortgrad.data.language.shards import ShardBlock
 from ortgrad.data.options import DataOptions
 from ortgrad.data.padding import IGNORED
 
 logger = logging.getLogger("ortgrad")
 
 
-def read_corpus(blocks: Sequence[Block], fields: Sequence[Field], options: DataOptions) -> Corpus:
+def read_corpus(
+    blocks: Sequence[ShardBlock], fields: Sequence[Field], options: DataOptions
+) -> Corpus:
     reader = Reader(blocks, fields, options)
     options, size = reader.form.options, sum(block.size for block in blocks)
     if size <= corpus.WINDOW_BYTES:
@@ -43,7 +45,7 @@ class Reader:
     """From blocks to batches. The first records decide the form. Each warning is given once."""
 
     def __init__(
-        self, blocks: Sequence[Block], fields: Sequence[Field], options: DataOptions
+        self, blocks: Sequence[ShardBlock], fields: Sequence[Field], options: DataOptions
     ) -> None:
         self._collator = collator = Collator(fields)
         first = next((records for block in blocks for records in block.read()), None)
@@ -53,7 +55,7 @@ class Reader:
         self.has_target = collator.target is not None
         self._warned: set[str] = set()
 
-    def read(self, block: Block, expected: int | None = None) -> list[Raw]:
+    def read(self, block: ShardBlock, expected: int | None = None) -> list[Raw]:
         items = [
             Raw(value, records.locate(row))
             for records in block.read()

@@ -15,7 +15,7 @@ _BLOCK_BYTES = 1 << 20
 _BLOCK_ROWS = 512  # what is taken for as much, where the bytes are not known
 
 
-class Block(NamedTuple):
+class ShardBlock(NamedTuple):
     """About a megabyte of lines, or a Parquet row group."""
 
     read: Callable[[], Iterator[Records]]
@@ -23,31 +23,31 @@ class Block(NamedTuple):
     """In bytes, uncompressed."""
 
 
-def blocks_of(path: Path, encoding: str | None) -> list[Block]:
+def blocks_of(path: Path, encoding: str | None) -> list[ShardBlock]:
     with reading(path):
         check_content(path)
         is_parquet = path.suffix.lower() == ".parquet"
         return list(_row_groups(path) if is_parquet else _line_blocks(path, encoding))
 
 
-def blocks_of_records(records: Any) -> list[Block]:
+def blocks_of_records(records: Any) -> list[ShardBlock]:
     """Of a list, or anything else with a length whose items are records."""
 
     def read(first: int) -> Iterator[Records]:
         indices = range(first, min(first + _BLOCK_ROWS, len(records)))
         yield Records("the data", [("item", i + 1, records[i]) for i in indices])
 
-    return [Block(partial(read, i), _BLOCK_BYTES) for i in range(0, len(records), _BLOCK_ROWS)]
+    return [ShardBlock(partial(read, i), _BLOCK_BYTES) for i in range(0, len(records), _BLOCK_ROWS)]
 
 
-def _line_blocks(path: Path, encoding: str | None) -> Iterator[Block]:
+def _line_blocks(path: Path, encoding: str | None) -> Iterator[ShardBlock]:
     with path.open("rb") as file:
         # An array, indented objects or UTF-16 cannot be cut at a newline's byte.
         step = _BLOCK_BYTES if _is_object(file.readline()) else -1
         file.seek(0)
         offset, line = 0, 1
         while content := file.read(step) + file.readline():
-            yield Block(
+            yield ShardBlock(
                 partial(_read_lines, path, encoding, offset, len(content), line), len(content)
             )
             offset, line = offset + len(content), line + content.count(b"\n")
@@ -70,7 +70,7 @@ def _read_lines(
         yield Records(path, placed)
 
 
-def _row_groups(path: Path) -> Iterator[Block]:
+def _row_groups(path: Path) -> Iterator[ShardBlock]:
     require("pyarrow", "tables")
     from pyarrow.parquet import read_metadata
 
@@ -83,7 +83,7 @@ def _row_groups(path: Path) -> Iterator[Block]:
         # A column of few distinct values is stored far smaller than it is read.
         values = sum(group.column(n).num_values for n in range(group.num_columns))
         size = max(group.total_byte_size, 4 * values, 256 * group.num_rows)
-        yield Block(partial(_read_row_group, path, index, row), size)
+        yield ShardBlock(partial(_read_row_group, path, index, row), size)
         row += group.num_rows
 
 

@@ -8,14 +8,14 @@ from typing import Any
 
 from ortgrad.data.folders import files_in, refuse_mixed_rows, report_unread, without_markers
 from ortgrad.data.frames import is_frame
-from ortgrad.data.language.shards import Block, blocks_of, blocks_of_records
+from ortgrad.data.language.shards import ShardBlock, blocks_of, blocks_of_records
 from ortgrad.files import reading
 
 _SHARDS = (".jsonl", ".ndjson", ".parquet")
 _TEXT_KEYS = {"messages", "conversations", "prompt", "text"}
 
 
-def find_blocks(source: Any, encoding: str | None) -> list[Block] | None:
+def find_blocks(source: Any, encoding: str | None) -> list[ShardBlock] | None:
     """Of a file, a folder or pattern of shards, or a list of records. None for other data."""
     if isinstance(source, str | os.PathLike):
         with reading(source):
