@@ -276,6 +276,15 @@ def sharded_ranks_give_one_processs_weights_with_half_the_state_each():
 
 
 @scenario
+def every_sharded_rank_has_the_whole_moving_average():
+    options = {"optimizer": optim.SGD(0.1, groups={"*.bias": {"lr": 0.3}}), "ema": 0.6}
+    with together(**options, shard=True) as made, trainer(**options) as alone:
+        for each in (made, alone):
+            each.fit(DATA, epochs=2, batch_size=7)
+        assert_same(made.averaged_weights, alone.averaged_weights, 1e-5)
+
+
+@scenario
 def sharded_gradients_are_whole_when_read_and_are_checked_together():
     made, weights = (
         together(optimizer=optim.SGD(0.1, momentum=0.9), shard=True),
