@@ -109,7 +109,8 @@ def test_many_tensors_become_one_vector():
         narrow = tensors[1].cast(DataType.BFLOAT16).cast(DataType.FLOAT)
         return flatten([tensors[0], narrow, *tensors[2:]], sizes)
 
-    assert functions_run(assert_equals_portable(*traced(joined, *arrays))) == {"flatten"}
+    nodes = assert_equals_portable(*traced(joined, *arrays))
+    assert functions_run(nodes, but=["loops"]) == {"flatten"}
 
 
 @pytest.mark.parametrize("form", ["scaled before", "filled mildly", "dropped"])

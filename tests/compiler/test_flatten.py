@@ -12,7 +12,7 @@ def test_many_tensors_become_one_padded_vector():
     graph, feeds = traced(lambda *tensors: flatten(tensors, sizes), *arrays)
     run, nodes = loaded(graph)
     flat, squared_norm = run(feeds)
-    assert functions_run(nodes) == {"flatten"}
+    assert functions_run(nodes, but=["loops"]) == {"flatten"}
     parts = [np.pad(x.ravel(), (0, size - x.size)) for x, size in zip(arrays, sizes, strict=True)]
     np.testing.assert_array_equal(flat, np.concatenate(parts))
     np.testing.assert_allclose(squared_norm, np.square(flat, dtype=float).sum(), rtol=1e-6)

@@ -19,7 +19,7 @@ from tests.regression.compare import (
     plain_session,
     random_seed,
 )
-from tests.trainer.common import stored, trainer
+from tests.trainer.common import assert_same, stored, trainer
 
 pytestmark = pytest.mark.slow
 
@@ -87,6 +87,21 @@ def test_a_trainer_matches_pytorch_with_either_kernels(name, exporter, kernels):
     assert not left & {"Conv", "ConvTranspose", "MaxPool", "LSTM", "Scan"}
     if KERNELS[name] >= ATTENTION:
         assert not [node for node in nodes if node.op_type == "MatMul" and node.input(1).rank > 2]
+
+
+@pytest.mark.parametrize("name", ["resnet_training", "lstm_tagger", "bert", "llama"])
+def test_a_step_in_one_run_overwrites_nothing_that_it_still_reads(name):
+    """In two halves, the passes have ended before the update begins."""
+    architecture, optimizer = ARCHITECTURES[name], ortgrad.optim.SGD(0.01, 0.9, 0.1, clip_norm=1)
+    options = {"kernels": "native", "accumulate": 2, "ema": 0.5}
+    whole, halved = (trainer(architecture.export(), "mse", optimizer, **options) for _ in range(2))
+    assert whole._engine._usual == "whole step"
+    inputs = architecture.inputs(3, 9)
+    (y,) = whole.predict(inputs).values()
+    batch = {**inputs, "target": random_seed(y.shape)}
+    for _ in range(5):
+        assert whole.step(batch) == pytest.approx(halved.apply_gradients(halved.gradients(batch)))
+    assert_same(*(made._state.read(made._state.buffers) for made in (whole, halved)), 1e-6)
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
