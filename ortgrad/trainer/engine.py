@@ -5,7 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cache, partial
 from typing import Any, Literal
 
 import numpy as np
@@ -62,6 +62,9 @@ class Engine:
         self._rows: RowBuffers = {}
         self._computed = False
         distribution.start(state)
+        self._updater = cache(partial(Updater, state, backend, distribution.agreement_on_norm()))
+        if self._usual == "gradients":  # otherwise it may never be needed
+            self._updater()
 
     def _fits_one_run(self, profile: bool) -> bool:
         """It needs native kernels, and flat dense gradients that nothing else has to see first."""
@@ -71,10 +74,6 @@ class Engine:
         is_small = sum(x.data.size for x in weights if x.data is not None) <= _SMALL_MODEL
         pays = self.backend.target.has_own_memory or (is_small and not profile)
         return pays and self.backend.fuses(self.state.dense)
-
-    @cached_property
-    def _updater(self) -> Updater:
-        return Updater(self.state, self.backend, self.distribution.agreement_on_norm())
 
     def compute(
         self, batch: Mapping[str, Any], *, applies: bool = False, short: ShortBatch | None = None
@@ -114,7 +113,7 @@ class Engine:
         computed, self._computed = self._computed, False
         has_applied, self._has_applied = self._has_applied, False
         self._close_schedule()
-        outcome = state.outcome() if has_applied else self._updater.run(self._rows, computed)
+        outcome = state.outcome() if has_applied else self._updater().run(self._rows, computed)
         self.outcome = outcome
         if not outcome.skipped:
             self._count_batch()
@@ -128,7 +127,7 @@ class Engine:
             state.dense.clear()
             state.report.clear()
             state.pending, self._computed = self._step.accumulate - 1, False
-            self._updater.run({}, computed=False)
+            self._updater().run({}, computed=False)
             self._count_batch()
 
     def _count_batch(self) -> None:

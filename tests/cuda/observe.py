@@ -163,3 +163,8 @@ def main(command=None, *arguments):
 
 if __name__ == "__main__":
     sys.exit(main(*sys.argv[1:]))
+
+
+def report_bytes(precision):
+    """The loss, its weight, the learning rate, a flag for a skip, and in fp16 one for overflow."""
+    return 20 if precision == "fp16" else 16

@@ -6,15 +6,14 @@ tests/compiler/test_cuda_kernels.py checks their values.
 import pytest
 
 import ortgrad
+from gradient_builders.core.targets import Gpu
 from ortgrad.compiler.kernels import library, nvidia
-from ortgrad.compiler.options import Gpu
 from ortgrad.runtime import cudart
 from tests.cuda.exports import COUNTED, classified_batch, path_of
-from tests.cuda.observe import trace
+from tests.cuda.observe import report_bytes, trace
 from tests.trainer.common import DATA, rows, stateful, trainer
 
 OPERATIONS = ("launch", "library_call", "upload", "download", "copy", "fill")
-REPORT = 16  # bytes
 
 
 def second_step(made, batch, monkeypatch):
@@ -39,7 +38,10 @@ def test_a_step_is_one_run_of_few_operations(name, precision, monkeypatch):
     assert runs == 1
     assert len(seen.wait) <= 2
     assert seen.allocate == seen.pin == seen.other_copy == []
-    assert (seen.upload, seen.download) == ([x.nbytes for x in batch.values()], [REPORT])
+    assert (seen.upload, seen.download) == (
+        [x.nbytes for x in batch.values()],
+        [report_bytes(precision)],
+    )
     assert len({call.stream for call in seen.of("launch", "library_call")}) == 1
 
 
@@ -65,7 +67,7 @@ def test_a_job_moves_nothing_but_batches_and_reports(options, monkeypatch):
     made.gradients(batch)
     seen, runs = second_step(made, batch, monkeypatch)
     assert runs == (3 if "recompute" in options else 1)
-    assert max(seen.download) == REPORT + 4 * ("precision" in options)  # the loss scale's flag
+    assert max(seen.download) == report_bytes(options.get("precision"))
     assert made.evaluate(batch).keys() == {"loss", "accuracy"}
 
 

@@ -7,7 +7,7 @@ import pytest
 from models.zoo import ARCHITECTURES
 from ortgrad.losses.attach import BY_NAME
 from tests.cuda.exports import path_of
-from tests.cuda.observe import trace
+from tests.cuda.observe import report_bytes, trace
 from tests.runtime.graphs import parse
 from tests.trainer.common import trainer
 
@@ -73,9 +73,9 @@ def test_network(name, precision, replay, tmp_path, caplog):
         assert ("the subgraph of Scan" in caplog.text) == replay
     elif "needs onnxruntime-gpu 1.32" in caplog.text:
         assert onnxruntime.__version__.startswith("1.26") and exporter == "dynamo"
-        assert (step.replay, step.download) == ([], [16])
+        assert (step.replay, step.download) == ([], [report_bytes(precision)])
     else:  # only a step without copies can be recorded
-        assert (len(step.replay), step.download) == (replay, [16])
+        assert (len(step.replay), step.download) == (replay, [report_bytes(precision)])
 
 
 @pytest.mark.parametrize("loss", ["ctc", *GROUPED])
@@ -90,7 +90,7 @@ def test_loss_on_sequences(loss, precision, replay):
         with trace() as step:
             made.step(batch)
     if loss != "ctc":  # its Scan cannot be recorded
-        assert (len(step.replay), step.download) == (replay, [16])
+        assert (len(step.replay), step.download) == (replay, [report_bytes(precision)])
 
 
 @pytest.mark.parametrize("loss", TARGETS)
@@ -102,4 +102,4 @@ def test_loss(loss, precision, replay, tmp_path):
     made = trainer(model, OWN_LOSSES.get(loss, loss), **options)
     data = {"x": np.ones((*sizes, 3), np.float32), "target": TARGETS[loss]}
     step = run_through(made, data, tmp_path)
-    assert (len(step.replay), step.download) == (replay, [16])
+    assert (len(step.replay), step.download) == (replay, [report_bytes(precision)])

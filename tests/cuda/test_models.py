@@ -43,6 +43,13 @@ def test_no_step_has_a_copy(name, precision):
     assert (ir.DataType.FLOAT16 in cast_types(models)) == (precision == "fp16")
 
 
+def test_accumulation_and_the_moving_average_stay_on_the_device(tmp_path):
+    options = {"accumulate": 3, "ema": 0.9, "precision": "fp16"}
+    assert_on_the_device(stateful(), "cross_entropy", ELABORATE, **options)
+    written = ortgrad.convert(stateful(), tmp_path, optimizer=ELABORATE, device="cuda", **options)
+    assert not placement(ir.load(written.step)).copies
+
+
 @pytest.mark.parametrize("name", ["resnet_training-torchscript", "gpt2-dynamo"])
 def test_bfloat16_goes_only_where_it_has_kernels(name):
     assert ir.DataType.BFLOAT16 in cast_types(assert_on_the_device(path_of(name), precision="bf16"))

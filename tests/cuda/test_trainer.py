@@ -9,10 +9,10 @@ import pytest
 from ortgrad import optim
 from ortgrad.runtime import Buffer
 from tests.cuda.exports import NETWORKS, classified_batch, path_of
-from tests.cuda.observe import CUDA, trace
+from tests.cuda.observe import CUDA, report_bytes, trace
 from tests.trainer.common import DATA, rows, stateful, trainer
 
-REPORT = 16  # bytes: the loss, its weight, the gradients' norm and the learning rate
+REPORT = report_bytes("fp32")
 BATCH = rows(DATA, 0, 8)
 SIZES = [array.nbytes for array in BATCH.values()]
 TRACED = ("mlp-torchscript", "bert-torchscript", "bert-dynamo", "full-mlp-large", "full-minilm")
@@ -33,7 +33,7 @@ def test_only_the_batch_and_the_loss_cross_and_nothing_is_allocated(name, precis
         made.step(batch)
     assert made.steps == 3
     assert seen.upload == [array.nbytes for array in batch.values()]
-    assert seen.download == [REPORT + 4 * (precision == "fp16")]  # the loss scale's flag
+    assert seen.download == [report_bytes(precision)]
     assert seen.allocate == seen.pin == seen.other_copy == []
     assert seen.launch
 
@@ -84,7 +84,7 @@ def test_every_weight_and_gradient_is_aligned_and_lies_where_the_update_looks():
     made = trainer(optimizer=optimizer, device="cuda")
     gradients, state = made._state.gradients, made._state.buffers
     assert all(buffer.address % 256 == 0 for buffer in (*gradients.values(), *state.values()))
-    passes = made._engine._updater._passes[True]
+    passes = made._engine._updater()._passes[True]
     swept = [binding._inputs.values() for each in passes for binding in each._bindings]
     for name, gradient in gradients.items():
         places = [
