@@ -10,9 +10,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from gradient_builders.core import Array, dims
+from gradient_builders.core import Array
 from gradient_builders.errors import OrtgradError
-from ortgrad.compiler.forms.cpu import before_reshaping
 from ortgrad.compiler.options import CompileOptions
 from ortgrad.compiler.pipeline import compile
 from ortgrad.graph.graph import Graph
@@ -26,7 +25,7 @@ from ortgrad.trainer.process_group import Distribution
 from ortgrad.trainer.program import Program
 from ortgrad.trainer.state import State
 from ortgrad.trainer.updater import RowBuffers, Updater
-from ortgrad.trainer.whole_step import WholeStep
+from ortgrad.trainer.whole_step import WholeStep, in_view
 
 UPDATE = "(update)"
 """In a profile, the check and the update together."""
@@ -192,15 +191,13 @@ class Engine:
         outputs: dict[str, Buffer | None] = dict.fromkeys(graph.outputs)
         outputs |= {names.loss: self.state.loss, names.weight: self.state.weight}
         if self.backend.target.has_own_memory and not self.backend.target.has_kernels:
-            # Once compiled, a bias's gradient ends in a Squeeze, which the next line drops.
+            # Once compiled, a bias's gradient ends in a Squeeze, which `in_view` drops.
             graph = compile(graph, CompileOptions(self._task.target)).graph
-        made = {name: before_reshaping(graph.outputs[name]) for name in names.dense.values()}
-        graph = replace(graph, outputs={**graph.outputs, **made})
-        for name, view in self.state.gradients.items():
-            shape = dims.static(made[names.dense[name]].spec.shape)
-            outputs[names.dense[name]] = view.view(shape) if shape else view
+        made = dict(graph.outputs)
+        for parameter, name in names.dense.items():
+            made[name], outputs[name] = in_view(made[name], self.state.gradients[parameter])
         outputs |= {names.statistics[n]: view for n, view in self.state.statistics.next.items()}
-        return graph, outputs
+        return replace(graph, outputs=made), outputs
 
     def _bound(self, run: ProgramKind) -> Program:
         short = run if run == "padded" or run == "one row" else None

@@ -8,7 +8,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
 
-from gradient_builders.core import DataType, Spec, Tensor, emitting, op, placeholder
+from gradient_builders.core import DataType, Spec, Tensor, dims, emitting, op, placeholder
+from ortgrad.compiler.forms.cpu import before_reshaping
 from ortgrad.compiler.forms.flatten import flatten
 from ortgrad.graph.graph import Graph
 from ortgrad.runtime import Buffer
@@ -16,6 +17,12 @@ from ortgrad.step.layout import LOSS_SCALE, SCALARS, STATISTICS
 from ortgrad.step.step import GradientOutputs
 from ortgrad.step.update import WEIGHT, rewritten
 from ortgrad.trainer.state import State
+
+
+def in_view(gradient: Tensor, view: Buffer) -> tuple[Tensor, Buffer]:
+    """The gradient as it is made, and its place in that shape."""
+    shape = dims.static((made := before_reshaping(gradient)).spec.shape)
+    return made, view.view(shape) if shape else view
 
 
 class WholeStep:
@@ -62,6 +69,9 @@ class WholeStep:
         counters = {name: self._read(buffer) for name, buffer in state.counters.items()}
         feed = transition.fed(loss, weight, counters, squared_norms)
         self._results = rewritten(self._results, feed)
+        if not state.step.task.target.has_own_memory:  # made in their places, they need no copy
+            for name, y in dense.items():
+                self._write(*in_view(y, state.gradients[name]))
 
     def _flat(
         self, buffer: str, tensors: Mapping[str, Tensor], after: Sequence[Tensor] = ()

@@ -1,4 +1,4 @@
-// Many tensors into one vector, each padded with zeros.
+// Many tensors into one vector, each padded with zeros. A tensor may lie in its place already.
 #include <string.h>
 
 #include "kernel.h"
@@ -16,7 +16,7 @@ EXPORT const char *flatten(Call *call) {
     TRY(flat = call->output(call, 0, FLOAT, SHAPE(size)));
     for (int i = 0; i < count; flat += sizes[i++]) {
         const Tensor *x = call->inputs + i;
-        if (x->size) memcpy(flat, x->data, x->size * sizeof(float));
+        if (x->size && x->data != flat) memcpy(flat, x->data, x->size * sizeof(float));
         memset(flat + x->size, 0, (sizes[i] - x->size) * sizeof(float));
     }
     return NULL;
