@@ -31,8 +31,12 @@ class Outcome(NamedTuple):
     loss: float = 0.0
     weight: float = 0.0
     rate: float = 0.0  # the first group's learning rate, after the schedule
-    skipped: float = 0.0  # whether its loss or a gradient was not finite
-    overflowed: float = 0.0  # whether the cause was the loss scale, which has now been lowered
+    health: float = 0.0  # finite only if the loss and all gradients are
+    overflowed: float = 0.0  # whether it was skipped for a loss scale that has now been lowered
+
+    @property
+    def skipped(self) -> bool:
+        return not math.isfinite(self.health)
 
 
 class Transition:
@@ -149,10 +153,12 @@ def accumulate_gradients(transition: Transition, batches: int) -> None:
 
 def skip_non_finite(transition: Transition, *, checks_loss: bool) -> None:
     """The norm is finite only if every gradient is."""
-    size = transition.squared_norm
-    transition.is_finite = (size + abs(transition.loss) if checks_loss else size) < math.inf
+    health = transition.squared_norm
+    if checks_loss:
+        health = health + abs(transition.loss)
+    transition.is_finite = health < math.inf
     transition.only_if(transition.is_finite)
-    transition.report.append((~transition.is_finite).cast(transition.dtype))
+    transition.report.append(health)
 
 
 def adapt_loss_scale(transition: Transition, scale: LossScale) -> None:

@@ -7,6 +7,9 @@ import pytest
 
 from gradient_builders.core import DataType, op, scan
 from ortgrad import OrtgradError
+from ortgrad.compiler.pipeline import compile
+from ortgrad.runtime import Buffer, session_options
+from ortgrad.sessions import compile_options, open_session
 from tests.compiler.native import RNG, assert_equals_portable, count_kernels, floats, loaded, traced
 
 ODD = np.array([0, -0.0, 1e-40, -1e-30, 3e38, -3e38, np.inf, -np.inf, np.nan], np.float32)
@@ -168,3 +171,15 @@ def test_what_is_cheap_is_computed_again_and_not_stored():
 
     graph, feeds = traced(function, floats(70, 80), floats(80, 80))
     assert [len(n.outputs) for n in assert_equals_portable(graph, feeds)] == [1] * 4
+
+
+def test_a_kernel_never_writes_to_a_bound_output_of_another_size():
+    """Kernels leave that check to the runtime, also after a run that succeeded."""
+    graph, feeds = traced(lambda x: [op.Exp(x) * x], floats(4), shapes=[("n",)])
+    options = session_options("cpu", kernels="native")
+    session = open_session(compile(graph, compile_options(options)), options)
+    bound = session.bind(feeds, dict.fromkeys(graph.outputs, Buffer.zeros([4], np.float32)))
+    bound.run()
+    bound.bind_inputs(dict.fromkeys(feeds, floats(4000)))
+    with pytest.raises(OrtgradError, match=r"[Ss]hape"):
+        bound.run()

@@ -166,5 +166,5 @@ if __name__ == "__main__":
 
 
 def report_bytes(precision):
-    """The loss, its weight, the learning rate, a flag for a skip, and in fp16 one for overflow."""
+    """The loss, its weight, the learning rate, the sum that decides a skip, and fp16's flag."""
     return 20 if precision == "fp16" else 16

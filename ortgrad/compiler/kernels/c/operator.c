@@ -80,11 +80,13 @@ EXPORT int register_kernel(int64_t key, Kernel *kernel, void *const *helpers, in
 
 typedef struct {
     const Entry *entry;
+    _Atomic uint64_t checked_outputs;  // a bit for each
     int64_t arguments[];
 } Node;
 
 typedef struct {
     Call call;
+    Node *node;
     void *context, *allocator, *scratch[MAX_SCRATCH];
     int scratch_count, has_workspace;
     Status failure;  // the first, from any thread
@@ -114,17 +116,23 @@ static Status describe(void *value, Tensor *x) {
     return ORT(GetTensorMutableData, value, &x->data);
 }
 
+// The runtime sees to the shape. The type never changes, and to ask for it in every run would cost
+// a small model 4 % of its step.
 static void *output(Call *call, int index, int type, int rank, const int64_t *shape) {
     static char nothing;  // an empty tensor has no address
     Invocation *run = (Invocation *)call;
+    uint64_t bit = index < 64 ? (uint64_t)1 << index : 0;
     void *value = NULL;
-    Tensor y;
-    if (!succeeds(run, ORT(KernelContext_GetOutput, run->context, index, shape, rank, &value)) ||
-        !succeeds(run, value ? describe(value, &y) : refusal("A kernel's node lacks an output.")))
-        return NULL;
-    if (!has_shape(&y, type, rank, shape))
-        return succeeds(run, refusal("A kernel's output has another type or shape.")), NULL;
-    return y.size ? y.data : &nothing;
+    Tensor y = {.type = type};
+    Status status = ORT(KernelContext_GetOutput, run->context, index, shape, rank, &value);
+    if (!status && !value) status = refusal("A kernel's node lacks an output.");
+    int is_checked = (run->node->checked_outputs & bit) != 0;
+    if (!status)
+        status = is_checked ? ORT(GetTensorMutableData, value, &y.data) : describe(value, &y);
+    if (!status && y.type != type) status = refusal("A kernel's output has another type.");
+    if (!succeeds(run, status)) return NULL;
+    if (!is_checked) run->node->checked_outputs |= bit;
+    return y.data ? y.data : &nothing;
 }
 
 // From the session's arena, whose pages are already mapped.
@@ -184,7 +192,7 @@ static int parallel(Call *call, int64_t count, Task *task, const void *state, si
     return !run->failure;
 }
 
-static Status run_node(const Node *node, void *context, void *stream, void *cudnn) {
+static Status run_node(Node *node, void *context, void *stream, void *cudnn) {
     const Entry *entry = node->entry;
     size_t count;
     CHECK(ORT(KernelContext_GetInputCount, context, &count));
@@ -197,6 +205,7 @@ static Status run_node(const Node *node, void *context, void *stream, void *cudn
     Invocation run = {
         .call = {inputs, (const Arguments *)node->arguments, (int)count, entry->helpers, stream,
                  cudnn, output, entry->uses_cuda ? workspace : scratch, parallel},
+        .node = node,
         .context = context,
     };
     const char *problem = RUN_KERNEL(entry->kernel, &run.call);
@@ -225,7 +234,7 @@ static Status create(const void *op, const void *unused, const void *info, void 
     while (entry && entry->key != key) entry = entry->next;
     Node *node = entry ? malloc(sizeof *node + count * sizeof(int64_t)) : NULL;
     if (!node) return refusal("There is no such kernel in this process.");
-    node->entry = entry;
+    node->entry = entry, node->checked_outputs = 0;
     Status status =
         ORT(KernelInfoGetAttributeArray_int64, info, "arguments", node->arguments, &count);
     if (status) free(node);
