@@ -8,10 +8,13 @@ import numpy as np
 import pytest
 
 import ortgrad
+from gradient_builders.windows import convolution
+from gradient_builders.windows.window import Window
 from ortgrad.autodiff import request
 from ortgrad.compiler.forms.nchwc import DOMAIN
 from ortgrad.compiler.options import CompileOptions
 from ortgrad.runtime import channel_block
+from tests.compiler import native
 from tests.gradient_builders.sample import Fixed, Sample, floats
 from tests.oldest import needs_empty_kernels
 from tests.oracle import assert_close, session
@@ -98,6 +101,28 @@ def test_form(case, blocks):
         dx, dw = by_definition(feed["in0"], feed["in1"], dy, **attrs)
         for name, expected in (("out0", y), (built.grads["in0"], dx), (built.grads["in1"], dw)):
             assert_close(results[name], expected, 1e-5, name)
+
+
+@needs_blocks
+@pytest.mark.parametrize("opened", ["x", "dy"])
+@pytest.mark.parametrize("case", ["large", "depthwise strided"])
+def test_one_image_may_have_open_sizes_while_the_other_has_fixed_ones(case, opened):
+    """A ConvTranspose of any image, whose result the model crops to a fixed size, is like that."""
+    sample, attrs = layer(*CASES[case][0])
+    x, w = sample.feed().values()
+    dy = floats(*session(sample.model())(sample.feed())["out0"].shape)
+    pads, group = tuple(attrs["pads"]), attrs["group"]
+    window = Window(w.shape[2:], tuple(attrs["strides"]), (1, 1), pads[:2], pads[2:])
+
+    def gradients(x, dy, w):
+        dx = convolution.input_gradient(dy, w, x.sizes[2:], window, group)
+        return [dx, convolution.weight_gradient(x, dy, window, group)]
+
+    shapes = {"x": x.shape, "dy": dy.shape, "w": w.shape}
+    shapes[opened] = (*shapes[opened][:2], "height", "width")
+    graph, feeds = native.traced(gradients, x, dy, w, shapes=shapes.values())
+    results = native.loaded(graph, "portable")[0](feeds)
+    native.assert_close(results, [d.astype("f") for d in by_definition(x, w, dy, **attrs)], 1e-5)
 
 
 @needs_blocks

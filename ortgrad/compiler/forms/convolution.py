@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from gradient_builders.core import COMPOSITE, DataType, Node, Tensor
+from gradient_builders.core import COMPOSITE, DataType, Node, Tensor, dims
 from gradient_builders.core.sizes import fixed, product
 from gradient_builders.errors import OrtgradError
 from gradient_builders.windows.window import Window
@@ -20,8 +20,8 @@ FEWEST_FOR_NCHWC = 20 * 20
 def forward(node: Node, options: CompileOptions) -> list[Tensor] | None:
     """A constant filter is left to the runtime, which then chooses these kernels itself."""
     x, w, bias = node.input(0), node.input(1), node.optional(2)
-    block, group = _block(x, options), node.attr("group")
-    if block and w.data is None and not node.internal and x.has_rank and w.has_rank:
+    block, group = _block(options, x), node.attr("group")
+    if block and w.data is None and not node.internal and w.has_rank:
         with suppress(OrtgradError):  # the runtime alone knows where the windows lie
             window = Window.over(x, node, w.sizes[2:])
             if not window.is_pointwise and nchwc.fits(x.shape, w.shape, window, group, block):
@@ -35,7 +35,7 @@ def input_gradient(node: Node, options: CompileOptions) -> list[Tensor] | None:
     window, group, sizes = (node.attrs[name] for name in ("window", "group", "sizes"))
     if window.is_pointwise:
         return [im2col.pointwise_input_gradient(dy, w)] if group == 1 else None
-    block, depth = _block(dy, options), w.shape[1]
+    block, depth = _block(options, dy), w.shape[1]
     if not block or None in sizes or not isinstance(depth, int):
         return None
     if nchwc.fits((1, depth * group, *sizes), w.shape, window, group, block) and (
@@ -52,14 +52,15 @@ def weight_gradient(node: Node, options: CompileOptions) -> list[Tensor] | None:
         return [im2col.pointwise_weight_gradient(x, dy)]
     windows = fixed(product(dy.sizes[2:]), otherwise=MOST_FOR_IM2COL + 1)
     is_worth_it = not window.is_pointwise and (group > 1 or windows >= FEWEST_FOR_NCHWC)
-    if is_worth_it and nchwc.fits(
-        x.shape, node.outputs[0].shape, window, group, _block(x, options)
-    ):
+    block = _block(options, x, dy)
+    if is_worth_it and nchwc.fits(x.shape, node.outputs[0].shape, window, group, block):
         return [nchwc.weight_gradient(x, dy, window, group)]
     if group == 1 and windows <= MOST_FOR_IM2COL:
         return [im2col.weight_gradient(x, dy, window)]
     return None
 
 
-def _block(x: Tensor, options: CompileOptions) -> int:
-    return options.target.channel_block if x.dtype == DataType.FLOAT else 0
+def _block(options: CompileOptions, *images: Tensor) -> int:
+    """The NCHWc block size, or 0 unless each image is float32 and only its batch size is open."""
+    fit = (x.dtype == DataType.FLOAT and x.has_rank and dims.static(x.shape[1:]) for x in images)
+    return options.target.channel_block if all(fit) else 0
