@@ -139,7 +139,7 @@ def _keeps_rows_whole(view: Node) -> bool:
         return False
     if view.op_type != "Slice":
         return True
-    axes = view.inputs[3] if len(view.inputs) > 3 else None
+    axes = view.optional(3)
     return axes is not None and axes.value is not None and x.rank - 1 not in axes.value % x.rank
 
 

@@ -83,7 +83,7 @@ def _traced(x: Tensor) -> list[Tensor]:
 
 def _share(x: Tensor, total: Node, path: list[Tensor]) -> Share | None:
     """None, unless the sum is broadcast back along the axes that it was taken over."""
-    given = total.inputs[1] if len(total.inputs) > 1 else None
+    given = total.optional(1)
     if not x.has_rank or (given is not None and given.value is None):
         return None
     listed = [] if given is None or given.value is None else given.value.ravel().tolist()

@@ -111,7 +111,7 @@ def _convolution(node: Node, window: Window, layout: NhwcCopies) -> list[Tensor]
     if node.op_type != "Conv":
         inputs.append(vector(_two(_transposed_sizes(node, window, layout), 1)))
     (result,) = kernels.launch(kernel, inputs, [_images_spec(y)], arguments)
-    bias = None if node.domain else (*node.inputs, None)[2]
+    bias = None if node.domain else node.optional(2)
     return [layout.first(biased(_like(result, y), bias))]
 
 

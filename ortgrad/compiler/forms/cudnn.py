@@ -56,5 +56,5 @@ def by_cudnn(node: Node, options: CompileOptions) -> list[Tensor] | None:
     }
     kernel = kernels.cudnn_kernel(_DIRECTIONS[node.operator])
     (y,) = kernels.launch(kernel, inputs, [node.outputs[0].spec], arguments)
-    bias = None if node.domain else (*node.inputs, None)[2]
+    bias = None if node.domain else node.optional(2)
     return [biased(y, None if bias is None else per_channel(bias, y))]
