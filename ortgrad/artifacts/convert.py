@@ -111,9 +111,9 @@ def convert(
         output, target, teacher, train, freeze, dropout, precision, edits, gradients
     )
     task = Task(wanted.load(model), loss, wanted)
-    if task.objection:
-        raise OrtgradError(task.objection)
     step = Step(task, as_optimizer(optimizer), materialize_grads, accumulate, ema=ema)
+    if step.objection:
+        raise OrtgradError(step.objection)
     privacy = step.optimizer.privacy
     if format == "ort-training":
         if privacy:

@@ -45,6 +45,7 @@ class Step:
             With `prefer_rows`, those of large embeddings under any optimizer.
         unreached: The parameters that have no gradient, and therefore no update of any kind.
         ema: The decay of the parameters' moving average, if one is kept.
+        objection: Why no run may start with this step. A checkpoint's run may still go on.
     """
 
     def __init__(
@@ -71,10 +72,12 @@ class Step:
         groups = optimizer.divide(task.parameters)
         if privacy := optimizer.privacy:
             refuse_with_privacy(accumulate=accumulate > 1, recompute=recompute, precision=task.half)
-        if accumulate > 1 and task.objective.example.interacts and not short:
-            logger.warning(
-                "This loss takes its negatives from one batch, and accumulate adds none. "
-                "For more negatives, raise batch_size."
+        self.objection = task.objection
+        if accumulate > 1 and task.objective.example.interacts:
+            self.objection = self.objection or (
+                "This loss takes its negatives from one batch, so accumulate would not give the "
+                "update of a larger one. Leave it out and raise batch_size, with recompute if "
+                "memory is short."
             )
         backward = private_pass(task, privacy) if privacy else backward_pass(task, short)
         self.backward = backward

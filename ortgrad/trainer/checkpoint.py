@@ -141,7 +141,7 @@ class CheckpointReader:
     def restore(self, state: State) -> DataOptions:
         """Into a state that was made from the `fitting` step."""
         file, record, task = self._file, self._record, state.step.task
-        task.objection = None  # an objection only keeps a run from starting
+        state.step.objection = None  # an objection only keeps a run from starting
         state.learning_rate = record["learning_rate"]
         for name, entry in state.layout.saved.items():
             if name in self._shapes:

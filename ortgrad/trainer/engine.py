@@ -82,8 +82,8 @@ class Engine:
         No state changes, unless `applies` promises that `apply` comes next. The whole step may then
         be taken here.
         """
-        if self._task.objection:
-            raise OrtgradError(self._task.objection)
+        if self._step.objection:
+            raise OrtgradError(self._step.objection)
         self._computed = self._has_applied = False
         run = short or (self._usual if applies else "gradients")
         if run == "whole step":
