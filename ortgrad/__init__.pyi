@@ -26,8 +26,8 @@ from .check.report import Finding as Finding
 from .check.report import GradientCheck as GradientCheck
 from .check.report import GradientCheckError as GradientCheckError
 from .compiler.kernels.toolchain import find_toolchain as find_toolchain
-from .data.sources import find_classes as find_classes
-from .data.sources import preview as preview
+from .data.opening import find_classes as find_classes
+from .data.opening import preview as preview
 from .errors import OrtgradError as OrtgradError
 from .files import protect_files as protect_files
 from .function.function import Backward as Backward

@@ -26,12 +26,12 @@ from ortgrad.graph.read import ModelLike
 from ortgrad.graph.save import data_in, header, save
 from ortgrad.guard import guarding, protect
 from ortgrad.losses.attach import LossLike
-from ortgrad.model.classes import set_classes, set_columns
 from ortgrad.model.edits import Edits, Head, LoRA
 from ortgrad.model.folder import check_export, save_like
 from ortgrad.model.padding import PaddingIdx
 from ortgrad.model.repairs import BatchNormMode
 from ortgrad.optim import Optimizer, as_optimizer
+from ortgrad.settings import with_options
 from ortgrad.step.options import TaskOptions
 from ortgrad.step.private import RANDOM_BITS
 from ortgrad.step.step import Step
@@ -192,10 +192,7 @@ def export_state(
     options = TaskOptions(edits=edits, gradients=gradients)
     edited, weights, data = load_trained(model, options, state)
     trained = edited.exported(weights)
-    if classes := data.get("classes"):
-        set_classes(trained, classes)
-    set_columns(trained, data.get("feature_names"))
-    save_like(edited.folder, trained, path)
+    save_like(edited.folder, trained, path, with_options(edited.settings, data))
     return list(weights)
 
 

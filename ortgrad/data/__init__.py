@@ -42,8 +42,8 @@ not shifted, with `ignore_index` over the padding and the prompts. `preview` sho
 from ortgrad.data.batch import BatchChecker, fixed_batch_size, pad_batch
 from ortgrad.data.dataset import Batch, Dataset, Sampler, prefetch
 from ortgrad.data.fields import Field
+from ortgrad.data.opening import find_classes, open_data, preview
 from ortgrad.data.options import DataOptions
-from ortgrad.data.sources import find_classes, open_data, preview
 
 __all__ = [
     "Batch",

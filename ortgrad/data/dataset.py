@@ -75,6 +75,10 @@ class Dataset(ABC):
         """The same data as `Rows`, where it can be read into those."""
         return self
 
+    def names(self) -> list[str] | None:
+        """For each example in order, its text or its file's path, where it has one."""
+        return None
+
     def check_augmentation(self) -> None:
         if (self.options.random_flip or self.options.random_crop) and not self.crops_and_flips:
             raise OrtgradError(

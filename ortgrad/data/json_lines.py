@@ -7,16 +7,16 @@ from pathlib import Path
 import numpy as np
 
 from ortgrad.data.dataset import Rows
-from ortgrad.data.decoding import read_text
 from ortgrad.data.fields import Array, Field
-from ortgrad.data.keys import with_text_keys
 from ortgrad.data.labels import single_target
 from ortgrad.data.options import DataOptions
 from ortgrad.data.reading import require
-from ortgrad.data.records import Records, parse
-from ortgrad.data.target_text import DECODER_INPUTS, for_alignment, for_decoder, wants_text
-from ortgrad.data.text import TokenInputs, read_labels, read_texts
-from ortgrad.data.words import read_words, words_key
+from ortgrad.data.sources.decoding import read_text
+from ortgrad.data.sources.records import Records, parse
+from ortgrad.data.text.keys import with_text_keys
+from ortgrad.data.text.target_text import DECODER_INPUTS, for_alignment, for_decoder, wants_text
+from ortgrad.data.text.texts import TokenInputs, read_labels, read_texts
+from ortgrad.data.text.words import read_words, words_key
 from ortgrad.guard import protect
 
 _AUDIO = "audio audio_filepath audio_path file_name file path wav".split()
@@ -54,7 +54,7 @@ def _read_audio(
     if not inputs:
         return labels
     require("soundfile", "audio")
-    from ortgrad.data.sound import Sound
+    from ortgrad.data.media.sound import Sound
 
     protect(*paths)
     sound = Sound(inputs, options)

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from gradient_builders.errors import OrtgradError, quoted
-from ortgrad.data.decoding import read_text
 from ortgrad.data.reading import require
+from ortgrad.data.sources.decoding import read_text
 
 
 def file_beside(place: str | None, name: str) -> Path | None:

@@ -7,8 +7,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gradient_builders.errors import OrtgradError, quoted
-from ortgrad.data.delimited import Table
 from ortgrad.data.fields import Array
+from ortgrad.data.sources.delimited import Table
 
 _OTHER = {".": ",", ",": "."}
 _SPACES = " '’\u00a0\u202f"  # what else may stand between thousands

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import Literal, Self
 
 from gradient_builders.errors import OrtgradError, quoted
 
@@ -27,11 +27,11 @@ class DataOptions:
 
     image_size: int | Sequence[int] | None = None
     """A side, or height and width. By default the model's own, or else 224."""
-    image_crop: float | None = 1.0
+    image_crop: float | Literal["auto"] | None = "auto"
     """The part of the image that the centre crop keeps. None stretches the whole image."""
-    image_mean: Sequence[float] | None = None
-    image_std: Sequence[float] | None = None
-    """For pixels between 0 and 1: one value, or one per channel. By default ImageNet's."""
+    image_mean: Sequence[float] | Literal["imagenet"] | None = None
+    image_std: Sequence[float] | Literal["imagenet"] | None = None
+    """For pixels between 0 and 1: one value, or one per channel. By default the model's own."""
 
     tokenizer: str | None = None
     """A `tokenizer.json`, its folder, or a name on the Hugging Face hub."""
@@ -47,8 +47,8 @@ class DataOptions:
     feature_names: dict[str, list[str]] = field(default_factory=dict, hash=False)
     """The columns that each key has had. Reading fills it in, and orders later columns by it."""
 
-    source_prefix: str | None = None
-    """What goes before each source text, such as T5's "summarize: "."""
+    source_prefix: str | Sequence[str] | None = None
+    """What goes before a text, such as T5's "summarize: ". A list has one for each of a pair."""
     decoder_start: str | None = None
     """The tokens that a decoder starts with. By default the one that `config.json` names."""
     max_target_length: int | None = None
@@ -60,6 +60,8 @@ class DataOptions:
 
     chat_template: str | None = None
     """A Jinja file, in place of the template that lies beside the tokenizer."""
+    stop_tokens: Sequence[str] | None = None
+    """The tokens that end an answer, beside the model's own. Reading chats fills it in."""
     add_eos: bool | None = None
     """End plain text with the end-of-sequence token. By default so if the tokenizer names one."""
     group_by_length: bool = True
@@ -83,7 +85,7 @@ class DataOptions:
         if self.decimal not in (None, ".", ","):
             raise OrtgradError(f'decimal is {quoted(self.decimal)}. Give "." or ",".')
         for option in ("image_crop", "random_crop"):
-            if (part := getattr(self, option)) is not None and not 0 < part <= 1:
+            if (part := getattr(self, option)) not in (None, "auto") and not 0 < part <= 1:
                 raise OrtgradError(f"{option} is {part}. Give a part above 0, up to 1.")
         if self.random_crop is True:
             raise OrtgradError("random_crop is True. Give the least part to keep, such as 0.7.")

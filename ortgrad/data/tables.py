@@ -13,12 +13,12 @@ import pyarrow as pa
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.data.arrays import from_arrays
 from ortgrad.data.dataset import Rows
-from ortgrad.data.delimited import Table, read_delimited
 from ortgrad.data.fields import Array, Field
 from ortgrad.data.frames import ColumnOrder
 from ortgrad.data.numerals import Numerals, is_text
 from ortgrad.data.options import DataOptions
 from ortgrad.data.reading import find, matches
+from ortgrad.data.sources.delimited import Table, read_delimited
 from ortgrad.graph.names import listing
 
 logger = logging.getLogger("ortgrad")

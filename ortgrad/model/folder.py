@@ -21,8 +21,10 @@ from ortgrad.graph.names import listing
 from ortgrad.graph.read import ModelLike, read
 from ortgrad.graph.save import data_files, data_in, save
 from ortgrad.guard import is_data, is_protected, protect, refuse_input
+from ortgrad.model.classes import set_classes, set_columns
 from ortgrad.model.companions import companions, licences
 from ortgrad.model.joined import DECODER, ENCODER, Joined
+from ortgrad.settings import Settings
 
 logger = logging.getLogger("ortgrad")
 
@@ -186,8 +188,12 @@ def is_one_file(path: StrPath) -> bool:
     return as_path(path).suffix.lower() == ".onnx"
 
 
-def save_like(folder: ModelFolder | None, model: ir.Model, path: StrPath) -> None:
-    """Write a model in the form that it came in."""
+def save_like(
+    folder: ModelFolder | None, model: ir.Model, path: StrPath, settings: Settings
+) -> None:
+    """Write a model in the form that it came in, with the settings to serve it with."""
+    set_classes(model, settings.classes)
+    set_columns(model, settings.feature_names)
     refuse_one_file(folder, path)
     if folder is None or is_one_file(path):
         return save(model, path)

@@ -25,6 +25,7 @@ from ortgrad.model.folder import ModelFolder, refuse_one_file
 from ortgrad.model.tie import with_copies
 from ortgrad.model.weights import stored
 from ortgrad.runtime import write_adapter
+from ortgrad.settings import Settings
 
 AdapterFormat = Literal["ortgrad", "peft", "onnx"]
 
@@ -37,8 +38,7 @@ def export_adapter(
     weights: Mapping[str, Array],
     path: StrPath,
     format: AdapterFormat,
-    classes: Sequence[str] | None,
-    columns: Mapping[str, Sequence[str]],
+    settings: Settings,
 ) -> None:
     require_choice("format", format, get_args(AdapterFormat))
     if format == "peft":
@@ -51,7 +51,9 @@ def export_adapter(
         layers = (pair.layer for branch in model.branches for pair in branch.pairs)
         lora = replace(lora, targets=list(dict.fromkeys(layers)))
         base = fingerprint(model.graph, saved)
-        Adapter(lora, model.head, saved, classes, columns, base, model.repairs).save(path)
+        Adapter(
+            lora, model.head, saved, settings.classes, settings.feature_names, base, model.repairs
+        ).save(path)
 
 
 def check_adapter_path(folder: ModelFolder | None, path: Path, format: AdapterFormat) -> None:

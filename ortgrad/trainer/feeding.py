@@ -20,18 +20,20 @@ from ortgrad.data import (
     fixed_batch_size,
     open_data,
     pad_batch,
+    preview,
 )
 from ortgrad.data.batch import SharedSizes, row_count
 from ortgrad.data.dataset import Rows
 from ortgrad.data.fields import as_array
-from ortgrad.data.folders import find_splits
 from ortgrad.data.frames import is_frame, is_table
 from ortgrad.data.indexed import is_map_style
+from ortgrad.data.sources.folders import find_splits
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.lookups import table_sizes
 from ortgrad.graph.names import listing, select
 from ortgrad.losses.attach import TargetInput
 from ortgrad.model.classes import classes_of, columns_of
+from ortgrad.settings import Settings, with_options
 from ortgrad.step.task import Task
 from ortgrad.trainer.process_group import ProcessGroup
 
@@ -50,6 +52,7 @@ class Feeder:
 
     def __init__(self, task: Task) -> None:
         example, folder = task.objective.example, task.edited.folder
+        self._model_settings = task.edited.settings
         self._rows_name, self._rows_each = task.rows_name, example.rows
         # A checkpoint may go on with another loss or folder, so `options` does not hold these.
         self._defaults: dict[str, Any] = {
@@ -90,6 +93,14 @@ class Feeder:
         }
         self._options = options = replace(options, **unset, rows_per_example=1)
         self.check = BatchChecker(self.batch_fields, options=options)
+
+    @property
+    def settings(self) -> Settings:
+        """The model's, with `options` put first."""
+        return with_options(self._model_settings, vars(self.options))
+
+    def preview(self, data: Any, index: int, changes: Mapping[str, Any]) -> Any:
+        return preview(data, index, **vars(self.options) | dict(changes))
 
     def filled(self, arrays: dict[str, Any]) -> dict[str, Any]:
         """A short batch comes back padded, and with the number of its real rows."""
@@ -139,7 +150,12 @@ class Feeder:
         return found.train, validation
 
     def open(
-        self, data: Any, changes: Mapping[str, Any] | None = None, *, labelled: bool = True
+        self,
+        data: Any,
+        changes: Mapping[str, Any] | None = None,
+        *,
+        labelled: bool = True,
+        trains: bool = False,
     ) -> Dataset:
         changes = changes or {}
         select(changes, vars(self.options), "option", globs_over=())

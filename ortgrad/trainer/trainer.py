@@ -18,7 +18,7 @@ from ortgrad.arguments import check_keywords
 from ortgrad.autodiff.options import GradientOptions
 from ortgrad.compiler.kernels import Kernels
 from ortgrad.compiler.precision import Precision
-from ortgrad.data import Dataset, preview
+from ortgrad.data import Dataset
 from ortgrad.files import StrPath, check_destination
 from ortgrad.graph.collector import collector_paused
 from ortgrad.graph.names import Patterns
@@ -27,7 +27,6 @@ from ortgrad.graph.read import ModelLike
 from ortgrad.guard import guarding, innermost, protect
 from ortgrad.losses.attach import LossLike
 from ortgrad.metrics import MetricLike, as_metrics
-from ortgrad.model.classes import set_classes, set_columns
 from ortgrad.model.edits import Edits, Head, LoRA
 from ortgrad.model.folder import save_like
 from ortgrad.model.padding import PaddingIdx
@@ -344,7 +343,7 @@ class Trainer:
     @property
     def classes(self) -> list[str] | None:
         """The label of each class, if the data named them."""
-        classes = self._feeder.options.classes
+        classes = self._feeder.settings.classes
         return None if classes is None else list(classes)
 
     def fit(
@@ -416,7 +415,8 @@ class Trainer:
             resumed = resume and self._resume(checkpoint)
             data, split = feeder.splits(data, validation, data_options)
             holds_out, validation = split is not validation or isinstance(split, Real), split
-            rows, known = self._open(data, data_options), replace(feeder.options, **data_options)
+            rows = self._open(data, data_options, trains=True)
+            known = replace(feeder.options, **data_options)
             self._stepper.check_data(known, rows.options, holds_out=holds_out)
             feeder.options = rows.options
             if isinstance(validation, Real):
@@ -439,9 +439,9 @@ class Trainer:
                     self.export_adapter(export.adapter, export.adapter_format)
         return self.history
 
-    def _open(self, data: Any, data_options: Mapping[str, Any]) -> Dataset:
+    def _open(self, data: Any, data_options: Mapping[str, Any], *, trains: bool = False) -> Dataset:
         feeder = self._feeder
-        rows = feeder.open(data, data_options)
+        rows = feeder.open(data, data_options, trains=trains)
         if rows.is_packed and rows is not data:
             from ortgrad.trainer.packing import require_separation
 
@@ -454,7 +454,7 @@ class Trainer:
         """One example of a language model's data, with the tokens that the loss covers."""
         check_keywords(self.preview, data_options, vars(self._feeder.options))
         with guarding(self._guard):
-            return preview(data, index, **vars(self._feeder.options) | data_options)
+            return self._feeder.preview(data, index, data_options)
 
     def _resume(self, checkpoint: StrPath | None) -> bool:
         if checkpoint is None:
@@ -513,10 +513,8 @@ class Trainer:
             return
         task = self._state.step.task
         model = task.edited.exported(self._state.read_for_inference(copy=False))
-        set_classes(model, self.classes)
-        set_columns(model, self._feeder.options.feature_names)
         with guarding(self._guard):
-            save_like(task.edited.folder, model, path)
+            save_like(task.edited.folder, model, path, self._feeder.settings)
 
     def export_adapter(self, path: StrPath, format: AdapterFormat = "ortgrad") -> None:
         """Write only the LoRA adapters, and what trains beside them.
@@ -529,8 +527,7 @@ class Trainer:
             return
         model, weights = self._state.step.task.edited, self._state.read_for_inference(copy=False)
         with guarding(self._guard):
-            columns = self._feeder.options.feature_names
-            export_adapter(model, weights, path, format, self.classes, columns)
+            export_adapter(model, weights, path, format, self._feeder.settings)
 
     def end_profiling(self) -> Profile:
         """Where the time of the steps went. The first, which allocates memory, is left out."""

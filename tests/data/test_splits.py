@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from ortgrad.data.folders import find_splits, images_and_masks
+from ortgrad.data.sources.folders import find_splits, images_and_masks
 from tests.trainer.common import DATA, rows, trainer
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from ortgrad.data.fields import Array, Field
 from ortgrad.data.language.forms import Example
 from ortgrad.data.padding import IGNORED, ignored_label
-from ortgrad.data.text import check_token_rank, token_roles
+from ortgrad.data.text.texts import check_token_rank, token_roles
 
 Row = Sequence[Example]
 

@@ -3,8 +3,8 @@
 from functools import partial
 from typing import Any
 
-from ortgrad.data.decoding import read_text
 from ortgrad.data.model_files import file_beside, settings_beside
+from ortgrad.data.sources.decoding import read_text
 
 
 class TokenizerFolder:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,18 +10,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradient_builders.errors import OrtgradError, quoted
-from ortgrad.data.decoding import read_text
+from ortgrad.data.chat.encoder import ChatEncoder
+from ortgrad.data.chat.messages import VARIABLE_KEYS, as_chat
+from ortgrad.data.chat.template import Chat, TemplateError
 from ortgrad.data.fields import Array, Field
-from ortgrad.data.keys import completion_key, report_unused, with_text_keys
 from ortgrad.data.language.folder import TokenizerFolder
-from ortgrad.data.language.messages import VARIABLE_KEYS, as_chat
-from ortgrad.data.language.template import Chat, ChatTemplate, TemplateError
 from ortgrad.data.options import DataOptions
 from ortgrad.data.padding import IGNORED, ignored_label
 from ortgrad.data.reading import matches
-from ortgrad.data.records import Records
-from ortgrad.data.tokens import Encoder
+from ortgrad.data.sources.decoding import read_text
+from ortgrad.data.sources.records import Records
+from ortgrad.data.text.keys import completion_key, report_unused, with_text_keys
+from ortgrad.data.text.tokens import Encoder
 from ortgrad.graph.names import listing
+from ortgrad.settings import Settings, with_options
 
 _CHAT_KEYS = ("messages", "conversations", "conversation")
 _MASK_KEYS = ("completion_mask", "assistant_masks")
@@ -141,11 +144,11 @@ class _Chats(RecordFormat):
             report_unused(records, self._keys, VARIABLE_KEYS)
 
     @cached_property
-    def _template(self) -> ChatTemplate:
-        tokenizer = self._encoder.tokenizer
-        special = self._folder.special_tokens(tokenizer)
-        added = [token.content for token in tokenizer.get_added_tokens_decoder().values()]
-        return ChatTemplate(self.sources, special, filter(str.strip, [*added, *special.values()]))
+    def _chats(self) -> ChatEncoder:
+        text = with_options(Settings(), vars(self.options)).text
+        special = self._folder.special_tokens(self._encoder.tokenizer)
+        text = replace(text, chat_templates=self.sources, special_tokens=special)
+        return ChatEncoder(self._encoder.tokenizer, text)
 
     def parse(self, records: Records) -> list[Any]:
         if not self.sources:
@@ -189,15 +192,9 @@ class _Chats(RecordFormat):
         return examples, cut
 
     def _whole(self, chat: Chat) -> Example:
-        is_open = self._is_prompt and chat.messages[-1]["role"] != "assistant"
-        text = self._template.render(chat, generation_prompt=is_open)
-        encoding = self._encoder.tokenizer.encode(text, add_special_tokens=False)
-        ids = np.array(encoding.ids, np.int32)
-        starts, ends = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
-        counts = np.zeros(len(ids), bool)
-        for turn in () if self._is_prompt else chat.taught:
-            start, end = self._template.span(chat, text, turn)
-            counts |= (ends > start) & (starts < end)
+        if self._is_prompt:
+            return Example(ids := self._chats.prompt(chat), np.full_like(ids, IGNORED))
+        ids, counts = self._chats.taught(chat)
         return Example(ids, np.where(counts, ids, IGNORED))
 
 

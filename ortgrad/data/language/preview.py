@@ -12,7 +12,7 @@ from ortgrad.data.language.reader import Reader
 from ortgrad.data.language.shards import ShardBlock
 from ortgrad.data.options import DataOptions
 from ortgrad.data.padding import IGNORED
-from ortgrad.data.tokens import load_tokenizer
+from ortgrad.data.text.tokens import load_tokenizer
 
 _FIELDS = [Field("input_ids", np.dtype(np.int64)), Field("labels", np.dtype(np.int64), target=True)]
 

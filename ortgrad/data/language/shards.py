@@ -6,9 +6,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ortgrad.data.decoding import decode
 from ortgrad.data.reading import check_content, require
-from ortgrad.data.records import Records, parse
+from ortgrad.data.sources.decoding import decode
+from ortgrad.data.sources.records import Records, parse
 from ortgrad.files import reading
 
 _BLOCK_BYTES = 1 << 20
@@ -74,7 +74,7 @@ def _row_groups(path: Path) -> Iterator[ShardBlock]:
     require("pyarrow", "tables")
     from pyarrow.parquet import read_metadata
 
-    from ortgrad.data.columnar import parquet_errors
+    from ortgrad.data.sources.columnar import parquet_errors
 
     with parquet_errors(path):
         metadata, row = read_metadata(path), 1
@@ -90,7 +90,7 @@ def _row_groups(path: Path) -> Iterator[ShardBlock]:
 def _read_row_group(path: Path, index: int, row: int) -> Iterator[Records]:
     from pyarrow.parquet import ParquetFile
 
-    from ortgrad.data.columnar import parquet_errors
+    from ortgrad.data.sources.columnar import parquet_errors
 
     with parquet_errors(path), ParquetFile(path) as file:
         for batch in file.iter_batches(_BLOCK_ROWS, [index], use_threads=False):

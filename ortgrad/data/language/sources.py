@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ortgrad.data.folders import files_in, refuse_mixed_rows, report_unread, without_markers
 from ortgrad.data.frames import is_frame
 from ortgrad.data.language.shards import ShardBlock, blocks_of, blocks_of_records
+from ortgrad.data.sources.folders import files_in, refuse_mixed_rows, report_unread, without_markers
 from ortgrad.files import reading
 
 _SHARDS = (".jsonl", ".ndjson", ".parquet")

@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import onnx_ir as ir
 
 from gradient_builders.core import Array, Tensor
 from ortgrad.graph.graph import Graph
+from ortgrad.model.classes import classes_of, columns_of
 from ortgrad.model.detach import with_detaches
 from ortgrad.model.edits.branches import Branch, without_adapters
 from ortgrad.model.edits.head import Head
@@ -20,6 +22,7 @@ from ortgrad.model.modes import inference_mode, training_mode
 from ortgrad.model.repairs import Repairs
 from ortgrad.model.tie import Copy, tie, with_copies
 from ortgrad.model.untie import Parted
+from ortgrad.settings import Settings, read_settings
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,13 @@ class EditedModel:
     parted: Parted
     tied: Sequence[Copy] = ()
     detached: Sequence[str] = ()
+
+    @cached_property
+    def settings(self) -> Settings:
+        """What the model's own files and metadata say."""
+        found = read_settings(self.folder.path if self.folder else None, self.graph.metadata)
+        classes = classes_of(self.graph) or (None if self.head else found.classes)
+        return replace(found, classes=classes, feature_names=columns_of(self.graph))
 
     def training(
         self, seed: Tensor, step: Tensor, *, dropout: bool | None = None, adapters: bool = True

@@ -14,8 +14,8 @@ from ortgrad.data.model_files import file_beside, settings_beside
 from ortgrad.data.options import DataOptions
 from ortgrad.data.padding import stacked
 from ortgrad.data.reading import tidy
-from ortgrad.data.records import Records
-from ortgrad.data.tokens import Encoder, load_tokenizer
+from ortgrad.data.sources.records import Records
+from ortgrad.data.text.tokens import Encoder, load_tokenizer
 from ortgrad.graph.names import listing
 
 DECODER_IDS = "decoder_input_ids"

@@ -11,12 +11,12 @@ from ortgrad.data.arrays import from_arrays
 from ortgrad.data.batch import fixed_batch_size
 from ortgrad.data.dataset import Rows
 from ortgrad.data.fields import Array, Field, Locate, converted
-from ortgrad.data.keys import label_keys, with_text_keys
 from ortgrad.data.labels import single_target
 from ortgrad.data.options import DataOptions
 from ortgrad.data.padding import stacked
-from ortgrad.data.records import Records
-from ortgrad.data.tokens import Encoder, Tokens
+from ortgrad.data.sources.records import Records
+from ortgrad.data.text.keys import label_keys, with_text_keys
+from ortgrad.data.text.tokens import Encoder, Tokens
 from ortgrad.graph.names import listing
 
 logger = logging.getLogger("ortgrad")

@@ -11,13 +11,13 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
 from gradient_builders.errors import OrtgradError, quoted
-from ortgrad.data.crops import Crop
 from ortgrad.data.dataset import Rows
 from ortgrad.data.fields import Array, Field
-from ortgrad.data.folders import refuse_mixed_rows, report_unread
+from ortgrad.data.media.crops import Crop
+from ortgrad.data.media.pixels import opened
 from ortgrad.data.options import DataOptions
 from ortgrad.data.padding import ignored_label
-from ortgrad.data.pixels import opened
+from ortgrad.data.sources.folders import refuse_mixed_rows, report_unread
 from ortgrad.graph.names import listing
 
 logger = logging.getLogger("ortgrad")

@@ -29,7 +29,7 @@ class Crop:
 
     @classmethod
     def central(cls, options: DataOptions, size: tuple[int, int]) -> Self:
-        part = options.image_crop
+        part = 1.0 if options.image_crop == "auto" else options.image_crop
         return cls(None) if part is None else cls(size[0] / size[1], part)
 
     def varied(self, options: DataOptions, seed: int) -> Self:

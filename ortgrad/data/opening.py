@@ -14,12 +14,12 @@ from ortgrad.data.arrays import from_arrays, from_files, load_npz, read_npy_fold
 from ortgrad.data.batch import by_name
 from ortgrad.data.dataset import Dataset, Sampler, Stream
 from ortgrad.data.fields import Field
-from ortgrad.data.folders import files_in, find_splits, report_unread, without_markers
 from ortgrad.data.frames import is_table
 from ortgrad.data.indexed import is_map_style, read_map_style
 from ortgrad.data.language.sources import find_blocks
 from ortgrad.data.options import DataOptions
 from ortgrad.data.reading import check_content, require
+from ortgrad.data.sources.folders import files_in, find_splits, report_unread, without_markers
 from ortgrad.files import as_path, reading
 from ortgrad.guard import mark_as_data, protect
 
@@ -48,7 +48,8 @@ def open_data(source: Any, fields: Sequence[Field], options: DataOptions | None 
             return _read(Path(source), fields, options)
     if is_table(source, fields):
         require("pyarrow", "tables")
-        from ortgrad.data import columnar, tables
+        from ortgrad.data import tables
+        from ortgrad.data.sources import columnar
 
         return tables.from_table(columnar.read_frame(source), fields, options)
     if isinstance(source, Mapping):
@@ -116,7 +117,8 @@ def _read(path: Path, fields: Sequence[Field], options: DataOptions) -> Dataset:
         return from_files(load_npz(path), path, fields, options)
     if suffix in (*_DELIMITED, ".parquet"):
         require("pyarrow", "tables")
-        from ortgrad.data import columnar, tables
+        from ortgrad.data import tables
+        from ortgrad.data.sources import columnar
 
         if suffix in _DELIMITED:
             return tables.read_csv(path, fields, options)
@@ -140,12 +142,13 @@ def _read_folder(folder: Path, fields: Sequence[Field], options: DataOptions) ->
     parquet = [path for path in shown if path.suffix.lower() == ".parquet"]
     if parquet and 2 * len(parquet) >= len(shown):  # not a table of notes among images
         require("pyarrow", "tables")
-        from ortgrad.data import columnar, tables
+        from ortgrad.data import tables
+        from ortgrad.data.sources import columnar
 
         protect(*parquet)
         report_unread(folder, shown, parquet, "Parquet")
         return tables.from_table(columnar.read_parquet(folder, parquet), fields, options)
     require("PIL", "images")
-    from ortgrad.data.images import read_image_folder
+    from ortgrad.data.media.images import read_image_folder
 
     return read_image_folder(folder, files, fields, options)

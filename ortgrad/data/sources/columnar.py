@@ -12,9 +12,9 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from gradient_builders.errors import OrtgradError, quoted
-from ortgrad.data.delimited import Table
 from ortgrad.data.fields import Locate, at_index
-from ortgrad.data.folders import refuse_mixed_rows
+from ortgrad.data.sources.delimited import Table
+from ortgrad.data.sources.folders import refuse_mixed_rows
 
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 

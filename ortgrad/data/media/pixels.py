@@ -10,8 +10,8 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from gradient_builders.errors import OrtgradError, quoted
-from ortgrad.data.crops import Crop
 from ortgrad.data.fields import Array, Field
+from ortgrad.data.media.crops import Crop
 from ortgrad.data.options import DataOptions
 
 # Not all that Pillow reads: for some formats it starts other programs. HEIF needs a plug-in.

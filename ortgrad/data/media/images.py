@@ -8,14 +8,14 @@ import numpy as np
 
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.data.arrays import from_arrays
-from ortgrad.data.crops import Crop
 from ortgrad.data.dataset import Rows
 from ortgrad.data.fields import Array, Field
-from ortgrad.data.folders import check_classes, files_in, images_and_masks, report_unread
 from ortgrad.data.labels import encode_labels, single_target
-from ortgrad.data.masks import Masks, paired
+from ortgrad.data.media.crops import Crop
+from ortgrad.data.media.masks import Masks, paired
+from ortgrad.data.media.pixels import Pixels, image_suffixes
 from ortgrad.data.options import DataOptions
-from ortgrad.data.pixels import Pixels, image_suffixes
+from ortgrad.data.sources.folders import check_classes, files_in, images_and_masks, report_unread
 from ortgrad.graph.names import listing
 from ortgrad.guard import protect
 

@@ -14,8 +14,8 @@ from ortgrad.data.labels import encode_labels, single_target
 from ortgrad.data.model_files import settings_beside
 from ortgrad.data.options import DataOptions
 from ortgrad.data.padding import ignored_label
-from ortgrad.data.records import Records
-from ortgrad.data.text import TokenInputs
+from ortgrad.data.sources.records import Records
+from ortgrad.data.text.texts import TokenInputs
 
 _WORDS = ("tokens", "words")
 _LABELS = ("ner_tags", "tags", "labels", "label", "target")

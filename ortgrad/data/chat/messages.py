@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from gradient_builders.errors import OrtgradError, quoted
-from ortgrad.data.language.template import Chat, Message
+from ortgrad.data.chat.template import Chat, Message
 
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant"}  # ShareGPT's and Gemini's
 _KEYS = {"from": "role", "value": "content"}  # ShareGPT's

@@ -8,7 +8,7 @@ from typing import Any
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.data.options import DataOptions
 from ortgrad.data.reading import matches
-from ortgrad.data.records import Records
+from ortgrad.data.sources.records import Records
 from ortgrad.graph.names import listing
 
 logger = logging.getLogger("ortgrad")

@@ -5,7 +5,8 @@ import pytest
 
 from gradient_builders.errors import OrtgradError
 from ortgrad.data import preview
-from ortgrad.data.language import corpus, template
+from ortgrad.data.chat import template
+from ortgrad.data.language import corpus
 from tests.data.language.common import (
     IDS,
     LABELS,

@@ -15,9 +15,9 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from gradient_builders.errors import OrtgradError, quoted
-from ortgrad.data.decoding import read_text
 from ortgrad.data.fields import Array, Locate
 from ortgrad.data.reading import loose, tidy
+from ortgrad.data.sources.decoding import read_text
 
 _DELIMITERS = "\t;|,"  # on a tie the comma loses, as it may be a decimal mark
 _ROWS_SAMPLED = 100

@@ -1,0 +1,1 @@
+"""Conversations: their spellings, their template, and the tokens that the assistant writes."""

@@ -1,0 +1,63 @@
+"""The pieces that a kind of example is put together from."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple
+
+from ortgrad.data.fields import Array, Field, Locate
+from ortgrad.data.options import DataOptions
+from ortgrad.data.sources.records import Records
+from ortgrad.settings import Settings
+
+
+class Request(NamedTuple):
+    """What data is opened for."""
+
+    fields: Sequence[Field]
+    options: DataOptions
+    settings: Settings
+    """The model's, with `options` put first."""
+
+
+class Part(ABC):
+    """Fills some keys of a batch from some keys of a record: a text, an image or a label, say.
+
+    When data is opened, every record is parsed and surveyed, a block at a time. Then small data is
+    encoded once. Large data is parsed and encoded again in each epoch.
+    """
+
+    options: ClassVar[Sequence[str]] = ()
+    """The data options that it follows. Giving one that no part follows is an error."""
+    keys: Sequence[str] = ()
+    """Those of a record that it reads."""
+    is_cheap = True
+    """Whether collating costs so little that a prefetching thread would only slow it."""
+    is_random = False
+    """Whether `collate` can use seeds."""
+
+    @abstractmethod
+    def parse(self, records: Records) -> Sequence[Any]:
+        """A value for each record, checked as far as that is cheap."""
+
+    def name(self, value: Any) -> str | None:
+        """What a prediction for this parsed value is called: its text, or its file's path."""
+        return None
+
+    def survey(self, values: Sequence[Any], locate: Locate) -> None:  # noqa: B027
+        """Look at parsed values before training, to refuse them or to learn from them."""
+
+    def settle(self) -> dict[str, Any]:
+        """End the survey. Returns the data options that it has found, such as the classes."""
+        return {}
+
+    def is_doubtful(self, value: Any) -> bool:
+        """Whether `encode` may well refuse it. Of large data, these are tried before training."""
+        return False
+
+    def encode(self, values: Sequence[Any], locate: Locate) -> Sequence[Any]:
+        """The work that is worth keeping between epochs, such as tokenizing."""
+        return values
+
+    @abstractmethod
+    def collate(self, values: Sequence[Any], seeds: Array | None) -> dict[str, Array]:
+        """The arrays for these encoded values, which may be none. Seeds come only in training."""

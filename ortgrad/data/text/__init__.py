@@ -1,0 +1,1 @@
+"""Texts as tokens: to classify, to embed, to tag, to translate or to continue."""
