@@ -10,23 +10,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from ortgrad.settings.files import OF_MODEL, OF_PREPROCESSOR, OF_TOKENIZER
+
 _SETTINGS = (
     # Transformers, which Optimum and transformers.js follow
-    *("config.json", "generation_config.json", "processor_config.json"),
-    *("preprocessor_config.json", "video_preprocessor_config.json", "audio_tokenizer_config.json"),
-    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    # its tokenizers' vocabularies
-    *("vocab.json", "vocab.txt", "merges.txt", "bpe.codes", "dict.txt", "normalizer.json"),
-    *("tokenizer.model", "spiece.model", "sentencepiece.model", "sentencepiece.bpe.model"),
-    *("spm.model", "spm_char.model", "source.spm", "target.spm", "tiktoken.model", "*.tiktoken"),
-    *("target_vocab.json", "vocab-src.json", "vocab-tgt.json", "entity_vocab.json", "emoji.json"),
-    *("word_shape.json", "word_pronunciation.json", "byte_maps.json", "prophetnet.tokenizer"),
-    "tekken.json",
+    *(*OF_MODEL, *OF_PREPROCESSOR, *OF_TOKENIZER),
+    *("video_preprocessor_config.json", "audio_tokenizer_config.json"),
     # Optimum, transformers.js, Sentence Transformers and onnxruntime-genai
     *("ort_config.json", "quantize_config.json"),
     *("modules.json", "config_sentence_transformers.json", "sentence_*_config.json"),
-    *("genai_config.json", "audio_processor_config.json", "tokenizer_module.json"),
+    *("audio_processor_config.json", "tokenizer_module.json"),
 )
 _LICENCES = "LICEN[CS]E", "LICEN[CS]E.txt", "LICEN[CS]E.md", "NOTICE", "NOTICE.txt", "NOTICE.md"
 _KEYS_OF_FILES = {"tokenizer_config.json": ("_file", "_files"), "genai_config.json": ("_filename",)}

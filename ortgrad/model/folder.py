@@ -8,7 +8,7 @@ import re
 import shutil
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import onnx_ir as ir
@@ -21,17 +21,19 @@ from ortgrad.graph.names import listing
 from ortgrad.graph.read import ModelLike, read
 from ortgrad.graph.save import data_files, data_in, save
 from ortgrad.guard import is_data, is_protected, protect, refuse_input
-from ortgrad.model.classes import set_classes, set_columns
 from ortgrad.model.companions import companions, licences
 from ortgrad.model.joined import DECODER, ENCODER, Joined
-from ortgrad.settings import Settings
+from ortgrad.settings import Files, Settings
+from ortgrad.settings.configs import Configs
+from ortgrad.settings.files import CONFIG, GENAI
+from ortgrad.settings.stored import as_metadata
+from ortgrad.settings.writer import rewritten
 
 logger = logging.getLogger("ortgrad")
 
 MODEL = "model"
 """The role of the one file that holds a whole model."""
 
-_CONFIG, _GENAI_CONFIG = "config.json", "genai_config.json"
 _PREPROCESSING = "tokenizer.json", "vocab.json", "preprocessor_config.json"
 _PLACES = "", "onnx"  # the hub keeps a model's ONNX files apart from its settings
 # Optimum's layouts, as the file of each role. The first whose files are all there is taken.
@@ -50,6 +52,7 @@ _FOLLOWERS = {
 # What a loader may pick by its name: those files, and transformers.js's forms in other types.
 _USUAL_NAMES = {name for layout in (*_LAYOUTS, _FOLLOWERS) for name in layout.values()}
 _TYPE_SUFFIX = re.compile(r"_(fp16|u?int8|quantized|q4|q4f16|bnb4)(?=\.onnx$)")
+_OWN_NAME = re.compile(r"(encoder_|decoder_|decoder_with_past_)?model(_\w+)?\.onnx")
 _WEIGHTS = re.compile(r".*\.(onnx|onnx_adapter|ort|safetensors|gguf|bin|pth?|h5|msgpack|tflite)")
 
 
@@ -61,12 +64,16 @@ class ModelFolder:
         files: The ONNX file of each role, relative to `path`.
         genai_type: The model's architecture, if onnxruntime-genai's builder made the folder.
         joined: How several files make one model, once they have been read.
+        settings_files: As they were when the model was read.
+        edits: The new content of those that an export changes, or None where one is left out.
     """
 
     path: Path
     files: Mapping[str, Path]
     genai_type: str | None = None
     joined: Joined | None = None
+    settings_files: Files = field(default_factory=Files)
+    edits: Mapping[Path, bytes | None] = field(default_factory=dict)
 
     @staticmethod
     def find(model: object) -> "ModelFolder | None":
@@ -76,7 +83,7 @@ class ModelFolder:
         path = Path(model).absolute()
         recover(path)
         with reading(path):
-            is_genai = (path / _GENAI_CONFIG).exists()
+            is_genai = (path / GENAI).exists()
             folder = _genai_folder(path) if is_genai else ModelFolder(path, _optimum_files(path))
             protect(*(path / file for file in companions(path)))
         return folder
@@ -91,25 +98,17 @@ class ModelFolder:
 
     @property
     def pad_token_id(self) -> int | None:
-        try:
-            found = json.loads(self._config()).get("pad_token_id")
-        except (ValueError, AttributeError) as error:
-            raise OrtgradError(
-                f"{quoted(self.path / _CONFIG)} holds no JSON object. Download it again."
-            ) from error
-        return found if isinstance(found, int) else None
+        return Configs(self.settings_files).pad_id
 
-    @property
-    def tie_word_embeddings(self) -> bool | None:
-        """None if the config does not say, or if its sub-models disagree."""
-        said = set(re.findall(rb'"tie_word_embeddings"\s*:\s*(true|false)', self._config()))
-        return said == {b"true"} if len(said) == 1 else None
-
-    def _config(self) -> bytes:
-        if not (config := self.path / _CONFIG).is_file():
-            return b"{}"
-        with reading(config):
-            return config.read_bytes()
+    def serving(self, model: ir.Model, settings: Settings) -> "ModelFolder":
+        """This folder with files that say `settings`. What they cannot say goes into `model`."""
+        new, old = rewritten(settings), self.settings_files
+        set_metadata(model, settings, new)
+        edits: dict[Path, bytes | None] = {Path(name): None for name in old.keys() - new.keys()}
+        for name, file in new.items():
+            if name not in old or old[name].content != file.content:
+                edits[Path(name)] = file.content
+        return replace(self, edits=edits)
 
     def destination(self, path: Path, beside: Collection[Path] = ()) -> Destination:
         """What writing a folder like this one, and the files `beside`, does to that at `path`."""
@@ -126,7 +125,7 @@ class ModelFolder:
             if earlier:
                 stale |= data_in(path, stale) | (_served_with(path) - copies - models)
             else:  # settings without a model are the user's own
-                taken += [name for name in copies if _differs(path / name, self.path / name)]
+                taken += [name for name in copies if self._differs(path, name)]
         if taken:
             raise unnamed_file(path / min(taken))
         sources = {name: [self.path / name] for name in (Path(), *copies)}
@@ -145,7 +144,10 @@ class ModelFolder:
             save(part, staged / name, apart=apart, data_names=self._data_names(name))
         for name in self._copies(path):
             (staged / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(self.path / name, staged / name)
+            if (content := self.edits.get(name)) is None:
+                shutil.copyfile(self.path / name, staged / name)
+            else:
+                (staged / name).write_bytes(content)
 
     def tell_what_stays(self) -> None:
         """Name the files that an export leaves behind."""
@@ -165,7 +167,15 @@ class ModelFolder:
     def _copies(self, path: Path) -> set[Path]:
         """A licence that is at `path` already may be the user's own."""
         names = _served_with(self.path) | (licences(self.path) - licences(path))
-        return names - {*self.files.values()}
+        left_out = {name for name, content in self.edits.items() if content is None}
+        return (names | {*self.edits}) - left_out - {*self.files.values()}
+
+    def _differs(self, path: Path, name: Path) -> bool:
+        """Whether `path` has a file of this name that is neither the old one nor the new one."""
+        file, source = path / name, self.path / name
+        if not file.is_file() or (source.is_file() and filecmp.cmp(file, source, shallow=False)):
+            return False
+        return name not in self.edits or file.read_bytes() != self.edits[name]
 
     def _data_names(self, name: Path) -> list[str]:
         """Optimum's, if the model has those. transformers.js fetches them by name and number."""
@@ -177,10 +187,37 @@ def read_with_folder(model: ModelLike) -> tuple[ir.Model, ModelFolder | None]:
     """Read a model, and its folder if it is one. A folder's files are joined into one model."""
     if (folder := ModelFolder.find(model)) is None:
         return read(model), None
+    with reading(folder.path):
+        folder = replace(folder, settings_files=Files.read(folder.path))
     if MODEL in folder.files:
         return read(folder.file()), folder
     joined = Joined({role: read(folder.file(role)) for role in folder.files})
     return joined.model, replace(folder, joined=joined)
+
+
+def files_beside(model: ModelLike) -> Files:
+    """The settings of a model that is named by its file, if that plainly lies in its own folder."""
+    if not isinstance(model, str | os.PathLike):
+        return Files()
+    file = Path(model).absolute()
+    for folder in file.parents[1::-1] if file.parent.name == "onnx" else [file.parent]:
+        with suppress(OSError, OrtgradError, ValueError, TypeError, RecursionError):
+            if _is_folder_of(folder, file):
+                break
+    else:
+        return Files()
+    with reading(folder):
+        return Files.read(folder)
+
+
+def _is_folder_of(folder: Path, file: Path) -> bool:
+    """Any project may have a `config.json`, and keep other models beside a published one."""
+    if (folder / GENAI).is_file() and folder / _genai_folder(folder).files[MODEL] == file:
+        return True
+    if not (_OWN_NAME.fullmatch(file.name) and (folder / CONFIG).is_file()):
+        return False
+    config = json.loads((folder / CONFIG).read_bytes())
+    return "model_type" in config
 
 
 def is_one_file(path: StrPath) -> bool:
@@ -192,14 +229,22 @@ def save_like(
     folder: ModelFolder | None, model: ir.Model, path: StrPath, settings: Settings
 ) -> None:
     """Write a model in the form that it came in, with the settings to serve it with."""
-    set_classes(model, settings.classes)
-    set_columns(model, settings.feature_names)
     refuse_one_file(folder, path)
     if folder is None or is_one_file(path):
+        set_metadata(model, settings)
         return save(model, path)
+    folder = folder.serving(model, settings)
     with folder.destination(as_path(path)).replacing() as staged:
         folder.write(model, staged, as_path(path))
     return folder.tell_what_stays()
+
+
+def set_metadata(model: ir.Model, settings: Settings, files: Files | None = None) -> None:
+    for key, text in as_metadata(settings, files).items():
+        if text is None:
+            model.metadata_props.pop(key, None)
+        else:
+            model.metadata_props[key] = text
 
 
 def check_export(model: object, path: StrPath) -> None:
@@ -219,7 +264,7 @@ def refuse_one_file(folder: ModelFolder | None, path: StrPath) -> None:
 
 
 def _genai_folder(folder: Path) -> ModelFolder:
-    config = folder / _GENAI_CONFIG
+    config = folder / GENAI
     try:
         model = json.loads(config.read_bytes())["model"]
         files = {
@@ -277,7 +322,3 @@ def _models_in(folder: Path) -> set[Path]:
 
 def _served_with(folder: Path) -> set[Path]:
     return {name for name in companions(folder) if not is_data(folder / name)}
-
-
-def _differs(file: Path, source: Path) -> bool:
-    return file.is_file() and not filecmp.cmp(file, source, shallow=False)

@@ -1,84 +1,113 @@
-"""Reading a model's settings from its files and its metadata, and putting the user's first."""
+"""Reading a model's settings from the files that are published with it. See docs/settings.md."""
 
-import json
-from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
-from typing import Any
+from functools import lru_cache
+from pathlib import PurePosixPath
+from typing import Any, Literal
 
-from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.settings.audio import AudioSettings
+from ortgrad.settings.configs import Configs, least
+from ortgrad.settings.files import OF_TEMPLATES, PREPROCESSOR, PROCESSOR, Config, Files
 from ortgrad.settings.image import ImageSettings
-from ortgrad.settings.record import Settings, TextSettings
+from ortgrad.settings.languages import decoder_settings
+from ortgrad.settings.record import Job, Settings, TextSettings
+from ortgrad.settings.sentences import Sentences
+from ortgrad.settings.tokenizer import Tokenizer
+
+# Where a processor's config holds that of each kind of input. It comes before the preprocessor's.
+PROCESSOR_PARTS = {"image": ("image_processor",), "audio": ("feature_extractor", "audio_processor")}
+_PADS_LEFT = "llama", "codellama", "gemma", "cohere", "xlnet"
+_Side = Literal["left", "right"]
 
 
-def read_settings(folder: Path | None, metadata: Mapping[str, str]) -> Settings:
-    return Settings() if folder is None else _read(folder)
-
-
-def with_options(settings: Settings, options: Mapping[str, Any]) -> Settings:
-    """`options` are the fields of `DataOptions`, of which those that are None say nothing."""
-    given = {name: x for name, x in options.items() if x is not None}
-    if place := given.get("tokenizer"):
-        path = Path(place)
-        if not path.exists():
-            raise OrtgradError(f"Cannot load the tokenizer {quoted(place)}.")
-        other = _read(path if path.is_dir() else path.parent)
-        settings = replace(other, classes=settings.classes or other.classes)
-    if place := given.get("preprocessor"):
-        other = _read(Path(place))
-        settings = replace(settings, image=other.image, audio=other.audio)
-    text = replace(
-        settings.text, **{n: given[n] for n in ("max_length", "max_target_length") if n in given}
-    )
-    if path := given.get("chat_template"):
-        text = replace(text, chat_templates={"default": Path(path).read_text("utf-8-sig")})
-    if prefix := given.get("source_prefix"):
-        text = replace(text, source_prefix=[prefix] if isinstance(prefix, str) else prefix)
-    names = {n: given[n] for n in ("classes", "target", "columns", "feature_names") if n in given}
-    image, audio = settings.image.with_options(options), settings.audio.with_options(options)
-    return replace(settings, text=text, image=image, audio=audio, **names)
-
-
-def _read(folder: Path) -> Settings:
-    def source(name: str) -> str | None:
-        return (folder / name).read_text("utf-8-sig") if (folder / name).is_file() else None
-
-    def parsed(name: str) -> dict[str, Any]:
-        return dict(json.loads(source(name) or "{}"))
-
-    config, own, definition = (
-        parsed("config.json"),
-        parsed("tokenizer_config.json"),
-        source("tokenizer.json"),
-    )
-    special = {k: x for k, x in own.items() if k.endswith("_token") and isinstance(x, str)}
-    added = {x["id"]: x["content"] for x in parsed("tokenizer.json").get("added_tokens", [])}
-    ids = parsed("generation_config.json").get("eos_token_id", [])
-    stops = [
-        *filter(
-            None,
-            [special.get("eos_token"), *map(added.get, [ids] if isinstance(ids, int) else ids)],
-        )
-    ]
-    template = source("chat_template.jinja") or own.get("chat_template")
-    start = config.get("decoder_start_token_id")
-    text = TextSettings(
-        definition,
-        {} if definition else parsed("vocab.json"),
-        special,
-        config.get("pad_token_id"),
-        max_positions=config.get("max_position_embeddings"),
-        max_target_positions=config.get("max_target_positions"),
-        chat_templates={"default": template} if isinstance(template, str) else {},
-        stop_tokens=stops,
-        decoder_start=[] if start is None else [start],
-    )
-    processor = parsed("processor_config.json")
-    older = parsed("preprocessor_config.json")
+@lru_cache(maxsize=4)
+def read_files(files: Files) -> Settings:
+    configs, sentences = Configs(files), Sentences(files)
+    embedding = sentences.embedding()
+    job = configs.job(is_cross_encoder=sentences.is_cross_encoder)
     return Settings(
-        classes=list(config.get("id2label", {}).values()) or None,
-        text=text,
-        image=ImageSettings.of(processor.get("image_processor", older)),
-        audio=AudioSettings.of(processor.get("feature_extractor", older)),
+        classes=configs.classes,
+        text=_text(files, configs, sentences),
+        image=ImageSettings.of(_preprocessor(files, "image")),
+        audio=AudioSettings.of(_preprocessor(files, "audio")),
+        **embedding,
+        job=Job("multiple_negatives") if embedding else job,
+        files=files,
     )
+
+
+def _preprocessor(files: Files, kind: str) -> dict[str, Any]:
+    parts = map(files.config(PROCESSOR).part, PROCESSOR_PARTS[kind])
+    return next((x.values for x in parts if x.values), None) or files.config(PREPROCESSOR).values
+
+
+def _text(files: Files, configs: Configs, sentences: Sentences) -> TextSettings:
+    tokenizer = Tokenizer(files, configs.type)
+    config, definition = tokenizer.config, tokenizer.definition
+    special = tokenizer.special_tokens
+    for name in ("bos_token", "eos_token"):
+        for token in definition.tokens(configs.token_ids(name))[:1]:
+            special.setdefault(name, token)
+    stops = [special.get("eos_token"), *definition.tokens(configs.token_ids("eos_token"))]
+    # The call that came before a tokenizer was saved has left its lengths in the file.
+    padding, truncation = definition.parts.part("padding"), definition.parts.part("truncation")
+    definition.set("padding", None)
+    definition.set("truncation", None)
+    decoder = decoder_settings(tokenizer, configs)
+    if sentences.encoder.get("do_lower_case", bool):
+        definition.lower_case()
+    usual = sentences.encoder.get("max_seq_length", float) or config.get("model_max_length", float)
+    prefix = configs.model.get("prefix", str) if configs.has_decoder else None
+    text = TextSettings(
+        definition=definition.text,
+        characters=tokenizer.characters,
+        special_tokens=special,
+        pad_id=_pad_id(tokenizer, padding, configs),
+        padding_side=_side(config, "padding_side", padding, tokenizer.family in _PADS_LEFT),
+        truncation_side=_side(config, "truncation_side", truncation, is_left=False),
+        max_positions=least(configs.positions, usual),
+        position_limit=configs.positions,
+        max_target_positions=configs.target_positions,
+        chat_templates=_chat_templates(files, config),
+        stop_tokens=list(dict.fromkeys(filter(None, stops))) if definition.ids else (),
+        source_prefix=[prefix] if prefix else (),
+        prompts=sentences.prompts,
+        **decoder,
+    )
+    is_upper = tokenizer.characters and config.get("do_lower_case", bool)  # Wav2Vec2's meaning
+    return replace(text, upper_case=True) if is_upper else text
+
+
+def _pad_id(tokenizer: Tokenizer, padding: Config, configs: Configs) -> int | None:
+    ids = tokenizer.ids
+    choices = (
+        configs.pad_id if configs.reads_last_token else None,
+        ids.get(tokenizer.special_tokens.get("pad_token", "")),
+        padding.get("pad_id", int),
+        configs.pad_id,
+        *map(ids.get, ("[PAD]", "<pad>")),
+        *configs.token_ids("pad_token"),
+    )
+    return next((id_ for id_ in choices if id_ is not None), None)
+
+
+def _side(config: Config, key: str, saved: Config, is_left: bool) -> str:
+    usual = saved.get("direction", str, "left" if is_left else "right").lower()
+    return str(config.get(key, _Side, usual))
+
+
+def _chat_templates(files: Files, config: Config) -> dict[str, str]:
+    sources = files.only(*(pattern for pattern in OF_TEMPLATES if pattern.endswith(".jinja")))
+    found = {}
+    for holder in (files.config(PROCESSOR), files.config("chat_template.json"), config):
+        match holder.get("chat_template", str | list[dict[str, str]] | dict[str, str]):
+            case str(source):
+                found = {"default": source}
+            case list(named):
+                found = {x.get("name", ""): x.get("template", "") for x in named}
+            case dict(named):
+                found = named
+    for name in sorted(sources, key=len, reverse=True):  # so that those in onnx/ give way
+        stem = PurePosixPath(name).stem
+        found["default" if stem == "chat_template" else stem] = sources[name].text()
+    return found if found.get("default") else {}

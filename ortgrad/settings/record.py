@@ -1,10 +1,11 @@
 """The record of a model's settings. None and empty values mean that nothing says."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self
 
 from ortgrad.settings.audio import AudioSettings
+from ortgrad.settings.files import Files
 from ortgrad.settings.image import ImageSettings
 
 
@@ -40,6 +41,12 @@ class TextSettings:
     target_prefix: Sequence[int] | None = None
     target_suffix: Sequence[int] | None = None
     """The tokens around a target text, where they are not those around a source text."""
+    target_problem: str | None = None
+    """The message with which to refuse a target text, if nothing names its language."""
+    position_limit: int | None = None
+    """How far `max_length` can raise `max_positions`, which may be only the usual length."""
+    upper_case: bool = False
+    """Whether a transcript is put in capitals before it is spelled with `characters`."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +58,15 @@ class Job:
     loss_settings: Mapping[str, Any] = field(default_factory=dict)
     output: str | None = None
     metrics: Sequence[str] = ()
+
+
+class Outputs(NamedTuple):
+    """What the graph tells of its classes."""
+
+    class_counts: Collection[int] | None = None
+    """How many classes a config may name. None is any number."""
+    new_head: int | None = None
+    """The size of a head that the files do not describe."""
 
 
 @dataclass(frozen=True)
@@ -74,3 +90,16 @@ class Settings:
     job: Job = field(default_factory=Job)
     run: Mapping[str, Any] = field(default_factory=dict)
     """The options, seed and versions of the run that trained it. No data, and no paths."""
+
+    # These two are not stored.
+    outputs: Outputs = field(default=Outputs(), compare=False, repr=False)
+    files: Files = field(default_factory=Files, compare=False, repr=False)
+    """The model's own, with those of the tokenizer and the preprocessor that the user gave."""
+
+    def with_fitting_classes(self) -> Self:
+        counts = self.outputs.class_counts
+        return (
+            self
+            if counts is None or len(self.classes or ()) in counts
+            else replace(self, classes=None)
+        )

@@ -21,11 +21,12 @@ from ortgrad.model.edits.adapter import Adapter
 from ortgrad.model.edits.merging import make_switchable
 from ortgrad.model.edits.peft import peft_destination, write_peft
 from ortgrad.model.fingerprint import fingerprint
-from ortgrad.model.folder import ModelFolder, refuse_one_file
+from ortgrad.model.folder import ModelFolder, refuse_one_file, set_metadata
 from ortgrad.model.tie import with_copies
 from ortgrad.model.weights import stored
 from ortgrad.runtime import write_adapter
 from ortgrad.settings import Settings
+from ortgrad.settings.stored import difference
 
 AdapterFormat = Literal["ortgrad", "peft", "onnx"]
 
@@ -44,16 +45,15 @@ def export_adapter(
     if format == "peft":
         write_peft(model, *_trained(model, weights), path)
     elif format == "onnx":
-        _for_the_runtime(model, weights, as_path(path))
+        _for_the_runtime(model, weights, as_path(path), settings)
     else:
         refuse_input(as_path(path), "adapter")
         lora, saved = _trained(model, weights)
         layers = (pair.layer for branch in model.branches for pair in branch.pairs)
         lora = replace(lora, targets=list(dict.fromkeys(layers)))
         base = fingerprint(model.graph, saved)
-        Adapter(
-            lora, model.head, saved, settings.classes, settings.feature_names, base, model.repairs
-        ).save(path)
+        changes = difference(settings, model.base_settings)
+        Adapter(lora, model.head, saved, changes, base, model.repairs).save(path)
 
 
 def check_adapter_path(folder: ModelFolder | None, path: Path, format: AdapterFormat) -> None:
@@ -77,7 +77,7 @@ def check_adapter_format(
         if format == "onnx":  # without its base, which is large
             write_adapter(_switchable(model, weights)[1], trial / _ADAPTER)
         else:
-            export_adapter(model, weights, Path(trial, "adapter"), format, None, {})
+            export_adapter(model, weights, Path(trial, "adapter"), format, model.settings)
 
 
 def _trained(model: EditedModel, weights: Mapping[str, Array]) -> tuple[LoRA, dict[str, Array]]:
@@ -102,11 +102,17 @@ def _switchable(
     return base, make_switchable(base, lora, model.branches)
 
 
-def _for_the_runtime(model: EditedModel, weights: Mapping[str, Array], path: Path) -> None:
+def _for_the_runtime(
+    model: EditedModel, weights: Mapping[str, Array], path: Path, settings: Settings
+) -> None:
     folder = model.folder
     with guarding():  # a guard of its own, or the path would stay reserved
         check_adapter_path(folder, path, "onnx")
     base, inputs = _switchable(model, weights)
+    if folder and path.suffix != _SUFFIX:
+        folder = folder.serving(base, settings)
+    else:
+        set_metadata(base, settings)
     if path.suffix == _SUFFIX:
         with replacing(path) as temporary:
             write_adapter(inputs, temporary)

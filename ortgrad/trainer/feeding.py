@@ -32,7 +32,6 @@ from ortgrad.graph.graph import Graph
 from ortgrad.graph.lookups import table_sizes
 from ortgrad.graph.names import listing, select
 from ortgrad.losses.attach import TargetInput
-from ortgrad.model.classes import classes_of, columns_of
 from ortgrad.settings import Settings, with_options
 from ortgrad.step.task import Task
 from ortgrad.trainer.process_group import ProcessGroup
@@ -76,9 +75,9 @@ class Feeder:
         ]
         self.fixed_size = fixed_batch_size(self.fields)
         self.options = DataOptions(
-            classes=classes_of(task.model),
+            classes=self._model_settings.classes,
             causal_lm=example.causal_lm,
-            feature_names=columns_of(task.model),
+            feature_names={k: list(x) for k, x in self._model_settings.feature_names.items()},
         )
 
     @property

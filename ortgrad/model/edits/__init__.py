@@ -21,7 +21,6 @@ from ortgrad.files import StrPath
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.normalize import normalize
 from ortgrad.graph.read import ModelLike
-from ortgrad.model.classes import set_classes, set_columns
 from ortgrad.model.edits.adapter import Adapter
 from ortgrad.model.edits.branches import add_lora, in_training
 from ortgrad.model.edits.caches import with_empty_caches
@@ -33,12 +32,13 @@ from ortgrad.model.edits.peft import PeftAdapter
 from ortgrad.model.edits.quantized import with_float_copies
 from ortgrad.model.export import written_back
 from ortgrad.model.fingerprint import fingerprint
-from ortgrad.model.folder import read_with_folder
+from ortgrad.model.folder import files_beside, read_with_folder
 from ortgrad.model.padding import PaddingIdx, with_padding
 from ortgrad.model.parameters import PARAMETERS_KEY, find_parameters, listed_parameters
 from ortgrad.model.repairs import BY_EVIDENCE, Repairs
 from ortgrad.model.tie import Copy, choose_ties, copies, tie
 from ortgrad.model.untie import untie
+from ortgrad.settings.configs import Configs
 
 __all__ = ["EditedModel", "Edits", "Head", "LoRA", "load_edited"]
 
@@ -110,11 +110,6 @@ def load_edited(
         before = as_graph(source)
         head = resolved(head, before)
         of_head = add_head(source, head, before.tensors[head.on or ""], rng)
-        set_classes(source, None)  # they were those of the old outputs
-    if saved and saved.classes:
-        set_classes(source, saved.classes)
-    if saved:
-        set_columns(source, saved.columns)
     layers = adaptable(source, spare=of_head) if lora else []
     if peft:
         kind = folder.genai_type if folder else None
@@ -152,6 +147,8 @@ def load_edited(
         added=Added(of_head, adapters, inputs, untrained),
         repairs=repairs.repairs,
         parted=parted,
+        files=folder.settings_files if folder else files_beside(model),
+        adapted=saved.settings if saved else {},
     )
     tied = _ties(edited, trained)
     graph = tie(edited.graph, tied)
@@ -171,7 +168,7 @@ def _ties(
         return []
     found = copies(graph, model.parted)
     if wanted is None and found:
-        if model.folder and (is_tied := model.folder.tie_word_embeddings) is not None:
+        if (is_tied := Configs(model.files).ties_embeddings) is not None:
             found = [replace(x, is_tied=is_tied) if x.of_embedding else x for x in found]
         moving = {*(trained(model) if trained else find_parameters(graph))}
         found = [copy for copy in found if moving & {copy.name, copy.original}]

@@ -1,8 +1,8 @@
 """The file that holds only what fine-tuning added to a model."""
 
 import json
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
 
 import numpy as np
 import safetensors
@@ -15,10 +15,13 @@ from ortgrad.model.edits.head import Head
 from ortgrad.model.edits.lora import LoRA
 from ortgrad.model.fingerprint import Fingerprint
 from ortgrad.model.repairs import BY_EVIDENCE, Repairs, recorded
+from ortgrad.settings import Settings
+from ortgrad.settings.stored import Changes, changed
 from ortgrad.tensor_files import as_json, write_tensors
 
 _KEY = "ortgrad.adapter"
 _VERSION = 1
+_OWN_KEYS = {"classes": "classes", "columns": "feature_names"}  # settings that every release reads
 
 
 @dataclass(frozen=True)
@@ -26,14 +29,15 @@ class Adapter:
     lora: LoRA
     head: Head | None
     weights: Mapping[str, Array]
-    classes: Sequence[str] | None
-    columns: Mapping[str, Sequence[str]] | None = None
+    settings: Changes = field(default_factory=dict)
+    """Those that differ from its base's."""
     trained_on: Fingerprint | None = None
     repairs: Repairs = BY_EVIDENCE
 
     def save(self, path: StrPath) -> None:
         edits = {"lora": asdict(self.lora), "head": self.head and asdict(self.head)}
-        data = {"classes": self.classes, "columns": self.columns}
+        data = {key: self.settings.get(name) for key, name in _OWN_KEYS.items()}
+        data["settings"] = {n: x for n, x in self.settings.items() if n not in _OWN_KEYS.values()}
         base = self.trained_on and asdict(self.trained_on)
         record = {"version": _VERSION, **edits, **data, "trained_on": base}
         record |= self.repairs.as_record()
@@ -52,11 +56,11 @@ class Adapter:
                     )
                 weights = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
             head = edits["head"] and Head(**edits["head"])
-            classes = [str(label) for label in edits.get("classes") or ()]
+            own = {name: edits[key] for key, name in _OWN_KEYS.items() if edits.get(key)}
+            changed(Settings(), settings := edits.get("settings", {}) | own)  # checks their types
             lora, base = LoRA(**edits["lora"]), edits.get("trained_on")
             base = base and Fingerprint(base["model"], dict(base["attributes"]))
-            columns, repairs = edits.get("columns"), recorded(upgraded(edits)[0])
-            return Adapter(lora, head, weights, classes, columns, base, repairs)
+            return Adapter(lora, head, weights, settings, base, recorded(upgraded(edits)[0]))
         except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
             raise OrtgradError(
                 f"{quoted(path)} is damaged, or is not an adapter that ortgrad saved. "

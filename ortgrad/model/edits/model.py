@@ -1,7 +1,7 @@
 """The user's model with its edits, and the graphs and files that it gives."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -9,7 +9,6 @@ import onnx_ir as ir
 
 from gradient_builders.core import Array, Tensor
 from ortgrad.graph.graph import Graph
-from ortgrad.model.classes import classes_of, columns_of
 from ortgrad.model.detach import with_detaches
 from ortgrad.model.edits.branches import Branch, without_adapters
 from ortgrad.model.edits.head import Head
@@ -19,10 +18,12 @@ from ortgrad.model.edits.quantized import Quantization
 from ortgrad.model.export import overwrite, with_weights
 from ortgrad.model.folder import ModelFolder
 from ortgrad.model.modes import inference_mode, training_mode
+from ortgrad.model.outputs import settings_of
 from ortgrad.model.repairs import Repairs
 from ortgrad.model.tie import Copy, tie, with_copies
 from ortgrad.model.untie import Parted
-from ortgrad.settings import Settings, read_settings
+from ortgrad.settings import Files, Settings
+from ortgrad.settings.stored import Changes, changed
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,8 @@ class EditedModel:
         with_cache: `graph` before its KV cache was left empty and its weights were tied.
         repairs: The options that the model was loaded with, or that its adapter brought.
         detached: The tensors of `graph` that stop the gradient, after `with_detaches`.
+        files: Those that hold its settings.
+        adapted: The settings that its adapter brought.
     """
 
     graph: Graph
@@ -58,13 +61,17 @@ class EditedModel:
     parted: Parted
     tied: Sequence[Copy] = ()
     detached: Sequence[str] = ()
+    files: Files = field(default_factory=Files)
+    adapted: Changes = field(default_factory=dict)
+
+    @cached_property
+    def base_settings(self) -> Settings:
+        """What the model's own files and metadata say."""
+        return settings_of(self.graph, self.files, self.head.classes if self.head else None)
 
     @cached_property
     def settings(self) -> Settings:
-        """What the model's own files and metadata say."""
-        found = read_settings(self.folder.path if self.folder else None, self.graph.metadata)
-        classes = classes_of(self.graph) or (None if self.head else found.classes)
-        return replace(found, classes=classes, feature_names=columns_of(self.graph))
+        return changed(self.base_settings, self.adapted)
 
     def training(
         self, seed: Tensor, step: Tensor, *, dropout: bool | None = None, adapters: bool = True

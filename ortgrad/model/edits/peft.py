@@ -99,7 +99,7 @@ class PeftAdapter:
         get = self.config.get
         options = get("lora_dropout") or 0.0, bool(get("use_rslora")), bool(get("use_dora"))
         lora = LoRA(get("r", 8), get("lora_alpha", 8), list(adapted), *options)
-        return Adapter(lora, None, found, None)
+        return Adapter(lora, None, found)
 
 
 def write_peft(
