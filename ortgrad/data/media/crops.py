@@ -1,53 +1,47 @@
 """The part of an image that the model sees, which a mask shares with its image."""
 
-from dataclasses import dataclass, replace
-from typing import Self
-
 import numpy as np
 from PIL import Image
 
 from ortgrad.data.dataset import random_stream
 from ortgrad.data.fields import Array
 from ortgrad.data.options import DataOptions
+from ortgrad.settings.image import ImageSettings
+
+_MOST_WASTE = 16  # pixels resized for each that is kept, as of a long thin image
+_AXES = {None: (), "vertical": (0,), "horizontal": (1,), "both": (0, 1)}
 
 
-@dataclass(frozen=True)
 class Crop:
-    """It is given in proportions, and so fits an image of any size.
+    """Resizes and crops as the settings say or, with a seed, as augmentation does."""
 
-    Attributes:
-        aspect: Its width over its height. None is the image's own.
-        part: Of each side of the largest such box that fits.
-        place: From 0 at the left and the top to 1 at the right and the bottom.
-        mirrored: The axes to reverse.
-    """
+    def __init__(self, settings: ImageSettings, options: DataOptions, seed: int | None) -> None:
+        self._settings = settings
+        self._part: float | None = None  # of each side of the largest box that fits
+        self._mirrored: tuple[int, ...] = ()
+        if seed is not None and (options.random_flip or options.random_crop):
+            part, x, y, *coins = random_stream(seed).random_sample(5)
+            self._place = y, x
+            self._mirrored = tuple(a for a in _AXES[options.random_flip] if coins[a] < 0.5)
+            if least := options.random_crop:
+                self._part = least + (1 - least) * part
 
-    aspect: float | None
-    part: float = 1.0
-    place: tuple[float, float] = (0.5, 0.5)
-    mirrored: tuple[int, ...] = ()
-
-    @classmethod
-    def central(cls, options: DataOptions, size: tuple[int, int]) -> Self:
-        part = 1.0 if options.image_crop == "auto" else options.image_crop
-        return cls(None) if part is None else cls(size[0] / size[1], part)
-
-    def varied(self, options: DataOptions, seed: int) -> Self:
-        if not (options.random_flip or options.random_crop):
-            return self
-        part, x, y, *coins = random_stream(seed).random_sample(5)
-        axes = {None: (), "vertical": (0,), "horizontal": (1,), "both": (0, 1)}[options.random_flip]
-        crop = replace(self, mirrored=tuple(axis for axis in axes if coins[axis] < 0.5))
-        if least := options.random_crop:
-            crop = replace(crop, part=least + (1 - least) * part, place=(x, y))
-        return crop
-
-    def of(self, image: Image.Image, size: tuple[int, int], resampling: Image.Resampling) -> Array:
-        whole = np.array(image.size, float)
-        sides = whole
-        if self.aspect:
-            sides = np.minimum(whole, (whole[1] * self.aspect, whole[0] / self.aspect))
-        left, top = corner = (whole - self.part * sides) * self.place
-        right, bottom = np.minimum(corner + self.part * sides, whole)
-        resized = image.resize(size, resampling, (left, top, right, bottom))
-        return np.flip(np.asarray(resized), self.mirrored)
+    def of(self, image: Image.Image, size: tuple[int, int], resample: int | None = None) -> Array:
+        """`size` is a height and a width. A mask's may be another than its image's."""
+        resample = self._settings.resample if resample is None else resample
+        whole = np.array(image.size[::-1])
+        scaled = np.array(self._settings.scaled(*whole.tolist()))
+        kept = np.array(self._settings.size or scaled)
+        corner = (np.round if self._settings.rounds_centre else np.floor)((scaled - kept) / 2)
+        if self._part:
+            fitting = whole if self._settings.stretches else kept * (whole / kept).min()
+            corner, kept = (whole - self._part * fitting) * self._place, self._part * fitting
+            scaled = whole
+        elif tuple(kept) == size and scaled.prod() <= _MOST_WASTE * kept.prod():
+            # In two steps, as processors do, which gives their pixels and pads with black.
+            resized = image.resize(tuple(scaled[::-1]), resample)
+            box = (*corner[::-1], *(corner + kept)[::-1])
+            return np.flip(np.asarray(resized.crop(box)), self._mirrored)
+        ends = (np.array([corner, corner + kept]) * whole / scaled).clip(0, whole)
+        box = tuple(ends[:, ::-1].flat)
+        return np.flip(np.asarray(image.resize(size[::-1], resample, box)), self._mirrored)

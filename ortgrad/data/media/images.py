@@ -1,71 +1,130 @@
-"""A folder of images, with a folder for each class or with masks."""
+"""Images and their masks: the records of a folder of them, and the part that reads any records."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-import numpy as np
+from PIL import Image
 
 from gradient_builders.errors import OrtgradError, quoted
-from ortgrad.data.arrays import from_arrays
-from ortgrad.data.dataset import Rows
-from ortgrad.data.fields import Array, Field
-from ortgrad.data.labels import encode_labels, single_target
+from ortgrad.data.fields import Array, Field, Locate
+from ortgrad.data.labels import single_target
 from ortgrad.data.media.crops import Crop
 from ortgrad.data.media.masks import Masks, paired
-from ortgrad.data.media.pixels import Pixels, image_suffixes
-from ortgrad.data.options import DataOptions
+from ortgrad.data.media.pixels import FORMATS, Pixels, opened
+from ortgrad.data.media.stored import Stored, stored_in
+from ortgrad.data.part import Part, Request
 from ortgrad.data.sources.folders import check_classes, files_in, images_and_masks, report_unread
+from ortgrad.data.sources.records import Records
 from ortgrad.graph.names import listing
-from ortgrad.guard import protect
+
+_MASK_KEYS = "mask segmentation_mask segmentation_map annotation label labels target".split()
+
+Pair = tuple[Stored, Stored | None]
+"""An image and its mask."""
 
 
-def read_image_folder(
-    folder: Path, files: Sequence[Path], fields: Sequence[Field], options: DataOptions
-) -> Rows:
-    target, masks = single_target(fields, "An image folder"), None
-    inputs = [field for field in fields if not field.target and not field.optional]
-    if len(inputs) > 1:
-        raise OrtgradError(
-            f"An image folder fills one input, but the model has "
-            f"{listing([field.name for field in inputs])}. Give arrays, or a loader."
-        )
-    if pair := _images_and_masks(folder, target, options):
-        paths = _images_in(pair[0], files_in(pair[0]))
-        labels = from_arrays({}, [], options)
-        if target and not target.optional:
-            mask_paths = paired(*pair, paths, _images_in(pair[1], files_in(pair[1])))
-            masks = Masks(target, mask_paths, options)
-            labels = replace(labels, options=masks.options)
-    else:
-        paths = _images_in(folder, files)
-        labels = _labels(folder, paths, target, options)
-    if not inputs:
-        return masks.largest_classes() if masks else labels
-    pixels = Pixels(inputs[0], labels.options)
-    options = pixels.survey(paths)
+class Images(Part):
+    """Fills the one image input, and a target that has a class for each pixel."""
 
-    def cropped(indices: Array, crops: Sequence[Crop]) -> dict[str, Array]:
-        images = pixels.batch([paths[i] for i in indices], crops)
-        targets = masks.batch(indices, crops, pixels.size) if masks else labels.take(indices)
-        return {inputs[0].name: images, **targets}
-
-    centre = Crop.central(options, pixels.size)
-    return Rows(
-        lambda indices: cropped(indices, [centre] * len(indices)),
-        np.arange(len(paths)),
-        options,
-        take_seeded=lambda indices, seeds: cropped(
-            indices, [centre.varied(options, seed) for seed in seeds]
-        ),
-        crops_and_flips=True,
+    options = (
+        *("columns", "target", "classes", "preprocessor", "random_flip", "random_crop"),
+        *("image_size", "image_crop", "image_mean", "image_std", "image_range"),
+        *("mask_values", "mask_ignore"),
     )
+    is_cheap = False
+    is_random = True
+
+    def __init__(self, records: Records, key: str, request: Request) -> None:
+        self.keys, self._options = [key], request.options
+        target = single_target(request.fields, "An image")
+        inputs = [field for field in request.fields if not field.target and not field.optional]
+        if len(inputs) > 1:
+            raise OrtgradError(
+                f"Images fill one input, but the model has "
+                f"{listing([field.name for field in inputs])}. Give arrays, or a loader."
+            )
+        self._masks = self._pixels = None
+        whole = bool(target and has_pixels(target))
+        if target and (whole or not inputs):
+            mask_key = records.key(request.options.targets or _MASK_KEYS)
+            if mask_key and not target.optional:
+                self.keys, self._masks = [key, mask_key], Masks(target, request)
+            elif not target.optional:
+                raise OrtgradError(
+                    f"The loss needs a label for each pixel, and {records.locate(0)} has no mask. "
+                    'Put it under "mask", or name its key with the target option.'
+                )
+        if inputs:
+            self._input, self._pixels = inputs[0], Pixels(inputs[0], request, whole=whole)
+
+    def parse(self, records: Records) -> list[Pair]:
+        images = stored_in(records, self.keys[0], "columns")
+        masks = stored_in(records, self.keys[1], "target") if self._masks else [None] * len(images)
+        return list(zip(images, masks, strict=True))
+
+    def name(self, value: Pair) -> str | None:
+        return value[0].name
+
+    def survey(self, values: Sequence[Pair], locate: Locate) -> None:
+        for stored, mask in values:
+            with opened(stored) as image:
+                if self._masks and mask:
+                    self._masks.survey(mask, image, stored.place)
+                if self._pixels:
+                    self._pixels.survey(image, stored.place)
+
+    def settle(self) -> dict[str, Any]:
+        found = self._pixels.settle() if self._pixels else {}
+        return found | ({"mask_values": self._masks.settle()} if self._masks else {})
+
+    def collate(self, values: Sequence[Pair], seeds: Array | None) -> dict[str, Array]:
+        masks = [mask for _, mask in values if mask]
+        if not (pixels := self._pixels):
+            return self._masks.largest_classes(masks) if self._masks else {}
+        chosen: Any = [None] * len(values) if seeds is None else seeds
+        crops = [Crop(pixels.settings, self._options, seed) for seed in chosen]
+        batch = {self._input.name: pixels.batch([image for image, _ in values], crops)}
+        return batch | (self._masks.batch(masks, crops, pixels.size) if self._masks else {})
+
+
+def has_pixels(target: Field) -> bool:
+    return sum(size != 1 for size in (target.shape or ())[1:]) > 1
+
+
+def image_records(folder: Path, files: Sequence[Path], request: Request) -> list[dict[str, Any]]:
+    """Each "image", with its "mask" or with its class folder's name as its "label"."""
+    target, classes = single_target(request.fields, "An image folder"), request.options.classes
+    is_needed = target is not None and not target.optional
+    # A loss that takes one label for each image has no use for masks, whatever lies nearby.
+    takes_masks = not (target and target.shape) or has_pixels(target)
+    pair = images_and_masks(folder) if takes_masks else None
+    if pair and pair[0].name not in (classes or ()):
+        paths = _images_in(pair[0], files_in(pair[0]))
+        if not is_needed:
+            return [{"image": path} for path in paths]
+        masks = paired(*pair, paths, _images_in(pair[1], files_in(pair[1])))
+        return [{"image": path, "mask": mask} for path, mask in zip(paths, masks, strict=True)]
+
+    paths = _images_in(folder, files)
+    unsorted = [path for path in paths if path.parent == folder]
+    if target is None or (not is_needed and (unsorted or has_pixels(target))):
+        return [{"image": path} for path in paths]
+    if has_pixels(target):
+        raise OrtgradError(
+            f"The loss needs a label for each pixel, and {quoted(folder)} has no masks. Put the "
+            'images in a folder "images", and their masks beside it in "masks".'
+        )
+    if unsorted:
+        raise OrtgradError(f"{quoted(unsorted[0])} has no class. Move it into its class's folder.")
+    if classes is None:
+        check_classes(folder, paths)
+    return [{"image": path, "label": path.relative_to(folder).parts[0]} for path in paths]
 
 
 def _images_in(folder: Path, files: Sequence[Path]) -> list[Path]:
-    suffixes = image_suffixes()
+    suffixes = {suffix for suffix, kind in Image.registered_extensions().items() if kind in FORMATS}
     paths = [path for path in files if path.suffix.lower() in suffixes]
-    protect(*paths)
     report_unread(folder, files, paths, "in an image format that can be read")
     if not paths:
         raise OrtgradError(
@@ -73,41 +132,3 @@ def _images_in(folder: Path, files: Sequence[Path]) -> list[Path]:
             "images for each class."
         )
     return paths
-
-
-def _images_and_masks(
-    folder: Path, target: Field | None, options: DataOptions
-) -> tuple[Path, Path] | None:
-    """A loss that takes one label for each image has no use for masks, whatever lies nearby."""
-    if target and target.shape is not None and not _has_pixels(target):
-        return None
-    pair = images_and_masks(folder)
-    return None if pair is None or pair[0].name in (options.classes or ()) else pair
-
-
-def _labels(folder: Path, paths: list[Path], target: Field | None, options: DataOptions) -> Rows:
-    unsorted = [path for path in paths if path.parent == folder]
-    if target is None or (unsorted and target.optional):
-        return from_arrays({}, [], options)
-    if _has_pixels(target) and not target.optional:
-        raise OrtgradError(
-            f"The loss needs a label for each pixel, and {quoted(folder)} has no masks. Put the "
-            'images in a folder "images", and their masks beside it in "masks".'
-        )
-    if unsorted:
-        raise OrtgradError(f"{quoted(unsorted[0])} has no class. Move it into its class's folder.")
-    names = [path.relative_to(folder).parts[0] for path in paths]
-    if options.classes is None:
-        check_classes(folder, paths)
-    numbered = all(name.isdecimal() for name in names)
-    classes = options.classes or sorted(dict.fromkeys(names), key=int if numbered else str)
-
-    def locate(row: int) -> str:
-        return quoted(paths[row])
-
-    numbers, _ = encode_labels(names, target, classes, locate)
-    return from_arrays({target.name: numbers}, [target], replace(options, classes=classes), locate)
-
-
-def _has_pixels(target: Field) -> bool:
-    return sum(size != 1 for size in (target.shape or ())[1:]) > 1

@@ -4,19 +4,18 @@ import logging
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import Image
 
 from gradient_builders.errors import OrtgradError, quoted
-from ortgrad.data.dataset import Rows
 from ortgrad.data.fields import Array, Field
 from ortgrad.data.media.crops import Crop
-from ortgrad.data.media.pixels import opened
-from ortgrad.data.options import DataOptions
+from ortgrad.data.media.pixels import opened, orientation, upright, upright_size
+from ortgrad.data.media.stored import Stored
 from ortgrad.data.padding import ignored_label
+from ortgrad.data.part import Request
 from ortgrad.data.sources.folders import refuse_mixed_rows, report_unread
 from ortgrad.graph.names import listing
 
@@ -26,7 +25,6 @@ _ENDING = re.compile(r"[ _.-](mask|labels?|gt|seg|segmentation)$", re.IGNORECASE
 _COLOUR = 1 << 24  # added to 0xrrggbb, so that no grey level is taken for one
 _GREY = 0x010101
 _WHITE = 255
-_ON_ITS_SIDE = (5, 6, 7, 8)  # of EXIF's orientations
 
 
 def paired(
@@ -49,62 +47,58 @@ def paired(
             )
         chosen += found
     report_unread(mask_folder, masks, chosen, "the mask of any image")
-    _check_alignment(images, chosen)
     return chosen
 
 
-def _check_alignment(images: Sequence[Path], masks: Sequence[Path]) -> None:
-    turned = None
-    for image, mask in zip(images, masks, strict=True):
-        (size, orientation), (mask_size, mask_orientation) = _upright(image), _upright(mask)
-        if size != mask_size:
-            raise OrtgradError(
-                f"{quoted(image)} is {size[0]}×{size[1]} when upright, but its mask {quoted(mask)} "
-                f"is {mask_size[0]}×{mask_size[1]}. Give both the same size."
-            )
-        turned = turned or (orientation != mask_orientation and image)
-    if turned:
-        logger.warning(
-            "EXIF data turns %s, but not its mask. Masks must show their images upright.",
-            quoted(turned),
-        )
-
-
-def _upright(path: Path) -> tuple[tuple[int, ...], int]:
-    with opened(path) as image:
-        orientation = image.getexif().get(ExifTags.Base.Orientation) or 1
-        return image.size[:: -1 if orientation in _ON_ITS_SIDE else 1], orientation
-
-
 class Masks:
-    """Reads all of them once, so that no stray value turns up in the middle of training.
+    """Reads all of them once, so that no stray value turns up in the middle of training."""
 
-    Attributes:
-        options: With `mask_values` as found.
-    """
+    def __init__(self, target: Field, request: Request) -> None:
+        settings = request.settings.image
+        self._target, self._names = target, request.options.classes
+        self._axis, self._capacity = _class_axis(target)
+        self._ignored = _code(settings.mask_ignore)
+        self._first = int(settings.reduce_labels)  # the value of class 0, if masks hold numbers
+        self._values = values = list(map(_code, settings.mask_values or ()))
+        self._in_colour = max([*values, self._ignored]) >= _COLOUR
+        self._places: dict[int, str] = {}  # the first mask with each value
+        numbered = list(range(self._first, self._first + (self._capacity or 0)))
+        if values and values == numbered[: len(values)] and not request.options.mask_values:
+            self._values = numbered  # the model may have a larger head by now
 
-    def __init__(self, target: Field, paths: Sequence[Path], options: DataOptions) -> None:
-        self._target, self._paths = target, paths
-        self._ignored = _code(options.mask_ignore)
-        given = list(map(_code, options.mask_values or ()))
-        self._in_colour = max([*given, self._ignored]) >= _COLOUR
-        self._axis, capacity = _class_axis(target)
-        self._found = [set(np.unique(self._codes(path)).tolist()) for path in paths]
-        self._values = values = given or self._usual_values(set().union(*self._found), capacity)
-        self._check(capacity, options.classes)
-        self.options = replace(options, mask_values=list(map(_name, values)))
+    def survey(self, mask: Stored, image: Image.Image, place: str) -> None:
+        with opened(mask) as own:
+            size, own_size = (upright_size(x)[::-1] for x in (image, own))
+            if size != own_size:
+                raise OrtgradError(
+                    f"{place} is {size[0]}×{size[1]} when upright, but its mask {mask.place} is "
+                    f"{own_size[0]}×{own_size[1]}. Give both the same size."
+                )
+            # Sides that match only when turned show that the mask was drawn upright.
+            if orientation(image) != orientation(own) and image.size == own.size:
+                raise OrtgradError(
+                    f"EXIF data turns {place} and its mask {mask.place} differently, so they may "
+                    "not match. Save both upright, without an orientation."
+                )
+        for code in np.unique(self._codes(mask)).tolist():
+            self._places.setdefault(code, mask.place)
+
+    def settle(self) -> list[str]:
+        """Each class's value."""
+        self._values = self._values or self._usual_values(set(self._places), self._capacity)
+        self._check(self._capacity, self._names)
+        return list(map(_name, self._values))
 
     def batch(
-        self, indices: Array, crops: Sequence[Crop], image_size: tuple[int, int]
+        self, masks: Sequence[Stored], crops: Sequence[Crop], image_size: tuple[int, int]
     ) -> dict[str, Array]:
-        """In the size of the model's output where that is fixed, and otherwise of its input."""
+        """In the size of the target where that is fixed, and otherwise of the model's input."""
         target, axis = self._target, self._axis
         rows, columns = (target.size(a) for a in range(1, 4 if axis else 3) if a != axis)
-        size = columns or image_size[0], rows or image_size[1]
-        codes = np.empty((len(indices), *size[::-1]), np.int32)
-        for row, (index, crop) in enumerate(zip(indices, crops, strict=True)):
-            whole = Image.fromarray(self._codes(self._paths[index]))
-            codes[row] = crop.of(whole, size, Image.Resampling.NEAREST)
+        size = rows or image_size[0], columns or image_size[1]
+        codes = np.empty((len(masks), *size), np.int32)
+        for row, mask, crop in zip(codes, masks, crops, strict=True):
+            row[...] = crop.of(Image.fromarray(self._codes(mask)), size, Image.Resampling.NEAREST)
         classes = self._classes(codes)
         if axis:
             count = target.size(axis) or len(self._values)
@@ -112,21 +106,20 @@ class Masks:
             classes = np.moveaxis(classes[..., None] == channels, -1, axis)
         return {target.name: np.ascontiguousarray(classes, target.dtype)}
 
-    def largest_classes(self) -> Rows:
+    def largest_classes(self, masks: Sequence[Stored]) -> dict[str, Array]:
         """Enough to count the classes, while there is no model to give the masks a size."""
-        largest = np.array([self._classes(np.array([*found])).max() for found in self._found])
-        name, indices = self._target.name, np.arange(len(largest))
-        return Rows(lambda chosen: {name: largest[chosen]}, indices, self.options)
+        largest = [self._classes(np.unique(self._codes(mask))).max() for mask in masks]
+        return {self._target.name: np.array(largest, self._target.dtype)}
 
     def _classes(self, codes: Array) -> Array:
         order = np.argsort(values := np.array(self._values))
         numbers = order[np.searchsorted(values, codes, sorter=order).clip(max=len(values) - 1)]
         return np.where(values[numbers] == codes, numbers, ignored_label(self._target))
 
-    def _codes(self, path: Path) -> Array:
+    def _codes(self, mask: Stored) -> Array:
         """Each pixel's grey level, place in the palette, or colour."""
-        with opened(path) as image:
-            ImageOps.exif_transpose(image, in_place=True)
+        with opened(mask) as stored:
+            image = upright(stored)
             if image.mode == "1":
                 return np.asarray(image.convert("L"), np.int32)
             if len(image.getbands()) > 1 or (image.mode == "P" and self._in_colour):
@@ -135,11 +128,11 @@ class Masks:
                 return _of_colour(rgb) if np.ptp(rgb) or not np.ptp(alpha) else np.array(alpha)
             levels = np.asarray(image)
         if levels.dtype.kind == "f" and (levels != np.round(levels)).any():
-            raise OrtgradError(f"{quoted(path)} holds fractions. Give each pixel a class's number.")
+            raise OrtgradError(f"{mask.place} holds fractions. Give each pixel a class's number.")
         return np.array(levels, np.int32)
 
     def _usual_values(self, found: set[int], capacity: int | None) -> list[int]:
-        if found == {0, _WHITE} and capacity in (None, 2):
+        if found == {0, _WHITE} and capacity in (None, 2) and not self._first:
             return [0, _WHITE]
         if max(found) < _COLOUR:
             numbers = found - {self._ignored} | {0}
@@ -148,7 +141,9 @@ class Masks:
                     f"The masks hold {listing(list(map(str, sorted(found))))}, which are not "
                     "class numbers from 0. Give each class's value in mask_values."
                 )
-            return list(range(capacity or max(numbers) + 1))
+            return list(
+                range(self._first, self._first + capacity if capacity else max(numbers) + 1)
+            )
         values = sorted(found if self._ignored == _WHITE else found - {self._ignored})
         logger.warning(
             "The classes are the masks' colours, in the order %s. Give mask_values for another.",
@@ -164,19 +159,19 @@ class Masks:
                 f"model and its loss have room for {capacity}. Save masks as PNG and without "
                 "smoothing, or give the model more outputs."
             )
-        can_ignore = self._target.is_integer
-        known = {*values, self._ignored} if can_ignore else {*values}
-        for path, found in zip(self._paths, self._found, strict=True):
-            if stray := sorted(found - known):
-                remedy = "Save masks as PNG without smoothing, or list the values in mask_values"
-                if stray == [self._ignored]:
-                    remedy = "To leave pixels out, use a loss with a score for each class"
-                raise OrtgradError(
-                    f"{quoted(path)} holds {listing(list(map(_name, stray)))}, but the classes "
-                    f"have the values {names}. {remedy}."
-                )
-        if self._ignored not in values and any(self._ignored in found for found in self._found):
-            logger.info("Pixels of the value %s do not count.", _name(self._ignored))
+        ignored = {self._ignored, *range(self._first)}
+        known = {*values, *ignored} if self._target.is_integer else {*values}
+        if strays := [code for code in self._places if code not in known]:
+            place = self._places[strays[0]]
+            stray = [_name(code) for code in strays if self._places[code] == place]
+            remedy = "Save masks as PNG without smoothing, or list the values in mask_values"
+            if ignored.issuperset(strays):
+                remedy = "To leave pixels out, use a loss with a score for each class"
+            raise OrtgradError(
+                f"{place} holds {listing(stray)}, but the classes have the values {names}. {remedy}."
+            )
+        for code in sorted(ignored.intersection(self._places).difference(values)):
+            logger.info("Pixels of the value %s do not count.", _name(code))
 
 
 def _class_axis(target: Field) -> tuple[int | None, int | None]:

@@ -1,151 +1,188 @@
-"""Turning image files into a model's input."""
+"""Turning images into a model's input."""
 
 import logging
+import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
-from pathlib import Path
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.data.fields import Array, Field
 from ortgrad.data.media.crops import Crop
-from ortgrad.data.options import DataOptions
+from ortgrad.data.media.stored import Stored
+from ortgrad.data.part import Request
+from ortgrad.settings.image import MOST_PIXELS
+
+logger = logging.getLogger("ortgrad")
 
 # Not all that Pillow reads: for some formats it starts other programs. HEIF needs a plug-in.
-_FORMATS = "JPEG MPO PNG BMP DIB GIF WEBP TIFF PPM AVIF HEIF JPEG2000 TGA QOI".split()
+FORMATS = "JPEG MPO PNG BMP DIB GIF WEBP TIFF PPM AVIF HEIF JPEG2000 TGA QOI".split()
 _MODES = {1: "L", 3: "RGB"}
-_IMAGENET_MEAN = {1: (0.449,), 3: (0.485, 0.456, 0.406)}
-_IMAGENET_STD = {1: (0.226,), 3: (0.229, 0.224, 0.225)}
-_DEFAULT_SIDE = 224
-_SIXTEEN_BITS = (0.0, 65535.0)
 _USUAL_WHITES = (1.0, 255.0, 65535.0)
 _DIM = 1 / 8  # of the way from black to white
-
-
-def image_suffixes() -> set[str]:
-    return {suffix for suffix, kind in Image.registered_extensions().items() if kind in _FORMATS}
+_ON_ITS_SIDE = (5, 6, 7, 8)  # of EXIF's orientations
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[Image.Image]:
+def opened(stored: Stored) -> Iterator[Image.Image]:
+    """The image, of which only the header is read yet."""
     Image.init()
     try:
-        with Image.open(path, formats=[kind for kind in _FORMATS if kind in Image.OPEN]) as image:
+        with ExitStack() as stack:
+            if not isinstance(image := stored.content, Image.Image):
+                formats = [kind for kind in FORMATS if kind in Image.OPEN]
+                image = Image.open(stack.enter_context(stored.open()), formats=formats)
+            if not 0 < image.width * image.height <= MOST_PIXELS:
+                raise ValueError(f"{image.width}×{image.height} is not 1 to {MOST_PIXELS:,} pixels")
+            if image.format != "MPO" and getattr(image, "is_animated", False):
+                raise ValueError("it has several frames, and the model takes one")
+            if len(image.getbands()) > 1 and re.search(";16[BLN]", str(getattr(image, "tile", ""))):
+                raise ValueError("it has 16 bits for each colour, of which Pillow reads only 8")
             yield image
+    except OrtgradError:
+        raise
     except Exception as error:  # each of Pillow's decoders fails in its own way
+        is_unknown = isinstance(error, Image.UnidentifiedImageError)
+        reason = "its format is unknown" if is_unknown else quoted(error)
         raise OrtgradError(
-            f"Cannot read the image {quoted(path)}: {quoted(error)}. Replace or remove it."
+            f"Cannot read the image {stored.place}: {reason}. Replace or remove it."
         ) from error
 
 
+def orientation(image: Image.Image) -> int:
+    return image.getexif().get(ExifTags.Base.Orientation) or 1
+
+
+def upright_size(image: Image.Image) -> tuple[int, ...]:
+    """The height and the width."""
+    return image.size[:: 1 if orientation(image) in _ON_ITS_SIDE else -1]
+
+
+def upright(image: Image.Image) -> Image.Image:
+    image.load()  # which turns a TIFF
+    return image if orientation(image) == 1 else ImageOps.exif_transpose(image)
+
+
 class Pixels:
-    """Makes batches of images, with channels first or last."""
+    """Makes batches of images, with channels first or last.
 
-    def __init__(self, field: Field, options: DataOptions) -> None:
-        self._options = options
-        self._ranges: dict[str, tuple[float, float]] = {}  # by Pillow's mode
-        self._warnings: set[str] = set()
-        self._dtype = field.dtype
+    Attributes:
+        found: The data options that it has chosen, of which an export must know.
+        settings: The model's, with those.
+        size: A height and a width. If the settings give none, the first image does.
+    """
+
+    def __init__(self, field: Field, request: Request, *, whole: bool) -> None:
+        settings, options = request.settings.image, request.options
+        self._field, self._is_float = field, not field.is_integer
         self._channels_last = field.size(3) in _MODES and field.size(1) not in _MODES
-        axes = (3, 1, 2) if self._channels_last else (1, 2, 3)
-        channels, height, width = map(field.size, axes)
+        channels, *fixed = map(field.size, (3, 1, 2) if self._channels_last else (1, 2, 3))
         self._channels = channels or 3
+        self._extremes: dict[str, tuple[float, float]] = {}  # by Pillow's mode
+        self._has_warned = False
 
-        size = options.image_size or (height or _DEFAULT_SIDE, width or _DEFAULT_SIDE)
-        sides = [size] if isinstance(size, int) else list(size)
-        if len(sides) > 2 or min(sides) < 1:
-            raise OrtgradError(f"image_size is {size}. Give a side, or a height and a width.")
-        self._height, self._width = sides[0], sides[-1]
-        self.size = self._width, self._height  # in Pillow's order
-        if self._channels not in _MODES or not field.fits(self._empty_shape()):
+        has_mean = (options.image_mean, options.image_std) != (None, None)
+        if has_mean and (field.is_integer or settings.bgr):
+            raise OrtgradError("The model takes plain pixels. Leave image_mean and image_std out.")
+        self.found = settings.completed(self._channels, fixed, is_float=self._is_float)
+        self.found |= {"image_crop": None} if whole and settings.crop == "auto" else {}
+        self.settings = settings.with_options(self.found)
+        self.size: Any = (self.settings if options.image_size is None else settings).size
+        if self._channels not in _MODES or (self.size and not self._fits()):
             raise OrtgradError(
                 f"The input {quoted(field.name)} of shape {quoted(field.shape)} does not take grey "
-                f"or RGB images of {self._height}×{self._width}. Change image_size, or give arrays."
+                f"or RGB images of the size {self.size}. Change image_size, or give arrays."
             )
 
-        self._mean = np.array(options.image_mean or _IMAGENET_MEAN[self._channels], np.float32)
-        self._std = np.array(options.image_std or _IMAGENET_STD[self._channels], np.float32)
-        if {self._mean.size, self._std.size} - {1, self._channels} or not self._std.all():
-            raise OrtgradError(
-                f"image_mean and image_std need one value, or one for each of the model's "
-                f"{self._channels} channels, and image_std cannot be 0."
-            )
+    def survey(self, image: Image.Image, place: str) -> None:
+        """Check a header, and note the range of a 32-bit image, whose file does not give it."""
+        if self.settings.size is None:
+            size = self.settings.scaled(*upright_size(image))
+            self.size = self.size or size
+            if size != self.size or size[0] * size[1] > MOST_PIXELS or not self._fits():
+                raise OrtgradError(
+                    f"The model's image processor makes {place} {size[0]}×{size[1]}, which does "
+                    "not fit the model or the other images. Give image_size."
+                )
+        is_open_ended = image.mode == "F" or (image.mode == "I" and image.format in ("TIFF", None))
+        if is_open_ended and not self.settings.image_range:
+            values, (low, high) = _finite(image, place), self._extremes.get(image.mode, (0, 0))
+            self._extremes[image.mode] = values.min(initial=low), values.max(initial=high)
 
-    def survey(self, paths: Sequence[Path]) -> DataOptions:
-        """Check every header, and find the range of 32-bit images, whose files do not give it."""
-        extremes: dict[str, tuple[float, float]] = {}
-        for path in paths:
-            with opened(path) as image:
-                if image.format != "MPO" and getattr(image, "is_animated", False):
-                    self._warn("Of %s and any like it, only the first frame is used.", path)
-                is_open_ended = image.mode == "F" or (image.mode, image.format) == ("I", "TIFF")
-                if is_open_ended and not self._options.image_range:
-                    values = np.asarray(image)
-                    values = values[np.isfinite(values)]
-                    low, high = extremes.get(image.mode, (0, 0))
-                    extremes[image.mode] = values.min(initial=low), values.max(initial=high)
-        for mode, (low, high) in extremes.items():
+    def settle(self) -> dict[str, Any]:
+        for low, high in self._extremes.values():
             fitting = (top for top in _USUAL_WHITES if low == 0 and top * _DIM < high <= top)
-            self._ranges[mode] = float(low), next(fitting, float(high) if high > low else 1.0)
-            logging.getLogger("ortgrad").warning(
-                "In %s images, %g is taken as black and %g as white. Give image_range if that is "
-                "wrong.",
-                "floating-point" if mode == "F" else "32-bit",
-                *self._ranges[mode],
-            )
-        if len(found := set(self._ranges.values())) > 1:  # later data must be scaled alike
-            raise OrtgradError(
-                "The floating-point and the 32-bit images have different ranges. Convert them to "
-                "one kind, and give image_range."
-            )
-        return replace(self._options, image_range=found.pop()) if found else self._options
+            ends = float(low), next(fitting, float(high) if high > low else 1.0)
+            if self.found.setdefault("image_range", ends) != ends:
+                raise OrtgradError(
+                    "The floating-point and the 32-bit images have different ranges. Convert them "
+                    "to one kind, and give image_range."
+                )
+            message = "%g is taken as black and %g as white. Give image_range if that is wrong."
+            logger.warning(message, *ends)
+        self.settings = self.settings.with_options(self.found)
+        return self.found
 
-    def batch(self, paths: Sequence[Path], crops: Sequence[Crop]) -> Array:
-        shape = (len(paths), self._height, self._width, self._channels)
-        pixels: Array = np.array(list(map(self._decode, paths, crops)), np.uint8).reshape(shape)
-        if self._dtype.kind not in "iu":  # a model that takes integers normalises them itself
-            pixels = (pixels / np.float32(255) - self._mean) / self._std
-        ordered = pixels if self._channels_last else pixels.transpose(0, 3, 1, 2)
-        return np.ascontiguousarray(ordered, self._dtype)
+    def batch(self, images: Sequence[Stored], crops: Sequence[Crop]) -> Array:
+        batch = np.empty((len(images), *self._shape()), self._field.dtype)
+        planes = batch.transpose(0, 3, 1, 2) if self._channels_last else batch
+        mean, std = (
+            np.array(x or 0, np.float32).reshape(-1, 1, 1)
+            for x in (self.settings.mean, self.settings.std)
+        )
+        for row, stored, crop in zip(planes, images, crops, strict=True):
+            pixels = np.atleast_3d(self._decoded(stored, crop)).transpose(2, 0, 1)
+            if self._is_float:  # a model that takes integers normalises them itself
+                pixels = (pixels.astype(np.float32, order="C") / 255 - mean) / std
+            row[...] = pixels[::-1] if self.settings.bgr else pixels
+        return batch
 
-    def _decode(self, path: Path, crop: Crop) -> Array:
-        with opened(path) as stored:
-            ImageOps.exif_transpose(stored, in_place=True)
-            image: Image.Image = stored
+    def _decoded(self, stored: Stored, crop: Crop) -> Array:
+        """From 0 to 255, with fractions if the image has more levels."""
+        with opened(stored) as image:
+            image = upright(image)
             if image.mode.startswith(("I", "F")):  # convert() would clip the values
-                image = self._in_eight_bits(image, path)
-            elif image.has_transparency_data:
-                image = self._on_background(image.convert("RGBA"), path)
-            image = image.convert(_MODES[self._channels])
-            return crop.of(image, self.size, Image.Resampling.BILINEAR)
+                levels = crop.of(self._levels(image, stored.place), self.size)
+                return levels * 255 if self._is_float else (levels * 256).clip(0, 255)
+            flat = _on_background(image.convert("RGBA")) if image.has_transparency_data else image
+            mode = _MODES[self._channels]
+            flat = flat if flat.mode == mode else flat.convert(mode)
+            return crop.of(flat, self.size)
 
-    def _in_eight_bits(self, image: Image.Image, path: Path) -> Image.Image:
-        black, white = self._options.image_range or self._ranges.get(image.mode, _SIXTEEN_BITS)
-        levels = (np.asarray(image, np.float64) - black) / (white - black)
-        if not ((levels >= 0) & (levels <= 1)).all():
-            self._warn("Values in %s are NaN or outside image_range, and are clipped.", path)
-        elif 0 < levels.max() < _DIM and not self._options.image_range:
-            self._warn("%s comes out nearly black. Give image_range if it should not.", path)
-        return Image.fromarray((np.nan_to_num(levels * 256).clip(0, 255)).astype(np.uint8))
+    def _levels(self, image: Image.Image, place: str) -> Image.Image:
+        """Black is 0 and white is 1. A float input also takes what lies somewhat beyond."""
+        black, white = self.settings.image_range or (0, 65535)
+        levels = (_finite(image, place).astype(np.float64) - black) / (white - black)
+        slack = float(self._is_float)
+        if levels.min() < -slack or levels.max() > 1 + slack:
+            raise OrtgradError(
+                f"{place} has values outside the image_range of {black:g} to {white:g}. Give a "
+                "wider range, or clip the image."
+            )
+        if 0 < levels.max() < _DIM and not (self.settings.image_range or self._has_warned):
+            self._has_warned = True
+            logger.warning("%s comes out nearly black. Give image_range if it should not.", place)
+        return Image.fromarray(levels.astype(np.float32))
 
-    def _on_background(self, image: Image.Image, path: Path) -> Image.Image:
-        """The colour under a transparent pixel is arbitrary, and usually black."""
-        if image.getchannel("A").getextrema() == (255, 255):
-            return image
-        self._warn("Transparent parts of %s and others become white, or black behind white.", path)
-        on_white = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
-        if on_white.convert("L").getextrema() != (255, 255):
-            return on_white
-        return Image.alpha_composite(Image.new("RGBA", image.size, "black"), image)
+    def _shape(self) -> tuple[int, ...]:
+        return (*self.size, self._channels) if self._channels_last else (self._channels, *self.size)
 
-    def _warn(self, message: str, path: Path) -> None:
-        if message not in self._warnings:
-            self._warnings.add(message)
-            logging.getLogger("ortgrad").warning(message, quoted(path))
+    def _fits(self) -> bool:
+        return self._field.fits((0, *self._shape()))
 
-    def _empty_shape(self) -> tuple[int, ...]:
-        sides = (self._height, self._width)
-        return (0, *sides, self._channels) if self._channels_last else (0, self._channels, *sides)
+
+def _finite(image: Image.Image, place: str) -> Array:
+    if not np.isfinite(values := np.asarray(image)).all():
+        raise OrtgradError(f"{place} holds NaN or infinity. Give those pixels a value.")
+    return values
+
+
+def _on_background(image: Image.Image) -> Image.Image:
+    """On white, as in Transformers, unless nothing of it would show."""
+    on_white = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
+    if on_white.convert("L").getextrema() != (255, 255):
+        return on_white
+    return Image.alpha_composite(Image.new("RGBA", image.size, "black"), image)

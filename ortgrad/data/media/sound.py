@@ -1,111 +1,182 @@
-"""Turning audio files into a model's input."""
+"""Turning recordings into a model's input."""
 
 import logging
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
 
 import numpy as np
 import soundfile
+import soxr
 
 from gradient_builders.errors import OrtgradError, quoted
-from ortgrad.data.fields import Array, Field
-from ortgrad.data.model_files import settings_beside
-from ortgrad.data.options import DataOptions
+from ortgrad.data.fields import Array, Field, Locate
+from ortgrad.data.media.stored import Stored, stored_in
 from ortgrad.data.padding import stacked
+from ortgrad.data.part import Part, Request
+from ortgrad.data.sources.records import Records
 from ortgrad.graph.names import attention_masks, listing
+from ortgrad.settings.audio import AudioSettings
 
-logger = logging.getLogger("ortgrad")
+MOST_SAMPLES = 1 << 25  # of one channel, both as read and as resampled
+_RATES = range(1000, 768_001)
+_BLOCK = 1 << 20  # values read at once
 
-_CONFIG = "preprocessor_config.json"
-_WAVEFORM, _LOG_MEL = "Wav2Vec2FeatureExtractor", "WhisperFeatureExtractor"
 
+class Recordings(Part):
+    """Fills a waveform, or Whisper's spectrogram, and its attention mask."""
 
-class Sound:
-    """Makes batches of waveforms, or of Whisper's spectrograms, as the model's publisher says."""
+    options = ("columns", "preprocessor", "sampling_rate")
+    is_cheap = False
 
-    def __init__(self, inputs: Sequence[Field], options: DataOptions) -> None:
+    def __init__(
+        self,
+        records: Records,
+        key: str,
+        inputs: Sequence[Field],
+        request: Request,
+        *,
+        may_cut: bool,
+    ) -> None:
+        self.keys, self._may_cut = [key], may_cut
+        self._settings = settings = request.settings.audio
         self._mask = next((field for field in inputs if attention_masks([field.name])), None)
         signals = [field for field in inputs if field is not self._mask]
-        if len(signals) != 1 or signals[0].is_integer or len(signals[0].shape or ()) not in (2, 3):
+        if len(signals) != 1 or signals[0].is_integer:
             raise OrtgradError(
                 "Audio fills one float input and its attention mask, but the model has "
                 f"{listing([field.name for field in inputs])}. Give arrays, or a loader."
             )
         [self._field] = signals
-        config = settings_beside(options.preprocessor or options.tokenizer, _CONFIG)
-        self._rate: int = options.sampling_rate or config.get("sampling_rate", 16000)
-        self._is_normalised = config.get("do_normalize", False)
-        self._spectrogram = None
-        self._most_samples = self._field.size(1)
-        kind, rank = config.get("feature_extractor_type", _WAVEFORM), len(self._field.shape or ())
-        if (kind, rank) == (_LOG_MEL, 3):
-            self._spectrogram = LogMel(config, self._rate)
-            self._most_samples = self._spectrogram.samples
-        elif (kind, rank) != (_WAVEFORM, 2):
+        if settings.unsupported:
             raise OrtgradError(
-                f"Audio is made a waveform [batch, samples], or Whisper's spectrogram, but "
-                f"{quoted(self._field.name)} has {rank} axes and the features are {quoted(kind)}. "
-                f"Give the model's {_CONFIG} with the preprocessor option, or use a loader."
+                f"The model's feature extractor cannot be followed: {settings.unsupported}. Give "
+                "arrays that it has prepared, or another with the preprocessor option."
             )
-        if not config and (options.preprocessor or not options.sampling_rate):
-            message = "There is no %s, so the audio is given at %d Hz and is not normalised."
-            logger.warning(message, _CONFIG, self._rate)
-
-    def survey(self, paths: Sequence[Path], *, may_cut: bool) -> None:
-        """Check every header."""
-        too_long = []
-        for path in paths:
-            with _opened(path) as file:
-                samples = round(file.frames * self._rate / file.samplerate)
-            if not samples:
-                raise OrtgradError(f"{quoted(path)} holds no sound. Replace or remove it.")
-            if samples > (self._most_samples or samples):
-                too_long.append(path)
-        if too_long:
-            problem = (
-                f"{len(too_long)} of {len(paths)} recordings, such as {quoted(too_long[0])}, are "
-                f"longer than the model's {(self._most_samples or 0) / self._rate:g} seconds"
+        rate, bands = settings.sampling_rate or 0, settings.mel_bands
+        self._rate, self._length = rate, self._field.size(1)
+        fits, features = len(self._field.shape or ()) == 2, "a waveform [batch, samples]"
+        if bands:
+            self._length = settings.chunk_length * rate
+            shape = bands, self._length // settings.hop_length
+            fits, features = self._field.fits((0, *shape)), f"a spectrogram of shape {shape}"
+        if not fits:
+            raise OrtgradError(
+                f"Audio is made {features}, but {quoted(self._field.name)} has the shape "
+                f"{quoted(self._field.shape)}. Give the model's own preprocessor, or a loader."
             )
-            if not may_cut:
-                raise OrtgradError(f"{problem}. Split them and their transcripts, or remove them.")
-            logger.warning("%s, and are cut.", problem)
+        if not rate:
+            raise OrtgradError(
+                "Nothing says at which rate the model takes audio. Give sampling_rate, such as "
+                "16000, or with preprocessor the folder of its preprocessor_config.json."
+            )
+        self._spectrogram = LogMel(settings, rate, bands) if bands else None
+        self._cut: list[str] = []
 
-    def batch(self, paths: Sequence[Path]) -> dict[str, Array]:
-        rows = [self._waveform(path) for path in paths]
-        lengths = list(map(len, rows))
+    def parse(self, records: Records) -> list[Stored]:
+        return stored_in(records, self.keys[0], "columns")
+
+    def name(self, value: Stored) -> str | None:
+        return value.name
+
+    def survey(self, values: Sequence[Stored], locate: Locate) -> None:
+        for stored in values:
+            with self._opened(stored) as sound:
+                samples = round(sound.frames * self._rate / sound.rate)
+            if self._length and samples > self._length:
+                if not self._may_cut:
+                    raise OrtgradError(
+                        f"{stored.place} is longer than the model's {self._length / self._rate:g} "
+                        "seconds. Split it and its transcript, or remove it."
+                    )
+                self._cut.append(stored.place)
+
+    def settle(self) -> dict[str, Any]:
+        if self._length and self._cut:
+            message = "%d recordings, such as %s, are cut to the model's %g seconds."
+            seconds = self._length / self._rate
+            logging.getLogger("ortgrad").warning(message, len(self._cut), self._cut[0], seconds)
+        return {}
+
+    def collate(self, values: Sequence[Stored], seeds: Array | None) -> dict[str, Array]:
+        waves, left = list(map(self._waveform, values)), self._settings.padding_side == "left"
+        padded = Field("wave", np.dtype(np.float32), (None, self._length))
+        signal = stacked(waves, padded, self._settings.padding_value, left=left)
+        is_real = stacked([np.ones_like(wave) for wave in waves], padded, 0, left=left)
         if self._spectrogram:
-            rows = list(map(self._spectrogram, rows))
-            lengths = [-(-length // self._spectrogram.hop) for length in lengths]
-        batch = {self._field.name: (signal := stacked(rows, self._field))}
-        if self._mask:
-            is_real = np.arange(signal.shape[-1]) < np.reshape(lengths, (-1, 1))
-            batch[self._mask.name] = is_real.astype(self._mask.dtype)
-        return batch
+            signal = stacked(list(map(self._spectrogram, signal)), self._field)
+            is_real = is_real[:, :: self._settings.hop_length][:, : signal.shape[-1]]
+        batch = {self._field.name: signal.astype(self._field.dtype, copy=False)}
+        return batch | ({self._mask.name: is_real.astype(self._mask.dtype)} if self._mask else {})
 
-    def _waveform(self, path: Path) -> Array:
-        with _opened(path) as file:
-            wave: Array = file.read(dtype="float32", always_2d=True).mean(axis=1)
-            wave = resampled(wave, round(len(wave) * self._rate / file.samplerate))
-        wave = wave[: self._most_samples]
-        return (wave - wave.mean()) / np.sqrt(wave.var() + 1e-7) if self._is_normalised else wave
+    def _waveform(self, stored: Stored) -> Array:
+        with self._opened(stored) as sound:
+            wave = np.concatenate([block.mean(axis=1) for block in sound.blocks])
+            if not np.isfinite(wave).all():
+                raise ValueError("it holds NaN or infinity")
+        if sound.rate != self._rate:
+            wave = soxr.resample(wave, sound.rate, self._rate)
+        wave = wave[: self._length]
+        return (
+            (wave - wave.mean()) / np.sqrt(wave.var() + 1e-7) if self._settings.normalize else wave
+        )
+
+    @contextmanager
+    def _opened(self, stored: Stored) -> Iterator["_Sound"]:
+        """Checked from its header. Its blocks end a second after what the model takes."""
+        try:
+            with ExitStack() as stack:
+                if is_decoded := isinstance(stored.content, Mapping):
+                    array, rate = (
+                        _channels(stored.content["array"]),
+                        stored.content["sampling_rate"],
+                    )
+                    frames = len(array)
+                else:
+                    file = stack.enter_context(
+                        soundfile.SoundFile(stack.enter_context(stored.open()))
+                    )
+                    frames, rate = file.frames, file.samplerate
+                if rate not in _RATES or frames * self._rate < rate:
+                    raise ValueError(f"it has {frames} samples at {rate} Hz")
+                used = frames
+                if self._length:
+                    used = min(frames, int(rate * (self._length / self._rate + 1)))
+                if max(used, used * self._rate / rate) > MOST_SAMPLES:
+                    raise ValueError(f"it is longer than the limit of {MOST_SAMPLES:,} samples")
+                yield _Sound(frames, rate, [array[:used]] if is_decoded else _blocks(file, used))
+        except (OSError, ValueError, TypeError, KeyError, soundfile.SoundFileError) as error:
+            raise OrtgradError(
+                f"Cannot read the audio {stored.place}: {quoted(getattr(error, 'error_string', error))}"
+                ". Give a WAV, FLAC, Ogg or MP3 file, or an array with its sampling_rate."
+            ) from error
 
 
-def resampled(wave: Array, samples: int) -> Array:
-    """The same spectrum, less the frequencies that so many samples cannot hold."""
-    if samples == len(wave):
-        return wave
-    return np.fft.irfft(np.fft.rfft(wave, norm="forward"), samples, norm="forward")
+class _Sound(NamedTuple):
+    frames: int
+    rate: int
+    blocks: Iterable[Array]
+
+
+def _channels(samples: Any) -> Array:
+    """With a column for each channel."""
+    if (array := np.asarray(samples)).dtype.kind != "f" or array.ndim not in (1, 2):
+        raise ValueError("its array is not of floats from -1 to 1, with one or two axes")
+    array = np.atleast_2d(array.astype(np.float32, copy=False))
+    return array.T if len(array) <= array.shape[1] else array
+
+
+def _blocks(file: Any, frames: int) -> Iterator[Array]:
+    size = _BLOCK // file.channels
+    for start in range(0, frames, size):
+        yield file.read(min(size, frames - start), dtype="float32", always_2d=True)
 
 
 class LogMel:
     """Whisper's input: the logarithm of the power in bands of equal width on Slaney's mel scale."""
 
-    def __init__(self, config: dict[str, Any], rate: int) -> None:
-        self.hop: int = config.get("hop_length", 160)
-        self.samples: int = config.get("chunk_length", 30) * rate
-        length, bands = config.get("n_fft", 400), config.get("feature_size", 80)
+    def __init__(self, settings: AudioSettings, rate: int, bands: int) -> None:
+        self._hop, length = settings.hop_length, settings.n_fft
         self._window = np.hanning(length + 1)[:-1]
 
         step = np.log(6.4) / 27  # the scale is linear up to 15 mel, which is 1 kHz
@@ -118,21 +189,8 @@ class LogMel:
 
     def __call__(self, wave: Array) -> Array:
         length = len(self._window)
-        whole = np.pad(np.pad(wave, (0, self.samples - len(wave))), length // 2, "reflect")
-        frames = np.lib.stride_tricks.sliding_window_view(whole, length)[:: self.hop][:-1]
+        whole = np.pad(wave, length // 2, "reflect")
+        frames = np.lib.stride_tricks.sliding_window_view(whole, length)[:: self._hop][:-1]
         power = abs(np.fft.rfft(frames * self._window)) ** 2
         levels = np.log10((self._filters @ power.T).clip(1e-10))
         return np.asarray((levels.clip(levels.max() - 8) + 4) / 4)
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator[Any]:
-    try:
-        with path.open("rb") as stream, soundfile.SoundFile(stream) as file:
-            yield file
-    except (OSError, ValueError, TypeError, soundfile.SoundFileError) as error:
-        reason = getattr(error, "error_string", error)
-        raise OrtgradError(
-            f"Cannot read the audio {quoted(path)}: {quoted(reason)}. Give a WAV, FLAC, Ogg or MP3 "
-            "file, or remove its line."
-        ) from error
