@@ -40,11 +40,14 @@ def read_folder(folder: Path) -> Rows:
     return [(path, path.relative_to(folder).parts[0]) for path in paths]
 
 
-def pixels(path: Path, side: int) -> np.ndarray:
-    """What `ortgrad train` does to an image by default, and so what the trained file expects."""
+def pixels(path: Path, side: int, *, whole: bool = False) -> np.ndarray:
+    """What `ortgrad train --image-mean imagenet` does, and so what the trained file expects."""
     with Image.open(path) as image:
         upright = ImageOps.exif_transpose(image).convert("RGB")
-    square = ImageOps.fit(upright, (side, side), Image.Resampling.BILINEAR)
+    width, height = (side if whole else side * x // min(upright.size) for x in upright.size)
+    left, top = (width - side) // 2, (height - side) // 2
+    resized = upright.resize((width, height), Image.Resampling.BILINEAR)
+    square = resized.crop((left, top, left + side, top + side))
     return ((np.float32(square) / 255 - MEAN) / STD).transpose(2, 0, 1)
 
 
@@ -60,7 +63,7 @@ def main(arguments: Sequence[str] | None = None) -> tuple[float, float]:
         hub.export_resnet18(model)
     shape = f"x=batch,3,{given.image_size},{given.image_size}"  # a fixed size trains faster
     settings = flags(data=train, input_shape=shape, head="auto", batch_norm="update")
-    settings += flags(lr=2e-3, schedule="cosine", epochs=3, out=trained)
+    settings += flags(image_mean="imagenet", lr=2e-3, schedule="cosine", epochs=3, out=trained)
     ortgrad("train", model, *settings, *others)
 
     def logits(session: onnxruntime.InferenceSession, paths: list[Path]) -> np.ndarray:

@@ -50,7 +50,8 @@ def main(arguments: Sequence[str] | None = None) -> tuple[float, float]:
     quantize(teacher, model, pixels, per_channel=not given.per_tensor)
 
     settings = flags(data=train, input_shape=f"x=batch,3,{side},{side}", qat=True, teacher=teacher)
-    settings += flags(loss="kl_div", lr=2e-4, schedule="cosine", epochs=6, out=trained)
+    settings += flags(image_mean="imagenet", loss="kl_div")
+    settings += flags(lr=2e-4, schedule="cosine", epochs=6, out=trained)
     settings += ["--group", "*_log:lr=3e-3", "--group", "*bias*:lr=5e-3"]  # scales and biases
     ortgrad("train", model, *settings, *others)
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageOps
+from PIL import Image, ImageDraw
 from sklearn.metrics import jaccard_score
 
 from examples.common import flags, options, ortgrad, plain_session, report
@@ -47,9 +47,10 @@ def write_shapes(folder: Path, count: int, seed: int) -> Path:
 def mean_iou(model: Path, folder: Path, side: int) -> tuple[float, int]:
     session, found, true = plain_session(model), [], []
     for path in sorted(folder.glob("images/[!.]*")):
-        found.append(session.run(None, {"x": pixels(path, side)[None]})[0][0].argmax(axis=0))
+        [[logits]] = session.run(None, {"x": pixels(path, side, whole=True)[None]})
+        found.append(logits.argmax(axis=0))
         with Image.open(folder / "masks" / f"{path.stem}.png") as mask:
-            true.append(np.asarray(ImageOps.fit(mask, (side, side), Image.Resampling.NEAREST)))
+            true.append(np.asarray(mask.resize((side, side), Image.Resampling.NEAREST)))
     counts = np.not_equal(true, 255)
     return jaccard_score(np.array(true)[counts], np.array(found)[counts], average="macro"), len(
         true
@@ -73,7 +74,7 @@ def main(arguments: Sequence[str] | None = None) -> tuple[float, float]:
     model, trained = given.folder / "unet.onnx", given.folder / "unet.trained.onnx"
     pytorch.export(network(given.classes, given.image_size), model, "torchscript", None)
 
-    settings = flags(data=train, loss="dice", loss_option="cross_entropy=1")
+    settings = flags(data=train, image_mean="imagenet", loss="dice", loss_option="cross_entropy=1")
     settings += [] if given.no_augmentation else flags(random_flip="both", random_crop=0.8)
     settings += flags(lr=5e-3, schedule="cosine", epochs=12)
     settings += flags(batch_size=16, metric="iou", monitor="iou", keep_best=True, out=trained)

@@ -134,10 +134,10 @@ class ImageSettings:
             size = "×".join(map(str, found.get("image_size", ())))
             sizing = f" Its size is open, and would be {size}: image_size or input_shapes sets it."
             raise OrtgradError(
-                f"Nothing says how the model's images are normalised. Give {' and '.join(lacking)}, "
-                'for pixels from 0 to 1. Most pretrained models take image_mean="imagenet" '
-                "(--image-mean imagenet). A model that normalises its own input takes a mean of 0 "
-                f"and a std of 1.{sizing * (None in fixed)}"
+                f"Nothing says how the model's images are normalised. For pixels from 0 to 1, give "
+                f"{' and '.join(lacking)}. A model that was trained with ImageNet's takes "
+                'image_mean="imagenet" (--image-mean imagenet), and one that normalises its own '
+                f"input takes a mean of 0 and a std of 1.{sizing * (None in fixed)}"
             )
         for name, values in levels.items():
             if values and len(values) != channels:

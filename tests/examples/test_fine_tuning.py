@@ -50,7 +50,7 @@ def test_distillation_wins_back_what_four_bits_cost(tmp_path):
         "train",
         network.export(),
         *settings,
-        *common.flags(epochs=10, schedule="cosine"),
+        *common.flags(epochs=10, schedule="cosine", image_mean="imagenet"),
     )
     given = common.flags(folder=tmp_path, model=teacher, image_size=32, per_tensor=True)
     before, after = quantized.main([*map(str, given), *short])
@@ -64,7 +64,8 @@ def test_the_example_sees_the_pixels_that_training_does(tmp_path):
     noise = np.random.default_rng(0).integers(256, size=(20, 31, 3), dtype=np.uint8)
     Image.fromarray(noise).save(tmp_path / "noise" / "a.png")
     fields = [Field("x", np.dtype("float32"), (None, 3, None, None))]
-    (batch,) = open_data(tmp_path, fields, DataOptions(image_size=8)).batches(Sampler(1))
+    options = DataOptions(image_size=8, image_mean="imagenet")
+    (batch,) = open_data(tmp_path, fields, options).batches(Sampler(1))
     ((path, label),) = images.read_folder(tmp_path)
     assert label == "noise"
     np.testing.assert_allclose(images.pixels(path, 8), batch.arrays["x"][0], atol=1e-6)

@@ -168,7 +168,8 @@ class Masks:
             if ignored.issuperset(strays):
                 remedy = "To leave pixels out, use a loss with a score for each class"
             raise OrtgradError(
-                f"{place} holds {listing(stray)}, but the classes have the values {names}. {remedy}."
+                f"{place} holds {listing(stray)}, but the classes have the values {names}. "
+                f"{remedy}."
             )
         for code in sorted(ignored.intersection(self._places).difference(values)):
             logger.info("Pixels of the value %s do not count.", _name(code))

@@ -1,9 +1,10 @@
 """Turning recordings into a model's input."""
 
+import io
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, BinaryIO
 
 import numpy as np
 import soundfile
@@ -81,8 +82,9 @@ class Recordings(Part):
 
     def survey(self, values: Sequence[Stored], locate: Locate) -> None:
         for stored in values:
-            with self._opened(stored) as sound:
-                samples = round(sound.frames * self._rate / sound.rate)
+            with _opened(stored) as file:
+                self._needed(file)
+                samples = round(file.frames * self._rate / file.samplerate)
             if self._length and samples > self._length:
                 if not self._may_cut:
                     raise OrtgradError(
@@ -109,67 +111,54 @@ class Recordings(Part):
         batch = {self._field.name: signal.astype(self._field.dtype, copy=False)}
         return batch | ({self._mask.name: is_real.astype(self._mask.dtype)} if self._mask else {})
 
+    def _needed(self, file: Any) -> int:
+        """How many samples to read. A second more than is kept lets the resampler settle."""
+        frames, rate = int(file.frames), file.samplerate
+        if rate not in _RATES or frames * self._rate < rate:
+            raise ValueError(f"it holds {frames} samples at {rate} Hz")
+        if self._length:
+            frames = min(frames, self._length * rate // self._rate + rate)
+        if max(frames, frames * self._rate / rate) > MOST_SAMPLES:
+            raise ValueError(f"it is longer than the limit of {MOST_SAMPLES:,} samples")
+        return frames
+
     def _waveform(self, stored: Stored) -> Array:
-        with self._opened(stored) as sound:
-            wave = np.concatenate([block.mean(axis=1) for block in sound.blocks])
-            if not np.isfinite(wave).all():
-                raise ValueError("it holds NaN or infinity")
-        if sound.rate != self._rate:
-            wave = soxr.resample(wave, sound.rate, self._rate)
+        with _opened(stored) as file:
+            frames, step = self._needed(file), _BLOCK // file.channels
+            sizes = (min(step, frames - start) for start in range(0, frames, step))
+            wave = np.concatenate([file.read(n, "float32", always_2d=True).mean(1) for n in sizes])
+            if not (wave.size and np.isfinite(wave).all()):
+                raise ValueError("it is cut short, or holds NaN or infinity")
+            if file.samplerate != self._rate:
+                wave = soxr.resample(wave, file.samplerate, self._rate)
         wave = wave[: self._length]
-        return (
-            (wave - wave.mean()) / np.sqrt(wave.var() + 1e-7) if self._settings.normalize else wave
-        )
-
-    @contextmanager
-    def _opened(self, stored: Stored) -> Iterator["_Sound"]:
-        """Checked from its header. Its blocks end a second after what the model takes."""
-        try:
-            with ExitStack() as stack:
-                if is_decoded := isinstance(stored.content, Mapping):
-                    array, rate = (
-                        _channels(stored.content["array"]),
-                        stored.content["sampling_rate"],
-                    )
-                    frames = len(array)
-                else:
-                    file = stack.enter_context(
-                        soundfile.SoundFile(stack.enter_context(stored.open()))
-                    )
-                    frames, rate = file.frames, file.samplerate
-                if rate not in _RATES or frames * self._rate < rate:
-                    raise ValueError(f"it has {frames} samples at {rate} Hz")
-                used = frames
-                if self._length:
-                    used = min(frames, int(rate * (self._length / self._rate + 1)))
-                if max(used, used * self._rate / rate) > MOST_SAMPLES:
-                    raise ValueError(f"it is longer than the limit of {MOST_SAMPLES:,} samples")
-                yield _Sound(frames, rate, [array[:used]] if is_decoded else _blocks(file, used))
-        except (OSError, ValueError, TypeError, KeyError, soundfile.SoundFileError) as error:
-            raise OrtgradError(
-                f"Cannot read the audio {stored.place}: {quoted(getattr(error, 'error_string', error))}"
-                ". Give a WAV, FLAC, Ogg or MP3 file, or an array with its sampling_rate."
-            ) from error
+        if self._settings.normalize:
+            wave = (wave - wave.mean()) / np.sqrt(wave.var() + 1e-7)
+        return wave
 
 
-class _Sound(NamedTuple):
-    frames: int
-    rate: int
-    blocks: Iterable[Array]
+@contextmanager
+def _opened(stored: Stored) -> Iterator[Any]:
+    try:
+        stream = _as_file(stored.content) if isinstance(stored.content, Mapping) else stored.open()
+        with stream, soundfile.SoundFile(stream) as file:
+            yield file
+    except (OSError, ValueError, TypeError, OverflowError, soundfile.SoundFileError) as error:
+        reason = getattr(error, "error_string", error)
+        raise OrtgradError(
+            f"Cannot read the audio {stored.place}: {quoted(reason)}. Give a WAV, FLAC, Ogg or MP3 "
+            "file, or remove its line."
+        ) from error
 
 
-def _channels(samples: Any) -> Array:
-    """With a column for each channel."""
-    if (array := np.asarray(samples)).dtype.kind != "f" or array.ndim not in (1, 2):
-        raise ValueError("its array is not of floats from -1 to 1, with one or two axes")
-    array = np.atleast_2d(array.astype(np.float32, copy=False))
-    return array.T if len(array) <= array.shape[1] else array
-
-
-def _blocks(file: Any, frames: int) -> Iterator[Array]:
-    size = _BLOCK // file.channels
-    for start in range(0, frames, size):
-        yield file.read(min(size, frames - start), dtype="float32", always_2d=True)
+def _as_file(decoded: Mapping[str, Any]) -> BinaryIO:
+    array, rate = np.atleast_2d(decoded["array"]), decoded.get("sampling_rate")
+    if array.dtype.kind != "f" or array.ndim > 2 or rate not in _RATES:
+        raise ValueError("it needs an array of floats from -1 to 1, and its sampling_rate")
+    columns = array.T if len(array) <= array.shape[1] else array  # one for each channel
+    soundfile.write(stream := io.BytesIO(), columns, int(rate), "FLOAT", format="WAV")
+    stream.seek(0)
+    return stream
 
 
 class LogMel:
