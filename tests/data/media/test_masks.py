@@ -7,6 +7,7 @@ from ortgrad import OrtgradError
 from ortgrad.callbacks import Callback
 from ortgrad.data import DataOptions, Field, Sampler, find_classes, open_data
 from tests.data.common import arrays, read
+from tests.data.media.common import read_as
 from tests.graphs import normal, parse
 from tests.trainer.common import assert_same, trainer
 
@@ -93,6 +94,45 @@ def test_a_mask_that_does_not_fit_is_named(tmp_path, path, image, message):
         open_data(tmp_path, [PIXELS, per_pixel()])
 
 
+def test_masks_are_judged_whole_even_where_the_processor_crops(tmp_path):
+    config = {"image_processor_type": "MobileNetV2ImageProcessor", "size": 8, "crop_size": 4}
+    fields = [Field("x", np.float32, ("batch", 3, None, None)), per_pixel()]
+    for said, options in (config, {}), ({}, {"image_size": 4, "image_mean": "imagenet"}):
+        batch, used = read_as(said, write_pairs(tmp_path), fields, **options)
+        np.testing.assert_array_equal(batch["target"], [CLASSES[::4, ::6]])
+        assert not used.image.written(said)["do_center_crop"]
+
+
+def test_a_mask_that_exif_may_have_parted_from_its_image_is_refused(tmp_path):
+    turning = Image.Exif()
+    turning[0x0112] = 6
+    save(write_pairs(tmp_path) / "images/0.png", np.rot90(COLOURS[CLASSES]), exif=turning)
+    np.testing.assert_array_equal(read(tmp_path, [PIXELS, per_pixel()])[0]["target"], [CLASSES])
+    turning[0x0112] = 3
+    save(tmp_path / "images/0.png", COLOURS[CLASSES], exif=turning)
+    with pytest.raises(OrtgradError, match="EXIF"):
+        read(tmp_path, [PIXELS, per_pixel()])
+
+
+def test_an_export_remembers_its_masks_values_and_can_get_a_larger_head(tmp_path):
+    def written(mask, **options):
+        fields = [PIXELS, per_pixel(2)]
+        return read_as({}, write_pairs(tmp_path, mask), fields, **options)[1].image.written({})
+
+    config = written(np.uint8([9, 7, 5])[CLASSES], mask_values=[9, 7], mask_ignore=5)
+    batch, _ = read_as(config, tmp_path, [PIXELS, per_pixel(2)])
+    np.testing.assert_array_equal(batch["target"], [np.array([0, 1, -100])[CLASSES]])
+    batch, _ = read_as(written(NUMBERS % 2), write_pairs(tmp_path), [PIXELS, per_pixel(3)])
+    np.testing.assert_array_equal(batch["target"], [CLASSES])
+
+
+def test_logits_may_be_smaller_than_the_masks(tmp_path):
+    text = "g (float[n,3,h,w] x) => (float[n,3,r,c] y) { y = Conv<strides=[4,4]>(x, k) }"
+    made = trainer(parse(text, k=np.zeros((3, 3, 4, 4), "f")))
+    found = made.evaluate(write_pairs(tmp_path), image_size=16, image_mean="imagenet")
+    assert found["loss"] == pytest.approx(np.log(3))
+
+
 def test_grey_levels_do_not_size_a_head(tmp_path):
     with pytest.raises(OrtgradError, match="not class numbers"):
         find_classes(write_pairs(tmp_path, np.uint8(CLASSES * 100)))
@@ -141,10 +181,18 @@ def test_an_augmented_run_resumes_exactly(tmp_path):
         text = "g (float[n,3,16,24] x) => (float[n,3,16,24] y) { y = Conv<pads=[1,1,1,1]>(x, w) }"
         made = trainer(parse(text, w=normal(3, 3, 3, 3).astype("f")))
         made.fit(
-            data, 2, 3, checkpoint=tmp_path / name, resume=True, callbacks=callbacks, **options
+            data,
+            2,
+            3,
+            checkpoint=tmp_path / name,
+            resume=True,
+            callbacks=callbacks,
+            **plain,
+            **options,
         )
         return made.parameters
 
+    plain = {"image_mean": [0], "image_std": [1]}
     data, changes = write_pairs(tmp_path / "data", count=8), {"random_crop": 0.5}
     run("broken", [Stop()], **changes)
     assert_same(whole := run("whole", **changes), run("broken"))
