@@ -3,6 +3,7 @@
 Values are spelled out here, since they must stay as they are when today's defaults change.
 """
 
+from collections.abc import Iterable, Sequence
 from itertools import product
 from typing import Any
 
@@ -29,4 +30,18 @@ def upgraded_checkpoint(record: Record) -> list[Record]:
         steps = {report["epoch"]: report["step"] for report in progress["history"]}
         progress["best_step"] = steps.get(progress["best_epoch"])
     data = {"add_eos": False, "group_by_length": False} | record["data"]
-    return upgraded(record | {"progress": progress, "data": data})
+    return upgraded(record | {"progress": progress, "data": data, "settings": None})
+
+
+def upgraded_data(record: Record, input_shapes: Iterable[Sequence[object]]) -> Record:
+    """A checkpoint's data options. In version 1, images had defaults that no file could change."""
+    data: Record = record.get("data", {})
+    if record.get("settings", {}) is not None:
+        return data
+    layouts = (x for s in input_shapes if len(s) == 4 for x in (s[1:], (s[3], *s[1:3])))
+    sides = next((sides for channels, *sides in layouts if channels in (1, 3)), None)
+    if sides is None:  # it takes no images, so its export is to say nothing of them
+        return data | {"image_crop": "auto"}
+    size = [side if isinstance(side, int) else 224 for side in sides]
+    usual = {"image_size": size, "image_mean": "imagenet", "image_std": "imagenet"}
+    return data | {name: value for name, value in usual.items() if data.get(name) is None}

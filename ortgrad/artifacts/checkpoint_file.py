@@ -11,7 +11,8 @@ import safetensors
 from gradient_builders.core import Array
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.files import StrPath
-from ortgrad.migrations import Record, upgraded_checkpoint
+from ortgrad.graph.graph import Graph
+from ortgrad.migrations import Record, upgraded_checkpoint, upgraded_data
 from ortgrad.model.fingerprint import Fingerprint
 
 FORMAT, VERSION = "ortgrad.checkpoint", 2
@@ -19,6 +20,11 @@ FORMAT, VERSION = "ortgrad.checkpoint", 2
 
 def stored_fingerprint(record: Record) -> Fingerprint:
     return Fingerprint(record["model"], record["attributes"])
+
+
+def stored_data_options(record: Record, model: Graph) -> Record:
+    inputs = (x for name, x in model.inputs.items() if "past" not in name)  # no KV cache
+    return upgraded_data(record, (x.spec.shape or () for x in inputs))
 
 
 def is_checkpoint(file: Any) -> bool:

@@ -31,7 +31,6 @@ from ortgrad.model.folder import check_export, save_like
 from ortgrad.model.padding import PaddingIdx
 from ortgrad.model.repairs import BatchNormMode
 from ortgrad.optim import Optimizer, as_optimizer
-from ortgrad.settings import with_options
 from ortgrad.step.options import TaskOptions
 from ortgrad.step.private import RANDOM_BITS
 from ortgrad.step.step import Step
@@ -190,9 +189,9 @@ def export_state(
     edits = Edits(head, lora, random_seed, qat, train_inputs)
     gradients = GradientOptions(tie=tie, untie=untie, rules=rules, input_shapes=input_shapes)
     options = TaskOptions(edits=edits, gradients=gradients)
-    edited, weights, data = load_trained(model, options, state)
+    edited, weights, settings = load_trained(model, options, state)
     trained = edited.exported(weights)
-    save_like(edited.folder, trained, path, with_options(edited.settings, data))
+    save_like(edited.folder, trained, path, settings)
     return list(weights)
 
 

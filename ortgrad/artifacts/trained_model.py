@@ -1,6 +1,7 @@
 """Reading a state's weights, with the model as it was in the run that the state comes from."""
 
 import json
+import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
@@ -9,7 +10,12 @@ import numpy as np
 
 from gradient_builders.core import Array
 from gradient_builders.errors import OrtgradError, quoted
-from ortgrad.artifacts.checkpoint_file import is_checkpoint, stored_fingerprint, verified_records
+from ortgrad.artifacts.checkpoint_file import (
+    is_checkpoint,
+    stored_data_options,
+    stored_fingerprint,
+    verified_records,
+)
 from ortgrad.artifacts.ort_training import checkpoint as on_device
 from ortgrad.files import StrPath
 from ortgrad.graph.graph import Graph
@@ -20,11 +26,16 @@ from ortgrad.model.edits import EditedModel
 from ortgrad.model.fingerprint import fingerprint
 from ortgrad.model.parameters import find_parameters
 from ortgrad.model.repairs import BY_EVIDENCE, Repairs, recorded
+from ortgrad.settings import Settings, with_options
+from ortgrad.settings.stored import changed
 from ortgrad.step.options import TaskOptions
 from ortgrad.step.task import Task
 from ortgrad.step.transition import AVERAGE
 from ortgrad.tensor_files import open_tensors, shapes_in
 
+logger = logging.getLogger("ortgrad")
+
+_NEED_FILES = "tokenizer", "preprocessor", "chat_template", "decoder_start"
 _MODEL_KEY = "ortgrad.model"
 _JSON_KEYS = {"attributes": "ortgrad.attributes", "repairs": "ortgrad.repairs"}
 _REMEDY = "Give the model, and the head, LoRA, tying and seed, that it was trained with."
@@ -46,17 +57,29 @@ def state_metadata(task: Task) -> dict[str, str]:
 
 def load_trained(
     model: ModelLike, options: TaskOptions, path: StrPath
-) -> tuple[EditedModel, dict[str, Array], Record]:
-    """The model, its trained weights, and the data options if the state is a checkpoint."""
+) -> tuple[EditedModel, dict[str, Array], Settings]:
+    """The model, its trained weights, and the settings that it was trained with."""
     default = options.load(model)
     with _opened(path) as state:
         edited = _as_trained(default, model, options, state)
         weights = _weights_of(graph := edited.graph, state)
     if not state.records:
-        return edited, weights, {}
+        return edited, weights, edited.settings
     if difference := fingerprint(graph, weights).difference(stored_fingerprint(state.records[0])):
         raise OrtgradError(f"{state.label} is from another model: {difference}. {_REMEDY}")
-    return edited, weights, state.records[0].get("data", {})
+    return edited, weights, _settings_of(edited, state.records[0])
+
+
+def _settings_of(model: EditedModel, record: Record) -> Settings:
+    """The options name the files to copy. A record's own settings also do without those."""
+    options, stored = stored_data_options(record, model.graph), record.get("settings")
+    try:
+        settings = with_options(model.settings, options)
+    except OrtgradError as error:
+        settings = with_options(model.settings, options | dict.fromkeys(_NEED_FILES))
+        if stored is None:
+            logger.warning("The export lacks settings that the run had. %s", error)
+    return changed(settings, stored or {})
 
 
 @contextmanager

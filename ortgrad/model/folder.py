@@ -187,8 +187,7 @@ def read_with_folder(model: ModelLike) -> tuple[ir.Model, ModelFolder | None]:
     """Read a model, and its folder if it is one. A folder's files are joined into one model."""
     if (folder := ModelFolder.find(model)) is None:
         return read(model), None
-    with reading(folder.path):
-        folder = replace(folder, settings_files=Files.read(folder.path))
+    folder = replace(folder, settings_files=Files.read(folder.path))
     if MODEL in folder.files:
         return read(folder.file()), folder
     joined = Joined({role: read(folder.file(role)) for role in folder.files})
@@ -206,8 +205,7 @@ def files_beside(model: ModelLike) -> Files:
                 break
     else:
         return Files()
-    with reading(folder):
-        return Files.read(folder)
+    return Files.read(folder)
 
 
 def _is_folder_of(folder: Path, file: Path) -> bool:

@@ -16,6 +16,7 @@ from gradient_builders.core.schemas import canonical_opsets
 from gradient_builders.errors import OrtgradError
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import Namer, listing
+from ortgrad.settings.stored import METADATA_KEYS
 
 ENCODER, DECODER = "encoder", "decoder"
 
@@ -56,6 +57,7 @@ class Joined:
         self._parts = {role: _Part(model, names[role]) for role, model in models.items()}
         self.model = _in_one_graph(models)
         _connect(self.model.graph)
+        _copy_settings(models[DECODER], self.model)
 
     def trained_part(self, graph: Graph) -> Graph:
         """From the encoder's inputs to the decoder's outputs. The other files only follow."""
@@ -73,7 +75,18 @@ class Joined:
 
     def split(self, model: ir.Model) -> dict[str, ir.Model]:
         """The files of `self.model`, or of a changed copy of it."""
-        return {role: _extract(role, part, model) for role, part in self._parts.items()}
+        files = {role: _extract(role, part, model) for role, part in self._parts.items()}
+        _copy_settings(model, files[DECODER])
+        return files
+
+
+def _copy_settings(source: ir.Model, model: ir.Model) -> None:
+    """The decoder's metadata holds those of the whole model."""
+    for key in METADATA_KEYS:
+        if key in source.metadata_props:
+            model.metadata_props[key] = source.metadata_props[key]
+        else:
+            model.metadata_props.pop(key, None)
 
 
 def _check(models: Mapping[str, ir.Model]) -> None:

@@ -1,7 +1,6 @@
 """What a model's `config.json` and the files for generation say of it."""
 
 import re
-from collections import Counter
 from typing import Any
 
 from ortgrad.settings.files import CONFIG, GENAI, GENERATION, Config, Files
@@ -80,13 +79,7 @@ class Configs:
         labels = self.labels
         if len(labels) < 2 or labels == placeholders(len(labels)) or self._problem == "regression":
             return None
-        # ImageNet has two classes called "crane". The name goes to the one that `label2id` says.
-        counts, last = Counter(labels), {name: number for number, name in enumerate(labels)}
-        owners = last | self.model.get("label2id", dict, {})
-        return [
-            name if counts[name] == 1 or str(owners[name]) == str(number) else f"{name} ({number})"
-            for number, name in enumerate(labels)
-        ]
+        return labels
 
     @property
     def _problem(self) -> str:

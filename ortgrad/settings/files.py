@@ -109,7 +109,8 @@ class Files(Mapping[str, File]):
     def read(folder: Path, patterns: tuple[str, ...] = KNOWN) -> "Files":
         paths = (x for at in PLACES for pattern in patterns for x in folder.glob(at + pattern))
         found = (path for path in paths if path.is_file() and not is_data(path))
-        return Files({path.relative_to(folder).as_posix(): File.read(path) for path in found})
+        with reading(folder):
+            return Files({path.relative_to(folder).as_posix(): File.read(path) for path in found})
 
     def __getitem__(self, name: str) -> File:
         return self._files[name]

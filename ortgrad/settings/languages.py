@@ -69,8 +69,11 @@ def _translation(tokenizer: Tokenizer, configs: Configs, eos: str) -> dict[str, 
     languages = (x for x in tokenizer.definition.tokens(served) if language_code(family, x))
     target = spelling.format(named) if named else next(languages, "")
     if target not in ids:
-        start = source if family == "mbart" else eos + source
-        return {"target_suffix": [ids[eos]], "target_problem": _problem(named, start)}
+        start, end = (source, [eos, source]) if family == "mbart" else (eos + source, [eos])
+        return {
+            "target_suffix": [ids[x] for x in end if x in ids],
+            "target_problem": _problem(named, start),
+        }
     prefix, suffix = ([ids[token] for token in tokens] for tokens in around(target))
     found = {"target_prefix": prefix, "target_suffix": suffix}
     # mBART's decoder starts with the last token of its target, whatever the config says.

@@ -66,7 +66,7 @@ def _with_preprocessor(settings: Settings, place: str) -> Settings:
         raise cannot_load("preprocessor", place, f"it has no {PREPROCESSOR}")
     if Path(place).is_file() and Path(place).name != PROCESSOR:
         theirs = theirs.without(PROCESSOR)  # which would come first
-    found, files = read_files(theirs), settings.files.without(*OF_PREPROCESSOR) | theirs
+    found = read_files(files := settings.files.without(*OF_PREPROCESSOR) | theirs)
     return replace(settings, image=found.image, audio=found.audio, files=files)
 
 

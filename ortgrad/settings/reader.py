@@ -28,8 +28,8 @@ def read_files(files: Files) -> Settings:
     return Settings(
         classes=configs.classes,
         text=_text(files, configs, sentences),
-        image=ImageSettings.of(_preprocessor(files, "image")),
-        audio=AudioSettings.of(_preprocessor(files, "audio")),
+        image=ImageSettings.of(_preprocessor(files, "image"), configs.model.values),
+        audio=AudioSettings.of(_preprocessor(files, "audio"), configs.model.values),
         **embedding,
         job=Job("multiple_negatives") if embedding else job,
         files=files,

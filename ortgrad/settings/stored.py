@@ -17,6 +17,7 @@ Changes = dict[str, Any]
 
 _KEY, _VERSION = "ortgrad.settings", 1
 _OWN_KEYS = {"classes": "ortgrad.classes", "feature_names": "ortgrad.columns"}
+METADATA_KEYS = _KEY, *_OWN_KEYS.values()
 _TEXT = "text."
 _KINDS = {
     prefix + field.name: get_type_hints(record)[field.name]
@@ -24,7 +25,12 @@ _KINDS = {
     for field in fields(record)
     if field.compare and field.name != "text"
 }
-_WRITTEN_AS = {"text.max_length": "text.max_positions"}  # a folder has one number for both
+# A folder says each of these as one thing, so an edit of it outdates them all.
+_GROUPS = (
+    ("text.max_length", "text.max_positions"),
+    ("text.source_prefix", "text.prompts"),
+    ("text.decoder_start", "text.target_prefix", "text.target_suffix", "text.target_problem"),
+)
 
 
 def difference(settings: Settings, base: Settings) -> Changes:
@@ -96,9 +102,18 @@ def _value(settings: Settings, name: str) -> Any:
 
 
 def _plain(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else asdict(value)
+    """A dataclass leaves out its defaults, so that a new field changes no digest."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    usual = asdict(type(value)())
+    return {
+        name: x
+        for name, x in asdict(value).items()
+        if x != usual[name] and (x or usual[name] != ())
+    }
 
 
 def _digest(settings: Settings, name: str) -> str:
-    value = _value(settings, _WRITTEN_AS.get(name, name))
+    names = next((group for group in _GROUPS if name in group), [name])
+    value = [_value(settings, each) for each in names]
     return f"{zlib.crc32(json.dumps(value, sort_keys=True).encode()):08x}"

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Mapping
 from copy import deepcopy
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -144,7 +145,10 @@ class _Writer:
         count = head or len(self._configs.labels) or len(classes or ())
         if not (head or self._configs.labels or classes or self._configs.is_a("Classification")):
             return
-        if head or self._changes.get("classes"):
+        if head and self._settings.job.loss in ("ctc", "causal_lm"):
+            self._update(CONFIG, {"vocab_size": head})
+            return
+        if head or (self._changes.get("classes") and count > 1):
             # One score for two classes stands for the second.
             names = list(classes or ())[-1:] if count == 1 else list(classes or ())
             names += placeholders(count)[len(names) :]
@@ -160,7 +164,8 @@ class _Writer:
 
     def preprocessing(self) -> None:
         for kind in PROCESSOR_PARTS.keys() & self._changes.keys():
-            written, processor = getattr(self._settings, kind).written, self.files.config(PROCESSOR)
+            own, processor = getattr(self._settings, kind), self.files.config(PROCESSOR)
+            written = partial(own.written, model=self._configs.model.values)
             parts = [key for key in PROCESSOR_PARTS[kind] if processor.part(key).values]
             self._update(PROCESSOR, {key: written(processor.values[key]) for key in parts})
             self._edit(PREPROCESSOR, written, create=not parts)

@@ -14,6 +14,7 @@ from ortgrad.artifacts.checkpoint_file import (
     FORMAT,
     VERSION,
     checksum,
+    stored_data_options,
     stored_fingerprint,
     verified_records,
 )
@@ -24,6 +25,8 @@ from ortgrad.model.fingerprint import Fingerprint, fingerprint
 from ortgrad.model.parameters import find_parameters
 from ortgrad.model.repairs import recorded
 from ortgrad.optim.privacy import Spending
+from ortgrad.settings import Settings
+from ortgrad.settings.stored import difference
 from ortgrad.step.layout import Layout
 from ortgrad.step.loss_scale import LossScale
 from ortgrad.step.step import Step
@@ -47,12 +50,18 @@ class Writer:
         self._reports: list[str] = []  # those of that history, as JSON
         self._latest: tuple[object, int] = None, 0  # the stamp of the last file, and its steps
 
-    def save(self, path: StrPath, data_options: DataOptions, gathered: Mapping[str, Array]) -> None:
+    def save(
+        self,
+        path: StrPath,
+        data_options: DataOptions,
+        settings: Settings,
+        gathered: Mapping[str, Array],
+    ) -> None:
         """`gathered` are the tensors of which the state holds only a shard."""
         state = self._state
         tensors = {**state.read(state.buffers, copy=False), **gathered}
         tensors |= {state.step.state_name(name, "best"): x for name, x in state.best.items()}
-        text = self._record(data_options)
+        text = self._record(data_options, settings)
         crc = checksum(text, ((name, tensors[name]) for name in sorted(tensors)))
         metadata = {"format": FORMAT, "version": str(VERSION), "trainer": text, "checksum": crc}
         with replacing(path, "checkpoint") as temporary:
@@ -64,7 +73,7 @@ class Writer:
     def _fingerprint(self) -> Fingerprint:
         return fingerprint(self._state.step.task.model, self._state.step.task.state)
 
-    def _record(self, data_options: DataOptions) -> str:
+    def _record(self, data_options: DataOptions, settings: Settings) -> str:
         state, progress = self._state, self._state.progress
         if state.step.optimizer.privacy:
             progress = progress.without_losses()
@@ -83,6 +92,7 @@ class Writer:
             "learning_rate": state.learning_rate,
             **({"privacy": state.ledger} if state.step.optimizer.privacy else {}),
             "data": asdict(data_options),
+            "settings": difference(settings, state.step.task.edited.settings),
             "progress": asdict(replace(progress, history=[])),
         }
         before, key, after = as_json(record).rpartition('"history": [')
@@ -119,7 +129,6 @@ class CheckpointReader:
         self._record = record = self._records[0]  # they differ only in their repairs
         history = [Report(**report) for report in record["progress"]["history"]]
         self._progress = Progress(**record["progress"] | {"history": history})
-        self._data_options = DataOptions(**record["data"])
 
     def fitting(self, own: Blueprint, step: Step) -> tuple[Blueprint, Step]:
         """The trainer's own, or those of the checkpoint's run where the options leave that open."""
@@ -141,6 +150,7 @@ class CheckpointReader:
     def restore(self, state: State) -> DataOptions:
         """Into a state that was made from the `fitting` step."""
         file, record, task = self._file, self._record, state.step.task
+        options = DataOptions(**stored_data_options(record, task.model))
         state.step.objection = None  # an objection only keeps a run from starting
         state.learning_rate = record["learning_rate"]
         for name, entry in state.layout.saved.items():
@@ -155,7 +165,7 @@ class CheckpointReader:
         state.seed, state.progress = record["random_seed"], self._progress
         ledger = record.get("privacy", [(0.0, 1.0, state.steps)])  # steps without noise
         state.ledger = [Spending(*entry) for entry in ledger]
-        return self._data_options
+        return options
 
     def _best(self, step: Step) -> dict[str, str]:
         """For each weight, the tensor that holds its value in the best epoch."""
@@ -196,8 +206,8 @@ class CheckpointReader:
                 f"has another state: it and this trainer disagree on {listing(differing)}. Give "
                 "the optimizer settings, batch_norm, accumulate and ema that it was made with."
             )
-        difference = fingerprint(task.model, task.state).difference(stored_fingerprint(record))
-        return difference and _ANOTHER_MODEL.format(difference)
+        misfit = fingerprint(task.model, task.state).difference(stored_fingerprint(record))
+        return misfit and _ANOTHER_MODEL.format(misfit)
 
 
 def _tell_changes(path: StrPath, old: Task, new: Task) -> None:

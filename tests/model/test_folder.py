@@ -134,7 +134,8 @@ def test_only_what_serves_the_model_is_copied(tmp_path, caplog):
             "modules.json": [{"path": path, "type": f"a.{x}"} for path, x in modules.items()],
             "custom.py": "from .helper import x",
             **dict.fromkeys(["helper.py", "words.txt", "merges.txt", "LICENSE"], ""),
-            **dict.fromkeys(["1_Pooling/config.json", "2_Dense/model.safetensors"], ""),
+            "1_Pooling/config.json": {},
+            "2_Dense/model.safetensors": "",
         },
     )
     expected = files(base)

@@ -124,7 +124,7 @@ def test_targets_choose_layers_and_the_head_trains_whole():
 def adapter(tmp_path):
     edited = load_edited(mlp.build(), Edits(lora=LORA, head=Head(3)))
     path, weights = tmp_path / "adapter.safetensors", trained(edited.graph)
-    export_adapter(edited, weights, path, "ortgrad", None, {})
+    export_adapter(edited, weights, path, "ortgrad", edited.settings)
     return path, edited.exported(weights)
 
 
