@@ -102,7 +102,7 @@ class ModelFolder:
 
     def serving(self, model: ir.Model, settings: Settings) -> "ModelFolder":
         """This folder with files that say `settings`. What they cannot say goes into `model`."""
-        new, old = rewritten(settings), self.settings_files
+        new = rewritten(settings, old := self.settings_files)
         set_metadata(model, settings, new)
         edits: dict[Path, bytes | None] = {Path(name): None for name in old.keys() - new.keys()}
         for name, file in new.items():

@@ -47,7 +47,7 @@ def _with_tokenizer(settings: Settings, place: str) -> Settings:
     if not theirs.only(*OF_TOKENIZER, *OF_PREPROCESSOR):
         raise cannot_load("tokenizer", place, f"it has no {TOKENIZER}")
     own = settings.files
-    files = own.without(*OF_TOKENIZER) | theirs.only(*OF_TOKENIZER)
+    files = own.without(*OF_TOKENIZER) | (theirs.only(*OF_TOKENIZER) or own.only(*OF_TOKENIZER))
     if not own.only(*OF_PREPROCESSOR):
         files |= theirs.only(*OF_PREPROCESSOR)
     found = read_files(files | theirs.only(*(name for name in OF_MODEL if not own.find(name))))

@@ -38,10 +38,13 @@ _PROBLEMS |= dict.fromkeys(("l1", "huber"), "regression")
 _PROBLEMS |= {"cross_entropy": "single_label_classification"}
 
 
-def rewritten(settings: Settings) -> Files:
-    """`settings.files`, changed to say as much of `settings` as such files can."""
+def rewritten(settings: Settings, original: Files) -> Files:
+    """`settings.files`, changed to say as much of `settings` as such files can.
+
+    `original` are the files that the model came with.
+    """
     writer = _Writer(settings)
-    writer.tokenizer()  # first, since the others look up tokens
+    writer.tokenizer(original)  # first, since the others look up tokens
     for write in (writer.templates, writer.stop_tokens, writer.decoder_start, writer.labels):
         write()
     for write in (writer.preprocessing, writer.pooling, writer.prompts, writer.length):
@@ -56,17 +59,20 @@ class _Writer:
         self._changes = difference(settings, self._said)
         self._configs = Configs(self.files)
 
-    def tokenizer(self) -> None:
-        """One that comes from metadata or from an adapter has no files of its own."""
-        text = self._text
-        if "text.definition" in self._changes and text.definition:
-            name, content, kind = TOKENIZER, text.definition, "PreTrainedTokenizerFast"
-        elif "text.characters" in self._changes and text.characters:
-            name, content, kind = "vocab.json", _json(text.characters), "Wav2Vec2CTCTokenizer"
-        else:
+    def tokenizer(self, original: Files) -> None:
+        text, file = self._text, self.files.find(TOKENIZER)
+        is_another = file and file != original.find(TOKENIZER)
+        # One that comes from metadata or from an adapter has no files of its own.
+        if not self._changes.keys().isdisjoint(["text.definition", "text.characters"]):
+            self.files = self.files.without(*OF_TOKENIZER)
+            if text.definition:
+                self._put(TOKENIZER, text.definition)
+            elif text.characters:
+                self._put("vocab.json", _json(text.characters))
+        elif not is_another or self.files.find(TOKENIZER_CONFIG) or text.target_suffix:
             return
-        self.files = self.files.without(*OF_TOKENIZER)
-        self._put(name, content)
+        # Without a config, Transformers would take it for the kind that the model usually has.
+        kind = "PreTrainedTokenizerFast" if text.definition else "Wav2Vec2CTCTokenizer"
         config: _Json = {"tokenizer_class": kind, **text.special_tokens}
         config |= {"padding_side": text.padding_side, "truncation_side": text.truncation_side}
         config |= {"model_max_length": text.max_positions} if text.max_positions else {}

@@ -125,7 +125,7 @@ def test_a_missing_language_is_asked_for_and_then_written(tmp_path, name, start,
     assert "decoder_start" in found.text.target_problem
     given = with_options(found, {"decoder_start": start})
     assert given.text.target_problem is None
-    put(tmp_path / "tuned", {n: file.content for n, file in rewritten(given).items()})
+    put(tmp_path / "tuned", {n: file.content for n, file in rewritten(given, found.files).items()})
     theirs = loaded(tmp_path / "tuned")
     assert theirs.tgt_lang == language
     labels = theirs(text_target="a")["input_ids"]
@@ -343,7 +343,8 @@ def test_no_odd_value_gives_a_traceback(tmp_path):
         holder[key] = rng.choice(odd)
         try:
             options = {"stop_tokens": ["a"], "classes": ["x", "y"], "source_prefix": "a"}
-            rewritten(with_options(read(put(tmp_path, changed)), options))
+            found = read(put(tmp_path, changed))
+            rewritten(with_options(found, options), found.files)
         except OrtgradError as error:
             assert ".json" in str(error)
         put(tmp_path, {name: files[name]})

@@ -24,6 +24,7 @@ from tests.settings.folders import (
     put,
     sentence_files,
     tokenizer_files,
+    word_level,
 )
 
 LABELS = {"id2label": {"0": "bad", "1": "good"}, "label2id": {"bad": 0, "good": 1}}
@@ -118,6 +119,14 @@ def test_transformers_serves_what_was_used(tmp_path, base, options):
     assert config.problem_type == "multi_label_classification"
     generation = transformers.GenerationConfig.from_pretrained(tuned)
     assert (generation.eos_token_id, generation.decoder_start_token_id) == ([6, 7], 5)
+
+
+@pytest.mark.slow
+def test_a_lone_tokenizer_file_is_served_as_it_is(tmp_path, base):
+    lone = put(tmp_path / "lone", {"any.json": word_level(["?", "A", "a"]).to_str()}) / "any.json"
+    export(base, tmp_path / "tuned", {"tokenizer": str(lone)})
+    served = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(tmp_path / "tuned")
+    assert served("A a")["input_ids"] == [1, 2]
 
 
 def test_no_copy_of_an_old_template_or_stop_token_stays(tmp_path, base, options):
