@@ -84,7 +84,9 @@ def test_images_and_tokenizers_are_inputs():
         Image.new("L", (2, 2)).save(f"images/{name}/0.png")
     text = "g (float[N,1,2,2] x) => (float[N,2] y) { f = Flatten(x) y = MatMul(f, w) }"
     made = trainer(parse(text, w=normal(4, 2)))
-    assert_refused(lambda path: made.fit("images", checkpoint=path), ["images/b/0.png"])
+    assert_refused(
+        lambda path: made.fit("images", checkpoint=path, image_mean="imagenet"), ["images/b/0.png"]
+    )
 
     Tokenizer(models.WordLevel({"a": 0}, "a")).save("npy/tokenizer.json")
     Path("texts.jsonl").write_text('{"text": "a"}')

@@ -49,23 +49,25 @@ class ImageSettings:
     """Why the model's own processor cannot be followed."""
 
     def __post_init__(self) -> None:
-        def keep(name: str, label: str, kind: type | tuple[type, ...], *counts: int) -> Any:
+        def keep(name: str, label: str, *counts: int, whole: bool = False) -> Any:
             if (given := getattr(self, name)) is None:
                 return ()
-            values = tuple(given) if isinstance(given, list | tuple) else (given,)
-            numbers = all(isinstance(x, kind) and abs(x) < 1e30 for x in values)  # type: ignore[arg-type]
-            if not numbers or len(values) not in counts:
+            values, kinds = tuple(as_list(given)), (int,) if whole else (int, float)
+            if len(values) not in counts or not all(
+                type(x) in kinds and abs(x) < 1e30 for x in values
+            ):
                 raise _wrong(label, given, f"Give {' or '.join(map(str, counts))} numbers")
             object.__setattr__(self, name, values)
             return values
 
-        for sides in keep("size", "image_size", int, 2), keep("resized", "size", int, 0, 1, 2):
+        size = keep("size", "image_size", 2, whole=True)
+        for sides in size, keep("resized", "size", 0, 1, 2, whole=True):
             if sides and not (min(sides) > 0 and sides[0] * sides[-1] <= MOST_PIXELS):
                 raise _wrong("image_size", sides, f"Give 1 to {MOST_PIXELS:,} pixels")
-        keep("mean", "image_mean", (int, float), 1, 3)
-        if 0 in keep("std", "image_std", (int, float), 1, 3):
+        keep("mean", "image_mean", 1, 3)
+        if 0 in keep("std", "image_std", 1, 3):
             raise _wrong("image_std", self.std, "Give no 0")
-        if (ends := keep("image_range", "image_range", (int, float), 2)) and ends[0] >= ends[1]:
+        if (ends := keep("image_range", "image_range", 2)) and ends[0] >= ends[1]:
             raise _wrong("image_range", ends, "Give black's value, then white's")
         crop = self.crop
         if crop not in (None, "auto") and not (isinstance(crop, int | float) and 0 < crop <= 1):
@@ -159,8 +161,7 @@ class ImageSettings:
             return replace(new, resized=sides)
         if height == width:
             return replace(new, resized=[self.resized[0] * height // min(self.size)])
-        part = min(min(self.size) / self.resized[0], 1)
-        return replace(new, resized=None, crop=part if self.crop == "auto" else self.crop)
+        return replace(new, resized=None)  # no one edge suits an oblong crop
 
     def scaled(self, height: int, width: int) -> tuple[int, int]:
         """The size that an image of this size is resized to, before the crop."""
@@ -194,7 +195,8 @@ class ImageSettings:
         sides = self._sides()
         if sides is None and self.size:  # right for images at least as oblong as the crop
             sides = (round(min(self.size) / self._part()),)
-        return sides, self.size, self.resample, self.mean, self.std, self.bgr, self.reduce_labels
+        levels = [([*(values or ())] * 3)[:3] for values in (self.mean, self.std)]
+        return sides, self.size, self.resample, levels, self.bgr, self.reduce_labels
 
     def written(
         self, config: Mapping[str, Any], model: Mapping[str, Any] | None = None
@@ -207,7 +209,7 @@ class ImageSettings:
         result = {key: x for key, x in config.items() if key != _OWN_KEY}
         if not name or self._effect() != before._effect():
             result = self._rewritten(result if name else {}, model)
-        rest = replace(self, crop=self._part() if self._sides() is None else "auto")
+        rest = replace(self, crop=self._part() if self._sides() is None else self.crop or "auto")
         own = {n: x for n in _OWN_FIELDS if (x := getattr(rest, n)) != getattr(ImageSettings, n)}
         return result | ({_OWN_KEY: own} if own else {})
 

@@ -66,7 +66,7 @@ def json_lines(folder):
 def image(folder):
     (folder / "cat").mkdir()
     pytest.importorskip("PIL.Image").new("RGB", (5, 4)).save(path := folder / "cat/a.png")
-    return folder, path, Field("x", np.float32, ("batch", 3, 2, 2)), {}
+    return folder, path, Field("x", np.float32, ("batch", 3, 2, 2)), {"image_mean": "imagenet"}
 
 
 @pytest.mark.parametrize("make", [npz, npy, csv, semicolons, parquet, json_lines, image])

@@ -118,5 +118,5 @@ def image_job(folder, model, rows=500, epochs=4):
     write("train", rows)
     paths, labels = write("held-out", rows // 5)
     settings = flags(data=folder / "train", validation=folder / "held-out")
-    settings += flags(batch_norm="update", epochs=epochs, lr=1e-3)
+    settings += flags(image_mean="imagenet", batch_norm="update", epochs=epochs, lr=1e-3)
     return Job([model, *settings], {"x": np.stack([pixels(x, SIDE) for x in paths])}, labels)
