@@ -67,7 +67,9 @@ class AudioSettings:
             kind = _WAVEFORM if family in _WAVEFORM_MODELS else family
             kind = _LOG_MEL if family == "whisper" else kind
         keys = ["padding_value", "padding_side"]
-        values = {"sampling_rate": said.get("sampling_rate", 16000 if kind else None)}
+        values: dict[str, Any] = {
+            "sampling_rate": said.get("sampling_rate", 16000 if kind else None)
+        }
         if kind == _LOG_MEL and not said.get("dither"):
             keys += ["n_fft", "hop_length", "chunk_length"]
             values["mel_bands"] = said.get("feature_size", 80)

@@ -99,18 +99,16 @@ class ImageSettings:
     def with_options(self, options: Mapping[str, Any]) -> Self:
         """`options` are fields of `DataOptions`. Those at their defaults say nothing."""
         given = {name: x for name, x in options.items() if x is not None}
-        new = {
-            name: as_list(given[name]) for name in ("image_range", "mask_values") if name in given
-        }
+        new: dict[str, Any] = {n: given[n] for n in ("image_range", "mask_values") if n in given}
         if given.get("mask_ignore", 255) != 255:
             new["mask_ignore"] = given["mask_ignore"]
         if options.get("image_crop", "auto") != "auto":
             new["crop"] = options["image_crop"]
-        mean, std = (as_list(given[n]) if n in given else None for n in ("image_mean", "image_std"))
-        if mean == ["imagenet"]:
-            mean, std = IMAGENET_MEAN, std or IMAGENET_STD
-        new["mean"] = self.mean if mean is None else mean
-        new["std"] = self.std if std is None else IMAGENET_STD if std == ["imagenet"] else std
+        for name, usual in ("mean", IMAGENET_MEAN), ("std", IMAGENET_STD):
+            if (values := as_list(given.get(f"image_{name}"))) == ["imagenet"]:
+                new |= {"std": IMAGENET_STD, name: usual}
+            elif values != [None]:
+                new[name] = values
         changed = replace(self, **new)
         return changed._at(as_list(given["image_size"])) if "image_size" in given else changed
 

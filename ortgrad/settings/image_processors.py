@@ -76,7 +76,8 @@ def processor_name(config: Mapping[str, Any], model: Mapping[str, Any]) -> str |
 
 
 def of_transformers(name: str, config: Mapping[str, Any]) -> dict[str, Any]:
-    said = _SWITCHES | _PROCESSORS[name] | {key: x for key, x in config.items() if x is not None}
+    said: dict[str, Any] = _SWITCHES | _PROCESSORS[name]
+    said |= {key: x for key, x in config.items() if x is not None}
     for key in "do_pad", "use_square_size":
         if said.get(key):
             raise OrtgradError(f"it has {key}")

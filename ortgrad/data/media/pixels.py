@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.data.fields import Array, Field
@@ -45,7 +45,7 @@ def opened(stored: Stored) -> Iterator[Image.Image]:
     except OrtgradError:
         raise
     except Exception as error:  # each of Pillow's decoders fails in its own way
-        is_unknown = isinstance(error, Image.UnidentifiedImageError)
+        is_unknown = isinstance(error, UnidentifiedImageError)
         reason = "its format is unknown" if is_unknown else quoted(error)
         raise OrtgradError(
             f"Cannot read the image {stored.place}: {reason}. Replace or remove it."

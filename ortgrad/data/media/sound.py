@@ -152,7 +152,7 @@ def _opened(stored: Stored) -> Iterator[Any]:
 
 
 def _as_file(decoded: Mapping[str, Any]) -> BinaryIO:
-    array, rate = np.atleast_2d(decoded["array"]), decoded.get("sampling_rate")
+    array, rate = np.atleast_2d(decoded["array"]), decoded.get("sampling_rate", 0)
     if array.dtype.kind != "f" or array.ndim > 2 or rate not in _RATES:
         raise ValueError("it needs an array of floats from -1 to 1, and its sampling_rate")
     columns = array.T if len(array) <= array.shape[1] else array  # one for each channel
