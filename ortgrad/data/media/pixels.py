@@ -57,8 +57,8 @@ def orientation(image: Image.Image) -> int:
 
 
 def upright_size(image: Image.Image) -> tuple[int, ...]:
-    """The height and the width."""
-    return image.size[:: 1 if orientation(image) in _ON_ITS_SIDE else -1]
+    """The height and the width. Pillow has turned a TIFF's already."""
+    return image.size[:: 1 if orientation(image) in _ON_ITS_SIDE and image.format != "TIFF" else -1]
 
 
 def upright(image: Image.Image) -> Image.Image:
