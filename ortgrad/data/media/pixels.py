@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.data.fields import Array, Field
@@ -45,7 +45,7 @@ def opened(stored: Stored) -> Iterator[Image.Image]:
     except OrtgradError:
         raise
     except Exception as error:  # each of Pillow's decoders fails in its own way
-        is_unknown = isinstance(error, Image.UnidentifiedImageError)
+        is_unknown = isinstance(error, UnidentifiedImageError)
         reason = "its format is unknown" if is_unknown else quoted(error)
         raise OrtgradError(
             f"Cannot read the image {stored.place}: {reason}. Replace or remove it."
@@ -57,8 +57,8 @@ def orientation(image: Image.Image) -> int:
 
 
 def upright_size(image: Image.Image) -> tuple[int, ...]:
-    """The height and the width."""
-    return image.size[:: 1 if orientation(image) in _ON_ITS_SIDE else -1]
+    """The height and the width. Pillow has turned a TIFF's already."""
+    return image.size[:: 1 if orientation(image) in _ON_ITS_SIDE and image.format != "TIFF" else -1]
 
 
 def upright(image: Image.Image) -> Image.Image:
