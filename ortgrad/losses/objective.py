@@ -70,19 +70,25 @@ class ExampleSpec:
 
     Attributes:
         rows: The number of consecutive rows in an example, such as 2 for a pair.
+        count_key: The scalar input that gives that number, where the data decides it. `rows` is
+            then the least, and the number in a batch that does not say.
         text_keys: The keys of a JSON record that hold its texts. By default they are inferred.
         has_target: Whether an example has a label. `Loss.operands` asks for further keys.
         causal_lm, split_pairs: The defaults for the data options of these names.
         interacts: Whether an example's loss depends on the others, as with in-batch negatives.
             None leaves that to an analysis of the graph.
+        counts_padding: Whether the loss would count the tokens that pad a text, since nothing
+            marks them. Binding the loss finds that out.
     """
 
     rows: int = 1
+    count_key: str | None = None
     text_keys: tuple[str, ...] | None = None
     has_target: bool = True
     causal_lm: bool = False
     split_pairs: bool = False
     interacts: bool | None = False
+    counts_padding: bool = False
 
 
 @dataclass(frozen=True)
