@@ -33,6 +33,7 @@ def attach(
     rules: RuleBook | None = None,
     teacher: Graph | None = None,
     model: EditedModel | None = None,
+    follows_data: bool = False,
 ) -> Objective:
     """The loss of `graph`, and the targets that it reads.
 
@@ -44,8 +45,10 @@ def attach(
         rules: The user's rules, for a loss that is an ONNX model.
         teacher: A model whose output takes the place of the label.
         model: The model that `graph` is a view of. A loss may read its folder or its other views.
+        follows_data: Whether a trainer feeds the loss, which may then leave it to the data how
+            many rows an example has and how large a mask is. A written graph fixes both.
     """
-    ctx = LossContext(graph, output, target, rows, teacher, model)
+    ctx = LossContext(graph, output, target, rows, teacher, model, follows_data)
     with emitting(name="loss"):
         objective = replace(_objective(loss, ctx, rules), targets=ctx.targets, ctx=ctx)
     if teacher and ctx.label is None:
@@ -63,7 +66,9 @@ def _objective(loss: LossLike, ctx: LossContext, rules: RuleBook | None) -> Obje
     elif isinstance(loss, type) and issubclass(loss, Loss):
         loss = loss()
     if isinstance(loss, Loss):
-        return replace(loss.bind(ctx), example=loss.example)
+        objective = loss.bind(ctx)
+        example = replace(loss.example, count_key=ctx.count_key, counts_padding=ctx.counts_padding)
+        return replace(objective, example=example)
     if isinstance(loss, str) and (loss in graph.tensors or not loss.endswith(".onnx")):
         if loss not in graph.tensors:
             select(loss, [*BY_NAME, *graph.outputs], "loss or output", globs_over=())

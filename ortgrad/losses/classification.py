@@ -13,22 +13,23 @@ from gradient_builders.errors import OrtgradError
 from gradient_builders.formulas import softplus
 from gradient_builders.rules.cross_entropy import cross_entropy
 from ortgrad.arguments import require, require_choice, require_positive
-from ortgrad.losses.fitting import fitted
-from ortgrad.losses.logits import binary_logits, class_axis, class_logits
+from ortgrad.losses.logits import binary_logits, class_axis, class_logits, label_axis
 from ortgrad.losses.objective import (
-    IGNORED,
     ExampleSpec,
-    LossContext,
+    Masked,
     Objective,
     OnLogits,
     Predictions,
     Target,
+    masked,
     nonzero,
 )
 
+_NEVER = -1e30  # log 0, but finite, so that no gradient is NaN
+
 
 @dataclass(frozen=True, kw_only=True)
-class _OverClasses(OnLogits):
+class _OverClasses(OnLogits, Masked):
     axis: int | None = None
 
     @property
@@ -52,6 +53,26 @@ class _OverClasses(OnLogits):
     def _axis(self) -> int:
         assert self.axis is not None
         return self.axis
+
+    def positions(self, scores: Tensor) -> list[int]:
+        return [axis for axis in range(scores.rank) if axis != self._axis]
+
+    def _among_real(self, logits: Tensor, mask: Tensor | None) -> Tensor:
+        """Where the classes are tokens, as for an answer's start, padding is no class."""
+        return (
+            logits if mask is None or mask.shape[self._axis] == 1 else masked(logits, mask, _NEVER)
+        )
+
+    def _agreeing(
+        self, name: str, losses: Tensor, scores: Tensor, target: Tensor, mask: Tensor | None
+    ) -> Objective:
+        """The mean of `losses`, and how often both sides have the same likeliest class."""
+        axis = self._axis
+        counted = None if mask is None else mask.any(axis)
+        mean, labels = Objective.mean_of(losses, counted), target.argmax(axis)
+        hits = masked(scores.argmax(axis).equal(labels).cast(scores.dtype), counted)
+        metrics, predictions = {name: (hits.sum(), mean.weight)}, Predictions(scores, labels, axis)
+        return replace(mean, metrics=metrics, predictions=predictions, mask=mask)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,6 +108,9 @@ class CrossEntropy(_OverClasses):
     def taught(self, teacher: Tensor) -> Tensor:
         return op.Softmax(class_logits(teacher, self._axis), axis=self._axis)
 
+    def channels(self, scores: Tensor) -> int | None:
+        return self._axis
+
     def target(self, scores: Tensor) -> Target:
         if self.soft_targets:
             return super().target(scores)
@@ -95,10 +119,13 @@ class CrossEntropy(_OverClasses):
         valid = range(classes) if isinstance(classes, int) else None
         return Target(np.int64, shape, valid, self.ignore_index)
 
-    def objective(self, scores: Tensor, target: Tensor) -> Objective:
+    def objective(self, scores: Tensor, target: Tensor, mask: Tensor | None = None) -> Objective:
         if self.soft_targets:
-            return self._of_probabilities(scores, target)
+            return self._of_probabilities(
+                self._among_real(scores, mask), masked(target, mask), mask
+            )
         axis, smoothing = self._axis, self.label_smoothing
+        target = self.counted(target, mask)
         given = target.unsqueeze(axis)
         ignored = given.equal(self.ignore_index)
         labels = op.Where(ignored, 0, given)
@@ -118,16 +145,19 @@ class CrossEntropy(_OverClasses):
         class_weight = None if self.weight is None else total / nonzero(counted.sum())
         return Objective(loss, total, metrics, predictions=predictions, class_weight=class_weight)
 
-    def _of_probabilities(self, scores: Tensor, target: Tensor) -> Objective:
+    def counted(self, labels: Tensor, mask: Tensor | None) -> Tensor:
+        """The labels, with `ignore_index` where the mask is False."""
+        return labels if mask is None else masked(labels, mask.any(self._axis), self.ignore_index)
+
+    def _of_probabilities(self, scores: Tensor, target: Tensor, mask: Tensor | None) -> Objective:
         axis, smoothing = self._axis, self.label_smoothing
         losses = self._weighted(scores, target).sum(axis)
         if smoothing:
-            losses = (1 - smoothing) * losses + smoothing * self._weighted(scores).mean(axis)
-        mean = Objective.mean_of(-losses)
-        labels = target.argmax(axis)
-        hits = scores.argmax(axis).equal(labels).cast(scores.dtype)
-        metrics = {"accuracy": (hits.sum(), mean.weight)}
-        return replace(mean, metrics=metrics, predictions=Predictions(scores, labels, axis))
+            spread = masked(self._weighted(scores), mask).mean(axis)
+            if mask is not None:
+                spread /= nonzero(mask.cast(scores.dtype).mean(axis))
+            losses = (1 - smoothing) * losses + smoothing * spread
+        return self._agreeing("accuracy", -losses, scores, target, mask)
 
     def _weighted(self, scores: Tensor, shares: Tensor | None = None) -> Tensor:
         """Log probabilities times `shares` and the class weights, where 0 × log 0 is 0."""
@@ -155,7 +185,7 @@ class CausalLM(CrossEntropy):
 
     example = ExampleSpec(causal_lm=True)
 
-    def objective(self, scores: Tensor, target: Tensor) -> Objective:
+    def objective(self, scores: Tensor, target: Tensor, mask: Tensor | None = None) -> Objective:
         if self.soft_targets or self._axis != scores.rank - 1 or scores.rank < 3:
             raise OrtgradError(
                 "CausalLM needs logits of the shape [batch, tokens, vocabulary] and token ids, but "
@@ -163,7 +193,7 @@ class CausalLM(CrossEntropy):
             )
         # Shifting the logits in place of the labels would copy them, and their gradient too.
         nothing_follows = full([*target.sizes[:-1], 1], self.ignore_index, DataType.INT64)
-        following = op.Concat(target.slice(-1, 1), nothing_follows, axis=-1)
+        following = op.Concat(self.counted(target, mask).slice(-1, 1), nothing_follows, axis=-1)
         return super().objective(scores, following.assume(target.shape))
 
 
@@ -175,13 +205,10 @@ class KLDivergence(_OverClasses):
         axis: The class axis. The mean is over all the others.
         temperature: What both sides' logits are divided by.
         teacher: Whether the data's target holds the teacher's "logits" or its "probabilities".
-        mask: The input of the model, or else the key of the data, that is 0 where a position does
-            not count. It has the output's shape without the class axis.
     """
 
     temperature: float = 1.0
     teacher: Literal["logits", "probabilities"] = "logits"
-    mask: str | None = None
 
     def __post_init__(self) -> None:
         require_positive("temperature", self.temperature)
@@ -193,38 +220,22 @@ class KLDivergence(_OverClasses):
     def target(self, scores: Tensor) -> Target:
         return replace(super().target(scores), logits=self.teacher == "logits")
 
-    def operands(self, ctx: LossContext, scores: Tensor) -> dict[str, Tensor]:
-        if self.mask is None:
-            return {}
-        shape = [size for axis, size in enumerate(scores.shape) if axis != self._axis]
-        return {"mask": ctx.named(self.mask, Target(scores.dtype.numpy(), shape))}
-
     def objective(self, scores: Tensor, target: Tensor, mask: Tensor | None = None) -> Objective:
         axis, temperature = self._axis, self.temperature
         if self.teacher == "logits":  # a teacher's model may end in a softmax too
             target = class_logits(target, axis)
-        if mask is not None:
-            sizes = [size for place, size in enumerate(scores.sizes) if place != axis]
-            mask = fitted(mask.cast(DataType.BOOL), sizes)
-            target = op.Where(mask.unsqueeze(axis), target, 1.0)  # padding may hold anything
+        target = masked(target, mask, 1.0)
         teacher = target if self.teacher == "logits" else op.Log(target)
+        scores, teacher = (self._among_real(x, mask) for x in (scores, teacher))
         log_p = op.LogSoftmax(teacher / temperature, axis=axis)
         log_q = op.LogSoftmax(scores / temperature, axis=axis)
         p = op.Exp(log_p)
         terms = p * op.Where(p.equal(0.0), 0.0, log_p - log_q)
-        losses, labels = terms.sum(axis) * temperature**2, target.argmax(axis)
-        if mask is None:
-            mean = Objective.mean_of(losses)
-        else:
-            weight, labels = mask.cast(scores.dtype).sum(), op.Where(mask, labels, IGNORED)
-            mean = Objective(op.Where(mask, losses, 0.0).sum() / nonzero(weight), weight)
-        hits = scores.argmax(axis).equal(labels).cast(scores.dtype)
-        metrics = {"agreement": (hits.sum(), mean.weight)}
-        return replace(mean, metrics=metrics, predictions=Predictions(scores, labels, axis))
+        return self._agreeing("agreement", terms.sum(axis) * temperature**2, scores, teacher, mask)
 
 
 @dataclass(frozen=True, kw_only=True)
-class BCEWithLogits(OnLogits):
+class BCEWithLogits(OnLogits, Masked):
     """Binary cross entropy of each score with a target between 0 and 1.
 
     Attributes:
@@ -239,15 +250,21 @@ class BCEWithLogits(OnLogits):
     def taught(self, teacher: Tensor) -> Tensor:
         return op.Sigmoid(binary_logits(teacher))
 
-    def objective(self, scores: Tensor, target: Tensor) -> Objective:
-        if_positive = softplus(-scores)
+    def channels(self, scores: Tensor) -> int | None:
+        try:
+            return label_axis(scores)
+        except OrtgradError:  # this loss needs no axis, if the target has the scores' own shape
+            return None
+
+    def objective(self, scores: Tensor, target: Tensor, mask: Tensor | None = None) -> Objective:
+        target, if_positive = masked(target, mask), softplus(-scores)
         if self.pos_weight is not None:
             weights = np.asarray(self.pos_weight, float)
             fits = weights.size == 1 or weights.shape == scores.shape[-1:]
             require(fits, "pos_weight", self.pos_weight, f"one number or {scores.shape[-1:]}")
             weights = weights.reshape(()) if weights.size == 1 else weights
             if_positive = if_positive * (1 + target * (weights - 1))
-        mean = Objective.mean_of((1 - target) * scores + if_positive)
-        hits = (scores > 0).equal(target > 0.5).cast(scores.dtype)
+        mean = Objective.mean_of((1 - target) * scores + if_positive, mask)
+        hits = masked((scores > 0).equal(target > 0.5).cast(scores.dtype), mask)
         metrics = {"accuracy": (hits.sum(), mean.weight)}
         return replace(mean, metrics=metrics, predictions=Predictions(scores, target))

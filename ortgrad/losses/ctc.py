@@ -1,16 +1,16 @@
 """Connectionist temporal classification: the likelihood of a text over all of its alignments."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal, Self
 
 import numpy as np
 
-from gradient_builders.core import DataType, Size, Tensor, arange, dims, full, op, scan, topological
+from gradient_builders.core import DataType, Tensor, arange, dims, full, op, scan, topological
 from gradient_builders.errors import OrtgradError
-from gradient_builders.windows.window import Window
 from ortgrad.arguments import check_count, require
+from ortgrad.graph.axes import layer_axis, softmax_axis
 from ortgrad.graph.names import attention_masks, listing, select
 from ortgrad.losses.logits import class_logits
 from ortgrad.losses.objective import (
@@ -22,17 +22,20 @@ from ortgrad.losses.objective import (
     Target,
     noted,
 )
+from ortgrad.losses.padding import real_frames
 
 _NEVER = -1e30  # log 0, but finite, so that no gradient is NaN
 
 
 @dataclass(frozen=True, kw_only=True)
 class CTC(OnLogits):
-    """PyTorch's CTC loss, of logits [batch, frames, classes] and labels padded with -100.
+    """PyTorch's CTC loss, of logits for each frame and labels padded with -100.
 
     Attributes:
-        blank: The class that stands for no token. By default the `pad_token_id` of the model's
-            folder, as in Transformers, or else 0.
+        blank: The class that stands for no token. By default the model's own, which in a folder
+            is the `pad_token_id` as in Transformers, or else 0.
+        time_axis: 0 for logits [frames, batch, classes], 1 for [batch, frames, classes], and 2 for
+            [batch, classes, frames]. By default the model's shapes tell.
         lengths: The tensor of the model, or else the key of the data, that holds each row's number
             of frames. By default those that the real samples make, or without a mask all.
         mask: The input that marks real samples. By default the one named like `attention_mask`.
@@ -44,31 +47,48 @@ class CTC(OnLogits):
     lengths: str | None = None
     mask: str | Literal[False] | None = None
     zero_infinity: bool = False
+    time_axis: int | None = None
 
     def __post_init__(self) -> None:
         check_count("blank", self._blank, least=0)
+        require(self.time_axis in (None, 0, 1, 2), "time_axis", self.time_axis, "0, 1 or 2")
 
     @property
     def _blank(self) -> int:
         return 0 if self.blank is None else self.blank
 
     def bind(self, ctx: LossContext) -> Objective:
-        if self.blank is None and ctx.model and (folder := ctx.model.folder):
-            return replace(self, blank=folder.pad_token_id or 0).bind(ctx)
-        return super().bind(ctx)
+        blank = self.blank
+        if blank is None:
+            blank = ctx.settings.job.loss_settings.get("blank")
+        loss = replace(self._for(ctx.output(), [ctx.graph.batch_size]), blank=blank)
+        return super(CTC, loss).bind(ctx)
 
     def __call__(self, output: Tensor, target: Tensor, lengths: Tensor | None = None) -> Tensor:
-        return noted(self._called(output, target, lengths=lengths))
+        read = [output, *(x for node in topological([output]) for x in node.inputs)]
+        inputs = [x for x in read if x is not None and x.node is None and x.data is None]
+        loss = self._for(output, [x.shape[0] for x in inputs if x.spec.shape])
+        return noted(loss._called(output, target, lengths=lengths))
 
-    def prepared(self, output: Tensor) -> tuple[Self, Tensor]:
+    def _for(self, output: Tensor, rows: Collection[dims.Dim | None]) -> Self:
+        """With its `time_axis`. `rows` are the names that the batch size may have."""
         if output.rank != 3:
             raise OrtgradError(
                 f"CTC needs logits of the shape [batch, frames, classes], but {output.label} is "
                 f'{output.spec}. Name them with output, or give a new head pooling="none".'
             )
-        if isinstance(classes := output.shape[2], int):
+        if self.time_axis is not None:
+            return self
+        return replace(self, time_axis=_time_axis(output, rows))
+
+    def prepared(self, output: Tensor) -> tuple[Self, Tensor]:
+        """The scores are [batch, frames, classes]."""
+        assert self.time_axis is not None
+        scores = class_logits(output, 1 if self.time_axis == 2 else 2, self.from_logits)
+        scores = scores if self.time_axis == 1 else scores.swapaxes(self.time_axis, 1)
+        if isinstance(classes := scores.shape[2], int):
             require(self._blank < classes, "blank", self._blank, f"one of the {classes} classes")
-        return self, class_logits(output, 2, self.from_logits)
+        return self, scores
 
     def target(self, scores: Tensor) -> Target:
         valid = None
@@ -86,7 +106,7 @@ class CTC(OnLogits):
         if len(masks) > 1:
             raise OrtgradError(f"The model has the masks {listing(masks)}. Choose one with mask.")
         if masks:
-            return {"lengths": _real_frames(scores, inputs[masks[0]], inputs.values())}
+            return {"lengths": real_frames(scores, 1, inputs[masks[0]], inputs.values())}
         if others := _could_mark_padding(inputs):
             raise OrtgradError(
                 f"CTC must leave out padding, which {listing(others, 'or')} may mark. Name a mask "
@@ -121,6 +141,25 @@ class CTC(OnLogits):
         return op.ScatterElements(blanks, places, op.Where(is_label, target, self._blank), axis=1)
 
 
+def _time_axis(y: Tensor, rows: Collection[dims.Dim | None]) -> int:
+    first, second, last = y.shape
+    is_open = not isinstance(last, int) and isinstance(second, int)
+    if (softmax_axis(y) or layer_axis(y) or (1 if is_open else 2)) == 1:
+        return 2
+    signs = [
+        ["batch" in repr(n).lower() for n in (first, second)],
+        [n in rows for n in (first, second)],
+        [dims.is_vague(n) for n in (first, second)],  # the other is known, and is not the batch's
+    ]
+    for is_first, is_second in signs:
+        if is_first != is_second:
+            return int(is_first)
+    raise OrtgradError(
+        f"The frames of {y.label}, {y.spec}, could lie along axis 0 or 1. Give the loss its "
+        "time_axis, as in ortgrad.losses.CTC(time_axis=1) for [batch, frames, classes]."
+    )
+
+
 def _could_mark_padding(inputs: Mapping[str, Tensor]) -> list[str]:
     """The inputs beside the signal that hold a number for each row, or for each of its samples."""
     shapes = {name: x.shape for name, x in inputs.items() if x.spec.shape}
@@ -132,31 +171,6 @@ def _could_mark_padding(inputs: Mapping[str, Tensor]) -> list[str]:
         return len(sizes) < 2 and all(n in shapes[signal] or not isinstance(n, int) for n in sizes)
 
     return [name for name, shape in shapes.items() if name != signal and could_mark(shape)]
-
-
-def _real_frames(scores: Tensor, mask: Tensor, inputs: Iterable[Tensor]) -> Tensor:
-    """How many frames each row would have without its padding."""
-    samples, frames, real = mask.size(1), scores.size(1), mask.cast(DataType.INT64).sum(1)
-    share = (real * frames + samples - 1) // samples
-    made: Size = real
-    whole: Size = real * 0 + samples
-    for window in _convolutions([x for x in inputs if x.is_float and x is not mask], scores):
-        (made,), (whole,) = window.counts([made]), window.counts([whole])
-    # Where something else shortens the sequence, the convolutions miss the padded row's length.
-    return op.Where(op.Equal(whole, frames), op.Max(made, 0), share)
-
-
-def _convolutions(signals: Iterable[Tensor], scores: Tensor) -> list[Window]:
-    """The 1-D convolutions between a signal and `scores` that no residual bypasses."""
-    passed: dict[Tensor, list[Window]] = {x: [] for x in signals}
-    for node in topological([scores]):
-        if not (ways := [passed[x] for x in node.inputs if x in passed]):
-            continue
-        way = min(ways, key=len)
-        if node.operator == "Conv" and (kernel := node.input(1)).rank == 3:
-            way = [*way, Window.given(node, kernel.sizes[2:])]
-        passed |= {y: way for y in node.outputs if y.is_float}
-    return passed.get(scores, [])
 
 
 def _log_likelihood(log_p: Tensor, states: Tensor, used: Tensor, is_real: Tensor) -> Tensor:

@@ -2,19 +2,28 @@
 
 from abc import abstractmethod
 from dataclasses import dataclass, replace
-from typing import Literal, Self, get_args
+from typing import Literal, Self, cast, get_args
 
 from gradient_builders.core import Tensor, arange, op
 from gradient_builders.errors import OrtgradError
 from gradient_builders.formulas import widened
-from ortgrad.arguments import require, require_choice, require_positive
-from ortgrad.graph.names import attention_masks, listing
+from ortgrad.arguments import check_count, require, require_choice, require_positive
 from ortgrad.losses.classification import CrossEntropy
 from ortgrad.losses.fitting import fitted
-from ortgrad.losses.objective import ExampleSpec, Loss, LossContext, Objective, Predictions, Target
+from ortgrad.losses.objective import (
+    IGNORED,
+    ExampleSpec,
+    Loss,
+    LossContext,
+    Objective,
+    Predictions,
+    Target,
+)
 from ortgrad.losses.regression import MSE
 
-Pooling = Literal["mean", "first", "last", "max"]
+Pooling = Literal["mean", "first", "last", "max", "mean_sqrt_len", "weighted_mean"]
+
+_POOLED, _TOKENS = ("sentence_embedding",), ("token_embeddings", "last_hidden_state")
 
 
 def pool(tokens: Tensor, mask: Tensor | None = None, pooling: Pooling = "mean") -> Tensor:
@@ -24,8 +33,11 @@ def pool(tokens: Tensor, mask: Tensor | None = None, pooling: Pooling = "mean") 
     if mask is None:
         mask = op.Expand(1, x.sizes[:2])
     weights = fitted(mask.cast(x.dtype), x.sizes[:2]).unsqueeze(2)
-    if pooling == "mean":
-        return (x * weights).sum(1) / op.Max(weights.sum(1), 1.0)
+    if pooling == "weighted_mean":  # by each token's place among the real ones
+        weights *= weights.cumsum(1)
+    if pooling in ("mean", "weighted_mean", "mean_sqrt_len"):
+        total = op.Max(weights.sum(1), 1.0)
+        return (x * weights).sum(1) / (op.Sqrt(total) if pooling == "mean_sqrt_len" else total)
     if pooling == "max":
         return op.Where(weights > 0, x, -1e9).max(1)
     place = op.ArgMax(weights, axis=1, select_last_index=int(pooling == "last"))
@@ -38,24 +50,44 @@ def unit(x: Tensor) -> Tensor:
 
 @dataclass(frozen=True, kw_only=True)
 class OnEmbeddings(Loss):
-    """A loss that pools an output with a vector for each token. The model stays as it is."""
+    """A loss that pools an output with a vector for each token. The model stays as it is.
 
-    pooling: Pooling = "mean"
+    Attributes:
+        pooling: By default the one that the model is served with, or else "mean".
+    """
+
+    pooling: Pooling | None = None
 
     def __post_init__(self) -> None:
-        require_choice("pooling", self.pooling, get_args(Pooling))
+        if self.pooling is not None:
+            require_choice("pooling", self.pooling, get_args(Pooling))
 
     def input(self, ctx: LossContext) -> Tensor:
-        if (y := ctx.output()).rank != 3:
+        settings = ctx.settings
+        served = _TOKENS if self.pooling else _POOLED
+        if settings.pooling or settings.unpoolable:
+            served += _TOKENS
+        if ctx.output_name is None:
+            ctx.output_name = next((name for name in served if name in ctx.graph.outputs), None)
+        return self._pooled(ctx.output(), ctx)
+
+    def _pooled(self, y: Tensor, ctx: LossContext) -> Tensor:
+        if y.rank != 3:
             return y
-        inputs = ctx.graph.inputs
-        masks = attention_masks(inputs)
-        if len(masks) > 1:
+        if self.pooling is None and (reason := ctx.settings.unpoolable):
             raise OrtgradError(
-                f"The model has the masks {listing(masks)}, so {y.label} cannot be pooled. Name a "
+                f"The model's embedding is not just {y.label}, pooled: {reason.rstrip('.')}. "
+                "Export the model with its pooled output, or give the loss a pooling to train."
+            )
+        ctx.pooling = pooling = self.pooling or ctx.settings.pooling or "mean"
+        mask = ctx.real_tokens(y)
+        ctx.counts_padding &= pooling != "first"
+        if mask is not None and mask.shape[2] != 1:
+            raise OrtgradError(
+                f"{y.label} is {y.spec}, and pooling needs [batch, tokens, features]. Name a "
                 "pooled tensor with output, or call ortgrad.losses.pool in a loss function."
             )
-        return pool(y, inputs[masks[0]] if masks else None, self.pooling)
+        return pool(y, None if mask is None else mask.squeeze(2), cast(Pooling, pooling))
 
     def prepared(self, output: Tensor) -> tuple[Self, Tensor]:
         if output.rank != 2:
@@ -70,19 +102,20 @@ class OnEmbeddings(Loss):
 class OnGroups(OnEmbeddings):
     """Each example is `texts` rows that follow one another."""
 
-    texts: int
+    texts: int | None
 
     @property
     def example(self) -> ExampleSpec:
-        return ExampleSpec(rows=self.texts)
+        return ExampleSpec(rows=self.texts or 2)
 
     def _parts(self, x: Tensor) -> list[Tensor]:
         """The first rows of all examples, the second rows, and so on."""
-        grouped = x.reshape(-1, self.texts, *x.sizes[1:])
-        return [grouped[:, place] for place in range(self.texts)]
+        rows = self.example.rows
+        grouped = x.reshape(-1, rows, *x.sizes[1:])
+        return [grouped[:, place] for place in range(rows)]
 
-    def _require_texts(self, *allowed: int) -> None:
-        require(self.texts in allowed, "texts", self.texts, " or ".join(map(str, allowed)))
+    def _require_texts(self, rows: int) -> None:
+        require(self.texts == rows, "texts", self.texts, str(rows))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -123,25 +156,41 @@ class MultipleNegatives(_Unlabelled):
 
     Attributes:
         temperature: What cosines are divided by.
-        texts: 2, or 3 where each example has a hard negative too.
+        texts: The rows of an example: an anchor, its positive and any hard negatives. By default
+            as many as the data's records have texts, or else 2.
     """
 
     temperature: float = 0.05
-    texts: int = 2
+    texts: int | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require_positive("temperature", self.temperature)
-        self._require_texts(2, 3)
+        if self.texts is not None:
+            check_count("texts", self.texts, least=2)
 
     @property
     def example(self) -> ExampleSpec:
         return replace(super().example, interacts=True)
 
-    def objective(self, scores: Tensor, target: Tensor | None = None) -> Objective:
-        anchors, *others = self._parts(scores)
-        similarity = unit(anchors) @ unit(op.Concat(*others, axis=0)).T / self.temperature
-        return CrossEntropy(axis=1).objective(similarity, arange(anchors.size(0)))
+    def operands(self, ctx: LossContext, scores: Tensor) -> dict[str, Tensor]:
+        is_open = self.texts is None and ctx.follows_data
+        return {"texts": ctx.example_rows("texts")} if is_open else {}
+
+    def objective(
+        self, scores: Tensor, target: Tensor | None = None, texts: Tensor | None = None
+    ) -> Objective:
+        scores = unit(scores)
+        if texts is None:
+            anchors, *others = self._parts(scores)
+            similarity = anchors @ op.Concat(*others, axis=0).T / self.temperature
+            return CrossEntropy(axis=1).objective(similarity, arange(anchors.size(0)))
+        # All rows meet all, so that no shape depends on a value, as a CUDA graph requires.
+        row = arange(scores.size(0))
+        is_anchor = op.Mod(row, texts).equal(0)
+        similarity = op.Where(is_anchor, -1e30, scores @ scores.T / self.temperature)
+        positive = op.Where(is_anchor, op.Mod(row + 1, scores.size(0)), IGNORED)
+        return CrossEntropy(axis=1).objective(similarity, positive)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -162,6 +211,10 @@ class Triplet(_Unlabelled):
         require_positive("margin", self.margin)
         require_choice("distance", self.distance, ("euclidean", "cosine"))
         self._require_texts(3)
+
+    def input(self, ctx: LossContext) -> Tensor:
+        y = super().input(ctx)
+        return unit(widened(y)) if ctx.settings.normalize else y
 
     def objective(self, scores: Tensor, target: Tensor | None = None) -> Objective:
         anchors, *others = self._parts(scores)

@@ -9,11 +9,11 @@ from gradient_builders.formulas import softplus
 from ortgrad.arguments import check_number, require
 from ortgrad.losses.classification import BCEWithLogits, CrossEntropy
 from ortgrad.losses.logits import label_axis
-from ortgrad.losses.objective import IGNORED, Loss, Objective, OnLogits, Target, nonzero
+from ortgrad.losses.objective import IGNORED, Masked, Objective, OnLogits, Target, masked, nonzero
 
 
 @dataclass(frozen=True, kw_only=True)
-class _ClassesOrLabels(OnLogits):
+class _ClassesOrLabels(OnLogits, Masked):
     """Cross entropy's scores and target, or for independent labels those of its binary form."""
 
     axis: int | None = None
@@ -36,8 +36,20 @@ class _ClassesOrLabels(OnLogits):
     def taught(self, teacher: Tensor) -> Tensor:
         return self._plain.taught(teacher)
 
+    def channels(self, scores: Tensor) -> int | None:
+        return self.axis
+
+    def positions(self, scores: Tensor) -> list[int]:
+        return self._plain.positions(scores)
+
+    def _counted(self, target: Tensor, mask: Tensor | None) -> Tensor:
+        plain = self._plain
+        return (
+            plain.counted(target, mask) if isinstance(plain, CrossEntropy) else masked(target, mask)
+        )
+
     @property
-    def _plain(self) -> Loss:
+    def _plain(self) -> Masked:
         if self.multilabel:
             return BCEWithLogits(from_logits=self.from_logits)
         return CrossEntropy(
@@ -63,10 +75,10 @@ class Dice(_ClassesOrLabels):
         check_number("smooth", self.smooth)
         check_number("cross_entropy", self.cross_entropy)
 
-    def objective(self, scores: Tensor, target: Tensor) -> Objective:
-        plain = self._plain.objective(scores, target)
+    def objective(self, scores: Tensor, target: Tensor, mask: Tensor | None = None) -> Objective:
+        plain, target = self._plain.objective(scores, target, mask), self._counted(target, mask)
         if self.multilabel:
-            p, truth = op.Sigmoid(scores), target
+            p, truth = masked(op.Sigmoid(scores), mask), target
         else:
             assert self.axis is not None
             given = target.unsqueeze(self.axis)
@@ -101,10 +113,10 @@ class Focal(_ClassesOrLabels):
         is_share = self.alpha is None or (isinstance(self.alpha, Real) and 0 <= self.alpha <= 1)
         require(is_share, "alpha", self.alpha, "a number from 0 to 1")
 
-    def objective(self, scores: Tensor, target: Tensor) -> Objective:
-        plain = self._plain.objective(scores, target)
+    def objective(self, scores: Tensor, target: Tensor, mask: Tensor | None = None) -> Objective:
+        plain, target = self._plain.objective(scores, target, mask), self._counted(target, mask)
         if self.multilabel:
-            losses = (1 - target) * scores + softplus(-scores)
+            losses = masked((1 - target) * scores + softplus(-scores), mask)
             miss = target * op.Sigmoid(-scores) + (1 - target) * op.Sigmoid(scores)
             if self.alpha is not None:
                 losses *= self.alpha * target + (1 - self.alpha) * (1 - target)

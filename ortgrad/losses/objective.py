@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 import numpy as np
 import numpy.typing as npt
@@ -26,12 +27,16 @@ from gradient_builders.core import (
 )
 from gradient_builders.errors import OrtgradError, quoted
 from gradient_builders.formulas import count, widened
+from ortgrad.arguments import require
 from ortgrad.graph.graph import Graph
-from ortgrad.graph.names import listing, select
+from ortgrad.graph.names import Namer, listing, select
 from ortgrad.graph.probabilities import Holds, bounds
 from ortgrad.losses.fitting import fitted, fitted_like
 from ortgrad.losses.logits import class_axis
+from ortgrad.losses.padding import along, padding_of
+from ortgrad.losses.pixels import coarse_axes, upsampled
 from ortgrad.model.edits import EditedModel
+from ortgrad.settings import Settings
 
 IGNORED = -100
 
@@ -102,6 +107,20 @@ class Predictions:
     decoded: bool = False  # the scores are tokens among IGNORED, and not aligned with the target
     holds: Holds = Holds.SCORES
 
+    def at(self, mask: Tensor) -> Predictions:
+        """Only the positions that `mask` marks."""
+        if self.axis is not None:
+            target = op.Where(mask.any(self.axis), self.target, self.ignore_index)
+            return replace(self, target=target)
+        shared = [axis for axis in range(1, mask.rank) if mask.shape[axis] == 1]
+        parts = self.scores, self.target, mask
+        scores, target, mask = (
+            x.moveaxis(shared[-1], -1) if shared else x[..., None] for x in parts
+        )
+        kept = op.Expand(mask, [*scores.sizes[:-1], 1]).flatten()
+        scores, target = (x.reshape(-1, x.size(-1))[kept] for x in (scores, target))
+        return replace(self, scores=scores, target=target)
+
 
 @dataclass(frozen=True)
 class Objective:
@@ -111,6 +130,7 @@ class Objective:
     errors: Collection[str] = ()  # the metrics that are better when lower
     predictions: Predictions | None = None
     class_weight: Tensor | None = None  # the labels' mean class weight, which cancels in `loss`
+    mask: Tensor | None = None  # False where the predictions are of padding
     # `attach` fills in the rest.
     example: ExampleSpec = ExampleSpec(interacts=None)
     targets: Mapping[str, TargetInput] = field(default_factory=dict)
@@ -118,8 +138,10 @@ class Objective:
 
     def compared(self) -> Predictions:
         """The predictions that a built-in loss noted, or else the loss's input and its target."""
-        if self.predictions:
-            return self.predictions
+        predictions = self.predictions or self._as_given()
+        return predictions if self.mask is None else predictions.at(self.mask)
+
+    def _as_given(self) -> Predictions:
         if self.ctx is None or self.ctx.label is None:
             raise OrtgradError("The loss has no target that metrics could use. Leave out metrics.")
         output = self.ctx.output()
@@ -129,13 +151,21 @@ class Objective:
         return Predictions(scores, target, axis, holds=bounds(output).holds)
 
     @staticmethod
-    def mean_of(losses: Tensor) -> Objective:
-        elements = (
-            count(losses, range(losses.rank), losses.dtype)
-            if losses.has_rank
-            else ones_like(losses).sum()
-        )
-        return Objective(losses.sum() / nonzero(elements), elements)
+    def mean_of(losses: Tensor, mask: Tensor | None = None) -> Objective:
+        """`mask` has the rank of `losses`, and is False at those that do not count."""
+        if mask is not None:
+            shared = [axis for axis, size in enumerate(mask.shape) if size == 1]
+            elements = mask.cast(losses.dtype).sum() * count(losses, shared, losses.dtype)
+        elif losses.has_rank:
+            elements = count(losses, range(losses.rank), losses.dtype)
+        else:
+            elements = ones_like(losses).sum()
+        return Objective(masked(losses, mask).sum() / nonzero(elements), elements, mask=mask)
+
+
+def masked(x: Tensor, mask: Tensor | None, filling: float = 0.0) -> Tensor:
+    """Padding may hold anything, even NaN, which a product would keep."""
+    return x if mask is None else op.Where(mask, x, filling)
 
 
 def nonzero(divisor: Tensor) -> Tensor:
@@ -152,8 +182,16 @@ class LossContext:
     rows: Tensor | None
     teacher: Graph | None = None
     model: EditedModel | None = None  # that `graph` is a view of
+    follows_data: bool = False  # whether a trainer feeds the graph, which no file then describes
     targets: dict[str, TargetInput] = field(default_factory=dict)
     label: Tensor | None = None  # the target or the teacher's output, once a loss has asked for it
+    count_key: str | None = None
+    counts_padding: bool = False
+    pooling: str | None = None  # how the loss has made an embedding of the output, if it has
+
+    @property
+    def settings(self) -> Settings:
+        return self.model.settings if self.model else Settings()
 
     def output(self) -> Tensor:
         """The loss's input."""
@@ -246,6 +284,17 @@ class LossContext:
         tensors = {**self.graph.inputs, **self.graph.tensors, **self.graph.outputs}
         return tensors[name] if name in tensors else self.target(otherwise, name)
 
+    def example_rows(self, name: str) -> Tensor:
+        """A new input: the number of rows in each example."""
+        self.count_key = Namer([*self.graph.inputs, *self.graph.weights, self.target_name])(name)
+        return self.target(Target(np.int64, ()), self.count_key)
+
+    def real_tokens(self, y: Tensor) -> Tensor | None:
+        """A mask that broadcasts to `y`, if it has a value for each token of a masked input."""
+        padding = padding_of(y, self.graph)
+        self.counts_padding |= padding is not None and padding.mask is None
+        return padding.mask if padding else None
+
     def _size(self, axis: int, size: int | str | dims.Symbol | None) -> dims.Dim:
         """Only the number of rows is taken on trust, since every batch is checked for it."""
         if isinstance(size, int):
@@ -260,8 +309,12 @@ class LossContext:
         if self.rows is None:
             return x
         batch = self.graph.batch_size
+        if isinstance(batch, dims.Symbol) and batch in (x.spec.shape or ()):
+            return x.slice(x.shape.index(batch), 0, self.rows)
         whole, size = (1, 1) if batch is None else (batch, x.shape[0] if x.rank else None)
-        if size == whole or (x.rank and not isinstance(size, int)):
+        # An open axis before the batch's size is time, as in [frames, batch, classes].
+        could_be_rows = x.rank and not isinstance(size, int) and x.shape[1:-1][:1] != (whole,)
+        if size == whole or could_be_rows:
             return x.slice(0, 0, self.rows)
         if isinstance(size, int) and isinstance(whole, int) and size % whole == 0:
             return x.slice(0, 0, self.rows * (size // whole))
@@ -302,7 +355,7 @@ def noting() -> Iterator[list[Predictions]]:
 
 def noted(objective: Objective) -> Tensor:
     if (found := _noted.get()) is not None and objective.predictions:
-        found.append(objective.predictions)
+        found.append(objective.compared())
     return objective.loss
 
 
@@ -336,24 +389,49 @@ class Loss(ABC):
             target = fitted_like(target, scores)
         elif target.has_rank:
             target = _with_sizes_of(scores, target, shape)
-        return loss.objective(scores, target.cast(dtype), **operands)
+        return loss.objective(scores, target.cast(dtype), **loss.given(scores, **operands))
 
     def bind(self, ctx: LossContext) -> Objective:
         loss, scores = self.prepared(self.input(ctx))
         keys = {}
         if loss.example.has_target:
-            target = ctx.target(loss.target(scores))
+            scores, target = loss._with_target(ctx, scores)
             keys["target"] = loss.taught(target) if ctx.teacher else target
         keys |= loss.operands(ctx, scores)
-        keys = {name: ctx.real_rows(x) for name, x in keys.items()}
+        keys = {name: ctx.real_rows(x) if x.spec.shape != () else x for name, x in keys.items()}
         return loss.objective(ctx.real_rows(scores), **keys)
+
+    def _with_target(self, ctx: LossContext, scores: Tensor) -> tuple[Tensor, Tensor]:
+        """Coarse scores for pixels are upsampled to their target, so that all of it is judged."""
+        wanted = self.target(scores)
+        channels = (
+            None if ctx.teacher or len(scores.spec.shape or ()) != 4 else self.channels(scores)
+        )
+        if not channels or not (
+            axes := coarse_axes(scores, channels, ctx.graph, even_if_fixed=ctx.follows_data)
+        ):
+            return scores, ctx.target(wanted)
+        shape = list(wanted.shape or ())
+        first = axes[0] if len(shape) == scores.rank else 1
+        shape[first : first + 2] = None, None
+        target = ctx.target(replace(wanted, shape=shape))
+        scores = upsampled(scores, axes, target.sizes[first : first + 2])
+        return scores, _with_sizes_of(scores, target, self.target(scores).shape or ())
 
     def input(self, ctx: LossContext) -> Tensor:
         return ctx.output()
 
     def operands(self, ctx: LossContext, scores: Tensor) -> dict[str, Tensor]:
-        """Further keywords of `objective`, each with a row for each of the batch's."""
+        """Further keywords of `objective`, each a scalar or with a row for each of the batch's."""
         return {}
+
+    def given(self, scores: Tensor, **operands: Tensor | None) -> dict[str, Tensor]:
+        """The same keywords, from what a loss function has passed."""
+        return {name: x for name, x in operands.items() if x is not None}
+
+    def channels(self, scores: Tensor) -> int | None:
+        """The axis of an image's scores that is not spatial, if the loss may upsample them."""
+        return None
 
     def prepared(self, output: Tensor) -> tuple[Loss, Tensor]:
         """This loss with what it infers from the output, and the scores that it reads."""
@@ -368,6 +446,44 @@ class Loss(ABC):
 
     @abstractmethod
     def objective(self, scores: Tensor, target: Tensor) -> Objective: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class Masked(Loss):
+    """A mean over positions, of which those that pad a sequence do not count.
+
+    Attributes:
+        mask: The input of the model, or else the key of the data, that is 0 where a position does
+            not count. By default the attention mask, if the output has a value for each of its
+            tokens and the target no `ignore_index`. False counts every position.
+    """
+
+    mask: str | Literal[False] | None = None
+
+    def __call__(self, output: Tensor, target: Tensor, mask: Tensor | None = None) -> Tensor:
+        return noted(self._called(output, target, mask=mask))
+
+    def operands(self, ctx: LossContext, scores: Tensor) -> dict[str, Tensor]:
+        if self.mask is None and self.target(scores).ignore_index is None:
+            mask = ctx.real_tokens(scores)
+            return {} if mask is None else {"mask": mask}
+        if self.mask is None or self.mask is False:
+            return {}
+        require(isinstance(self.mask, str), "mask", self.mask, "a name, or False")
+        shape = [scores.shape[axis] for axis in self.positions(scores)]
+        return self.given(scores, mask=ctx.named(self.mask, Target(scores.dtype.numpy(), shape)))
+
+    def given(self, scores: Tensor, **operands: Tensor | None) -> dict[str, Tensor]:
+        mask = operands["mask"]
+        return {} if mask is None else {"mask": along(mask, scores, self.positions(scores))}
+
+    def positions(self, scores: Tensor) -> list[int]:
+        """The axes that the user's mask has."""
+        return list(range(min(scores.rank, 2)))
+
+    @abstractmethod
+    def objective(self, scores: Tensor, target: Tensor, mask: Tensor | None = None) -> Objective:
+        """`mask` has the rank of `scores`, and broadcasts to their shape."""
 
 
 @dataclass(frozen=True, kw_only=True)

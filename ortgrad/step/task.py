@@ -51,8 +51,14 @@ class Task:
         loss: LossLike,
         options: TaskOptions,
         parameters: Collection[str] | None = None,
+        *,
+        follows_data: bool = False,
     ) -> None:
-        """`edited` comes from `options.load`. `parameters` overrule `train` and `freeze`."""
+        """`edited` comes from `options.load`. `parameters` overrule `train` and `freeze`.
+
+        A trainer's task `follows_data`, as `attach` describes.
+        """
+        self._follows_data = follows_data
         self.edited = edited = edited.with_detaches()
         model, asked, detached = edited.graph, edited.repairs, edited.detached
         self.model, self.loss, self.options = model, loss, options
@@ -145,6 +151,7 @@ class Task:
                 rows=self.rows if padded else None,
                 teacher=self._teacher,
                 model=self.edited,
+                follows_data=self._follows_data,
             )
 
     def inputs(self, objective: Objective) -> dict[str, Tensor]:

@@ -39,7 +39,7 @@ class Blueprint:
 
     @cached_property
     def task(self) -> Task:
-        return Task(self.model, self.loss, self.options, self.parameters)
+        return Task(self.model, self.loss, self.options, self.parameters, follows_data=True)
 
     def with_repairs(self, repairs: Repairs) -> "Blueprint":
         """Repairs that `options` set stay as they are."""
