@@ -43,7 +43,8 @@ class Contrastive(OnEmbeddings):
     def bind(self, ctx: LossContext) -> Objective:
         if self.paired_with is None:
             return super().bind(ctx)
-        sides = self.input(ctx), self._pooled(ctx.tensor(self.paired_with), ctx)
+        second = self._pooled(ctx.tensor(self.paired_with), ctx)
+        sides = self.input(ctx), second
         a, b = (ctx.real_rows(self.prepared(side)[1]) for side in sides)
         similarity, partner = self._similarity(a, b), _row_numbers(a)
         across, down = (CrossEntropy(axis=axis).objective(similarity, partner) for axis in (1, 0))

@@ -1,7 +1,7 @@
 """Connectionist temporal classification: the likelihood of a text over all of its alignments."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, Self
 
@@ -61,7 +61,10 @@ class CTC(OnLogits):
         blank = self.blank
         if blank is None:
             blank = ctx.settings.job.loss_settings.get("blank")
-        loss = replace(self._for(ctx.output(), [ctx.graph.batch_size]), blank=blank)
+        y, declared = ctx.output(), ctx.graph.source.graph.outputs if ctx.graph.source else ()
+        names = next((v.shape for v in declared if ctx.graph.outputs.get(v.name or "") is y), None)
+        loss = replace(self._for(y, [ctx.graph.batch_size], list(names or ())), blank=blank)
+        ctx.resolved["blank"] = loss._blank
         return super(CTC, loss).bind(ctx)
 
     def __call__(self, output: Tensor, target: Tensor, lengths: Tensor | None = None) -> Tensor:
@@ -70,8 +73,10 @@ class CTC(OnLogits):
         loss = self._for(output, [x.shape[0] for x in inputs if x.spec.shape])
         return noted(loss._called(output, target, lengths=lengths))
 
-    def _for(self, output: Tensor, rows: Collection[dims.Dim | None]) -> Self:
-        """With its `time_axis`. `rows` are the names that the batch size may have."""
+    def _for(
+        self, output: Tensor, rows: Collection[dims.Dim | None], declared: Sequence[object] = ()
+    ) -> Self:
+        """With its `time_axis`. `rows` are what the batch size may be, by the model's inputs."""
         if output.rank != 3:
             raise OrtgradError(
                 f"CTC needs logits of the shape [batch, frames, classes], but {output.label} is "
@@ -79,7 +84,7 @@ class CTC(OnLogits):
             )
         if self.time_axis is not None:
             return self
-        return replace(self, time_axis=_time_axis(output, rows))
+        return replace(self, time_axis=_time_axis(output, rows, declared))
 
     def prepared(self, output: Tensor) -> tuple[Self, Tensor]:
         """The scores are [batch, frames, classes]."""
@@ -141,7 +146,8 @@ class CTC(OnLogits):
         return op.ScatterElements(blanks, places, op.Where(is_label, target, self._blank), axis=1)
 
 
-def _time_axis(y: Tensor, rows: Collection[dims.Dim | None]) -> int:
+def _time_axis(y: Tensor, rows: Collection[dims.Dim | None], declared: Sequence[object]) -> int:
+    """`declared` is the shape that the file states, which helps where inference loses track."""
     first, second, last = y.shape
     is_open = not isinstance(last, int) and isinstance(second, int)
     if (softmax_axis(y) or layer_axis(y) or (1 if is_open else 2)) == 1:
@@ -150,6 +156,7 @@ def _time_axis(y: Tensor, rows: Collection[dims.Dim | None]) -> int:
         ["batch" in repr(n).lower() for n in (first, second)],
         [n in rows for n in (first, second)],
         [dims.is_vague(n) for n in (first, second)],  # the other is known, and is not the batch's
+        [str(n) in map(repr, rows) for n in declared[:2]] if len(declared) == 3 else [True, True],
     ]
     for is_first, is_second in signs:
         if is_first != is_second:

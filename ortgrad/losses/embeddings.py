@@ -69,7 +69,13 @@ class OnEmbeddings(Loss):
             served += _TOKENS
         if ctx.output_name is None:
             ctx.output_name = next((name for name in served if name in ctx.graph.outputs), None)
-        return self._pooled(ctx.output(), ctx)
+        y = self._pooled(ctx.output(), ctx)
+        if self.pooling and "pooling" not in ctx.resolved and y.rank == 2:
+            raise OrtgradError(
+                f"{y.label} is {y.spec}, one embedding for each row already. Leave out pooling, or "
+                "name a tensor with a vector for each token with output."
+            )
+        return y
 
     def _pooled(self, y: Tensor, ctx: LossContext) -> Tensor:
         if y.rank != 3:
@@ -79,7 +85,7 @@ class OnEmbeddings(Loss):
                 f"The model's embedding is not just {y.label}, pooled: {reason.rstrip('.')}. "
                 "Export the model with its pooled output, or give the loss a pooling to train."
             )
-        ctx.pooling = pooling = self.pooling or ctx.settings.pooling or "mean"
+        ctx.resolved["pooling"] = pooling = self.pooling or ctx.settings.pooling or "mean"
         mask = ctx.real_tokens(y)
         ctx.counts_padding &= pooling != "first"
         if mask is not None and mask.shape[2] != 1:

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import numpy.typing as npt
@@ -187,7 +187,8 @@ class LossContext:
     label: Tensor | None = None  # the target or the teacher's output, once a loss has asked for it
     count_key: str | None = None
     counts_padding: bool = False
-    pooling: str | None = None  # how the loss has made an embedding of the output, if it has
+    # The options that the model's settings may decide, as the loss has used them.
+    resolved: dict[str, Any] = field(default_factory=dict)
 
     @property
     def settings(self) -> Settings:
@@ -238,7 +239,7 @@ class LossContext:
         shape = wanted.shape
         if shape is None and (like := self.output().spec.shape) is not None:
             shape = like[:-1] if dtype.is_integer() else like
-        sizes = None if shape is None else tuple(map(self._size, range(len(shape)), shape))
+        sizes = None if shape is None else self._sizes(shape)
         tensor = placeholder(Spec(dtype, sizes), name)
         named = tuple(n if isinstance(n, int | dims.Symbol) else dims.named(n) for n in shape or ())
         self.targets[name] = TargetInput(**vars(wanted), tensor=tensor, named=named)
@@ -287,7 +288,7 @@ class LossContext:
     def example_rows(self, name: str) -> Tensor:
         """A new input: the number of rows in each example."""
         self.count_key = Namer([*self.graph.inputs, *self.graph.weights, self.target_name])(name)
-        return self.target(Target(np.int64, ()), self.count_key)
+        return op.Max(self.target(Target(np.int64, ()), self.count_key), 1)
 
     def real_tokens(self, y: Tensor) -> Tensor | None:
         """A mask that broadcasts to `y`, if it has a value for each token of a masked input."""
@@ -295,14 +296,13 @@ class LossContext:
         self.counts_padding |= padding is not None and padding.mask is None
         return padding.mask if padding else None
 
-    def _size(self, axis: int, size: int | str | dims.Symbol | None) -> dims.Dim:
+    def _sizes(self, shape: Sequence[int | str | dims.Symbol | None]) -> dims.Shape:
         """Only the number of rows is taken on trust, since every batch is checked for it."""
-        if isinstance(size, int):
-            return size
-        batch = self.graph.batch_size
-        if axis == 0 and isinstance(batch, dims.Symbol) and size in (batch, repr(batch)):
-            return batch
-        return dims.fresh()
+        sizes: list[dims.Dim] = [n if isinstance(n, int) else dims.fresh() for n in shape]
+        if isinstance(batch := self.graph.batch_size, dims.Symbol):
+            for axis in [axis for axis, n in enumerate(shape) if n in (batch, repr(batch))][:1]:
+                sizes[axis] = batch
+        return tuple(sizes)
 
     def real_rows(self, x: Tensor) -> Tensor:
         """`x` without the rows that only pad the batch."""
@@ -312,12 +312,14 @@ class LossContext:
         if isinstance(batch, dims.Symbol) and batch in (x.spec.shape or ()):
             return x.slice(x.shape.index(batch), 0, self.rows)
         whole, size = (1, 1) if batch is None else (batch, x.shape[0] if x.rank else None)
-        # An open axis before the batch's size is time, as in [frames, batch, classes].
-        could_be_rows = x.rank and not isinstance(size, int) and x.shape[1:-1][:1] != (whole,)
-        if size == whole or could_be_rows:
+        if size == whole:
             return x.slice(0, 0, self.rows)
-        if isinstance(size, int) and isinstance(whole, int) and size % whole == 0:
-            return x.slice(0, 0, self.rows * (size // whole))
+        is_second = x.shape[1:-1][:1] == (whole,)  # as in a state [layers, batch, hidden]
+        if x.rank and not is_second:
+            if not isinstance(size, int):
+                return x.slice(0, 0, self.rows)
+            if isinstance(whole, int) and size % whole == 0:
+                return x.slice(0, 0, self.rows * (size // whole))
         raise OrtgradError(
             f"{x.label} is {x.spec}, whose first axis is not the batch of {whole}, so a shorter "
             "batch cannot be padded. Give only whole batches."

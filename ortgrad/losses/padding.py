@@ -31,8 +31,7 @@ def padding_of(y: Tensor, graph: Graph) -> Padding | None:
     """None if no axis of `y` is a sequence's."""
     if not y.has_rank:
         return None
-    rows = y.shape.index(graph.batch_size) if graph.batch_size in y.shape else 0
-    rows = 0 if isinstance(graph.batch_size, int) else rows
+    rows = int(y.shape[1:2] == (graph.batch_size,) != y.shape[:1])
     found = [(s, axes) for s in _sequences(y, graph) if (axes := s.axes_of(y, rows))]
     if len(found) > 1:
         raise OrtgradError(
@@ -92,6 +91,9 @@ class _Sequence:
         named = {n for n in lengths if not isinstance(n, int)}
         if proved := [axis for axis in others if y.shape[axis] in named]:
             return proved
+        if self.mask is not None and self.mask.shape[1] != 1:
+            if y.shape[:1] == (dims.product(self.mask.shape),):
+                return [0]  # the tokens of all rows, one after another
         windows = _convolutions(self.signals, y)
         fixed = {_frames(windows, n) for n in lengths if isinstance(n, int)}
         for axis in others:
@@ -103,6 +105,8 @@ class _Sequence:
     def marks(self, y: Tensor, rows: int, axis: int) -> Tensor:
         mask = self.mask
         assert mask is not None
+        if axis == rows:
+            return along(mask.flatten(), y, [axis])
         if self.signals and y.shape[axis] not in self.lengths:
             mask = arange(y.size(axis)) < real_frames(y, axis, mask, self.signals)[:, None]
         return along(mask if rows < axis else mask.T, y, sorted([rows, axis]))
@@ -135,21 +139,24 @@ def _prefix(mask: str) -> str:
 
 def _are_features(y: Tensor, axis: int) -> bool:
     """Whether an axis that could be a sequence's, by its size, is a layer's width."""
-    if y.rank > 2:
-        return axis == (layer_axis(y) or y.rank - 1)
-    # [batch, tokens] is what remains when features are dropped, and [batch, features] when tokens.
-    while node := y.node:
+    if y.rank > 2 and axis == (layer_axis(y) or y.rank - 1):
+        return True
+    while (node := y.node) and node.operator not in traits.MATMUL:
         read = [x for x in computed_inputs(node) if x.has_rank and x.rank > 1]
-        same = [x for x in read if x.shape[1:] == y.shape[1:]]
-        if same and node.operator not in traits.MATMUL:
+        if same := [x for x in read if x.shape[1:] == y.shape[1:]]:
             y = same[0]
+        elif y.rank > 2:  # unless one vector for each row has been cut into parts
+            is_view = node.operator in traits.VIEW
+            return is_view and any(
+                x.shape[:-1] == y.shape[:1] != (1,) and x.shape[1] != y.shape[axis] for x in read
+            )
         elif node.operator == "Gather" and not read:  # a number for each id
             return False
         elif node.operator in traits.VIEW and read and read[0].shape[-1] == 1:
-            return layer_axis(read[0]) == 1 and read[0].rank > 2
-        else:
+            return read[0].rank > 2 and layer_axis(read[0]) == 1
+        else:  # [batch, tokens] remains where features are dropped, and not where tokens are
             return not any(x.rank > 2 and x.shape[1] == y.shape[1] != x.shape[2] for x in read)
-    return False
+    return node is not None and y.rank == 2
 
 
 def _frames(windows: Iterable[Window], samples: Size) -> Size:

@@ -1,6 +1,7 @@
 """Each loss against PyTorch, in value and gradient."""
 
 import logging
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -11,6 +12,7 @@ from gradient_builders.core import DataType, Spec, placeholder
 from ortgrad import OrtgradError, losses, op
 from ortgrad.graph.normalize import load
 from ortgrad.losses.attach import attach
+from ortgrad.settings import Settings
 from tests.evaluation import with_gradients
 from tests.graphs import normal, operators, parse
 from tests.oracle import session
@@ -29,6 +31,11 @@ def evaluate(source, loss, wrt=("x",), rows=None, options=None, **feed):
     if rows is None:
         return session(with_gradients(graph, objective, wrt))(feed)
     return session(with_gradients(graph, objective, wrt, ROWS))(feed | {"rows": np.array(rows)})
+
+
+def served(**settings):
+    """The options of `evaluate` for a model that has these settings."""
+    return {"model": SimpleNamespace(settings=Settings(**settings))}
 
 
 def labels(*shape, classes=5, ignored=-100):
@@ -320,6 +327,23 @@ def test_a_function_may_call_our_losses_and_leaves_out_padding():
     x, target = normal(3, 5), np.array([1, 4, 0])
     found = evaluate(model("3,5"), loss, rows=2, x=x, target=target)
     assert found["loss"] == pytest.approx(-2 * np.log(softmax(x)[[0, 1], [1, 4]]).mean())
+
+
+def test_the_rows_of_a_recurrent_state_lie_along_its_second_axis():
+    x, state, target = normal(3, 5), normal(2, 3, 5, seed=1), normal(2, 3, 5, seed=2)
+    source = parse("m (float[n,5] x, float[2,n,5] state) => (y) { y = Add(state, x) }")
+    found = evaluate(source, "mse", rows=2, x=x, state=state, target=target)
+    assert found["loss"] == pytest.approx(((state + x - target)[:, :2] ** 2).mean())
+    assert (
+        attach(graph := load(source), "mse").targets["target"].tensor.shape[1] == graph.batch_size
+    )
+
+
+@pytest.mark.parametrize("first", ["4", "t"])
+def test_a_fixed_batch_along_the_second_axis_is_not_cut_along_the_first(first):
+    source = parse(f"m (float[2,5] x, float[{first},2,5] state) => (y) {{ y = Add(state, x) }}")
+    with pytest.raises(OrtgradError, match="first axis is not the batch"):
+        attach(load(source), "mse", rows=ROWS)
 
 
 def test_a_function_may_hold_a_gradient_and_need_no_target():

@@ -8,8 +8,9 @@ from torch.nn import functional as f
 from ortgrad import OrtgradError, losses
 from ortgrad.graph.normalize import load
 from ortgrad.losses.attach import attach
+from ortgrad.settings import Job
 from tests.graphs import normal, parse
-from tests.losses.test_losses import assert_matches, evaluate, labels, model
+from tests.losses.test_losses import assert_matches, evaluate, labels, model, served
 
 TEXTS = np.array([[1, 1, 2, -100], [4, -100, -100, -100], [-100] * 4, [3, 2, 3, 3]])
 
@@ -201,6 +202,58 @@ def test_ctc_counts_the_frames_that_convolutions_make_of_the_real_samples(name, 
     assert_matches(found, lambda _, x, t: ctc(network(x), t, lengths), x, TEXTS)
 
 
+def transposed(sizes, order, declared=""):
+    y = f"float[{declared}] y" if declared else "y"
+    return parse(f"m (float[{sizes},5] x) => ({y}) {{ y = Transpose<perm={order}>(x) }}")
+
+
+def in_a_function(y, target=losses.Target("int64", [None, None])):  # noqa: B008
+    return losses.CTC()(y, target)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "order", "loss"),
+    [
+        ("n,t", [1, 0, 2], "ctc"),
+        ("?,?", [1, 0, 2], "ctc"),
+        ("n,9", [1, 0, 2], "ctc"),
+        ("4,t", [1, 0, 2], "ctc"),
+        ("4,9", [1, 0, 2], "ctc"),
+        ("n,t", [0, 2, 1], "ctc"),
+        ("n,t", [1, 0, 2], in_a_function),
+        ("4,4", [1, 0, 2], losses.CTC(time_axis=0)),
+        ("4,4", [0, 1, 2], losses.CTC(time_axis=1)),
+        ("4,9", [0, 2, 1], losses.CTC(time_axis=2)),
+    ],
+)
+def test_ctc_finds_its_frames_along_any_axis(sizes, order, loss):
+    x, texts = normal(4, 9 if "9" in sizes else 4, 5), TEXTS[:, :2]
+    assert_matches(
+        evaluate(transposed(sizes, order), loss, x=x, target=texts),
+        lambda _, x, t: ctc(x, t),
+        x,
+        texts,
+    )
+
+
+def test_ctc_leaves_out_the_rows_that_fill_a_batch_whose_frames_come_first():
+    x = normal(4, 9, 5)
+    found = evaluate(transposed("4,t", [1, 0, 2]), "ctc", rows=2, x=x, target=TEXTS)
+    assert_matches(found, lambda _, x, t: ctc(x[:2], t[:2]), x, TEXTS)
+
+
+def test_ctc_asks_for_the_time_axis_where_the_shapes_do_not_tell():
+    with pytest.raises(OrtgradError, match="time_axis"):
+        attach(load(transposed("4,4", [1, 0, 2])), "ctc")
+
+
+@pytest.mark.parametrize(("loss", "blank"), [("ctc", 5), (losses.CTC(blank=0), 0)])
+def test_the_blank_is_the_models_own_unless_one_is_given(loss, blank):
+    x, options = normal(4, 9, 6), served(job=Job("ctc", {"blank": 5}))
+    found = evaluate(model("n,t,6"), loss, options=options, x=x, target=TEXTS)
+    assert_matches(found, lambda _, x, t: ctc(x, t, blank=blank), x, TEXTS)
+
+
 @pytest.mark.parametrize("other", ["int64[n,t] real", "float[n,t] real", "int64[n] real"])
 def test_ctc_refuses_to_pass_over_what_may_mark_padding(other):
     source = parse(f"m (float[n,t,5] x, {other}) => (float[n,t,5] y) {{ y = Identity(x) }}")
@@ -236,30 +289,14 @@ def test_kl_divergence_leaves_out_what_is_masked():
 
 
 @pytest.mark.parametrize(
-    ("pooling", "pooled"),
-    [
-        ("mean", lambda x: x.mean(0)),
-        ("max", lambda x: x.amax(0)),
-        ("first", lambda x: x[0]),
-        ("last", lambda x: x[-1]),
-    ],
-)
-def test_pooling_reads_only_real_tokens(pooling, pooled):
-    def reference(_, x, mask):
-        return ranking(torch.stack([pooled(row[m > 0]) for row, m in zip(x, mask, strict=True)]), 2)
-
-    x = normal(4, 3, 5)
-    found = evaluate(
-        parse(MASKED), losses.MultipleNegatives(pooling=pooling), x=x, attention_mask=MASK
-    )
-    assert_matches(found, reference, x, MASK)
-
-
-@pytest.mark.parametrize(
     ("shape", "loss", "message"),
     [
         ("n,5", lambda: "ctc", "frames"),
         ("n,t,5", lambda: losses.CTC(blank=5), "blank"),
+        ("n,t,5", lambda: losses.CTC(time_axis=3), "time_axis"),
+        ("n,5", lambda: losses.MultipleNegatives(texts=1), "texts"),
+        ("n,5", lambda: losses.Triplet(pooling="max"), "Leave out pooling"),
+        ("n,t,5", lambda: losses.MSE(mask=True), "a name, or False"),
         ("n,5", lambda: losses.Focal(alpha=0.25), "multilabel"),
         ("n,5", lambda: losses.Triplet(pooling="cls"), "first"),
     ],
