@@ -91,9 +91,8 @@ class _Sequence:
         named = {n for n in lengths if not isinstance(n, int)}
         if proved := [axis for axis in others if y.shape[axis] in named]:
             return proved
-        if self.mask is not None and self.mask.shape[1] != 1:
-            if y.shape[:1] == (dims.product(self.mask.shape),):
-                return [0]  # the tokens of all rows, one after another
+        if self.mask is not None and y.rank and y.shape[0] == dims.product(self.mask.shape):
+            return [0]  # the tokens of all rows, one after another
         windows = _convolutions(self.signals, y)
         fixed = {_frames(windows, n) for n in lengths if isinstance(n, int)}
         for axis in others:
