@@ -64,7 +64,7 @@ class OnEmbeddings(Loss):
 
     def input(self, ctx: LossContext) -> Tensor:
         settings = ctx.settings
-        served = _TOKENS if self.pooling else _POOLED
+        served: tuple[str, ...] = _TOKENS if self.pooling else _POOLED
         if settings.pooling or settings.unpoolable:
             served += _TOKENS
         if ctx.output_name is None:
@@ -88,7 +88,8 @@ class OnEmbeddings(Loss):
         ctx.resolved["pooling"] = pooling = self.pooling or ctx.settings.pooling or "mean"
         mask = ctx.real_tokens(y)
         ctx.counts_padding &= pooling != "first"
-        if mask is not None and mask.shape[2] != 1:
+        has_rows_second = y.shape[0] != ctx.graph.batch_size == y.shape[1]
+        if has_rows_second or (mask is not None and mask.shape[2] != 1):
             raise OrtgradError(
                 f"{y.label} is {y.spec}, and pooling needs [batch, tokens, features]. Name a "
                 "pooled tensor with output, or call ortgrad.losses.pool in a loss function."
@@ -195,7 +196,7 @@ class MultipleNegatives(_Unlabelled):
         row = arange(scores.size(0))
         is_anchor = op.Mod(row, texts).equal(0)
         similarity = op.Where(is_anchor, -1e30, scores @ scores.T / self.temperature)
-        positive = op.Where(is_anchor, op.Mod(row + 1, scores.size(0)), IGNORED)
+        positive = op.Where(is_anchor, op.Concat(row[1:], row[:1], axis=0), IGNORED)
         return CrossEntropy(axis=1).objective(similarity, positive)
 
 

@@ -116,3 +116,11 @@ def test_a_converted_step_takes_pairs_and_no_count(tmp_path):
     source = parse("m (float[n,5] x) => (y) { y = MatMul(x, w) }", w=normal(5, 5))
     ortgrad.convert(source, tmp_path, loss="multiple_negatives")
     assert "texts" not in {x.name for x in onnx.load(tmp_path / "step.onnx").graph.input}
+
+
+@pytest.mark.parametrize("order", [[1, 0, 2], [0, 2, 1]])
+def test_only_an_axis_of_tokens_is_pooled(order):
+    inputs = "float[n,t,5] x, int64[n,t] attention_mask"
+    source = parse(f"m ({inputs}) => (y) {{ y = Transpose<perm={order}>(x) }}")
+    with pytest.raises(OrtgradError, match=r"\[batch, tokens, features\]"):
+        attach(load(source), "triplet")
