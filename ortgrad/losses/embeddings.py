@@ -1,10 +1,11 @@
 """Losses on embeddings, where each text of a pair or a triplet is a row of its own."""
 
+import math
 from abc import abstractmethod
 from dataclasses import dataclass, replace
 from typing import Literal, Self, cast, get_args
 
-from gradient_builders.core import Tensor, arange, op
+from gradient_builders.core import Tensor, arange, emitting, op
 from gradient_builders.errors import OrtgradError
 from gradient_builders.formulas import widened
 from ortgrad.arguments import check_count, require, require_choice, require_positive
@@ -182,7 +183,7 @@ class MultipleNegatives(_Unlabelled):
 
     def operands(self, ctx: LossContext, scores: Tensor) -> dict[str, Tensor]:
         is_open = self.texts is None and ctx.follows_data
-        return {"texts": ctx.example_rows("texts")} if is_open else {}
+        return {"texts": ctx.example_rows("texts", least=2)} if is_open else {}
 
     def objective(
         self, scores: Tensor, target: Tensor | None = None, texts: Tensor | None = None
@@ -194,9 +195,13 @@ class MultipleNegatives(_Unlabelled):
             return CrossEntropy(axis=1).objective(similarity, arange(anchors.size(0)))
         # All rows meet all, so that no shape depends on a value, as a CUDA graph requires.
         row = arange(scores.size(0))
-        is_anchor = op.Mod(row, texts).equal(0)
-        similarity = op.Where(is_anchor, -1e30, scores @ scores.T / self.temperature)
-        positive = op.Where(is_anchor, op.Concat(row[1:], row[:1], axis=0), IGNORED)
+        place = op.Mod(row, texts)
+        with emitting(name="loss/the batch must hold whole examples"):  # the runtime's error
+            last = op.Gather(row, row - place + texts - 1)
+        is_anchor = place.equal(0)
+        similarity = op.Where(is_anchor, -math.inf, scores @ scores.T / self.temperature)
+        # A GPU gathers 0 from outside a tensor. That row is an anchor, so the loss is infinite.
+        positive = op.Where(is_anchor, op.Max(last - texts + 2, 0), IGNORED)
         return CrossEntropy(axis=1).objective(similarity, positive)
 
 

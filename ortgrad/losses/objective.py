@@ -285,10 +285,10 @@ class LossContext:
         tensors = {**self.graph.inputs, **self.graph.tensors, **self.graph.outputs}
         return tensors[name] if name in tensors else self.target(otherwise, name)
 
-    def example_rows(self, name: str) -> Tensor:
+    def example_rows(self, name: str, least: int) -> Tensor:
         """A new input: the number of rows in each example."""
         self.count_key = Namer([*self.graph.inputs, *self.graph.weights, self.target_name])(name)
-        return op.Max(self.target(Target(np.int64, ()), self.count_key), 1)
+        return op.Max(self.target(Target(np.int64, ()), self.count_key), least)
 
     def real_tokens(self, y: Tensor) -> Tensor | None:
         """A mask that broadcasts to `y`, if it has a value for each token of a masked input."""

@@ -124,3 +124,10 @@ def test_only_an_axis_of_tokens_is_pooled(order):
     source = parse(f"m ({inputs}) => (y) {{ y = Transpose<perm={order}>(x) }}")
     with pytest.raises(OrtgradError, match=r"\[batch, tokens, features\]"):
         attach(load(source), "triplet")
+
+
+@pytest.mark.parametrize(("rows", "texts"), [(5, 2), (8, 3)])
+def test_a_batch_that_ends_within_an_example_fails(rows, texts):
+    feed = {"options": {"follows_data": True}, "x": normal(rows, 5), "texts": np.array(texts)}
+    with pytest.raises(Exception, match="must hold whole examples"):
+        evaluate(model("n,5"), "multiple_negatives", **feed)
