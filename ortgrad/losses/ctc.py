@@ -61,6 +61,8 @@ class CTC(OnLogits):
         blank = self.blank
         if blank is None:
             blank = ctx.settings.job.loss_settings.get("blank")
+        if blank is None and ctx.model and ctx.model.folder:  # an encoder with a new head, say
+            blank = ctx.model.folder.pad_token_id
         y, declared = ctx.output(), ctx.graph.source.graph.outputs if ctx.graph.source else ()
         names = next((v.shape for v in declared if ctx.graph.outputs.get(v.name or "") is y), None)
         loss = replace(self._for(y, [ctx.graph.batch_size], list(names or ())), blank=blank)

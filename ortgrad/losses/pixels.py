@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from gradient_builders.core import Size, Tensor, dims, op
+from gradient_builders.core import DataType, Size, Tensor, dims, op
 from gradient_builders.core.ops import vector
 from ortgrad.graph.graph import Graph
 
@@ -13,6 +13,8 @@ def coarse_axes(scores: Tensor, channels: int, graph: Graph, *, even_if_fixed: b
     """The height's and the width's, unless the scores are known to be as large as the image."""
     images = [x for x in graph.inputs.values() if x.has_rank and x.rank == 4]
     if not images or scores.rank != 4 or channels not in (1, 3):
+        return []
+    if scores.dtype == DataType.DOUBLE:  # the runtime cannot resize them
         return []
     axes = [2, 3] if channels == 1 else [1, 2]
     own, sizes = tuple(scores.shape[axis] for axis in axes), [*map(_size, images)]

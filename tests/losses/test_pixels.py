@@ -85,6 +85,7 @@ def test_a_mask_that_is_coarser_than_the_scores_is_refused():
         parse("m (float[n,3,h,w] x) => (y) { y = Neg(x) }"),
         parse("m (float[n,3,8,12] x) => (y) { y = Conv(x, k) }", k=normal(5, 3, 1, 1)),
         parse("m (float[n,3,4,4] x) => (y) { y = Conv(x, k) }", k=KERNEL),  # a classifier
+        parse("m (double[n,3,h,w] x) => (y) { y = Transpose<perm=[0, 1, 3, 2]>(x) }"),
     ],
 )
 def test_nothing_is_added_where_there_is_nothing_to_upsample(source):
