@@ -1,20 +1,30 @@
 """Losses on embeddings, where each text of a pair or a triplet is a row of its own."""
 
+import math
 from abc import abstractmethod
 from dataclasses import dataclass, replace
-from typing import Literal, Self, get_args
+from typing import Literal, Self, cast, get_args
 
-from gradient_builders.core import Tensor, arange, op
+from gradient_builders.core import Tensor, arange, emitting, op
 from gradient_builders.errors import OrtgradError
 from gradient_builders.formulas import widened
-from ortgrad.arguments import require, require_choice, require_positive
-from ortgrad.graph.names import attention_masks, listing
+from ortgrad.arguments import check_count, require, require_choice, require_positive
 from ortgrad.losses.classification import CrossEntropy
 from ortgrad.losses.fitting import fitted
-from ortgrad.losses.objective import ExampleSpec, Loss, LossContext, Objective, Predictions, Target
+from ortgrad.losses.objective import (
+    IGNORED,
+    ExampleSpec,
+    Loss,
+    LossContext,
+    Objective,
+    Predictions,
+    Target,
+)
 from ortgrad.losses.regression import MSE
 
-Pooling = Literal["mean", "first", "last", "max"]
+Pooling = Literal["mean", "first", "last", "max", "mean_sqrt_len", "weighted_mean"]
+
+_POOLED, _TOKENS = ("sentence_embedding",), ("token_embeddings", "last_hidden_state")
 
 
 def pool(tokens: Tensor, mask: Tensor | None = None, pooling: Pooling = "mean") -> Tensor:
@@ -24,8 +34,11 @@ def pool(tokens: Tensor, mask: Tensor | None = None, pooling: Pooling = "mean") 
     if mask is None:
         mask = op.Expand(1, x.sizes[:2])
     weights = fitted(mask.cast(x.dtype), x.sizes[:2]).unsqueeze(2)
-    if pooling == "mean":
-        return (x * weights).sum(1) / op.Max(weights.sum(1), 1.0)
+    if pooling == "weighted_mean":  # by each token's place among the real ones
+        weights *= weights.cumsum(1)
+    if pooling in ("mean", "weighted_mean", "mean_sqrt_len"):
+        total = op.Max(weights.sum(1), 1.0)
+        return (x * weights).sum(1) / (op.Sqrt(total) if pooling == "mean_sqrt_len" else total)
     if pooling == "max":
         return op.Where(weights > 0, x, -1e9).max(1)
     place = op.ArgMax(weights, axis=1, select_last_index=int(pooling == "last"))
@@ -38,24 +51,51 @@ def unit(x: Tensor) -> Tensor:
 
 @dataclass(frozen=True, kw_only=True)
 class OnEmbeddings(Loss):
-    """A loss that pools an output with a vector for each token. The model stays as it is."""
+    """A loss that pools an output with a vector for each token. The model stays as it is.
 
-    pooling: Pooling = "mean"
+    Attributes:
+        pooling: By default the one that the model is served with, or else "mean".
+    """
+
+    pooling: Pooling | None = None
 
     def __post_init__(self) -> None:
-        require_choice("pooling", self.pooling, get_args(Pooling))
+        if self.pooling is not None:
+            require_choice("pooling", self.pooling, get_args(Pooling))
 
     def input(self, ctx: LossContext) -> Tensor:
-        if (y := ctx.output()).rank != 3:
-            return y
-        inputs = ctx.graph.inputs
-        masks = attention_masks(inputs)
-        if len(masks) > 1:
+        settings = ctx.settings
+        served: tuple[str, ...] = _TOKENS if self.pooling else _POOLED
+        if settings.pooling or settings.unpoolable:
+            served += _TOKENS
+        if ctx.output_name is None:
+            ctx.output_name = next((name for name in served if name in ctx.graph.outputs), None)
+        y = self._pooled(ctx.output(), ctx)
+        if self.pooling and "pooling" not in ctx.resolved and y.rank == 2:
             raise OrtgradError(
-                f"The model has the masks {listing(masks)}, so {y.label} cannot be pooled. Name a "
+                f"{y.label} is {y.spec}, one embedding for each row already. Leave out pooling, or "
+                "name a tensor with a vector for each token with output."
+            )
+        return y
+
+    def _pooled(self, y: Tensor, ctx: LossContext) -> Tensor:
+        if y.rank != 3:
+            return y
+        if self.pooling is None and (reason := ctx.settings.unpoolable):
+            raise OrtgradError(
+                f"The model's embedding is not just {y.label}, pooled: {reason.rstrip('.')}. "
+                "Export the model with its pooled output, or give the loss a pooling to train."
+            )
+        ctx.resolved["pooling"] = pooling = self.pooling or ctx.settings.pooling or "mean"
+        mask = ctx.real_tokens(y)
+        ctx.counts_padding &= pooling != "first"
+        has_rows_second = y.shape[0] != ctx.graph.batch_size == y.shape[1]
+        if has_rows_second or (mask is not None and mask.shape[2] != 1):
+            raise OrtgradError(
+                f"{y.label} is {y.spec}, and pooling needs [batch, tokens, features]. Name a "
                 "pooled tensor with output, or call ortgrad.losses.pool in a loss function."
             )
-        return pool(y, inputs[masks[0]] if masks else None, self.pooling)
+        return pool(y, None if mask is None else mask.squeeze(2), cast(Pooling, pooling))
 
     def prepared(self, output: Tensor) -> tuple[Self, Tensor]:
         if output.rank != 2:
@@ -70,19 +110,20 @@ class OnEmbeddings(Loss):
 class OnGroups(OnEmbeddings):
     """Each example is `texts` rows that follow one another."""
 
-    texts: int
+    texts: int | None
 
     @property
     def example(self) -> ExampleSpec:
-        return ExampleSpec(rows=self.texts)
+        return ExampleSpec(rows=self.texts or 2)
 
     def _parts(self, x: Tensor) -> list[Tensor]:
         """The first rows of all examples, the second rows, and so on."""
-        grouped = x.reshape(-1, self.texts, *x.sizes[1:])
-        return [grouped[:, place] for place in range(self.texts)]
+        rows = self.example.rows
+        grouped = x.reshape(-1, rows, *x.sizes[1:])
+        return [grouped[:, place] for place in range(rows)]
 
-    def _require_texts(self, *allowed: int) -> None:
-        require(self.texts in allowed, "texts", self.texts, " or ".join(map(str, allowed)))
+    def _require_texts(self, rows: int) -> None:
+        require(self.texts == rows, "texts", self.texts, str(rows))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -123,25 +164,45 @@ class MultipleNegatives(_Unlabelled):
 
     Attributes:
         temperature: What cosines are divided by.
-        texts: 2, or 3 where each example has a hard negative too.
+        texts: The rows of an example: an anchor, its positive and any hard negatives. By default
+            as many as the data's records have texts, or else 2.
     """
 
     temperature: float = 0.05
-    texts: int = 2
+    texts: int | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require_positive("temperature", self.temperature)
-        self._require_texts(2, 3)
+        if self.texts is not None:
+            check_count("texts", self.texts, least=2)
 
     @property
     def example(self) -> ExampleSpec:
         return replace(super().example, interacts=True)
 
-    def objective(self, scores: Tensor, target: Tensor | None = None) -> Objective:
-        anchors, *others = self._parts(scores)
-        similarity = unit(anchors) @ unit(op.Concat(*others, axis=0)).T / self.temperature
-        return CrossEntropy(axis=1).objective(similarity, arange(anchors.size(0)))
+    def operands(self, ctx: LossContext, scores: Tensor) -> dict[str, Tensor]:
+        is_open = self.texts is None and ctx.follows_data
+        return {"texts": ctx.example_rows("texts", least=2)} if is_open else {}
+
+    def objective(
+        self, scores: Tensor, target: Tensor | None = None, texts: Tensor | None = None
+    ) -> Objective:
+        scores = unit(scores)
+        if texts is None:
+            anchors, *others = self._parts(scores)
+            similarity = anchors @ op.Concat(*others, axis=0).T / self.temperature
+            return CrossEntropy(axis=1).objective(similarity, arange(anchors.size(0)))
+        # All rows meet all, so that no shape depends on a value, as a CUDA graph requires.
+        row = arange(scores.size(0))
+        place = op.Mod(row, texts)
+        with emitting(name="loss/the batch must hold whole examples"):  # the runtime's error
+            last = op.Gather(row, row - place + texts - 1)
+        is_anchor = place.equal(0)
+        similarity = op.Where(is_anchor, -math.inf, scores @ scores.T / self.temperature)
+        # A GPU gathers 0 from outside a tensor. That row is an anchor, so the loss is infinite.
+        positive = op.Where(is_anchor, op.Max(last - texts + 2, 0), IGNORED)
+        return CrossEntropy(axis=1).objective(similarity, positive)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -162,6 +223,10 @@ class Triplet(_Unlabelled):
         require_positive("margin", self.margin)
         require_choice("distance", self.distance, ("euclidean", "cosine"))
         self._require_texts(3)
+
+    def input(self, ctx: LossContext) -> Tensor:
+        y = super().input(ctx)
+        return unit(widened(y)) if ctx.settings.normalize else y
 
     def objective(self, scores: Tensor, target: Tensor | None = None) -> Objective:
         anchors, *others = self._parts(scores)
