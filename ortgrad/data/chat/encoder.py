@@ -1,12 +1,36 @@
 """Making tokens of a conversation, and marking those that the assistant must write."""
 
-from typing import Any
+import itertools
+import re
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable
+from functools import cached_property
+from os.path import commonprefix
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ortgrad.data.chat.template import Chat, ChatTemplate
+from ortgrad.data.chat import marks
+from ortgrad.data.chat.marks import Piece
+from ortgrad.data.chat.speaker import ANSWER, QUESTION, Said, Speaker, calling
+from ortgrad.data.chat.template import Chat, ChatTemplate, TemplateError
 from ortgrad.data.fields import Array
 from ortgrad.settings import TextSettings
+
+_CACHED_LAYOUTS = 512
+_EMPTY_THOUGHT = re.compile(r"(<think>\s*)?</think>\s*|<think>\s*")
+
+
+class _Run(NamedTuple):
+    """Pieces that the assistant writes without a break, and how much of the gaps around them."""
+
+    first: int
+    start: int
+    """In the gap of the piece `first`."""
+    after: int
+    end: int
+    """In the gap of the piece `after`."""
+    stop: str | None
 
 
 class ChatEncoder:
@@ -19,24 +43,193 @@ class ChatEncoder:
     def __init__(self, tokenizer: Any, settings: TextSettings) -> None:
         """`tokenizer` neither truncates nor pads."""
         self._tokenizer, special = tokenizer, settings.special_tokens
+        self._served = [*filter(None, [*settings.stop_tokens, special.get("eos_token")])]
         added = [token.content for token in tokenizer.get_added_tokens_decoder().values()]
-        ends = filter(str.strip, [*added, *special.values()])
-        self._template = ChatTemplate(settings.chat_templates, special, ends)
+        self._special, self._bos = _any_of([*added, *self._served]), special.get("bos_token")
+        self._template = ChatTemplate(settings.chat_templates, special)
+        self._speaker = Speaker(self._template)
+        self._layouts: dict[Any, list[_Run]] = {}
         self.stop_tokens: list[str] = []
 
     def taught(self, chat: Chat) -> tuple[Array, Array]:
         """The ids, and whether each counts in the loss."""
-        text = self._template.render(chat)
+        said = self._speaker.say(chat)
+        if said.thought:
+            said = self._with_thought(said)
+        text, runs = said.text, self._runs(said)
+        gaps = [0, *itertools.accumulate([len(x.gap) + len(x.body) for x in said.pieces])]
+        spans = [(gaps[run.first] + run.start, gaps[run.after] + run.end) for run in runs]
+        stops = [run.stop for run in runs]
+        if runs and not stops[-1]:
+            if (count := chat.taught[-1] + 1) < len(chat.messages):  # the rest teaches nothing
+                return self.taught(chat._replace(messages=chat.messages[:count]))
+            if not (ending := self._endings["tool_calls" in chat.messages[-1]]):
+                raise TemplateError(
+                    "it ends an answer with no token, and the model has no eos_token"
+                )
+            text = text[: spans[-1][1]].rstrip() + ending
+            spans[-1], stops[-1] = (
+                (min(spans[-1][0], len(text) - len(ending)), len(text)),
+                ending.strip(),
+            )
+        self.stop_tokens += [x for x in dict.fromkeys(stops) if x and x not in self.stop_tokens]
         encoding = self._tokenizer.encode(text, add_special_tokens=False)
-        starts, ends = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
-        counts = np.zeros(len(starts), bool)
-        for turn in chat.taught:
-            start, end = self._template.span(chat, text, turn)
-            counts |= (ends > start) & (starts < end)
+        counts, tokens, place = (
+            np.zeros(len(encoding), bool),
+            range(len(encoding)),
+            encoding.token_to_chars,
+        )
+        for start, end in spans:
+            first = bisect_right(tokens, start, key=lambda n: place(n)[1])
+            if first in tokens and self._special.fullmatch(text[place(first)[0] : start].strip()):
+                first += 1  # the prompt's last token has only swallowed white space
+            counts[first : bisect_left(tokens, end, key=lambda n: place(n)[0])] = True
         return np.array(encoding.ids, np.int32), counts
 
     def prompt(self, chat: Chat) -> Array:
         """The ids for predicting: an unanswered chat ends with the generation prompt."""
-        is_open = chat.messages[-1]["role"] != "assistant"
-        text = self._template.render(chat, generation_prompt=is_open)
+        text = self._speaker.say(
+            chat._replace(taught=[]), chat.messages[-1]["role"] != "assistant"
+        ).text
         return np.array(self._tokenizer.encode(text, add_special_tokens=False).ids, np.int32)
+
+    def _runs(self, said: Said) -> list[_Run]:
+        """Chats in which the template writes the same around their parts share the answer."""
+        chat, turns = said.chat, [part[:2] for part in said.parts]
+        key = (*[x[:2] for x in said.pieces], *turns, *chat.taught, repr(chat.variables))
+        if (runs := self._layouts.get(key)) is None:
+            if len(self._layouts) >= _CACHED_LAYOUTS:
+                self._layouts.clear()
+            runs = self._layouts[key] = self._find_runs(said)
+        return runs
+
+    def _find_runs(self, said: Said) -> list[_Run]:
+        chat, pieces, groups = said.chat, said.pieces, _groups(said)
+        stops = [self._stops.search(pieces[after].gap) for _, _, after in groups]
+        cuts = [(turn, True) for turn, _, _ in groups]
+        cuts += [(turn + 1, False) for (turn, _, _), x in zip(groups, stops, strict=True) if not x]
+        shorter = dict(zip(cuts, self._template.beginnings(chat, cuts), strict=True))
+        runs: list[_Run] = []
+        openings: dict[int, str] = {}
+        for (turn, first, after), stop in zip(groups, stops, strict=True):
+            gap = pieces[first].gap
+            if turn in openings:  # it goes on after a result, perhaps with another call
+                start = len(gap) - len(commonprefix([gap[::-1], openings[turn][::-1]]))
+            else:
+                start = self._prompt_end((shorter[turn, True] or self._plain_prompt)[-1].gap, gap)
+                openings[turn] = gap[start:]
+            if stop:
+                end = stop.end()
+            else:
+                closing = _gap_after(shorter[turn + 1, False], pieces[after - 1].part)
+                end = self._shared(closing, pieces[after].gap)
+            runs.append(_Run(first, start, after, end, stop[0] if stop else None))
+        return runs
+
+    def _prompt_end(self, prompt: str, gap: str) -> int:
+        """Where in the gap before a turn its generation prompt ends, or parts from the text."""
+        if gap.startswith(prompt):
+            return len(prompt)
+        end = self._shared(prompt, gap)
+        for token in [*self._special.finditer(prompt, end)][::-1]:  # they may meet again
+            if (at := gap.rfind(token[0], end)) >= 0:
+                return at + self._shared(prompt[token.start() :], gap[at:])
+        return end or len(gap)
+
+    def _shared(self, one: str, other: str) -> int:
+        """The length of their common beginning, in which no special token is cut."""
+        size = len(commonprefix([one, other]))
+        cut = (x.start() for x in self._special.finditer(other) if x.start() < size < x.end())
+        return next(cut, size)
+
+    def _with_thought(self, said: Said) -> Said:
+        """Puts back the reasoning, which the served model writes after the generation prompt."""
+        assert said.thought
+        turn = _groups(said)[-1][0]
+        first = next(first for n, first, _ in _groups(said) if n == turn)
+        thought, (gap, part, body) = said.thought.text, said.pieces[first]
+        if "</think>" not in thought:
+            thought = thought.strip().join(self._speaker.reasoning.tags)
+        [prompt] = self._template.beginnings(said.chat, [(turn, True)])
+        start = self._prompt_end((prompt or self._plain_prompt)[-1].gap, gap)
+        empty = _EMPTY_THOUGHT.search(gap)
+        before, after = (
+            (gap[: empty.start()], gap[empty.end() :]) if empty else (gap[:start], gap[start:])
+        )
+        inner, closing = marks.pieces(before + thought + after.lstrip())
+        pieces = [
+            *said.pieces[:first],
+            inner,
+            Piece(closing.gap, part, body),
+            *said.pieces[first + 1 :],
+        ]
+        return said._replace(pieces=pieces)
+
+    @cached_property
+    def _plain_prompt(self) -> list[Piece]:
+        """For a turn whose own prompt cannot be rendered, such as a greeting."""
+        said = self._speaker.probe(ANSWER)
+        return (said and self._template.beginnings(said.chat, [(1, True)])[0]) or marks.pieces("")
+
+    @cached_property
+    def _stops(self) -> re.Pattern[str]:
+        return _any_of([*self._served, *map(str.strip, self._endings)])
+
+    @cached_property
+    def _endings(self) -> tuple[str, str]:
+        """The stop token of an answer and that of a call, each with any white space before it."""
+        answer, is_own = self._ending(ANSWER, QUESTION, self._served, is_own=None)
+        stops, result = [*self._served, answer.strip()], {"role": "tool", "content": "R"}
+        call = self._ending(calling(), result, stops, is_own)[0] if answer else ""
+        answer = answer or "".join(self._served[:1])
+        return answer, call or answer
+
+    def _ending(
+        self, turn: marks.Message, following: marks.Message, stops: list[str], is_own: bool | None
+    ) -> tuple[str, bool]:
+        """Also whether the token closes the turn itself. In some templates it opens the next."""
+        alone, followed = self._speaker.probe(turn), self._speaker.probe(turn, following)
+        if not alone:
+            return "", False
+        part = alone.pieces[_groups(alone)[-1][2] - 1].part
+        closing, gap = _gap_after(alone.pieces, part), _gap_after((followed or alone).pieces, part)
+        size = self._shared(closing, gap)
+        # Some templates always end by opening another turn.
+        opener = [x for x in self._special.findall(alone.pieces[0].gap) if x != self._bos][:1]
+        for text in () if is_own is False else (closing[:size], closing):
+            tokens = self._special.findall(text)
+            if (
+                found := [x for x in tokens if x in stops]
+                or [x for x in tokens if x not in opener][-1:]
+            ):
+                return found[0], True
+        token = self._special.search(gap, size)
+        is_next = token and not gap[size : token.start()].strip()
+        return gap[len(gap[:size].rstrip()) : token.end()] if token and is_next else "", False
+
+
+def _groups(said: Said) -> list[tuple[int, int, int]]:
+    """For each unbroken row of a taught turn's pieces: the turn, the first, and the one after."""
+    turns: dict[int, int | None] = {}
+    for turn, message in enumerate(said.chat.messages):
+        for n in marks.parts_in(message):
+            part = said.parts[n]
+            is_taught = part.turn in said.chat.taught and part.kind != "tool's result"
+            turns.setdefault(n, turn if is_taught else None)
+    groups, first = [], 0
+    # A part that comes again, as a call's name does in its result, is not the assistant's then.
+    for owner, row in itertools.groupby(turns.pop(piece.part, None) for piece in said.pieces):
+        after = first + len([*row])
+        if owner is not None:
+            groups.append((owner, first, after))
+        first = after
+    return groups
+
+
+def _gap_after(pieces: list[Piece], part: int) -> str:
+    return next((b.gap for a, b in itertools.pairwise(pieces) if a.part == part), "")
+
+
+def _any_of(tokens: Iterable[str]) -> re.Pattern[str]:
+    longest_first = sorted(filter(str.strip, tokens), key=len, reverse=True)
+    return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
