@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ortgrad.data.chat import marks
-from ortgrad.data.chat.marks import Piece
+from ortgrad.data.chat.marks import Message, Piece
 from ortgrad.data.chat.speaker import ANSWER, QUESTION, Said, Speaker, calling
 from ortgrad.data.chat.template import Chat, ChatTemplate, TemplateError
 from ortgrad.data.fields import Array
@@ -45,7 +45,7 @@ class ChatEncoder:
         self._tokenizer, special = tokenizer, settings.special_tokens
         self._served = [*filter(None, [*settings.stop_tokens, special.get("eos_token")])]
         added = [token.content for token in tokenizer.get_added_tokens_decoder().values()]
-        self._special, self._bos = _any_of([*added, *self._served]), special.get("bos_token")
+        self._special, self._bos = _any_of([*added, *self._served]), special.get("bos_token", "")
         self._template = ChatTemplate(settings.chat_templates, special)
         self._speaker = Speaker(self._template)
         self._layouts: dict[Any, list[_Run]] = {}
@@ -178,34 +178,36 @@ class ChatEncoder:
     @cached_property
     def _endings(self) -> tuple[str, str]:
         """The stop token of an answer and that of a call, each with any white space before it."""
-        answer, is_own = self._ending(ANSWER, QUESTION, self._served, is_own=None)
-        stops, result = [*self._served, answer.strip()], {"role": "tool", "content": "R"}
-        call = self._ending(calling(), result, stops, is_own)[0] if answer else ""
-        answer = answer or "".join(self._served[:1])
-        return answer, call or answer
+        answer = self._ending(ANSWER, QUESTION, self._served) or "".join(self._served[:1])
+        result = {"role": "tool", "content": "R"}
+        return answer, self._ending(calling(), result, [*self._served, answer.strip()]) or answer
 
-    def _ending(
-        self, turn: marks.Message, following: marks.Message, stops: list[str], is_own: bool | None
-    ) -> tuple[str, bool]:
-        """Also whether the token closes the turn itself. In some templates it opens the next."""
+    def _ending(self, turn: Message, following: Message, stops: list[str]) -> str:
+        """A token that closes the turn or, in some templates, opens the next one."""
         alone, followed = self._speaker.probe(turn), self._speaker.probe(turn, following)
         if not alone:
-            return "", False
+            return ""
         part = alone.pieces[_groups(alone)[-1][2] - 1].part
         closing, gap = _gap_after(alone.pieces, part), _gap_after((followed or alone).pieces, part)
+        opener = self._special.match(alone.text.removeprefix(self._bos).lstrip())
+        if opener and opener[0] not in stops:  # some templates always end by opening a turn
+            closing = closing.partition(opener[0])[0]
         size = self._shared(closing, gap)
-        # Some templates always end by opening another turn.
-        opener = [x for x in self._special.findall(alone.pieces[0].gap) if x != self._bos][:1]
-        for text in () if is_own is False else (closing[:size], closing):
-            tokens = self._special.findall(text)
-            if (
-                found := [x for x in tokens if x in stops]
-                or [x for x in tokens if x not in opener][-1:]
-            ):
-                return found[0], True
-        token = self._special.search(gap, size)
-        is_next = token and not gap[size : token.start()].strip()
-        return gap[len(gap[:size].rstrip()) : token.end()] if token and is_next else "", False
+        always, if_last = self._special.findall(closing[:size]), self._special.findall(closing)
+        token, space = self._special.match(gap[size:].lstrip()), gap[:size].rstrip()
+        after = [gap[len(space) : gap.index(token[0], size)] + token[0]] if token else []
+        ranked = [x for x in always + after if x.strip() in stops] + always[::-1]
+        ranked += [x for x in if_last if x in stops] + if_last[::-1] + after
+        return next((x for x in ranked if x.strip() in stops or x.strip() not in self._inner), "")
+
+    @cached_property
+    def _inner(self) -> set[str]:
+        """The tokens after which a turn may go on, such as the end of a thought or of one call."""
+        turns = ANSWER | {"reasoning": "R"}, calling() | {"tool_calls": calling()["tool_calls"] * 2}
+        probes = filter(None, (self._speaker.probe(x, how=self._speaker.reasoning) for x in turns))
+        return {
+            x for said in probes for y in said.pieces[2:-1] for x in self._special.findall(y.gap)
+        }
 
 
 def _groups(said: Said) -> list[tuple[int, int, int]]:
@@ -217,8 +219,7 @@ def _groups(said: Said) -> list[tuple[int, int, int]]:
             is_taught = part.turn in said.chat.taught and part.kind != "tool's result"
             turns.setdefault(n, turn if is_taught else None)
     groups, first = [], 0
-    # A part that comes again, as a call's name does in its result, is not the assistant's then.
-    for owner, row in itertools.groupby(turns.pop(piece.part, None) for piece in said.pieces):
+    for owner, row in itertools.groupby(turns.get(piece.part) for piece in said.pieces):
         after = first + len([*row])
         if owner is not None:
             groups.append((owner, first, after))

@@ -83,11 +83,16 @@ def parts_in(value: Any) -> list[int]:
 
 
 def pieces(text: str) -> list[Piece]:
-    """A part that has lost a mark was cut, and is not among them."""
-    split = [*_MARKED.split(text), END, ""]
-    return [
-        Piece(removed(split[n]), int(split[n + 1]), split[n + 2]) for n in range(0, len(split), 3)
-    ]
+    """A part that has lost a mark was cut, and one that comes again is only quoted."""
+    split, gap = [*_MARKED.split(text), END, ""], ""
+    found: dict[int, Piece] = {}
+    for before, part, body in zip(split[::3], map(int, split[1::3]), split[2::3], strict=True):
+        gap += removed(before)
+        if part in found:
+            gap += body
+        else:
+            found[part], gap = Piece(gap, part, body), ""
+    return [*found.values()]
 
 
 def located(marked_text: str, text: str) -> list[Piece]:

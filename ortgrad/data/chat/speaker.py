@@ -19,6 +19,7 @@ _THINKING = {"enable_thinking": True, "thinking": True}
 _ARGUMENTS = {"key": "value"}
 _SCHEMA = {"type": "object", "properties": {"key": {"type": "string", "description": "K"}}}
 _TOOL = {"name": "f", "description": "F", "parameters": _SCHEMA | {"required": ["key"]}}
+_PRINTED_PARTS = re.compile("""thinking["']: ?["']""")
 _TAGS = re.compile(r"([<[][^<[]*[]>]\w*\s*)\ue000(\s*[<[][^<[]*?[]>]\s*)")
 
 
@@ -63,7 +64,12 @@ class Speaker:
                 message["role"] = "system"
             elif "reasoning" in message or "</think>" in (message["content"] or ""):
                 messages[n] = _with_reasoning(message, self.reasoning)
-        return self._search(chat._replace(messages=messages), parts, is_prompt)
+        try:
+            return self._search(chat._replace(messages=messages), parts, is_prompt)
+        except TemplateError as error:
+            if any("tool_calls" in x for x in messages) and not self.probe(calling()):
+                raise TemplateError(f"it cannot write the tool calls ({error})") from None
+            raise
 
     def probe(self, *given: Message, how: Reasoning | None = None) -> Said | None:
         """What the template makes of a question and these messages, if it can say them."""
@@ -80,28 +86,21 @@ class Speaker:
         # Templates drop the reasoning of earlier turns on purpose, as they do in serving.
         last = chat.taught[-1] if chat.taught and not is_prompt else None
         needed = {n for n, x in enumerate(parts) if x.kind != "reasoning" or x.turn == last}
-        error, fewest = "", None
+        error, fewest, may_think = "", None, self._template.mentions("thinking")
         for spelled in spellings(chat):
             pieces = self._template.whole(spelled, is_prompt)
             if isinstance(pieces, str):
                 error = error or pieces
                 continue
             missing = _missing(needed, parts, pieces)
-            if any(parts[n].kind == "reasoning" for n in missing):
+            if may_think and any(parts[n].kind == "reasoning" for n in missing):
                 thinking = spelled._replace(variables=_THINKING | spelled.variables)
                 if not isinstance(other := self._template.whole(thinking, is_prompt), str):
                     spelled, pieces, missing = thinking, other, _missing(needed, parts, other)
-            while missing:  # some are written only in a prompt, or while their turn is the last
-                own = [x for x in spelled.messages if min(missing) in marks.parts_in(x)]
-                answers = [n for n, x in enumerate(spelled.messages) if x["role"] == "assistant"]
-                cuts = [(n, True) for n in answers[-1:]]
-                cuts += [(spelled.messages.index(x) + 1, False) for x in own[:1]]
-                for other in self._template.beginnings(spelled, cuts):
-                    pieces = marks.grafted(pieces, other, missing)
-                if not (now := _missing(needed, parts, pieces)) < missing:
-                    missing = now
-                    break
-                missing = now
+            count = len(parts) + 1
+            while 0 < len(missing) < count:
+                count, pieces = len(missing), self._restored(spelled, pieces, missing)
+                missing = _missing(needed, parts, pieces)
             lost = [parts[n] for n in sorted(missing)]
             if [part.kind for part in lost] in ([], ["reasoning"]):
                 return Said(spelled, parts, pieces, *lost)
@@ -111,6 +110,15 @@ class Speaker:
         part = min(fewest, key=lambda x: (x.turn, x.kind == "reasoning", x.kind != "call"))
         message = f"message {part.turn + 1} ({quoted(chat.messages[part.turn]['role'])})"
         raise TemplateError(f"it leaves out the {part.kind} of {message}")
+
+    def _restored(self, chat: Chat, pieces: list[Piece], missing: set[int]) -> list[Piece]:
+        """Some parts are written only in a prompt, or only while their turn is the last."""
+        turns = [*enumerate(chat.messages)]
+        cuts = [(n, True) for n, x in turns if x["role"] == "assistant"][-1:]
+        cuts += [(n + 1, False) for n, x in turns if min(missing) in marks.parts_in(x)][:1]
+        for other in self._template.beginnings(chat, cuts):
+            pieces = marks.grafted(pieces, other, missing)
+        return pieces
 
     def _with_readable_calls(self, message: Message) -> Message:
         if message["content"] is None and not self._takes_null:
@@ -135,14 +143,13 @@ class Speaker:
         keys = [*filter(self._template.mentions, REASONING_KEYS), "content"]
         for turn, key in ((turn, key) for turn in (ANSWER, calling()) for key in keys):
             said = self.probe(turn | {"reasoning": "\ue000"}, how=(how := Reasoning(key)))
-            if said and not (
-                said.thought or re.search("['\"]thinking", said.text)
-            ):  # a printed list
+            if said and not said.thought and not _PRINTED_PARTS.search(said.text):
                 inline = self._text(turn | {"content": "R".join(THINK) + turn["content"]}, how)
                 is_same = inline.count("</think>") == said.text.count("</think>") > 0
                 tags = _TAGS.search(said.text)
                 return Reasoning(key, tags.groups() if tags else THINK, is_same)
-        return Reasoning()
+        # Inline, it would follow the template's own tags. Under an unread key it is put back.
+        return Reasoning("reasoning" if "<think>" in self._text(ANSWER) else None)
 
     def _text(self, message: Message, how: Reasoning | None = None) -> str:
         return said.text if (said := self.probe(message, how=how)) else ""

@@ -120,6 +120,7 @@ _SPELLINGS: list[Spelling] = [
     _numbered("functions.{1}:{0}"),  # Kimi's alone name the function
     _tools(lambda tools: [*map(_nested, tools)]),
     _tools(as_text),
+    lambda chat: chat._replace(variables={"tools": [], **chat.variables}),
     _one_call_a_turn,
     _each("tool_calls", lambda x: {"tool_plan": x["content"], **x} if x["content"] else x),
     _each("tool", lambda x: x | {"role": "function"}),
