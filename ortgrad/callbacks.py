@@ -10,10 +10,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from pathlib import Path
 
-from gradient_builders.errors import OrtgradError, quoted
+from gradient_builders.errors import quoted
 from ortgrad.data.reading import require
 from ortgrad.files import StrPath, check_writable, keep_beside, replacing, writing
 from ortgrad.trainer.callback import Callback
+from ortgrad.trainer.picture import picture_format
 from ortgrad.trainer.progress import Report
 from ortgrad.trainer.trainer import Trainer
 
@@ -93,7 +94,11 @@ class ProgressBar(_Recorder):
 
 
 class JsonLog(_Log):
-    """A line of JSON for each epoch, validation, and so many batches. A resumed run adds to it."""
+    """A line of JSON for each epoch, validation, and so many batches. A resumed run adds to it.
+
+    The first line also holds `Trainer.run_info` as "run", and so does any line from which that
+    differs.
+    """
 
     def __init__(self, path: StrPath, every: int = 1) -> None:
         self._path, self._every = self._will_write(path), max(every, 1)
@@ -106,6 +111,9 @@ class JsonLog(_Log):
                 self._keep_earlier(self._path)
         with writing(self._path):
             self._file = self._path.open("ab", buffering=0)
+        runs = [past["run"] for past in map(json.loads, lines) if "run" in past]
+        # Not a line of its own, since readers expect a loss in each.
+        self._untold = {} if runs[-1:] == [trainer.run_info] else {"run": trainer.run_info}
 
     def on_end(self, trainer: Trainer, report: Report) -> None:
         self._file.close()
@@ -133,7 +141,8 @@ class JsonLog(_Log):
             "batch": report.batches,
         }
         with writing(self._path):
-            self._file.write(json.dumps(record | numbers).encode() + b"\n")
+            self._file.write(json.dumps(record | numbers | self._untold).encode() + b"\n")
+        self._untold = {}
 
 
 class TensorBoard(_Log):
@@ -166,10 +175,7 @@ class LossCurve(_Recorder):
 
     def __init__(self, path: StrPath) -> None:
         self._path = self._will_write(path)
-        self._format = self._path.suffix.lower().lstrip(".")
-        if self._format not in ("png", "svg", "pdf"):
-            raise OrtgradError(f"Cannot draw {quoted(path)}. End its name in .png, .svg or .pdf.")
-        require("matplotlib", "plot")
+        self._format = picture_format(path)
         self._steps: list[tuple[int, float]] = []
 
     def on_start(self, trainer: Trainer, report: Report) -> None:

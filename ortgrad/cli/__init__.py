@@ -26,6 +26,8 @@ COMMANDS = [
     "compare",
     "preview",
     "train",
+    "evaluate",
+    "predict",
     "convert",
     "export",
     "ops",

@@ -14,8 +14,18 @@ def print_json(result: object) -> None:
     print(json.dumps(_finite(result), indent=2, default=str))
 
 
+def print_json_list(items: Iterable[object]) -> None:
+    """One array, with each item on a line of its own as soon as it is there."""
+    opening = "["
+    for item in items:
+        print(opening, json.dumps(_finite(item), default=str), flush=True)
+        opening = ","
+    print("[]" if opening == "[" else "]")
+
+
 def _finite(value: object) -> object:
     """JSON has no NaN and no infinity, so they become null."""
+    value = getattr(value, "tolist", lambda: value)()
     if isinstance(value, dict):
         return {key: _finite(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -25,7 +25,7 @@ class Fit(OptionGroup):
     """Epochs, validation and checkpoints."""
 
     epochs: int | None = option("N", "Epochs to train. By default 1, or what --max-steps needs.")
-    batch_size: int | None = option("N", "The batch size. By default the model's own, or 32.")
+    batch_size: int | None = options.BATCH_SIZE
     max_steps: int | None = option("N", "Stop after N updates.")
     shuffle: bool | None = flag("--shuffle/--no-shuffle", "Shuffle the data. On by default.")
     validation: str | None = option("PATH|X", "Validation data, or the fraction to hold out.")

@@ -68,12 +68,12 @@ def _named_file(text: str) -> tuple[str, Path]:
 class LossOptions(OptionGroup):
     """The loss."""
 
-    loss: str = option(
+    loss: str | None = option(
         "NAME",
-        "cross_entropy (the default), soft_cross_entropy, causal_lm, bce_with_logits, mse, l1, "
+        "cross_entropy, soft_cross_entropy, causal_lm, bce_with_logits, mse, l1, "
         "huber, kl_div, dice, focal, ctc, contrastive, multiple_negatives, cosine_similarity, "
-        "triplet, an ONNX file or an output of the model.",
-        default="cross_entropy",
+        "triplet, an ONNX file or an output of the model. By default the model's own, if its files "
+        "name one and the command is not convert, and otherwise cross_entropy.",
     )
     label_smoothing: float | None = option("X", "Label smoothing, for cross entropy.")
     loss_option: list[str] | None = option("KEY=VALUE", "Any setting of the loss: weight=[1,5].")
@@ -83,8 +83,13 @@ class LossOptions(OptionGroup):
     def keywords(self) -> dict[str, Any]:
         chosen = settings(self.loss_option, "--loss-option")
         chosen |= given(label_smoothing=self.label_smoothing)
-        loss = ortgrad.losses.by_name(self.loss, **chosen) if chosen else self.loss
-        return given(loss=loss, output=self.output, teacher=self.teacher)
+        return given(loss=self.loss, loss_options=chosen, output=self.output, teacher=self.teacher)
+
+    def for_convert(self) -> dict[str, Any]:
+        keywords = {"loss": "cross_entropy"} | self.keywords()
+        if chosen := keywords.pop("loss_options", None):
+            keywords["loss"] = ortgrad.losses.by_name(keywords["loss"], **chosen)
+        return keywords
 
 
 class StepOptions(OptionGroup):

@@ -1,6 +1,7 @@
 """What `evaluate` can measure beside the loss. docs/metrics.md describes each."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from gradient_builders.errors import OrtgradError, quoted
@@ -27,7 +28,12 @@ __all__ = [
 MetricLike = str | Metric | Callable[[Any, Any], float]
 
 _KINDS = Accuracy, F1, Precision, Recall, IoU, EntityF1, AUROC, Perplexity, ErrorRate, TopK
-_BY_NAME = {metric.name: metric for metric in (kind() for kind in _KINDS)}
+_AVERAGED = [
+    kind(average, name=f"{kind.default_name}_{average}")
+    for kind in (F1, Precision, Recall, IoU)
+    for average in ("macro", "micro", "weighted")
+]
+_BY_NAME = {metric.name: metric for metric in (*(kind() for kind in _KINDS), *_AVERAGED)}
 
 
 def as_metrics(given: MetricLike | Sequence[MetricLike]) -> list[Metric]:
@@ -37,6 +43,14 @@ def as_metrics(given: MetricLike | Sequence[MetricLike]) -> list[Metric]:
     for name in (name for name in names if names.count(name) > 1):
         raise OrtgradError(f"Two metrics are called {quoted(name)}. Give one another name.")
     return metrics
+
+
+def name_of(metric: Metric) -> str | None:
+    """The name that stands for the same measure, if there is one."""
+    if type(metric) is TopK:
+        return f"top{metric.k}"
+    alike = (x for x in _BY_NAME.values() if type(x) is type(metric))
+    return next((x.name for x in alike if replace(x, name=metric.name) == metric), None)
 
 
 def _as_metric(given: object) -> Metric:

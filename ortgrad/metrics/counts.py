@@ -1,6 +1,7 @@
 """Metrics of each class's true positives, predictions and occurrences."""
 
 from abc import abstractmethod
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Literal, get_args
 
@@ -14,6 +15,16 @@ from ortgrad.metrics.base import Metric, Scored
 Average = Literal["auto", "macro", "micro", "weighted"]
 
 
+def class_counts(batch: Scored) -> Array:
+    """[3, classes]: how often each class is rightly predicted, is predicted, and occurs."""
+    if batch.has_classes:
+        chosen, truth = batch.scores.argmax(1), batch.target
+        parts = truth[chosen == truth], chosen, truth
+        return np.stack([np.bincount(part, minlength=batch.scores.shape[1]) for part in parts])
+    chosen, truth = batch.logits > 0, batch.truth()
+    return np.stack([part.sum(0) for part in (chosen & truth, chosen, truth)])
+
+
 @dataclass(frozen=True)
 class _OfCounts(Metric):
     average: Average = "auto"
@@ -25,16 +36,9 @@ class _OfCounts(Metric):
         require_choice("average", self.average, get_args(Average))
 
     def collect(self, batch: Scored) -> Array:
-        if batch.has_classes:
-            chosen, truth = batch.scores.argmax(1), batch.target
-            parts = truth[chosen == truth], chosen, truth
-            counts = [np.bincount(part, minlength=batch.scores.shape[1]) for part in parts]
-        else:
-            chosen, truth = batch.logits > 0, batch.truth()
-            counts = [part.sum(0) for part in (chosen & truth, chosen, truth)]
         is_binary = batch.has_classes and batch.scores.shape[1] == 2
         first = int(is_binary and self.average == "auto" and self._of_the_positive_class)
-        return np.stack(counts)[:, first:].reshape(1, -1)
+        return class_counts(batch)[:, first:].reshape(1, -1)
 
     def compute(self, table: Array) -> float:
         counts = table.sum(0).reshape(3, -1)
@@ -100,11 +104,14 @@ class EntityF1(Metric):
     needs = "classes"
 
     def collect(self, batch: Scored) -> Array:
-        if not any(tag.startswith(("B-", "I-")) for tag in batch.classes or ()):
+        if not are_entity_tags(batch.classes or ()):
             raise OrtgradError(
                 'entity_f1 needs classes such as "B-PER" and "I-PER". Name them with classes.'
             )
-        chosen, true = (_entities(batch, tags) for tags in (batch.scores.argmax(1), batch.target))
+        chosen, true = (
+            set(entities(tags, batch.classes or (), batch.examples))
+            for tags in (batch.scores.argmax(1), batch.target)
+        )
         return np.array([[len(chosen & true), len(chosen) + len(true)]])
 
     def compute(self, table: Array) -> float:
@@ -112,14 +119,18 @@ class EntityF1(Metric):
         return float(2 * hits / max(both, 1))
 
 
-def _entities(batch: Scored, tags: Array) -> set[tuple[int, int, str]]:
+def are_entity_tags(classes: Iterable[str]) -> bool:
+    return any(tag.startswith(("B-", "I-")) for tag in classes)
+
+
+def entities(tags: Array, classes: Sequence[str], examples: Array) -> list[tuple[int, int, str]]:
     """The first row, the last row and the type of each."""
-    names, before = dict(enumerate(batch.classes or ())), None
+    names, before = dict(enumerate(classes)), None
     found: list[tuple[int, int, str]] = []
-    for row, (example, tag) in enumerate(zip(batch.examples, tags, strict=True)):
+    for row, (example, tag) in enumerate(zip(examples, tags, strict=True)):
         prefix, _, kind = names.get(tag, "O").partition("-")
         if kind:
             goes_on = prefix in "IEL" and before == (example, kind)
             found.append((found.pop()[0] if goes_on else row, row, kind))
         before = (example, kind) if prefix in "BI" else None
-    return set(found)
+    return found

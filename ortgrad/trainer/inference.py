@@ -8,10 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from gradient_builders.core import Array
+from gradient_builders.core import Array, Tensor
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.compiler.frozen_weights import are_large
+from ortgrad.losses.objective import Predictions
 from ortgrad.metrics.base import Metric, Scored
+from ortgrad.metrics.classes import ClassCounts
 from ortgrad.runtime import Buffer, Session, release_memory
 from ortgrad.step.task import Task
 from ortgrad.trainer.backend import Backend
@@ -26,40 +28,45 @@ class Inference:
     ) -> None:
         self._task, self._backend, self._state = task, backend, state
         self._metrics = [metric for metric in metrics if metric.name not in task.metrics]
-        self._evaluators: dict[bool, tuple[Session, dict[str, tuple[str, str]]]] = {}
+        self._evaluators: dict[tuple[bool, bool], tuple[Session, dict[str, tuple[str, str]]]] = {}
         errors = {"loss", *task.objective.errors}
         self.higher_is_better = {name: name not in errors for name in task.metrics}
         self.higher_is_better |= {m.name: m.higher_is_better for m in self._metrics}
-        if self._metrics:
-            self._predictions = task.objective.compared()
-            for metric in self._metrics:
-                metric.check(self._predictions)
+        for metric in self._metrics:
+            metric.check(self._predictions)
+
+    @cached_property
+    def _predictions(self) -> Predictions:
+        return self._task.objective.compared()
 
     def evaluate(
         self,
         batches: Iterable[Mapping[str, Any]],
         group: ProcessGroup,
         classes: Sequence[str] | None,
+        counts: ClassCounts | None = None,
     ) -> dict[str, float]:
         """Each metric over all of the data, whatever the sizes of the batches."""
-        task = self._task
+        task, compares = self._task, bool(self._metrics or counts)
         sums: defaultdict[str, float] = defaultdict(float)
         weights: defaultdict[str, float] = defaultdict(float)
         tables: list[list[Array]] = [[] for _ in self._metrics]
         for batch in self._on_free_memory(batches):
-            if (padded := task.rows_name in batch) not in self._evaluators:
-                graph, names = task.evaluation(padded=padded, with_predictions=bool(tables))
-                self._evaluators[padded] = self._backend.session(graph), names
-            session, names = self._evaluators[padded]
+            if (kind := (task.rows_name in batch, compares)) not in self._evaluators:
+                graph, names = task.evaluation(padded=kind[0], with_predictions=compares)
+                self._evaluators[kind] = self._backend.session(graph), names
+            session, names = self._evaluators[kind]
             results = self._run(session, batch)
             for name, (mean, weight) in names.items():
                 sums[name] += float(results[mean]) * float(results[weight])
                 weights[name] += float(results[weight])
-            if tables:
+            if compares:
                 scores, target = (results[name] for name in task.prediction_names)
                 scored = Scored.of(self._predictions, scores, target, classes)
                 for metric, table in zip(self._metrics, tables, strict=True):
                     table.append(np.asarray(metric.collect(scored), np.float64))
+                if counts:
+                    counts.add(scored)
         metrics = {}
         for name in task.metrics:
             total, count = map(sum, group.barrier("an evaluation", sums[name], weights[name]))
@@ -77,13 +84,28 @@ class Inference:
         if releases:
             release_memory()
 
-    def predict(self, batches: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+    def predict(self, batches: Iterable[Mapping[str, Any]], side: str = "right") -> dict[str, Any]:
+        """Batches of different lengths are padded with zeros, on that `side`."""
         parts: defaultdict[str, list[Any]] = defaultdict(list)
         for batch in batches:
-            rows = batch.get(self._task.rows_name)
-            for name, y in self._run(self._predictor, batch).items():
-                parts[name].append(y if rows is None else self._real_rows(y, int(rows)))
+            for name, y in self.outputs(self._predictor, batch).items():
+                parts[name].append(y)
+        for name, y in self._task.model.outputs.items():
+            if len(parts.get(name, ())) > 1 and self._has_rows_first(y):
+                parts[name] = _padded(parts[name], side)
         return {name: _joined(name, values) for name, values in parts.items()}
+
+    def _has_rows_first(self, y: Tensor) -> bool:
+        """As far as the graph tells. A time-major output has them second."""
+        shape, batch = y.spec.shape or (), self._task.model.batch_size
+        return y.spec.kind == "tensor" and (batch not in shape or shape[0] == batch)
+
+    def outputs(self, session: Session, batch: Mapping[str, Any]) -> dict[str, Any]:
+        """Without the rows that only fill up the batch."""
+        results, rows = self._run(session, batch), batch.get(self._task.rows_name)
+        if rows is None:
+            return results
+        return {name: self._real_rows(y, int(rows)) for name, y in results.items()}
 
     @cached_property
     def _predictor(self) -> Session:
@@ -102,6 +124,15 @@ class Inference:
                 "be padded. Give only whole batches."
             )
         return y[: rows * (len(y) // size)]
+
+
+def _padded(values: list[Array], side: str) -> list[Array]:
+    if len({x.ndim for x in values}) > 1 or len({x.shape[1:] for x in values}) == 1:
+        return values
+    longest, order = np.max([x.shape[1:] for x in values], 0), -1 if side == "left" else 1
+    return [
+        np.pad(x, [(0, 0), *((0, gap)[::order] for gap in longest - x.shape[1:])]) for x in values
+    ]
 
 
 def _joined(name: str, values: list[Any]) -> Any:

@@ -6,6 +6,7 @@ import logging
 import sys
 import warnings
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from dataclasses import replace
 from functools import cache, partial
 from numbers import Real
@@ -33,6 +34,7 @@ from ortgrad.model.padding import PaddingIdx
 from ortgrad.model.repairs import BatchNormMode
 from ortgrad.optim import Optimizer, as_optimizer
 from ortgrad.runtime import Profile, Providers, release_memory, session_options
+from ortgrad.settings import Settings
 from ortgrad.step.options import TaskOptions
 from ortgrad.step.private import refuse_with_privacy
 from ortgrad.step.step import Step
@@ -47,10 +49,12 @@ from ortgrad.trainer.export import Export
 from ortgrad.trainer.feeding import Feeder
 from ortgrad.trainer.fit import FitOptions, Loop
 from ortgrad.trainer.inference import Inference
+from ortgrad.trainer.job import following_job, loss_record, with_job
 from ortgrad.trainer.per_example import PerExample
 from ortgrad.trainer.private import PrivateStepper, epsilon
 from ortgrad.trainer.process_group import Distribution, ProcessGroup
 from ortgrad.trainer.progress import Report
+from ortgrad.trainer.run_info import describe_run, plain_options
 from ortgrad.trainer.signals import deferred_signals
 from ortgrad.trainer.state import State
 from ortgrad.trainer.stepper import FINDING_THE_CAUSE, Stepper
@@ -62,6 +66,8 @@ if TYPE_CHECKING:
 logger = logging.getLogger("ortgrad")
 
 _PARTS = "_checkpoints _engine _feeder _guard _inference _per_example _state _stepper".split()
+_NOT_RECORDED = "callbacks", "checkpoint", "checkpoint_every"  # they change no result
+_RECORDED_APART = "self", "model", "optimizer", "random_seed"
 
 
 class Trainer:
@@ -69,8 +75,10 @@ class Trainer:
 
     Args:
         model: A file or a folder, bytes, `onnx.ModelProto` or `onnx_ir.Model`. It is not changed.
-        loss: A name, one of `ortgrad.losses`, a function, an ONNX model or an output's name.
+        loss: A name, one of `ortgrad.losses`, a function, an ONNX model or an output's name. By
+            default the one that the model's files name, with its settings, or else cross entropy.
         optimizer: A name, or one of `ortgrad.optim`.
+        loss_options: Settings for a loss that is given by its name, or for the model's own.
         output: The loss's input, where the model has several outputs.
         target: The label's key in a batch.
         teacher: A frozen model with the same inputs, whose output is the target.
@@ -116,9 +124,10 @@ class Trainer:
     def __init__(
         self,
         model: ModelLike,
-        loss: LossLike = "cross_entropy",
+        loss: LossLike | None = None,
         optimizer: str | Optimizer = "adamw",
         *,
+        loss_options: Mapping[str, Any] | None = None,
         output: str | None = None,
         target: str = "target",
         teacher: ModelLike | None = None,
@@ -158,6 +167,7 @@ class Trainer:
         rank_timeout: int = 600,
         shard: bool = False,
     ) -> None:
+        given = {name: x for name, x in locals().items() if name not in _RECORDED_APART}
         optimizer, distribution = as_optimizer(optimizer), Distribution()
         session = session_options(device, providers, tf32, threads, custom_ops, kernels)
         if distributed:
@@ -188,8 +198,13 @@ class Trainer:
         options = TaskOptions(
             output, target, teacher, train, freeze, dropout, precision, edits, gradients
         )
-        self._blueprint = Blueprint.load(model, loss, options)
+        loaded = Blueprint.load(model, "cross_entropy", options)
+        loss, options = following_job(loaded.model, loss, loss_options, options)
+        self._blueprint = replace(loaded, loss=loss, options=options)
         task = self._blueprint.task
+        named = dict(zip(("loss", "loss_options"), loss_record(loss), strict=True))
+        named["metrics"] = [metric.name for metric in self._metrics]
+        self._run_options = plain_options({"trainer": given | named, "optimizer": optimizer})
         # A GPU would wait while the host counts the rows, and only dense gradients are sharded.
         rows = not (backend.target.has_own_memory or (distributed and shard))
         step = Step(
@@ -346,6 +361,19 @@ class Trainer:
         classes = self._feeder.settings.classes
         return None if classes is None else list(classes)
 
+    @property
+    def run_info(self) -> dict[str, Any]:
+        """The "options", "random_seed" and "versions" that logs and exports record."""
+        options = deepcopy(self._run_options)
+        options["optimizer"]["lr"] = self.learning_rate  # a checkpoint's replaces the optimizer's
+        return describe_run(options, self._state.seed)
+
+    @property
+    def _settings(self) -> Settings:
+        """Those that an export carries."""
+        settings = with_job(self._feeder.settings, self._state.step.task, self._metrics)
+        return replace(settings, run=self.run_info)
+
     def fit(
         self,
         data: Any,
@@ -403,6 +431,8 @@ class Trainer:
             checkpoint=checkpoint,
             checkpoint_every=checkpoint_every,
         )
+        planned = {name: x for name, x in vars(options).items() if name not in _NOT_RECORDED}
+        planned |= {"epochs": None if epochs == sys.maxsize else epochs, "validation": validation}
         export = export if isinstance(export, Export | None) else Export(export)
         # Callbacks run outside the guard, since what they read is no input of this run.
         with guarding(self._guard), guarding() as run_guard:
@@ -428,6 +458,8 @@ class Trainer:
                 f"This trainer has made {self.steps} steps already, and max_steps counts those. "
                 f"To train {max_steps} more, give max_steps={self.steps + max_steps}."
             )
+        read_with = self._run_options.get("data", {}) | data_options  # as the feeder remembers them
+        self._run_options |= plain_options({"fit": planned, "data": read_with})
         self._state.begin_run(rows.rows, epochs, resumed=resumed)
         higher_is_better = self._inference.higher_is_better
         stepper, rows = self._stepper.for_run(rows, batch_size, epochs, max_steps)
@@ -482,11 +514,15 @@ class Trainer:
     def predict(
         self, inputs: Any, batch_size: int | None = None, **data_options: Any
     ) -> dict[str, Any]:
-        """The model's outputs, in inference mode. Arrays are one batch, without `batch_size`."""
+        """The model's outputs, in inference mode. Arrays are one batch, without `batch_size`.
+
+        Batches of different lengths are joined with zeros, on the side that the tokenizer pads.
+        """
         check_keywords(self.predict, data_options, vars(self._feeder.options))
         with guarding(self._guard):
             batches = self._feeder.input_batches(inputs, batch_size, data_options)
-        return self._inference.predict(batches)
+        folder, side = self._state.step.task.edited.folder, self._feeder.settings.text.padding_side
+        return self._inference.predict(batches, "right" if folder and folder.joined else side)
 
     def save_checkpoint(self, path: StrPath) -> None:
         """With `shard`, every rank must call it."""
@@ -514,7 +550,7 @@ class Trainer:
         task = self._state.step.task
         model = task.edited.exported(self._state.read_for_inference(copy=False))
         with guarding(self._guard):
-            save_like(task.edited.folder, model, path, self._feeder.settings)
+            save_like(task.edited.folder, model, path, self._settings)
 
     def export_adapter(self, path: StrPath, format: AdapterFormat = "ortgrad") -> None:
         """Write only the LoRA adapters, and what trains beside them.
@@ -527,7 +563,7 @@ class Trainer:
             return
         model, weights = self._state.step.task.edited, self._state.read_for_inference(copy=False)
         with guarding(self._guard):
-            export_adapter(model, weights, path, format, self._feeder.settings)
+            export_adapter(model, weights, path, format, self._settings)
 
     def end_profiling(self) -> Profile:
         """Where the time of the steps went. The first, which allocates memory, is left out."""

@@ -1,0 +1,54 @@
+"""`ortgrad evaluate`."""
+
+from pathlib import Path
+
+import ortgrad
+from ortgrad.cli import options
+from ortgrad.cli.data_options import LabelledData
+from ortgrad.cli.groups import given, option
+from ortgrad.cli.output import print_json, print_table
+from ortgrad.cli.training_options import LossOptions
+
+_FIGURES = "precision", "recall", "f1"
+
+
+def evaluate(
+    model: options.ModelOrFolder,
+    dataset: LabelledData,
+    objective: LossOptions,
+    runtime: options.Runtime,
+    metrics: list[str] | None = option("NAME", "A further metric: f1, iou, top5...", "--metric"),
+    confusion_matrix: Path | None = option("FILE", "Draw a confusion matrix: .png, .svg or .pdf."),
+    batch_size: int | None = options.BATCH_SIZE,
+    adapter: Path | None = options.ADAPTER,
+    input_shapes: list[str] | None = options.INPUT_SHAPES,
+    as_json: bool = options.JSON,
+) -> None:
+    """Measure a model's loss and metrics on data, and a classifier's figures for each class.
+
+    The loss, the metrics and the way to read the data are the model's own, unless they are given.
+
+    \b
+    Example:
+      ortgrad evaluate model.onnx --data data.npz --metric f1
+    """
+    chosen = given(
+        metrics=metrics,
+        confusion_matrix=confusion_matrix,
+        batch_size=batch_size,
+        lora=adapter,
+        input_shapes=options.input_shapes(input_shapes),
+    )
+    chosen |= objective.keywords() | runtime.keywords() | dataset.keywords()
+    result = ortgrad.evaluate(model, dataset.data, **chosen)
+    if as_json:
+        print_json({**result, **given(per_class=result.per_class)})
+        return
+    print_table("Evaluated", [(name, f"{x:.4g}") for name, x in result.items()])
+    rows = [
+        (*(f"{own[name]:.3f}" for name in _FIGURES), own["support"], label)
+        for label, own in result.per_class.items()
+        if own["support"]
+    ]
+    if rows:
+        print_table("Each class in the data", [(*_FIGURES, "support", "class"), *rows])

@@ -1,0 +1,160 @@
+"""`predict`: what a model makes of each input, named by that input and in the model's own labels."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
+from typing import Any
+
+from gradient_builders.errors import OrtgradError, quoted
+from ortgrad.arguments import check_count, check_keywords
+from ortgrad.compiler.kernels import Kernels
+from ortgrad.data import Dataset, Sampler
+from ortgrad.files import StrPath
+from ortgrad.graph.collector import collector_paused
+from ortgrad.graph.names import listing
+from ortgrad.graph.normalize import InputShapes
+from ortgrad.graph.read import ModelLike
+from ortgrad.guard import guarding, innermost
+from ortgrad.losses.attach import LossLike
+from ortgrad.runtime import Providers, session_options
+from ortgrad.settings import with_options
+from ortgrad.trainer.backend import Backend
+from ortgrad.trainer.feeding import Feeder
+from ortgrad.trainer.inference import Inference
+from ortgrad.trainer.mask_files import MaskFolder, save_mask
+from ortgrad.trainer.readouts import Example, Masks, Prediction, readout_of, serving_loss
+from ortgrad.trainer.served import DATA_OPTIONS, FrozenTask, load_served
+
+_MEDIA = (
+    *(".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp"),
+    *(".wav", ".flac", ".mp3", ".ogg", ".opus"),
+)
+_DATA = ".npz", ".npy", ".csv", ".tsv", ".txt", ".json", ".jsonl", ".ndjson", ".parquet", ".gz"
+
+
+class Predictor:
+    """Loads a model once. Calling it on inputs yields a dict for each example, batch by batch.
+
+    An input is a data file, a folder, an image or audio file, a text, a list of texts or of such
+    files, a list of records, a data frame or arrays. docs/evaluating.md lists the dicts' keys.
+
+    Args:
+        model: A file or a folder, bytes, `onnx.ModelProto` or `onnx_ir.Model`.
+        loss, loss_options: The loss that the model was trained with, which says how its output is
+            read. By default that of the model's job, or else what the output shows.
+        output: The one to read, where the model has several.
+        top_k: How many of a classifier's likeliest classes to list. By default 5.
+        save_masks: A folder in which to write each segmentation mask as a PNG.
+        batch_size: By default the model's fixed size, or else 32.
+        lora: Adapters to apply: a file from `export_adapter`, or PEFT's folder.
+        input_shapes, device, providers, threads, custom_ops, kernels: As for `Trainer`.
+        data_options: How to read the inputs, where the model's own settings are not to hold.
+    """
+
+    @collector_paused()
+    @guarding()
+    def __init__(
+        self,
+        model: ModelLike,
+        *,
+        loss: LossLike | None = None,
+        loss_options: Mapping[str, Any] | None = None,
+        output: str | None = None,
+        top_k: int | None = None,
+        save_masks: StrPath | None = None,
+        batch_size: int | None = None,
+        lora: StrPath | None = None,
+        input_shapes: InputShapes | None = None,
+        device: str = "auto",
+        providers: Providers | None = None,
+        threads: int | None = None,
+        custom_ops: Sequence[StrPath] = (),
+        kernels: Kernels = "auto",
+        **data_options: Any,
+    ) -> None:
+        check_keywords(Predictor, data_options, DATA_OPTIONS)
+        if top_k is not None:
+            check_count("top_k", top_k)
+        self._guard, self._options = innermost(), data_options
+        self._masks = None if save_masks is None else MaskFolder(save_masks)
+        backend = Backend(session_options(device, providers, True, threads, custom_ops, kernels))
+        edited, options = load_served(model, backend, output, lora, input_shapes)
+        settings = with_options(edited.settings, data_options)
+        task = FrozenTask(edited, *serving_loss(edited, settings, loss, loss_options, options))
+        self._feeder, self._inference = Feeder(task), Inference(task, backend, {}, ())
+        self._batch_size = self._feeder.batch_size(batch_size, 1)
+        self._readout = readout = readout_of(task, settings, top_k)
+        if self._masks and not isinstance(readout, Masks):
+            raise OrtgradError(
+                "The model gives no class for each pixel. Leave out save_masks (--save-masks)."
+            )
+        self._session = backend.session(task.graph_of(readout.tensors))
+        if labels := [name for name in self._session.inputs if name in task.targets]:
+            raise OrtgradError(
+                f"The loss reads its output by {listing(labels)}, which only labelled data has. "
+                "Give a loss that does not (--loss-option)."
+            )
+        self._reads_text = not any(x.is_float for x in task.model.inputs.values())
+
+    def __call__(self, *inputs: Any) -> Iterator[Prediction]:
+        """Every input is opened and checked before the first prediction is made."""
+        with guarding(self._guard), guarding() as guard:
+            sources = list(self._sources(inputs))
+            opened = [self._feeder.open(x, self._options, labelled=False) for x in sources]
+            names = [data.names() for data in opened]
+            images = [name for own in names for name in own or () if os.path.isfile(name)]  # noqa: PTH113
+            mask_files = self._masks.plan(images) if self._masks else {}
+
+        def predictions() -> Iterator[Prediction]:
+            for source, data, own in zip(sources, opened, names, strict=True):
+                is_told = own is None and len(sources) > 1 and isinstance(source, str | os.PathLike)
+                for row, example in enumerate(self._examples(data, own)):
+                    found: Prediction = {"input": row if example.name is None else example.name}
+                    found |= {"file": os.fspath(source)} if is_told else {}
+                    found |= self._readout.read(example)
+                    if self._masks:
+                        with guarding(self._guard), guarding(guard):
+                            path = mask_files.get(found["input"]) or self._masks.next_numbered()
+                            save_mask(found["mask"], path)
+                        found["mask_file"] = str(path)
+                    yield found
+
+        return predictions()
+
+    def _sources(self, inputs: Sequence[Any]) -> Iterator[Any]:
+        """Texts that follow one another share batches, and so do images and recordings."""
+        for kind, group in groupby(inputs, self._kind):
+            if kind == "data":
+                yield from group
+            else:
+                yield list(map(os.fspath, group))
+
+    def _kind(self, given: Any) -> str:
+        if not isinstance(given, str | os.PathLike):
+            return "data"
+        name = os.fspath(given).lower()
+        if os.path.lexists(given):
+            return "media" if name.endswith(_MEDIA) and not os.path.isdir(given) else "data"  # noqa: PTH112
+        is_folder = name.endswith("/") and len(name.split()) == 1 and "://" not in name
+        is_path = is_folder or name.endswith((*_MEDIA, *_DATA)) or not isinstance(given, str)
+        if is_path or not self._reads_text:
+            remedy = ", or if it is a text, give it in a list (--text)" * self._reads_text
+            raise OrtgradError(
+                f"There is no file or folder {quoted(given)}. Check the path{remedy}."
+            )
+        return "text"
+
+    def _examples(self, data: Dataset, names: Sequence[str] | None) -> Iterator[Example]:
+        left = iter(names or ())
+        for batch in data.batches(Sampler(self._batch_size)):
+            outputs = self._inference.outputs(self._session, self._feeder.filled(batch.arrays))
+            for row in range(batch.rows):
+                yield Example(next(left, None), row, batch.rows, batch.arrays, outputs)
+
+
+def predict(model: ModelLike, inputs: Any, **options: Any) -> list[Prediction]:
+    """A dict for each example, with its "input" and its label, entities, value, text or embedding.
+
+    `Predictor` describes the inputs and the options.
+    """
+    return list(Predictor(model, **options)(inputs))
