@@ -5,23 +5,26 @@ from pathlib import Path
 import ortgrad
 from ortgrad.cli import options
 from ortgrad.cli.data_options import LabelledData
-from ortgrad.cli.groups import given, option
+from ortgrad.cli.groups import OptionGroup, given, option
 from ortgrad.cli.output import print_json, print_table
 from ortgrad.cli.training_options import LossOptions
 
 _FIGURES = "precision", "recall", "f1"
 
 
+class Measures(OptionGroup):
+    """What to measure."""
+
+    metrics: list[str] | None = option("NAME", "A further metric: f1, iou, top5...", "--metric")
+    confusion_matrix: Path | None = option("FILE", "Draw a confusion matrix: .png, .svg or .pdf.")
+
+
 def evaluate(
     model: options.ModelOrFolder,
+    measures: Measures,
     dataset: LabelledData,
     objective: LossOptions,
-    runtime: options.Runtime,
-    metrics: list[str] | None = option("NAME", "A further metric: f1, iou, top5...", "--metric"),
-    confusion_matrix: Path | None = option("FILE", "Draw a confusion matrix: .png, .svg or .pdf."),
-    batch_size: int | None = options.BATCH_SIZE,
-    adapter: Path | None = options.ADAPTER,
-    input_shapes: list[str] | None = options.INPUT_SHAPES,
+    running: options.Running,
     as_json: bool = options.JSON,
 ) -> None:
     """Measure a model's loss and metrics on data, and a classifier's figures for each class.
@@ -32,14 +35,7 @@ def evaluate(
     Example:
       ortgrad evaluate model.onnx --data data.npz --metric f1
     """
-    chosen = given(
-        metrics=metrics,
-        confusion_matrix=confusion_matrix,
-        batch_size=batch_size,
-        lora=adapter,
-        input_shapes=options.input_shapes(input_shapes),
-    )
-    chosen |= objective.keywords() | runtime.keywords() | dataset.keywords()
+    chosen = measures.keywords() | dataset.keywords() | objective.keywords() | running.keywords()
     result = ortgrad.evaluate(model, dataset.data, **chosen)
     if as_json:
         print_json({**result, **given(per_class=result.per_class)})

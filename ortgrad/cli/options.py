@@ -27,7 +27,6 @@ OF = option("NAME", "A tensor to differentiate. By default every float output.")
 WRT = option("NAME", "A tensor to differentiate by. By default the float inputs and parameters.")
 OUTPUT = option("NAME", "The output that the loss reads, if there are several.", "--output-name")
 BATCH_SIZE = option("N", "The batch size. By default the model's own, or 32.")
-ADAPTER = option("PATH", "LoRA adapters to apply: a saved file, or PEFT's folder.")
 INPUT_SHAPES = option("NAME=SIZES", "An input's shape, as in x=batch,3,224,224.", "--input-shape")
 BATCH_NORM = option("MODE", "BatchNorm's statistics: update or frozen. By default as exported.")
 CUSTOM_OPS = option("LIB", "A compiled library of custom operators that the model needs.")
@@ -84,6 +83,17 @@ class Runtime(OptionGroup):
         None, "Run fused native kernels, or portable standard operators. By default auto."
     )
     custom_ops: list[Path] | None = CUSTOM_OPS
+
+
+class Running(Runtime):
+    """Running the model."""
+
+    batch_size: int | None = BATCH_SIZE
+    lora: Path | None = option("PATH", "Apply saved LoRA adapters, or PEFT's folder.", "--adapter")
+    input_shapes: list[str] | None = INPUT_SHAPES
+
+    def keywords(self) -> dict[str, Any]:
+        return super().keywords() | given(input_shapes=input_shapes(self.input_shapes))
 
 
 def input_shapes(texts: list[str] | None) -> dict[str, list[int | str]]:

@@ -9,7 +9,7 @@ import ortgrad
 from ortgrad import OrtgradError
 from ortgrad.cli import options
 from ortgrad.cli.data_options import Reading
-from ortgrad.cli.groups import given, option
+from ortgrad.cli.groups import OptionGroup, given, option
 from ortgrad.cli.output import plain, print_json_list
 from ortgrad.cli.settings import settings
 
@@ -17,24 +17,32 @@ Inputs = Annotated[
     list[str] | None,
     typer.Argument(metavar="INPUT...", help="A data file, a folder, an image, audio or a text."),
 ]
+Texts = Annotated[
+    list[str] | None,
+    typer.Option("--text", metavar="TEXT", help="A text, even if it reads like a path."),
+]
+
+
+class Reporting(OptionGroup):
+    """Reading the model's output."""
+
+    top_k: int | None = option("N", "Show the N likeliest classes. By default 5.")
+    save_masks: Path | None = option("DIR", "Write each segmentation mask there, as a PNG.")
+    loss: str | None = option("NAME", "The loss that the model was trained with, if it names none.")
+    loss_options: list[str] | None = option("KEY=VALUE", "A setting of that loss.", "--loss-option")
+    output: str | None = option("NAME", "The output to read, of several.", "--output-name")
+
+    def keywords(self) -> dict[str, Any]:
+        return super().keywords() | given(loss_options=settings(self.loss_options, "--loss-option"))
 
 
 def predict(
     model: options.ModelOrFolder,
+    reporting: Reporting,
     reading: Reading,
-    runtime: options.Runtime,
+    running: options.Running,
     inputs: Inputs = None,
-    texts: list[str] | None = option("TEXT", "A text, even if it reads like a path.", "--text"),
-    top_k: int | None = option("N", "Show the N likeliest classes. By default 5."),
-    save_masks: Path | None = option("DIR", "Write each segmentation mask there, as a PNG."),
-    loss: str | None = option(
-        "NAME", "The loss that the model was trained with, if it names none."
-    ),
-    loss_option: list[str] | None = option("KEY=VALUE", "Any setting of that loss: blank=0."),
-    output: str | None = option("NAME", "The output to read, of several.", "--output-name"),
-    batch_size: int | None = options.BATCH_SIZE,
-    adapter: Path | None = options.ADAPTER,
-    input_shapes: list[str] | None = options.INPUT_SHAPES,
+    texts: Texts = None,
     as_json: bool = options.JSON,
 ) -> None:
     """Print what a model makes of each input: labels, entities, a value, a text or an embedding.
@@ -47,17 +55,8 @@ def predict(
     """
     if not (inputs or texts):
         raise OrtgradError("There is nothing to predict. Give a file, a folder or a text as INPUT.")
-    chosen = given(
-        top_k=top_k,
-        save_masks=save_masks,
-        loss=loss,
-        loss_options=settings(loss_option, "--loss-option"),
-        output=output,
-        batch_size=batch_size,
-        lora=adapter,
-        input_shapes=options.input_shapes(input_shapes),
-    )
-    predictor = ortgrad.Predictor(model, **chosen, **runtime.keywords(), **reading.keywords())
+    chosen = reporting.keywords() | reading.keywords() | running.keywords()
+    predictor = ortgrad.Predictor(model, **chosen)
     found = predictor(*inputs or (), *filter(None, [texts]))
     if as_json:
         print_json_list({key: x for key, x in one.items() if key != "mask"} for one in found)

@@ -17,14 +17,13 @@ def preview(
 ) -> None:
     """Show one example of a language model's data, with the tokens that the loss covers.
 
-    Only the tokenizer and the chat template of MODEL's folder are read.
+    The tokenizer and the chat template are MODEL's own, from its folder or from its metadata.
 
     \b
     Example:
       ortgrad preview smollm2/ --data chat.jsonl
     """
-    chosen = {"tokenizer": model if model.is_dir() else model.parent} | dataset.keywords()
-    shown = ortgrad.preview(dataset.data, example, **chosen)
+    shown = ortgrad.preview(dataset.data, example, model=model, **dataset.keywords())
     if as_json:
         print_json(asdict(shown))
     else:

@@ -86,7 +86,7 @@ class LossOptions(OptionGroup):
         return given(loss=self.loss, loss_options=chosen, output=self.output, teacher=self.teacher)
 
     def for_convert(self) -> dict[str, Any]:
-        keywords = {"loss": "cross_entropy"} | self.keywords()
+        keywords: dict[str, Any] = {"loss": "cross_entropy"} | self.keywords()
         if chosen := keywords.pop("loss_options", None):
             keywords["loss"] = ortgrad.losses.by_name(keywords["loss"], **chosen)
         return keywords

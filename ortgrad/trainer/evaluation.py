@@ -91,7 +91,7 @@ def evaluate(
         edited, options = load_served(model, backend, output, lora, input_shapes, teacher)
         task = FrozenTask(edited, *following_job(edited, loss, loss_options, options))
     job = edited.settings.job
-    own = as_metrics(job.metrics) if job.loss == loss_record(task.loss)[0] else []
+    own = as_metrics(job.metrics) if loss is None or job.loss == loss_record(loss)[0] else []
     inference = Inference(task, backend, {}, [*{m.name: m for m in (*own, *asked)}.values()])
     feeder, group = Feeder(task), ProcessGroup()
     rows = feeder.open(data, data_options)
@@ -111,7 +111,10 @@ def evaluate(
 
 def _class_counts(task: Task, classes: Sequence[str] | None) -> ClassCounts | None:
     """None unless the loss classifies. A batch's other rows and a vocabulary are no classes."""
-    compared, example = task.objective.predictions, task.objective.example
+    compared, example = (
+        task.objective.predictions and task.objective.compared(),
+        task.objective.example,
+    )
     writes = example.causal_lm or (task.edited.folder and task.edited.folder.joined)
     if compared is None or compared.decoded or writes or example.interacts or example.rows > 1:
         return None

@@ -3,7 +3,7 @@
 import colorsys
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
@@ -26,10 +26,10 @@ class MaskFolder:
         self._folder, self._numbers = as_path(folder), count()
         check_writable(self._folder / "mask.png")
 
-    def plan(self, images: Sequence[str]) -> dict[str, Path]:
+    def plan(self, images: Iterable[str]) -> dict[str, Path]:
         """A file for each image, in the same subfolders. One that is taken is refused."""
         paths = {image: Path(os.path.abspath(image)) for image in images}  # noqa: PTH100
-        root = os.path.commonpath([path.parent for path in paths.values()] or [""])
+        root = os.path.commonpath([path.parent for path in paths.values()] or [Path()])
         stems = Counter(path.with_suffix("") for path in {*paths.values()})
         plan = {}
         for image, path in paths.items():

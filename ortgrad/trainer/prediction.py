@@ -1,4 +1,4 @@
-"""`predict`: what a model makes of each input, named by that input and in the model's own labels."""
+"""`predict`: what a model makes of each input, named by that input and labelled."""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -102,7 +102,7 @@ class Predictor:
             sources = list(self._sources(inputs))
             opened = [self._feeder.open(x, self._options, labelled=False) for x in sources]
             names = [data.names() for data in opened]
-            images = [name for own in names for name in own or () if os.path.isfile(name)]  # noqa: PTH113
+            images = filter(os.path.isfile, (name for own in names for name in own or ()))
             mask_files = self._masks.plan(images) if self._masks else {}
 
         def predictions() -> Iterator[Prediction]:

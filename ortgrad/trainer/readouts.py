@@ -46,23 +46,23 @@ _EMBEDDINGS = "sentence_embedding", "token_embeddings", "last_hidden_state"
 
 
 class Example(NamedTuple):
-    """One of the `count` examples of a batch that has been run."""
+    """One of the examples of a batch that has been run."""
 
     name: str | None
     row: int
-    count: int
+    batch_size: int
     inputs: Mapping[str, Any]
     outputs: Mapping[str, Any]
 
     def output(self, name: str = "y") -> Any:
         """With a first axis only if the example has several rows, as a pair of texts may."""
         y = self.outputs[name]
-        if (not isinstance(y, list) and not np.ndim(y)) or len(y) % self.count:
+        if (not isinstance(y, list) and not np.ndim(y)) or len(y) % self.batch_size:
             raise OrtgradError(
                 "An output of the model has no row for each input, along its first axis. Name one "
                 "that has with output (--output-name), or use Trainer.predict."
             )
-        each = len(y) // self.count
+        each = len(y) // self.batch_size
         return y[self.row] if each == 1 else y[self.row * each : (self.row + 1) * each]
 
 
@@ -99,9 +99,8 @@ def serving_loss(
         options = replace(options, output=options.output or job.output)
         loss = _evident_loss(model, settings, options)
     loss, options = following_job(model, loss, loss_options, options)
-    if (isinstance(loss, Loss) and loss.example.causal_lm) or (
-        model.folder and model.folder.joined
-    ):
+    has_decoder = "decoder_input_ids" in model.graph.inputs
+    if has_decoder or (isinstance(loss, Loss) and loss.example.causal_lm):
         raise OrtgradError(
             "The model writes text, token by token, which predict does not do. Measure it with "
             "ortgrad evaluate, and generate with onnxruntime-genai or Optimum."
@@ -113,8 +112,6 @@ def serving_loss(
 
 def _evident_loss(model: EditedModel, settings: Settings, options: TaskOptions) -> LossLike:
     graph = model.graph
-    if "decoder_input_ids" in graph.inputs:
-        return "causal_lm"
     if settings.pooling or settings.unpoolable:
         return _Embedding()
     floats = [n for n, y in graph.outputs.items() if y.is_float and y.spec.kind == "tensor"]
@@ -134,9 +131,8 @@ def _evident_loss(model: EditedModel, settings: Settings, options: TaskOptions) 
     if name == "logits" and y.rank == 3 and y.shape[2] == vocabulary and not settings.classes:
         return "causal_lm"
     sizes = y.shape[1:]
-    if {*sizes} <= {1} or (
-        (sizes[0] == 1) != (sizes[-1] == 1) and sizes[1:] != (1, 1)
-    ):  # one score
+    has_one_score = {*sizes} <= {1} or (1 in (sizes[0], sizes[-1]) and sizes[1:] != (1, 1))
+    if has_one_score:
         return "bce_with_logits" if len(settings.classes or ()) == 2 else "mse"
     is_normalized = (found.of_probabilities or found.are_logarithms) and softmax_axis(y) is not None
     is_named = name == "logits" and settings.job.loss != CUSTOM
