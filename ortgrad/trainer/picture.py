@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from heapq import nlargest
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from ortgrad.files import StrPath, as_path, replacing
 
 _MOST_NUMBERED = 20  # classes, for a count in each cell
 _MOST_NAMED = 60  # on an axis
+_MOST_LISTED = 30
 _LONGEST_NAME = 28
 _DPI = 120
 
@@ -34,10 +36,10 @@ def draw_confusion(matrix: Array, classes: Sequence[str], path: StrPath) -> None
         raise OrtgradError("There is nothing to draw: the loss ignores every label in the data.")
     suffix, shares = picture_format(path), matrix / np.maximum(matrix.sum(1, keepdims=True), 1)
     ticks = range(0, count, -(-count // _MOST_NAMED))
-    names = [_shortened(classes[tick]) for tick in ticks]
+    names = list(map(_shortened, classes))
     fonts, missing = _fonts_for("".join(names))
     if suffix != "svg":  # which holds the text itself, for the viewer's fonts
-        names = [f"#{t}" if missing & {*x} else x for t, x in zip(ticks, names, strict=True)]
+        names = [f"#{t}" if missing & {*x} else x for t, x in enumerate(names)]
     side = float(np.clip(0.55 * count, 3, 10))
     style = {"font.family": fonts, "text.parse_math": False, "text.usetex": False}
     with rc_context(style | {"svg.fonttype": "none"}), warnings.catch_warnings():  # type: ignore[arg-type]
@@ -48,8 +50,12 @@ def draw_confusion(matrix: Array, classes: Sequence[str], path: StrPath) -> None
         norm = colors.PowerNorm(0.5, 0, 1)
         image = axes.imshow(shares, cmap="Blues", norm=norm, interpolation="none")
         size = 9 if len(ticks) <= 40 else 7
-        axes.set_yticks(ticks, names, fontsize=size)
-        axes.set_xticks(ticks, names, fontsize=size, rotation=90 * (max(map(len, names)) > 4))
+        shown = names[:: ticks.step]
+        is_crowded = max(map(len, shown)) * len(shown) > 9 * side
+        axes.set_yticks(ticks, shown, fontsize=size)
+        axes.set_xticks(ticks, shown, fontsize=size, rotation=90 * is_crowded)
+        if count > _MOST_NUMBERED:
+            figure.text(1 + 1.1 / side, 1, _commonest_mistakes(matrix, names), va="top")
         for true, chosen in np.argwhere(matrix) if count <= _MOST_NUMBERED else ():
             colour = "white" if shares[true, chosen] > 0.4 else "black"
             text = _short_count(int(matrix[true, chosen]))
@@ -59,6 +65,14 @@ def draw_confusion(matrix: Array, classes: Sequence[str], path: StrPath) -> None
         dpi = max(_DPI, 2 * count / side if count <= 2000 else 400)  # two pixels for each class
         with replacing(path) as temporary:
             figure.savefig(temporary, format=suffix, dpi=dpi, bbox_inches="tight")
+
+
+def _commonest_mistakes(matrix: Array, names: Sequence[str]) -> str:
+    """In words, where cells are too small to be told apart."""
+    cells = [(matrix[a, b], names[a], names[b]) for a, b in np.argwhere(matrix) if a != b]
+    most = nlargest(_MOST_LISTED, cells, key=lambda cell: cell[0])
+    lines = [f"{_short_count(times)} × {true} → {chosen}" for times, true, chosen in most]
+    return "\n".join(["The commonest mistakes (true → predicted)", "", *(lines or ["none"])])
 
 
 def _shortened(name: str) -> str:

@@ -217,4 +217,4 @@ def test_labels_are_drawn_as_plain_text_however_many_they_are():
     assert all(f">{x}<" in drawn for x in ("$5 to $10", r"$\undefined$", "&lt;b&gt;&amp;", "猫"))
     draw_confusion(np.eye(1000, dtype=int), [f"{names[n % 5]}{n}" for n in range(1000)], "a.png")
     with Image.open("a.png") as picture:
-        assert 2000 < min(picture.size) <= max(picture.size) < 3000
+        assert 2000 < min(picture.size) <= max(picture.size) < 4000
