@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from inspect import signature
 from itertools import groupby
 from typing import Any
 
@@ -157,4 +158,6 @@ def predict(model: ModelLike, inputs: Any, **options: Any) -> list[Prediction]:
 
     `Predictor` describes the inputs and the options.
     """
+    own = [name for name in signature(Predictor).parameters if name != "data_options"]
+    check_keywords(predict, options, [*own, *DATA_OPTIONS])
     return list(Predictor(model, **options)(inputs))
