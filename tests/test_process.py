@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.data.language.common import chat, save_folder, save_lines
+from tests.data.text.common import chat, save_folder, save_lines
 
 pytestmark = pytest.mark.slow
 

@@ -65,7 +65,8 @@ def from_arrays(
     unclear = [
         field.name
         for field in fields
-        if field.name in constants and rows in (constants[field.name].shape[n] for n in field.unnamed)
+        if field.name in constants
+        and rows in (constants[field.name].shape[n] for n in field.unnamed)
     ]
 
     def collate(indices: Array, _: Array | None = None) -> dict[str, Array]:

@@ -39,7 +39,9 @@ def is_map_style(source: Any, fields: Sequence[Field]) -> bool:
     return rank == len(field.shape or ()) - 1
 
 
-def read_map_style(source: Any, fields: Sequence[Field], options: DataOptions, text: TextSettings) -> Rows:
+def read_map_style(
+    source: Any, fields: Sequence[Field], options: DataOptions, text: TextSettings
+) -> Rows:
     """Examples are read and checked when they are used, on the thread that asks for them."""
     if not len(source):
         raise OrtgradError("The dataset is empty. Give at least one example.")
@@ -57,7 +59,9 @@ def read_map_style(source: Any, fields: Sequence[Field], options: DataOptions, t
     def collate(indices: Array, seeds: Array | None = None) -> dict[str, Array]:
         numbers = indices.tolist() or [0]  # an empty share needs its shapes too
         with _generators_restored():
-            examples = list(map(example, numbers, numbers if seeds is None else [*seeds.tolist(), 0]))
+            examples = list(
+                map(example, numbers, numbers if seeds is None else [*seeds.tolist(), 0])
+            )
         values = _collated(examples, numbers, fields, options, text)
         rows = from_arrays(values, sure, options, lambda row: f"example {numbers[row]}")
         return rows.collate(np.arange(len(indices)), None)
@@ -102,7 +106,9 @@ def _collated(
         elif not field.per_row:
             batch[field.name] = first
         elif is_padded and first.ndim and first.ndim == len(field.shape or (0, 0)) - 1:
-            wide = replace(field, dtype=np.result_type(*rows, np.int32 if field.is_integer else np.int8))
+            wide = replace(
+                field, dtype=np.result_type(*rows, np.int32 if field.is_integer else np.int8)
+            )
             filling = text.pad_id if field.name in ("input_ids", "decoder_input_ids") else None
             batch[field.name] = stacked(rows, wide, filling)
         else:

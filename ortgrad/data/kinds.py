@@ -1,8 +1,7 @@
-"""Choosing the parts of an example, by the records' keys and by what the model and its loss take."""
+"""Choosing the parts of an example, by the records' keys and by what the model takes."""
 
 import os
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from gradient_builders.errors import OrtgradError
@@ -18,7 +17,9 @@ from ortgrad.data.text.words import Words, words_key
 from ortgrad.graph.names import listing
 
 AUDIO_SUFFIXES = tuple(".wav .flac .mp3 .ogg .oga .opus .aif .aiff .sph .m4a".split())
-IMAGE_SUFFIXES = tuple(".jpg .jpeg .png .bmp .gif .webp .tif .tiff .ppm .pgm .avif .heic .jp2 .tga .qoi".split())
+IMAGE_SUFFIXES = tuple(
+    ".jpg .jpeg .png .bmp .gif .webp .tif .tiff .ppm .pgm .avif .heic .jp2 .tga .qoi".split()
+)
 _FILES = "file_name file path filepath".split()
 _AUDIO = ["audio", "audio_filepath", "audio_path", "wav", *_FILES]
 _IMAGES = ["image", "img", "image_path", "pixel_values", *_FILES]
@@ -28,9 +29,10 @@ _TARGETS = "target output tgt summary highlights completion answer response tran
 
 
 def takes_tokens(request: Request) -> bool:
-    return any(field.is_integer and len(field.shape or (0, 0)) == 2 for field in request.inputs[:1]) or any(
-        field.name == "input_ids" for field in request.inputs
-    )
+    """Whether an input is named for token ids, or the only one could hold them."""
+    if len(inputs := request.inputs) == 1 and inputs[0].is_integer:
+        return len(inputs[0].shape or (0, 0)) == 2
+    return any(field.name == "input_ids" for field in inputs)
 
 
 def parts_for(records: Records, request: Request, *, is_table: bool) -> list[Part] | None:
@@ -52,22 +54,30 @@ def parts_for(records: Records, request: Request, *, is_table: bool) -> list[Par
     if not inputs:
         return _label(records, request)
     key = records.key(options.targets or _TARGETS)
-    if _has_decoder(request) or (key and wants_text(request.fields) and isinstance(records.examples[key], str)):
+    if _has_decoder(request) or (
+        key and wants_text(request.fields) and isinstance(records.examples[key], str)
+    ):
         return _translation(records, key or "target", request)
     return _texts(records, request)
 
 
-def _media_key(records: Records, request: Request, names: list[str], suffixes: tuple[str, ...]) -> str | None:
-    if request.inputs and takes_tokens(request) and not _has_decoder(request):
+def _media_key(
+    records: Records, request: Request, names: list[str], suffixes: tuple[str, ...]
+) -> str | None:
+    if takes_tokens(request):
         return None
     keys = filter(None, (records.key([name]) for name in request.options.columns or names))
-    return next((key for key in keys if _is_media(records.examples[key], key in names[:2], suffixes)), None)
+    return next(
+        (key for key in keys if _is_media(records.examples[key], key in names[:2], suffixes)), None
+    )
 
 
 def _is_media(value: Any, is_named: bool, suffixes: tuple[str, ...]) -> bool:
     """A path, or under the usual key a file's bytes, Hugging Face's struct or a decoded object."""
     if isinstance(value, str | os.PathLike):
-        return os.fspath(value).lower().endswith(suffixes) or (is_named and not isinstance(value, str))
+        return os.fspath(value).lower().endswith(suffixes) or (
+            is_named and not isinstance(value, str)
+        )
     if isinstance(value, Mapping) and _is_media(value.get("path"), False, suffixes):
         return True
     return is_named and (isinstance(value, Mapping | bytes) or hasattr(value, "getbands"))
@@ -97,7 +107,10 @@ def _images(records: Records, key: str, request: Request) -> list[Part]:
 
 
 def _speech(records: Records, key: str, request: Request) -> list[Part]:
-    text = records.key(request.options.targets or _TRANSCRIPTS) or [*request.options.targets, "text"][0]
+    text = (
+        records.key(request.options.targets or _TRANSCRIPTS)
+        or [*request.options.targets, "text"][0]
+    )
     labels: list[Part]
     if _has_decoder(request):
         labels = [DecoderText(text, request)]
@@ -110,7 +123,10 @@ def _speech(records: Records, key: str, request: Request) -> list[Part]:
     require("soundfile", "audio")
     from ortgrad.data.media.sound import Recordings
 
-    return [Recordings(records, key, inputs, request, may_cut=not wants_text(request.fields)), *labels]
+    return [
+        Recordings(records, key, inputs, request, may_cut=not wants_text(request.fields)),
+        *labels,
+    ]
 
 
 def _translation(records: Records, key: str, request: Request) -> list[Part]:
@@ -122,10 +138,10 @@ def _translation(records: Records, key: str, request: Request) -> list[Part]:
 def _texts(records: Records, request: Request) -> list[Part]:
     options, target = request.options, request.target
     wanted, is_split = options.rows_per_example, bool(options.split_pairs)
-    count = max(wanted, 1 + is_split)
-    keys = options.columns or text_keys(records, label_keys(records, request), count)
-    if not (options.columns or records.mentions(*keys)) and not (target or wanted > 1):
-        keys = text_keys(records, label_keys(records, request))
+    count = max(wanted, 1 + (is_split and bool(target)))
+    keys = options.columns or text_keys(
+        records, label_keys(records, request), count, negatives=is_split
+    )
     texts = Texts([[key] for key in keys], request, split=is_split)
     takes_more = any(field.counts_rows for field in request.fields)
     if wanted > 1 and texts.rows != wanted and not (takes_more and texts.rows > wanted):

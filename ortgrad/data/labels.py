@@ -199,7 +199,9 @@ class Label(Part):
         if _NUMBER.fullmatch(label) or (self._options.allow_nan and label in _MISSING):
             return float(label if label not in _MISSING else "nan")
         if self._is_vector:
-            raise OrtgradError(f"The label {quoted(label)} in {locate(row)} is no number. Correct it.")
+            raise OrtgradError(
+                f"The label {quoted(label)} in {locate(row)} is no number. Correct it."
+            )
         return label
 
     def survey(self, values: Sequence[Any], locate: Locate) -> None:

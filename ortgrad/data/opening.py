@@ -64,7 +64,9 @@ def _open(source: Any, request: Request, asked: Collection[str]) -> Dataset:
     if (records := find_records(source, request)) is None:
         refuse_ignored(asked, _OF_ARRAYS, request)
         keys = [*map(str, source)] if isinstance(source, Mapping) else []
-        return _open_arrays(source, request._replace(options=request.options.following(settings, keys)))
+        return _open_arrays(
+            source, request._replace(options=request.options.following(settings, keys))
+        )
     first = records.first()
     options = request.options.following(settings, [*map(str, first.examples)])
     request = request._replace(options=options)
@@ -84,8 +86,15 @@ def _open(source: Any, request: Request, asked: Collection[str]) -> Dataset:
 
 
 def refuse_ignored(asked: Collection[str], followed: Collection[str], request: Request) -> None:
-    has_tokens = any(field.is_integer and len(field.shape or (0, 0)) > 1 for field in request.fields)
-    followed = {*followed, "decimal", "encoding", *["tokenizer"] * (has_tokens or "preprocessor" in followed)}
+    has_tokens = any(
+        field.is_integer and len(field.shape or (0, 0)) > 1 for field in request.fields
+    )
+    followed = {
+        *followed,
+        "decimal",
+        "encoding",
+        *["tokenizer"] * (has_tokens or "preprocessor" in followed),
+    }
     if ignored := [name for name in asked if name not in followed]:
         raise OrtgradError(
             f"{listing(ignored)} would have no effect on this data with this model and loss. "
@@ -131,7 +140,11 @@ def find_records(source: Any, request: Request) -> Source | None:
         if len({len(column) for column in source.values()}) != 1:
             return None
         source = [dict(zip(source, row, strict=True)) for row in zip(*source.values(), strict=True)]
-    if not (isinstance(source, list) or hasattr(source, "features")) or not isinstance(source, Sized) or not len(source):
+    if (
+        not (isinstance(source, list) or hasattr(source, "features"))
+        or not isinstance(source, Sized)
+        or not len(source)
+    ):
         return None
     if isinstance(source[0], str | os.PathLike) and not any(f.is_text for f in request.inputs):  # type: ignore[index]
         return _of_inputs(source, request)
@@ -151,7 +164,7 @@ def _is_record(item: Any, request: Request) -> bool:
 
 def _of_inputs(items: Any, request: Request) -> Source:
     """Texts, or the paths of images or of recordings."""
-    [key, *_] = request.options.columns or [None]
+    key = next(iter(request.options.columns or ()), None)
     if takes_tokens(request):
         return finding.of_list([{key or "text": text} for text in items])
     key = key or ("audio" if str(items[0]).lower().endswith(AUDIO_SUFFIXES) else "image")
@@ -168,7 +181,9 @@ def _in_files(path: Path, request: Request) -> Source | None:
         known += ["text", "label"] * is_text
         return read_delimited(file, known, options.encoding, keeps_spaces=is_text)
 
-    of_files = partial(finding.of_files, path, read_table=read_table, encoding=request.options.encoding)
+    of_files = partial(
+        finding.of_files, path, read_table=read_table, encoding=request.options.encoding
+    )
     if path.is_dir():
         if any(path.glob("[!.]*.npy")):
             return None
@@ -176,7 +191,9 @@ def _in_files(path: Path, request: Request) -> Source | None:
         if shards := finding.shards_in(path, files):
             return of_files(shards)
         if sounds := [file for file in files if file.suffix.lower() in AUDIO_SUFFIXES]:
-            return _of_folder([{"audio": x, **_class_of(x, path)} for x in sounds], "audio", request)
+            return _of_folder(
+                [{"audio": x, **_class_of(x, path)} for x in sounds], "audio", request
+            )
         require("PIL", "images")
         from ortgrad.data.media.images import image_records
 
@@ -189,7 +206,7 @@ def _in_files(path: Path, request: Request) -> Source | None:
     if suffix not in (".npz", *finding.SUFFIXES):
         raise OrtgradError(
             f"{quoted(path)} is not a kind of data that ortgrad reads. Give an .npz, .csv, .tsv, "
-            ".parquet or .jsonl file, a folder of such shards or of .npy files, or a folder of images."
+            ".parquet or .jsonl file, or a folder of shards, .npy files, images or recordings."
         )
     return None if suffix == ".npz" else of_files([path])
 
@@ -212,7 +229,9 @@ def find_classes(data: Any, **data_options: Any) -> list[str]:
     """The labels in what `Trainer.fit` takes, to size a new `Head` before there is a trainer."""
     check_keywords(find_classes, data_options, vars(DataOptions()))
     target = Field("target", np.dtype(np.int64), target=True)
-    options = replace(DataOptions(**data_options), causal_lm=False, tokenizer=None, preprocessor=None)
+    options = replace(
+        DataOptions(**data_options), causal_lm=False, tokenizer=None, preprocessor=None
+    )
     splits = find_splits(data, options.classes, labelled=True)
     labels = open_data(splits.train if splits else data, [target], options)
     if labels.options.classes is not None:

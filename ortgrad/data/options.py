@@ -4,10 +4,10 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
-from ortgrad.settings import Settings
-from ortgrad.data.reading import matches
 
 from gradient_builders.errors import OrtgradError, quoted
+from ortgrad.data.reading import matches
+from ortgrad.settings import Settings
 
 
 @dataclass(frozen=True)
@@ -115,14 +115,21 @@ class DataOptions:
     @staticmethod
     def asked_in(options: Mapping[str, Any]) -> list[str]:
         """The names of those that ask for something, unlike None, False or the default."""
-        return [n for n, x in options.items() if not (x is None or x is False or x is getattr(DataOptions, n, None))]
+        return [
+            n
+            for n, x in options.items()
+            if not (x is None or x is False or x is getattr(DataOptions, n, None))
+        ]
 
     def following(self, settings: Settings, keys: Sequence[str]) -> Self:
         """With the model's classes, and the keys of its training data where this data has them."""
         found: dict[str, Any] = {"classes": settings.classes}
         for name in ("target", "columns"):
             known = getattr(settings, name)
-            if all(matches(str(key), keys) for key in ([known] if isinstance(known, str) else known or ())):
+            if all(
+                matches(str(key), keys)
+                for key in ([known] if isinstance(known, str) else known or ())
+            ):
                 found[name] = known
         return replace(self, **{n: x for n, x in found.items() if getattr(self, n) is None})
 

@@ -2,12 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
+from gradient_builders.errors import OrtgradError
 from ortgrad.data.fields import Array, Field, Locate
 from ortgrad.data.options import DataOptions
 from ortgrad.data.sources.records import Records
-from gradient_builders.errors import OrtgradError
 from ortgrad.graph.names import listing
 from ortgrad.settings import Settings
 

@@ -42,7 +42,7 @@ class Pipeline:
         self._seen = {loose(key) for part in parts for key in part.keys}
 
     def open(self, source: Source) -> Rows:
-        """All of the data is checked. What fits one window is kept, encoded, and the rest streams."""
+        """All of it is checked. Data that fits one window is kept encoded, and more streams."""
         parts, size = self._parts, sum(block.size for block in source.blocks)
         streams = size > dataset.WINDOW_BYTES
         blocks, kept = [], []
@@ -52,7 +52,9 @@ class Pipeline:
                 part.survey(*_column(examples, index))
                 if streams and (some := [x for x in examples if part.is_doubtful(x.values[index])]):
                     part.encode(*_column(some, index))
-            blocks.append(Block(partial(self._read, block, len(examples)), len(examples), block.size))
+            blocks.append(
+                Block(partial(self._read, block, len(examples)), len(examples), block.size)
+            )
             kept += [] if streams else examples
         if not streams:
             blocks = one_block(self.encode(kept))
@@ -92,7 +94,7 @@ class Pipeline:
         return _objects(examples)
 
     def _collate(self, examples: Array, seeds: Array | None) -> dict[str, Array]:
-        batch = {}
+        batch: dict[str, Array] = {}
         for index, part in enumerate(self._parts):
             batch |= part.collate([example.values[index] for example in examples], seeds)
         return batch

@@ -4,7 +4,6 @@ import logging
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,7 @@ from ortgrad.data.frames import ColumnOrder
 from ortgrad.data.numerals import Numerals, is_text
 from ortgrad.data.options import DataOptions
 from ortgrad.data.reading import find, matches
-from ortgrad.data.sources.delimited import Table, read_delimited
+from ortgrad.data.sources.delimited import Table
 from ortgrad.graph.names import listing
 
 logger = logging.getLogger("ortgrad")

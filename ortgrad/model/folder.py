@@ -23,9 +23,10 @@ from ortgrad.graph.save import data_files, data_in, save
 from ortgrad.guard import is_data, is_protected, protect, refuse_input
 from ortgrad.model.companions import companions, licences
 from ortgrad.model.joined import DECODER, ENCODER, Joined
-from ortgrad.settings import Files, Settings
+from ortgrad.settings import Files, Settings, read_settings
 from ortgrad.settings.configs import Configs
 from ortgrad.settings.files import CONFIG, GENAI
+from ortgrad.settings.record import Outputs
 from ortgrad.settings.stored import as_metadata
 from ortgrad.settings.writer import rewritten
 
@@ -206,6 +207,14 @@ def files_beside(model: ModelLike) -> Files:
     else:
         return Files()
     return Files.read(folder)
+
+
+def settings_of(model: StrPath) -> Settings:
+    """Without loading the graph. A folder may hold only a tokenizer."""
+    path = Path(model).absolute()
+    if not path.is_dir():
+        return read_settings(files_beside(path), read(path).metadata_props, Outputs())
+    return read_settings(Files.read(path), {}, Outputs())
 
 
 def _is_folder_of(folder: Path, file: Path) -> bool:

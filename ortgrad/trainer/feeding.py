@@ -2,12 +2,8 @@
 
 import logging
 import re
-from ortgrad.data.opening import find_records
-from ortgrad.data.part import Request
-from ortgrad.data.text.preview import Preview, preview_of
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from os import PathLike
 from typing import Any
 
 import numpy as np
@@ -24,19 +20,20 @@ from ortgrad.data import (
     fixed_batch_size,
     open_data,
     pad_batch,
-    preview,
 )
 from ortgrad.data.batch import SharedSizes, row_count
 from ortgrad.data.dataset import Rows
 from ortgrad.data.fields import as_array
-from ortgrad.data.frames import is_frame, is_table
+from ortgrad.data.frames import is_frame
 from ortgrad.data.indexed import is_map_style
+from ortgrad.data.opening import find_records
+from ortgrad.data.part import Request
+from ortgrad.data.preview import Preview, preview_of
 from ortgrad.data.sources.folders import find_splits
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.lookups import table_sizes
 from ortgrad.graph.names import listing, select
 from ortgrad.losses.attach import TargetInput
-from ortgrad.model.classes import classes_of, columns_of
 from ortgrad.settings import Settings, with_options
 from ortgrad.step.task import Task
 from ortgrad.trainer.process_group import ProcessGroup
@@ -70,7 +67,9 @@ class Feeder:
         inputs, ranges = task.model.inputs, _id_ranges(task.model)
         tensors = [*inputs.values(), *(target.tensor for target in task.targets.values())]
         batch, may_pad = task.model.batch_size, not example.counts_padding
-        self.fields = [_field(n, x, batch, valid=ranges.get(x), may_pad=may_pad) for n, x in inputs.items()]
+        self.fields = [
+            _field(n, x, batch, valid=ranges.get(x), may_pad=may_pad) for n, x in inputs.items()
+        ]
         self.fields += [
             _field(name, target.tensor, batch, optional=True, counts_rows=True)
             if name == example.count_key
@@ -234,8 +233,14 @@ def _field(name: str, x: Tensor, batch: dims.Dim | None, **details: Any) -> Fiel
         return replace(field, per_row=False, row_axis=shape.index(batch))
     if not isinstance(shape[0], int):
         return field
-    unnamed = (axis for axis, n in enumerate(shape) if n == batch != 1 or dims.is_vague(n) or (dims.is_vague(batch) and sizes[axis] is None))
+    unnamed = [axis for axis, size in enumerate(shape) if _may_be(size, batch)]
     return replace(field, per_row=False, unnamed=tuple(unnamed))
+
+
+def _may_be(size: dims.Dim, batch: dims.Dim | None) -> bool:
+    if batch is None or isinstance(size, int) or isinstance(batch, int):
+        return size == batch != 1
+    return dims.is_vague(size) or dims.is_vague(batch)
 
 
 def _target_field(name: str, target: TargetInput, batch: dims.Dim | None) -> Field:
@@ -251,7 +256,8 @@ def _id_ranges(model: Graph) -> dict[Tensor, range]:
 
 def _with_positions(settings: Settings, model: Graph) -> Settings:
     """Where no file gives the longest text, a table of learned positions does."""
-    rows = [x.shape[0] for name, x in model.weights.items() if _POSITIONS.search(name) and x.rank == 2]
+    tables = (x for name, x in model.weights.items() if _POSITIONS.search(name) and x.rank == 2)
+    rows = [size for x in tables if isinstance(size := x.shape[0], int)]
     if settings.text.max_positions or not rows:
         return settings
-    return replace(settings, text=replace(settings.text, max_positions=max(map(int, rows))))
+    return replace(settings, text=replace(settings.text, max_positions=max(rows)))

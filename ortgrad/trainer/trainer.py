@@ -61,7 +61,7 @@ from ortgrad.trainer.stepper import FINDING_THE_CAUSE, Stepper
 from ortgrad.trainer.weights import Weights, assign
 
 if TYPE_CHECKING:
-    from ortgrad.data.text.preview import Preview
+    from ortgrad.data.preview import Preview
 
 logger = logging.getLogger("ortgrad")
 

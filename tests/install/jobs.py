@@ -77,7 +77,7 @@ def audio():
 
 
 def text():
-    from tests.data.language.common import chat, save_folder
+    from tests.data.text.common import chat, save_folder
 
     text = "g (int64[N,T] input_ids) => (float[N,T,320] logits) { logits = Gather(w, input_ids) }"
     onnx.save(parse(text, w=normal(320, 320) / 10), save_folder(Path("bigram")) / "model.onnx")
@@ -136,7 +136,7 @@ def readme():
     """Its own lines, but for the installation and with a tiny model in the place of SmolLM2."""
     import transformers
 
-    from tests.data.language.common import chat, save_folder
+    from tests.data.text.common import chat, save_folder
 
     source, sizes = (
         save_folder(Path("tiny"), "llama"),

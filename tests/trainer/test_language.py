@@ -8,7 +8,7 @@ import pytest
 
 from ortgrad import OrtgradError, optim
 from ortgrad.cli import main
-from tests.data.language.common import chat, save_folder, save_lines
+from tests.data.text.common import chat, save_folder, save_lines
 from tests.graphs import normal, parse
 from tests.trainer.common import assert_same, trainer
 

@@ -8,7 +8,6 @@ from PIL import Image
 
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.data.fields import Array, Field, Locate
-from ortgrad.data.labels import single_target
 from ortgrad.data.media.crops import Crop
 from ortgrad.data.media.masks import Masks, paired
 from ortgrad.data.media.pixels import FORMATS, Pixels, opened
@@ -37,7 +36,7 @@ class Images(Part):
 
     def __init__(self, records: Records, key: str, request: Request) -> None:
         self.keys, self._options = [key], request.options
-        target = single_target(request.fields, "An image")
+        target = request.target
         inputs = [field for field in request.fields if not field.target and not field.optional]
         if len(inputs) > 1:
             raise OrtgradError(
@@ -94,7 +93,7 @@ def has_pixels(target: Field) -> bool:
 
 def image_records(folder: Path, files: Sequence[Path], request: Request) -> list[dict[str, Any]]:
     """Each "image", with its "mask" or with its class folder's name as its "label"."""
-    target, classes = single_target(request.fields, "An image folder"), request.options.classes
+    target, classes = request.target, request.options.classes
     is_needed = target is not None and not target.optional
     # A loss that takes one label for each image has no use for masks, whatever lies nearby.
     takes_masks = not (target and target.shape) or has_pixels(target)

@@ -14,11 +14,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
+from bs4 import UnicodeDammit
 
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.data.fields import Array, Locate
 from ortgrad.data.reading import loose, tidy
-from bs4 import UnicodeDammit
 
 _DELIMITERS = "\t;|,"  # on a tie the comma loses, as it may be a decimal mark
 _ROWS_SAMPLED = 100
@@ -45,7 +45,9 @@ class _Dialect(NamedTuple):
     width: int
 
 
-def read_delimited(path: Path, known_names: Sequence[str], encoding: str | None, *, keeps_spaces: bool = False) -> Table:
+def read_delimited(
+    path: Path, known_names: Sequence[str], encoding: str | None, *, keeps_spaces: bool = False
+) -> Table:
     """Every cell as trimmed text. `known_names` help to tell the header from titles above it.
 
     Rows are numbered as a spreadsheet shows them, counting titles and empty rows. With

@@ -36,7 +36,8 @@ class Source(NamedTuple):
 
     def first(self) -> Records:
         if (first := next(self.records(), None)) is None:
-            raise OrtgradError("The data is empty. Give at least one example.")
+            where = " below its header" if self.table else ""
+            raise OrtgradError(f"The data is empty{where}. Give at least one example.")
         return first
 
 

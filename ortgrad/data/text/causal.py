@@ -30,35 +30,25 @@ _TEMPLATE_BYTES = 1024  # what a template is taken to add at most, in choosing t
 def causal_part(records: Records, request: Request) -> Part:
     """The first form that the records show. Without a target, they are prompts to continue."""
     options, has_template = request.options, bool(request.settings.text.chat_templates)
-    own_names = [*token_roles(request.fields)][:1]
-    key = records.key(options.columns or [*(field.name for field in own_names), "input_ids"])
+    roles = token_roles(request.fields)
+    key = records.key(
+        options.columns or [*(f.name for f in roles if roles[f] == "input_ids"), "input_ids"]
+    )
     if key and isinstance(value := records.examples[key], list) and not is_chat(value):
         return _Ids(records, key, request)
-    if options.columns and options.targets in ([], [*options.columns[1:]][-1:]):
-        prompt, answer = [*options.columns], None
-        if options.targets or is_chat(records.example(prompt[0])):
-            prompt, answer = prompt[:-1] or prompt, prompt[-1] if prompt[1:] else None
-    else:
-        prompt, answer = [*(options.columns or ())], records.key(options.targets)
-    if options.targets and not answer and options.targets != [f.name for f in request.fields if f.target]:
-        raise OrtgradError(
-            f"target names {listing(options.targets)}, which the data lacks. Name the key of the "
-            "completion, or leave out target."
-        )
-    chats = (k for k in prompt[:1] or (*_CHAT_KEYS, *records.examples) if is_chat(records.example(k)))
-    if (key := next(chats, None)) and (has_template or prompt or not records.has("text")):
-        answer = answer or (records.key(["completion"]) if key == "prompt" else None)
-        return _Chats([key, *filter(None, [answer])], request)
+    prompt, answer = _named_keys(records, request)
+    candidates = prompt[:1] or (*_CHAT_KEYS, *records.examples)
+    key = next((key for key in candidates if is_chat(records.example(key))), None)
+    if key and (has_template or prompt or not records.has("text")):
+        answers = [*prompt[1:], answer, records.key(["completion"]) if key == "prompt" else None]
+        return _Chats([key, *filter(None, answers)][:2], request)
     if not prompt and (prompt := instruction_keys(records)):
         answer = answer or records.key(("output", "response")) or "output"
     elif not prompt and records.mentions("prompt") and not records.has("text"):
         prompt, answer = ["prompt"], answer or "completion"
-    prompt = prompt or text_keys(records, options.targets)
-    if answer and matches(answer, prompt):
-        answer = None  # the target is the text itself
-    elif answer and not records.mentions(*prompt[:1]) and not options.columns:
-        prompt, answer = [answer], None
-    if answer and not (request.target or records.mentions(answer)):
+    elif not (prompt or records.mentions(*(prompt := text_keys(records, options.targets)))):
+        prompt, answer = [answer] if answer else prompt, None  # the target is the only text
+    if not (request.target or records.mentions(answer or "")):
         answer = None
     if prompt[0].lower() != "instruction":
         return _Texts(prompt, answer, request)
@@ -67,13 +57,33 @@ def causal_part(records: Records, request: Request) -> Part:
     return _Texts(["system", *prompt], answer, request, joins=True)
 
 
+def _named_keys(records: Records, request: Request) -> tuple[list[str], str | None]:
+    """Those of the prompt and of the completion, as far as the user has given them."""
+    columns, targets = [*(request.options.columns or ())], request.options.targets
+    answer = records.key(targets)
+    if targets and not answer and targets != [f.name for f in request.fields if f.target]:
+        raise OrtgradError(
+            f"target names {listing(targets)}, which the data lacks. Name the key of the "
+            "completion, or leave out target."
+        )
+    prompt = [key for key in columns if not matches(key, targets)]
+    return (prompt, answer) if prompt or not columns else (columns, None)
+
+
 class _Causal(Part):
     """Pads on the right, or a model would learn to predict its first token from padding.
 
     Labels are not shifted.
     """
 
-    options: Sequence[str] = ("columns", "target", "max_length", "causal_lm", "group_by_length", "packing")
+    options: Sequence[str] = (
+        "columns",
+        "target",
+        "max_length",
+        "causal_lm",
+        "group_by_length",
+        "packing",
+    )
 
     def __init__(self, request: Request) -> None:
         self._text, self._target = request.settings.text, request.target
@@ -150,7 +160,11 @@ class _Texts(_Causal):
                 )
 
     def parse(self, records: Records) -> list[Any]:
-        columns = [[f"{text}\n\n" for text in joined(records, self._prompt)]] if self._joins else [*map(records.texts, self._prompt)]
+        columns = (
+            [[f"{text}\n\n" for text in joined(records, self._prompt)]]
+            if self._joins
+            else [*map(records.texts, self._prompt)]
+        )
         if self._answer:
             _refuse_bad_answers(records)
             columns.append(records.texts(self._answer))
@@ -209,7 +223,8 @@ class _Chats(_Causal):
                 )
             if _size(chat) > _MOST_CHAT_CHARACTERS:
                 raise OrtgradError(
-                    f"The chat in {locate(row)} has over {_MOST_CHAT_CHARACTERS} characters. Split it."
+                    f"The chat in {locate(row)} has over {_MOST_CHAT_CHARACTERS} characters. "
+                    "Split it."
                 )
 
     def is_doubtful(self, value: Any) -> bool:
@@ -220,7 +235,9 @@ class _Chats(_Causal):
         return is_new or self._length.may_refuse(len(str(value).encode()) + _TEMPLATE_BYTES)
 
     def settle(self) -> dict[str, Any]:
-        return super().settle() | {"stop_tokens": [*dict.fromkeys([*self._given_stops, *self._chats.stop_tokens])] or None}
+        return super().settle() | {
+            "stop_tokens": [*dict.fromkeys([*self._given_stops, *self._chats.stop_tokens])] or None
+        }
 
     def _sequences(self, values: Sequence[Any], locate: Locate) -> list[Tokens]:
         rows = []
@@ -252,16 +269,26 @@ class _Instructions(_Chats):
 
     def _messages(self, records: Records) -> list[tuple[Any, Any]]:
         answers = records.texts(self._answer) if self._answer else [None] * len(records)
-        rows = zip(records.values("history", None), joined(records, self._prompt), answers, strict=True)
+        rows = zip(
+            records.values("history", None), joined(records, self._prompt), answers, strict=True
+        )
         chats = []
         for row, (history, *last) in enumerate(rows):
-            turns = [*history, last] if isinstance(history, list) else [history, last] if history else [last]
+            turns = (
+                [*history, last]
+                if isinstance(history, list)
+                else [history, last]
+                if history
+                else [last]
+            )
             if not all(isinstance(turn, list) and len(turn) == 2 for turn in turns):
                 raise OrtgradError(
                     f'"history" in {records.locate(row)} is {quoted(history)}. Give a list of '
                     "pairs of a question and its answer."
                 )
-            pairs = (pair for turn in turns for pair in zip(("user", "assistant"), turn, strict=True))
+            pairs = (
+                pair for turn in turns for pair in zip(("user", "assistant"), turn, strict=True)
+            )
             chats.append([{"role": role, "content": x} for role, x in pairs if x is not None])
         return [([], chat) for chat in chats]
 
@@ -281,7 +308,9 @@ class _Ids(_Causal):
         columns = (records.values(key, "columns") for key in self.keys)
         for row, values in enumerate(zip(*columns, strict=True)):
             place = records.locate(row)
-            lists = {key: _integers(x, key, place) for key, x in zip(self.keys, values, strict=True)}
+            lists = {
+                key: _integers(x, key, place) for key, x in zip(self.keys, values, strict=True)
+            }
             if len({len(x) for x in lists.values()}) > 1:
                 raise OrtgradError(
                     f"{listing(lists)} differ in length in {place}. Give each one value for every "

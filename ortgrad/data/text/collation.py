@@ -66,11 +66,19 @@ class Collator:
         def of_token(token: int) -> str:
             return locate(int(np.searchsorted(ends, token, "right")))
 
-        for role, name in ("input_ids", "ids"), ("token_type_ids", "type_ids"), ("labels", "labels"):
+        for role, name in (
+            ("input_ids", "ids"),
+            ("token_type_ids", "type_ids"),
+            ("labels", "labels"),
+        ):
             field = self._fields.get(role)
             if field and rows and getattr(rows[0], name) is not None:
                 values = np.concatenate([getattr(row, name) for row in rows])
-                converted(np.where(values == IGNORED, 0, values) if field.target else values, field, of_token)
+                converted(
+                    np.where(values == IGNORED, 0, values) if field.target else values,
+                    field,
+                    of_token,
+                )
         if field := self._fields.get("position_ids"):
             converted(lengths - 1, field, locate)
         return rows
@@ -89,7 +97,11 @@ class Collator:
             start = shape[1] - lengths[index] if self._left else 0
             for segment, tokens in enumerate(row, start=1):
                 own = index, slice(start, start + len(tokens.ids))
-                ids[own], positions[own], segments[own] = tokens.ids, np.arange(len(tokens.ids)), segment
+                ids[own], positions[own], segments[own] = (
+                    tokens.ids,
+                    np.arange(len(tokens.ids)),
+                    segment,
+                )
                 if tokens.type_ids is not None:
                     types[own] = tokens.type_ids
                 if tokens.labels is not None:
@@ -99,9 +111,16 @@ class Collator:
                 start += len(tokens.ids)
         if target := self._fields.get("labels"):
             labels[labels == IGNORED] = ignored_label(target)
-        values = {"input_ids": ids, "position_ids": positions, "token_type_ids": types, "labels": labels}
+        values = {
+            "input_ids": ids,
+            "position_ids": positions,
+            "token_type_ids": types,
+            "labels": labels,
+        }
         return {
-            field.name: values[role].astype(field.dtype) if role in values else _mask(segments, field)
+            field.name: values[role].astype(field.dtype)
+            if role in values
+            else _mask(segments, field)
             for field, role in self._roles.items()
         }
 

@@ -21,14 +21,23 @@ _NEGATIVE = re.compile(r"negative[ _-]?\d*", re.IGNORECASE)
 _DETAILS = ("input", "context")  # what Alpaca and Dolly add to an instruction
 
 
-def text_keys(records: Records, others: Sequence[str], count: int = 1) -> list[str]:
+def text_keys(
+    records: Records, others: Sequence[str], count: int = 1, *, negatives: bool = False
+) -> list[str]:
     """The usual ones, or else the only `count` that hold text and are not among `others`."""
     usual: list[Sequence[str]] = [(query, answer) for query in QUERIES for answer in _ANSWERS]
-    usual = [keys for keys in (*_TEXTS[:4], *usual, *_TEXTS[4:]) if not any(matches(k, others) for k in keys)]
+    usual = [
+        keys
+        for keys in (*_TEXTS[:4], *usual, *_TEXTS[4:])
+        if not any(matches(k, others) for k in keys)
+    ]
     # A first line that lacks a key must be reported, and not make another key the text.
     present = (keys for test in (records.has, records.mentions) for keys in usual if test(*keys))
     if keys := next(present, None):
-        return [*keys, *filter(_NEGATIVE.fullmatch, map(str, records.examples) if count > 1 else ())]
+        return [
+            *keys,
+            *filter(_NEGATIVE.fullmatch, map(str, records.examples) if negatives else ()),
+        ]
     for key, value in records.examples.items():
         if is_chat(value):
             raise OrtgradError(

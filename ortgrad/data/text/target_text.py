@@ -39,6 +39,8 @@ class DecoderText(Part):
 
     def __init__(self, key: str, request: Request) -> None:
         self.keys, self._text = [key], request.settings.text
+        if self._text.target_problem:
+            raise OrtgradError(self._text.target_problem)
         roles = {f: DECODER_INPUTS[f.name] for f in request.fields if f.name in DECODER_INPUTS}
         self._start = [*self._text.decoder_start] if roles else []
         if roles and not self._start:
@@ -93,14 +95,14 @@ class Transcript(Part):
         self._ids, special = {**text.characters}, text.special_tokens
         if (space := special.get("word_delimiter_token", "|")) in self._ids:
             self._ids.setdefault(" ", self._ids[space])
-        self._letters = "".join(token for token in self._ids if len(token) == 1)
+        letters = "".join(token for token in self._ids if len(token) == 1)
+        is_upper = text.upper_case or letters.isupper()
+        self._case = str.upper if is_upper else str.lower if letters.islower() else str
         self._unknown: Counter[str] = Counter()
 
     def parse(self, records: Records) -> list[str]:
         """In the vocabulary's letter case, if it has only one."""
-        texts, letters = map(tidy, records.texts(self.keys[0])), self._letters
-        case = str.upper if letters.isupper() else str.lower if letters.islower() else str
-        return list(map(case, texts))
+        return [self._case(tidy(text)) for text in records.texts(self.keys[0])]
 
     def survey(self, values: Sequence[Any], locate: Locate) -> None:
         for row, text in enumerate(values if self._ids else ()):
@@ -115,7 +117,7 @@ class Transcript(Part):
     def settle(self) -> dict[str, Any]:
         if self._unknown:
             logging.getLogger("ortgrad").warning(
-                "Leaving out the transcripts' %d punctuation marks that are not in the vocabulary: %s.",
+                "Leaving out %d punctuation marks that are not in the vocabulary: %s.",
                 self._unknown.total(),
                 listing([char for char, _ in self._unknown.most_common()], most=12),
             )
@@ -123,7 +125,9 @@ class Transcript(Part):
 
     def encode(self, values: Sequence[Any], locate: Locate) -> list[Array]:
         if self._tokenizer:
-            ids = [row.ids for row in self._tokenizer.encode_batch(values, add_special_tokens=False)]
+            ids = [
+                row.ids for row in self._tokenizer.encode_batch(values, add_special_tokens=False)
+            ]
         else:
             kept = (tidy("".join(filter(self._ids.__contains__, text))) for text in values)
             ids = [[self._ids[char] for char in text] for text in kept]

@@ -32,7 +32,9 @@ class Texts(Part):
         self._groups, self.keys = groups, [key for group in groups for key in group]
         self.rows = len(groups) if split else 1
         if len(groups) > 2 and not split:
-            raise OrtgradError(f"columns names {listing(self.keys)}. Give one key, or two for pairs.")
+            raise OrtgradError(
+                f"columns names {listing(self.keys)}. Give one key, or two for pairs."
+            )
         text, roles = request.settings.text, token_roles(request.fields)
         self._collator = Collator(roles, text.pad_id, left=text.padding_side == "left")
         self._encoder = Encoder(text, Length(text, self._collator.width))
@@ -46,7 +48,11 @@ class Texts(Part):
         if not prefixes:
             default = text.prompts.get("default", "")
             is_search = self.rows > 1 and self.keys[0].lower() in QUERIES
-            prefixes = [text.prompts.get(n, default) for n in ("query", "document")] if is_search else [default]
+            prefixes = (
+                [text.prompts.get(n, default) for n in ("query", "document")]
+                if is_search
+                else [default]
+            )
         # One sequence has one prefix, unless a second is given.
         return [*prefixes, *[prefixes[-1] if self.rows > 1 else ""] * count][:count]
 

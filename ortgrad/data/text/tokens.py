@@ -99,16 +99,20 @@ class Encoder:
         completions: bool = False,
         with_ends: bool = False,
     ) -> list[Tokens]:
-        """Each item is one text or a pair. With `completions`, a second text continues the first."""
+        """Each item is a text or a pair. With `completions`, a second text continues the first."""
         is_pair = bool(texts) and len(texts[0]) == 2 and not completions
         added = self.tokenizer.num_special_tokens_to_add(is_pair)
         rows, lengths = [], []
         try:
             for chunk in _chunks([[*map(self._shortened, item)] for item in texts]):
-                for encodings, given in self._continued(chunk) if completions else self._separate(chunk):
+                for encodings, given in (
+                    self._continued(chunk) if completions else self._separate(chunk)
+                ):
                     lengths.append(added + sum(map(len, encodings)))
                     excess = max(lengths[-1] - self.length.most, 0)
-                    whole = self._cut(encodings) if excess else self.tokenizer.post_process(*encodings)
+                    whole = (
+                        self._cut(encodings) if excess else self.tokenizer.post_process(*encodings)
+                    )
                     given -= excess * (self.length.side == "left")
                     rows.append(_tokens(whole, given if completions else None, with_ends))
         except Exception as error:  # the library raises nothing narrower
@@ -193,12 +197,12 @@ def byte_count(texts: Sequence[str]) -> int:
 
 def load_tokenizer(text: TextSettings) -> Any:
     """Without any truncation and padding that an earlier call has left in its file."""
+    require("tokenizers", "text")
     if text.definition is None:
         raise OrtgradError(
             "Text needs the tokenizer option. Give the model's tokenizer.json, or its name on "
             "the Hugging Face hub."
         )
-    require("tokenizers", "text")
     from tokenizers import Tokenizer
 
     try:

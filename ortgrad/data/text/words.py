@@ -60,7 +60,9 @@ class Words(Part):
         sentences = _lists(records, self.keys[0], "columns", str)
         if not self._target:
             return [(words, []) for words in sentences]
-        pairs = list(zip(sentences, _lists(records, self.keys[1], "target", str | int), strict=True))
+        pairs = list(
+            zip(sentences, _lists(records, self.keys[1], "target", str | int), strict=True)
+        )
         for row, (words, own) in enumerate(pairs):
             if len(words) != len(own):
                 raise OrtgradError(
@@ -80,16 +82,20 @@ class Words(Part):
         return self._labels.settle() if self._target else {}
 
     def is_doubtful(self, value: Any) -> bool:
-        return bool(self._encoder and self._encoder.length.may_refuse(byte_count([self.name(value)])))
+        return bool(
+            self._encoder and self._encoder.length.may_refuse(byte_count([self.name(value)]))
+        )
 
     def encode(self, values: Sequence[Any], locate: Locate) -> Sequence[Any]:
-        """Each sequence, whose labels are for now the places of its words, and the words' labels."""
+        """Each sequence, whose labels are for now its words' places, and the words' labels."""
         if self._encoder is None:
             return values
         rows = self._encoder.encode([[self.name(x)] for x in values], locate, with_ends=True)
         return [
             (tokens._replace(labels=_first_tokens(words, tokens.ends), ends=None), labels)
-            for tokens, (words, labels) in zip(self._collator.checked(rows, locate), values, strict=True)
+            for tokens, (words, labels) in zip(
+                self._collator.checked(rows, locate), values, strict=True
+            )
         ]
 
     def collate(self, values: Sequence[Any], seeds: Array | None) -> dict[str, Array]:

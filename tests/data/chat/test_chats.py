@@ -4,10 +4,10 @@ from dataclasses import replace
 import pytest
 
 from gradient_builders.errors import OrtgradError
-from ortgrad.data import preview
+from ortgrad import preview
+from ortgrad.data import dataset
 from ortgrad.data.chat import template
-from ortgrad.data.language import corpus
-from tests.data.language.common import (
+from tests.data.text.common import (
     IDS,
     LABELS,
     TEMPLATES,
@@ -200,7 +200,7 @@ def test_a_chat_that_is_cut(folder, caplog):
     ],
 )
 def test_bad_chats_are_named_on_opening(folder, tmp_path, monkeypatch, messages, message):
-    monkeypatch.setattr(corpus, "WINDOW_BYTES", 0)  # as for data that streams
+    monkeypatch.setattr(dataset, "WINDOW_BYTES", 0)  # as for data that streams
     with pytest.raises(OrtgradError, match=message):
         opened(
             save_lines(tmp_path / "a.jsonl", [*ANSWER, {"messages": messages}]), tokenizer=folder

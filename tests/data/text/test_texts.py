@@ -141,11 +141,19 @@ def test_several_keys_make_a_vector_of_targets(text):
 
 
 def test_keys_that_are_left_out_are_named(text, caplog):
-    content = LINES + lines({"text": "film", "text_pair": "good", "label": "pos"})
+    content = LINES + lines({"text": "film", "author": "good", "label": "pos"})
     text(content, columns=["text"])
     assert not caplog.text
     text(content)
-    assert 'from "text", leaving out "text_pair"' in caplog.text
+    assert 'leaving out "author"' in caplog.text
+
+
+@pytest.mark.parametrize("key", ["text_pair", "instruction", "input", "system", "history"])
+def test_a_key_that_carries_meaning_is_not_left_out(text, key):
+    content = LINES + lines({"text": "film", key: "good", "label": "pos"})
+    with pytest.raises(OrtgradError, match=f'"{key}" in line 3 .* columns'):
+        text(content)
+    assert len(text(content, columns=["text"])["target"]) == 3
 
 
 @pytest.mark.parametrize(
@@ -166,7 +174,7 @@ def test_chat_lines_do_not_train_on_another_key(text, chat):
     [
         ({"prompt": "very good", "completion": " bad film"}, {}),
         ({"prompt": "very good", "completion": "bad film"}, {"target": "completion"}),
-        ({"prompt": "very good ", "completion": "bad film"}, {"target": "labels"}),
+        ({"prompt": "very good ", "completion": "bad film"}, {"target": "target"}),
         ({"q": "very good", "a": " bad film"}, {"target": "a"}),
         ({"q": "very good", "a": " bad film", "id": "7"}, {"target": "a", "columns": ["q", "a"]}),
     ],
@@ -242,17 +250,17 @@ def test_texts_are_cut_as_the_tokenizer_cuts_them(text, tmp_path, direction, pro
     for items in ([(a,) for a in texts], [(a, b) for a in texts for b in texts]):
         content = lines(*(dict(zip(("text", "text_pair"), x, strict=False)) for x in items))
         expected = tokenizer.encode_batch([x if len(x) == 2 else x[0] for x in items])
-        assert text(content, [IDS, MASK, TYPES], tokenizer=path) == {
+        assert text(content, [IDS, MASK, TYPES], tokenizer=path, max_length=9) == {
             "input_ids": [x.ids for x in expected],
             "attention_mask": [x.attention_mask for x in expected],
             "token_type_ids": [x.type_ids for x in expected],
         }
 
 
-def test_a_tokenizer_may_cut_only_the_second_text(text, tmp_path):
-    _, path = changed_tokenizer(tmp_path, lambda t: t.enable_truncation(7, strategy="only_second"))
-    line = lines({"text": "very very good", "text_pair": "bad film film"})
-    assert text(line, [IDS], tokenizer=path)["input_ids"] == [[2, 6, 6, 4, 3, 5, 3]]
+def test_truncation_that_was_left_in_the_tokenizer_cuts_nothing(text, tmp_path):
+    _, path = changed_tokenizer(tmp_path, lambda t: t.enable_truncation(4))
+    line = lines({"text": "very very good film"})
+    assert text(line, [IDS], tokenizer=path)["input_ids"] == [[2, 6, 6, 4, 7, 3]]
 
 
 def test_the_pieces_cut_from_a_pair_are_not_combined(text, monkeypatch):

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from gradient_builders.errors import OrtgradError, plain
+from ortgrad.arguments import check_keywords
 from ortgrad.data.fields import Field
 from ortgrad.data.opening import find_records, refuse_ignored
 from ortgrad.data.options import DataOptions
@@ -20,7 +21,6 @@ from ortgrad.data.pipeline import Pipeline
 from ortgrad.data.text.causal import causal_part
 from ortgrad.data.text.tokens import load_tokenizer
 from ortgrad.files import StrPath, reading
-from ortgrad.arguments import check_keywords
 from ortgrad.model.folder import settings_of
 from ortgrad.settings import Settings, with_options
 
@@ -53,7 +53,9 @@ def preview(source: Any, index: int = 0, model: StrPath | None = None, **options
     """
     check_keywords(preview, options, vars(DataOptions()))
     settings = Settings() if model is None else settings_of(model)
-    return preview_of(source, index, DataOptions(**options), settings, DataOptions.asked_in(options))
+    return preview_of(
+        source, index, DataOptions(**options), settings, DataOptions.asked_in(options)
+    )
 
 
 def preview_of(

@@ -92,7 +92,7 @@ def test_the_decoder_reads_the_target_one_place_later(tmp_path, start, options, 
     options |= {"tokenizer": save_tokenizer(tmp_path), "source_prefix": "very "}
     assert lists(path, [IDS, DECODER, TOKENS], **options) == {
         "input_ids": [[2, 6, 4, 3, 1], [2, 6, 7, 7, 3]],
-        "decoder_input_ids": [sequence[:-1], [*sequence[:-2], 1]],
+        "decoder_input_ids": [sequence[:-1], [*sequence[:-2], 3]],
         "target": [sequence[1:], [*sequence[1:-2], 3, -100]],
     }
 
@@ -112,7 +112,7 @@ def test_audio_is_mixed_resampled_and_padded_and_its_transcript_is_spelled(tmp_p
     soundfile.write(tmp_path / "b.wav", tone(8000, 0.05), 8000)
     records = {"audio": "a.flac", "text": "ab , ba"}, {"audio": "b.wav", "text": "B"}
     path = lines(tmp_path, *records, vocab={"<pad>": 0, "|": 1, "A": 2, "B": 3})
-    batch, _ = read(path, [WAVE, MASK, TOKENS], tokenizer=str(tmp_path))
+    batch, _ = read(path, [WAVE, MASK, TOKENS], tokenizer=str(tmp_path), sampling_rate=16000)
     expected = [tone(16000), np.pad(tone(16000, 0.05), (0, 800))]
     np.testing.assert_allclose(batch["input_values"], expected, atol=1e-4)
     assert batch["attention_mask"].sum(1).tolist() == [1600, 800]
@@ -147,4 +147,9 @@ def test_bad_audio_is_refused_when_it_is_opened(tmp_path, name, message):
     (tmp_path / "text.wav").write_text("no sound")
     path = lines(tmp_path, {"audio": name, "text": "good"})
     with pytest.raises(OrtgradError, match=message):
-        read(path, [replace(WAVE, shape=(None, 800)), TOKENS], tokenizer=save_tokenizer(tmp_path))
+        read(
+            path,
+            [replace(WAVE, shape=(None, 800)), TOKENS],
+            tokenizer=save_tokenizer(tmp_path),
+            sampling_rate=16000,
+        )

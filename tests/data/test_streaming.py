@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from gradient_builders.errors import OrtgradError
-from ortgrad.data import Sampler
-from ortgrad.data.language import corpus, shards
-from tests.data.language.common import opened, save_lines
+from ortgrad.data import Sampler, dataset
+from ortgrad.data.sources import records as blocks
+from tests.data.text.common import opened, save_lines
 
 ROWS = 300
 
@@ -23,8 +23,8 @@ def numbers(batches):
 
 @pytest.fixture
 def small_windows(monkeypatch):
-    monkeypatch.setattr(shards, "_BLOCK_BYTES", 1000)
-    monkeypatch.setattr(corpus, "WINDOW_BYTES", 12_000)
+    monkeypatch.setattr(blocks, "BLOCK_BYTES", 1000)
+    monkeypatch.setattr(dataset, "WINDOW_BYTES", 12_000)
 
 
 @pytest.fixture(params=["in memory", "jsonl", "parquet"])
@@ -76,7 +76,7 @@ def test_records_that_are_fetched_by_index_stream_too(monkeypatch, small_windows
     class HuggingFaceDataset(UserList):
         features = ("input_ids",)
 
-    monkeypatch.setattr(shards, "_BLOCK_ROWS", 7)
+    monkeypatch.setattr(blocks, "BLOCK_ROWS", 7)
     data = opened(HuggingFaceDataset(records(0, ROWS)))
     assert not data.in_memory
     assert sorted(np.concatenate(numbers(data.batches(Sampler(8, seed=0))))) == list(range(ROWS))
@@ -92,8 +92,8 @@ def test_grouping_saves_padding():
 
 @pytest.mark.slow
 def test_memory_does_not_grow_with_the_data(tmp_path, monkeypatch):
-    monkeypatch.setattr(shards, "_BLOCK_BYTES", 20_000)
-    monkeypatch.setattr(corpus, "WINDOW_BYTES", 100_000)
+    monkeypatch.setattr(blocks, "BLOCK_BYTES", 20_000)
+    monkeypatch.setattr(dataset, "WINDOW_BYTES", 100_000)
 
     def peak(rows):
         path = save_lines(tmp_path / "a.jsonl", [{"input_ids": [1] * 300}] * rows)

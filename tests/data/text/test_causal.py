@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from gradient_builders.errors import OrtgradError
-from ortgrad.data import preview
-from tests.data.language.common import IDS, LABELS, MASK, POSITIONS, save_folder, whole
+from ortgrad import preview
+from tests.data.text.common import IDS, LABELS, MASK, POSITIONS, save_folder, whole
 
 
 @pytest.mark.parametrize(
