@@ -35,7 +35,6 @@ logger = logging.getLogger("ortgrad")
 MODEL = "model"
 """The role of the one file that holds a whole model."""
 
-_PREPROCESSING = "tokenizer.json", "vocab.json", "preprocessor_config.json"
 _PLACES = "", "onnx"  # the hub keeps a model's ONNX files apart from its settings
 # Optimum's layouts, as the file of each role. The first whose files are all there is taken.
 _LAYOUTS: list[dict[str, str]] = [
@@ -91,11 +90,6 @@ class ModelFolder:
 
     def file(self, role: str = MODEL) -> Path:
         return self.path / self.files[role]
-
-    @property
-    def tokenizer(self) -> str | None:
-        """The default for the data option `tokenizer`: this folder, if it holds one."""
-        return str(self.path) if any((self.path / x).is_file() for x in _PREPROCESSING) else None
 
     @property
     def pad_token_id(self) -> int | None:
@@ -210,11 +204,14 @@ def files_beside(model: ModelLike) -> Files:
 
 
 def settings_of(model: StrPath) -> Settings:
-    """Without loading the graph. A folder may hold only a tokenizer."""
+    """Without preparing the graph. A folder may hold only a tokenizer."""
     path = Path(model).absolute()
     if not path.is_dir():
         return read_settings(files_beside(path), read(path).metadata_props, Outputs())
-    return read_settings(Files.read(path), {}, Outputs())
+    metadata: Mapping[str, str] = {}
+    if _models_in(path) and (folder := ModelFolder.find(path)):
+        metadata = read(folder.file(DECODER if DECODER in folder.files else MODEL)).metadata_props
+    return read_settings(Files.read(path), metadata, Outputs())
 
 
 def _is_folder_of(folder: Path, file: Path) -> bool:

@@ -8,7 +8,7 @@ from ortgrad.settings import Files, Job, Settings, read_settings
 from ortgrad.settings.record import Outputs
 
 
-def settings_of(graph: Graph, files: Files, new_head: int | None) -> Settings:
+def fitted_settings(graph: Graph, files: Files, new_head: int | None) -> Settings:
     """A config describes the model that was exported, perhaps without its head or with another."""
     outputs = Outputs((), new_head) if new_head else Outputs(_class_counts(graph))
     found = read_settings(files, graph.metadata, outputs)

@@ -5,6 +5,8 @@ import onnx
 import pytest
 
 from ortgrad import LoRA, OrtgradError, optim
+from ortgrad.losses import CrossEntropy
+from ortgrad.model.edits import load_edited
 from tests.graphs import normal, parse
 from tests.trainer.common import assert_same, plain_session, stored, trainer
 
@@ -74,3 +76,8 @@ def test_the_files_serve_what_lora_trained(folder, decoder, tmp_path):
     (logits,) = plain_session(out / f"{decoder}.onnx").run(None, feeds)
     assert np.abs(logits - before).max() > 0.1
     np.testing.assert_allclose(logits, made.predict(INPUTS)["logits"], atol=1e-5)
+
+
+def test_the_decoders_file_carries_the_settings(folder, tmp_path):
+    trainer(folder, loss=CrossEntropy(label_smoothing=0.25)).export(out := tmp_path / "out")
+    assert load_edited(out).settings.job.loss_settings == {"label_smoothing": 0.25}

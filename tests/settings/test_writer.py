@@ -11,7 +11,7 @@ import ortgrad
 from ortgrad import Head, LoRA, OrtgradError
 from ortgrad.migrations import upgraded_data
 from ortgrad.model.edits import Edits, load_edited
-from ortgrad.model.folder import save_like
+from ortgrad.model.folder import save_like, settings_of
 from ortgrad.settings import Job, Settings, with_options
 from ortgrad.settings.stored import difference
 from ortgrad.trainer.adapters import export_adapter
@@ -87,6 +87,7 @@ def test_an_export_is_read_as_it_was_written(tmp_path, base, options, name, is_b
     path = tmp_path / name
     used = export(classifier() if is_bare else base, path, options | IMAGES, **fields)
     assert not difference(load_edited(path).settings, used)
+    assert not difference(settings_of(path), used)
     export(path, again := tmp_path / f"again-{name}")
     assert not difference(load_edited(again).settings, used)
     written = (

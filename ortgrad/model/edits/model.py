@@ -18,7 +18,7 @@ from ortgrad.model.edits.quantized import Quantization
 from ortgrad.model.export import overwrite, with_weights
 from ortgrad.model.folder import ModelFolder
 from ortgrad.model.modes import inference_mode, training_mode
-from ortgrad.model.outputs import settings_of
+from ortgrad.model.outputs import fitted_settings
 from ortgrad.model.repairs import Repairs
 from ortgrad.model.tie import Copy, tie, with_copies
 from ortgrad.model.untie import Parted
@@ -67,7 +67,7 @@ class EditedModel:
     @cached_property
     def base_settings(self) -> Settings:
         """What the model's own files and metadata say."""
-        return settings_of(self.graph, self.files, self.head.classes if self.head else None)
+        return fitted_settings(self.graph, self.files, self.head.classes if self.head else None)
 
     @cached_property
     def settings(self) -> Settings:
