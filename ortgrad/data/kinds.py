@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any
 
 from gradient_builders.errors import OrtgradError
 from ortgrad.data.labels import Label, label_keys
@@ -44,7 +43,8 @@ def parts_for(records: Records, request: Request, *, is_table: bool) -> list[Par
         return _speech(records, key, request)
     if key := _media_key(records, request, _IMAGES, IMAGE_SUFFIXES):
         return _images(records, key, request)
-    if inputs and (not takes_tokens(request) or records.mentions(*(f.name for f in inputs))):
+    are_ready = all(not isinstance(records.example(f.name), str | None) for f in inputs)
+    if inputs and (not takes_tokens(request) or (are_ready and not options.columns)):
         return None
     has_tokenizer = request.settings.text.definition or any(f.name == "input_ids" for f in inputs)
     if inputs and is_table and not has_tokenizer:  # all cells of a CSV file are text
@@ -54,9 +54,8 @@ def parts_for(records: Records, request: Request, *, is_table: bool) -> list[Par
     if not inputs:
         return _label(records, request)
     key = records.key(options.targets or _TARGETS)
-    if _has_decoder(request) or (
-        key and wants_text(request.fields) and isinstance(records.examples[key], str)
-    ):
+    is_text = isinstance(records.example(key or ""), str)
+    if _has_decoder(request) or (is_text and wants_text(request.fields)):
         return _translation(records, key or "target", request)
     return _texts(records, request)
 
@@ -64,23 +63,23 @@ def parts_for(records: Records, request: Request, *, is_table: bool) -> list[Par
 def _media_key(
     records: Records, request: Request, names: list[str], suffixes: tuple[str, ...]
 ) -> str | None:
-    if takes_tokens(request):
-        return None
-    keys = filter(None, (records.key([name]) for name in request.options.columns or names))
-    return next(
-        (key for key in keys if _is_media(records.examples[key], key in names[:2], suffixes)), None
-    )
+    """The key of a path with such a suffix. Under the first `names`, anything but text counts."""
+    for name in () if takes_tokens(request) else request.options.columns or names:
+        value = records.example(name)
+        path = value.get("path") if isinstance(value, Mapping) else value
+        if isinstance(path, str | os.PathLike) and os.fspath(path).lower().endswith(suffixes):
+            return records.key([name])
+        is_media = isinstance(value, Mapping | bytes | os.PathLike) or hasattr(value, "getbands")
+        if is_media and (
+            name in names[:2] or (request.options.columns and _is_like(names, request))
+        ):
+            return records.key([name])
+    return None
 
 
-def _is_media(value: Any, is_named: bool, suffixes: tuple[str, ...]) -> bool:
-    """A path, or under the usual key a file's bytes, Hugging Face's struct or a decoded object."""
-    if isinstance(value, str | os.PathLike):
-        return os.fspath(value).lower().endswith(suffixes) or (
-            is_named and not isinstance(value, str)
-        )
-    if isinstance(value, Mapping) and _is_media(value.get("path"), False, suffixes):
-        return True
-    return is_named and (isinstance(value, Mapping | bytes) or hasattr(value, "getbands"))
+def _is_like(names: list[str], request: Request) -> bool:
+    """Where neither key nor path tells, a model of images is known by its four axes."""
+    return (names is _IMAGES) == any(len(field.shape or ()) == 4 for field in request.inputs)
 
 
 def _has_decoder(request: Request) -> bool:
@@ -107,10 +106,8 @@ def _images(records: Records, key: str, request: Request) -> list[Part]:
 
 
 def _speech(records: Records, key: str, request: Request) -> list[Part]:
-    text = (
-        records.key(request.options.targets or _TRANSCRIPTS)
-        or [*request.options.targets, "text"][0]
-    )
+    named = request.options.targets
+    text = records.key(named or _TRANSCRIPTS) or [*named, "text"][0]
     labels: list[Part]
     if _has_decoder(request):
         labels = [DecoderText(text, request)]
@@ -123,10 +120,8 @@ def _speech(records: Records, key: str, request: Request) -> list[Part]:
     require("soundfile", "audio")
     from ortgrad.data.media.sound import Recordings
 
-    return [
-        Recordings(records, key, inputs, request, may_cut=not wants_text(request.fields)),
-        *labels,
-    ]
+    may_cut = not wants_text(request.fields)
+    return [Recordings(records, key, inputs, request, may_cut=may_cut), *labels]
 
 
 def _translation(records: Records, key: str, request: Request) -> list[Part]:

@@ -14,8 +14,8 @@ from ortgrad.data.dataset import Block, Rows, one_block
 from ortgrad.data.fields import Array, Locate
 from ortgrad.data.part import Part, Request
 from ortgrad.data.reading import loose, matches
-from ortgrad.data.sources.finding import Source
 from ortgrad.data.sources.records import RecordBlock, Records, is_empty
+from ortgrad.data.sources.source import Source
 from ortgrad.graph.names import listing
 
 # Keys that change what an example says, so that it is another example without them.

@@ -13,11 +13,12 @@ import numpy as np
 from gradient_builders.errors import OrtgradError, plain
 from ortgrad.arguments import check_keywords
 from ortgrad.data.fields import Field
-from ortgrad.data.opening import find_records, refuse_ignored
+from ortgrad.data.opening import refuse_ignored
 from ortgrad.data.options import DataOptions
 from ortgrad.data.padding import IGNORED
 from ortgrad.data.part import Request
 from ortgrad.data.pipeline import Pipeline
+from ortgrad.data.recognition import find_records
 from ortgrad.data.text.causal import causal_part
 from ortgrad.data.text.tokens import load_tokenizer
 from ortgrad.files import StrPath, reading

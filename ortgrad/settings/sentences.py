@@ -11,6 +11,8 @@ POOLINGS = {
     "mean": ("mean", "pooling_mode_mean_tokens"),
     "max": ("max", "pooling_mode_max_tokens"),
     "last": ("lasttoken", "pooling_mode_lasttoken"),
+    "mean_sqrt_len": ("mean_sqrt_len_tokens", "pooling_mode_mean_sqrt_len_tokens"),
+    "weighted_mean": ("weightedmean", "pooling_mode_weightedmean_tokens"),
 }
 DOCUMENT_PROMPTS = "document", "passage", "corpus"
 

@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -26,9 +27,9 @@ from ortgrad.data.dataset import Rows
 from ortgrad.data.fields import as_array
 from ortgrad.data.frames import is_frame
 from ortgrad.data.indexed import is_map_style
-from ortgrad.data.opening import find_records
 from ortgrad.data.part import Request
 from ortgrad.data.preview import Preview, preview_of
+from ortgrad.data.recognition import find_records
 from ortgrad.data.sources.folders import find_splits
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.lookups import table_sizes
@@ -104,11 +105,15 @@ class Feeder:
         }
         self._options = options = replace(options, **unset, rows_per_example=1)
         self.check = BatchChecker(self.batch_fields, options=options)
+        # Read now, since the files may change during the run. A checkpoint's may be gone already.
+        self._settings: Settings | None = None
+        with suppress(OrtgradError):
+            self._settings = self.settings
 
     @property
     def settings(self) -> Settings:
         """The model's, with `options` put first."""
-        return with_options(self._own_settings, vars(self.options))
+        return self._settings or with_options(self._own_settings, vars(self.options))
 
     def preview(self, data: Any, index: int, changes: Mapping[str, Any]) -> Preview:
         options = replace(self.options, **changes)

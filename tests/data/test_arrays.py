@@ -5,7 +5,7 @@ import pytest
 
 from gradient_builders.errors import OrtgradError
 from ortgrad.data import Field, Sampler, open_data
-from tests.data.common import LABEL, X, arrays, read, write
+from tests.data.common import IDS, LABEL, X, arrays, read, write
 
 
 @pytest.fixture(params=["npz", "npy"])
@@ -87,7 +87,7 @@ def test_unreadable_files(tmp_path, name, content, message):
     [("a.csv", "pyarrow", "tables"), ("a.jsonl", "tokenizers", "text"), ("", "PIL", "images")],
 )
 def test_a_missing_extra_is_named(tmp_path, monkeypatch, name, module, extra):
-    write(tmp_path / (name or "a.png"), "content")
+    write(tmp_path / (name or "a.png"), '{"text": "a", "label": 0}')
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(OrtgradError, match=rf'pip install "ortgrad\[{extra}\]"'):
-        read(tmp_path / name)
+        read(tmp_path / name, [IDS, LABEL])

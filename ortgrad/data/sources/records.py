@@ -29,10 +29,10 @@ class Records:
         folder: Path = Path(),
         classes: Mapping[str, Sequence[str]] | None = None,
     ) -> None:
-        self._records, self.locate = records, locate
+        self._records, self.locate = list(map(_flat, records)), locate
         self.folder, self.classes = folder, classes or {}
         self.examples: dict[str, Any] = {}
-        for row, record in enumerate(records):
+        for row, record in enumerate(self._records):
             if not isinstance(record, Mapping):
                 raise OrtgradError(f"There is no JSON object in {locate(row)}. {FORM}")
             for key, value in record.items():
@@ -93,6 +93,13 @@ class RecordBlock(NamedTuple):
     read: Callable[[], Iterator[Records]]
     size: int
     """In bytes, uncompressed."""
+
+
+def _flat(record: Any) -> Any:
+    """Hugging Face's translations hold the text of each language under one key."""
+    if isinstance(record, dict) and isinstance(texts := record.get("translation"), dict):
+        return {key: x for key, x in record.items() if key != "translation"} | texts
+    return record
 
 
 def is_empty(value: Any) -> bool:

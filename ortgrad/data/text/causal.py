@@ -92,12 +92,17 @@ class _Causal(Part):
         self._length = Length(self._text, self._collator.width)
         self._packs = request.options.packing and self._target
         self._teaches = self._has_idle = False
+        self._untried = 0  # of large data, most examples are not encoded on opening
 
     @abstractmethod
     def _sequences(self, values: Sequence[Any], locate: Locate) -> list[Tokens]: ...
 
+    def survey(self, values: Sequence[Any], locate: Locate) -> None:
+        self._untried += len(values)
+
     def encode(self, values: Sequence[Any], locate: Locate) -> list[Tokens]:
         rows = self._collator.checked(self._sequences(values, locate), locate)
+        self._untried -= len(rows)
         if self._target:
             idle = [n for n, row in enumerate(rows) if (row.labels[1:] == IGNORED).all()]  # type: ignore[index]
             self._teaches |= len(idle) < len(rows)
@@ -111,7 +116,7 @@ class _Causal(Part):
         return rows
 
     def settle(self) -> dict[str, Any]:
-        if self._has_idle and not self._teaches:
+        if self._has_idle and not (self._teaches or self._untried):
             raise OrtgradError(
                 "There is nothing to learn: every answer is empty, or is cut off by max_length "
                 f"({self._length.cut_at}). Raise max_length (--max-length), and check an example "
@@ -215,6 +220,7 @@ class _Chats(_Causal):
         return [as_chat(*pair, records[row], records.locate(row)) for row, pair in pairs]
 
     def survey(self, values: Sequence[Any], locate: Locate) -> None:
+        super().survey(values, locate)
         for row, chat in enumerate(values):
             if self._target and not chat.taught:
                 raise OrtgradError(

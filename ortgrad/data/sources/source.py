@@ -1,4 +1,4 @@
-"""Finding the records in whatever was given as data."""
+"""A source of records for each way of holding them: files, frames and lists."""
 
 import glob
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gradient_builders.errors import OrtgradError, quoted
-from ortgrad.data.fields import Locate
 from ortgrad.data.reading import check_content, require
 from ortgrad.data.sources import records
 from ortgrad.data.sources.folders import refuse_mixed_rows, report_unread, without_markers
@@ -41,12 +40,11 @@ class Source(NamedTuple):
         return first
 
 
-def shards_in(folder: Path, files: Sequence[Path]) -> list[Path]:
-    """Those of a folder that holds little else, unlike a table of notes among images."""
+def shards_in(folder: Path, files: Sequence[Path], media: tuple[str, ...]) -> list[Path]:
+    """None where they are only notes among files with the suffixes of `media`."""
     shown = without_markers(folder, files)
     shards = [file for file in shown if file.suffix.lower() in _SHARDS]
-    others = [file for file in shown if file.suffix.lower() not in (*SUFFIXES, ".md")]
-    if not shards or len(shards) < len(others):
+    if not shards or len(shards) < sum(file.suffix.lower() in media for file in shown):
         return []
     refuse_mixed_rows(folder, shards)
     report_unread(folder, shown, shards, "JSON Lines or Parquet")
@@ -113,6 +111,6 @@ def of_media_files(
     rows: Sequence[Mapping[str, Any]], key: str, classes: Sequence[str] | None = None
 ) -> Source:
     """Records that name a file each, and are shuffled as a whole however many they are."""
-    locate: Locate = lambda row: quoted(rows[row][key])  # noqa: E731
-    whole = Records(rows, locate, classes={"label": classes} if classes else None)
+    declared = {"label": classes} if classes else None
+    whole = Records(rows, lambda row: quoted(rows[row][key]), classes=declared)
     return Source([RecordBlock(lambda: iter([whole]), 0)])
