@@ -88,5 +88,5 @@ def with_job(settings: Settings, task: Task, metrics: Sequence[Metric]) -> Setti
     if not metrics and job.loss == earlier.loss:
         job = replace(job, metrics=earlier.metrics)
     target = settings.target or (None if options.target == "target" else options.target)
-    pooling = getattr(task.loss, "pooling", None) or settings.pooling
+    pooling = (task.objective.ctx and task.objective.ctx.pooling) or settings.pooling
     return replace(settings, job=job, target=target, pooling=pooling)

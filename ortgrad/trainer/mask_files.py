@@ -26,7 +26,7 @@ class MaskFolder:
         self._folder, self._numbers = as_path(folder), count()
         check_writable(self._folder / "mask.png")
 
-    def plan(self, images: Iterable[str]) -> dict[str, Path]:
+    def plan(self, images: Iterable[Path]) -> dict[Path, Path]:
         """A file for each image, in the same subfolders. One that is taken is refused."""
         paths = {image: Path(os.path.abspath(image)) for image in images}  # noqa: PTH100
         root = os.path.commonpath([path.parent for path in paths.values()] or [Path()])

@@ -4,12 +4,15 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from inspect import signature
 from itertools import groupby
+from pathlib import Path
 from typing import Any
 
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.arguments import check_count, check_keywords
 from ortgrad.compiler.kernels import Kernels
 from ortgrad.data import Dataset, Sampler
+from ortgrad.data.kinds import AUDIO_SUFFIXES, IMAGE_SUFFIXES
+from ortgrad.data.sources.finding import SUFFIXES, matching
 from ortgrad.files import StrPath
 from ortgrad.graph.collector import collector_paused
 from ortgrad.graph.names import listing
@@ -26,11 +29,7 @@ from ortgrad.trainer.mask_files import MaskFolder, save_mask
 from ortgrad.trainer.readouts import Example, Masks, Prediction, readout_of, serving_loss
 from ortgrad.trainer.served import DATA_OPTIONS, FrozenTask, load_served
 
-_MEDIA = (
-    *(".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp"),
-    *(".wav", ".flac", ".mp3", ".ogg", ".opus"),
-)
-_DATA = ".npz", ".npy", ".csv", ".tsv", ".txt", ".json", ".jsonl", ".ndjson", ".parquet", ".gz"
+_MEDIA, _DATA = (*IMAGE_SUFFIXES, *AUDIO_SUFFIXES), (*SUFFIXES, ".npz", ".npy", ".gz")
 
 
 class Predictor:
@@ -102,25 +101,35 @@ class Predictor:
         with guarding(self._guard), guarding() as guard:
             sources = list(self._sources(inputs))
             opened = [self._feeder.open(x, self._options, labelled=False) for x in sources]
-            names = [data.names() for data in opened]
-            images = filter(os.path.isfile, (name for own in names for name in own or ()))
-            mask_files = self._masks.plan(images) if self._masks else {}
+            names = [data.names() or () for data in opened]
+            images = [self._images(*pair) for pair in zip(sources, names, strict=True)]
+            every_image = (path for own in images for path in own.values())
+            mask_files = self._masks.plan(every_image) if self._masks else {}
 
         def predictions() -> Iterator[Prediction]:
-            for source, data, own in zip(sources, opened, names, strict=True):
-                is_told = own is None and len(sources) > 1 and isinstance(source, str | os.PathLike)
-                for row, example in enumerate(self._examples(data, own)):
+            for source, data, own, files in zip(sources, opened, names, images, strict=True):
+                is_told = not own and len(sources) > 1 and isinstance(source, str | os.PathLike)
+                for row, example in enumerate(self._examples(data, own, files)):
                     found: Prediction = {"input": row if example.name is None else example.name}
                     found |= {"file": os.fspath(source)} if is_told else {}
                     found |= self._readout.read(example)
                     if self._masks:
                         with guarding(self._guard), guarding(guard):
-                            path = mask_files.get(found["input"]) or self._masks.next_numbered()
+                            image = example.image
+                            path = mask_files[image] if image else self._masks.next_numbered()
                             save_mask(found["mask"], path)
                         found["mask_file"] = str(path)
                     yield found
 
         return predictions()
+
+    def _images(self, source: Any, names: Sequence[str]) -> dict[str, Path]:
+        """The files that are to be segmented. A data file names them from its own folder."""
+        if not isinstance(self._readout, Masks):
+            return {}
+        is_file = isinstance(source, str | os.PathLike) and Path(source).is_file()
+        paths = {name: Path(source).parent / name if is_file else Path(name) for name in names}
+        return {name: path for name, path in paths.items() if path.is_file()}
 
     def _sources(self, inputs: Sequence[Any]) -> Iterator[Any]:
         """Texts that follow one another share batches, and so do images and recordings."""
@@ -136,6 +145,8 @@ class Predictor:
         name = os.fspath(given).lower()
         if os.path.lexists(given):
             return "media" if name.endswith(_MEDIA) and not os.path.isdir(given) else "data"  # noqa: PTH112
+        if name.endswith(_DATA) and "\0" not in name and matching(Path(given)):  # shards by a glob
+            return "data"
         is_folder = name.endswith("/") and len(name.split()) == 1 and "://" not in name
         is_path = is_folder or name.endswith((*_MEDIA, *_DATA)) or not isinstance(given, str)
         if is_path or not self._reads_text:
@@ -145,12 +156,15 @@ class Predictor:
             )
         return "text"
 
-    def _examples(self, data: Dataset, names: Sequence[str] | None) -> Iterator[Example]:
-        left = iter(names or ())
+    def _examples(
+        self, data: Dataset, names: Sequence[str], images: Mapping[str, Path]
+    ) -> Iterator[Example]:
+        left = iter(names)
         for batch in data.batches(Sampler(self._batch_size)):
             outputs = self._inference.outputs(self._session, self._feeder.filled(batch.arrays))
             for row in range(batch.rows):
-                yield Example(next(left, None), row, batch.rows, batch.arrays, outputs)
+                name = next(left, None)
+                yield Example(name, images.get(name or ""), row, batch.rows, batch.arrays, outputs)
 
 
 def predict(model: ModelLike, inputs: Any, **options: Any) -> list[Prediction]:

@@ -3,18 +3,19 @@
 A model's loss says how its output is to be read, so that predicting reads it as training did.
 """
 
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradient_builders.core import Array, DataType, Tensor, constant
-from gradient_builders.errors import OrtgradError, quoted
+from gradient_builders.core import Array, DataType, Spec, Tensor, constant, placeholder
+from gradient_builders.errors import OrtgradError
 from gradient_builders.formulas import widened
+from ortgrad.data.text.tokens import load_tokenizer
 from ortgrad.graph.axes import softmax_axis
 from ortgrad.graph.lookups import table_sizes
 from ortgrad.graph.names import attention_masks
@@ -30,6 +31,7 @@ from ortgrad.losses.objective import (
     LossContext,
     Objective,
     OnLogits,
+    TargetInput,
 )
 from ortgrad.metrics.classes import class_names
 from ortgrad.metrics.counts import are_entity_tags, entities
@@ -49,6 +51,7 @@ class Example(NamedTuple):
     """One of the examples of a batch that has been run."""
 
     name: str | None
+    image: Path | None
     row: int
     batch_size: int
     inputs: Mapping[str, Any]
@@ -70,6 +73,8 @@ class _NoLoss(Loss):
     """Stands in where no loss is known. It lets data have labels, which are passed over."""
 
     def bind(self, ctx: LossContext) -> Objective:
+        label = placeholder(Spec(DataType.DOUBLE, None), ctx.target_name)
+        ctx.targets[ctx.target_name] = TargetInput(tensor=label, named=())
         return Objective(constant(0, DataType.FLOAT), constant(1, DataType.FLOAT))
 
     def objective(self, scores: Tensor, target: Tensor) -> Objective:
@@ -82,8 +87,11 @@ class _Embedding(OnEmbeddings):
 
     example = ExampleSpec(has_target=False, split_pairs=True)
 
-    def objective(self, scores: Tensor, target: Tensor | None = None) -> Objective:
-        return Objective.mean_of(scores)
+    def bind(self, ctx: LossContext) -> Objective:
+        return _NoLoss().bind(ctx)
+
+    def objective(self, scores: Tensor, target: Tensor) -> Objective:
+        raise NotImplementedError
 
 
 def serving_loss(
@@ -153,7 +161,7 @@ def readout_of(task: Task, settings: Settings, top_k: int | None) -> Readout:
     assert ctx is not None
     readout: Readout
     if isinstance(loss, _Embedding):
-        vectors = widened(loss.input(ctx))
+        vectors = loss.prepared(loss.input(ctx))[1]
         readout = Values("embedding", unit(vectors) if settings.normalize else vectors)
     elif isinstance(loss, CTC) and compared:
         readout = Transcripts(compared.scores, settings)
@@ -211,7 +219,7 @@ class Transcripts(Readout):
 
     def __init__(self, tokens: Tensor, settings: Settings) -> None:
         self.tensors, text = {"y": tokens}, settings.text
-        self._tokenizer = None if text.definition is None else _tokenizer(text.definition)
+        self._tokenizer = None if text.definition is None else load_tokenizer(text)
         spelled = {number: " " if x == "|" else x for x, number in text.characters.items()}
         self._letters = spelled or dict(enumerate(settings.classes or ()))
         self._special = {*text.special_tokens.values()} - {text.special_tokens.get("unk_token")}
@@ -225,18 +233,6 @@ class Transcripts(Readout):
         letters = (self._letters.get(token, "") for token in ids)
         text = "".join(letter for letter in letters if letter not in self._special)
         return {"text": " ".join(text.split()), "tokens": ids}
-
-
-def _tokenizer(definition: str) -> Any:
-    from tokenizers import Tokenizer
-
-    try:
-        tokenizer = Tokenizer.from_str(definition)
-    except Exception as error:  # the library raises nothing narrower
-        raise OrtgradError(f"Cannot load the tokenizer: {quoted(error)}.") from error
-    tokenizer.no_padding()
-    tokenizer.no_truncation()
-    return tokenizer
 
 
 @dataclass
@@ -287,7 +283,7 @@ class Words(_Classes):
     @cached_property
     def _tokenizer(self) -> Any:
         text = self.settings.text
-        return text.definition and _tokenizer(text.definition)
+        return text.definition and load_tokenizer(text)
 
     def read(self, example: Example) -> Prediction:
         p = self._probabilities(example.output())
@@ -317,14 +313,15 @@ class Words(_Classes):
         if not self._tokenizer:
             return None
         settings = self.settings.text
-        prefix = next(iter(settings.source_prefix), "")
         rows = [x[example.row].tolist() for x in example.inputs.values() if np.ndim(x) == 2]
         if length := settings.max_length:
             self._tokenizer.enable_truncation(length, direction=settings.truncation_side)
-        encoding = self._tokenizer.encode(prefix + text)
-        ids, is_left = encoding.ids, settings.padding_side == "left"
-        shift = len(rows[0]) - len(ids) if is_left else 0
-        if not any(row[shift : shift + len(ids)] == ids for row in rows):
+        for prefix in (*settings.source_prefix[:1], settings.prompts.get("default", ""), ""):
+            ids = (encoding := self._tokenizer.encode(prefix + text)).ids
+            shift = len(rows[0]) - len(ids) if settings.padding_side == "left" else 0
+            if any(row[shift : shift + len(ids)] == ids for row in rows):
+                break
+        else:  # the row is not this one text, but a pair, say
             return None
         firsts: list[int] = []
         spans: list[tuple[int, int]] = []
@@ -344,11 +341,12 @@ class Words(_Classes):
 
 
 class Masks(_Classes):
-    """A class for each pixel. The mask of an image file has that image's size."""
+    """A class for each pixel. The mask of an image file has its size, unless it is cropped."""
 
     def read(self, example: Example) -> Prediction:
         scores = example.output()
-        count, size = scores.shape[-1], _image_size(example.name) if scores.ndim == 3 else None
+        is_whole = scores.ndim == 3 and self.settings.image.crop in (None, "auto")
+        count, size = scores.shape[-1], _size(example.image) if example.image and is_whole else None
         planes = (_resized(scores[..., n], size) for n in range(count))  # which may be hundreds
         if self.are_independent:
             marked = np.stack([x > (0.5 if self.are_probabilities else 0) for x in planes])
@@ -369,13 +367,11 @@ class Masks(_Classes):
         return {names[n]: float(shares[n]) for n in order if shares[n]}
 
 
-def _image_size(name: str | None) -> tuple[int, int] | None:
+def _size(path: Path) -> tuple[int, int]:
     """The width and the height, once the image is turned upright as it was read."""
-    if name is None or not os.path.isfile(name):  # noqa: PTH113
-        return None
     from PIL import ExifTags, Image
 
-    with Image.open(name) as image:
+    with Image.open(path) as image:
         is_on_its_side = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
         return (image.height, image.width) if is_on_its_side else image.size
 

@@ -61,6 +61,7 @@ def test_a_table_is_read_as_in_training_and_the_loss_is_kept(run):
 
 def test_predict_prints_a_line_for_each_input(run):
     p = sigmoid(SCORES(X))
+    np.savez("data.npz", x=X)
     found = run("predict model.onnx data.npz data.npz --loss bce_with_logits --top-k 1")
     assert found.splitlines() == 2 * [
         f"data.npz:{row}\t{x.argmax()} {x.max():.4f}" for row, x in enumerate(p)
