@@ -368,7 +368,6 @@ class Trainer:
         options["optimizer"]["lr"] = self.learning_rate  # a checkpoint's replaces the optimizer's
         return describe_run(options, self._state.seed)
 
-    @property
     def _settings(self) -> Settings:
         """Those that an export carries."""
         settings = with_job(self._feeder.settings, self._state.step.task, self._metrics)
@@ -550,7 +549,7 @@ class Trainer:
         task = self._state.step.task
         model = task.edited.exported(self._state.read_for_inference(copy=False))
         with guarding(self._guard):
-            save_like(task.edited.folder, model, path, self._settings)
+            save_like(task.edited.folder, model, path, self._settings())
 
     def export_adapter(self, path: StrPath, format: AdapterFormat = "ortgrad") -> None:
         """Write only the LoRA adapters, and what trains beside them.
@@ -563,7 +562,7 @@ class Trainer:
             return
         model, weights = self._state.step.task.edited, self._state.read_for_inference(copy=False)
         with guarding(self._guard):
-            export_adapter(model, weights, path, format, self._settings)
+            export_adapter(model, weights, path, format, self._settings())
 
     def end_profiling(self) -> Profile:
         """Where the time of the steps went. The first, which allocates memory, is left out."""
