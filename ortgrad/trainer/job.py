@@ -78,6 +78,10 @@ def with_job(settings: Settings, task: Task, metrics: Sequence[Metric]) -> Setti
     """The settings of a model that `task` has trained."""
     options, earlier = task.options, own_job(task.edited, task.options)
     name, loss_settings = loss_record(task.loss)
+    resolved = dict(task.objective.ctx.resolved if task.objective.ctx else {})
+    pooling = resolved.pop("pooling", settings.pooling)
+    if name in BY_NAME:  # such as the blank that CTC took from the job that this one replaces
+        loss_settings |= resolved
     job = Job(name, loss_settings, options.output, [*filter(None, map(name_of, metrics))])
     if options.teacher is not None:  # a student is evaluated on labels, without its teacher
         if earlier.loss:
@@ -88,5 +92,4 @@ def with_job(settings: Settings, task: Task, metrics: Sequence[Metric]) -> Setti
     if not metrics and job.loss == earlier.loss:
         job = replace(job, metrics=earlier.metrics)
     target = settings.target or (None if options.target == "target" else options.target)
-    pooling = (task.objective.ctx and task.objective.ctx.pooling) or settings.pooling
     return replace(settings, job=job, target=target, pooling=pooling)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from inspect import signature
 from itertools import groupby
 from pathlib import Path
@@ -84,6 +85,8 @@ class Predictor:
         self._feeder, self._inference = Feeder(task), Inference(task, backend, {}, ())
         self._batch_size = self._feeder.batch_size(batch_size, 1)
         self._readout = readout = readout_of(task, settings, top_k)
+        if isinstance(readout, Masks) and settings.image.crop == "auto":  # all of it is segmented
+            self._feeder.options = replace(self._feeder.options, image_crop=None)
         if self._masks and not isinstance(readout, Masks):
             raise OrtgradError(
                 "The model gives no class for each pixel. Leave out save_masks (--save-masks)."

@@ -149,7 +149,8 @@ def test_ctc_is_decoded_greedily_with_the_models_own_blank():
     model = parse(
         "g (float[N, T, 4] x) => (float[N, T, 4] y) { y = MatMul(x, w) }", w=np.eye(4, dtype="f")
     )
-    trainer(model, losses.CTC(blank=3)).export("out.onnx")
+    trainer(model, losses.CTC(blank=3)).export("first.onnx")
+    trainer("first.onnx", losses.CTC(zero_infinity=True)).export("out.onnx")
     put("words/vocab.json", {"a": 0, "b": 1, "|": 2, "<pad>": 3})
     frames = np.eye(4, dtype="f")[[[0, 0, 3, 0, 2, 2, 1, 3]]]
     assert predict("out.onnx", frames)[0]["tokens"] == [0, 0, 2, 1]
