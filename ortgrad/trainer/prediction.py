@@ -27,8 +27,9 @@ from ortgrad.trainer.backend import Backend
 from ortgrad.trainer.feeding import Feeder
 from ortgrad.trainer.inference import Inference
 from ortgrad.trainer.mask_files import MaskFolder, save_mask
-from ortgrad.trainer.readouts import Example, Masks, Prediction, readout_of, serving_loss
+from ortgrad.trainer.readouts import Example, Masks, Prediction, readout_of
 from ortgrad.trainer.served import DATA_OPTIONS, FrozenTask, load_served
+from ortgrad.trainer.serving_loss import serving_loss
 
 _MEDIA, _DATA = (*IMAGE_SUFFIXES, *AUDIO_SUFFIXES), (*SUFFIXES, ".npz", ".npy", ".gz")
 

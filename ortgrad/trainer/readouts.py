@@ -1,50 +1,36 @@
-"""From one example's output to what it means: a label, entities, a mask, a text or a vector.
-
-A model's loss says how its output is to be read, so that predicting reads it as training did.
-"""
+"""From one example's output to what it means: a label, entities, a mask, a text or a vector."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradient_builders.core import Array, DataType, Spec, Tensor, constant, placeholder
+from gradient_builders.core import Array, Tensor
 from gradient_builders.errors import OrtgradError
 from gradient_builders.formulas import widened
 from ortgrad.data.text.tokens import load_tokenizer
-from ortgrad.graph.axes import softmax_axis
-from ortgrad.graph.lookups import table_sizes
 from ortgrad.graph.names import attention_masks
 from ortgrad.graph.probabilities import Holds, bounds
-from ortgrad.losses import BY_NAME, CTC
-from ortgrad.losses.attach import LossLike
-from ortgrad.losses.embeddings import OnEmbeddings, unit
+from ortgrad.losses import CTC
+from ortgrad.losses.embeddings import unit
 from ortgrad.losses.logits import label_axis
 from ortgrad.losses.objective import (
     IGNORED,
-    ExampleSpec,
-    Loss,
-    LossContext,
-    Objective,
     OnLogits,
-    TargetInput,
 )
 from ortgrad.metrics.classes import class_names
 from ortgrad.metrics.counts import are_entity_tags, entities
-from ortgrad.model.edits import EditedModel
 from ortgrad.settings import Settings
-from ortgrad.step.options import TaskOptions
 from ortgrad.step.task import Task
-from ortgrad.trainer.job import CUSTOM, following_job
+from ortgrad.trainer.serving_loss import Embedding, NoLoss
 
 Prediction = dict[str, Any]
 
 _TOP_K = 5
-_EMBEDDINGS = "sentence_embedding", "token_embeddings", "last_hidden_state"
 
 
 class Example(NamedTuple):
@@ -69,84 +55,6 @@ class Example(NamedTuple):
         return y[self.row] if each == 1 else y[self.row * each : (self.row + 1) * each]
 
 
-class _NoLoss(Loss):
-    """Stands in where no loss is known. It lets data have labels, which are passed over."""
-
-    def bind(self, ctx: LossContext) -> Objective:
-        label = placeholder(Spec(DataType.DOUBLE, None), ctx.target_name)
-        ctx.targets[ctx.target_name] = TargetInput(tensor=label, named=())
-        return Objective(constant(0, DataType.FLOAT), constant(1, DataType.FLOAT))
-
-    def objective(self, scores: Tensor, target: Tensor) -> Objective:
-        raise NotImplementedError
-
-
-@dataclass(frozen=True, kw_only=True)
-class _Embedding(OnEmbeddings):
-    """Takes any number of texts, where the loss of training took pairs."""
-
-    example = ExampleSpec(has_target=False, split_pairs=True)
-
-    def bind(self, ctx: LossContext) -> Objective:
-        return _NoLoss().bind(ctx)
-
-    def objective(self, scores: Tensor, target: Tensor) -> Objective:
-        raise NotImplementedError
-
-
-def serving_loss(
-    model: EditedModel,
-    settings: Settings,
-    loss: LossLike | None,
-    loss_options: Mapping[str, Any] | None,
-    options: TaskOptions,
-) -> tuple[LossLike, TaskOptions]:
-    """The user's loss, else the job's, else one that reads the output as the model shows it."""
-    job = model.settings.job
-    if loss is None and job.loss not in BY_NAME:
-        options = replace(options, output=options.output or job.output)
-        loss = _evident_loss(model, settings, options)
-    loss, options = following_job(model, loss, loss_options, options)
-    has_decoder = "decoder_input_ids" in model.graph.inputs
-    if has_decoder or (isinstance(loss, Loss) and loss.example.causal_lm):
-        raise OrtgradError(
-            "The model writes text, token by token, which predict does not do. Measure it with "
-            "ortgrad evaluate, and generate with onnxruntime-genai or Optimum."
-        )
-    if isinstance(loss, OnEmbeddings):
-        return _Embedding(pooling=loss.pooling), options
-    return loss if isinstance(loss, Loss) else _NoLoss(), options
-
-
-def _evident_loss(model: EditedModel, settings: Settings, options: TaskOptions) -> LossLike:
-    graph = model.graph
-    if settings.pooling or settings.unpoolable:
-        return _Embedding()
-    floats = [n for n, y in graph.outputs.items() if y.is_float and y.spec.kind == "tensor"]
-    only = floats[0] if len(floats) == 1 else "logits" if "logits" in floats else None
-    if (name := options.output or only) is None or name in _EMBEDDINGS:
-        has_tokens = not any(x.is_float for x in graph.inputs.values())
-        is_encoder = has_tokens and any(name in graph.outputs for name in _EMBEDDINGS)
-        return _Embedding() if is_encoder else _NoLoss()
-    if name in graph.outputs and name not in floats:
-        return _NoLoss()
-    y = LossContext(graph, name, options.target, None).output()
-    if not y.has_rank or not y.rank:
-        return _NoLoss()
-    if (found := bounds(y)).holds is Holds.PROBABILITIES and softmax_axis(y) is None:
-        return "bce_with_logits"
-    vocabulary = max(table_sizes(graph.nodes, stored_only=True).values(), default=None)
-    if name == "logits" and y.rank == 3 and y.shape[2] == vocabulary and not settings.classes:
-        return "causal_lm"
-    sizes = y.shape[1:]
-    has_one_score = {*sizes} <= {1} or (1 in (sizes[0], sizes[-1]) and sizes[1:] != (1, 1))
-    if has_one_score:
-        return "bce_with_logits" if len(settings.classes or ()) == 2 else "mse"
-    is_normalized = (found.of_probabilities or found.are_logarithms) and softmax_axis(y) is not None
-    is_named = name == "logits" and settings.job.loss != CUSTOM
-    return "cross_entropy" if settings.classes or is_normalized or is_named else "mse"
-
-
 class Readout(ABC):
     """Makes a prediction of the `tensors` that the model is run for."""
 
@@ -160,7 +68,7 @@ def readout_of(task: Task, settings: Settings, top_k: int | None) -> Readout:
     loss, ctx, compared = task.loss, task.objective.ctx, task.objective.predictions
     assert ctx is not None
     readout: Readout
-    if isinstance(loss, _Embedding):
+    if isinstance(loss, Embedding):
         vectors = loss.prepared(loss.input(ctx))[1]
         readout = Values("embedding", unit(vectors) if settings.normalize else vectors)
     elif isinstance(loss, CTC) and compared:
@@ -175,7 +83,7 @@ def readout_of(task: Task, settings: Settings, top_k: int | None) -> Readout:
         if all(size == 1 for size in scores.shape[1:-1]):
             kind = Labels
         readout = kind({"y": widened(scores)}, settings, compared.axis is None, holds, top_k)
-    elif not isinstance(loss, _NoLoss):
+    elif not isinstance(loss, NoLoss):
         readout = Values("value", ctx.output())
     elif (name := task.options.output) or len(ctx.graph.outputs) == 1:
         outputs = ctx.graph.outputs

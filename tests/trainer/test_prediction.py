@@ -120,7 +120,9 @@ def test_entities_have_their_places_in_the_text(side):
 
 def sentence_folder(mode, *further):
     kinds = ["Transformer", "Pooling", *further]
-    put("m/modules.json", [{"path": f"{n}_{x}", "type": f"models.{x}"} for n, x in enumerate(kinds)])
+    put(
+        "m/modules.json", [{"path": f"{n}_{x}", "type": f"models.{x}"} for n, x in enumerate(kinds)]
+    )
     put("m/1_Pooling/config.json", {f"pooling_mode_{mode}": True})
     return text_folder(per_token(TABLE, "last_hidden_state"))
 
