@@ -139,7 +139,7 @@ class Predictor:
         """Texts that follow one another share batches, and so do images and recordings."""
         for kind, group in groupby(inputs, self._kind):
             if kind == "data":
-                yield from group
+                yield from (x for x in group if not (isinstance(x, list) and not x))
             else:
                 yield list(map(os.fspath, group))
 

@@ -179,7 +179,8 @@ class Labels(_Classes):
         if len(scores) == 1 and len(self.settings.classes or ()) != 2:  # as a reranker gives
             return {"value": float(p[1])}
         names, order = self._names(len(p)), np.argsort(-p, kind="stable").tolist()
-        found: Prediction = {"label": names[order[0]], "score": float(p[order[0]])}
+        label = None if np.isnan(p).any() else names[order[0]]
+        found: Prediction = {"label": label, "score": float(p[order[0]])}
         if self.are_independent and len(scores) > 1:
             found["labels"] = [names[n] for n in order if p[n] > 0.5]
         return found | {"scores": {names[n]: float(p[n]) for n in order[: self.top_k or _TOP_K]}}

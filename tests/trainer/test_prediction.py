@@ -64,6 +64,11 @@ def test_scores_are_probabilities_by_the_jobs_own_link(last, name, rows, loss, l
         assert one.get("labels") == (marked if link is sigmoid else None)
 
 
+def test_no_input_and_no_number_get_no_label():
+    assert predict(linear(3)[0], []) == []
+    assert predict(linear(3)[0], X * np.nan, allow_nan=True)[0]["label"] is None
+
+
 def test_an_output_that_nothing_explains_is_given_as_it_is():
     model, scores = linear(1, name="y")
     assert column(predict(model, X), "value") == pytest.approx(scores(X)[:, 0], 1e-5)
