@@ -15,7 +15,7 @@ from ortgrad.cli.settings import settings
 
 Inputs = Annotated[
     list[str] | None,
-    typer.Argument(metavar="INPUT...", help="A data file, a folder, an image, audio or a text."),
+    typer.Argument(metavar="INPUT", help="A data file, a folder, an image, audio or a text."),
 ]
 Texts = Annotated[
     list[str] | None,

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -84,15 +84,17 @@ class Inference:
         if releases:
             release_memory()
 
-    def predict(self, batches: Iterable[Mapping[str, Any]], side: str = "right") -> dict[str, Any]:
-        """Batches of different lengths are padded with zeros, on that `side`."""
+    def predict(
+        self, batches: Iterable[Mapping[str, Any]], pads_left: Callable[[], bool] = lambda: False
+    ) -> dict[str, Any]:
+        """Batches of different lengths are padded with zeros, on the right unless `pads_left`."""
         parts: defaultdict[str, list[Any]] = defaultdict(list)
         for batch in batches:
             for name, y in self.outputs(self._predictor, batch).items():
                 parts[name].append(y)
         for name, y in self._task.model.outputs.items():
             if len(parts.get(name, ())) > 1 and self._has_rows_first(y):
-                parts[name] = _padded(parts[name], side)
+                parts[name] = _padded(parts[name], pads_left)
         return {name: _joined(name, values) for name, values in parts.items()}
 
     def _has_rows_first(self, y: Tensor) -> bool:
@@ -126,10 +128,10 @@ class Inference:
         return y[: rows * (len(y) // size)]
 
 
-def _padded(values: list[Array], side: str) -> list[Array]:
+def _padded(values: list[Array], pads_left: Callable[[], bool]) -> list[Array]:
     if len({x.ndim for x in values}) > 1 or len({x.shape[1:] for x in values}) == 1:
         return values
-    longest, order = np.max([x.shape[1:] for x in values], 0), -1 if side == "left" else 1
+    longest, order = np.max([x.shape[1:] for x in values], 0), -1 if pads_left() else 1
     return [
         np.pad(x, [(0, 0), *((0, gap)[::order] for gap in longest - x.shape[1:])]) for x in values
     ]

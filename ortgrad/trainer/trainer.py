@@ -34,7 +34,7 @@ from ortgrad.model.padding import PaddingIdx
 from ortgrad.model.repairs import BatchNormMode
 from ortgrad.optim import Optimizer, as_optimizer
 from ortgrad.runtime import Profile, Providers, release_memory, session_options
-from ortgrad.settings import Settings
+from ortgrad.settings import Settings, with_options
 from ortgrad.step.options import TaskOptions
 from ortgrad.step.private import refuse_with_privacy
 from ortgrad.step.step import Step
@@ -520,8 +520,13 @@ class Trainer:
         check_keywords(self.predict, data_options, vars(self._feeder.options))
         with guarding(self._guard):
             batches = self._feeder.input_batches(inputs, batch_size, data_options)
-        folder, side = self._state.step.task.edited.folder, self._feeder.settings.text.padding_side
-        return self._inference.predict(batches, "right" if folder and folder.joined else side)
+
+        def pads_left() -> bool:
+            text = with_options(self._feeder.settings, data_options).text
+            has_decoder = "decoder_input_ids" in self._state.step.task.model.inputs
+            return text.padding_side == "left" and not has_decoder
+
+        return self._inference.predict(batches, cache(pads_left))
 
     def save_checkpoint(self, path: StrPath) -> None:
         """With `shard`, every rank must call it."""
