@@ -34,7 +34,7 @@ from ortgrad.model.padding import PaddingIdx
 from ortgrad.model.repairs import BatchNormMode
 from ortgrad.optim import Optimizer, as_optimizer
 from ortgrad.runtime import Profile, Providers, release_memory, session_options
-from ortgrad.settings import Settings
+from ortgrad.settings import Settings, with_options
 from ortgrad.step.options import TaskOptions
 from ortgrad.step.private import refuse_with_privacy
 from ortgrad.step.step import Step
@@ -368,7 +368,6 @@ class Trainer:
         options["optimizer"]["lr"] = self.learning_rate  # a checkpoint's replaces the optimizer's
         return describe_run(options, self._state.seed)
 
-    @property
     def _settings(self) -> Settings:
         """Those that an export carries."""
         settings = with_job(self._feeder.settings, self._state.step.task, self._metrics)
@@ -521,8 +520,13 @@ class Trainer:
         check_keywords(self.predict, data_options, vars(self._feeder.options))
         with guarding(self._guard):
             batches = self._feeder.input_batches(inputs, batch_size, data_options)
-        folder, side = self._state.step.task.edited.folder, self._feeder.settings.text.padding_side
-        return self._inference.predict(batches, "right" if folder and folder.joined else side)
+
+        def pads_left() -> bool:
+            text = with_options(self._feeder.settings, data_options).text
+            has_decoder = "decoder_input_ids" in self._state.step.task.model.inputs
+            return text.padding_side == "left" and not has_decoder
+
+        return self._inference.predict(batches, cache(pads_left))
 
     def save_checkpoint(self, path: StrPath) -> None:
         """With `shard`, every rank must call it."""
@@ -550,7 +554,7 @@ class Trainer:
         task = self._state.step.task
         model = task.edited.exported(self._state.read_for_inference(copy=False))
         with guarding(self._guard):
-            save_like(task.edited.folder, model, path, self._settings)
+            save_like(task.edited.folder, model, path, self._settings())
 
     def export_adapter(self, path: StrPath, format: AdapterFormat = "ortgrad") -> None:
         """Write only the LoRA adapters, and what trains beside them.
@@ -563,7 +567,7 @@ class Trainer:
             return
         model, weights = self._state.step.task.edited, self._state.read_for_inference(copy=False)
         with guarding(self._guard):
-            export_adapter(model, weights, path, format, self._settings)
+            export_adapter(model, weights, path, format, self._settings())
 
     def end_profiling(self) -> Profile:
         """Where the time of the steps went. The first, which allocates memory, is left out."""

@@ -64,6 +64,11 @@ def test_scores_are_probabilities_by_the_jobs_own_link(last, name, rows, loss, l
         assert one.get("labels") == (marked if link is sigmoid else None)
 
 
+def test_no_input_and_no_number_get_no_label():
+    assert predict(linear(3)[0], []) == []
+    assert predict(linear(3)[0], X * np.nan, allow_nan=True)[0]["label"] is None
+
+
 def test_an_output_that_nothing_explains_is_given_as_it_is():
     model, scores = linear(1, name="y")
     assert column(predict(model, X), "value") == pytest.approx(scores(X)[:, 0], 1e-5)
@@ -120,9 +125,10 @@ def test_entities_have_their_places_in_the_text(side):
 
 def sentence_folder(mode, *further):
     kinds = ["Transformer", "Pooling", *further]
-    modules = [{"path": kind, "type": f"sentence_transformers.models.{kind}"} for kind in kinds]
-    put("m/modules.json", modules)
-    put("m/Pooling/config.json", {f"pooling_mode_{mode}": True})
+    put(
+        "m/modules.json", [{"path": f"{n}_{x}", "type": f"models.{x}"} for n, x in enumerate(kinds)]
+    )
+    put("m/1_Pooling/config.json", {f"pooling_mode_{mode}": True})
     return text_folder(per_token(TABLE, "last_hidden_state"))
 
 
@@ -150,7 +156,8 @@ def test_ctc_is_decoded_greedily_with_the_models_own_blank():
     model = parse(
         "g (float[N, T, 4] x) => (float[N, T, 4] y) { y = MatMul(x, w) }", w=np.eye(4, dtype="f")
     )
-    trainer(model, losses.CTC(blank=3)).export("out.onnx")
+    trainer(model, losses.CTC(blank=3)).export("first.onnx")
+    trainer("first.onnx", losses.CTC(zero_infinity=True)).export("out.onnx")
     put("words/vocab.json", {"a": 0, "b": 1, "|": 2, "<pad>": 3})
     frames = np.eye(4, dtype="f")[[[0, 0, 3, 0, 2, 2, 1, 3]]]
     assert predict("out.onnx", frames)[0]["tokens"] == [0, 0, 2, 1]
