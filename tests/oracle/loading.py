@@ -13,7 +13,10 @@ import torch
 import transformers as tf
 from PIL import Image
 from sentence_transformers.cross_encoder.losses import BinaryCrossEntropyLoss
-from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
+from sentence_transformers.sentence_transformer.losses import (
+    CosineSimilarityLoss,
+    MultipleNegativesRankingLoss,
+)
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 IGNORED = -100
@@ -108,12 +111,22 @@ def translation(folder, columns):
     return _with_decoder_inputs(network, tf.DataCollatorForSeq2Seq(tokenizer)(rows))
 
 
+def _sound(extractor, paths, padding):
+    rate = extractor.sampling_rate
+    recordings = (soundfile.read(path, dtype="float32") for path in paths)
+    sounds = [soxr.resample(sound, own, rate) for sound, own in recordings]
+    return extractor(sounds, sampling_rate=rate, padding=padding, return_tensors="pt")
+
+
+def sounds(folder, columns):
+    network = _network(tf.AutoModelForAudioClassification, folder)
+    batch = _sound(tf.AutoFeatureExtractor.from_pretrained(folder), columns["audio"], "longest")
+    return _loaded(network, {**batch, "labels": torch.tensor(_classes(network, columns["label"]))})
+
+
 def _speech(folder, columns, padding):
     processor = tf.AutoProcessor.from_pretrained(folder)
-    rate = processor.feature_extractor.sampling_rate
-    recordings = (soundfile.read(path, dtype="float32") for path in columns["audio"])
-    sounds = [soxr.resample(sound, own, rate) for sound, own in recordings]
-    batch = processor(audio=sounds, sampling_rate=rate, padding=padding, return_tensors="pt")
+    batch = _sound(processor.feature_extractor, columns["audio"], padding)
     text = processor.tokenizer(columns["text"], return_attention_mask=True, **_PADDED)
     return {**batch, "labels": text["input_ids"].where(text["attention_mask"].bool(), IGNORED)}
 
@@ -142,16 +155,13 @@ def images(folder, columns):
 
 def segmentation(folder, columns):
     network = _network(tf.AutoModelForSemanticSegmentation, folder)
-    loaded = _loaded(network, _pixels(folder, columns["image"], columns["mask"]))
-    labels = loaded.batch["labels"]
-    ignored = labels == network.config.semantic_loss_ignore_index
-    loaded.batch["labels"] = labels.masked_fill(ignored, IGNORED)
-    return loaded
+    return _loaded(network, _pixels(folder, columns["image"], columns["mask"]))
 
 
 def embeddings(folder, columns):
     """The batch is each example's texts in turn, all padded alike."""
     model = st.SentenceTransformer(str(folder), device="cpu").eval()
+    scores = columns.pop("score", None)
     default = model.prompts.get(model.default_prompt_name, "")
     prompts = [model.prompts[x] or default for x in ["query"] + ["document"] * (len(columns) - 1)]
     rows = zip(*columns.values(), strict=True)
@@ -159,10 +169,12 @@ def embeddings(folder, columns):
 
     def loss():
         vectors = model(dict(batch))["sentence_embedding"].unflatten(0, (-1, len(columns)))
-        ranking = MultipleNegativesRankingLoss(model)
-        return ranking.compute_loss_from_embeddings(list(vectors.unbind(1)), None)
+        kind = CosineSimilarityLoss if scores else MultipleNegativesRankingLoss
+        labels = scores and torch.tensor(scores)
+        return kind(model).compute_loss_from_embeddings(list(vectors.unbind(1)), labels)
 
-    return Loaded(model.transformers_model, _tensors(batch), loss)
+    labels = {"labels": torch.tensor(scores).repeat_interleave(2)} if scores else {}
+    return Loaded(model.transformers_model, _tensors(batch) | labels, loss)
 
 
 def reranker(folder, columns):

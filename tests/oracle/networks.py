@@ -25,6 +25,8 @@ _BOTH = {"d_model": WIDTH, "init_std": 0.3, "vocab_size": VOCABULARY} | {
 }
 _SIZES = {
     "bert": _ENCODER,
+    "roberta": _ENCODER | {"type_vocab_size": 1},
+    "bart": _BOTH,
     "llama": _ENCODER | {"num_key_value_heads": 1, "use_cache": False},
     "t5": {"d_model": WIDTH, "d_ff": WIDTH, "d_kv": 8, "num_heads": 2, "num_layers": 1}
     | {"vocab_size": VOCABULARY},
@@ -36,7 +38,7 @@ _SIZES = {
     | {"begin_suppress_tokens": None},
     "wav2vec2": _ENCODER
     | {"conv_dim": (8, 8), "conv_kernel": (20, 8), "conv_stride": (10, 8), "mask_time_prob": 0.0}
-    | {"num_conv_pos_embeddings": 4, "num_conv_pos_embedding_groups": 2},
+    | {"num_conv_pos_embeddings": 4, "num_conv_pos_embedding_groups": 2, "classifier_proj_size": 8},
     "vit": _ENCODER | {"image_size": 24, "patch_size": 8},
     "convnext": {"num_stages": 1, "hidden_sizes": [8], "depths": [1], "initializer_range": 0.3},
     "segformer": {"num_encoder_blocks": 1, "hidden_sizes": [8], "depths": [1], "sr_ratios": [1]}
@@ -78,6 +80,10 @@ def export_logits(network, folder):
         side = getattr(network.config, "image_size", 24)
         inputs = {"pixel_values": torch.randn(2, 3, side, side)}
         axes = {0: "batch_size", 1: "num_channels", 2: "height", 3: "width"}
+    elif network.main_input_name == "input_values":
+        mask = torch.ones(2, 4000, dtype=torch.int64).tril(3000)
+        inputs = {"input_values": torch.randn(2, 4000), "attention_mask": mask}
+        axes = {0: "batch_size", 1: "sequence_length"}
     else:
         ones = torch.ones(2, 5, dtype=torch.int64)
         inputs = {"input_ids": ones, "attention_mask": ones.tril(3)}

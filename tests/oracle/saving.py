@@ -17,6 +17,7 @@ from tests.oracle.samples import LETTERS
 CLASSES = ["bird", "cat", "dog"]
 TAGS = ["B-LOC", "B-PER", "I-PER", "O"]
 _PIECES = [*LETTERS, *(f"##{x}" for x in LETTERS), "The", "the", "cat", "##og", ":"]
+_BYTES = [*LETTERS[:-1], *"ĠĊÃ©[]"]  # as a byte-level tokenizer spells them
 
 # The generation tags tell Transformers which tokens count.
 TEMPLATES = [
@@ -48,7 +49,7 @@ def _bytes(draw, folder, pad_id, **settings):
     """A decoder's tokenizer, which may start a text with a token and may pad with its last."""
     specials = draw.shuffled(["<s>", "</s>", "<pad>", "<|start|>", "<|end|>"])
     pad = draw.choice(["<pad>", "</s>"])
-    tokens = draw.shuffled([*LETTERS[:-1], *"ĠĊÃ©[]", *(x for x in specials if x != pad)])
+    tokens = draw.shuffled([*_BYTES, *(x for x in specials if x != pad)])
     tokens.insert(pad_id, pad)
     backend = Tokenizer(models.BPE({token: i for i, token in enumerate(tokens)}, []))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -111,6 +112,22 @@ def tokens(draw, folder):
     return lambda n: {"tokens": (x := draw.words()), "ner_tags": draw.choices(TAGS, k=len(x))}
 
 
+def _roberta_tokenizer(draw, folder):
+    pieces = ["<s>", "<pad>", "</s>", "<unk>", "<mask>", *draw.shuffled(_BYTES)]
+    tf.RobertaTokenizer(
+        {piece: i for i, piece in enumerate(pieces)},
+        [],
+        add_prefix_space=draw.flag(),
+        padding_side=draw.side(),
+    ).save_pretrained(folder)
+
+
+def roberta_tokens(draw, folder):
+    _roberta_tokenizer(draw, folder)
+    save(folder, "RobertaForTokenClassification", {"num_labels": 4}, **draw.labels(TAGS))
+    return lambda n: {"tokens": (x := draw.words()), "ner_tags": draw.choices(TAGS, k=len(x))}
+
+
 def decoder_classifier(draw, folder):
     traced = {
         "num_labels": 3,
@@ -145,6 +162,12 @@ def t5(draw, folder):
     return lambda n: {"source": draw.text(), "target": draw.text()}
 
 
+def bart(draw, folder):
+    _roberta_tokenizer(draw, folder)
+    save(folder, "BartForConditionalGeneration", forced_bos_token_id=draw.choice([None, 0]))
+    return lambda n: {"document": draw.text(), "summary": draw.text()}
+
+
 def nllb(draw, folder):
     languages = draw.shuffled(["deu_Latn", "fra_Latn", "ron_Latn"])
     pieces = ["<s>", "<pad>", "</s>", "<unk>", *draw.shuffled([*LETTERS, "▁"])]
@@ -159,11 +182,11 @@ def nllb(draw, folder):
     return lambda n: {"source": draw.text(), "target": draw.text()}
 
 
-def mbart(draw, folder):
-    """Its decoder starts with the language's token, which ends the target."""
+def mbart(family, draw, folder):
+    """Its decoder starts with the target's last token, which for "MBart" is the language's."""
     source, target = draw.sample(["de_DE", "fr_XX", "ro_RO"], 2)
     pieces = ["<s>", "<pad>", "</s>", "<unk>", *draw.shuffled([*LETTERS, "▁"])]
-    tokenizer = tf.MBartTokenizer(
+    tokenizer = getattr(tf, f"{family}Tokenizer")(
         vocab=[(x, -1.0) for x in pieces], src_lang=source, tgt_lang=target
     )
     tokenizer.save_pretrained(folder)
@@ -175,7 +198,7 @@ def whisper(draw, folder):
     languages = list(LANGUAGES)[:6]
     specials = ["startoftranscript", *languages, "translate", "transcribe", "notimestamps"]
     specials = [f"<|{name}|>" for name in specials]
-    pieces = [*draw.shuffled([*LETTERS[:-1], *"ĠÃ©"]), "<|endoftext|>", *specials]
+    pieces = [*draw.shuffled(_BYTES), "<|endoftext|>", *specials]
     tokenizer = tf.WhisperTokenizer(
         {piece: i for i, piece in enumerate(pieces)},
         pad_token="<|endoftext|>",
@@ -194,6 +217,20 @@ def whisper(draw, folder):
     return lambda n: {"audio": draw.recording(), "text": draw.text()}
 
 
+def _waveforms(draw, *, mask):
+    rate = draw.choice([8000, 12000])
+    return tf.Wav2Vec2FeatureExtractor(
+        1, rate, do_normalize=draw.flag(), return_attention_mask=mask
+    )
+
+
+def sounds(draw, folder):
+    _waveforms(draw, mask=True).save_pretrained(folder)
+    traced = {"feat_extract_norm": "layer", "num_labels": 3}
+    save(folder, "Wav2Vec2ForSequenceClassification", traced, **draw.labels(CLASSES))
+    return lambda n: {"audio": draw.recording(), "label": CLASSES[n % 3]}
+
+
 def ctc(norm, draw, folder):
     upper, delimiter = draw.flag(), draw.choice("|_")
     letters = {x.upper() if upper else x for x in LETTERS}
@@ -208,11 +245,7 @@ def ctc(norm, draw, folder):
         word_delimiter_token=delimiter,
         do_lower_case=upper,  # which makes transcripts upper case
     )
-    extractor = tf.Wav2Vec2FeatureExtractor(
-        sampling_rate=draw.choice([8000, 12000]),
-        do_normalize=draw.flag(),
-        return_attention_mask=norm == "layer",
-    )
+    extractor = _waveforms(draw, mask=norm == "layer")
     tf.Wav2Vec2Processor(extractor, tokenizer).save_pretrained(folder)
     settings = {"pad_token_id": ids["[PAD]"], "ctc_loss_reduction": "mean"}
     save(folder, "Wav2Vec2ForCTC", {"feat_extract_norm": norm}, **settings)
@@ -260,20 +293,24 @@ def segmentation(draw, folder):
     return lambda n: {"image": draw.image(size := draw.size()), "mask": draw.image(size, levels)}
 
 
-def embeddings(keys, draw, folder):
+def embeddings(keys, draw, folder, *after, **pooling):
+    """`after` and `pooling` are for the modules that follow the network."""
     save(folder, "BertModel", **_word_pieces(draw, folder))
-    pooling = Pooling(WIDTH, draw.choice(["cls", "max", "lasttoken", "weightedmean"]))
-    modules = [Transformer(str(folder)), pooling, *[Normalize()] * draw.flag()]
+    pooling.setdefault("pooling_mode", draw.choice(["cls", "max", "lasttoken"]))
+    modules = [Transformer(str(folder)), Pooling(WIDTH, **pooling), *after]
+    modules += [Normalize()] * draw.flag()
     default = draw.choice([None, "topic"])
     prompts = {x: f"{draw.text()}: " for x in ([default] if default else ["query", "document"])}
     model = SentenceTransformer(
         modules=modules, prompts=prompts, default_prompt_name=default, device="cpu"
     )
     model.save(str(folder), create_model_card=False)
-    return lambda n: {key: draw.text() for key in keys}
+    return lambda n: {key: draw.random() if key == "score" else draw.text() for key in keys}
 
 
 def reranker(draw, folder):
     save(folder, "BertForSequenceClassification", {"num_labels": 1}, **_word_pieces(draw, folder))
-    CrossEncoder(str(folder), device="cpu").save(str(folder), create_model_card=False)
+    prompts, default = {"task": f"{draw.text()}: "}, draw.choice([None, "task"])
+    model = CrossEncoder(str(folder), prompts=prompts, default_prompt_name=default, device="cpu")
+    model.save(str(folder), create_model_card=False)
     return lambda n: {"query": draw.text(), "passage": draw.text(), "label": n % 2}

@@ -10,11 +10,12 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 import torch
+from sentence_transformers.sentence_transformer.modules import Dense
 
 import ortgrad
 from ortgrad.data import Sampler
 from tests.oracle import loading, saving
-from tests.oracle.networks import serve
+from tests.oracle.networks import WIDTH, serve
 from tests.oracle.samples import Draw, csv, folders, hugging_face, json_lines, parquet
 
 pytestmark = pytest.mark.slow
@@ -25,7 +26,6 @@ NESTED = json_lines, parquet, hugging_face
 FLAT = csv, *NESTED
 FILES = json_lines, csv, parquet
 IMAGES = folders, *FILES
-TRIPLET = "anchor", "positive", "negative"
 
 
 class Kind(NamedTuple):
@@ -43,11 +43,15 @@ KINDS = {
     "regression": Kind(saving.regression, loading.texts, FLAT),
     "multi_label": Kind(saving.multi_label, loading.texts, NESTED),
     "tokens": Kind(saving.tokens, loading.tokens, NESTED),
+    "roberta_tokens": Kind(saving.roberta_tokens, loading.tokens, NESTED),
     "decoder_classifier": Kind(saving.decoder_classifier, loading.texts, FLAT),
     "chats": Kind(saving.chats, loading.chats, NESTED),
     "t5": Kind(saving.t5, loading.translation, FLAT),
     "nllb": Kind(saving.nllb, loading.translation, FLAT),
-    "mbart": Kind(saving.mbart, loading.translation, FLAT),
+    "bart": Kind(saving.bart, loading.translation, FLAT),
+    "mbart": Kind(partial(saving.mbart, "MBart"), loading.translation, FLAT),
+    "mbart50": Kind(partial(saving.mbart, "MBart50"), loading.translation, FLAT),
+    "sounds": Kind(saving.sounds, loading.sounds, FILES),
     "whisper": Kind(saving.whisper, loading.whisper, FILES),
     "ctc": Kind(partial(saving.ctc, "layer"), loading.ctc, FILES),
     "ctc_without_mask": Kind(partial(saving.ctc, "group"), loading.ctc, FILES),
@@ -58,8 +62,12 @@ KINDS = {
     "old_vit": Kind(saving.old_vit, loading.images, IMAGES),
     "segmentation": Kind(saving.segmentation, loading.segmentation, IMAGES),
     **{
-        name: Kind(partial(saving.embeddings, keys), loading.embeddings, FLAT, "multiple_negatives")
-        for name, keys in {"embeddings": TRIPLET[:2], "triplets": TRIPLET}.items()
+        name: Kind(partial(saving.embeddings, keys.split()), loading.embeddings, FLAT, loss)
+        for name, keys, loss in [
+            ("embeddings", "anchor positive", "multiple_negatives"),
+            ("triplets", "anchor positive negative", "multiple_negatives"),
+            ("similarity", "sentence1 sentence2 score", "cosine_similarity"),
+        ]
     },
     "reranker": Kind(saving.reranker, loading.reranker, FLAT),
 }
@@ -98,7 +106,9 @@ class Job:
 
 
 def first_batch(trainer, data):
-    return next(iter(trainer._feeder.open(data).batches(Sampler(ROWS)))).arrays
+    arrays = next(iter(trainer._feeder.open(data).batches(Sampler(ROWS)))).arrays
+    arrays.pop("texts", None)  # tells the loss how many rows an example has
+    return arrays
 
 
 def assert_same_batch(ours, theirs):
@@ -155,7 +165,18 @@ CHANGES = [
     ("text", {"classes": saving.CLASSES}),
     ("t5", {"source_prefix": "to German: "}),
     ("embeddings", {"source_prefix": ["ask: ", "tell: "]}),
-    ("embeddings", {"max_length": 6}),
+    ("embeddings", {"max_length": 22}),
+    ("reranker", {"max_length": 12}),
+    ("reranker", {"source_prefix": ["ask: ", ""]}),
+    ("decoder_classifier", {"max_length": 6}),
+    ("nllb", {"decoder_start": "</s>eng_Latn"}),
+    ("mbart", {"decoder_start": "en_XX"}),
+    ("mbart50", {"decoder_start": "</s>en_XX"}),
+    ("clip", {"image_size": (20, 24), "image_crop": 0.8}),
+    ("clip", {"image_crop": 0.6}),
+    ("convnext", PIXELS),
+    ("old_vit", {"image_mean": "imagenet", "image_crop": 0.8}),
+    ("segmentation", {"mask_ignore": 2}),
     ("whisper", {"decoder_start": "<|startoftranscript|><|en|><|transcribe|><|notimestamps|>"}),
     ("ctc", {"sampling_rate": 10000}),
     ("vit", PIXELS),
@@ -193,7 +214,9 @@ def test_the_library_reads_another_template_from_the_export(tmp_path):
     assert (tmp_path / "export" / "chat_template.jinja").read_text() == other
 
 
-@pytest.mark.parametrize("name", ["text", "regression", "multi_label", "vit"])
+@pytest.mark.parametrize(
+    "name", ["text", "regression", "multi_label", "decoder_classifier", "vit", "sounds"]
+)
 def test_the_library_reads_a_new_heads_labels_from_the_export(name, tmp_path):
     job = Job(name, SEEDS[-1], tmp_path, relabel=NEW_LABELS)
     with job.trainer(loss="cross_entropy", head=ortgrad.Head(len(NEW_LABELS))) as trainer:
@@ -204,6 +227,21 @@ def test_the_library_reads_another_pooling_from_the_export(tmp_path):
     job = Job("embeddings", SEEDS[-1], tmp_path)
     with job.trainer(loss=ortgrad.losses.MultipleNegatives(pooling="mean")) as trainer:
         assert_export_has_the_change(job, trainer)
+
+
+@pytest.mark.parametrize(
+    ("after", "pooling"),
+    [
+        ([], {"pooling_mode": "weightedmean"}),
+        ([], {"include_prompt": False}),
+        ([Dense(WIDTH, 4)], {}),
+    ],
+    ids=["weightedmean", "without_prompt", "dense"],
+)
+def test_an_embedding_that_ortgrad_cannot_compute_is_refused(after, pooling, tmp_path):
+    saving.embeddings([], Draw(0, tmp_path), tmp_path, *after, **pooling)
+    with pytest.raises(ortgrad.OrtgradError, match="pooled output"):
+        ortgrad.Trainer(tmp_path, "multiple_negatives", kernels="portable")
 
 
 ALTERATIONS = [
