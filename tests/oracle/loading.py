@@ -163,7 +163,8 @@ def embeddings(folder, columns):
     model = st.SentenceTransformer(str(folder), device="cpu").eval()
     scores = columns.pop("score", None)
     default = model.prompts.get(model.default_prompt_name, "")
-    prompts = [model.prompts[x] or default for x in ["query"] + ["document"] * (len(columns) - 1)]
+    roles = [None, None] if scores else ["query"] + ["document"] * (len(columns) - 1)
+    prompts = [model.prompts.get(role) or default for role in roles]
     rows = zip(*columns.values(), strict=True)
     batch = model.preprocess([a + b for row in rows for a, b in zip(prompts, row, strict=True)])
 

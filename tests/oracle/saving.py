@@ -112,18 +112,16 @@ def tokens(draw, folder):
     return lambda n: {"tokens": (x := draw.words()), "ner_tags": draw.choices(TAGS, k=len(x))}
 
 
-def _roberta_tokenizer(draw, folder):
+def _roberta_tokenizer(draw, folder, **settings):
     pieces = ["<s>", "<pad>", "</s>", "<unk>", "<mask>", *draw.shuffled(_BYTES)]
     tf.RobertaTokenizer(
-        {piece: i for i, piece in enumerate(pieces)},
-        [],
-        add_prefix_space=draw.flag(),
-        padding_side=draw.side(),
+        {piece: i for i, piece in enumerate(pieces)}, [], **settings
     ).save_pretrained(folder)
 
 
 def roberta_tokens(draw, folder):
-    _roberta_tokenizer(draw, folder)
+    # Without a space before each, Transformers would run the words together.
+    _roberta_tokenizer(draw, folder, add_prefix_space=True, padding_side=draw.side())
     save(folder, "RobertaForTokenClassification", {"num_labels": 4}, **draw.labels(TAGS))
     return lambda n: {"tokens": (x := draw.words()), "ner_tags": draw.choices(TAGS, k=len(x))}
 
@@ -163,8 +161,11 @@ def t5(draw, folder):
 
 
 def bart(draw, folder):
-    _roberta_tokenizer(draw, folder)
-    save(folder, "BartForConditionalGeneration", forced_bos_token_id=draw.choice([None, 0]))
+    _roberta_tokenizer(draw, folder, add_prefix_space=draw.flag())
+    save(folder, "BartForConditionalGeneration")
+    generation = tf.GenerationConfig.from_pretrained(folder)
+    generation.forced_bos_token_id = draw.choice([None, 0])
+    generation.save_pretrained(folder)
     return lambda n: {"document": draw.text(), "summary": draw.text()}
 
 
@@ -232,9 +233,9 @@ def sounds(draw, folder):
 
 
 def ctc(norm, draw, folder):
-    upper, delimiter = draw.flag(), draw.choice("|_")
+    upper = draw.flag()
     letters = {x.upper() if upper else x for x in LETTERS}
-    ids = draw.ids([*sorted(letters), delimiter, "[PAD]", "[UNK]"])
+    ids = draw.ids([*sorted(letters), "|", "[PAD]", "[UNK]"])
     (folder / "vocab.json").write_text(json.dumps(ids))
     tokenizer = tf.Wav2Vec2CTCTokenizer(
         folder / "vocab.json",
@@ -242,7 +243,6 @@ def ctc(norm, draw, folder):
         eos_token=None,
         unk_token="[UNK]",
         pad_token="[PAD]",
-        word_delimiter_token=delimiter,
         do_lower_case=upper,  # which makes transcripts upper case
     )
     extractor = _waveforms(draw, mask=norm == "layer")

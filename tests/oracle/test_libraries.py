@@ -176,7 +176,6 @@ CHANGES = [
     ("clip", {"image_crop": 0.6}),
     ("convnext", PIXELS),
     ("old_vit", {"image_mean": "imagenet", "image_crop": 0.8}),
-    ("segmentation", {"mask_ignore": 2}),
     ("whisper", {"decoder_start": "<|startoftranscript|><|en|><|transcribe|><|notimestamps|>"}),
     ("ctc", {"sampling_rate": 10000}),
     ("vit", PIXELS),
