@@ -27,7 +27,7 @@ from .check.report import GradientCheck as GradientCheck
 from .check.report import GradientCheckError as GradientCheckError
 from .compiler.kernels.toolchain import find_toolchain as find_toolchain
 from .data.opening import find_classes as find_classes
-from .data.opening import preview as preview
+from .data.text.preview import preview as preview
 from .errors import OrtgradError as OrtgradError
 from .files import protect_files as protect_files
 from .function.function import Backward as Backward

@@ -42,7 +42,8 @@ not shifted, with `ignore_index` over the padding and the prompts. `preview` sho
 from ortgrad.data.batch import BatchChecker, fixed_batch_size, pad_batch
 from ortgrad.data.dataset import Batch, Dataset, Sampler, prefetch
 from ortgrad.data.fields import Field
-from ortgrad.data.opening import find_classes, open_data, preview
+from ortgrad.data.opening import find_classes, open_data
+from ortgrad.data.text.preview import Preview, preview
 from ortgrad.data.options import DataOptions
 
 __all__ = [
@@ -51,6 +52,7 @@ __all__ = [
     "DataOptions",
     "Dataset",
     "Field",
+    "Preview",
     "Sampler",
     "find_classes",
     "fixed_batch_size",

@@ -10,7 +10,7 @@ import numpy as np
 
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.data.batch import by_name, common_length
-from ortgrad.data.dataset import Rows
+from ortgrad.data.dataset import Rows, one_block
 from ortgrad.data.fields import (
     Array,
     Field,
@@ -58,13 +58,27 @@ def from_arrays(
             constants[field.name] = converted(array, field, locate)
             if not options.allow_nan:
                 check_finite(constants[field.name], field, locate)
-    rows = common_length({field.name: len(array) for field, array in columns}, "The data")
+    lengths = {field.name: len(array) for field, array in columns}
+    across = {f.name: f.row_axis for f in fields if f.row_axis and f.name in constants}
+    lengths |= {name: constants[name].shape[axis] for name, axis in across.items()}
+    rows = common_length(lengths, "The data")
+    unclear = [
+        field.name
+        for field in fields
+        if field.name in constants and rows in (constants[field.name].shape[n] for n in field.unnamed)
+    ]
 
-    def take(indices: Array) -> dict[str, Array]:
+    def collate(indices: Array, _: Array | None = None) -> dict[str, Array]:
+        if unclear and not np.array_equal(indices, np.arange(rows)):
+            raise OrtgradError(
+                f"{quoted(unclear[0])} has an axis as long as the data, and the model does not say "
+                "whether that is the batch axis. Name the axes with input_shapes (--input-shape), "
+                "as in state=2,batch,128."
+            )
         batch = {f.name: np.ascontiguousarray(array[indices], f.dtype) for f, array in columns}
-        return batch | constants
+        return constants | batch | {n: constants[n].take(indices, a) for n, a in across.items()}
 
-    return Rows(take, np.arange(rows), options, in_memory=True)
+    return Rows(collate, one_block(np.arange(rows)), options, in_memory=True)
 
 
 def load_npz(path: Path) -> dict[str, Array]:

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence, Sized
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from threading import Lock
 from typing import Any, NamedTuple
 
@@ -17,6 +18,9 @@ from ortgrad.data.loaders import fixed_order, samplers_of
 from ortgrad.data.options import DataOptions
 
 SHUFFLE, SPLIT, AUGMENT = range(3)  # separate random streams of one seed
+WINDOW_BYTES = 32 << 20
+_POOL = 1024  # examples
+_FEWEST_POOLS = 4  # so that a small data set does not make the same batches in every epoch
 
 
 class Batch(NamedTuple):
@@ -65,15 +69,8 @@ class Dataset(ABC):
     """Whether another thread may read it while an earlier batch is in use."""
     crops_and_flips = False
     """Whether it can apply the options `random_crop` and `random_flip`."""
-
-    @property
-    def is_packed(self) -> bool:
-        """Whether examples may share a row of a batch, so that the model must keep them apart."""
-        return False
-
-    def with_random_access(self) -> "Dataset":
-        """The same data as `Rows`, where it can be read into those."""
-        return self
+    is_packed = False
+    """Whether examples may share a row of a batch, so that the model must keep them apart."""
 
     def names(self) -> list[str] | None:
         """For each example in order, its text or its file's path, where it has one."""
@@ -103,23 +100,51 @@ class Dataset(ABC):
         """What is left of one epoch."""
 
 
+class Block(NamedTuple):
+    """Examples that are read together. An item of `read` is a row's number, or an object."""
+
+    read: Callable[[], Array]
+    rows: int
+    size: int = 0  # in bytes
+
+
+def one_block(items: Array) -> list[Block]:
+    return [Block(lambda: items, len(items))]
+
+
 @dataclass(frozen=True, eq=False)
 class Rows(Dataset):
-    """Data whose rows can be read in any order."""
+    """Examples in an order that any position can be found in, however many they are.
 
-    take: Callable[[Array], dict[str, Array]]
-    indices: Array
+    An epoch shuffles the blocks, reads a window of them at a time, and shuffles the window's items.
+    It encodes those a pool at a time, and groups each pool by length. Every window and pool has a
+    known size and random numbers of its own, so a resumed run reads nothing that lies before it.
+    """
+
+    collate: Callable[[Array, Array | None], dict[str, Array]]
+    """Makes a batch of items. With a seed for each, it augments them."""
+    blocks: Sequence[Block]
     options: DataOptions
+    encode: Callable[[Array], Array] | None = None
+    length: Callable[[Any], int] | None = None
+    rows_each: int = 1  # of a batch, for each item
     in_memory: bool = False
-    rows_each: int = 1  # an index stands for so many consecutive rows of `take`
     can_prefetch: bool = True
-    take_seeded: Callable[[Array, Array], dict[str, Array]] | None = None
-    """As `take`, with a seed for each row's random changes."""
+    is_random: bool = False
     crops_and_flips: bool = False
+    is_packed: bool = False
+    naming: Callable[[], list[str]] | None = None
 
-    @property
+    @cached_property
     def rows(self) -> int:
-        return len(self.indices)
+        return sum(block.rows for block in self.blocks)
+
+    def names(self) -> list[str] | None:
+        return self.naming() if self.naming else None
+
+    def items(self) -> Array:
+        """All of them at once, encoded."""
+        return np.concatenate(list(self._pools(Sampler(1))))
 
     def in_groups(self, size: int) -> "Rows":
         """Each `size` rows that follow one another count as one."""
@@ -128,36 +153,92 @@ class Rows(Dataset):
                 f"The loss takes each example as {size} rows that follow one another, but the data "
                 f"has {self.rows}. Remove the example that is cut short."
             )
-        return replace(self, indices=np.arange(self.rows // size), rows_each=size)
+        items, offsets = self.items().reshape(-1, size), np.arange(size)
 
-    def read(self, indices: Array, seeds: Array | None = None) -> dict[str, Array]:
-        """The rows of these examples. With a seed for each, they are augmented."""
-        offsets = np.arange(self.rows_each)
-        if self.rows_each > 1:
-            indices = np.add.outer(indices * self.rows_each, offsets).ravel()
-        if seeds is None or self.take_seeded is None:
-            return self.take(indices)
-        return self.take_seeded(indices, np.add.outer(seeds, offsets).ravel())
+        def collate(groups: Array, seeds: Array | None) -> dict[str, Array]:
+            seeds = None if seeds is None else np.add.outer(seeds, offsets).ravel()
+            return self.collate(items[groups].ravel(), seeds)
+
+        blocks = one_block(np.arange(len(items)))
+        return replace(self, collate=collate, blocks=blocks, encode=None, rows_each=size)
 
     def split(self, fraction: float, seed: int = 0) -> tuple[Dataset, Dataset]:
-        count = held_out_count(fraction, self.rows)
-        order = random_stream(seed, SPLIT).permutation(self.indices)
-        kept, held_out = np.sort(order[count:]), np.sort(order[:count])
-        return replace(self, indices=kept), replace(self, indices=held_out)
+        count, first = held_out_count(fraction, self.rows), 0
+        kept, held_out = [], []
+        for index, block in enumerate(self.blocks):
+            own = (first + block.rows) * count // self.rows - first * count // self.rows
+            first += block.rows
+            some = partial(_some, block, seed + index)
+            kept.append(Block(partial(some, slice(own, None)), block.rows - own, block.size))
+            held_out.append(Block(partial(some, slice(own)), own, block.size))
+        return replace(self, blocks=kept, naming=None), replace(self, blocks=held_out, naming=None)
 
     def batches(self, sampler: Sampler) -> Iterator[Batch]:
-        order, seeds = self.indices, None
-        if sampler.seed is not None:
-            order = random_stream(sampler.seed, SHUFFLE, sampler.epoch).permutation(order)
-        if self.take_seeded and sampler.augmentation_seed is not None:
+        pools, waiting, seeds = self._pools(sampler), np.zeros(0, int), None
+        if self.is_random and sampler.augmentation_seed is not None:
             # A row's seed does not depend on its batch, its rank, or where the run was resumed.
             random = random_stream(sampler.augmentation_seed, AUGMENT, sampler.epoch)
-            seeds = random.randint(2**31, size=self.indices.max() + 1, dtype=np.int64)
+            seeds = random.randint(2**31, size=self.rows, dtype=np.int64)
         for first in sampler.batch_starts(self.rows):
-            whole = order[first : first + sampler.batch_size]
-            share = whole[sampler.share(len(whole))]
-            arrays = self.read(share, None if seeds is None else seeds[share])
-            yield Batch(arrays, len(share), first + len(whole))
+            count = min(sampler.batch_size, self.rows - first)
+            while len(waiting) < count:
+                waiting = np.concatenate([waiting, next(pools)])
+            own = sampler.share(count)
+            share, waiting = waiting[own], waiting[count:]
+            arrays = self.collate(share, None if seeds is None else seeds[first:][own])
+            yield Batch(arrays, len(share), first + count)
+
+    def _pools(self, sampler: Sampler) -> Iterator[Array]:
+        """The items from the sampler's start on, encoded."""
+        start, seed, epoch = sampler.start, sampler.seed, sampler.epoch
+        group = sampler.group_size or sampler.batch_size
+        size = self.rows
+        if self.encode or self.length:
+            size = min(_POOL, max(self.rows // _FEWEST_POOLS, 1))
+        end = 0
+        for number, window in enumerate(self._windows(seed, epoch)):
+            first, end = end, end + sum(block.rows for block in window)
+            if end <= start:
+                continue
+            items = np.concatenate([block.read() for block in window])
+            if seed is not None:
+                random_stream(seed + number, SHUFFLE, epoch).shuffle(items)
+            for offset in range(max(start - first, 0) // size * size, len(items), size):
+                pool, position = items[offset : offset + size].copy(), first + offset
+                if self.encode:
+                    pool = self.encode(pool)
+                if self.length and seed is not None and group > 1:
+                    random = random_stream(seed, SHUFFLE, epoch, position, 1)
+                    lengths = np.array(list(map(self.length, pool)))
+                    pool = pool[_grouped(lengths, -position % group, group, random)]
+                yield pool[max(start - position, 0) :]
+            del items  # before the next window is read
+
+    def _windows(self, seed: int | None, epoch: int) -> Iterator[list[Block]]:
+        order = list(range(len(self.blocks)))
+        if seed is not None and len(order) > 1:
+            random_stream(seed, SHUFFLE, epoch, 0).shuffle(order)
+        window: list[Block] = []
+        size = 0
+        for block in (self.blocks[index] for index in order if self.blocks[index].rows):
+            if window and size + block.size > WINDOW_BYTES:
+                yield window
+                window, size = [], 0
+            window.append(block)
+            size += block.size
+        yield window
+
+
+def _some(block: Block, seed: int, which: slice) -> Array:
+    return block.read()[np.sort(random_stream(seed, SPLIT).permutation(block.rows)[which])]
+
+
+def _grouped(lengths: Array, lead: int, batch_size: int, random: np.random.RandomState) -> Array:
+    """An order whose batches hold similar lengths. The first `lead` end the batch before."""
+    indices = np.arange(len(lengths))
+    end = lead + max(len(lengths) - lead, 0) // batch_size * batch_size
+    batches = (lead + np.argsort(lengths[lead:end], kind="stable")).reshape(-1, batch_size)
+    return np.concatenate([indices[:lead], random.permutation(batches).ravel(), indices[end:]])
 
 
 class Stream(Dataset):

@@ -32,7 +32,17 @@ class Field:
     optional: bool = False
     """Whether a batch may leave it out."""
     per_row: bool = True
-    """Whether the first axis is the batch. If not, every batch gets the whole array."""
+    """Whether the first axis is the batch. Without a batch axis, every batch gets all of it."""
+    row_axis: int | None = None
+    """A later axis that is the batch, as in a recurrent state. Data sets are cut along it."""
+    unnamed: tuple[int, ...] = ()
+    """The later axes that may be the batch, for all that the model says."""
+    has_order: bool = False
+    """Whether the model's classes have an order already, which sorted labels might not be."""
+    may_pad: bool = True
+    """Whether the loss can tell tokens of padding from the others."""
+    counts_rows: bool = False
+    """Whether it is the scalar that says how many rows make an example."""
     logits: bool = False
     """Whether probabilities are refused."""
 

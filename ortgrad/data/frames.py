@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
-from gradient_builders.errors import quoted
+from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.data.fields import Field
 from ortgrad.data.options import DataOptions
 from ortgrad.data.reading import matches
@@ -54,21 +54,17 @@ class ColumnOrder:
         return value.select(chosen) if is_arrow else value[chosen]
 
     def positions(self, names: Sequence[str], field: Field) -> list[int] | None:
-        """Where the field's columns are, or None if they can only be taken as they come."""
+        """Where the field's columns are, or None if the model knows no names."""
         known = self._chosen.get(field.name) or self._known.get(field.name)
         if not known:
             return None
         found = [matches(name, names) for name in known]
         if missing := [name for name, places in zip(known, found, strict=True) if len(places) != 1]:
-            logger.warning(
-                "%s had the columns %s, but this data has no single %s. Its columns %s are taken "
-                "in their own order. Rename them if that is wrong.",
-                quoted(field.name),
-                listing(known, most=12),
-                listing(missing, "or"),
-                listing(names, most=12),
+            raise OrtgradError(
+                f"{quoted(field.name)} had the columns {listing(known, most=12)}, but this data "
+                f"has no single {listing(missing, 'or')}, only {listing(names, most=12)}. Rename "
+                "them, or list them in the model's order as columns."
             )
-            return None
         positions = [place for [place] in found]
         if positions != list(range(len(names))):
             logger.info("%s takes the columns %s.", quoted(field.name), listing(known, most=12))

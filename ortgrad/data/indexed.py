@@ -12,11 +12,12 @@ import numpy as np
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.data.arrays import from_arrays
 from ortgrad.data.batch import by_name
-from ortgrad.data.dataset import Rows
+from ortgrad.data.dataset import Rows, one_block
 from ortgrad.data.fields import Array, Field, as_array
 from ortgrad.data.options import DataOptions
 from ortgrad.data.padding import stacked
 from ortgrad.graph.names import attention_masks
+from ortgrad.settings import TextSettings
 
 
 def is_map_style(source: Any, fields: Sequence[Field]) -> bool:
@@ -38,7 +39,7 @@ def is_map_style(source: Any, fields: Sequence[Field]) -> bool:
     return rank == len(field.shape or ()) - 1
 
 
-def read_map_style(source: Any, fields: Sequence[Field], options: DataOptions) -> Rows:
+def read_map_style(source: Any, fields: Sequence[Field], options: DataOptions, text: TextSettings) -> Rows:
     """Examples are read and checked when they are used, on the thread that asks for them."""
     if not len(source):
         raise OrtgradError("The dataset is empty. Give at least one example.")
@@ -53,20 +54,18 @@ def read_map_style(source: Any, fields: Sequence[Field], options: DataOptions) -
         except OrtgradError as error:
             raise OrtgradError(f"In example {index} of the dataset: {error}") from error
 
-    def take_seeded(indices: Array, seeds: Array) -> dict[str, Array]:
+    def collate(indices: Array, seeds: Array | None = None) -> dict[str, Array]:
         numbers = indices.tolist() or [0]  # an empty share needs its shapes too
         with _generators_restored():
-            examples = list(map(example, numbers, seeds.tolist() or [0]))
-        values = _collated(examples, numbers, fields, options)
-        rows = from_arrays(values, fields, options, lambda row: f"example {numbers[row]}")
-        return rows.take(np.arange(len(indices)))
+            examples = list(map(example, numbers, numbers if seeds is None else [*seeds.tolist(), 0]))
+        values = _collated(examples, numbers, fields, options, text)
+        rows = from_arrays(values, sure, options, lambda row: f"example {numbers[row]}")
+        return rows.collate(np.arange(len(indices)), None)
 
-    def take(indices: Array) -> dict[str, Array]:
-        return take_seeded(indices, indices)
-
-    take(np.arange(1))
-    indices = np.arange(len(source))
-    return Rows(take, indices, options, can_prefetch=False, take_seeded=take_seeded)
+    sure = [replace(field, unnamed=()) for field in fields]
+    collate(np.arange(1))
+    blocks = one_block(np.arange(len(source)))
+    return Rows(collate, blocks, options, can_prefetch=False, is_random=True)
 
 
 def _collated(
@@ -74,6 +73,7 @@ def _collated(
     numbers: Sequence[int],
     fields: Sequence[Field],
     options: DataOptions,
+    text: TextSettings,
 ) -> dict[str, Array]:
     has_mask = bool(attention_masks(field.name for field in fields))
     batch = {}
@@ -86,7 +86,7 @@ def _collated(
             )
         is_padded = field.ignore_index is not None or (has_mask and not field.target)
         for number, row in zip(numbers, rows, strict=True):
-            if not field.per_row:
+            if not (field.per_row or field.row_axis):
                 fits = np.array_equal(row, first)
             else:
                 fits = row.shape == first.shape or (is_padded and row.ndim == first.ndim)
@@ -96,10 +96,15 @@ def _collated(
                     f"in {'the shape of ' * field.per_row}{quoted(field.name)}. Make them alike, "
                     "or give a loader that collates them."
                 )
-        if not field.per_row:
+        if field.row_axis:
+            join = np.concatenate if first.ndim == len(field.shape or ()) else np.stack
+            batch[field.name] = join(rows, field.row_axis)
+        elif not field.per_row:
             batch[field.name] = first
         elif is_padded and first.ndim and first.ndim == len(field.shape or (0, 0)) - 1:
-            batch[field.name] = stacked(rows, replace(field, dtype=np.result_type(*rows, np.int8)))
+            wide = replace(field, dtype=np.result_type(*rows, np.int32 if field.is_integer else np.int8))
+            filling = text.pad_id if field.name in ("input_ids", "decoder_input_ids") else None
+            batch[field.name] = stacked(rows, wide, filling)
         else:
             batch[field.name] = np.stack(rows)
     return batch

@@ -1,21 +1,23 @@
 """How to read a data file."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal, Self
+from typing import Any, Literal, Self
+from ortgrad.settings import Settings
+from ortgrad.data.reading import matches
 
 from gradient_builders.errors import OrtgradError, quoted
 
 
 @dataclass(frozen=True)
 class DataOptions:
-    """Each reader uses the options that concern it. All are plain values, fit for JSON or TOML."""
+    """What the user says, before the model's settings. All are plain values, fit for JSON."""
 
     target: str | Sequence[str] | None = None
     """The column or key that holds the label. Several columns of a table make one vector."""
     classes: Sequence[str] | None = None
-    """The label of each class, in the model's order. By default the sorted labels."""
+    """The label of each class, in the model's order. By default its own, or sorted."""
     columns: Sequence[str] | None = None
     """A table's feature columns in order, or the one or two keys that hold a record's text."""
     allow_nan: bool = False
@@ -36,7 +38,7 @@ class DataOptions:
     tokenizer: str | None = None
     """A `tokenizer.json`, its folder, or a name on the Hugging Face hub."""
     max_length: int | None = None
-    """Longer texts are cut. By default the model's fixed length, the tokenizer's own, or 512."""
+    """Longer texts are cut. Without it, a text that is too long for the model is refused."""
     causal_lm: bool = False
     """The target is the text's own tokens."""
     split_pairs: bool | None = None
@@ -98,16 +100,31 @@ class DataOptions:
         for option in ("max_length", "max_target_length", "sampling_rate"):
             if (number := getattr(self, option)) is not None and number < 1:
                 raise OrtgradError(f"{option} is {number}. Give a positive number.")
-        for option in ("tokenizer", "chat_template"):
+        for option in ("tokenizer", "chat_template", "preprocessor"):
             if isinstance(path := getattr(self, option), os.PathLike):
                 object.__setattr__(self, option, os.fspath(path))
         for option in ("classes", "columns", "mask_values"):
             if (given := getattr(self, option)) is None:
                 continue
             names = (given,) if isinstance(given, str) else tuple(map(str, given))
-            if not names or len(set(names)) < len(names):
+            # A model may give two classes one name, as ImageNet's do.
+            if not names or (option != "classes" and len(set(names)) < len(names)):
                 raise OrtgradError(f"{option} is empty or repeats a name. Give each name once.")
             object.__setattr__(self, option, names)
+
+    @staticmethod
+    def asked_in(options: Mapping[str, Any]) -> list[str]:
+        """The names of those that ask for something, unlike None, False or the default."""
+        return [n for n, x in options.items() if not (x is None or x is False or x is getattr(DataOptions, n, None))]
+
+    def following(self, settings: Settings, keys: Sequence[str]) -> Self:
+        """With the model's classes, and the keys of its training data where this data has them."""
+        found: dict[str, Any] = {"classes": settings.classes}
+        for name in ("target", "columns"):
+            known = getattr(settings, name)
+            if all(matches(str(key), keys) for key in ([known] if isinstance(known, str) else known or ())):
+                found[name] = known
+        return replace(self, **{n: x for n, x in found.items() if getattr(self, n) is None})
 
     def copy(self) -> Self:
         """The same options, with `feature_names` that reading can add to."""

@@ -7,6 +7,8 @@ from typing import Any, ClassVar, NamedTuple
 from ortgrad.data.fields import Array, Field, Locate
 from ortgrad.data.options import DataOptions
 from ortgrad.data.sources.records import Records
+from gradient_builders.errors import OrtgradError
+from ortgrad.graph.names import listing
 from ortgrad.settings import Settings
 
 
@@ -18,6 +20,21 @@ class Request(NamedTuple):
     settings: Settings
     """The model's, with `options` put first."""
 
+    @property
+    def inputs(self) -> list[Field]:
+        return [field for field in self.fields if not (field.target or field.optional)]
+
+    @property
+    def target(self) -> Field | None:
+        """The one target that records must give. There is none when predicting."""
+        targets = [f for f in self.fields if f.target and not f.optional]
+        if len(targets) > 1:
+            raise OrtgradError(
+                f"Such data has one label per example, but the loss needs "
+                f"{listing([field.name for field in targets])}. Give the data as arrays."
+            )
+        return targets[0] if targets else None
+
 
 class Part(ABC):
     """Fills some keys of a batch from some keys of a record: a text, an image or a label, say.
@@ -26,10 +43,12 @@ class Part(ABC):
     encoded once. Large data is parsed and encoded again in each epoch.
     """
 
-    options: ClassVar[Sequence[str]] = ()
+    options: Sequence[str] = ()
     """The data options that it follows. Giving one that no part follows is an error."""
     keys: Sequence[str] = ()
     """Those of a record that it reads."""
+    rows = 1
+    """How many rows of a batch one example fills."""
     is_cheap = True
     """Whether collating costs so little that a prefetching thread would only slow it."""
     is_random = False
@@ -47,7 +66,7 @@ class Part(ABC):
         """Look at parsed values before training, to refuse them or to learn from them."""
 
     def settle(self) -> dict[str, Any]:
-        """End the survey. Returns the data options that it has found, such as the classes."""
+        """Called last on opening. Returns the data options that it has found, such as classes."""
         return {}
 
     def is_doubtful(self, value: Any) -> bool:

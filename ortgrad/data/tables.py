@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.data.arrays import from_arrays
+from ortgrad.data.batch import LABEL_KEYS
 from ortgrad.data.dataset import Rows
 from ortgrad.data.fields import Array, Field
 from ortgrad.data.frames import ColumnOrder
@@ -26,13 +27,6 @@ logger = logging.getLogger("ortgrad")
 _INDEX_NAMES = ("", "Unnamed: 0", "__index_level_0__")  # row numbers as pandas and R save them
 
 
-def read_csv(path: Path, fields: Sequence[Field], options: DataOptions) -> Rows:
-    known = [*options.targets, *(options.columns or ()), *(field.name for field in fields)]
-    rows = from_table(read_delimited(path, known, options.encoding), fields, options)
-    pa.default_memory_pool().release_unused()  # Arrow would keep the cells' room for itself
-    return rows
-
-
 def from_table(table: Table, fields: Sequence[Field], options: DataOptions) -> Rows:
     if not table.rows:
         raise OrtgradError(f"The table in {table.source} is empty below its header. Give a row.")
@@ -40,9 +34,11 @@ def from_table(table: Table, fields: Sequence[Field], options: DataOptions) -> R
 
     values: dict[str, Array] = {}
     taken = {index for name in options.targets for index in matches(name, table.names)}
-    targets = [field for field in fields if field.target]
+    targets = [field for field in fields if field.target and field.shape != ()]
     for field in targets:
         names = (options.targets if len(targets) == 1 else None) or [field.name]
+        if len(targets) == 1 and not (options.targets or matches(field.name, table.names)):
+            names = [*[key for key in LABEL_KEYS if matches(key, table.names)], *names][:1]
         if not field.optional or matches(names[0], table.names):
             indices = [columns.find(name, "target") for name in names]
             values[field.name] = columns.target(indices, field)
@@ -70,7 +66,7 @@ def from_table(table: Table, fields: Sequence[Field], options: DataOptions) -> R
         if unused := [name for index, name in enumerate(table.names) if index not in taken]:
             logger.info("Leaving out %s: no input has that name.", listing(unused, most=12))
         if options.columns:
-            logger.warning("columns is not used: each input takes the column of its own name.")
+            raise OrtgradError("Each input takes the column of its own name. Leave out columns.")
     return from_arrays(values, fields, options, table.locate)
 
 

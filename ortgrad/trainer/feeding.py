@@ -1,6 +1,10 @@
 """What a task asks of its data."""
 
 import logging
+import re
+from ortgrad.data.opening import find_records
+from ortgrad.data.part import Request
+from ortgrad.data.text.preview import Preview, preview_of
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from os import PathLike
@@ -40,6 +44,7 @@ from ortgrad.trainer.process_group import ProcessGroup
 logger = logging.getLogger("ortgrad")
 
 _DEFAULT_BATCH_SIZE = 32
+_POSITIONS = re.compile(r"(^|\.)(position_embeddings|wpe|embed_positions)\.weight$")
 
 
 class Feeder:
@@ -51,20 +56,27 @@ class Feeder:
     """
 
     def __init__(self, task: Task) -> None:
-        example, folder = task.objective.example, task.edited.folder
-        self._model_settings = task.edited.settings
+        self._example = example = task.objective.example
         self._rows_name, self._rows_each = task.rows_name, example.rows
-        # A checkpoint may go on with another loss or folder, so `options` does not hold these.
+        self._own_settings = task.edited.settings
+        self._model = _with_positions(task.edited.settings, task.model)
+        # A new head's classes have no order until it has been trained.
+        self._has_order = not task.edited.added.untrained or not task.edited.head
+        # A checkpoint may go on with another loss, so `options` does not hold these.
         self._defaults: dict[str, Any] = {
             "split_pairs": example.split_pairs or example.rows > 1,
             "columns": example.text_keys,
-            "tokenizer": folder.tokenizer if folder else None,
         }
         inputs, ranges = task.model.inputs, _id_ranges(task.model)
         tensors = [*inputs.values(), *(target.tensor for target in task.targets.values())]
-        batch = task.model.batch_size
-        self.fields = [_field(name, x, batch, valid=ranges.get(x)) for name, x in inputs.items()]
-        self.fields += [_target_field(name, t, batch) for name, t in task.targets.items()]
+        batch, may_pad = task.model.batch_size, not example.counts_padding
+        self.fields = [_field(n, x, batch, valid=ranges.get(x), may_pad=may_pad) for n, x in inputs.items()]
+        self.fields += [
+            _field(name, target.tensor, batch, optional=True, counts_rows=True)
+            if name == example.count_key
+            else _target_field(name, target, batch)
+            for name, target in task.targets.items()
+        ]
         self.check_sizes = SharedSizes(
             {name: x.spec.shape or () for name, x in inputs.items()}
             | {name: target.named for name, target in task.targets.items()},
@@ -76,9 +88,9 @@ class Feeder:
         ]
         self.fixed_size = fixed_batch_size(self.fields)
         self.options = DataOptions(
-            classes=classes_of(task.model),
+            classes=self._model.classes,
             causal_lm=example.causal_lm,
-            feature_names=columns_of(task.model),
+            feature_names={key: [*names] for key, names in self._model.feature_names.items()},
         )
 
     @property
@@ -97,14 +109,17 @@ class Feeder:
     @property
     def settings(self) -> Settings:
         """The model's, with `options` put first."""
-        return with_options(self._model_settings, vars(self.options))
+        return with_options(self._own_settings, vars(self.options))
 
-    def preview(self, data: Any, index: int, changes: Mapping[str, Any]) -> Any:
-        return preview(data, index, **vars(self.options) | dict(changes))
+    def preview(self, data: Any, index: int, changes: Mapping[str, Any]) -> Preview:
+        options = replace(self.options, **changes)
+        return preview_of(data, index, options, self._model, DataOptions.asked_in(changes))
 
     def filled(self, arrays: dict[str, Any]) -> dict[str, Any]:
         """A short batch comes back padded, and with the number of its real rows."""
         self.check_sizes(arrays)
+        if (key := self._example.count_key) and key not in arrays:
+            arrays = {**arrays, key: np.array(self._rows_each, np.int64)}
         size = self.fixed_size
         if size is None or (rows := row_count(arrays, self.fields)) == size:
             return arrays
@@ -159,15 +174,18 @@ class Feeder:
     ) -> Dataset:
         changes = changes or {}
         select(changes, vars(self.options), "option", globs_over=())
-        are_rows = isinstance(data, str | PathLike | Mapping | tuple) or is_frame(data)
-        are_rows = are_rows or is_map_style(data, self.fields)
-        fields = self.fields if are_rows else self.batch_fields
+        are_batches = isinstance(data, Iterable) and not isinstance(data, str | Mapping | tuple)
+        are_batches = are_batches and not (is_frame(data) or is_map_style(data, self.fields))
         options = replace(self.options, **changes)
         defaults = {name: x for name, x in self._defaults.items() if getattr(options, name) is None}
-        options = replace(options, **defaults)
+        options, asked = replace(options, **defaults), DataOptions.asked_in(changes)
+        fields = self.batch_fields if are_batches else self.fields
         if not labelled:
-            return open_data(data, _unlabelled(fields), options)
-        rows = open_data(data, fields, replace(options, rows_per_example=self._rows_each))
+            return open_data(data, _unlabelled(fields), options, self._model, asked)
+        if self._has_order and not trains:  # training gives sorted labels their outputs
+            fields = [replace(field, has_order=field.target) for field in fields]
+        options = replace(options, rows_per_example=self._rows_each)
+        rows = open_data(data, fields, options, self._model, asked)
         if isinstance(rows, Rows) and rows.rows_each < self._rows_each:
             return rows.in_groups(self._rows_each)
         return rows
@@ -185,17 +203,19 @@ class Feeder:
         """Arrays stay one batch if they can, since they need not be rows at all."""
         are_arrays = isinstance(inputs, Mapping | tuple) or hasattr(inputs, "shape")
         fields = _unlabelled(self.batch_fields)
-        if are_arrays and batch_size is None and not (changes or is_table(inputs, fields)):
+        if is_frame(inputs) or isinstance(inputs, Mapping):
+            are_arrays = find_records(inputs, Request(fields, self.options, self.settings)) is None
+        if are_arrays and batch_size is None and not changes:
             batch = BatchChecker(fields, options=self.options.copy())(inputs)
             if not self.fixed_size or row_count(batch, self.fields) <= self.fixed_size:
                 return [self.filled(batch)]
-        if are_arrays and not is_table(inputs, fields):  # a NaN here costs no other row
+        if are_arrays:  # a NaN here costs no other row
             changes = {"allow_nan": True, **changes}
         return self.batches(self.open(inputs, changes, labelled=False), batch_size, ProcessGroup())
 
 
 def _unlabelled(fields: list[Field]) -> list[Field]:
-    return [replace(field, optional=field.target) for field in fields]
+    return [replace(field, optional=field.target or field.optional) for field in fields]
 
 
 def _field(name: str, x: Tensor, batch: dims.Dim | None, **details: Any) -> Field:
@@ -205,11 +225,17 @@ def _field(name: str, x: Tensor, batch: dims.Dim | None, **details: Any) -> Fiel
             "Export the model with plain tensors as inputs."
         )
     shape = x.spec.shape
-    per_row = True
-    if shape and shape[0] != batch:  # a recurrent state, say, or a table that every batch shares
-        per_row = not isinstance(shape[0], int) and (isinstance(batch, int) or batch not in shape)
     sizes = None if shape is None else tuple(n if isinstance(n, int) else None for n in shape)
-    return Field(name, x.dtype.numpy(), sizes, per_row=per_row, **details)
+    field = Field(name, x.dtype.numpy(), sizes, **details)
+    if not shape or shape[0] == batch:
+        return field
+    # A recurrent state, say, or a table that every batch shares.
+    if not isinstance(batch, int) and batch in shape:
+        return replace(field, per_row=False, row_axis=shape.index(batch))
+    if not isinstance(shape[0], int):
+        return field
+    unnamed = (axis for axis, n in enumerate(shape) if n == batch != 1 or dims.is_vague(n) or (dims.is_vague(batch) and sizes[axis] is None))
+    return replace(field, per_row=False, unnamed=tuple(unnamed))
 
 
 def _target_field(name: str, target: TargetInput, batch: dims.Dim | None) -> Field:
@@ -221,3 +247,11 @@ def _id_ranges(model: Graph) -> dict[Tensor, range]:
     """The ids that each input may hold, where it picks rows of a stored embedding."""
     sizes = table_sizes(model.nodes, stored_only=True)
     return {ids: range(size) for ids, size in sizes.items() if not ids.is_float}
+
+
+def _with_positions(settings: Settings, model: Graph) -> Settings:
+    """Where no file gives the longest text, a table of learned positions does."""
+    rows = [x.shape[0] for name, x in model.weights.items() if _POSITIONS.search(name) and x.rank == 2]
+    if settings.text.max_positions or not rows:
+        return settings
+    return replace(settings, text=replace(settings.text, max_positions=max(map(int, rows))))

@@ -7,8 +7,8 @@ import numpy as np
 
 from gradient_builders.errors import OrtgradError
 from ortgrad.data.fields import Array, Field
-from ortgrad.data.language.collation import Collator
-from ortgrad.data.language.forms import Example
+from ortgrad.data.text.collation import Collator, token_roles
+from ortgrad.data.text.tokens import Tokens
 
 _TOKENS = 8  # of each example in the trial
 _ROUNDING = {2: 2e-2, 4: 1e-3, 8: 1e-3}  # of the largest output, by the bytes of its type
@@ -18,13 +18,13 @@ def require_separation(
     fields: Sequence[Field], predict: Callable[[dict[str, Array]], Mapping[str, Any]]
 ) -> None:
     """An example's outputs must change neither with the one before it nor with its place."""
-    collate = Collator([field for field in fields if not field.target])
+    collate = Collator(token_roles(fields), causal=True)
     length = min(_TOKENS, (collate.ids.size(1) or 2 * _TOKENS) // 2)
     vocabulary = len(collate.ids.valid or range(_TOKENS))
     ids = np.random.default_rng(0).integers(vocabulary, size=(2, length))
-    example, first, other = (Example(x, x) for x in (*ids, (ids[1] + 1) % vocabulary))
+    example, first, other = (Tokens(x) for x in (*ids, (ids[1] + 1) % vocabulary))
 
-    def outputs(*row: Example) -> list[Array]:
+    def outputs(*row: Tokens) -> list[Array]:
         """The outputs that have a value for each token, at the tokens of `example`."""
         batch, start = collate([row]), length * (row[0] is not example)
         shape = batch[collate.ids.name].shape

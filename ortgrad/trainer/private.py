@@ -5,8 +5,8 @@ import math
 import os
 from collections.abc import Iterator
 from copy import copy
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass, fields, replace
+from functools import cached_property, partial
 from typing import Any, Self
 
 import numpy as np
@@ -102,8 +102,9 @@ class PrivateStepper(Stepper):
             batch_size=rows.rows // per_epoch,
             sample_rate=rate,
         )
+        known = {field.name: getattr(rows, field.name) for field in fields(rows)}
         return stepper, _PoissonSampled(
-            **vars(rows), ragged=self._ragged, insecure_seed=privacy.insecure_seed
+            **known, ragged=self._ragged, insecure_seed=privacy.insecure_seed
         )
 
     def _random_bits(self) -> Array:
@@ -142,13 +143,17 @@ class _PoissonSampled(Rows):
         rate = 1 / math.ceil(self.rows / sampler.batch_size)
         for first in sampler.batch_starts(self.rows):
             random = _generator(self.insecure_seed, _SAMPLING, sampler.epoch, first)
-            chosen = random.choice(self.indices, random.binomial(self.rows, rate), replace=False)
+            chosen = random.choice(self.rows, random.binomial(self.rows, rate), replace=False)
             arrays = self.ragged.of_rows(partial(self._take, random), np.sort(chosen))
             yield Batch(arrays, len(chosen), min(first + sampler.batch_size, self.rows))
 
+    @cached_property
+    def _items(self) -> Array:
+        return self.items()
+
     def _take(self, random: np.random.Generator, indices: Array) -> dict[str, Array]:
         """A seed that went by a row's number would change if an earlier row were removed."""
-        return self.read(indices, random.integers(2**31, size=len(indices)))
+        return self.collate(self._items[indices], random.integers(2**31, size=len(indices)))
 
 
 def _generator(seed: int | None, *stream: int) -> np.random.Generator:
@@ -161,8 +166,8 @@ def _with_random_access(data: Dataset) -> Rows:
         raise OrtgradError(
             "Private training clips each row, so examples cannot share one. Leave out packing."
         )
-    if isinstance(rows := data.with_random_access(), Rows):
-        return rows
+    if isinstance(data, Rows):
+        return data
     raise OrtgradError(
         "Private training draws its own batches, which an iterable of batches does not allow. "
         "Give arrays or a file, or draw the batches yourself and call step."

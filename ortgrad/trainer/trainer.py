@@ -57,7 +57,7 @@ from ortgrad.trainer.stepper import FINDING_THE_CAUSE, Stepper
 from ortgrad.trainer.weights import Weights, assign
 
 if TYPE_CHECKING:
-    from ortgrad.data.language.preview import Preview
+    from ortgrad.data.text.preview import Preview
 
 logger = logging.getLogger("ortgrad")
 

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import logging
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -17,7 +18,7 @@ import pyarrow.csv
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.data.fields import Array, Locate
 from ortgrad.data.reading import loose, tidy
-from ortgrad.data.sources.decoding import read_text
+from bs4 import UnicodeDammit
 
 _DELIMITERS = "\t;|,"  # on a tie the comma loses, as it may be a decimal mark
 _ROWS_SAMPLED = 100
@@ -44,12 +45,13 @@ class _Dialect(NamedTuple):
     width: int
 
 
-def read_delimited(path: Path, known_names: Sequence[str], encoding: str | None) -> Table:
+def read_delimited(path: Path, known_names: Sequence[str], encoding: str | None, *, keeps_spaces: bool = False) -> Table:
     """Every cell as trimmed text. `known_names` help to tell the header from titles above it.
 
-    Rows are numbered as a spreadsheet shows them, counting titles and empty rows.
+    Rows are numbered as a spreadsheet shows them, counting titles and empty rows. With
+    `keeps_spaces`, cells are trimmed only if the header has a space after its delimiters.
     """
-    content = read_text(path, encoding).encode()
+    content = _text(path, encoding).encode()
     content += b"\n\n"  # only an open quotation mark can swallow the empty row
     known = set(map(loose, known_names))
     dialects = [dialect for d in _DELIMITERS if (dialect := _dialect(content, d, known))]
@@ -65,11 +67,13 @@ def read_delimited(path: Path, known_names: Sequence[str], encoding: str | None)
         )
 
     columns, numbers = _parse(content, dialect, path)
+    header = next(line for line in io.BytesIO(content) if line.strip())
+    keeps_spaces &= f"{dialect.delimiter} ".encode() not in header
     del content
     keep = np.zeros(len(numbers), bool)
     for index in range(dialect.width):  # in place, so that the table is never in memory twice
-        columns[index] = _trimmed(columns[index])
-        keep |= _filled(columns[index])
+        keep |= _filled(trimmed := _trimmed(columns[index]))
+        columns[index] = columns[index] if keeps_spaces else trimmed
     if len(names) < dialect.width and (beyond := _filled(columns[-1])).any():
         counting = [str(number) for number in range(1, keep.sum() + 1)]
         if columns[0].filter(keep).to_pylist() != counting:
@@ -92,6 +96,31 @@ def read_delimited(path: Path, known_names: Sequence[str], encoding: str | None)
         lambda row: f"row {numbers[row]} of {quoted(path)}",
         dialect.delimiter,
     )
+
+
+def _text(path: Path, encoding: str | None) -> str:
+    """With every kind of line end as a newline. A byte-order mark always counts."""
+    encodings = [encoding] if encoding else ["utf-8", "windows-1252"]
+    decoded = UnicodeDammit(path.read_bytes(), user_encodings=encodings)
+    # The library never fails: past what it is given, it guesses. That is no text to train on.
+    tries = len(decoded.tried_encodings) if decoded.markup else 1
+    if tries > (1 if decoded.detector.sniffed_encoding else len(encodings)):
+        raise OrtgradError(
+            f"Cannot decode {quoted(path)} as {decoded.detector.sniffed_encoding or encodings[0]}. "
+            "Save it as UTF-8, or give its encoding."
+        )
+    text = decoded.unicode_markup or ""
+    del decoded  # it holds the bytes
+    if "\0" in text:
+        raise OrtgradError(
+            f"{quoted(path)} is not plain text. Save it as UTF-8 text, or give its encoding."
+        )
+    if tries > 1:
+        logging.getLogger("ortgrad").warning(
+            "%s is not UTF-8, so it is read as Windows-1252. Give its encoding if that is wrong.",
+            quoted(path),
+        )
+    return text.strip("\ufeff\x1a").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _rows(lines: io.BytesIO, delimiter: str) -> Iterator[list[str]]:

@@ -1,17 +1,11 @@
-"""Choosing the keys of JSON objects that hold the text and the label."""
+"""Choosing the keys of a record that hold its texts."""
 
-import logging
+import re
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any
 
 from gradient_builders.errors import OrtgradError, quoted
-from ortgrad.data.options import DataOptions
 from ortgrad.data.reading import matches
 from ortgrad.data.sources.records import Records
-from ortgrad.graph.names import listing
-
-logger = logging.getLogger("ortgrad")
 
 _TEXTS = (
     ("text", "text_pair"),
@@ -21,91 +15,46 @@ _TEXTS = (
     ("text",),
     ("sentence",),
 )
-_MATCHING_TEXTS = (
-    ("anchor", "positive", "negative"),
-    ("query", "positive", "negative"),
-    ("anchor", "positive"),
-    ("query", "positive"),
-)
+QUERIES = ("anchor", "query", "question")
+_ANSWERS = ("positive", "document", "passage", "answer", "response", "sentence")
+_NEGATIVE = re.compile(r"negative[ _-]?\d*", re.IGNORECASE)
+_DETAILS = ("input", "context")  # what Alpaca and Dolly add to an instruction
 
 
-def label_keys(records: Records, options: DataOptions) -> list[str]:
-    return options.targets or [next(filter(records.has, ("label", "labels", "target")), "label")]
-
-
-def completion_key(records: Records, options: DataOptions) -> str | None:
-    """The key of what a language model is to write after the text, if the lines have one."""
-    named = _texts(records, options.targets) if options.causal_lm else []
-    return options.targets[0] if named and not matches(named[0], options.columns or ()) else None
-
-
-def with_text_keys(records: Records, options: DataOptions) -> DataOptions:
-    """The options with `columns` filled in, and with `target` where that is a completion."""
-    if options.columns is None:
-        options = _found(records, options)
-    if options.causal_lm and options.columns and options.targets == [*options.columns[1:]]:
-        options = replace(options, columns=options.columns[:1])  # the second is the completion
-    assert options.columns is not None
-    completion = completion_key(records, options)
-    if len(options.columns) > (1 if completion else 2) and not options.split_pairs:
-        remedy = "Give the prompt's one key" if completion else "Give one key, or two for pairs"
-        raise OrtgradError(f"columns names {listing(options.columns)}. {remedy}.")
-    if options.causal_lm and options.targets not in ([], [completion], [*options.columns]):
-        logger.warning(
-            "target names %s, which is no completion. The model learns to write all of %s.",
-            listing(options.targets),
-            listing(options.columns),
-        )
-    return options
-
-
-def _found(records: Records, options: DataOptions) -> DataOptions:
-    usual = (*_TEXTS, *(_MATCHING_TEXTS if options.split_pairs else ()))
+def text_keys(records: Records, others: Sequence[str], count: int = 1) -> list[str]:
+    """The usual ones, or else the only `count` that hold text and are not among `others`."""
+    usual: list[Sequence[str]] = [(query, answer) for query in QUERIES for answer in _ANSWERS]
+    usual = [keys for keys in (*_TEXTS[:4], *usual, *_TEXTS[4:]) if not any(matches(k, others) for k in keys)]
     # A first line that lacks a key must be reported, and not make another key the text.
     present = (keys for test in (records.has, records.mentions) for keys in usual if test(*keys))
-    keys: Sequence[str] | None = next(present, None)
-    if keys is None and options.causal_lm and records.mentions("prompt", "completion"):
-        keys = ["prompt"]
-        if not _texts(records, options.targets):
-            options = replace(options, target="completion")
-    labels = label_keys(records, options)
-    if keys is None:
-        _refuse_chat(records)
-        others = [key for key in _texts(records, [*records.first]) if not matches(key, labels)]
-        if options.causal_lm and not others:
-            others = _texts(records, options.targets)
-        keys = others if len(others) == 1 else ["text"]
-    used = [*keys, *(options.targets if options.causal_lm else labels)]
-    if records.has(*keys):
-        report_unused(records, keys, used)
-    return replace(options, columns=keys)
-
-
-def report_unused(records: Records, keys: Sequence[str], also_used: Sequence[str] = ()) -> None:
-    if unused := [key for key in records.examples if not matches(key, [*keys, *also_used])]:
-        may_be_text = any(isinstance(records.examples[key], str | list | dict) for key in unused)
-        logger.log(
-            logging.WARNING if may_be_text else logging.INFO,
-            "The text is taken from %s, leaving out %s. Choose with the columns option.",
-            listing(keys),
-            listing(unused),
-        )
-
-
-def _texts(records: Records, keys: Sequence[str]) -> list[str]:
-    """Those of the keys that hold text."""
-    return [k for k, x in records.examples.items() if isinstance(x, str) and matches(k, keys)]
-
-
-def _refuse_chat(records: Records) -> None:
+    if keys := next(present, None):
+        return [*keys, *filter(_NEGATIVE.fullmatch, map(str, records.examples) if count > 1 else ())]
     for key, value in records.examples.items():
-        if isinstance(value, list) and value and _is_turn(value[0]):
+        if is_chat(value):
             raise OrtgradError(
                 f"{quoted(key)} holds chat messages, which only a language model learns from, "
                 "through its chat template. Use the causal_lm loss, or choose another key with "
                 "the columns option."
             )
+    texts = [k for k, x in records[0].items() if isinstance(x, str) and not matches(k, others)]
+    return texts if len(texts) == count else ["text"]
 
 
-def _is_turn(value: Any) -> bool:
-    return isinstance(value, dict) and bool(value.keys() & {"role", "from", "content"})
+def instruction_keys(records: Records) -> list[str]:
+    """Those of Alpaca's form. The second may be empty or missing."""
+    if not records.mentions("instruction"):
+        return []
+    return ["instruction", records.key(_DETAILS) or _DETAILS[0]]
+
+
+def joined(records: Records, keys: Sequence[str]) -> list[str]:
+    """One prompt of several keys, with an empty line between those that say something."""
+    if len(keys) == 1:
+        return records.texts(keys[0])
+    columns = [records.texts(key, optional=key in ("system", *_DETAILS)) for key in keys]
+    return ["\n\n".join(filter(str.strip, texts)) for texts in zip(*columns, strict=True)]
+
+
+def is_chat(value: object) -> bool:
+    first = value[0] if isinstance(value, list) and value else None
+    return isinstance(first, dict) and bool(first.keys() & {"role", "from", "content"})

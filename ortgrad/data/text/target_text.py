@@ -2,33 +2,28 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from gradient_builders.errors import OrtgradError, quoted
-from ortgrad.data.dataset import Rows
 from ortgrad.data.fields import Array, Field, Locate, converted
-from ortgrad.data.model_files import file_beside, settings_beside
-from ortgrad.data.options import DataOptions
 from ortgrad.data.padding import stacked
+from ortgrad.data.part import Part, Request
 from ortgrad.data.reading import tidy
 from ortgrad.data.sources.records import Records
-from ortgrad.data.text.tokens import Encoder, load_tokenizer
+from ortgrad.data.text.collation import Collator
+from ortgrad.data.text.tokens import Encoder, Length, Tokens, byte_count, load_tokenizer
 from ortgrad.graph.names import listing
 
-DECODER_IDS = "decoder_input_ids"
-DECODER_INPUTS: dict[str, Callable[[Array], Array]] = {
-    DECODER_IDS: lambda row: row[:-1],
-    "decoder_attention_mask": lambda row: np.ones_like(row[:-1]),
-}
+DECODER_INPUTS = {"decoder_input_ids": "input_ids", "decoder_attention_mask": "attention_mask"}
 
 
 def wants_text(fields: Sequence[Field]) -> bool:
     """Whether the model has a decoder, or its loss takes a sequence of tokens for each row."""
     return any(
-        field.name == DECODER_IDS or (field.target and field.is_integer and _is_sequence(field))
+        field.name in DECODER_INPUTS or (field.target and field.is_integer and _is_sequence(field))
         for field in fields
     )
 
@@ -37,90 +32,110 @@ def _is_sequence(field: Field) -> bool:
     return len(field.shape or ()) == 2 and field.size(1) != 1
 
 
-def for_decoder(records: Records, key: str, fields: Sequence[Field], options: DataOptions) -> Rows:
+class DecoderText(Part):
     """The target is the text's tokens. The decoder reads them one place later, after its start."""
-    roles = {field: DECODER_INPUTS[field.name] for field in fields if field.name in DECODER_INPUTS}
-    has_start = bool(roles)
-    roles |= {field: lambda row: row[int(has_start) :] for field in fields if field.target}
-    width = next(filter(None, (field.size(1) for field in roles)), None)
-    encoder = Encoder(replace(options, max_length=options.max_target_length), width)
-    rows = [tokens.ids for tokens in encoder.encode([(text,) for text in records.texts(key)])]
-    if has_start:
-        rows = _started(rows, options)
-    return _rows(rows, roles, records.locate, options, encoder.pad_id)
+
+    options = ("target", "max_target_length", "decoder_start")
+
+    def __init__(self, key: str, request: Request) -> None:
+        self.keys, self._text = [key], request.settings.text
+        roles = {f: DECODER_INPUTS[f.name] for f in request.fields if f.name in DECODER_INPUTS}
+        self._start = [*self._text.decoder_start] if roles else []
+        if roles and not self._start:
+            raise OrtgradError(
+                "The decoder needs a token to start from, and no config.json of the model has a "
+                'decoder_start_token_id. Give the token with decoder_start, such as "<pad>".'
+            )
+        self._target = request.target
+        roles |= {self._target: "labels"} if self._target else {}
+        self._collator = Collator(roles, self._text.pad_id)
+        self._length = Length(self._text, self._collator.width, "max_target_length")
+        self._encoder = Encoder(self._text, self._length)
+
+    def parse(self, records: Records) -> list[str]:
+        return records.texts(self.keys[0])
+
+    def is_doubtful(self, value: Any) -> bool:
+        return self._length.may_refuse(byte_count([value]) + len(self._start))
+
+    def encode(self, values: Sequence[Any], locate: Locate) -> list[Tokens]:
+        encoder, text, rows = self._encoder, self._text, []
+        prefix = [*(encoder.prefix if text.target_prefix is None else text.target_prefix)]
+        suffix = [*(encoder.suffix if text.target_suffix is None else text.target_suffix)]
+        # Whisper's tokenizer puts the start first itself.
+        prefix = prefix if prefix[: len(self._start)] == self._start else self._start + prefix
+        shift = bool(self._start)
+        room = max(self._length.most + shift - len(prefix) - len(suffix), 0)
+        bodies = encoder.plain(values)
+        self._length.check([len(prefix) + len(ids) + len(suffix) - shift for ids in bodies], locate)
+        for ids in bodies:
+            kept = ids[max(len(ids) - room, 0) :] if self._length.side == "left" else ids[:room]
+            row = np.array(prefix + kept + suffix, np.int32)
+            rows.append(Tokens(row[: len(row) - shift], row[shift:]))
+        return self._collator.checked(rows, locate)
+
+    def collate(self, values: Sequence[Any], seeds: Array | None) -> dict[str, Array]:
+        batch = self._collator([[tokens] for tokens in values])
+        # As in shifting the padded labels, a shorter row's last token is read too.
+        for row, tokens in zip(batch.get("decoder_input_ids", ()), values, strict=False):
+            row[len(tokens.ids) : len(tokens.ids) + 1] = tokens.labels[-1]
+        return batch
 
 
-def _started(rows: Sequence[Array], options: DataOptions) -> list[Array]:
-    if options.decoder_start is not None:
-        tokenizer = load_tokenizer(options.tokenizer)
-        tokenizer.no_padding()
-        start = tokenizer.encode(options.decoder_start, add_special_tokens=False).ids
-        own_start = tokenizer.encode("a").special_tokens_mask.index(0)
-        return [np.concatenate([start, row[own_start:]]) for row in rows]
-    start = settings_beside(options.tokenizer, "config.json").get("decoder_start_token_id")
-    if not isinstance(start, int):
-        raise OrtgradError(
-            "The decoder needs a token to start from, and no config.json beside the tokenizer has "
-            'a decoder_start_token_id. Give the token with decoder_start, such as "<pad>".'
-        )
-    return [row if row[:1].tolist() == [start] else np.insert(row, 0, start) for row in rows]
-
-
-def for_alignment(records: Records, key: str, target: Field, options: DataOptions) -> Rows:
+class Transcript(Part):
     """A transcript for CTC, which is never cut and gets no special tokens."""
-    texts = list(map(tidy, records.texts(key)))
-    vocabulary = settings_beside(options.tokenizer, "vocab.json")
-    if vocabulary and not file_beside(options.tokenizer, "tokenizer.json"):
-        ids = _spelled(texts, vocabulary)
-    else:
-        tokenizer = load_tokenizer(options.tokenizer)
-        tokenizer.no_padding()
-        tokenizer.no_truncation()
-        ids = [row.ids for row in tokenizer.encode_batch(texts, add_special_tokens=False)]
-    rows = [np.array(row, np.int64) for row in ids]
-    return _rows(rows, {target: lambda row: row}, records.locate, options, 0)
 
+    options = ("target",)
 
-def _spelled(texts: Sequence[str], vocabulary: dict[str, int]) -> list[list[int]]:
-    """One token for each character, in the vocabulary's letter case, with `|` between words."""
-    letters = "".join(token for token in vocabulary if len(token) == 1)
-    if letters.isupper() or letters.islower():
-        texts = [text.upper() if letters.isupper() else text.lower() for text in texts]
-    ids = {" ": vocabulary["|"], **vocabulary} if "|" in vocabulary else vocabulary
-    if unknown := Counter(char for text in texts for char in text if char not in ids):
-        logging.getLogger("ortgrad").warning(
-            "Leaving out %d characters of the transcripts, which are not in the vocabulary: %s.",
-            unknown.total(),
-            listing([char for char, _ in unknown.most_common()], most=12),
-        )
-    kept = (tidy("".join(filter(ids.__contains__, text))) for text in texts)
-    return [[ids[char] for char in text] for text in kept]
+    def __init__(self, key: str, target: Field, request: Request) -> None:
+        self.keys, self._target, text = [key], target, request.settings.text
+        self._tokenizer = None if text.characters else load_tokenizer(text)
+        self._ids, special = {**text.characters}, text.special_tokens
+        if (space := special.get("word_delimiter_token", "|")) in self._ids:
+            self._ids.setdefault(" ", self._ids[space])
+        self._letters = "".join(token for token in self._ids if len(token) == 1)
+        self._unknown: Counter[str] = Counter()
 
+    def parse(self, records: Records) -> list[str]:
+        """In the vocabulary's letter case, if it has only one."""
+        texts, letters = map(tidy, records.texts(self.keys[0])), self._letters
+        case = str.upper if letters.isupper() else str.lower if letters.islower() else str
+        return list(map(case, texts))
 
-def _rows(
-    rows: Sequence[Array],
-    roles: dict[Field, Callable[[Array], Array]],
-    locate: Locate,
-    options: DataOptions,
-    pad_id: int,
-) -> Rows:
-    for index, row in enumerate(rows):
-        for field, part in roles.items():
-            tokens = converted(part(row), field, lambda _, index=index: locate(index))  # type: ignore[misc]
-            if len(tokens) > (field.size(1) or len(tokens)):
+    def survey(self, values: Sequence[Any], locate: Locate) -> None:
+        for row, text in enumerate(values if self._ids else ()):
+            unknown = [char for char in text if char not in self._ids]
+            self._unknown.update(unknown)
+            if spoken := [char for char in unknown if char.isalnum()]:
                 raise OrtgradError(
-                    f"The text in {locate(index)} has {len(tokens)} tokens, but "
-                    f"{quoted(field.name)} holds {field.size(1)}. Lower max_target_length."
+                    f"The transcript in {locate(row)} has {listing(dict.fromkeys(spoken))}, which "
+                    "the model's vocabulary lacks. Spell it with the letters that it has."
                 )
 
-    def take(indices: Array) -> dict[str, Array]:
-        return {
-            field.name: stacked(
-                [part(rows[index]) for index in indices],
-                field,
-                pad_id if field.name == DECODER_IDS else None,
+    def settle(self) -> dict[str, Any]:
+        if self._unknown:
+            logging.getLogger("ortgrad").warning(
+                "Leaving out the transcripts' %d punctuation marks that are not in the vocabulary: %s.",
+                self._unknown.total(),
+                listing([char for char, _ in self._unknown.most_common()], most=12),
             )
-            for field, part in roles.items()
-        }
+        return {}
 
-    return Rows(take, np.arange(len(rows)), options, in_memory=True)
+    def encode(self, values: Sequence[Any], locate: Locate) -> list[Array]:
+        if self._tokenizer:
+            ids = [row.ids for row in self._tokenizer.encode_batch(values, add_special_tokens=False)]
+        else:
+            kept = (tidy("".join(filter(self._ids.__contains__, text))) for text in values)
+            ids = [[self._ids[char] for char in text] for text in kept]
+        rows, target = [np.array(row, np.int64) for row in ids], self._target
+        for index, row in enumerate(rows):
+            converted(row, target, lambda _, index=index: locate(index))  # type: ignore[misc]
+            if len(row) > (target.size(1) or len(row)):
+                raise OrtgradError(
+                    f"The text in {locate(index)} has {len(row)} tokens, but "
+                    f"{quoted(target.name)} holds {target.size(1)}. Split that recording."
+                )
+        return rows
+
+    def collate(self, values: Sequence[Any], seeds: Array | None) -> dict[str, Array]:
+        return {self._target.name: stacked(values, self._target)}

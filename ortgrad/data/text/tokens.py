@@ -1,94 +1,139 @@
-"""Turning texts into tokens, cut as the model's own tokenizer would cut them."""
+"""Turning texts into tokens. They are cut only where the user says, and else whole or refused."""
 
 import logging
 import operator
 from collections.abc import Iterator, Sequence
 from itertools import takewhile
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from tokenizers import Encoding, Tokenizer
 
 from gradient_builders.errors import OrtgradError, quoted
-from ortgrad.data.fields import Array
-from ortgrad.data.options import DataOptions
-from ortgrad.guard import protect
+from ortgrad.data.fields import Array, Locate
+from ortgrad.data.padding import IGNORED
+from ortgrad.data.reading import require
+from ortgrad.settings import TextSettings
 
+MOST_TOKENS = 1 << 18  # where the model names no limit
 _ENCODED_AT_ONCE = 1 << 18  # characters; a token takes a few hundred bytes until it is stored
+_MARGIN = 128  # tokens that may change when a text is cut within a word
 
 
 class Tokens(NamedTuple):
-    """One sequence."""
+    """One sequence. Labels are `IGNORED` where a token does not count."""
 
     ids: Array
-    type_ids: Array
-    prompt_length: int
-    """How many of the first tokens are given, and not to be predicted."""
+    labels: Array | None = None
+    type_ids: Array | None = None
     ends: Array | None = None
     """Where in the text each token ends, or 0 for an added one. Kept only if it is asked for."""
 
 
+class Length:
+    """How long a sequence may be.
+
+    Attributes:
+        cut_at: What the user has given as the `option`.
+        limit: What the model takes.
+        most: The smaller of the two.
+    """
+
+    def __init__(self, text: TextSettings, width: int | None, option: str = "max_length") -> None:
+        self._option, self.side, self._has_warned = option, text.truncation_side, False
+        self.cut_at: int | None = getattr(text, option)
+        positions = text.max_positions if option == "max_length" else text.max_target_positions
+        self.limit = width or positions or MOST_TOKENS
+        self.most = min(self.limit, self.cut_at or self.limit)
+        if width and self.cut_at and self.cut_at > width:
+            raise OrtgradError(f"{option} is {self.cut_at}. Give at most the model's {width}.")
+
+    def may_refuse(self, size: int) -> bool:
+        """Whether a text of so many bytes may be too long. No token is shorter than a byte."""
+        return self.most != self.cut_at and size + 8 > self.limit
+
+    def check(self, lengths: Sequence[int], locate: Locate) -> None:
+        """Of whole sequences."""
+        if not (long := [row for row, length in enumerate(lengths) if length > self.most]):
+            return
+        if self.most != self.cut_at:
+            flag = f"--{self._option.replace('_', '-')}"
+            raise OrtgradError(
+                f"The text in {locate(long[0])} has more tokens than the {self.limit} that the "
+                f"model takes. Split it, or have such texts cut with {self._option}={self.limit} "
+                f"({flag})."
+            )
+        if not self._has_warned:
+            self._has_warned = True
+            message = "%d of %d texts are cut to %d tokens (%s), on the %s."
+            figures = len(long), len(lengths), self.most, self._option, self.side
+            logging.getLogger("ortgrad").warning(message, *figures)
+
+    def cut(self, rows: Sequence[Tokens], locate: Locate) -> list[Tokens]:
+        """For sequences whose special tokens need not stay."""
+        self.check([len(row.ids) for row in rows], locate)
+        kept = slice(-self.most, None) if self.side == "left" else slice(self.most)
+        return [Tokens(*(x if x is None else x[kept].copy() for x in row)) for row in rows]  # type: ignore[arg-type]
+
+
 class Encoder:
-    """The tokenizer that the options name, with its way of cutting and padding."""
+    """The model's tokenizer.
 
-    def __init__(
+    Attributes:
+        prefix, suffix: The special tokens that it puts around one text.
+    """
+
+    def __init__(self, text: TextSettings, length: Length) -> None:
+        self.tokenizer, self.length = load_tokenizer(text), length
+        if length.most < (shortest := self.tokenizer.num_special_tokens_to_add(True) + 1):
+            raise OrtgradError(f"max_length is {length.most}. Give at least {shortest}.")
+        empty = self.tokenizer.encode("").ids
+        sample = self.tokenizer.post_process(*self._bare(["a"]))
+        count = sum(takewhile(bool, (sequence is None for sequence in sample.sequence_ids)))
+        self.prefix, self.suffix = empty[:count], empty[count:]
+
+    def encode(
         self,
-        options: DataOptions,
-        fixed_length: int | None,
+        texts: Sequence[Sequence[str]],
+        locate: Locate,
         *,
+        completions: bool = False,
         with_ends: bool = False,
-        usual_length: int = 512,
-    ) -> None:
-        self._with_ends = with_ends
-        self.tokenizer = tokenizer = load_tokenizer(options.tokenizer)
-        truncation, padding = tokenizer.truncation or {}, tokenizer.padding or {}
-        own_length = truncation.get("max_length", usual_length)
-        self.length = length = options.max_length or fixed_length or own_length
-        shortest = tokenizer.num_special_tokens_to_add(True) + 1
-        if not shortest <= length <= (fixed_length or length):
-            limit = f" and at most the model's {fixed_length}" if fixed_length else ""
-            raise OrtgradError(f"max_length is {length}. Give at least {shortest}{limit}.")
-        self.side = truncation.get("direction", "right")
-        self._pair_strategy = truncation.get("strategy", "longest_first")
-        pad_ids = [padding.get("pad_id"), *map(tokenizer.token_to_id, ("[PAD]", "<pad>"))]
-        self.pad_id = next((pad_id for pad_id in pad_ids if pad_id is not None), 0)
-        self.pads_left = padding.get("direction") == "left"
-        tokenizer.no_padding()
-
-    def encode(self, texts: Sequence[Sequence[str]]) -> list[Tokens]:
-        """Each item is one text or a pair."""
-        rows, cut = self.tokenize(texts)
-        if cut:
-            message = "%d of %d texts are cut to %d tokens (max_length), on the %s."
-            logging.getLogger("ortgrad").warning(message, cut, len(rows), self.length, self.side)
-        return rows
-
-    def tokenize(
-        self, texts: Sequence[Sequence[str]], *, completions: bool = False
-    ) -> tuple[list[Tokens], int]:
-        """Also counts the cut texts. With `completions`, a second text continues the first."""
-        is_pair = len(texts[0]) == 2 and not completions
-        strategy = self._pair_strategy if is_pair else "longest_first"
-        room = self.length - self.tokenizer.num_special_tokens_to_add(is_pair)
-        rows, cut = [], 0
+    ) -> list[Tokens]:
+        """Each item is one text or a pair. With `completions`, a second text continues the first."""
+        is_pair = bool(texts) and len(texts[0]) == 2 and not completions
+        added = self.tokenizer.num_special_tokens_to_add(is_pair)
+        rows, lengths = [], []
         try:
-            for chunk in _chunks(texts):
-                self.tokenizer.no_truncation()
-                parts = list(self._continued(chunk) if completions else self._separate(chunk))
-                self.tokenizer.enable_truncation(
-                    self.length, strategy=strategy, direction=self.side
-                )
-                for encodings, given in parts:
-                    excess = max(sum(map(len, encodings)) - room, 0)
-                    rows.append(self._finished(encodings, given - excess * (self.side == "left")))
-                    cut += bool(excess)
+            for chunk in _chunks([[*map(self._shortened, item)] for item in texts]):
+                for encodings, given in self._continued(chunk) if completions else self._separate(chunk):
+                    lengths.append(added + sum(map(len, encodings)))
+                    excess = max(lengths[-1] - self.length.most, 0)
+                    whole = self._cut(encodings) if excess else self.tokenizer.post_process(*encodings)
+                    given -= excess * (self.length.side == "left")
+                    rows.append(_tokens(whole, given if completions else None, with_ends))
         except Exception as error:  # the library raises nothing narrower
             raise OrtgradError(
                 f"The tokenizer fails on the text: {quoted(error)}. Use the model's own tokenizer, "
                 "and a max_length that it can cut to."
             ) from error
-        return rows, cut
+        self.length.check(lengths, locate)
+        return rows
+
+    def plain(self, texts: Sequence[str]) -> list[list[int]]:
+        """Without special tokens. Of a text that is too long, only enough to show that."""
+        chunks = _chunks([[self._shortened(text)] for text in texts])
+        return [x.ids for chunk in chunks for x in self._bare([text for [text] in chunk])]
+
+    def _shortened(self, text: str) -> str:
+        """Enough of it to show that it is too long, so that memory follows what is kept."""
+        enough = self.length.most + _MARGIN
+        size = 8 * enough
+        while size < len(text):
+            piece = text[-size:] if self.length.side == "left" else text[:size]
+            if len(self._bare([piece])[0]) > enough:
+                return piece
+            size *= 2
+        return text
 
     def _bare(self, texts: Sequence[Any]) -> list[Any]:
         return list(self.tokenizer.encode_batch(texts, add_special_tokens=False))
@@ -106,22 +151,31 @@ class Encoder:
             given = sum(takewhile(bool, map(operator.eq, prompt.ids, whole.ids)))
             # A last space belongs to the next word's token, but two words must not become one.
             if given < len(prompt) and not text[-1].isspace():
-                whole, given = Encoding.merge([prompt, *self._bare([completion])]), len(prompt)
+                whole, given = whole.merge([prompt, *self._bare([completion])]), len(prompt)
             yield [whole], given
 
-    def _finished(self, encodings: Sequence[Any], given: int) -> Tokens:
+    def _cut(self, encodings: Sequence[Any]) -> Any:
         # The library keeps every piece that it cuts off, and of a pair every combination of two
         # pieces. Cutting twice leaves few. The longer text stays so, as it gets an odd token.
-        shortest = min(map(len, encodings))
+        most, side, shortest = self.length.most, self.length.side, min(map(len, encodings))
         for encoding in encodings:
-            encoding.truncate(self.length + 1 + (len(encoding) > shortest), direction=self.side)
-        whole = self.tokenizer.post_process(*encodings)
-        ids, type_ids = np.array([whole.ids, whole.type_ids], np.int32)
-        if given <= 0:
-            ends = np.array(whole.offsets).reshape(-1, 2)[:, 1] if self._with_ends else None
-            return Tokens(ids, type_ids, 0, ends)
-        own = np.flatnonzero(np.logical_not(whole.special_tokens_mask))
-        return Tokens(ids, type_ids, int(own[given]) if given < len(own) else len(ids))
+            encoding.truncate(most + 1 + (len(encoding) > shortest), direction=side)
+        self.tokenizer.enable_truncation(most, direction=side)
+        try:
+            return self.tokenizer.post_process(*encodings)
+        finally:
+            self.tokenizer.no_truncation()
+
+
+def _tokens(whole: Any, given: int | None, with_ends: bool) -> Tokens:
+    """`given` counts the tokens of a prompt, without the special ones."""
+    ids, type_ids = np.array([whole.ids, whole.type_ids], np.int32)
+    if given is None:
+        ends = np.array(whole.offsets).reshape(-1, 2)[:, 1] if with_ends else None
+        return Tokens(ids, None, type_ids, ends)
+    own = np.flatnonzero(np.logical_not(whole.special_tokens_mask))
+    start = 0 if given <= 0 else own[given] if given < len(own) else len(ids)
+    return Tokens(ids, np.where(np.arange(len(ids)) < start, IGNORED, ids))
 
 
 def _chunks(texts: Sequence[Sequence[str]]) -> Iterator[Sequence[Sequence[str]]]:
@@ -133,20 +187,27 @@ def _chunks(texts: Sequence[Sequence[str]]) -> Iterator[Sequence[Sequence[str]]]
             first, size = end, 0
 
 
-def load_tokenizer(name: str | None) -> Any:
-    if name is None:
+def byte_count(texts: Sequence[str]) -> int:
+    return sum(len(text.encode()) for text in texts)
+
+
+def load_tokenizer(text: TextSettings) -> Any:
+    """Without any truncation and padding that an earlier call has left in its file."""
+    if text.definition is None:
         raise OrtgradError(
             "Text needs the tokenizer option. Give the model's tokenizer.json, or its name on "
             "the Hugging Face hub."
         )
-    path = Path(name)
-    protect(path, path / "tokenizer.json")
+    require("tokenizers", "text")
+    from tokenizers import Tokenizer
+
     try:
-        if path.exists() or path.suffix == ".json" or path.is_absolute():
-            return Tokenizer.from_file(str(path / "tokenizer.json" if path.is_dir() else path))
-        return Tokenizer.from_pretrained(str(name))
+        tokenizer = Tokenizer.from_str(text.definition)
     except Exception as error:  # the library raises nothing narrower
         raise OrtgradError(
-            f"Cannot load the tokenizer {quoted(name)}: {quoted(error)}. Give a "
-            "tokenizer.json, its folder, or a name on the Hugging Face hub."
+            f"Cannot load the tokenizer: {quoted(error)}. Give a tokenizer.json, its folder, or a "
+            "name on the Hugging Face hub."
         ) from error
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    return tokenizer

@@ -1,0 +1,138 @@
+"""Choosing the parts of an example, by the records' keys and by what the model and its loss take."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from gradient_builders.errors import OrtgradError
+from ortgrad.data.labels import Label, label_keys
+from ortgrad.data.part import Part, Request
+from ortgrad.data.reading import require
+from ortgrad.data.sources.records import Records
+from ortgrad.data.text.causal import causal_part
+from ortgrad.data.text.keys import instruction_keys, text_keys
+from ortgrad.data.text.target_text import DECODER_INPUTS, DecoderText, Transcript, wants_text
+from ortgrad.data.text.texts import Partners, Texts
+from ortgrad.data.text.words import Words, words_key
+from ortgrad.graph.names import listing
+
+AUDIO_SUFFIXES = tuple(".wav .flac .mp3 .ogg .oga .opus .aif .aiff .sph .m4a".split())
+IMAGE_SUFFIXES = tuple(".jpg .jpeg .png .bmp .gif .webp .tif .tiff .ppm .pgm .avif .heic .jp2 .tga .qoi".split())
+_FILES = "file_name file path filepath".split()
+_AUDIO = ["audio", "audio_filepath", "audio_path", "wav", *_FILES]
+_IMAGES = ["image", "img", "image_path", "pixel_values", *_FILES]
+_TRANSCRIPTS = "text sentence transcription transcript target".split()
+_SOURCES = "source input src document article prompt question".split()
+_TARGETS = "target output tgt summary highlights completion answer response translation".split()
+
+
+def takes_tokens(request: Request) -> bool:
+    return any(field.is_integer and len(field.shape or (0, 0)) == 2 for field in request.inputs[:1]) or any(
+        field.name == "input_ids" for field in request.inputs
+    )
+
+
+def parts_for(records: Records, request: Request, *, is_table: bool) -> list[Part] | None:
+    """None where the records hold the model's inputs themselves, as numbers."""
+    options, inputs = request.options, request.inputs
+    if options.causal_lm:
+        return [causal_part(records, request)]
+    if key := _media_key(records, request, _AUDIO, AUDIO_SUFFIXES):
+        return _speech(records, key, request)
+    if key := _media_key(records, request, _IMAGES, IMAGE_SUFFIXES):
+        return _images(records, key, request)
+    if inputs and (not takes_tokens(request) or records.mentions(*(f.name for f in inputs))):
+        return None
+    has_tokenizer = request.settings.text.definition or any(f.name == "input_ids" for f in inputs)
+    if inputs and is_table and not has_tokenizer:  # all cells of a CSV file are text
+        return None
+    if key := words_key(records, options):
+        return [Words(records, key, request)]
+    if not inputs:
+        return _label(records, request)
+    key = records.key(options.targets or _TARGETS)
+    if _has_decoder(request) or (key and wants_text(request.fields) and isinstance(records.examples[key], str)):
+        return _translation(records, key or "target", request)
+    return _texts(records, request)
+
+
+def _media_key(records: Records, request: Request, names: list[str], suffixes: tuple[str, ...]) -> str | None:
+    if request.inputs and takes_tokens(request) and not _has_decoder(request):
+        return None
+    keys = filter(None, (records.key([name]) for name in request.options.columns or names))
+    return next((key for key in keys if _is_media(records.examples[key], key in names[:2], suffixes)), None)
+
+
+def _is_media(value: Any, is_named: bool, suffixes: tuple[str, ...]) -> bool:
+    """A path, or under the usual key a file's bytes, Hugging Face's struct or a decoded object."""
+    if isinstance(value, str | os.PathLike):
+        return os.fspath(value).lower().endswith(suffixes) or (is_named and not isinstance(value, str))
+    if isinstance(value, Mapping) and _is_media(value.get("path"), False, suffixes):
+        return True
+    return is_named and (isinstance(value, Mapping | bytes) or hasattr(value, "getbands"))
+
+
+def _has_decoder(request: Request) -> bool:
+    return any(field.name in DECODER_INPUTS for field in request.fields)
+
+
+def _for_encoder(request: Request) -> Request:
+    return request._replace(fields=[f for f in request.fields if f.name not in DECODER_INPUTS])
+
+
+def _label(records: Records, request: Request, rows: int = 1) -> list[Part]:
+    return [Label(records, request.target, request, rows)] if request.target else []
+
+
+def _images(records: Records, key: str, request: Request) -> list[Part]:
+    require("PIL", "images")
+    from ortgrad.data.media.images import Images, has_pixels
+
+    target = request.target
+    has_masks = target and (has_pixels(target) or (not request.inputs and records.mentions("mask")))
+    if has_masks or not target:
+        return [Images(records, key, request)]
+    return [*([Images(records, key, request)] if request.inputs else []), *_label(records, request)]
+
+
+def _speech(records: Records, key: str, request: Request) -> list[Part]:
+    text = records.key(request.options.targets or _TRANSCRIPTS) or [*request.options.targets, "text"][0]
+    labels: list[Part]
+    if _has_decoder(request):
+        labels = [DecoderText(text, request)]
+    elif request.target and wants_text(request.fields):
+        labels = [Transcript(text, request.target, request)]
+    else:
+        labels = _label(records, request)
+    if not (inputs := _for_encoder(request).inputs):
+        return labels
+    require("soundfile", "audio")
+    from ortgrad.data.media.sound import Recordings
+
+    return [Recordings(records, key, inputs, request, may_cut=not wants_text(request.fields)), *labels]
+
+
+def _translation(records: Records, key: str, request: Request) -> list[Part]:
+    source = request.options.columns or instruction_keys(records)
+    source = source or [*filter(None, [records.key(_SOURCES)])] or text_keys(records, [key])[:1]
+    return [Texts([source], _for_encoder(request)), DecoderText(key, request)]
+
+
+def _texts(records: Records, request: Request) -> list[Part]:
+    options, target = request.options, request.target
+    wanted, is_split = options.rows_per_example, bool(options.split_pairs)
+    count = max(wanted, 1 + is_split)
+    keys = options.columns or text_keys(records, label_keys(records, request), count)
+    if not (options.columns or records.mentions(*keys)) and not (target or wanted > 1):
+        keys = text_keys(records, label_keys(records, request))
+    texts = Texts([[key] for key in keys], request, split=is_split)
+    takes_more = any(field.counts_rows for field in request.fields)
+    if wanted > 1 and texts.rows != wanted and not (takes_more and texts.rows > wanted):
+        raise OrtgradError(
+            f"The loss takes {wanted} texts for each example, and a line gives {texts.rows}, "
+            f"from {listing(keys)}. Name the texts with columns, or change the loss's texts."
+        )
+    if target and wanted == 1 and texts.rows > 1:
+        return [texts, Partners(records, target, request, texts.rows)]
+    return [texts, *_label(records, request, texts.rows)]
