@@ -34,7 +34,6 @@ logger = logging.getLogger("ortgrad")
 MODEL = "model"
 """The role of the one file that holds a whole model."""
 
-_PREPROCESSING = "tokenizer.json", "vocab.json", "preprocessor_config.json"
 _PLACES = "", "onnx"  # the hub keeps a model's ONNX files apart from its settings
 # Optimum's layouts, as the file of each role. The first whose files are all there is taken.
 _LAYOUTS: list[dict[str, str]] = [
@@ -90,11 +89,6 @@ class ModelFolder:
 
     def file(self, role: str = MODEL) -> Path:
         return self.path / self.files[role]
-
-    @property
-    def tokenizer(self) -> str | None:
-        """The default for the data option `tokenizer`: this folder, if it holds one."""
-        return str(self.path) if any((self.path / x).is_file() for x in _PREPROCESSING) else None
 
     @property
     def pad_token_id(self) -> int | None:
