@@ -96,7 +96,9 @@ def of_transformers(name: str, config: Mapping[str, Any]) -> dict[str, Any]:
         size = cropped
 
     mean, std = [0.0], [1.0]
-    if said["do_normalize"] and name != "MobileViT":
+    if name == "MobileViT":  # which never normalises
+        mean, std = mean * 3, std * 3
+    elif said["do_normalize"]:
         mean, std = as_list(said["image_mean"]), as_list(said["image_std"])
     if name == "EfficientNet":
         mean = [x + bool(said.get("rescale_offset") and said["do_rescale"]) for x in mean]

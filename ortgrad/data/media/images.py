@@ -8,7 +8,6 @@ from PIL import Image
 
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.data.fields import Array, Field, Locate
-from ortgrad.data.labels import single_target
 from ortgrad.data.media.crops import Crop
 from ortgrad.data.media.masks import Masks, paired
 from ortgrad.data.media.pixels import FORMATS, Pixels, opened
@@ -18,7 +17,7 @@ from ortgrad.data.sources.folders import check_classes, files_in, images_and_mas
 from ortgrad.data.sources.records import Records
 from ortgrad.graph.names import listing
 
-_MASK_KEYS = "mask segmentation_mask segmentation_map annotation label labels target".split()
+MASK_KEYS = "mask segmentation_mask segmentation_map annotation label labels".split()
 
 Pair = tuple[Stored, Stored | None]
 """An image and its mask."""
@@ -27,36 +26,28 @@ Pair = tuple[Stored, Stored | None]
 class Images(Part):
     """Fills the one image input, and a target that has a class for each pixel."""
 
-    options = (
-        *("columns", "target", "classes", "preprocessor", "random_flip", "random_crop"),
+    options: Sequence[str] = (
+        *("columns", "preprocessor", "random_flip", "random_crop"),
         *("image_size", "image_crop", "image_mean", "image_std", "image_range"),
-        *("mask_values", "mask_ignore"),
     )
     is_cheap = False
     is_random = True
 
     def __init__(self, records: Records, key: str, request: Request) -> None:
         self.keys, self._options = [key], request.options
-        target = single_target(request.fields, "An image")
-        inputs = [field for field in request.fields if not field.target and not field.optional]
+        inputs, target = request.inputs, request.target
         if len(inputs) > 1:
             raise OrtgradError(
                 f"Images fill one input, but the model has "
                 f"{listing([field.name for field in inputs])}. Give arrays, or a loader."
             )
-        self._masks = self._pixels = None
-        whole = bool(target and has_pixels(target))
-        if target and (whole or not inputs):
-            mask_key = records.key(request.options.targets or _MASK_KEYS)
-            if mask_key and not target.optional:
-                self.keys, self._masks = [key, mask_key], Masks(target, request)
-            elif not target.optional:
-                raise OrtgradError(
-                    f"The loss needs a label for each pixel, and {records.locate(0)} has no mask. "
-                    'Put it under "mask", or name its key with the target option.'
-                )
-        if inputs:
-            self._input, self._pixels = inputs[0], Pixels(inputs[0], request, whole=whole)
+        self._masks = None
+        if target and (has_pixels(target) or not inputs):
+            self._masks = Masks(target, request)
+            self.keys = [key, *(request.options.targets or [records.key(MASK_KEYS) or "mask"])]
+            self.options = (*self.options, "target", "classes", "mask_values", "mask_ignore")
+        whole = any(field.target and has_pixels(field) for field in request.fields)
+        self._pixels = Pixels(inputs[0], request, whole=whole) if inputs else None
 
     def parse(self, records: Records) -> list[Pair]:
         images = stored_in(records, self.keys[0], "columns")
@@ -84,7 +75,7 @@ class Images(Part):
             return self._masks.largest_classes(masks) if self._masks else {}
         chosen: Any = [None] * len(values) if seeds is None else seeds
         crops = [Crop(pixels.settings, self._options, seed) for seed in chosen]
-        batch = {self._input.name: pixels.batch([image for image, _ in values], crops)}
+        batch = pixels.batch([image for image, _ in values], crops)
         return batch | (self._masks.batch(masks, crops, pixels.size) if self._masks else {})
 
 
@@ -94,28 +85,26 @@ def has_pixels(target: Field) -> bool:
 
 def image_records(folder: Path, files: Sequence[Path], request: Request) -> list[dict[str, Any]]:
     """Each "image", with its "mask" or with its class folder's name as its "label"."""
-    target, classes = single_target(request.fields, "An image folder"), request.options.classes
-    is_needed = target is not None and not target.optional
+    target, classes = request.target, request.options.classes
     # A loss that takes one label for each image has no use for masks, whatever lies nearby.
-    takes_masks = not (target and target.shape) or has_pixels(target)
+    takes_masks = all(has_pixels(f) for f in request.fields if f.target and f.shape)
     pair = images_and_masks(folder) if takes_masks else None
     if pair and pair[0].name not in (classes or ()):
         paths = _images_in(pair[0], files_in(pair[0]))
-        if not is_needed:
+        if target is None:
             return [{"image": path} for path in paths]
         masks = paired(*pair, paths, _images_in(pair[1], files_in(pair[1])))
         return [{"image": path, "mask": mask} for path, mask in zip(paths, masks, strict=True)]
 
     paths = _images_in(folder, files)
-    unsorted = [path for path in paths if path.parent == folder]
-    if target is None or (not is_needed and (unsorted or has_pixels(target))):
+    if target is None:
         return [{"image": path} for path in paths]
     if has_pixels(target):
         raise OrtgradError(
             f"The loss needs a label for each pixel, and {quoted(folder)} has no masks. Put the "
             'images in a folder "images", and their masks beside it in "masks".'
         )
-    if unsorted:
+    if unsorted := [path for path in paths if path.parent == folder]:
         raise OrtgradError(f"{quoted(unsorted[0])} has no class. Move it into its class's folder.")
     if classes is None:
         check_classes(folder, paths)

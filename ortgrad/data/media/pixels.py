@@ -126,7 +126,7 @@ class Pixels:
         self.settings = self.settings.with_options(self.found)
         return self.found
 
-    def batch(self, images: Sequence[Stored], crops: Sequence[Crop]) -> Array:
+    def batch(self, images: Sequence[Stored], crops: Sequence[Crop]) -> dict[str, Array]:
         batch = np.empty((len(images), *self._shape()), self._field.dtype)
         planes = batch.transpose(0, 3, 1, 2) if self._channels_last else batch
         mean, std = (
@@ -138,7 +138,7 @@ class Pixels:
             if self._is_float:  # a model that takes integers normalises them itself
                 pixels = (pixels.astype(np.float32, order="C") / 255 - mean) / std
             row[...] = pixels[::-1] if self.settings.bgr else pixels
-        return batch
+        return {self._field.name: batch}
 
     def _decoded(self, stored: Stored, crop: Crop) -> Array:
         """From 0 to 255, with fractions if the image has more levels."""
