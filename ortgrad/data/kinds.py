@@ -67,9 +67,10 @@ def _media_key(
     if takes_tokens(request):
         return None
     keys = filter(None, (records.key([name]) for name in request.options.columns or names))
-    return next(
-        (key for key in keys if _is_media(records.examples[key], key in names[:2], suffixes)), None
-    )
+    takes_images = any(len(field.shape or ()) == 4 for field in request.inputs)
+    fits = bool(request.inputs) and takes_images == (names is _IMAGES)
+    named = [*names[:2], *(request.options.columns or ())] if fits else names[:2]
+    return next((x for x in keys if _is_media(records.examples[x], x in named, suffixes)), None)
 
 
 def _is_media(value: Any, is_named: bool, suffixes: tuple[str, ...]) -> bool:
@@ -97,11 +98,12 @@ def _label(records: Records, request: Request, rows: int = 1) -> list[Part]:
 
 def _images(records: Records, key: str, request: Request) -> list[Part]:
     require("PIL", "images")
-    from ortgrad.data.media.images import Images, has_pixels
+    from ortgrad.data.media.images import MASK_KEYS, Images, has_pixels
 
     target = request.target
-    has_masks = target and (has_pixels(target) or (not request.inputs and records.mentions("mask")))
-    if has_masks or not target:
+    label = records.examples.get(records.key(request.options.targets or MASK_KEYS) or "")
+    finds_masks = not request.inputs and _is_media(label, True, IMAGE_SUFFIXES)
+    if not target or has_pixels(target) or finds_masks:
         return [Images(records, key, request)]
     return [*([Images(records, key, request)] if request.inputs else []), *_label(records, request)]
 
@@ -121,6 +123,7 @@ def _speech(records: Records, key: str, request: Request) -> list[Part]:
     if not (inputs := _for_encoder(request).inputs):
         return labels
     require("soundfile", "audio")
+    require("soxr", "audio")
     from ortgrad.data.media.sound import Recordings
 
     return [

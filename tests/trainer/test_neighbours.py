@@ -273,7 +273,8 @@ def test_images_are_not_scaled_by_the_brightest(tmp_path):
     options = {"classes": ["0"], "image_mean": [0.0], "image_std": [1.0]}
 
     def with_one_more(i, brightness):
-        image.fromarray(abs(normal(2, 2, seed=i)) * brightness).save(tmp_path / "0" / f"{i}.tiff")
+        levels = (abs(normal(2, 2, seed=i)) * brightness).clip(max=6)
+        image.fromarray(levels).save(tmp_path / "0" / f"{i}.tiff")
         return clipped_sum(made, lambda: made.fit(tmp_path, 1, i + 1, **options), i + 1)
 
     with private(network, "cross_entropy") as made:

@@ -98,7 +98,7 @@ class Pixels:
             )
 
     def survey(self, image: Image.Image, place: str) -> None:
-        """Check a header, and note the range of a 32-bit image, whose file does not give it."""
+        """Check a header. The values of a deep image are checked too, or give the range."""
         if self.settings.size is None:
             size = self.settings.scaled(*upright_size(image))
             self.size = self.size or size
@@ -107,8 +107,9 @@ class Pixels:
                     f"The model's image processor makes {place} {size[0]}×{size[1]}, which does "
                     "not fit the model or the other images. Give image_size."
                 )
-        is_open_ended = image.mode == "F" or (image.mode == "I" and image.format in ("TIFF", None))
-        if is_open_ended and not self.settings.image_range:
+        if image.mode[0] in "IF" and self.settings.image_range:
+            self._levels(image, place)
+        elif image.mode == "F" or (image.mode == "I" and image.format in ("TIFF", None)):
             values, (low, high) = _finite(image, place), self._extremes.get(image.mode, (0, 0))
             self._extremes[image.mode] = values.min(initial=low), values.max(initial=high)
 
@@ -144,7 +145,7 @@ class Pixels:
         """From 0 to 255, with fractions if the image has more levels."""
         with opened(stored) as image:
             image = upright(image)
-            if image.mode.startswith(("I", "F")):  # convert() would clip the values
+            if image.mode[0] in "IF":  # convert() would clip the values
                 levels = crop.of(self._levels(image, stored.place), self.size)
                 return levels * 255 if self._is_float else (levels * 256).clip(0, 255)
             flat = _on_background(image.convert("RGBA")) if image.has_transparency_data else image

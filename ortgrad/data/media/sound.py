@@ -95,9 +95,9 @@ class Recordings(Part):
 
     def settle(self) -> dict[str, Any]:
         if self._length and self._cut:
-            message = "%d recordings, such as %s, are cut to the model's %g seconds."
+            message = "Recordings such as %s are cut to the model's %g s: %d in all."
             seconds = self._length / self._rate
-            logging.getLogger("ortgrad").warning(message, len(self._cut), self._cut[0], seconds)
+            logging.getLogger("ortgrad").warning(message, self._cut[0], seconds, len(self._cut))
         return {}
 
     def collate(self, values: Sequence[Stored], seeds: Array | None) -> dict[str, Array]:

@@ -1,6 +1,7 @@
 """Images with masks, and the random crops and flips that they share."""
 
 import numpy as np
+import onnx
 import pytest
 
 from ortgrad import OrtgradError
@@ -131,6 +132,28 @@ def test_logits_may_be_smaller_than_the_masks(tmp_path):
     made = trainer(parse(text, k=np.zeros((3, 3, 4, 4), "f")))
     found = made.evaluate(write_pairs(tmp_path), image_size=16, image_mean="imagenet")
     assert found["loss"] == pytest.approx(np.log(3))
+
+
+def test_masks_and_images_may_be_under_any_key():
+    records = [{"photo": Image.fromarray(COLOURS[CLASSES]), "truth": Image.fromarray(NUMBERS)}]
+    batch, _ = read(records, [PIXELS, per_pixel()], columns="photo", target="truth")
+    np.testing.assert_array_equal(batch["target"], [CLASSES])
+    usual = [{"image": records[0]["photo"], "annotation": records[0]["truth"]}]
+    assert find_classes(usual) == ["0", "1", "2"]
+
+
+@pytest.mark.parametrize("name", ["tuned.onnx", "tuned"])
+@pytest.mark.parametrize("crop", ["auto", 0.7])
+def test_an_export_is_evaluated_as_it_was_trained(tmp_path, name, crop):
+    text = "g (float[n,3,h,w] x) => (float[n,2,h,w] y) { y = Conv(x, k) }"
+    (tmp_path / "model").mkdir()
+    onnx.save(parse(text, k=normal(2, 3, 1, 1).astype("f")), tmp_path / "model/model.onnx")
+    data = write_pairs(tmp_path / "data", np.uint8([9, 7, 5])[CLASSES])
+    options = {"image_size": (6, 10), "image_crop": crop, "mask_values": [9, 7], "mask_ignore": 5}
+    made = trainer(tmp_path / "model")
+    made.fit(data, image_mean=[0.2], image_std=[0.4], **options)
+    made.export(tmp_path / name)
+    assert trainer(tmp_path / name).evaluate(data) == pytest.approx(made.evaluate(data))
 
 
 def test_grey_levels_do_not_size_a_head(tmp_path):
