@@ -158,7 +158,7 @@ def _is_record(item: Any, request: Request) -> bool:
     if request.options.causal_lm and isinstance(ids := item.get("input_ids"), list):
         return all(isinstance(token, int) for token in ids)
     if not request.inputs:
-        return any(isinstance(value, str) for value in item.values()) or "tokens" in item
+        return any(isinstance(x, str) for x in item.values()) or bool({"tokens", "image"} & {*item})
     return not any(field.name in item for field in request.inputs)
 
 

@@ -159,7 +159,7 @@ class ImageSettings:
             return replace(new, resized=sides)
         if height == width:
             return replace(new, resized=[self.resized[0] * height // min(self.size)])
-        return replace(new, resized=None)  # no one edge suits an oblong crop
+        return replace(new, resized=new.size)  # no shortest edge suits an oblong crop
 
     def scaled(self, height: int, width: int) -> tuple[int, int]:
         """The size that an image of this size is resized to, before the crop."""

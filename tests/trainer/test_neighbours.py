@@ -112,6 +112,7 @@ def test_a_long_line_adds_its_own_clipped_gradient_and_changes_no_other(kind, to
         path = tokenizer / "data.jsonl"
         path.write_text("".join(json.dumps(record(text, tokenizer)) + "\n" for text in texts))
         options = {"batch_size": len(texts), "tokenizer": tokenizer}
+        options |= {"sampling_rate": 16000} if kind == "audio" else {}
         return clipped_sum(made, lambda: made.fit(path, **options), len(texts))
 
     with private(network, loss, chunk_size=4) as made:

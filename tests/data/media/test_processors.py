@@ -86,12 +86,15 @@ def test_pixels_are_the_processors(family):
         {"image_size": 17},
         {"image_size": 400},
         {"image_size": (10, 19), "image_crop": None},
+        {"image_size": (20, 24)},
         {"image_size": 20, "image_crop": 0.8},
         {"image_mean": [0.1], "image_std": [0.2, 0.3, 0.4]},
     ],
 )
 def test_the_written_config_gives_the_pixels_of_training(family, options):
     config = drawn(family, 0) if family else {}
+    if not family and options.get("image_size") == (20, 24):
+        options = options | {"image_crop": None}  # the default crop has a test of its own, below
     if family == "MobileViT" and "image_mean" in options:
         with pytest.raises(OrtgradError, match="Leave image_mean and image_std out"):
             read_as(config, RECORDS, [OPEN], **options)

@@ -114,7 +114,10 @@ def test_audio_is_mixed_resampled_and_padded_and_its_transcript_is_spelled(tmp_p
     path = lines(tmp_path, *records, vocab={"<pad>": 0, "|": 1, "A": 2, "B": 3})
     batch, _ = read(path, [WAVE, MASK, TOKENS], tokenizer=str(tmp_path), sampling_rate=16000)
     expected = [tone(16000), np.pad(tone(16000, 0.05), (0, 800))]
-    np.testing.assert_allclose(batch["input_values"], expected, atol=1e-4)
+    inside = np.r_[150:650, 800:1450]  # a resampler rings where a tone starts and stops
+    np.testing.assert_allclose(
+        batch["input_values"][:, inside], np.take(expected, inside, 1), atol=1e-4
+    )
     assert batch["attention_mask"].sum(1).tolist() == [1600, 800]
     assert batch["target"].tolist() == [[2, 3, 1, 3, 2], [3, *[-100] * 4]]
     assert 'not in the vocabulary: ","' in caplog.text
