@@ -204,11 +204,14 @@ def files_beside(model: ModelLike) -> Files:
 
 
 def settings_of(model: StrPath) -> Settings:
-    """Without loading the graph. A folder may hold only a tokenizer."""
+    """Without preparing the graph. A folder may hold only a tokenizer."""
     path = Path(model).absolute()
     if not path.is_dir():
         return read_settings(files_beside(path), read(path).metadata_props, Outputs())
-    return read_settings(Files.read(path), {}, Outputs())
+    metadata: Mapping[str, str] = {}
+    if _models_in(path) and (folder := ModelFolder.find(path)):
+        metadata = read(folder.file(DECODER if DECODER in folder.files else MODEL)).metadata_props
+    return read_settings(Files.read(path), metadata, Outputs())
 
 
 def _is_folder_of(folder: Path, file: Path) -> bool:
