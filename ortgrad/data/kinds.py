@@ -96,11 +96,12 @@ def _label(records: Records, request: Request, rows: int = 1) -> list[Part]:
 
 def _images(records: Records, key: str, request: Request) -> list[Part]:
     require("PIL", "images")
-    from ortgrad.data.media.images import Images, has_pixels
+    from ortgrad.data.media.images import MASK_KEYS, Images, has_pixels
 
     target = request.target
-    has_masks = target and (has_pixels(target) or (not request.inputs and records.mentions("mask")))
-    if has_masks or not target:
+    label = records.examples.get(records.key(request.options.targets or MASK_KEYS) or "")
+    finds_masks = not request.inputs and _is_media(label, True, IMAGE_SUFFIXES)
+    if not target or has_pixels(target) or finds_masks:
         return [Images(records, key, request)]
     return [*([Images(records, key, request)] if request.inputs else []), *_label(records, request)]
 
@@ -118,6 +119,7 @@ def _speech(records: Records, key: str, request: Request) -> list[Part]:
     if not (inputs := _for_encoder(request).inputs):
         return labels
     require("soundfile", "audio")
+    require("soxr", "audio")
     from ortgrad.data.media.sound import Recordings
 
     may_cut = not wants_text(request.fields)

@@ -167,7 +167,7 @@ class Label(Part):
             if isinstance(value, list) and not self._is_set:
                 self._width = self._width or len(value)
             fits = isinstance(value, list) == self._is_vector and not isinstance(value, dict)
-            if not fits or (self._width and len(value) != self._width):
+            if not fits or (self._width and not self._is_set and len(value) != self._width):
                 raise OrtgradError(
                     f"The label in {records.locate(row)} is {quoted(value)}. Give every line a "
                     "class, a number, or a list of as many numbers."

@@ -219,7 +219,7 @@ class Feeder:
 
 
 def _unlabelled(fields: list[Field]) -> list[Field]:
-    return [replace(field, optional=field.target or field.optional) for field in fields]
+    return [replace(f, optional=True, valid=None) if f.target else f for f in fields]
 
 
 def _field(name: str, x: Tensor, batch: dims.Dim | None, **details: Any) -> Field:

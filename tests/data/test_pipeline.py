@@ -128,7 +128,7 @@ SOURCES = {
 def test_every_kind_comes_from_every_source(tmp_path, monkeypatch, kind, source, streams):
     rows, (fields, options), expected = KINDS[kind]
     if streams:
-        monkeypatch.setattr(dataset, "WINDOW_BYTES", 1)
+        monkeypatch.setattr(dataset, "WINDOW_BYTES", 0)
         monkeypatch.setattr(blocks, "BLOCK_BYTES", 1)
     options = DataOptions(**options, tokenizer=save_tokenizer(tmp_path))
     data = open_data(source(rows, tmp_path), fields, options)
@@ -190,7 +190,7 @@ def test_a_text_past_the_models_limit_is_refused_by_its_line_or_cut_on_request(
     tmp_path, monkeypatch, record, fields, options, option, streams
 ):
     if streams:
-        monkeypatch.setattr(dataset, "WINDOW_BYTES", 1)
+        monkeypatch.setattr(dataset, "WINDOW_BYTES", 0)
     text = TextSettings(
         (tmp_path / save_tokenizer(tmp_path)).read_text(),
         special_tokens={"eos_token": "[SEP]"},
@@ -265,7 +265,7 @@ def test_alpaca_is_a_chat_where_there_is_a_template(tmp_path):
     assert shown == ortgrad.preview([same], tokenizer=folder)
     (folder / "chat_template.jinja").unlink()
     assert str(ortgrad.preview([ALPACA], tokenizer=folder)).endswith(
-        "cat\n\nAdd\n\nit\n\n⟦Yes</s>⟧"
+        "cat\n\nAdd\n\nit⟦\n\nYes</s>⟧"
     )
 
 

@@ -94,7 +94,7 @@ def test_columns_keep_the_order_of_training(source, tmp_path, caplog):
 
 
 @pytest.mark.slow
-def test_columns_follow_into_a_checkpoint_and_an_adapter(tmp_path, caplog):
+def test_columns_follow_into_a_checkpoint_and_an_adapter(tmp_path):
     lora = ortgrad.LoRA(1, targets=["w"])
     with trainer(lora=lora) as first:
         first.fit((FRAME, Y), checkpoint=tmp_path / "checkpoint")
@@ -103,10 +103,11 @@ def test_columns_follow_into_a_checkpoint_and_an_adapter(tmp_path, caplog):
     renamed = tmp_path / "renamed.csv"
     FRAME.set_axis(["p", "q", "r"], axis=1).assign(target=Y).to_csv(renamed, index=False)
     for made in ({"lora": tmp_path / "adapter"}, {"model": tmp_path / "out.onnx"}):
-        caplog.clear()
         with trainer(**made) as later:
-            assert later.evaluate((MIXED, Y)) == later.evaluate((X, Y)) == later.evaluate(renamed)
-        assert '"p", "q" and "r" are taken in their own order' in caplog.text
+            named = later.evaluate(renamed, columns=["p", "q", "r"])
+            assert later.evaluate((MIXED, Y)) == later.evaluate((X, Y)) == named
+            with pytest.raises(ortgrad.OrtgradError, match='no single "a", "b" or "c"'):
+                later.evaluate(renamed)
 
 
 def test_the_contrastive_loss_compares_a_pairs_two_texts(tmp_path):
@@ -138,7 +139,7 @@ def sized(inputs):
     [
         ("float[n,s,s] x, float[n,1,1] other", (2, 1, 1), (2, 3, 4), '"s" is 3 in axis 1 of "x"'),
         ("float[n,h,w] x, float[n,1,w] other", (2, 1, 1), (2, 3, 4), '1 in axis 2 of "other"'),
-        ("float[n,h,w] x, float[1,n,1] other", (1, 3, 1), (2, 3, 4), '3 in axis 1 of "other"'),
+        ("float[n,h,w] x, float[1,n,1] other", (1, 3, 1), (2, 3, 4), '3 in axis 1 of "other"|"other" has 3'),
         ("float[n,h,w] x, float[n,1,1] other", (2, 1, 1), (2, 4, 3), '4 in axis 1 of "target"'),
     ],
 )

@@ -112,6 +112,7 @@ def test_a_long_line_adds_its_own_clipped_gradient_and_changes_no_other(kind, to
         path = tokenizer / "data.jsonl"
         path.write_text("".join(json.dumps(record(text, tokenizer)) + "\n" for text in texts))
         options = {"batch_size": len(texts), "tokenizer": tokenizer}
+        options |= {"sampling_rate": 16000} if kind == "audio" else {}
         return clipped_sum(made, lambda: made.fit(path, **options), len(texts))
 
     with private(network, loss, chunk_size=4) as made:
@@ -273,7 +274,8 @@ def test_images_are_not_scaled_by_the_brightest(tmp_path):
     options = {"classes": ["0"], "image_mean": [0.0], "image_std": [1.0]}
 
     def with_one_more(i, brightness):
-        image.fromarray(abs(normal(2, 2, seed=i)) * brightness).save(tmp_path / "0" / f"{i}.tiff")
+        levels = (abs(normal(2, 2, seed=i)) * brightness).clip(max=6)
+        image.fromarray(levels).save(tmp_path / "0" / f"{i}.tiff")
         return clipped_sum(made, lambda: made.fit(tmp_path, 1, i + 1, **options), i + 1)
 
     with private(network, "cross_entropy") as made:
