@@ -5,6 +5,7 @@ import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable
 from functools import cached_property
+from operator import itemgetter
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
@@ -55,7 +56,7 @@ class ChatEncoder:
         """The ids, and whether each counts in the loss."""
         said = self._speaker.say(chat)
         if said.thought:
-            said = self._with_thought(said)
+            said = self._with_thought(said, said.thought.text)
         text, runs = said.text, self._runs(said)
         gaps = [0, *itertools.accumulate([len(x.gap) + len(x.body) for x in said.pieces])]
         spans = [(gaps[run.first] + run.start, gaps[run.after] + run.end) for run in runs]
@@ -73,25 +74,23 @@ class ChatEncoder:
                 ending.strip(),
             )
         self.stop_tokens += [x for x in dict.fromkeys(stops) if x and x not in self.stop_tokens]
-        encoding = self._tokenizer.encode(text, add_special_tokens=False)
-        counts, tokens, place = (
-            np.zeros(len(encoding), bool),
-            range(len(encoding)),
-            encoding.token_to_chars,
-        )
-        for start, end in spans:
-            first = bisect_right(tokens, start, key=lambda n: place(n)[1])
-            if first in tokens and self._special.fullmatch(text[place(first)[0] : start].strip()):
-                first += 1  # the prompt's last token has only swallowed white space
-            counts[first : bisect_left(tokens, end, key=lambda n: place(n)[0])] = True
-        return np.array(encoding.ids, np.int32), counts
+        return self._encode(text, spans)
 
     def prompt(self, chat: Chat) -> Array:
         """The ids for predicting: an unanswered chat ends with the generation prompt."""
-        text = self._speaker.say(
-            chat._replace(taught=[]), chat.messages[-1]["role"] != "assistant"
-        ).text
-        return np.array(self._tokenizer.encode(text, add_special_tokens=False).ids, np.int32)
+        is_open = chat.messages[-1]["role"] != "assistant"
+        return self._encode(self._speaker.say(chat._replace(taught=[]), is_open).text, [])[0]
+
+    def _encode(self, text: str, spans: list[tuple[int, int]]) -> tuple[Array, Array]:
+        """A token counts if any of its characters is in a span."""
+        encoding = self._tokenizer.encode(text, add_special_tokens=False)
+        offsets, counts = encoding.offsets, np.zeros(len(encoding), bool)
+        for start, end in spans:
+            first = bisect_right(offsets, start, key=itemgetter(1))
+            if first < len(offsets) and self._special.match(text[offsets[first][0] : start]):
+                first += 1  # the prompt's last token has only swallowed white space
+            counts[first : bisect_left(offsets, end, key=itemgetter(0))] = True
+        return np.array(encoding.ids, np.int32), counts
 
     def _runs(self, said: Said) -> list[_Run]:
         """Chats in which the template writes the same around their parts share the answer."""
@@ -114,7 +113,9 @@ class ChatEncoder:
         for (turn, first, after), stop in zip(groups, stops, strict=True):
             gap = pieces[first].gap
             if turn in openings:  # it goes on after a result, perhaps with another call
-                start = len(gap) - len(commonprefix([gap[::-1], openings[turn][::-1]]))
+                start = len(gap) - _common(gap[::-1], openings[turn][::-1])
+                is_call = said.parts[pieces[first].part].kind == "call"
+                start = self._token_around(gap, start)[1] if is_call else len(gap)
             else:
                 start = self._prompt_end((shorter[turn, True] or self._plain_prompt)[-1].gap, gap)
                 openings[turn] = gap[start:]
@@ -138,31 +139,27 @@ class ChatEncoder:
 
     def _shared(self, one: str, other: str) -> int:
         """The length of their common beginning, in which no special token is cut."""
-        size = len(commonprefix([one, other]))
-        cut = (x.start() for x in self._special.finditer(other) if x.start() < size < x.end())
-        return next(cut, size)
+        return self._token_around(other, _common(one, other))[0]
 
-    def _with_thought(self, said: Said) -> Said:
+    def _token_around(self, text: str, at: int) -> tuple[int, int]:
+        spans = (token.span() for token in self._special.finditer(text))
+        return next(((start, end) for start, end in spans if start < at < end), (at, at))
+
+    def _with_thought(self, said: Said, thought: str) -> Said:
         """Puts back the reasoning, which the served model writes after the generation prompt."""
-        assert said.thought
-        turn = _groups(said)[-1][0]
-        first = next(first for n, first, _ in _groups(said) if n == turn)
-        thought, (gap, part, body) = said.thought.text, said.pieces[first]
-        if "</think>" not in thought:
-            thought = thought.strip().join(self._speaker.reasoning.tags)
-        [prompt] = self._template.beginnings(said.chat, [(turn, True)])
-        start = self._prompt_end((prompt or self._plain_prompt)[-1].gap, gap)
-        empty = _EMPTY_THOUGHT.search(gap)
-        before, after = (
-            (gap[: empty.start()], gap[empty.end() :]) if empty else (gap[:start], gap[start:])
-        )
-        inner, closing = marks.pieces(before + thought + after.lstrip())
-        pieces = [
-            *said.pieces[:first],
-            inner,
-            Piece(closing.gap, part, body),
-            *said.pieces[first + 1 :],
-        ]
+        groups, pieces = _groups(said), [*said.pieces]
+        turn, first, _ = next(group for group in groups if group[0] == groups[-1][0])
+        [shorter] = self._template.beginnings(said.chat, [(turn, True)])
+        prompt, gap = (shorter or self._plain_prompt)[-1].gap, pieces[first].gap
+        opening, closing = self._speaker.reasoning.tags
+        if prompt.rstrip().endswith(tag := opening.strip()):
+            opening = prompt[prompt.rindex(tag) :]
+        start = self._prompt_end(prompt, gap)
+        empty = (x.span() for x in _EMPTY_THOUGHT.finditer(gap) if not gap[x.end() : start].strip())
+        start, end = next(empty, (start, start))
+        text = gap[:start] + opening + thought.strip() + closing + gap[end:].lstrip()
+        added, rest = marks.pieces(text)
+        pieces[first : first + 1] = added, pieces[first]._replace(gap=rest.gap)
         return said._replace(pieces=pieces)
 
     @cached_property
@@ -225,6 +222,10 @@ def _groups(said: Said) -> list[tuple[int, int, int]]:
             groups.append((owner, first, after))
         first = after
     return groups
+
+
+def _common(one: str, other: str) -> int:
+    return len(commonprefix([one, other]))  # noqa: RUF071
 
 
 def _gap_after(pieces: list[Piece], part: int) -> str:

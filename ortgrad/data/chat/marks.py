@@ -2,7 +2,6 @@
 
 import re
 import secrets
-from os.path import commonprefix
 from typing import Any, NamedTuple
 
 Message = dict[str, Any]
@@ -12,6 +11,7 @@ _SIGN = f"~{secrets.randbelow(10**12):012}"
 _MARK = re.compile(rf"{_SIGN}(\d+)[()]")
 _MARKED = re.compile(rf"{_SIGN}(\d+)\(([^~]*+(?:(?!{_SIGN})~[^~]*+)*+){_SIGN}\1\)")
 THOUGHT = re.compile(r"(\s*<think>|)(.*?)(</think>\s*)(.*)", re.DOTALL)
+_WORD = re.compile(r"\w+", re.ASCII)  # which no template escapes
 END = -1
 
 
@@ -20,7 +20,7 @@ class Part(NamedTuple):
     kind: str
     """Its name in an error."""
     text: str
-    """With its marks, and with the tags of an inline thought."""
+    """With its marks."""
     keys: tuple[str, ...] = ()
     """After a call's name, those of its arguments that hold no text to mark."""
 
@@ -51,7 +51,9 @@ def marked(messages: list[Message]) -> tuple[list[Message], list[Part]]:
         given = call["function"]["arguments"]
         arguments = mark(given, "call's arguments")
         same = [k for k in given if given[k] == arguments[k]] if isinstance(given, dict) else []
-        name = mark(call["function"]["name"], "call", tuple(filter(str.isascii, map(str, same))))
+        name = mark(
+            call["function"]["name"], "call", tuple(filter(_WORD.fullmatch, map(str, same)))
+        )
         return call | {"function": call["function"] | {"name": name, "arguments": arguments}}
 
     result = []
@@ -60,8 +62,6 @@ def marked(messages: list[Message]) -> tuple[list[Message], list[Part]]:
         is_answer = given["role"] == "assistant"
         if is_answer and "</think>" in (content or "") and (found := THOUGHT.match(content)):
             thought, content = found[1] + mark(found[2], "reasoning") + found[3], found[4]
-            if found[2].strip():
-                parts[-1] = parts[-1]._replace(text=thought)
         if content is not None:  # an empty answer is found by its marks too
             always = is_answer and "tool_calls" not in given
             message["content"] = thought + mark(content, "text", always=always)
@@ -84,7 +84,7 @@ def parts_in(value: Any) -> list[int]:
 
 def pieces(text: str) -> list[Piece]:
     """A part that has lost a mark was cut, and one that comes again is only quoted."""
-    split, gap = [*_MARKED.split(text), END, ""], ""
+    split, gap = [*_MARKED.split(text), str(END), ""], ""
     found: dict[int, Piece] = {}
     for before, part, body in zip(split[::3], map(int, split[1::3]), split[2::3], strict=True):
         gap += removed(before)
@@ -99,11 +99,13 @@ def located(marked_text: str, text: str) -> list[Piece]:
     """The pieces of `text`, whose gaps may differ where a template looks at how a part begins."""
     found, end = [], 0
     for gap, part, body in pieces(marked_text)[:-1]:
-        same = len(gap if text.startswith(gap, end) else commonprefix([gap, text[end:]]))
-        start = text.find(body, end + (same if same == len(gap) else max(same - len(body), 0)))
-        if start >= 0:
-            found.append(Piece(text[end:start], part, body))
-            end = start + len(body)
+        # A short part also occurs by chance, so look for it with what stands before it.
+        for size in [len(gap)] if text.startswith(gap + body, end) else [16, 4, 1, 0]:
+            before = gap[max(len(gap) - size, 0) :]
+            if (at := text.find(before + body, end)) >= 0:
+                found.append(Piece(text[end : at + len(before)], part, body))
+                end = at + len(before + body)
+                break
     return [*found, Piece(text[end:], END, "")]
 
 

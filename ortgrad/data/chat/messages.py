@@ -41,8 +41,9 @@ def as_chat(prompt: Any, rest: Any, record: dict[str, Any], place: str) -> Chat:
         for n, item in enumerate(given):
             subject = f"Message {n + 1}"
             message = _message(item, is_padded)
-            if n == 0 and messages == [message]:  # the system text is in both places
-                continue
+            if n == 0 and messages and message["role"] == "system":  # it is in both places
+                texts = dict.fromkeys([messages.pop()["content"], message["content"]])
+                message["content"] = "\n\n".join(texts)
             if message["role"] == "assistant" and _is_on(message) and n >= len(prompt):
                 taught.append(len(messages))
             messages.append(message)
@@ -68,11 +69,9 @@ def _message(given: Message, is_padded: bool) -> Message:
     calls = message.pop("tool_calls", None) or message.pop("function_call", None)
     if role in ("function_call", "tool_call"):  # ShareGPT's, which may begin with a thought
         thought, tag, rest = str(content).partition("</think>")
-        has_thought = thought.lstrip().startswith("<think>")
-        role, calls, content = (
-            "assistant",
-            *((rest, thought + tag) if has_thought else (content, "")),
-        )
+        role, calls, content = "assistant", content, ""
+        if thought.lstrip().startswith("<think>"):
+            calls, content = rest, thought + tag
     message["role"] = role = _ROLES.get(role, role)
     if calls := _decoded(calls):
         calls = calls if isinstance(calls, list) else [calls]

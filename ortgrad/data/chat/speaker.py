@@ -176,8 +176,10 @@ def _with_reasoning(given: Message, how: Reasoning) -> Message:
 def _missing(needed: set[int], parts: list[Part], pieces: list[Piece]) -> set[int]:
     missing = needed.difference([piece.part for piece in pieces])
     for n, piece in enumerate(pieces[:-1]):
-        if not all(any(key in x.gap for x in pieces[n:]) for key in parts[piece.part].keys):
-            missing.add(piece.part)
+        for key in parts[piece.part].keys:
+            word = re.compile(rf"(?<!\w){re.escape(key)}(?!\w)")
+            if not any(word.search(later.gap) for later in pieces[n:]):
+                missing.add(piece.part)
     return missing
 
 

@@ -57,11 +57,14 @@ def _nested(tool: Any) -> Any:
     return {"type": "function", "function": tool} if is_flat else tool
 
 
-def _system_in_question(chat: Chat) -> Chat:
+def _system_in_question(chat: Chat, kept: int) -> Chat:
+    """Puts each system text, after the first `kept` messages, before the question that follows."""
     messages: list[Message] = []
     for message in chat.messages:
-        while (
-            message["role"] in ("system", "user") and messages and messages[-1]["role"] == "system"
+        if (
+            len(messages) > kept
+            and message["role"] in ("system", "user")
+            and messages[-1]["role"] == "system"
         ):
             message = message | {"content": f"{messages.pop()['content']}\n\n{message['content']}"}
         messages.append(message)
@@ -125,6 +128,7 @@ _SPELLINGS: list[Spelling] = [
     _each("tool_calls", lambda x: {"tool_plan": x["content"], **x} if x["content"] else x),
     _each("tool", lambda x: x | {"role": "function"}),
     _each("tool", lambda x: x | {"role": "observation"}),
-    _system_in_question,
+    lambda chat: _system_in_question(chat, kept=1),
+    lambda chat: _system_in_question(chat, kept=0),
     _each("content", lambda x: x | {"content": as_parts(x["content"])}),
 ]

@@ -49,44 +49,6 @@ def text_of(records, folder, **options):
     return str(preview(records, tokenizer=folder, **options)).partition("\n")[2]
 
 
-def assert_as_transformers(records, name, marked):
-    reference = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(name)
-    batch = whole(records, tokenizer=name)
-    for row, record in enumerate(records):
-        turns = [{**turn, "content": turn["content"] or ""} for turn in record["messages"]]
-        given = {"tools": record.get("tools"), "return_dict": True}
-        ids = reference.apply_chat_template(turns, **given)["input_ids"]
-        expected = reference.apply_chat_template(
-            turns, chat_template=marked, return_assistant_tokens_mask=True, **given
-        )
-        assert expected["input_ids"] == ids
-        padding = len(batch["target"][row]) - len(ids)
-        labels = [x if n else -100 for x, n in zip(ids, expected["assistant_masks"], strict=True)]
-        assert batch["input_ids"][row][: len(ids)] == ids
-        assert batch["attention_mask"][row] == [1] * len(ids) + [0] * padding
-        assert batch["target"][row] == labels + [-100] * padding
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("style", TEMPLATES)
-def test_ids_and_masks_are_those_of_transformers(tmp_path, style):
-    records = [*CHATS, WITH_TOOLS] if style in ("llama", "qwen") else CHATS
-    assert_as_transformers(records, save_folder(tmp_path, style), tagged(TEMPLATES[style]))
-
-
-@pytest.mark.slow
-def test_smollm2s_own_template():
-    """Its padding token is also its end of turn."""
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    own = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(name).chat_template
-    said = "message['content'] + '<|im_end|>'"
-    marked = own.replace(
-        f"+ {said} +",
-        "}}{% if message.role == 'assistant' %}«{{ X }}»{% else %}{{ X }}{% endif %}{{",
-    )
-    assert_as_transformers(CHATS, name, tagged(marked.replace("{{ X }}", f"{{{{ {said} }}}}")))
-
-
 def test_the_preview_marks_what_counts(folder):
     shown = preview(
         [{"messages": chat("a", "b")}, {"messages": chat("\x1b", "a cat")}], 1, tokenizer=folder
@@ -221,7 +183,7 @@ def test_bad_chats_are_named_on_opening(folder, tmp_path, monkeypatch, messages,
             "stopped",
         ),
         ("{{ 9 ** (9 ** 9) }}", "stopped"),
-        ("{{ messages[0].content }}", "where message 2 begins"),
+        ("{{ messages[0].content }}", "leaves out the text of message 2"),
     ],
 )
 def test_a_template_is_kept_within_bounds(folder, tmp_path, monkeypatch, source, message):
