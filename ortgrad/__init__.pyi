@@ -27,7 +27,7 @@ from .check.report import GradientCheck as GradientCheck
 from .check.report import GradientCheckError as GradientCheckError
 from .compiler.kernels.toolchain import find_toolchain as find_toolchain
 from .data.opening import find_classes as find_classes
-from .data.opening import preview as preview
+from .data.text.preview import preview as preview
 from .errors import OrtgradError as OrtgradError
 from .files import protect_files as protect_files
 from .function.function import Backward as Backward
@@ -45,7 +45,11 @@ from .runtime import Diagnosis as Diagnosis
 from .runtime import Profile as Profile
 from .runtime import diagnose as diagnose
 from .trainer.arrays import Arrays as Arrays
+from .trainer.evaluation import Evaluation as Evaluation
+from .trainer.evaluation import evaluate as evaluate
 from .trainer.export import Export as Export
+from .trainer.prediction import Predictor as Predictor
+from .trainer.prediction import predict as predict
 from .trainer.stepper import DivergedError as DivergedError
 from .trainer.trainer import Trainer as Trainer
 
