@@ -13,12 +13,13 @@ import numpy as np
 
 from ortgrad.data.chat import marks
 from ortgrad.data.chat.marks import Message, Piece
-from ortgrad.data.chat.speaker import ANSWER, QUESTION, Said, Speaker, calling
+from ortgrad.data.chat.speaker import ANSWER, QUESTION, Said, Speaker
 from ortgrad.data.chat.template import Chat, ChatTemplate, TemplateError
 from ortgrad.data.fields import Array
 from ortgrad.settings import TextSettings
 
 _CACHED_LAYOUTS = 512
+_HALF_A_TAG = re.compile(r"</?\w*\Z")
 _EMPTY_THOUGHT = re.compile(r"(<think>\s*)?</think>\s*|<think>\s*")
 
 
@@ -134,8 +135,9 @@ class ChatEncoder:
         end = self._shared(prompt, gap)
         for token in [*self._special.finditer(prompt, end)][::-1]:  # they may meet again
             if (at := gap.rfind(token[0], end)) >= 0:
-                return at + self._shared(prompt[token.start() :], gap[at:])
-        return end or len(gap)
+                end = at + self._shared(prompt[token.start() :], gap[at:])
+                break
+        return len(_HALF_A_TAG.sub("", gap[:end])) or len(gap)
 
     def _shared(self, one: str, other: str) -> int:
         """The length of their common beginning, in which no special token is cut."""
@@ -176,8 +178,8 @@ class ChatEncoder:
     def _endings(self) -> tuple[str, str]:
         """The stop token of an answer and that of a call, each with any white space before it."""
         answer = self._ending(ANSWER, QUESTION, self._served) or "".join(self._served[:1])
-        result = {"role": "tool", "content": "R"}
-        return answer, self._ending(calling(), result, [*self._served, answer.strip()]) or answer
+        call, result = self._speaker.calling(), {"role": "tool", "content": "R"}
+        return answer, self._ending(call, result, [*self._served, answer.strip()]) or answer
 
     def _ending(self, turn: Message, following: Message, stops: list[str]) -> str:
         """A token that closes the turn or, in some templates, opens the next one."""
@@ -200,7 +202,8 @@ class ChatEncoder:
     @cached_property
     def _inner(self) -> set[str]:
         """The tokens after which a turn may go on, such as the end of a thought or of one call."""
-        turns = ANSWER | {"reasoning": "R"}, calling() | {"tool_calls": calling()["tool_calls"] * 2}
+        call = self._speaker.calling()
+        turns = ANSWER | {"reasoning": "R"}, call | {"tool_calls": call["tool_calls"] * 2}
         probes = filter(None, (self._speaker.probe(x, how=self._speaker.reasoning) for x in turns))
         return {
             x for said in probes for y in said.pieces[2:-1] for x in self._special.findall(y.gap)

@@ -8,8 +8,8 @@ Message = dict[str, Any]
 
 # Digits survive every filter and escape. These are random, so that no text can pose as a mark.
 _SIGN = f"~{secrets.randbelow(10**12):012}"
-_MARK = re.compile(rf"{_SIGN}(\d+)[()]")
-_MARKED = re.compile(rf"{_SIGN}(\d+)\(([^~]*+(?:(?!{_SIGN})~[^~]*+)*+){_SIGN}\1\)")
+_MARK = re.compile(rf"{_SIGN}(\d{{1,9}})[()]")
+_MARKED = re.compile(rf"{_SIGN}(\d{{1,9}})\(([^~]*+(?:(?!{_SIGN})~[^~]*+)*+){_SIGN}\1\)")
 THOUGHT = re.compile(r"(\s*<think>|)(.*?)(</think>\s*)(.*)", re.DOTALL)
 _WORD = re.compile(r"\w+", re.ASCII)  # which no template escapes
 END = -1

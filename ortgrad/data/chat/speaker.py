@@ -10,7 +10,7 @@ from gradient_builders.errors import quoted
 from ortgrad.data.chat import marks
 from ortgrad.data.chat.marks import Message, Part, Piece
 from ortgrad.data.chat.messages import REASONING_KEYS
-from ortgrad.data.chat.spellings import as_parts, as_text, spellings, with_arguments
+from ortgrad.data.chat.spellings import as_parts, as_text, spellings
 from ortgrad.data.chat.template import Chat, ChatTemplate, TemplateError
 
 THINK = ("<think>\n", "\n</think>\n\n")
@@ -19,7 +19,7 @@ _THINKING = {"enable_thinking": True, "thinking": True}
 _ARGUMENTS = {"key": "value"}
 _SCHEMA = {"type": "object", "properties": {"key": {"type": "string", "description": "K"}}}
 _TOOL = {"name": "f", "description": "F", "parameters": _SCHEMA | {"required": ["key"]}}
-_PRINTED_PARTS = re.compile("""thinking["']: ?["']""")
+_PRINTED_PART = re.compile(r"""type["']: ?["'](text|thinking)["'], ?["']\1["']""")
 _TAGS = re.compile(r"([<[][^<[]*[]>]\w*\s*)\ue000(\s*[<[][^<[]*?[]>]\s*)")
 
 
@@ -44,12 +44,6 @@ class Reasoning(NamedTuple):
     reads_inline: bool = True
 
 
-def calling(arguments: Any = _ARGUMENTS, content: str | None = "") -> Message:
-    """A turn with a call, for probing."""
-    call = {"type": "function", "function": {"name": "f", "arguments": arguments}}
-    return ANSWER | {"content": content, "tool_calls": [call]}
-
-
 class Speaker:
     """Probes the template once for what it gets wrong in silence, and respells for the rest."""
 
@@ -67,9 +61,17 @@ class Speaker:
         try:
             return self._search(chat._replace(messages=messages), parts, is_prompt)
         except TemplateError as error:
-            if any("tool_calls" in x for x in messages) and not self.probe(calling()):
+            if any("tool_calls" in x for x in messages) and not self.probe(self.calling()):
                 raise TemplateError(f"it cannot write the tool calls ({error})") from None
             raise
+
+    def calling(self, content: str | None = "", arguments: Any = None) -> Message:
+        """A turn with a call, for probing."""
+        function = {"name": "f", "arguments": arguments or self._arguments(_ARGUMENTS)}
+        return ANSWER | {
+            "content": content,
+            "tool_calls": [{"type": "function", "function": function}],
+        }
 
     def probe(self, *given: Message, how: Reasoning | None = None) -> Said | None:
         """What the template makes of a question and these messages, if it can say them."""
@@ -91,6 +93,8 @@ class Speaker:
             pieces = self._template.whole(spelled, is_prompt)
             if isinstance(pieces, str):
                 error = error or pieces
+                continue
+            if _is_garbled(spelled, pieces):
                 continue
             missing = _missing(needed, parts, pieces)
             if may_think and any(parts[n].kind == "reasoning" for n in missing):
@@ -123,27 +127,31 @@ class Speaker:
     def _with_readable_calls(self, message: Message) -> Message:
         if message["content"] is None and not self._takes_null:
             message = message | {"content": ""}
-        return with_arguments(message, self._arguments)
+        calls = [x | {"function": dict(x["function"])} for x in message["tool_calls"]]
+        for call in calls:
+            call["function"]["arguments"] = self._arguments(call["function"]["arguments"])
+        return message | {"tool_calls": calls}
 
     @cached_property
     def _takes_null(self) -> bool:
-        null, empty = (self._text(calling(content=content)) for content in (None, ""))
+        null, empty = (self._text(self.calling(content)) for content in (None, ""))
         return all(null.count(word) <= empty.count(word) for word in ("None", "null"))
 
     @cached_property
     def _arguments(self) -> Any:
         """What makes a call's arguments such that they are neither quoted nor Python's."""
-        of_object, of_text = (self._text(calling(x)) for x in (_ARGUMENTS, as_text(_ARGUMENTS)))
-        if repr(_ARGUMENTS) in of_object and as_text(_ARGUMENTS) in of_text:
+        text = as_text(_ARGUMENTS)
+        of_object, of_text = (self._text(self.calling("", x)) for x in (_ARGUMENTS, text))
+        if text in of_text and (not of_object or repr(_ARGUMENTS) in of_object):
             return as_text
         return (lambda arguments: arguments) if of_object == of_text else _as_object
 
     @cached_property
     def reasoning(self) -> Reasoning:
         keys = [*filter(self._template.mentions, REASONING_KEYS), "content"]
-        for turn, key in ((turn, key) for turn in (ANSWER, calling()) for key in keys):
+        for turn, key in ((turn, key) for turn in (ANSWER, self.calling()) for key in keys):
             said = self.probe(turn | {"reasoning": "\ue000"}, how=(how := Reasoning(key)))
-            if said and not said.thought and not _PRINTED_PARTS.search(said.text):
+            if said and not said.thought:
                 inline = self._text(turn | {"content": "R".join(THINK) + turn["content"]}, how)
                 is_same = inline.count("</think>") == said.text.count("</think>") > 0
                 tags = _TAGS.search(said.text)
@@ -173,10 +181,19 @@ def _with_reasoning(given: Message, how: Reasoning) -> Message:
     return message | {"content": thought.strip().join(THINK) + content}
 
 
+def _is_garbled(chat: Chat, pieces: list[Piece]) -> bool:
+    """Whether the template took a respelling without complaint, and without understanding it."""
+    tools = chat.variables.get("tools")
+    if isinstance(tools, str) and not any(tools in piece.gap for piece in pieces):
+        return True
+    has_parts = any(isinstance(message["content"], list) for message in chat.messages)
+    return has_parts and any(_PRINTED_PART.search(piece.gap) for piece in pieces)
+
+
 def _missing(needed: set[int], parts: list[Part], pieces: list[Piece]) -> set[int]:
     missing = needed.difference([piece.part for piece in pieces])
     for n, piece in enumerate(pieces[:-1]):
-        for key in parts[piece.part].keys:
+        for key in parts[piece.part].keys if piece.part in needed else ():
             word = re.compile(rf"(?<!\w){re.escape(key)}(?!\w)")
             if not any(word.search(later.gap) for later in pieces[n:]):
                 missing.add(piece.part)

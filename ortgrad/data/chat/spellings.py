@@ -23,14 +23,6 @@ def spellings(chat: Chat) -> Iterator[Chat]:
             yield spelled
 
 
-def with_arguments(message: Message, change: Callable[[Any], Any]) -> Message:
-    calls = [
-        call | {"function": call["function"] | {"arguments": change(call["function"]["arguments"])}}
-        for call in message["tool_calls"]
-    ]
-    return message | {"tool_calls": calls}
-
-
 def as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
@@ -118,7 +110,6 @@ _SPELLINGS: list[Spelling] = [
         "tool_calls",
         lambda x: x | {"content": x["content"] or (None if x["content"] == "" else "")},
     ),
-    _each("tool_calls", lambda x: with_arguments(x, as_text)),
     _numbered("call{0:05}"),  # Mistral's have nine characters
     _numbered("functions.{1}:{0}"),  # Kimi's alone name the function
     _tools(lambda tools: [*map(_nested, tools)]),

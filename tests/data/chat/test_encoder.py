@@ -414,6 +414,20 @@ def test_what_a_template_cannot_say_is_refused(source, messages, reason):
         shown(source, user(), *messages)
 
 
+@pytest.mark.parametrize(
+    "source",
+    [
+        refusing("messages[0].content is string") + PLAIN,
+        "{% for tool in tools %}{{ refuse() if tool is mapping else tool + ',' }}{% endfor %}"
+        + PLAIN,
+    ],
+    ids=["parts", "tools as text"],
+)
+def test_a_respelling_that_would_be_garbled_is_not_taken(source):
+    with pytest.raises(TemplateError):
+        shown(source, user(), answer(), tools=TOOLS)
+
+
 def test_an_answer_that_nothing_can_end_is_refused():
     made = encoder("{% for m in messages %}{{ m.content }} {% endfor %}", special={})
     with pytest.raises(TemplateError, match="no eos_token"):
