@@ -70,10 +70,8 @@ class ChatEncoder:
                     "it ends an answer with no token, and the model has no eos_token"
                 )
             text = text[: spans[-1][1]].rstrip() + ending
-            spans[-1], stops[-1] = (
-                (min(spans[-1][0], len(text) - len(ending)), len(text)),
-                ending.strip(),
-            )
+            spans[-1] = min(spans[-1][0], len(text) - len(ending)), len(text)
+            stops[-1] = ending.strip()
         self.stop_tokens += [x for x in dict.fromkeys(stops) if x and x not in self.stop_tokens]
         return self._encode(text, spans)
 
@@ -195,6 +193,7 @@ class ChatEncoder:
         always, if_last = self._special.findall(closing[:size]), self._special.findall(closing)
         token, space = self._special.match(gap[size:].lstrip()), gap[:size].rstrip()
         after = [gap[len(space) : gap.index(token[0], size)] + token[0]] if token else []
+        # A known stop is best. Of other tokens the last is the likeliest, as in </answer><end>.
         ranked = [x for x in always + after if x.strip() in stops] + always[::-1]
         ranked += [x for x in if_last if x in stops] + if_last[::-1] + after
         return next((x for x in ranked if x.strip() in stops or x.strip() not in self._inner), "")
@@ -205,9 +204,8 @@ class ChatEncoder:
         call = self._speaker.calling()
         turns = ANSWER | {"reasoning": "R"}, call | {"tool_calls": call["tool_calls"] * 2}
         probes = filter(None, (self._speaker.probe(x, how=self._speaker.reasoning) for x in turns))
-        return {
-            x for said in probes for y in said.pieces[2:-1] for x in self._special.findall(y.gap)
-        }
+        gaps = [piece.gap for said in probes for piece in said.pieces[2:-1]]
+        return {*self._special.findall("".join(gaps))}
 
 
 def _groups(said: Said) -> list[tuple[int, int, int]]:

@@ -68,10 +68,8 @@ class Speaker:
     def calling(self, content: str | None = "", arguments: Any = None) -> Message:
         """A turn with a call, for probing."""
         function = {"name": "f", "arguments": arguments or self._arguments(_ARGUMENTS)}
-        return ANSWER | {
-            "content": content,
-            "tool_calls": [{"type": "function", "function": function}],
-        }
+        call = {"type": "function", "function": function}
+        return ANSWER | {"content": content, "tool_calls": [call]}
 
     def probe(self, *given: Message, how: Reasoning | None = None) -> Said | None:
         """What the template makes of a question and these messages, if it can say them."""
@@ -135,7 +133,7 @@ class Speaker:
     @cached_property
     def _takes_null(self) -> bool:
         null, empty = (self._text(self.calling(content)) for content in (None, ""))
-        return all(null.count(word) <= empty.count(word) for word in ("None", "null"))
+        return bool(null) and all(null.count(x) <= empty.count(x) for x in ("None", "null"))
 
     @cached_property
     def _arguments(self) -> Any:
@@ -173,9 +171,8 @@ def _with_reasoning(given: Message, how: Reasoning) -> Message:
     if not thought.strip():
         return message
     if how.key == "content":
-        return message | {
-            "content": [{"type": "thinking", "thinking": thought}, *as_parts(content)]
-        }
+        part = {"type": "thinking", "thinking": thought}
+        return message | {"content": [part, *as_parts(content)]}
     if how.key:
         return message | {how.key: thought}
     return message | {"content": thought.strip().join(THINK) + content}
