@@ -6,7 +6,6 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterable
 from functools import cached_property
 from operator import itemgetter
-from os.path import commonprefix
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -112,7 +111,7 @@ class ChatEncoder:
         for (turn, first, after), stop in zip(groups, stops, strict=True):
             gap = pieces[first].gap
             if turn in openings:  # it goes on after a result, perhaps with another call
-                start = len(gap) - _common(gap[::-1], openings[turn][::-1])
+                start = len(gap) - marks.shared_length(gap[::-1], openings[turn][::-1])
                 is_call = said.parts[pieces[first].part].kind == "call"
                 start = self._token_around(gap, start)[1] if is_call else len(gap)
             else:
@@ -139,7 +138,7 @@ class ChatEncoder:
 
     def _shared(self, one: str, other: str) -> int:
         """The length of their common beginning, in which no special token is cut."""
-        return self._token_around(other, _common(one, other))[0]
+        return self._token_around(other, marks.shared_length(one, other))[0]
 
     def _token_around(self, text: str, at: int) -> tuple[int, int]:
         spans = (token.span() for token in self._special.finditer(text))
@@ -223,10 +222,6 @@ def _groups(said: Said) -> list[tuple[int, int, int]]:
             groups.append((owner, first, after))
         first = after
     return groups
-
-
-def _common(one: str, other: str) -> int:
-    return len(commonprefix([one, other]))  # noqa: RUF071
 
 
 def _gap_after(pieces: list[Piece], part: int) -> str:

@@ -2,6 +2,7 @@
 
 import re
 import secrets
+from os.path import commonprefix
 from typing import Any, NamedTuple
 
 Message = dict[str, Any]
@@ -95,10 +96,16 @@ def pieces(text: str) -> list[Piece]:
     return [*found.values()]
 
 
+def shared_length(one: str, other: str) -> int:
+    return len(commonprefix([one, other]))  # noqa: RUF071
+
+
 def located(marked_text: str, text: str) -> list[Piece]:
     """The pieces of `text`, whose gaps may differ where a template looks at how a part begins."""
     found, end = [], 0
     for gap, part, body in pieces(marked_text)[:-1]:
+        if not body:
+            gap = gap[: shared_length(gap, text[end : end + len(gap)])]
         # A short part also occurs by chance, so look for it with what stands before it.
         for size in [len(gap)] if text.startswith(gap + body, end) else [16, 4, 1, 0]:
             before = gap[max(len(gap) - size, 0) :]

@@ -107,6 +107,7 @@ _MOST_CHANGES = 3
 _SPELLINGS: list[Spelling] = [
     _each("developer", lambda x: x | {"role": "system"}),
     _each("tool_calls", lambda x: x | {"content": x["content"] or None}),
+    _each("tool_calls", lambda x: x | {"content": x["content"] or ""}),
     _numbered("call{0:05}"),  # Mistral's have nine characters
     _numbered("functions.{1}:{0}"),  # Kimi's alone name the function
     _tools(lambda tools: [*map(_nested, tools)]),

@@ -295,11 +295,12 @@ WRITTEN = '⟦<call>f{"k": "é\\"", "n": null}</call><end>⟧'
         PLAIN.replace(" | tojson", ""),
         PLAIN.replace("c.function.arguments | tojson", "'' + c.function.arguments"),
         turns("{% if m.content is none %}" + CALLS + "{% else %}{{ m.content }}{% endif %}"),
+        turns("{{ (m.content or '') if loop.last else m.content.strip() }}" + CALLS),
         PLAIN.replace("<call>", refusing("c.id | length != 9") + "<call>"),
         PLAIN.replace("c.function.name", "(c.id or '').removeprefix('functions.')[:-2]"),
         refusing("'function' not in tools[0]") + PLAIN,
     ],
-    ids=["object", "printed", "text", "null content", "ids", "name in id", "nested tools"],
+    ids=["object", "printed", "text", "null", "not null", "ids", "name in id", "nested tools"],
 )
 def test_calls_are_taught_in_every_spelling(source):
     flat = {"name": "f", "arguments": json.dumps(OBJECT, ensure_ascii=False)}
@@ -374,6 +375,13 @@ def test_turns_that_are_switched_off(key):
     on = key not in ("mask", "masked")
     text = shown(PLAIN, user(), answer("1", **{key: not on}), user(), answer("2", **{key: int(on)}))
     assert text.count("⟦") == 1 and "⟦2<end>⟧" in text
+
+
+def test_an_empty_answer_that_the_template_writes_in_another_way():
+    source = turns("{{ ' ' + m.content if m.content }}")
+    assert shown(source, user(), answer(""), user(), answer()) == (
+        "<s><go>user:Q<end>\n<go>assistant:⟦<end>⟧\n<go>user:Q<end>\n<go>assistant:⟦ A<end>⟧\n"
+    )
 
 
 def test_a_template_that_looks_at_how_a_text_ends():
