@@ -1,54 +1,43 @@
-"""From one example's output to what it means: a label, entities, a mask, a text or a vector.
+"""From one example's output to what it means: a label, entities, a mask, a text or a vector."""
 
-A model's loss says how its output is to be read, so that predicting reads it as training did.
-"""
-
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradient_builders.core import Array, DataType, Tensor, constant
-from gradient_builders.errors import OrtgradError, quoted
+from gradient_builders.core import Array, Tensor
+from gradient_builders.errors import OrtgradError
 from gradient_builders.formulas import widened
-from ortgrad.graph.axes import softmax_axis
-from ortgrad.graph.lookups import table_sizes
+from ortgrad.data.text.tokens import load_tokenizer
 from ortgrad.graph.names import attention_masks
 from ortgrad.graph.probabilities import Holds, bounds
-from ortgrad.losses import BY_NAME, CTC
-from ortgrad.losses.attach import LossLike
-from ortgrad.losses.embeddings import OnEmbeddings, unit
+from ortgrad.losses import CTC
+from ortgrad.losses.embeddings import unit
 from ortgrad.losses.logits import label_axis
 from ortgrad.losses.objective import (
     IGNORED,
-    ExampleSpec,
-    Loss,
-    LossContext,
-    Objective,
     OnLogits,
 )
 from ortgrad.metrics.classes import class_names
 from ortgrad.metrics.counts import are_entity_tags, entities
-from ortgrad.model.edits import EditedModel
 from ortgrad.settings import Settings
-from ortgrad.step.options import TaskOptions
 from ortgrad.step.task import Task
-from ortgrad.trainer.job import CUSTOM, following_job
+from ortgrad.trainer.serving_loss import Embedding, NoLoss
 
 Prediction = dict[str, Any]
 
 _TOP_K = 5
-_EMBEDDINGS = "sentence_embedding", "token_embeddings", "last_hidden_state"
 
 
 class Example(NamedTuple):
     """One of the examples of a batch that has been run."""
 
     name: str | None
+    image: Path | None
     row: int
     batch_size: int
     inputs: Mapping[str, Any]
@@ -66,79 +55,6 @@ class Example(NamedTuple):
         return y[self.row] if each == 1 else y[self.row * each : (self.row + 1) * each]
 
 
-class _NoLoss(Loss):
-    """Stands in where no loss is known. It lets data have labels, which are passed over."""
-
-    def bind(self, ctx: LossContext) -> Objective:
-        return Objective(constant(0, DataType.FLOAT), constant(1, DataType.FLOAT))
-
-    def objective(self, scores: Tensor, target: Tensor) -> Objective:
-        raise NotImplementedError
-
-
-@dataclass(frozen=True, kw_only=True)
-class _Embedding(OnEmbeddings):
-    """Takes any number of texts, where the loss of training took pairs."""
-
-    example = ExampleSpec(has_target=False, split_pairs=True)
-
-    def objective(self, scores: Tensor, target: Tensor | None = None) -> Objective:
-        return Objective.mean_of(scores)
-
-
-def serving_loss(
-    model: EditedModel,
-    settings: Settings,
-    loss: LossLike | None,
-    loss_options: Mapping[str, Any] | None,
-    options: TaskOptions,
-) -> tuple[LossLike, TaskOptions]:
-    """The user's loss, else the job's, else one that reads the output as the model shows it."""
-    job = model.settings.job
-    if loss is None and job.loss not in BY_NAME:
-        options = replace(options, output=options.output or job.output)
-        loss = _evident_loss(model, settings, options)
-    loss, options = following_job(model, loss, loss_options, options)
-    has_decoder = "decoder_input_ids" in model.graph.inputs
-    if has_decoder or (isinstance(loss, Loss) and loss.example.causal_lm):
-        raise OrtgradError(
-            "The model writes text, token by token, which predict does not do. Measure it with "
-            "ortgrad evaluate, and generate with onnxruntime-genai or Optimum."
-        )
-    if isinstance(loss, OnEmbeddings):
-        return _Embedding(pooling=loss.pooling), options
-    return loss if isinstance(loss, Loss) else _NoLoss(), options
-
-
-def _evident_loss(model: EditedModel, settings: Settings, options: TaskOptions) -> LossLike:
-    graph = model.graph
-    if settings.pooling or settings.unpoolable:
-        return _Embedding()
-    floats = [n for n, y in graph.outputs.items() if y.is_float and y.spec.kind == "tensor"]
-    only = floats[0] if len(floats) == 1 else "logits" if "logits" in floats else None
-    if (name := options.output or only) is None or name in _EMBEDDINGS:
-        has_tokens = not any(x.is_float for x in graph.inputs.values())
-        is_encoder = has_tokens and any(name in graph.outputs for name in _EMBEDDINGS)
-        return _Embedding() if is_encoder else _NoLoss()
-    if name in graph.outputs and name not in floats:
-        return _NoLoss()
-    y = LossContext(graph, name, options.target, None).output()
-    if not y.has_rank or not y.rank:
-        return _NoLoss()
-    if (found := bounds(y)).holds is Holds.PROBABILITIES and softmax_axis(y) is None:
-        return "bce_with_logits"
-    vocabulary = max(table_sizes(graph.nodes, stored_only=True).values(), default=None)
-    if name == "logits" and y.rank == 3 and y.shape[2] == vocabulary and not settings.classes:
-        return "causal_lm"
-    sizes = y.shape[1:]
-    has_one_score = {*sizes} <= {1} or (1 in (sizes[0], sizes[-1]) and sizes[1:] != (1, 1))
-    if has_one_score:
-        return "bce_with_logits" if len(settings.classes or ()) == 2 else "mse"
-    is_normalized = (found.of_probabilities or found.are_logarithms) and softmax_axis(y) is not None
-    is_named = name == "logits" and settings.job.loss != CUSTOM
-    return "cross_entropy" if settings.classes or is_normalized or is_named else "mse"
-
-
 class Readout(ABC):
     """Makes a prediction of the `tensors` that the model is run for."""
 
@@ -152,8 +68,8 @@ def readout_of(task: Task, settings: Settings, top_k: int | None) -> Readout:
     loss, ctx, compared = task.loss, task.objective.ctx, task.objective.predictions
     assert ctx is not None
     readout: Readout
-    if isinstance(loss, _Embedding):
-        vectors = widened(loss.input(ctx))
+    if isinstance(loss, Embedding):
+        vectors = loss.prepared(loss.input(ctx))[1]
         readout = Values("embedding", unit(vectors) if settings.normalize else vectors)
     elif isinstance(loss, CTC) and compared:
         readout = Transcripts(compared.scores, settings)
@@ -167,7 +83,7 @@ def readout_of(task: Task, settings: Settings, top_k: int | None) -> Readout:
         if all(size == 1 for size in scores.shape[1:-1]):
             kind = Labels
         readout = kind({"y": widened(scores)}, settings, compared.axis is None, holds, top_k)
-    elif not isinstance(loss, _NoLoss):
+    elif not isinstance(loss, NoLoss):
         readout = Values("value", ctx.output())
     elif (name := task.options.output) or len(ctx.graph.outputs) == 1:
         outputs = ctx.graph.outputs
@@ -211,7 +127,7 @@ class Transcripts(Readout):
 
     def __init__(self, tokens: Tensor, settings: Settings) -> None:
         self.tensors, text = {"y": tokens}, settings.text
-        self._tokenizer = None if text.definition is None else _tokenizer(text.definition)
+        self._tokenizer = None if text.definition is None else load_tokenizer(text)
         spelled = {number: " " if x == "|" else x for x, number in text.characters.items()}
         self._letters = spelled or dict(enumerate(settings.classes or ()))
         self._special = {*text.special_tokens.values()} - {text.special_tokens.get("unk_token")}
@@ -225,18 +141,6 @@ class Transcripts(Readout):
         letters = (self._letters.get(token, "") for token in ids)
         text = "".join(letter for letter in letters if letter not in self._special)
         return {"text": " ".join(text.split()), "tokens": ids}
-
-
-def _tokenizer(definition: str) -> Any:
-    from tokenizers import Tokenizer
-
-    try:
-        tokenizer = Tokenizer.from_str(definition)
-    except Exception as error:  # the library raises nothing narrower
-        raise OrtgradError(f"Cannot load the tokenizer: {quoted(error)}.") from error
-    tokenizer.no_padding()
-    tokenizer.no_truncation()
-    return tokenizer
 
 
 @dataclass
@@ -275,7 +179,8 @@ class Labels(_Classes):
         if len(scores) == 1 and len(self.settings.classes or ()) != 2:  # as a reranker gives
             return {"value": float(p[1])}
         names, order = self._names(len(p)), np.argsort(-p, kind="stable").tolist()
-        found: Prediction = {"label": names[order[0]], "score": float(p[order[0]])}
+        label = None if np.isnan(p).any() else names[order[0]]
+        found: Prediction = {"label": label, "score": float(p[order[0]])}
         if self.are_independent and len(scores) > 1:
             found["labels"] = [names[n] for n in order if p[n] > 0.5]
         return found | {"scores": {names[n]: float(p[n]) for n in order[: self.top_k or _TOP_K]}}
@@ -287,7 +192,7 @@ class Words(_Classes):
     @cached_property
     def _tokenizer(self) -> Any:
         text = self.settings.text
-        return text.definition and _tokenizer(text.definition)
+        return text.definition and load_tokenizer(text)
 
     def read(self, example: Example) -> Prediction:
         p = self._probabilities(example.output())
@@ -317,14 +222,15 @@ class Words(_Classes):
         if not self._tokenizer:
             return None
         settings = self.settings.text
-        prefix = next(iter(settings.source_prefix), "")
         rows = [x[example.row].tolist() for x in example.inputs.values() if np.ndim(x) == 2]
         if length := settings.max_length:
             self._tokenizer.enable_truncation(length, direction=settings.truncation_side)
-        encoding = self._tokenizer.encode(prefix + text)
-        ids, is_left = encoding.ids, settings.padding_side == "left"
-        shift = len(rows[0]) - len(ids) if is_left else 0
-        if not any(row[shift : shift + len(ids)] == ids for row in rows):
+        for prefix in (*settings.source_prefix[:1], settings.prompts.get("default", ""), ""):
+            ids = (encoding := self._tokenizer.encode(prefix + text)).ids
+            shift = len(rows[0]) - len(ids) if settings.padding_side == "left" else 0
+            if any(row[shift : shift + len(ids)] == ids for row in rows):
+                break
+        else:  # the row is not this one text, but a pair, say
             return None
         firsts: list[int] = []
         spans: list[tuple[int, int]] = []
@@ -344,11 +250,12 @@ class Words(_Classes):
 
 
 class Masks(_Classes):
-    """A class for each pixel. The mask of an image file has that image's size."""
+    """A class for each pixel. The mask of an image file has its size, unless it is cropped."""
 
     def read(self, example: Example) -> Prediction:
         scores = example.output()
-        count, size = scores.shape[-1], _image_size(example.name) if scores.ndim == 3 else None
+        is_whole = scores.ndim == 3 and self.settings.image.crop in (None, "auto")
+        count, size = scores.shape[-1], _size(example.image) if example.image and is_whole else None
         planes = (_resized(scores[..., n], size) for n in range(count))  # which may be hundreds
         if self.are_independent:
             marked = np.stack([x > (0.5 if self.are_probabilities else 0) for x in planes])
@@ -369,13 +276,11 @@ class Masks(_Classes):
         return {names[n]: float(shares[n]) for n in order if shares[n]}
 
 
-def _image_size(name: str | None) -> tuple[int, int] | None:
+def _size(path: Path) -> tuple[int, int]:
     """The width and the height, once the image is turned upright as it was read."""
-    if name is None or not os.path.isfile(name):  # noqa: PTH113
-        return None
     from PIL import ExifTags, Image
 
-    with Image.open(name) as image:
+    with Image.open(path) as image:
         is_on_its_side = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
         return (image.height, image.width) if is_on_its_side else image.size
 
