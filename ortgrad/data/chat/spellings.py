@@ -23,14 +23,6 @@ def spellings(chat: Chat) -> Iterator[Chat]:
             yield spelled
 
 
-def with_arguments(message: Message, change: Callable[[Any], Any]) -> Message:
-    calls = [
-        call | {"function": call["function"] | {"arguments": change(call["function"]["arguments"])}}
-        for call in message["tool_calls"]
-    ]
-    return message | {"tool_calls": calls}
-
-
 def as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
@@ -57,11 +49,14 @@ def _nested(tool: Any) -> Any:
     return {"type": "function", "function": tool} if is_flat else tool
 
 
-def _system_in_question(chat: Chat) -> Chat:
+def _system_in_question(chat: Chat, kept: int) -> Chat:
+    """Puts each system text, after the first `kept` messages, before the question that follows."""
     messages: list[Message] = []
     for message in chat.messages:
-        while (
-            message["role"] in ("system", "user") and messages and messages[-1]["role"] == "system"
+        if (
+            len(messages) > kept
+            and message["role"] in ("system", "user")
+            and messages[-1]["role"] == "system"
         ):
             message = message | {"content": f"{messages.pop()['content']}\n\n{message['content']}"}
         messages.append(message)
@@ -111,11 +106,8 @@ def _one_call_a_turn(chat: Chat) -> Chat:
 _MOST_CHANGES = 3
 _SPELLINGS: list[Spelling] = [
     _each("developer", lambda x: x | {"role": "system"}),
-    _each(
-        "tool_calls",
-        lambda x: x | {"content": x["content"] or (None if x["content"] == "" else "")},
-    ),
-    _each("tool_calls", lambda x: with_arguments(x, as_text)),
+    _each("tool_calls", lambda x: x | {"content": x["content"] or None}),
+    _each("tool_calls", lambda x: x | {"content": x["content"] or ""}),
     _numbered("call{0:05}"),  # Mistral's have nine characters
     _numbered("functions.{1}:{0}"),  # Kimi's alone name the function
     _tools(lambda tools: [*map(_nested, tools)]),
@@ -125,6 +117,7 @@ _SPELLINGS: list[Spelling] = [
     _each("tool_calls", lambda x: {"tool_plan": x["content"], **x} if x["content"] else x),
     _each("tool", lambda x: x | {"role": "function"}),
     _each("tool", lambda x: x | {"role": "observation"}),
-    _system_in_question,
+    lambda chat: _system_in_question(chat, kept=1),
+    lambda chat: _system_in_question(chat, kept=0),
     _each("content", lambda x: x | {"content": as_parts(x["content"])}),
 ]
