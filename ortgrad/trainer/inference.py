@@ -92,15 +92,13 @@ class Inference:
         for batch in batches:
             for name, y in self.outputs(self._predictor, batch).items():
                 parts[name].append(y)
-        for name, y in self._task.model.outputs.items():
-            if len(parts.get(name, ())) > 1 and self._has_rows_first(y):
-                parts[name] = _padded(parts[name], pads_left)
-        return {name: _joined(name, values) for name, values in parts.items()}
+        axes = {name: self._row_axis(y) for name, y in self._task.model.outputs.items()}
+        return {name: _joined(name, x, axes.get(name, 0), pads_left) for name, x in parts.items()}
 
-    def _has_rows_first(self, y: Tensor) -> bool:
-        """As far as the graph tells. A time-major output has them second."""
+    def _row_axis(self, y: Tensor) -> int:
+        """As far as the graph tells. A recurrent state or a time-major output has it second."""
         shape, batch = y.spec.shape or (), self._task.model.batch_size
-        return y.spec.kind == "tensor" and (batch not in shape or shape[0] == batch)
+        return shape.index(batch) if batch in shape and not isinstance(batch, int) else 0
 
     def outputs(self, session: Session, batch: Mapping[str, Any]) -> dict[str, Any]:
         """Without the rows that only fill up the batch."""
@@ -128,22 +126,24 @@ class Inference:
         return y[: rows * (len(y) // size)]
 
 
-def _padded(values: list[Array], pads_left: Callable[[], bool]) -> list[Array]:
-    if len({x.ndim for x in values}) > 1 or len({x.shape[1:] for x in values}) == 1:
+def _padded(values: list[Array], axis: int, pads_left: Callable[[], bool]) -> list[Array]:
+    if len({x.ndim for x in values}) > 1 or not values[0].ndim:
         return values
-    longest, order = np.max([x.shape[1:] for x in values], 0), -1 if pads_left() else 1
-    return [
-        np.pad(x, [(0, 0), *((0, gap)[::order] for gap in longest - x.shape[1:])]) for x in values
-    ]
+    gaps = np.max(shapes := np.array([x.shape for x in values]), 0) - shapes
+    gaps[:, axis] = 0
+    if not gaps.any():
+        return values
+    order = -1 if pads_left() else 1
+    return [np.pad(x, [(0, n)[::order] for n in own]) for x, own in zip(values, gaps, strict=True)]
 
 
-def _joined(name: str, values: list[Any]) -> Any:
+def _joined(name: str, values: list[Any], axis: int, pads_left: Callable[[], bool]) -> Any:
     if len(values) == 1:
         return values[0]
     if isinstance(values[0], list):
         return [item for value in values for item in value]
     try:
-        return np.concatenate(values)
+        return np.concatenate(_padded([*map(np.asarray, values)], axis, pads_left), axis)
     except ValueError as error:
         raise OrtgradError(
             f"The batches of {quoted(name)} differ in shape, or have no rows, so they cannot be "

@@ -139,7 +139,12 @@ def sized(inputs):
     [
         ("float[n,s,s] x, float[n,1,1] other", (2, 1, 1), (2, 3, 4), '"s" is 3 in axis 1 of "x"'),
         ("float[n,h,w] x, float[n,1,w] other", (2, 1, 1), (2, 3, 4), '1 in axis 2 of "other"'),
-        ("float[n,h,w] x, float[1,n,1] other", (1, 3, 1), (2, 3, 4), '3 in axis 1 of "other"|"other" has 3'),
+        (
+            "float[n,h,w] x, float[1,n,1] other",
+            (1, 3, 1),
+            (2, 3, 4),
+            '3 in axis 1 of "other"|"other" has 3',
+        ),
         ("float[n,h,w] x, float[n,1,1] other", (2, 1, 1), (2, 4, 3), '4 in axis 1 of "target"'),
     ],
 )

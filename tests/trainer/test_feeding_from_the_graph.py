@@ -41,6 +41,13 @@ def test_a_state_stays_with_its_rows():
         assert recurrent("batch").fit(data, batch_size=3, validation=0.25)[-1].loss == 0
 
 
+def test_a_predicted_state_is_joined_along_its_rows():
+    source = """(float[b,1] x, float[2,b,1] state) => (float[b,1] y, float[2,b,1] next) {
+        y = MatMul(x, w)  next = Add(state, y) }"""
+    stateful = trainer(model(source, w=np.ones((1, 1), "f")), "mse", output="y")
+    np.testing.assert_array_equal(stateful.predict(STATEFUL, 3)["next"], 2 * STATEFUL["state"])
+
+
 def test_a_state_with_unnamed_axes_is_refused():
     with pytest.raises(OrtgradError, match="input_shapes"):
         recurrent("?").fit(STATEFUL, batch_size=8)
