@@ -69,12 +69,15 @@ def _media_key(
         path = value.get("path") if isinstance(value, Mapping) else value
         if isinstance(path, str | os.PathLike) and os.fspath(path).lower().endswith(suffixes):
             return records.key([name])
-        is_media = isinstance(value, Mapping | bytes | os.PathLike) or hasattr(value, "getbands")
-        if is_media and (
-            name in names[:2] or (request.options.columns and _is_like(names, request))
-        ):
+        is_named = name in names[:2] or (request.options.columns and _is_like(names, request))
+        if is_named and _is_stored(value):
             return records.key([name])
     return None
+
+
+def _is_stored(value: Any) -> bool:
+    """A path, a file's bytes, Hugging Face's struct of both, or something decoded."""
+    return isinstance(value, os.PathLike | bytes | Mapping) or hasattr(value, "getbands")
 
 
 def _is_like(names: list[str], request: Request) -> bool:
@@ -100,7 +103,8 @@ def _images(records: Records, key: str, request: Request) -> list[Part]:
 
     target = request.target
     label = records.examples.get(records.key(request.options.targets or MASK_KEYS) or "")
-    finds_masks = not request.inputs and _is_media(label, True, IMAGE_SUFFIXES)
+    is_image = str(label).lower().endswith(IMAGE_SUFFIXES) or _is_stored(label)
+    finds_masks = not request.inputs and is_image
     if not target or has_pixels(target) or finds_masks:
         return [Images(records, key, request)]
     return [*([Images(records, key, request)] if request.inputs else []), *_label(records, request)]

@@ -80,8 +80,8 @@ class DataOptions:
     """Crop training images anywhere, keeping between this part of each side and all that fits."""
     mask_values: Sequence[int | str] | None = None
     """Each class's value in a mask, or its colour as "#rrggbb". By default found from the masks."""
-    mask_ignore: int | str = 255
-    """The value or colour of pixels that do not count, unless it is one of `mask_values`."""
+    mask_ignore: int | str | None = None
+    """The value or colour of pixels that do not count. By default 255, unless that is a class."""
 
     def __post_init__(self) -> None:
         if self.decimal not in (None, ".", ","):

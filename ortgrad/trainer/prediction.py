@@ -13,7 +13,7 @@ from ortgrad.arguments import check_count, check_keywords
 from ortgrad.compiler.kernels import Kernels
 from ortgrad.data import Dataset, Sampler
 from ortgrad.data.kinds import AUDIO_SUFFIXES, IMAGE_SUFFIXES
-from ortgrad.data.sources.finding import SUFFIXES, matching
+from ortgrad.data.sources.source import SUFFIXES, matching
 from ortgrad.files import StrPath
 from ortgrad.graph.collector import collector_paused
 from ortgrad.graph.names import listing

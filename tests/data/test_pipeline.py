@@ -305,7 +305,7 @@ def test_a_transcript_loses_no_letter(tmp_path):
     soundfile.write(tmp_path / "a.wav", np.zeros(800), 16000)
     write(tmp_path / "vocab.json", json.dumps({"<pad>": 0, "|": 1, "A": 2}))
     fields = [Field("x", np.float32, (None, None)), TOKENS]
-    with pytest.raises(OrtgradError, match='item 1 .* has "7"'):
+    with pytest.raises(OrtgradError, match=r'item 1 .* has "7"'):
         read(
             [{"audio": tmp_path / "a.wav", "text": "a 7"}],
             fields,

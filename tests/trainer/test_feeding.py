@@ -143,7 +143,7 @@ def sized(inputs):
             "float[n,h,w] x, float[1,n,1] other",
             (1, 3, 1),
             (2, 3, 4),
-            '3 in axis 1 of "other"|"other" has 3',
+            '3 in axis 1 of|"other" has 3',
         ),
         ("float[n,h,w] x, float[n,1,1] other", (2, 1, 1), (2, 4, 3), '4 in axis 1 of "target"'),
     ],

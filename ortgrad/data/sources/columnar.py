@@ -106,8 +106,8 @@ def from_frame(frame: Any) -> Any:
         return pa.Table.from_pandas(frame, preserve_index=False) if is_pandas else pa.table(frame)
     except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
         raise OrtgradError(
-            f"Cannot read the data as a table: {quoted(error.args[-1])}. Give each column one name of "
-            "its own and one type."
+            f"Cannot read the data as a table: {quoted(error.args[-1])}. Give each column one "
+            "name of its own and one type."
         ) from error
 
 
