@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from typing import Any
 
 from gradient_builders.errors import OrtgradError
 from ortgrad.data.labels import Label, label_keys

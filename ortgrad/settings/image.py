@@ -100,7 +100,7 @@ class ImageSettings:
         """`options` are fields of `DataOptions`. Those at their defaults say nothing."""
         given = {name: x for name, x in options.items() if x is not None}
         new: dict[str, Any] = {n: given[n] for n in ("image_range", "mask_values") if n in given}
-        if given.get("mask_ignore", 255) != 255:
+        if "mask_ignore" in given:
             new["mask_ignore"] = given["mask_ignore"]
         if options.get("image_crop", "auto") != "auto":
             new["crop"] = options["image_crop"]
