@@ -111,35 +111,38 @@ def translation(folder, columns):
     return _with_decoder_inputs(network, tf.DataCollatorForSeq2Seq(tokenizer)(rows))
 
 
-def _sound(extractor, paths, padding):
+def _sound(extractor, paths):
+    """Each recording is prepared alone, as it is served, and then padded."""
     rate = extractor.sampling_rate
     recordings = (soundfile.read(path, dtype="float32") for path in paths)
     sounds = [soxr.resample(sound, own, rate) for sound, own in recordings]
-    return extractor(sounds, sampling_rate=rate, padding=padding, return_tensors="pt")
+    name = extractor.model_input_names[0]
+    rows = [{name: extractor(sound, sampling_rate=rate)[name][0]} for sound in sounds]
+    return extractor.pad(rows, return_tensors="pt")
 
 
 def sounds(folder, columns):
     network = _network(tf.AutoModelForAudioClassification, folder)
-    batch = _sound(tf.AutoFeatureExtractor.from_pretrained(folder), columns["audio"], "longest")
+    batch = _sound(tf.AutoFeatureExtractor.from_pretrained(folder), columns["audio"])
     return _loaded(network, {**batch, "labels": torch.tensor(_classes(network, columns["label"]))})
 
 
-def _speech(folder, columns, padding):
+def _speech(folder, columns):
     processor = tf.AutoProcessor.from_pretrained(folder)
-    batch = _sound(processor.feature_extractor, columns["audio"], padding)
+    batch = _sound(processor.feature_extractor, columns["audio"])
     text = processor.tokenizer(columns["text"], return_attention_mask=True, **_PADDED)
     return {**batch, "labels": text["input_ids"].where(text["attention_mask"].bool(), IGNORED)}
 
 
 def whisper(folder, columns):
     network = _network(tf.AutoModelForSpeechSeq2Seq, folder)
-    batch = _speech(folder, columns, "max_length")
+    batch = _speech(folder, columns)
     batch["labels"] = batch["labels"][:, 1:].contiguous()  # the network puts the first back
     return _with_decoder_inputs(network, batch)
 
 
 def ctc(folder, columns):
-    return _loaded(_network(tf.AutoModelForCTC, folder), _speech(folder, columns, "longest"))
+    return _loaded(_network(tf.AutoModelForCTC, folder), _speech(folder, columns))
 
 
 def _pixels(folder, *columns):

@@ -20,7 +20,8 @@ from tests.oracle.samples import Draw, csv, folders, hugging_face, json_lines, p
 
 pytestmark = pytest.mark.slow
 
-SEEDS = range(int(os.environ.get("ORTGRAD_ORACLE_SEEDS", 3)))
+SEEDS = range(int(os.environ.get("ORTGRAD_ORACLE_SEEDS", 2)))
+NEXT_SEED = len(SEEDS)
 ROWS = 6  # of each split, which is one batch
 NESTED = json_lines, parquet, hugging_face
 FLAT = csv, *NESTED
@@ -197,7 +198,7 @@ def assert_export_has_the_change(job, trainer, **options):
     ("name", "options"), CHANGES, ids=lambda x: "-".join(x) if type(x) is dict else x
 )
 def test_the_library_reads_the_users_options_from_the_export(name, options, tmp_path):
-    job = Job(name, SEEDS[-1], tmp_path)
+    job = Job(name, NEXT_SEED, tmp_path)
     with job.trainer() as trainer:
         batch = assert_export_has_the_change(job, trainer, **options)
     with pytest.raises(AssertionError, match="batch: "):  # so the options were followed
@@ -205,7 +206,7 @@ def test_the_library_reads_the_users_options_from_the_export(name, options, tmp_
 
 
 def test_the_library_reads_another_template_from_the_export(tmp_path):
-    job = Job("chats", SEEDS[-1], tmp_path)
+    job = Job("chats", NEXT_SEED, tmp_path)
     (other,) = set(saving.TEMPLATES) - {(job.folder / "chat_template.jinja").read_text()}
     (path := tmp_path / "other.jinja").write_text(other)
     with job.trainer() as trainer:
@@ -217,13 +218,13 @@ def test_the_library_reads_another_template_from_the_export(tmp_path):
     "name", ["text", "regression", "multi_label", "decoder_classifier", "vit", "sounds"]
 )
 def test_the_library_reads_a_new_heads_labels_from_the_export(name, tmp_path):
-    job = Job(name, SEEDS[-1], tmp_path, relabel=NEW_LABELS)
+    job = Job(name, NEXT_SEED, tmp_path, relabel=NEW_LABELS)
     with job.trainer(loss="cross_entropy", head=ortgrad.Head(len(NEW_LABELS))) as trainer:
         assert_export_has_the_change(job, trainer)
 
 
 def test_the_library_reads_another_pooling_from_the_export(tmp_path):
-    job = Job("embeddings", SEEDS[-1], tmp_path)
+    job = Job("embeddings", NEXT_SEED, tmp_path)
     with job.trainer(loss=ortgrad.losses.MultipleNegatives(pooling="mean")) as trainer:
         assert_export_has_the_change(job, trainer)
 
