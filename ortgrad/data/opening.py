@@ -97,6 +97,8 @@ def refuse_ignored(asked: Collection[str], followed: Collection[str], request: R
     followed = [*followed, "decimal", "encoding"]  # the validation data may be a file
     if has_tokens or "preprocessor" in followed:  # its folder gives that, and it is exported
         followed.append("tokenizer")
+    if all(field.optional for field in request.fields if field.target):
+        followed += ["classes", "target"]  # they name predictions, and a column to pass over
     if ignored := [name for name in asked if name not in followed]:
         raise OrtgradError(
             f"{listing(ignored)} would have no effect on this data with this model and loss. "

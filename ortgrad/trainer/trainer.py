@@ -533,7 +533,7 @@ class Trainer:
         gathered = self._engine.distribution.gather_state()
         if not self.rank:
             with guarding(self._guard):
-                self._checkpoints.save(path, self._feeder.options, self._settings, gathered)
+                self._checkpoints.save(path, self._feeder.options, self._settings(), gathered)
 
     def load_checkpoint(self, path: StrPath) -> None:
         self._engine.group.barrier("load_checkpoint")  # rank 0 may still be writing it

@@ -230,7 +230,7 @@ def test_the_job(tmp_path, config, job):
     [
         ({"pooling_mode_cls_token": True, "pooling_mode_mean_tokens": False}, (), "first"),
         ({"pooling_mode": "lasttoken"}, ("Normalize",), "last"),
-        ({"pooling_mode": "weightedmean"}, (), None),
+        ({"pooling_mode": "weightedmean"}, (), "weighted_mean"),
         ({"pooling_mode": ["mean", "max"]}, (), None),
         ({"pooling_mode": "mean"}, ("Dense",), None),
         ({"pooling_mode": "mean", "include_prompt": False}, (), None),

@@ -88,7 +88,7 @@ def test_a_table_of_positions_is_a_limit(tmp_path):
 def test_padding_that_nothing_marks_is_refused(tmp_path):
     source = "(int64[b,t] input_ids) => (float[b,t,8] logits) { logits = Gather(w, input_ids) }"
     student, teacher = (model(source, w=k * np.eye(8, dtype="f")) for k in (1, 2))
-    distiller, texts = trainer(student, "kl_div", teacher=teacher), ["good", "bad film"]
+    distiller, texts = trainer(student, "kl_div", teacher=teacher, train="w"), ["good", "bad film"]
     with pytest.raises(OrtgradError, match="padding"):
         distiller.evaluate(texts, tokenizer=save_tokenizer(tmp_path))
     p, q = (np.exp(k * np.eye(8)[0]) / (np.exp(k) + 7) for k in (2, 1))
