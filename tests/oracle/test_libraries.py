@@ -87,7 +87,10 @@ class Job:
         for records in self.records.values() if relabel else ():
             for n, record in enumerate(records):
                 record.pop("labels", None)
-                record["label"] = relabel[n % len(relabel)]
+                if "tokens" in record:
+                    record["ner_tags"] = [relabel[n % len(relabel)]] * len(record["tokens"])
+                else:
+                    record["label"] = relabel[n % len(relabel)]
         self.data = {split: write(rows, root / split) for split, rows in self.records.items()}
 
     def trainer(self, **options):
@@ -215,12 +218,36 @@ def test_the_library_reads_another_template_from_the_export(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["text", "regression", "multi_label", "decoder_classifier", "vit", "sounds"]
+    "name", ["text", "regression", "multi_label", "decoder_classifier", "tokens", "vit", "sounds"]
 )
 def test_the_library_reads_a_new_heads_labels_from_the_export(name, tmp_path):
     job = Job(name, NEXT_SEED, tmp_path, relabel=NEW_LABELS)
-    with job.trainer(loss="cross_entropy", head=ortgrad.Head(len(NEW_LABELS))) as trainer:
+    head = ortgrad.Head(len(NEW_LABELS), pooling="none" if name == "tokens" else "auto")
+    with job.trainer(loss="cross_entropy", head=head) as trainer:
         assert_export_has_the_change(job, trainer)
+
+
+@pytest.mark.parametrize("name", ["text", "embeddings"])
+def test_the_library_reads_another_tokenizer_from_the_export(name, tmp_path):
+    job = Job(name, NEXT_SEED, tmp_path)
+    (other := tmp_path / "other").mkdir()
+    saving.old_bert(Draw(NEXT_SEED, tmp_path), other)
+    with job.trainer() as trainer:
+        assert_export_has_the_change(job, trainer, tokenizer=other)
+
+
+@pytest.mark.parametrize(
+    "name", ["pairs", "regression", "tokens", "chats", "ctc", "clip", "segmentation", "triplets"]
+)
+def test_an_export_to_one_file_keeps_the_folders_settings(name, tmp_path):
+    job = Job(name, NEXT_SEED, tmp_path)
+    with job.trainer() as trainer:
+        train(job, trainer)
+        trainer.export(tmp_path / "alone.onnx")
+    _, loss = job.library(tmp_path / "export", "held", served=True)
+    shutil.rmtree(job.folder)
+    evaluated = ortgrad.evaluate(tmp_path / "alone.onnx", job.data["held"], kernels="portable")
+    assert_same_loss(evaluated["loss"], loss, "one file")
 
 
 def test_the_library_reads_another_pooling_from_the_export(tmp_path):
