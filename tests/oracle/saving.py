@@ -296,7 +296,8 @@ def segmentation(draw, folder):
 def embeddings(keys, draw, folder, *after, **pooling):
     """`after` and `pooling` are for the modules that follow the network."""
     save(folder, "BertModel", **_word_pieces(draw, folder))
-    pooling.setdefault("pooling_mode", draw.choice(["cls", "max", "lasttoken"]))
+    modes = [mode for mode in Pooling.POOLING_MODES if mode != "mean"]
+    pooling.setdefault("pooling_mode", draw.choice(modes))
     modules = [Transformer(str(folder)), Pooling(WIDTH, **pooling), *after]
     modules += [Normalize()] * draw.flag()
     default = draw.choice([None, "topic"])

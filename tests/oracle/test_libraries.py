@@ -259,11 +259,11 @@ def test_the_library_reads_another_pooling_from_the_export(tmp_path):
 @pytest.mark.parametrize(
     ("after", "pooling"),
     [
-        ([], {"pooling_mode": "weightedmean"}),
+        ([], {"pooling_mode": ("cls", "mean")}),
         ([], {"include_prompt": False}),
         ([Dense(WIDTH, 4)], {}),
     ],
-    ids=["weightedmean", "without_prompt", "dense"],
+    ids=["two_modes", "without_prompt", "dense"],
 )
 def test_an_embedding_that_ortgrad_cannot_compute_is_refused(after, pooling, tmp_path):
     saving.embeddings([], Draw(0, tmp_path), tmp_path, *after, **pooling)
@@ -276,7 +276,7 @@ ALTERATIONS = [
     ("vit", "preprocessor_config.json", {"image_mean": [0.5, 0.5, 0.5]}),
     ("nllb", "tokenizer_config.json", {"tgt_lang": "eng_Latn"}),
     ("ctc", "config.json", {"pad_token_id": 199}),
-    ("embeddings", "1_Pooling/config.json", {"pooling_mode": "mean"}),
+    ("embeddings", "1_Pooling/config.json", {"pooling_mode": ["max", "mean"]}),
 ]
 
 
