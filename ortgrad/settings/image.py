@@ -110,7 +110,12 @@ class ImageSettings:
             elif values != [None]:
                 new[name] = values
         changed = replace(self, **new)
-        return changed._at(as_list(given["image_size"])) if "image_size" in given else changed
+        changed = changed._at(as_list(given["image_size"])) if "image_size" in given else changed
+        if self.resized is not None and self.crop == "auto" and changed._sides() is None:
+            # The model's processor cannot cover an oblong crop, but it can stretch to one.
+            sides = [int(x / changed._part()) for x in changed.size or ()]
+            return replace(changed, crop="auto", resized=sides)
+        return changed
 
     def completed(
         self, channels: int, fixed: Sequence[int | None], *, is_float: bool

@@ -85,8 +85,8 @@ def _text(text: TextSettings, given: Mapping[str, Any]) -> TextSettings:
         if not start:
             raise OrtgradError('decoder_start has no token. Give at least one, such as "<pad>".')
         changes |= {"decoder_start": start, "target_prefix": [], "target_problem": None}
-        if len(suffix := text.target_suffix or ()) == 2:  # mBART's ends with its language
-            changes["target_suffix"] = [suffix[0], start[-1]]
+        if len(suffix := text.target_suffix or ()) == 2:  # the language comes last, as in mBART
+            changes |= {"decoder_start": start[:1], "target_suffix": [suffix[0], start[-1]]}
     return replace(text, **changes)
 
 

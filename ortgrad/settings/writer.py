@@ -121,7 +121,7 @@ class _Writer:
     def decoder_start(self) -> None:
         text, changes = self._text, self._changes
         if not text.decoder_start or changes.keys().isdisjoint(
-            ["text.decoder_start", "text.target_prefix"]
+            ["text.decoder_start", "text.target_prefix", "text.target_suffix"]
         ):
             return
         start = list(text.decoder_start)
@@ -143,6 +143,8 @@ class _Writer:
         self._update(GENERATION, first | forced)
         if "forced_bos_token_id" in self._configs.model.values or not self.files.find(GENERATION):
             self._update(CONFIG, forced)
+        if len(suffix := text.target_suffix or ()) == 2:  # the language comes last
+            tokens = tokenizer.definition.tokens(suffix)
         if tokens and (language := language_code(tokenizer.family, tokens[-1])):
             self._update(TOKENIZER_CONFIG, {"tgt_lang": language}, create=True)
 
@@ -207,7 +209,9 @@ class _Writer:
             old = self.files.config(SENTENCE_CONFIG).get("prompts", dict, {})
             documents = [name for name in DOCUMENT_PROMPTS if name in old] or ["document"]
             prompts = old | {"query": prefixes[0]} | dict.fromkeys(documents, prefixes[-1])
-            default = "query" if len({*prefixes}) == 1 else None
+            # A reranker puts its default prompt before the first text of a pair.
+            is_default = len({*prefixes}) == 1 or Sentences(self.files).is_cross_encoder
+            default = "query" if is_default else None
             changes = {"prompts": prompts, "default_prompt_name": default}
             self._update(SENTENCE_CONFIG, changes, create=True)
 

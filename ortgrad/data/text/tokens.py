@@ -26,7 +26,7 @@ class Tokens(NamedTuple):
     labels: Array | None = None
     type_ids: Array | None = None
     ends: Array | None = None
-    """Where in the text each token ends, or 0 for an added one. Kept only if it is asked for."""
+    """Where in the text each token ends, or -1 for an added one. Kept only if it is asked for."""
 
 
 class Length:
@@ -175,7 +175,9 @@ def _tokens(whole: Any, given: int | None, with_ends: bool) -> Tokens:
     """`given` counts the tokens of a prompt, without the special ones."""
     ids, type_ids = np.array([whole.ids, whole.type_ids], np.int32)
     if given is None:
-        ends = np.array(whole.offsets).reshape(-1, 2)[:, 1] if with_ends else None
+        ends = None
+        if with_ends:
+            ends = np.where(whole.special_tokens_mask, -1, [end for _, end in whole.offsets])
         return Tokens(ids, None, type_ids, ends)
     own = np.flatnonzero(np.logical_not(whole.special_tokens_mask))
     start = 0 if given <= 0 else own[given] if given < len(own) else len(ids)

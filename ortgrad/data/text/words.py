@@ -111,14 +111,12 @@ class Words(Part):
 def _first_tokens(words: Sequence[str], ends: Any) -> Array:
     """For each token the word that it begins, or -1. `ends` are places in the joined words."""
     word_starts = np.cumsum([0, *(len(word) + 1 for word in words)])
-    tokens = np.flatnonzero(ends)
-    # By its last character, since a token may begin with the space before its word.
-    last = ends[tokens] - 1
-    owners = np.searchsorted(word_starts, last, "right") - 1
-    is_in_word = last < word_starts[owners + 1] - 1
-    owners, first = np.unique(owners[is_in_word], return_index=True)
+    tokens = np.flatnonzero(ends >= 0)
+    # By its end, since the space before a word is part of that word, even as a token of its own.
+    owners = np.searchsorted(word_starts, ends[tokens], "right") - 1
+    owners, first = np.unique(owners, return_index=True)
     result = np.full(len(ends), -1)
-    result[tokens[is_in_word][first]] = owners
+    result[tokens[first]] = owners
     return result
 
 

@@ -55,7 +55,7 @@ def test_words_keep_the_space_that_a_byte_level_tokenizer_expects(tmp_path):
     path = lines(tmp_path, {"words": ["ab", "a", "b"], "labels": [5, 6, 7]})
     assert lists(path, [IDS, TOKENS], tokenizer=str(tmp_path)) == {
         "input_ids": [[4, 0, 1, 3, 2, 1, 5]],
-        "target": [[-100, 5, -100, 6, -100, 7, -100]],
+        "target": [[-100, 5, -100, 6, 7, -100, -100]],  # a lone space is the first token of "b"
     }
 
 
