@@ -44,12 +44,12 @@ from .rules import register_gradient as register_gradient
 from .runtime import Diagnosis as Diagnosis
 from .runtime import Profile as Profile
 from .runtime import diagnose as diagnose
+from .serving.evaluation import Evaluation as Evaluation
+from .serving.evaluation import evaluate as evaluate
+from .serving.prediction import Predictor as Predictor
+from .serving.prediction import predict as predict
 from .trainer.arrays import Arrays as Arrays
-from .trainer.evaluation import Evaluation as Evaluation
-from .trainer.evaluation import evaluate as evaluate
 from .trainer.export import Export as Export
-from .trainer.prediction import Predictor as Predictor
-from .trainer.prediction import predict as predict
 from .trainer.stepper import DivergedError as DivergedError
 from .trainer.trainer import Trainer as Trainer
 

@@ -13,8 +13,8 @@ from pathlib import Path
 from gradient_builders.errors import quoted
 from ortgrad.data.reading import require
 from ortgrad.files import StrPath, check_writable, keep_beside, replacing, writing
+from ortgrad.serving.picture import picture_format
 from ortgrad.trainer.callback import Callback
-from ortgrad.trainer.picture import picture_format
 from ortgrad.trainer.progress import Report
 from ortgrad.trainer.trainer import Trainer
 

@@ -93,8 +93,8 @@ def _read_table(request: Request, path: Path) -> "Table":
 
     options, is_text = request.options, _is_text(request)
     known = [*options.targets, *(options.columns or ()), *(f.name for f in request.fields)]
-    known += ["text", "label"] if is_text else []
-    return read_delimited(path, known, options.encoding, keeps_spaces=is_text)
+    known += ["text", "sentence", "prompt", "messages", "label"] if is_text else []
+    return read_delimited(path, known, options.encoding, of_texts=is_text)
 
 
 def _in_folder(folder: Path, request: Request) -> Source | None:

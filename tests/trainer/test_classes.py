@@ -45,7 +45,7 @@ def test_a_table_that_lacks_a_class_is_read_by_the_models_own_labels(kind, names
     with ortgrad.Trainer(to_onnx(estimator, X), threads=1) as trainer:
         found = trainer.evaluate(table(tmp_path / "some.csv", X[kept], labels[kept]))
         assert found["loss"] == pytest.approx(expected, rel=1e-4)
-        with pytest.raises(ortgrad.OrtgradError, match="not one of the classes|holds 7 in row 2"):
+        with pytest.raises(ortgrad.OrtgradError, match=r"not one of the classes|holds 7 in row 2"):
             trainer.evaluate(table(tmp_path / "other.csv", X[:1], [7]))
 
 

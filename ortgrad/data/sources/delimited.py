@@ -46,12 +46,12 @@ class _Dialect(NamedTuple):
 
 
 def read_delimited(
-    path: Path, known_names: Sequence[str], encoding: str | None, *, keeps_spaces: bool = False
+    path: Path, known_names: Sequence[str], encoding: str | None, *, of_texts: bool = False
 ) -> Table:
     """Every cell as trimmed text. `known_names` help to tell the header from titles above it.
 
-    Rows are numbered as a spreadsheet shows them, counting titles and empty rows. With
-    `keeps_spaces`, cells are trimmed only if the header has a space after its delimiters.
+    Rows are numbered as a spreadsheet shows them, counting titles and empty rows. A table
+    `of_texts` has its cells trimmed only if the header has a space after its delimiters.
     """
     content = _text(path, encoding).encode()
     content += b"\n\n"  # only an open quotation mark can swallow the empty row
@@ -67,10 +67,15 @@ def read_delimited(
             f"{quoted(path)} has no header: row {dialect.header_index + 1} starts with a number. "
             "Add a first row that names the columns."
         )
+    if of_texts and dialect.width == 1 and not dialect.header_has_known_name:
+        raise OrtgradError(
+            f"{quoted(path)} starts with {quoted(names[0])}, which may be a text or a header. Add "
+            'a first row "text", or name that column with the columns option.'
+        )
 
     columns, numbers = _parse(content, dialect, path)
     header = next(line for line in io.BytesIO(content) if line.strip())
-    keeps_spaces &= f"{dialect.delimiter} ".encode() not in header
+    keeps_spaces = of_texts and f"{dialect.delimiter} ".encode() not in header
     del content
     keep = np.zeros(len(numbers), bool)
     for index in range(dialect.width):  # in place, so that the table is never in memory twice

@@ -7,8 +7,7 @@ from PIL import Image
 import ortgrad
 from ortgrad import OrtgradError, losses
 from tests.graphs import normal, parse
-from tests.trainer.common import trainer
-from tests.trainer.served import (
+from tests.serving.served import (
     WORDS,
     linear,
     lines,
@@ -20,6 +19,7 @@ from tests.trainer.served import (
     softmax,
     text_folder,
 )
+from tests.trainer.common import trainer
 
 X, TABLE = normal(5, 4, seed=1), normal(len(WORDS), 3)
 TEXTS = ["ada met bob in york", "bob", "new york"]

@@ -22,14 +22,14 @@ from ortgrad.graph.read import ModelLike
 from ortgrad.guard import guarding, innermost
 from ortgrad.losses.attach import LossLike
 from ortgrad.runtime import Providers, session_options
+from ortgrad.serving.loss import serving_loss
+from ortgrad.serving.mask_files import MaskFolder, save_mask
+from ortgrad.serving.readouts import Example, Masks, Prediction, readout_of
+from ortgrad.serving.served import DATA_OPTIONS, FrozenTask, load_served
 from ortgrad.settings import with_options
 from ortgrad.trainer.backend import Backend
 from ortgrad.trainer.feeding import Feeder
 from ortgrad.trainer.inference import Inference
-from ortgrad.trainer.mask_files import MaskFolder, save_mask
-from ortgrad.trainer.readouts import Example, Masks, Prediction, readout_of
-from ortgrad.trainer.served import DATA_OPTIONS, FrozenTask, load_served
-from ortgrad.trainer.serving_loss import serving_loss
 
 _MEDIA, _DATA = (*IMAGE_SUFFIXES, *AUDIO_SUFFIXES), (*SUFFIXES, ".npz", ".npy", ".gz")
 

@@ -12,10 +12,10 @@ from models import mlp
 from ortgrad import OrtgradError, losses, optim
 from ortgrad.callbacks import JsonLog
 from ortgrad.metrics import F1
-from ortgrad.trainer.picture import draw_confusion
+from ortgrad.serving.picture import draw_confusion
 from tests.graphs import normal, parse
+from tests.serving.served import WORDS, linear, lines, per_token, sigmoid, softmax, text_folder
 from tests.trainer.common import DATA, trainer
-from tests.trainer.served import WORDS, linear, lines, per_token, sigmoid, softmax, text_folder
 
 X, RANDOM = normal(50, 4, seed=1), np.random.default_rng(0)
 LABELS, MARKS = RANDOM.integers(3, size=50), RANDOM.integers(2, size=(50, 3))

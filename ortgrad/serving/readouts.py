@@ -24,9 +24,9 @@ from ortgrad.losses.objective import (
 )
 from ortgrad.metrics.classes import class_names
 from ortgrad.metrics.counts import are_entity_tags, entities
+from ortgrad.serving.loss import Embedding, NoLoss
 from ortgrad.settings import Settings
 from ortgrad.step.task import Task
-from ortgrad.trainer.serving_loss import Embedding, NoLoss
 
 Prediction = dict[str, Any]
 

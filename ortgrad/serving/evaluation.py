@@ -16,14 +16,14 @@ from ortgrad.losses.attach import LossLike
 from ortgrad.metrics import MetricLike, as_metrics
 from ortgrad.metrics.classes import ClassCounts
 from ortgrad.runtime import Providers, session_options
+from ortgrad.serving.picture import draw_confusion, picture_format
+from ortgrad.serving.served import DATA_OPTIONS, FrozenTask, load_served
 from ortgrad.step.task import Task
 from ortgrad.trainer.backend import Backend
 from ortgrad.trainer.feeding import Feeder
 from ortgrad.trainer.inference import Inference
 from ortgrad.trainer.job import following_job, loss_record
-from ortgrad.trainer.picture import draw_confusion, picture_format
 from ortgrad.trainer.process_group import ProcessGroup
-from ortgrad.trainer.served import DATA_OPTIONS, FrozenTask, load_served
 
 _MOST_UNNAMED_CLASSES = 10_000  # more are a vocabulary
 
