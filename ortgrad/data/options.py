@@ -103,7 +103,7 @@ class DataOptions:
         for option in ("tokenizer", "chat_template", "preprocessor"):
             if isinstance(path := getattr(self, option), os.PathLike):
                 object.__setattr__(self, option, os.fspath(path))
-        for option in ("classes", "columns", "mask_values"):
+        for option in ("classes", "columns", "mask_values", "stop_tokens"):
             if (given := getattr(self, option)) is None:
                 continue
             names = (given,) if isinstance(given, str) else tuple(map(str, given))

@@ -30,6 +30,7 @@ _READ_OFF_THE_DATA = {
     "classes": "--class",
     "mask_values": "--mask-value",
     "image_range": "--image-range",
+    "stop_tokens": "--stop-token",
 }
 
 
@@ -54,7 +55,9 @@ class PrivateStepper(Stepper):
             )
         numbered = [tuple(map(str, target.valid or ())) for target in self._task.targets.values()]
         for name, flag in _READ_OFF_THE_DATA.items():
-            if getattr(known, name) is None and getattr(found, name) not in (None, *numbered):
+            given = getattr(known, name)
+            is_open = given is None or name == "stop_tokens"  # those are added to
+            if is_open and getattr(found, name) not in (given, *numbered):
                 raise OrtgradError(
                     f"Private training cannot read {name} off the data: one example could change "
                     f"that, and the trained model would show it. Give {name} ({flag})."

@@ -161,9 +161,7 @@ def test_a_translation_names_its_languages(tmp_path):
 
 def test_a_first_text_is_not_taken_for_a_header(tmp_path):
     with pytest.raises(OrtgradError, match="a text or a header"):
-        ortgrad.preview(
-            write(tmp_path / "a.txt", "a cat\nit is\n"), tokenizer=save_folder(tmp_path)
-        )
+        ortgrad.preview(write(tmp_path / "a.txt", "a\nit\n"), tokenizer=save_folder(tmp_path))
 
 
 def test_a_cell_of_text_keeps_its_spaces(tmp_path):

@@ -241,9 +241,8 @@ class _Chats(_Causal):
         return is_new or self._length.may_refuse(len(str(value).encode()) + _TEMPLATE_BYTES)
 
     def settle(self) -> dict[str, Any]:
-        return super().settle() | {
-            "stop_tokens": [*dict.fromkeys([*self._given_stops, *self._chats.stop_tokens])] or None
-        }
+        new = [token for token in self._chats.stop_tokens if token not in self._text.stop_tokens]
+        return super().settle() | ({"stop_tokens": [*self._given_stops, *new]} if new else {})
 
     def _sequences(self, values: Sequence[Any], locate: Locate) -> list[Tokens]:
         rows = []
