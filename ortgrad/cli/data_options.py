@@ -76,7 +76,7 @@ class Reading(Images, Text):
     columns: list[str] | None = option("NAME", "A feature's column, or a text's key.", "--column")
     allow_nan: bool | None = flag("--allow-nan", "Let missing values through to the model.")
     decimal: str | None = option(".|,", "A table's decimal mark.")
-    encoding: str | None = option("NAME", "The encoding of a CSV or TSV table. By default UTF-8.")
+    encoding: str | None = option("NAME", "The encoding of a table or of JSON. By default UTF-8.")
 
     def keywords(self) -> dict[str, Any]:
         keywords = super().keywords()

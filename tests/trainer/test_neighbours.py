@@ -257,6 +257,24 @@ def test_classes_are_not_read_off_the_data():
 
 
 @pytest.mark.slow
+def test_stop_tokens_are_not_read_off_the_data(tokenizer):
+    from tokenizers import Tokenizer
+
+    words = Tokenizer.from_file(str(tokenizer / "tokenizer.json"))
+    words.add_special_tokens(["<end>"])
+    words.save(str(tokenizer / "tokenizer.json"))
+    config = tokenizer / "tokenizer_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"eos_token": "c"}))
+    data = [chat(text, None) for text in TEXTS]
+    with private(model(IDS, SCORES), "causal_lm") as made:
+        for given in ({}, {"stop_tokens": ["b"]}):
+            with pytest.raises(OrtgradError, match="cannot read stop_tokens off the data"):
+                made.fit(data, tokenizer=tokenizer, **given)
+        for _ in range(2):
+            assert made.fit(data, tokenizer=tokenizer, stop_tokens=["<end>"])
+
+
+@pytest.mark.slow
 def test_the_command_does_not_size_a_head_by_the_data(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "model.onnx").write_bytes(LINEAR.SerializeToString())
