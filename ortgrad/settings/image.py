@@ -136,13 +136,11 @@ class ImageSettings:
                 "that it has prepared, or replace it with image_size, image_mean and image_std."
             )
         if lacking:
-            size = "×".join(map(str, found.get("image_size", ())))
-            sizing = f" Its size is open, and would be {size}: image_size or input_shapes sets it."
             raise OrtgradError(
                 f"Nothing says how the model's images are normalised. For pixels from 0 to 1, give "
                 f"{' and '.join(lacking)}. A model that was trained with ImageNet's takes "
                 'image_mean="imagenet" (--image-mean imagenet), and one that normalises its own '
-                f"input takes a mean of 0 and a std of 1.{sizing * (None in fixed)}"
+                "input takes a mean of 0 and a std of 1."
             )
         for name, values in levels.items():
             if values and len(values) != channels:

@@ -66,7 +66,8 @@ class ChatEncoder:
                 return self.taught(chat._replace(messages=chat.messages[:count]))
             if not (ending := self._endings["tool_calls" in chat.messages[-1]]):
                 raise TemplateError(
-                    "it ends an answer with no token, and the model has no eos_token"
+                    "it ends an answer with no token, and the model has no eos_token. Name one as "
+                    "stop_tokens (--stop-token)"
                 )
             text = text[: spans[-1][1]].rstrip() + ending
             spans[-1] = min(spans[-1][0], len(text) - len(ending)), len(text)
