@@ -10,7 +10,7 @@ from sklearn import metrics as sk
 
 from ortgrad.cli import main
 from tests.graphs import normal, parse
-from tests.serving.served import WORDS, linear, per_text, sigmoid, softmax, text_folder
+from tests.serving.models import WORDS, linear, per_text, sigmoid, softmax, text_folder
 
 X, LABELS = normal(20, 4), np.arange(20) % 3
 MODEL, SCORES = linear(3)

@@ -14,7 +14,7 @@ from ortgrad.callbacks import JsonLog
 from ortgrad.metrics import F1
 from ortgrad.serving.picture import draw_confusion
 from tests.graphs import normal, parse
-from tests.serving.served import WORDS, linear, lines, per_token, sigmoid, softmax, text_folder
+from tests.serving.models import WORDS, linear, lines, per_token, sigmoid, softmax, text_folder
 from tests.trainer.common import DATA, trainer
 
 X, RANDOM = normal(50, 4, seed=1), np.random.default_rng(0)

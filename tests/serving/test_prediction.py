@@ -7,7 +7,7 @@ from PIL import Image
 import ortgrad
 from ortgrad import OrtgradError, losses
 from tests.graphs import normal, parse
-from tests.serving.served import (
+from tests.serving.models import (
     WORDS,
     linear,
     lines,
