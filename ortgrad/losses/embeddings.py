@@ -195,7 +195,7 @@ class MultipleNegatives(_Unlabelled):
             return CrossEntropy(axis=1).objective(similarity, arange(anchors.size(0)))
         # All rows meet all, so that no shape depends on a value, as a CUDA graph requires.
         row = arange(scores.size(0))
-        place = op.Mod(row, texts)
+        place = row - op.Div(row, texts) * texts  # Mod would check its divisor on the host
         with emitting(name="loss/the batch must hold whole examples"):  # the runtime's error
             last = op.Gather(row, row - place + texts - 1)
         is_anchor = place.equal(0)

@@ -28,7 +28,9 @@ def for_short_batch(task: Task, kind: ShortBatch) -> Rewriter:
         if x.shape[0] != size:
             return by_running_statistics(node, x)
         y, *running = _by_batch_if_possible(node, x[: task.rows])
-        repeated = op.Mod(op.Range(0, x.size(0), 1), task.rows)  # as the batch was filled
+        row = op.Range(0, x.size(0), 1)
+        # As the batch was filled. On CUDA, Mod would check its divisor on the host.
+        repeated = row - op.Div(row, task.rows) * task.rows
         return [op.Gather(y, repeated), *running]
 
     def visit(node: Node, _original: Node) -> Outputs | None:
