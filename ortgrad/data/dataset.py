@@ -107,6 +107,11 @@ class Block(NamedTuple):
     rows: int
     size: int = 0  # in bytes
 
+    def items(self) -> Array:
+        if len(items := self.read()) != self.rows:
+            raise OrtgradError("A data file has changed since it was opened. Start the run again.")
+        return items
+
 
 def one_block(items: Array) -> list[Block]:
     return [Block(lambda: items, len(items))]
@@ -200,7 +205,7 @@ class Rows(Dataset):
             first, end = end, end + sum(block.rows for block in window)
             if end <= start:
                 continue
-            items = np.concatenate([block.read() for block in window])
+            items = np.concatenate([block.items() for block in window])
             if seed is not None:
                 random_stream(seed + number, SHUFFLE, epoch).shuffle(items)
             for offset in range(max(start - first, 0) // size * size, len(items), size):
@@ -230,7 +235,7 @@ class Rows(Dataset):
 
 
 def _some(block: Block, seed: int, which: slice) -> Array:
-    return block.read()[np.sort(random_stream(seed, SPLIT).permutation(block.rows)[which])]
+    return block.items()[np.sort(random_stream(seed, SPLIT).permutation(block.rows)[which])]
 
 
 def _grouped(lengths: Array, lead: int, batch_size: int, random: np.random.RandomState) -> Array:

@@ -2,20 +2,25 @@
 
 import random
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
 from gradient_builders.errors import OrtgradError, quoted
+from ortgrad.data import dataset
 from ortgrad.data.arrays import from_arrays
-from ortgrad.data.batch import by_name
-from ortgrad.data.dataset import Rows, one_block
+from ortgrad.data.batch import LABEL_KEYS, by_name
+from ortgrad.data.dataset import Block, Rows, one_block
 from ortgrad.data.fields import Array, Field, as_array
 from ortgrad.data.options import DataOptions
 from ortgrad.data.padding import stacked
+from ortgrad.data.sources.records import RecordBlock
+from ortgrad.data.sources.source import Source
 from ortgrad.graph.names import attention_masks
 from ortgrad.settings import TextSettings
 
@@ -45,30 +50,63 @@ def read_map_style(
     """Examples are read and checked when they are used, on the thread that asks for them."""
     if not len(source):
         raise OrtgradError("The dataset is empty. Give at least one example.")
+    blocks = one_block(np.arange(len(source)))
+    return _examples(blocks, int, lambda index: source[int(index)], fields, options, text)
 
-    def example(index: int, seed: int) -> dict[str, Array]:
+
+def read_records(
+    source: Source, fields: Sequence[Field], options: DataOptions, text: TextSettings
+) -> Rows:
+    """Of records that hold the model's inputs themselves. More than a window of them streams."""
+    wanted = {*(field.name for field in fields), *LABEL_KEYS, *options.targets}
+
+    def read(block: RecordBlock, first: int) -> Array:
+        rows = (records[row] for records in block.read() for row in range(len(records)))
+        examples = ({key: x for key, x in row.items() if key in wanted} for row in rows)
+        return np.fromiter(enumerate(examples, first), object)
+
+    blocks, kept, first = [], [], 0
+    for block in source.blocks:
+        items = read(block, first)
+        blocks.append(Block(partial(read, block, first), len(items), block.size))
+        kept += [] if source.size > dataset.WINDOW_BYTES else [items]
+        first += len(items)
+    blocks = one_block(np.concatenate(kept)) if kept else blocks
+    return _examples(blocks, itemgetter(0), itemgetter(1), fields, options, text)
+
+
+def _examples(
+    blocks: Sequence[Block],
+    number_of: Callable[[Any], int],
+    fetch: Callable[[Any], Any],
+    fields: Sequence[Field],
+    options: DataOptions,
+    text: TextSettings,
+) -> Rows:
+    """`number_of` and `fetch` give the number and the example for an item of the blocks."""
+    top = next(block for block in blocks if block.rows).read()[:1].copy()
+
+    def example(item: Any, seed: int) -> dict[str, Array]:
         _seed_generators(seed)
-        item = source[index]
+        given = fetch(item)
         try:
-            values = by_name(item, fields, *options.targets[:1])
+            values = by_name(given, fields, *options.targets[:1])
             # A copy, since the dataset may refill one buffer.
             return {f.name: as_array(values[f.name], f).copy() for f in fields if f.name in values}
         except OrtgradError as error:
-            raise OrtgradError(f"In example {index} of the dataset: {error}") from error
+            raise OrtgradError(f"In example {number_of(item)} of the dataset: {error}") from error
 
-    def collate(indices: Array, seeds: Array | None = None) -> dict[str, Array]:
-        numbers = indices.tolist() or [0]  # an empty share needs its shapes too
+    def collate(items: Array, seeds: Array | None = None) -> dict[str, Array]:
+        read = items if len(items) else top  # an empty share needs its shapes too
+        numbers = list(map(number_of, read))
         with _generators_restored():
-            examples = list(
-                map(example, numbers, numbers if seeds is None else [*seeds.tolist(), 0])
-            )
+            examples = list(map(example, read, numbers if seeds is None else [*seeds.tolist(), 0]))
         values = _collated(examples, numbers, fields, options, text)
         rows = from_arrays(values, sure, options, lambda row: f"example {numbers[row]}")
-        return rows.collate(np.arange(len(indices)), None)
+        return rows.collate(np.arange(len(items)), None)
 
     sure = [replace(field, unnamed=()) for field in fields]
-    collate(np.arange(1))
-    blocks = one_block(np.arange(len(source)))
+    collate(top)
     return Rows(collate, blocks, options, can_prefetch=False, is_random=True)
 
 

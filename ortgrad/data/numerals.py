@@ -29,10 +29,13 @@ def is_text(column: Any) -> bool:
 
 
 class Numerals:
-    """The numbers in one table's columns of text."""
+    """The numbers in one table's columns of text.
 
-    def __init__(self, table: Table, decimal: str | None) -> None:
-        self._table, self._decimal = table, decimal
+    `marks` has the decimal mark of each column that earlier rows were read with, and gains more.
+    """
+
+    def __init__(self, table: Table, decimal: str | None, marks: dict[str, str]) -> None:
+        self._table, self._decimal, self._marks = table, decimal, marks
         self._marks_shown: set[str] | None = None
 
     def holds_numbers(self, cells: Any) -> bool:
@@ -40,21 +43,26 @@ class Numerals:
 
     def read(self, cells: Any, name: str) -> Array:
         """The column as numbers, with NaN where one is missing."""
-        plain = [pa.int64()]
-        if self._decimal == "." or (self._decimal is None and self._table.delimiter == ","):
+        plain, known = [pa.int64()], self._decimal or self._marks.get(name)
+        if known == "." or (known is None and self._table.delimiter == ","):
             plain.append(pa.float64())
         for kind in plain:
             try:
                 cells[:100].cast(kind)  # Arrow is slow to fail on a whole column
-                return np.asarray(cells.cast(kind))
+                numbers = np.asarray(cells.cast(kind))
             except pa.ArrowInvalid:
                 continue
+            if kind == pa.float64():
+                self._marks[name] = "."
+            return numbers
         lower = pc.utf8_lower(cells)
         if pc.all(pc.is_in(lower, pa.array(["true", "false"]))).as_py():
             return np.asarray(pc.equal(lower, "true"))
 
         readable = self._readable(cells)
-        mark = self._decimal or self._mark(cells, name, readable)
+        mark = known or self._mark(cells, name, readable)
+        if not known and _matching(cells, "[.,]").any():
+            self._marks[name] = mark
         missing = _matching(cells, _MISSING)
         if (bad := ~(readable[mark] | missing)).any():
             raise OrtgradError(

@@ -4,17 +4,17 @@ import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from gradient_builders.errors import OrtgradError
 from ortgrad.arguments import check_keywords
 from ortgrad.data.arrays import from_arrays, from_files, load_npz, read_npy_folder
-from ortgrad.data.batch import LABEL_KEYS, by_name
+from ortgrad.data.batch import by_name
 from ortgrad.data.dataset import Dataset, Sampler, Stream
 from ortgrad.data.fields import Field
-from ortgrad.data.indexed import is_map_style, read_map_style
+from ortgrad.data.indexed import is_map_style, read_map_style, read_records
 from ortgrad.data.kinds import parts_for
 from ortgrad.data.options import DataOptions
 from ortgrad.data.part import Request
@@ -26,9 +26,6 @@ from ortgrad.files import as_path, reading
 from ortgrad.graph.names import listing
 from ortgrad.guard import mark_as_data
 from ortgrad.settings import Settings, with_options
-
-if TYPE_CHECKING:
-    from ortgrad.data.sources.delimited import Table
 
 _MOST_CLASSES = 1 << 20
 _OF_ARRAYS = ("target", "classes", "columns", "feature_names", "allow_nan")
@@ -66,30 +63,16 @@ def _open(source: Any, request: Request, asked: Collection[str]) -> Dataset:
     first = records.first()
     options = request.options.following(settings, [*map(str, first.examples)])
     request = request._replace(options=options)
-    if parts := parts_for(first, request, is_table=records.table is not None):
+    if parts := parts_for(first, request, is_table=bool(records.tables)):
         refuse_ignored(asked, [x for part in parts for x in part.options], request)
         return Pipeline(parts, request).open(records)
     refuse_ignored(asked, _OF_ARRAYS, request)
-    if records.table:
-        return _open_table(records.table(), request)
-    pieces = list(records.records())
-    rows = [piece[row] for piece in pieces for row in range(len(piece))]
-    wanted = {*(field.name for field in fields), *LABEL_KEYS, *options.targets}
-    examples = [{key: x for key, x in row.items() if key in wanted} for row in rows]
-    if is_map_style(examples, fields):  # so lists of unequal lengths are padded
-        return read_map_style(examples, fields, options, settings.text)
+    if not records.tables and is_map_style([first[0]], fields):  # so unequal lists are padded
+        return read_records(records, fields, options, settings.text)
     require("pyarrow", "tables")
-    from ortgrad.data.sources.columnar import as_table, from_frame
+    from ortgrad.data.tables import from_tables
 
-    places = [(piece.locate, row) for piece in pieces for row in range(len(piece))]
-    table = as_table(from_frame(rows), "the data", lambda n: places[n][0](places[n][1]))
-    return _open_table(table, request)
-
-
-def _open_table(table: "Table", request: Request) -> Dataset:
-    from ortgrad.data.tables import from_table
-
-    return from_table(table, request.fields, request.options)
+    return from_tables(records, fields, options)
 
 
 def refuse_ignored(asked: Collection[str], followed: Collection[str], request: Request) -> None:

@@ -43,8 +43,7 @@ class Pipeline:
 
     def open(self, source: Source) -> Rows:
         """All of it is checked. Data that fits one window is kept encoded, and more streams."""
-        parts, size = self._parts, sum(block.size for block in source.blocks)
-        streams = size > dataset.WINDOW_BYTES
+        parts, streams = self._parts, source.size > dataset.WINDOW_BYTES
         blocks, kept = [], []
         for block in source.blocks:
             examples = self.parse(block.read())
@@ -52,9 +51,7 @@ class Pipeline:
                 part.survey(*_column(examples, index))
                 if streams and (some := [x for x in examples if part.is_doubtful(x.values[index])]):
                     part.encode(*_column(some, index))
-            blocks.append(
-                Block(partial(self._read, block, len(examples)), len(examples), block.size)
-            )
+            blocks.append(Block(partial(self._read, block), len(examples), block.size))
             kept += [] if streams else examples
         if not streams:
             blocks = one_block(self.encode(kept))
@@ -88,10 +85,8 @@ class Pipeline:
         rows = zip(zip(*columns, strict=True), examples, strict=True)
         return _objects([Example(values, x.locate, x.row) for values, x in rows])
 
-    def _read(self, block: RecordBlock, expected: int) -> Array:
-        if len(examples := self.parse(block.read())) != expected:
-            raise OrtgradError("A data file has changed since it was opened. Start the run again.")
-        return _objects(examples)
+    def _read(self, block: RecordBlock) -> Array:
+        return _objects(self.parse(block.read()))
 
     def _collate(self, examples: Array, seeds: Array | None) -> dict[str, Array]:
         batch: dict[str, Array] = {}

@@ -18,7 +18,7 @@ from ortgrad.data.sources.folders import check_classes, files_in, report_unread
 from ortgrad.data.sources.source import Source
 
 if TYPE_CHECKING:
-    from ortgrad.data.sources.delimited import Table
+    from ortgrad.data.sources.delimited import Delimited
 
 
 def find_records(source: Any, request: Request) -> Source | None:
@@ -85,16 +85,16 @@ def _in_file(path: Path, request: Request) -> Source | None:
 
 
 def _of_files(path: Path, files: Sequence[Path], request: Request) -> Source:
-    return sources.of_files(path, files, partial(_read_table, request), request.options.encoding)
+    return sources.of_files(path, files, partial(_delimited, request), request.options.encoding)
 
 
-def _read_table(request: Request, path: Path) -> "Table":
-    from ortgrad.data.sources.delimited import read_delimited
+def _delimited(request: Request, path: Path) -> "Delimited":
+    from ortgrad.data.sources.delimited import Delimited
 
     options, is_text = request.options, _is_text(request)
     known = [*options.targets, *(options.columns or ()), *(f.name for f in request.fields)]
     known += ["text", "sentence", "prompt", "messages", "label"] if is_text else []
-    return read_delimited(path, known, options.encoding, of_texts=is_text)
+    return Delimited(path, known, options.encoding, of_texts=is_text)
 
 
 def _in_folder(folder: Path, request: Request) -> Source | None:

@@ -1,47 +1,58 @@
 """What Arrow holds: Parquet files, data frames and Hugging Face data sets."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.data.fields import Locate, at_index
-from ortgrad.data.sources.delimited import Table
+from ortgrad.data.sources.delimited import Delimited, Span, Table
 from ortgrad.data.sources.records import BLOCK_BYTES, BLOCK_ROWS, RecordBlock, Records, counted
 
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
+_LEAST_ROW_BYTES = 256  # what a record takes in Python, however short it is
 _CELLS_AT_ONCE = 1 << 14  # a first look at a wide table of numbers must cost little
 
 
-def read_parquet(source: Path, files: Sequence[Path]) -> Table:
-    """A file, or a folder's files one under another, with their columns matched by name."""
-    # Arrow's own data sets drop the columns that the first file lacks, and force its types.
-    parts = []
-    for path in files:
-        with _errors(path), pyarrow.parquet.ParquetFile(path) as file:
-            parts.append(_with_partitions(file.read(use_threads=False), source, path))
-    starts = np.cumsum([0, *map(len, parts)])
+def parquet_tables(source: Path, path: Path, size: int) -> Iterator[Table]:
+    """The file in pieces of about `size` bytes."""
+    whole, row = sum(block.size for block in parquet_blocks(source, path)), 1
+    with _errors(path), _parquet_file(path) as file:
+        step = max(file.metadata.num_rows * size // max(whole, 1), 1)
+        for batch in file.iter_batches(step, use_threads=False):
+            table = _with_partitions(pa.Table.from_batches([batch]), source, path)
+            yield as_table(table, quoted(path), counted("row", row, quoted(path)))
+            row += len(batch)
 
-    def locate(row: int) -> str:
-        part = int(np.searchsorted(starts, row, "right")) - 1
-        return f"row {row - starts[part] + 1} of {quoted(files[part])}"
 
-    with _errors(source):
-        whole = pa.concat_tables(parts, promote_options="permissive") if parts[1:] else parts[0]
-        return as_table(whole, quoted(source), locate)
+def _parquet_file(path: Path) -> Any:
+    # By default, Arrow reads all the row groups that are asked for before it gives a batch.
+    return pyarrow.parquet.ParquetFile(path, buffer_size=1 << 16, pre_buffer=False)
+
+
+def arrow_tables(rows: Any, size: int) -> Iterator[Table]:
+    step = max(size // _row_size(rows[:BLOCK_ROWS]), 1)
+    for first in range(0, len(rows), step):
+        yield as_table(rows[first : first + step], "the data frame", partial(in_frame, first=first))
+
+
+def record_tables(pieces: Iterable[Records]) -> Iterator[Table]:
+    for records in pieces:
+        rows = from_frame([records[row] for row in range(len(records))])
+        yield as_table(rows, "the data", records.locate)
 
 
 def parquet_blocks(source: Path, path: Path) -> Iterator[RecordBlock]:
     def read(index: int, row: int) -> Iterator[Records]:
-        with _errors(path), pyarrow.parquet.ParquetFile(path) as file:
+        with _errors(path), _parquet_file(path) as file:
             for batch in file.iter_batches(_step(file.schema_arrow), [index], use_threads=False):
                 table = pa.Table.from_batches([batch], file.schema_arrow)
                 locate = counted("row", row, quoted(path))
@@ -54,7 +65,7 @@ def parquet_blocks(source: Path, path: Path) -> Iterator[RecordBlock]:
         group = metadata.row_group(index)
         # A column of few distinct values is stored far smaller than it is read.
         values = sum(group.column(n).num_values for n in range(group.num_columns))
-        size = max(group.total_byte_size, 4 * values, 256 * group.num_rows)
+        size = max(group.total_byte_size, 4 * values, _LEAST_ROW_BYTES * group.num_rows)
         yield RecordBlock(partial(read, index, row), size)
         row += group.num_rows
 
@@ -62,7 +73,7 @@ def parquet_blocks(source: Path, path: Path) -> Iterator[RecordBlock]:
 def arrow_blocks(rows: Any, locate: Locate, folder: Path = Path()) -> list[RecordBlock]:
     """Of anything whose slices are Arrow tables."""
     sample = rows[:BLOCK_ROWS]
-    row_size = max(sample.nbytes // max(len(sample), 1), 256)
+    row_size = _row_size(sample)
     step = min(max(BLOCK_BYTES // row_size, 1), _step(sample.schema))
 
     def read(first: int) -> Iterator[Records]:
@@ -71,22 +82,35 @@ def arrow_blocks(rows: Any, locate: Locate, folder: Path = Path()) -> list[Recor
     return [RecordBlock(partial(read, n), step * row_size) for n in range(0, len(rows), step)]
 
 
-def delimited_blocks(table: Table, folder: Path) -> list[RecordBlock]:
-    """A column of lists in JSON, such as words or messages, gives those lists."""
-    cells = pa.Table.from_arrays(table.columns, table.names)
+def _row_size(sample: Any) -> int:
+    return int(max(sample.nbytes // max(len(sample), 1), _LEAST_ROW_BYTES))
 
-    def decoded(read: Callable[[], Iterator[Records]]) -> Iterator[Records]:
-        for records in read():
-            rows = [
-                {key: _list(cell) if key in lists else cell for key, cell in records[row].items()}
-                for row in range(len(records))
-            ]
-            yield Records(rows, records.locate, folder)
 
-    sample = cells[:BLOCK_ROWS].to_pydict() if len(table.names) < BLOCK_ROWS else {}
-    lists = {key for key, own in sample.items() if all(isinstance(_list(x), list) for x in own)}
-    blocks = arrow_blocks(cells, table.locate, folder)
-    return [b._replace(read=partial(decoded, b.read)) for b in blocks] if lists else blocks
+def delimited_blocks(file: Delimited, size: int) -> list[RecordBlock]:
+    """A column that starts with lists in JSON, such as words or messages, gives those lists."""
+    spans, folder = file.spans(size), file.path.parent
+    top = file.read(spans[0])
+    lists = {
+        name
+        for name, cells in zip(top.names, top.columns, strict=True)
+        if all(isinstance(_list(cell.as_py()), list) for cell in islice(cells, BLOCK_ROWS))
+    }
+
+    def read(span: Span) -> Iterator[Records]:
+        table = top if span is spans[0] else file.read(span)
+        cells = pa.Table.from_arrays(table.columns, table.names)
+        for block in arrow_blocks(cells, table.locate, folder):
+            yield from (_with_lists(records, lists) for records in block.read())
+
+    return [RecordBlock(partial(read, x), max(x.size, _LEAST_ROW_BYTES * x.lines)) for x in spans]
+
+
+def _with_lists(records: Records, keys: set[str]) -> Records:
+    if not keys:
+        return records
+    rows = (records[row] for row in range(len(records)))
+    decoded = [{key: _list(x) if key in keys else x for key, x in row.items()} for row in rows]
+    return Records(decoded, records.locate, records.folder)
 
 
 def _list(cell: str) -> Any:
@@ -111,23 +135,24 @@ def from_frame(frame: Any) -> Any:
         ) from error
 
 
-def in_frame(row: int) -> str:
-    return f"{at_index(row)} of the data frame"
+def in_frame(row: int, first: int = 0) -> str:
+    return f"{at_index(first + row)} of the data frame"
 
 
-def as_table(table: Any, source: str = "the data frame", locate: Locate = in_frame) -> Table:
+def as_table(table: Any, source: str, locate: Locate) -> Table:
     table.validate(full=True)
     columns = [_plain(column.combine_chunks()) for column in table.columns]
     return Table(table.column_names, columns, table.num_rows, source, locate)
 
 
 def _plain(column: Any) -> Any:
-    """Categories and every kind of string as plain strings, and decimals as floats."""
+    """Categories and every kind of string as plain strings, and decimals and nulls as floats."""
     if pa.types.is_dictionary(column.type):
         column = column.dictionary_decode()
     if column.type in (pa.string(), pa.large_string(), pa.string_view()):
         return column.cast(pa.string()).fill_null("")
-    return column.cast(pa.float64()) if pa.types.is_decimal(column.type) else column
+    is_float = pa.types.is_decimal(column.type) or pa.types.is_null(column.type)
+    return column.cast(pa.float64()) if is_float else column
 
 
 def _step(schema: Any) -> int:

@@ -1,11 +1,13 @@
 """Finding the table in a CSV or TSV file: its delimiter, its header and its rows."""
 
+import codecs
 import csv
 import io
 import logging
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,6 +21,8 @@ from bs4 import UnicodeDammit
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.data.fields import Array, Locate
 from ortgrad.data.reading import loose, tidy
+from ortgrad.data.sources.records import BLOCK_BYTES, MOST_LINE_BYTES
+from ortgrad.files import reading
 
 _DELIMITERS = "\t;|,"  # on a tie the comma loses, as it may be a decimal mark
 _ROWS_SAMPLED = 100
@@ -26,6 +30,8 @@ _NUMBER = re.compile(r"[+-]?[\d.,]+(e[+-]?\d+)?", re.IGNORECASE)
 
 
 class Table(NamedTuple):
+    """Some rows that follow one another, as Arrow columns."""
+
     names: list[str]
     columns: list[Any]
     rows: int
@@ -45,21 +51,154 @@ class _Dialect(NamedTuple):
     width: int
 
 
-def read_delimited(
-    path: Path, known_names: Sequence[str], encoding: str | None, *, of_texts: bool = False
-) -> Table:
-    """Every cell as trimmed text. `known_names` help to tell the header from titles above it.
+class Span(NamedTuple):
+    """The bytes of some whole rows."""
 
-    Rows are numbered as a spreadsheet shows them, counting titles and empty rows. A table
-    `of_texts` has its cells trimmed only if the header has a space after its delimiters.
+    offset: int
+    size: int
+    lines: int
+    row: int
+    """The first one's number as a spreadsheet shows it, counting titles and empty rows."""
+
+
+class Delimited:
+    """A file that is read a span at a time, with every cell as trimmed text.
+
+    `known_names` help to tell the header from titles above it. A table `of_texts` has its cells
+    trimmed only if the header has a space after its delimiters.
     """
-    content = _text(path, encoding).encode()
-    content += b"\n\n"  # only an open quotation mark can swallow the empty row
+
+    def __init__(
+        self, path: Path, known_names: Sequence[str], encoding: str | None, *, of_texts: bool
+    ) -> None:
+        self.path, self._held = path, b""
+        self._encodings = [encoding] if encoding else ["utf-8", "windows-1252"]
+        with self._open() as file:
+            head = file.read(BLOCK_BYTES)
+            if b"\0" in head:  # UTF-16 cannot be cut at a newline's byte
+                head = self._held = self._decoded(head + file.read())
+                self._encodings = ["utf-8"]
+            head += b"" if self._held else file.readline()
+        self._start = len(codecs.BOM_UTF8) * head.startswith(codecs.BOM_UTF8)
+        head = self._decoded(head)
+        self._dialect = dialect = _best_dialect(head, known_names, path)
+        self._names = _names(dialect, path, of_texts=of_texts)
+        header = next(line for line in io.BytesIO(head) if line.strip())
+        self._keeps_spaces = of_texts and f"{dialect.delimiter} ".encode() not in header
+        if len(self._names) < dialect.width:
+            (first, *_, last), _ = self._cells(self.spans(BLOCK_BYTES)[0])
+            counting = [str(number) for number in range(1, len(first) + 1)]
+            if _filled(last).any() and first.to_pylist() == counting:
+                self._names.insert(0, "")  # R gives its column of row numbers no name
+
+    def spans(self, size: int) -> list[Span]:
+        """Of about `size` bytes. The first has the header, and no quoted cell is cut."""
+        # A quotation mark opens a cell only at its start. The content may end within the cell.
+        before = re.escape(self._dialect.delimiter.encode()) + rb"\r\n"
+        quotation = re.compile(rb'"(?<![^%s]")(?:[^"]++|"")*+"?' % before)
+        spans, offset, row = [], self._start, 1
+        with self._open() as file:
+            file.seek(offset)
+            content = file.read(min(size, len(self._held) or self.path.stat().st_size))
+            while file.peek(1):
+                bare = quotation.sub(lambda cell: bytes(len(cell[0])), content)
+                bare = bare.removesuffix(b"\r").replace(b"\r\n", b" \n").replace(b"\r", b"\n")
+                end, rows = bare.rfind(b"\n") + 1, bare.count(b"\n")
+                if rows and row + rows > self._dialect.header_index + 2:
+                    spans.append(Span(offset, end, rows, row))
+                    offset, row, content = offset + end, row + rows, content[end:]
+                elif len(content) > MOST_LINE_BYTES:
+                    raise OrtgradError(
+                        f"Row {row + rows} of {quoted(self.path)} is over "
+                        f"{MOST_LINE_BYTES >> 20} MB long. Check its quotation marks."
+                    )
+                content += file.read(max(size, len(content), 1))
+        return [*spans, Span(offset, len(content), content.count(b"\n"), row)]
+
+    def tables(self, size: int) -> Iterator[Table]:
+        return map(self.read, self.spans(size))
+
+    def read(self, span: Span) -> Table:
+        (columns, numbers), name = self._cells(span), quoted(self.path)
+        delimiter, names = self._dialect.delimiter, [*self._names, ""][: len(columns)]
+        if len(self._names) < len(columns) and (beyond := _filled(columns[-1])).any():
+            raise OrtgradError(
+                f"Row {numbers[beyond.argmax()]} of {name} has more cells than the header has "
+                f"names. Name every column, and put cells that hold a {quoted(delimiter)} in "
+                "quotation marks."
+            )
+        used = [n for n, column in enumerate(columns) if names[n] or _filled(column).any()]
+        count, first = len(numbers), numbers[0] if len(numbers) else 0
+        # What locates a row outlives the table, so it holds no array where a range will do.
+        rows = range(first, first + count) if count and numbers[-1] < first + count else numbers
+        return Table(
+            [names[index] for index in used],
+            [columns[index] for index in used],
+            count,
+            name,
+            lambda row: f"row {rows[row]} of {name}",
+            delimiter,
+        )
+
+    def _cells(self, span: Span) -> tuple[list[Any], Array]:
+        """The columns without the empty rows, and each row's number."""
+        with self._open() as file:
+            file.seek(span.offset)
+            content = self._decoded(file.read(span.size))
+        content += b"\n\n"  # only an open quotation mark can swallow the empty row
+        columns, numbers = _parse(content, self._dialect, span.row, self.path)
+        del content
+        keep = np.zeros(len(numbers), bool)
+        for index, column in enumerate(columns):  # in place, so that it is never in memory twice
+            keep |= _filled(trimmed := _trimmed(column))
+            columns[index] = column if self._keeps_spaces else trimmed
+        for index, column in enumerate(columns):
+            columns[index] = column.filter(keep)
+        return columns, numbers[keep]
+
+    @contextmanager
+    def _open(self) -> Iterator[io.BufferedReader]:
+        with reading(self.path):
+            raw: Any = io.BytesIO(self._held) if self._held else io.FileIO(self.path)
+            with io.BufferedReader(raw) as file:
+                yield file
+
+    def _decoded(self, content: bytes) -> bytes:
+        """As UTF-8, with every kind of line end as a newline. A byte-order mark always counts."""
+        encodings, name = self._encodings, quoted(self.path)
+        decoded = UnicodeDammit(content, user_encodings=encodings)
+        # The library never fails: past what it is given, it guesses. That is no text to train on.
+        tries = len(decoded.tried_encodings) if decoded.markup else 1
+        if tries > (1 if decoded.detector.sniffed_encoding else len(encodings)):
+            raise OrtgradError(
+                f"Cannot decode {name} as {decoded.detector.sniffed_encoding or encodings[0]}. "
+                "Save it as UTF-8, or give its encoding."
+            )
+        if "\0" in (text := decoded.unicode_markup or ""):
+            raise OrtgradError(
+                f"{name} is not plain text. Save it as UTF-8 text, or give its encoding."
+            )
+        if tries > 1:
+            logging.getLogger("ortgrad").warning(
+                "%s is not UTF-8, so it is read as Windows-1252. Give its encoding if that is "
+                "wrong.",
+                name,
+            )
+        if not content.isascii():  # the file's other spans are read the same way
+            self._encodings = [decoded.original_encoding or encodings[0]]
+        del decoded, content
+        return text.strip("\ufeff\x1a").replace("\r\n", "\n").replace("\r", "\n").encode()
+
+
+def _best_dialect(head: bytes, known_names: Sequence[str], path: Path) -> _Dialect:
     known = set(map(loose, known_names))
-    dialects = [dialect for d in _DELIMITERS if (dialect := _dialect(content, d, known))]
+    dialects = [dialect for d in _DELIMITERS if (dialect := _dialect(head, d, known))]
     if not dialects:
         raise OrtgradError(f"{quoted(path)} is empty. Give a header and at least one row.")
-    dialect = max(dialects, key=lambda dialect: (dialect.width > 1, *dialect[:2]))
+    return max(dialects, key=lambda dialect: (dialect.width > 1, *dialect[:2]))
+
+
+def _names(dialect: _Dialect, path: Path, *, of_texts: bool) -> list[str]:
     names = [tidy(name) for name in dialect.header]
     numbered = names == [str(index) for index in range(len(names))]  # pandas' default names
     if not (dialect.header_has_known_name or numbered) and _NUMBER.fullmatch(names[0]):
@@ -72,62 +211,7 @@ def read_delimited(
             f"{quoted(path)} starts with {quoted(names[0])}, which may be a text or a header. Add "
             'a first row "text", or name that column with the columns option.'
         )
-
-    columns, numbers = _parse(content, dialect, path)
-    header = next(line for line in io.BytesIO(content) if line.strip())
-    keeps_spaces = of_texts and f"{dialect.delimiter} ".encode() not in header
-    del content
-    keep = np.zeros(len(numbers), bool)
-    for index in range(dialect.width):  # in place, so that the table is never in memory twice
-        keep |= _filled(trimmed := _trimmed(columns[index]))
-        columns[index] = columns[index] if keeps_spaces else trimmed
-    if len(names) < dialect.width and (beyond := _filled(columns[-1])).any():
-        counting = [str(number) for number in range(1, keep.sum() + 1)]
-        if columns[0].filter(keep).to_pylist() != counting:
-            raise OrtgradError(
-                f"Row {numbers[beyond.argmax()]} of {quoted(path)} has more cells than the "
-                "header has names. Name every column, and put cells that hold a "
-                f"{quoted(dialect.delimiter)} in quotation marks."
-            )
-        names.insert(0, "")  # R gives its column of row numbers no name
-    names += [""] * (dialect.width - len(names))
-    for index in range(dialect.width):
-        columns[index] = columns[index].filter(keep)
-    used = [i for i in range(dialect.width) if names[i] or _filled(columns[i]).any()]
-    numbers = numbers[keep]
-    return Table(
-        [names[index] for index in used],
-        [columns[index] for index in used],
-        len(numbers),
-        quoted(path),
-        lambda row: f"row {numbers[row]} of {quoted(path)}",
-        dialect.delimiter,
-    )
-
-
-def _text(path: Path, encoding: str | None) -> str:
-    """With every kind of line end as a newline. A byte-order mark always counts."""
-    encodings = [encoding] if encoding else ["utf-8", "windows-1252"]
-    decoded = UnicodeDammit(path.read_bytes(), user_encodings=encodings)
-    # The library never fails: past what it is given, it guesses. That is no text to train on.
-    tries = len(decoded.tried_encodings) if decoded.markup else 1
-    if tries > (1 if decoded.detector.sniffed_encoding else len(encodings)):
-        raise OrtgradError(
-            f"Cannot decode {quoted(path)} as {decoded.detector.sniffed_encoding or encodings[0]}. "
-            "Save it as UTF-8, or give its encoding."
-        )
-    text = decoded.unicode_markup or ""
-    del decoded  # it holds the bytes
-    if "\0" in text:
-        raise OrtgradError(
-            f"{quoted(path)} is not plain text. Save it as UTF-8 text, or give its encoding."
-        )
-    if tries > 1:
-        logging.getLogger("ortgrad").warning(
-            "%s is not UTF-8, so it is read as Windows-1252. Give its encoding if that is wrong.",
-            quoted(path),
-        )
-    return text.strip("\ufeff\x1a").replace("\r\n", "\n").replace("\r", "\n")
+    return names
 
 
 def _rows(lines: io.BytesIO, delimiter: str) -> Iterator[list[str]]:
@@ -157,11 +241,11 @@ def _dialect(content: bytes, delimiter: str, known: set[str]) -> _Dialect | None
     return _Dialect(bool(named), count / widths.total(), delimiter, header, names, width)
 
 
-def _parse(content: bytes, dialect: _Dialect, path: Path) -> tuple[list[Any], Array]:
-    """The columns under the header, and each row's number."""
+def _parse(content: bytes, dialect: _Dialect, first: int, path: Path) -> tuple[list[Any], Array]:
+    """The columns under the header, and each row's number, counted from `first`."""
     lines = io.BytesIO(content)
-    list(islice(_rows(lines, dialect.delimiter), dialect.header_index + 1))
-    first = dialect.header_index + 2
+    if first == 1:
+        first += len([*islice(_rows(lines, dialect.delimiter), dialect.header_index + 1)])
     irregular: list[Any] = []
 
     def set_aside(row: Any) -> str:

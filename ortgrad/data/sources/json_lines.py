@@ -9,10 +9,9 @@ from typing import Any, BinaryIO
 
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.data.sources import records
-from ortgrad.data.sources.records import FORM, RecordBlock, Records
+from ortgrad.data.sources.records import FORM, MOST_LINE_BYTES, RecordBlock, Records
 from ortgrad.files import reading
 
-MOST_LINE_BYTES = 16 << 20
 _NEXT_VALUE = re.compile(r"[^\s\ufeff\x1a]")  # files that were joined keep their marks
 _BLANK = b" \t\r\n\xef\xbb\xbf"
 

@@ -10,6 +10,7 @@ from ortgrad.data.reading import find, matches
 
 FORM = 'Put one object on each line, such as {"text": "...", "label": "..."}.'
 BLOCK_BYTES = 1 << 20
+MOST_LINE_BYTES = 16 << 20
 BLOCK_ROWS = 512  # what is taken for as much, where the bytes are not known
 
 

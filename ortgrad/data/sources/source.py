@@ -16,7 +16,7 @@ from ortgrad.data.sources.records import RecordBlock, Records, counted
 from ortgrad.guard import protect
 
 if TYPE_CHECKING:
-    from ortgrad.data.sources.delimited import Table
+    from ortgrad.data.sources.delimited import Delimited, Table
 
 DELIMITED = (".csv", ".tsv", ".txt")
 _SHARDS = (".jsonl", ".ndjson", ".parquet")
@@ -24,18 +24,22 @@ SUFFIXES = (*_SHARDS, ".json", *DELIMITED)
 
 
 class Source(NamedTuple):
-    """Records in blocks or, for a model of numbers, all of them as one table."""
+    """Records in blocks or, for a model of numbers, in tables of about a given size in bytes."""
 
     blocks: Sequence[RecordBlock]
-    table: "Callable[[], Table] | None" = None
-    """None for JSON and lists, which have no columns."""
+    tables: "Sequence[Callable[[int], Iterator[Table]]]" = ()
+    """Empty for JSON and lists, which have no columns."""
+
+    @property
+    def size(self) -> int:
+        return sum(block.size for block in self.blocks)
 
     def records(self) -> Iterator[Records]:
         return chain.from_iterable(block.read() for block in self.blocks)
 
     def first(self) -> Records:
         if (first := next(self.records(), None)) is None:
-            where = " below its header" if self.table else ""
+            where = " below its header" if self.tables else ""
             raise OrtgradError(f"The data is empty{where}. Give at least one example.")
         return first
 
@@ -57,12 +61,15 @@ def matching(pattern: Path) -> list[Path]:
 
 
 def of_files(
-    source: Path, files: Sequence[Path], read_table: "Callable[[Path], Table]", encoding: str | None
+    source: Path,
+    files: Sequence[Path],
+    delimited: "Callable[[Path], Delimited]",
+    encoding: str | None,
 ) -> Source:
     """`source` is the one file, the files' folder or their pattern."""
     protect(*files)
     blocks: list[RecordBlock] = []
-    table = None
+    tables: list[Callable[[int], Iterator[Table]]] = []
     for path in files:
         check_content(path)
         if path.suffix.lower() not in (".parquet", *DELIMITED):
@@ -73,11 +80,11 @@ def of_files(
 
         if path.suffix.lower() == ".parquet":
             blocks += columnar.parquet_blocks(source, path)
+            tables.append(partial(columnar.parquet_tables, source, path))
         else:
-            blocks += columnar.delimited_blocks(table := read_table(path), path.parent)
-    if all(path.suffix.lower() == ".parquet" for path in files):
-        return Source(blocks, partial(columnar.read_parquet, source, files))
-    return Source(blocks, (lambda: table) if table and len(files) == 1 else None)
+            blocks += columnar.delimited_blocks(file := delimited(path), records.BLOCK_BYTES)
+            tables.append(file.tables)
+    return Source(blocks, tables if len(tables) == len(files) else ())
 
 
 def of_frame(frame: Any) -> Source:
@@ -87,7 +94,7 @@ def of_frame(frame: Any) -> Source:
 
     rows = frame.with_format("arrow") if is_hugging_face(frame) else columnar.from_frame(frame)
     blocks = columnar.arrow_blocks(rows, columnar.in_frame)
-    return Source(blocks, lambda: columnar.as_table(rows[:]))
+    return Source(blocks, [partial(columnar.arrow_tables, rows)])
 
 
 def is_hugging_face(source: Any) -> bool:
