@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from threading import Lock
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -16,6 +16,8 @@ from ortgrad.data.batch import BatchChecker, by_name, check_batch_finite, row_co
 from ortgrad.data.fields import Array, Field
 from ortgrad.data.loaders import fixed_order, samplers_of
 from ortgrad.data.options import DataOptions
+
+T = TypeVar("T")
 
 SHUFFLE, SPLIT, AUGMENT = range(3)  # separate random streams of one seed
 WINDOW_BYTES = 32 << 20
@@ -324,19 +326,19 @@ class Stream(Dataset):
             yield from self._source
 
 
-def prefetch(batches: Iterable[Batch], lock: Lock) -> Generator[Batch, None, None]:
-    """The same batches, each prepared on a thread, under `lock`, while the last is in use."""
-    iterator = iter(batches)
+def prefetch(items: Iterable[T], lock: Lock) -> Generator[T, None, None]:
+    """The same items, each prepared on a thread, under `lock`, while the last is in use."""
+    iterator = iter(items)
 
-    def prepare() -> Batch | None:
+    def prepare() -> T | None:
         with lock:
             return next(iterator, None)
 
     with ThreadPoolExecutor(1, thread_name_prefix="ortgrad-data") as pool:
         coming = pool.submit(prepare)
-        while (batch := coming.result()) is not None:
+        while (item := coming.result()) is not None:
             coming = pool.submit(prepare)
-            yield batch
+            yield item
 
 
 def held_out_count(fraction: float, rows: int) -> int:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from itertools import chain
+from threading import Lock
 from typing import Any
 
 import numpy as np
@@ -42,9 +43,10 @@ def from_tables(source: Source, fields: Sequence[Field], options: DataOptions) -
     names, first, given, marks = table.names, table.source, options.copy(), dict[str, str]()
     chosen, options = _choose(table, fields, options)
     starts, places = [0], []
-    with ExitStack() as spools:
-        values = {field: _Values(field, spools) for field in chosen}
-        for piece in chain(iter([table]), tables):
+    with ExitStack() as stack:
+        values = {field: _Values(field, stack) for field in chosen}
+        later = stack.enter_context(closing(dataset.prefetch(tables, Lock())))
+        for piece in chain(iter([table]), later):
             table = _aligned(piece, names, first)
             if len(table.names) > len(names) and _choose(table, fields, given.copy())[0] != chosen:
                 raise _new_column(table, len(names))

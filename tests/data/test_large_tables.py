@@ -36,8 +36,9 @@ def everything(source, fields=(X, LABEL), **options):
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_no_cell_is_cut(tmp_path, seed):
+def test_no_cell_is_cut(tmp_path, monkeypatch, seed):
     draw = random.Random(seed)
+    monkeypatch.setattr(delimited, "BLOCK_BYTES", draw.randrange(12, 40))
     mark, end = draw.choice(",;\t|"), draw.choice(["\n", "\r\n", "\r"])
     pieces = ["a", "é", '"', '""', "\n", mark, f'{mark}"', '"\n', " "]
     rows = [

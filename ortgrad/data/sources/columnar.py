@@ -86,9 +86,9 @@ def _row_size(sample: Any) -> int:
     return int(max(sample.nbytes // max(len(sample), 1), _LEAST_ROW_BYTES))
 
 
-def delimited_blocks(file: Delimited, size: int) -> list[RecordBlock]:
+def delimited_blocks(file: Delimited) -> list[RecordBlock]:
     """A column that starts with lists in JSON, such as words or messages, gives those lists."""
-    spans, folder = file.spans(size), file.path.parent
+    spans, folder = file.spans, file.path.parent
     top = file.read(spans[0])
     lists = {
         name

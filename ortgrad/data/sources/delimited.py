@@ -8,7 +8,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import islice
+from itertools import groupby, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,6 +26,7 @@ from ortgrad.files import reading
 
 _DELIMITERS = "\t;|,"  # on a tie the comma loses, as it may be a decimal mark
 _ROWS_SAMPLED = 100
+_TRIMMED = b' \t\v\f\x1c\x1d\x1e\x1f"'  # white space, and the quotes that may hold a newline
 _NUMBER = re.compile(r"[+-]?[\d.,]+(e[+-]?\d+)?", re.IGNORECASE)
 
 
@@ -85,24 +86,25 @@ class Delimited:
         self._names = _names(dialect, path, of_texts=of_texts)
         header = next(line for line in io.BytesIO(head) if line.strip())
         self._keeps_spaces = of_texts and f"{dialect.delimiter} ".encode() not in header
+        self.spans = self._find_spans()
         if len(self._names) < dialect.width:
-            (first, *_, last), _ = self._cells(self.spans(BLOCK_BYTES)[0])
+            (first, *_, last), _ = self._cells(self.spans[0])
             counting = [str(number) for number in range(1, len(first) + 1)]
             if _filled(last).any() and first.to_pylist() == counting:
                 self._names.insert(0, "")  # R gives its column of row numbers no name
 
-    def spans(self, size: int) -> list[Span]:
-        """Of about `size` bytes. The first has the header, and no quoted cell is cut."""
+    def _find_spans(self) -> list[Span]:
+        """Of about a block each. The first has the header, and no quoted cell is cut."""
         # A quotation mark opens a cell only at its start. The content may end within the cell.
         before = re.escape(self._dialect.delimiter.encode()) + rb"\r\n"
         quotation = re.compile(rb'"(?<![^%s]")(?:[^"]++|"")*+"?' % before)
         spans, offset, row = [], self._start, 1
         with self._open() as file:
             file.seek(offset)
-            content = file.read(min(size, len(self._held) or self.path.stat().st_size))
+            content = file.read(BLOCK_BYTES)
             while file.peek(1):
                 bare = quotation.sub(lambda cell: bytes(len(cell[0])), content)
-                bare = bare.removesuffix(b"\r").replace(b"\r\n", b" \n").replace(b"\r", b"\n")
+                bare = _with_newlines(bare.removesuffix(b"\r"), b" \n")
                 end, rows = bare.rfind(b"\n") + 1, bare.count(b"\n")
                 if rows and row + rows > self._dialect.header_index + 2:
                     spans.append(Span(offset, end, rows, row))
@@ -112,11 +114,14 @@ class Delimited:
                         f"Row {row + rows} of {quoted(self.path)} is over "
                         f"{MOST_LINE_BYTES >> 20} MB long. Check its quotation marks."
                     )
-                content += file.read(max(size, len(content), 1))
+                content += file.read(max(BLOCK_BYTES, len(content)))
         return [*spans, Span(offset, len(content), content.count(b"\n"), row)]
 
     def tables(self, size: int) -> Iterator[Table]:
-        return map(self.read, self.spans(size))
+        """Of about `size` bytes each."""
+        for _, group in groupby(self.spans, lambda span: span.offset // max(size, 1)):
+            first, *others = group
+            yield self.read(first._replace(size=first.size + sum(x.size for x in others)))
 
     def read(self, span: Span) -> Table:
         (columns, numbers), name = self._cells(span), quoted(self.path)
@@ -147,13 +152,16 @@ class Delimited:
             content = self._decoded(file.read(span.size))
         content += b"\n\n"  # only an open quotation mark can swallow the empty row
         columns, numbers = _parse(content, self._dialect, span.row, self.path)
+        is_bare = content.isascii() and not any(byte in content for byte in _TRIMMED)
         del content
         keep = np.zeros(len(numbers), bool)
         for index, column in enumerate(columns):  # in place, so that it is never in memory twice
-            keep |= _filled(trimmed := _trimmed(column))
+            keep |= _filled(trimmed := column if is_bare else _trimmed(column))
             columns[index] = column if self._keeps_spaces else trimmed
+        count = int(keep.sum())
+        has_gaps = not keep[:count].all()
         for index, column in enumerate(columns):
-            columns[index] = column.filter(keep)
+            columns[index] = column.filter(keep) if has_gaps else column[:count]
         return columns, numbers[keep]
 
     @contextmanager
@@ -187,7 +195,13 @@ class Delimited:
         if not content.isascii():  # the file's other spans are read the same way
             self._encodings = [decoded.original_encoding or encodings[0]]
         del decoded, content
-        return text.strip("\ufeff\x1a").replace("\r\n", "\n").replace("\r", "\n").encode()
+        return _with_newlines(text.strip("\ufeff\x1a").encode(), b"\n")
+
+
+def _with_newlines(content: bytes, for_pair: bytes) -> bytes:
+    if b"\r" not in content:  # many times as fast as finding no pair
+        return content
+    return content.replace(b"\r\n", for_pair).replace(b"\r", b"\n")
 
 
 def _best_dialect(head: bytes, known_names: Sequence[str], path: Path) -> _Dialect:

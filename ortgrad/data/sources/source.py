@@ -82,7 +82,7 @@ def of_files(
             blocks += columnar.parquet_blocks(source, path)
             tables.append(partial(columnar.parquet_tables, source, path))
         else:
-            blocks += columnar.delimited_blocks(file := delimited(path), records.BLOCK_BYTES)
+            blocks += columnar.delimited_blocks(file := delimited(path))
             tables.append(file.tables)
     return Source(blocks, tables if len(tables) == len(files) else ())
 
