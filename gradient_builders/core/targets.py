@@ -1,21 +1,31 @@
 """What each kind of device can do. A new device is one more record here."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import Literal, Self
 
 from gradient_builders.core.spec import DataType
 from gradient_builders.errors import OrtgradError
 
 DeviceKind = Literal["cpu", "cuda"]
+KernelKind = Literal[
+    "loops", "flatten", "attention", "cudnn_attention", "convolution", "max_pool", "last_layer"
+]
 
 
 @dataclass(frozen=True)
 class Gpu:
-    """What native kernels on CUDA are compiled for."""
+    """What native kernels on CUDA are compiled for.
+
+    Attributes:
+        allows: Whether a kind of kernel is right on this card. The first call for a kind may run
+            its trial, so a form asks last, when it knows that the node fits.
+    """
 
     architecture: int  # the compute capability: 80 is 8.0
     cuda_version: int  # the major one
     tf32: bool
+    allows: Callable[[KernelKind], bool] = field(default=lambda _: True, compare=False, repr=False)
 
 
 @dataclass(frozen=True)
