@@ -30,7 +30,8 @@ struct Call {
     const Arguments *arguments;  // fixed when the graph is compiled
     int input_count;
     void *const *helpers;  // functions from elsewhere, as library.py's `Kernel` names them
-    void *stream, *cudnn;  // on CUDA, the provider's. Tensors and scratch are then on the device
+    // On CUDA, the provider's. Tensors and scratch are then on the device.
+    void *stream, *cudnn, *cublas;
 
     // These three return 0 on failure, and the kernel then returns at once. The runtime's own
     // message is reported.

@@ -39,7 +39,7 @@ enum {
     KernelContext_GetResource = 265,
     KernelContext_ParallelFor = 274,
 };
-enum { CUDA_STREAM = 10000, CUDNN_HANDLE = 10001 };  // resources
+enum { CUDA_STREAM = 10000, CUDNN_HANDLE = 10001, CUBLAS_HANDLE = 10002 };  // resources
 
 typedef void *Status;  // NULL is success
 typedef uintptr_t Word;
@@ -192,7 +192,7 @@ static int parallel(Call *call, int64_t count, Task *task, const void *state, si
     return !run->failure;
 }
 
-static Status run_node(Node *node, void *context, void *stream, void *cudnn) {
+static Status run_node(Node *node, void *context, void *stream, void *cudnn, void *cublas) {
     const Entry *entry = node->entry;
     size_t count;
     CHECK(ORT(KernelContext_GetInputCount, context, &count));
@@ -204,7 +204,7 @@ static Status run_node(Node *node, void *context, void *stream, void *cudnn) {
     }
     Invocation run = {
         .call = {inputs, (const Arguments *)node->arguments, (int)count, entry->helpers, stream,
-                 cudnn, output, entry->uses_cuda ? workspace : scratch, parallel},
+                 cudnn, cublas, output, entry->uses_cuda ? workspace : scratch, parallel},
         .node = node,
         .context = context,
     };
@@ -216,13 +216,16 @@ static Status run_node(Node *node, void *context, void *stream, void *cudnn) {
     return run.failure ? run.failure : problem ? refusal(problem) : NULL;
 }
 
-static Status compute(void *node, void *context) { return run_node(node, context, NULL, NULL); }
+static Status compute(void *node, void *context) {
+    return run_node(node, context, NULL, NULL, NULL);
+}
 
 static Status compute_on_cuda(void *node, void *context) {
-    void *stream, *cudnn;
+    void *stream, *cudnn, *cublas;
     CHECK(ORT(KernelContext_GetResource, context, /* version */ 1, CUDA_STREAM, &stream));
     CHECK(ORT(KernelContext_GetResource, context, 1, CUDNN_HANDLE, &cudnn));
-    return run_node(node, context, stream, cudnn);
+    CHECK(ORT(KernelContext_GetResource, context, 1, CUBLAS_HANDLE, &cublas));
+    return run_node(node, context, stream, cudnn, cublas);
 }
 
 static Status create(const void *op, const void *unused, const void *info, void **state) {
