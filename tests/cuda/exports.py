@@ -17,7 +17,8 @@ NETWORKS = {
     for exporter in architecture.exporters
 }
 if os.environ.get("FULL_SIZE"):
-    NETWORKS |= {f"full-{name}": (w.architecture, "torchscript") for name, w in WORKLOADS.items()}
+    whole = {name: w for name, w in WORKLOADS.items() if not w.lora_rank}  # every weight is trained
+    NETWORKS |= {f"full-{name}": (w.architecture, "torchscript") for name, w in whole.items()}
 
 
 COUNTED = {name: WORKLOADS[name] for name in ("resnet18", "minilm")}  # at full size, always
