@@ -8,7 +8,7 @@ import os
 from dataclasses import dataclass, field
 from importlib import import_module, metadata
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, ClassVar, Literal
 
 import numpy as np
 
@@ -49,6 +49,7 @@ class Architecture:
     training: bool = False  # BatchNorm uses the batch's statistics
     optimize: bool = True  # the exporter folds constants, and BatchNorm into Conv
     exporters: tuple[Exporter, ...] = field(default=EXPORTERS, repr=False)
+    _written_by: ClassVar[str] = "pytorch"
 
     def inputs(self, batch: int = 2, length: int = 7, seed: int = 0) -> dict[str, np.ndarray]:
         rng = np.random.default_rng(seed)
@@ -58,14 +59,11 @@ class Architecture:
         """The network, with the same weights on every call. Its one output is `logits`."""
         from models.pytorch import with_fresh_weights
 
-        module, name = self.factory.split(".")
-        factory = getattr(import_module(f"models.{module}"), name)
-        return with_fresh_weights(lambda: factory(**self.config)).train(self.training)
+        return with_fresh_weights(self.build).train(self.training)
 
     def export(self, exporter: Exporter = "torchscript", opset: int | None = None) -> Path:
         """The ONNX file, at the exporter's default opset unless one is given. Do not change it."""
-        cache = Path(os.environ.get("ORTGRAD_MODEL_CACHE", _HERE.parent / ".cache" / "models"))
-        path = cache / f"{self.factory}-{exporter}-{self._fingerprint(opset)}.onnx"
+        path = self._cached(exporter, opset)
         if not path.exists():
             from models.pytorch import export
             from ortgrad.files import replacing
@@ -74,8 +72,52 @@ class Architecture:
                 export(self, temporary, exporter, opset)
         return path
 
+    def skeleton(self) -> Path:
+        """A file with the graph of `export`, whose weights may be zeros."""
+        return self.export()
+
+    def build(self) -> "nn.Module":
+        """The network as its factory makes it."""
+        module, name = self.factory.split(".")
+        return getattr(import_module(f"models.{module}"), name)(**self.config)
+
+    def _cached(self, kind: str, opset: int | None) -> Path:
+        cache = Path(os.environ.get("ORTGRAD_MODEL_CACHE", _HERE.parent / ".cache" / "models"))
+        return cache / f"{self.factory}-{kind}-{self._fingerprint(opset)}.onnx"
+
     def _fingerprint(self, opset: int | None) -> str:
-        files = ("pytorch", self.factory.split(".")[0])
+        files = (self._written_by, self.factory.split(".")[0])
         sources = [(_HERE / f"{file}.py").read_text() for file in files]
         versions = [metadata.version(name) for name in ("torch", "transformers", "onnxscript")]
         return hashlib.sha256(repr((self, opset, sources, versions)).encode()).hexdigest()[:16]
+
+
+class Large(Architecture):
+    """One that may be over 2 GB, for the TorchScript exporter. No constant is folded."""
+
+    _written_by = "large"
+
+    def module(self) -> "nn.Module":
+        from models.large import with_fresh_weights
+
+        return with_fresh_weights(self.build).train(self.training)
+
+    def export(self, exporter: Exporter = "torchscript", opset: int | None = None) -> Path:
+        assert exporter == "torchscript"
+        if not (path := self._cached(exporter, opset)).exists():
+            from models.large import export
+
+            export(self, path, opset, filled=True)
+        return path
+
+    def skeleton(self) -> Path:
+        if not (path := self._cached("skeleton", None)).exists():
+            from models.large import export
+
+            export(self, path, None, filled=False)
+        return path
+
+
+def initial_lora_a(inputs: int, rank: int) -> np.ndarray:
+    """An adapter's first factor, so that every engine can start from the same one."""
+    return np.random.default_rng(0).uniform(-1, 1, (inputs, rank)).astype("f") / inputs**0.5

@@ -4,8 +4,13 @@ import importlib
 import tempfile
 from abc import ABC, abstractmethod
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from models.architecture import initial_lora_a
 from scripts.benchmark.workloads import Batch, Workload
+
+if TYPE_CHECKING:
+    from torch import nn
 
 THREADS = 2
 LEARNING_RATE = 1e-4
@@ -49,7 +54,7 @@ class Ortgrad(Engine):
     kernels = "auto"
 
     def __init__(self, workload: Workload, device: str) -> None:
-        from ortgrad import Trainer, optim
+        from ortgrad import LoRA, Trainer, optim
 
         self.make_trainer, self.optimizer = Trainer, optim.AdamW(lr=LEARNING_RATE)
         self.options = {
@@ -57,12 +62,18 @@ class Ortgrad(Engine):
             "precision": self.precision,
             "cuda_graph": self.cuda_graph,
             "kernels": self.kernels,
+            "lora": LoRA(workload.lora_rank, targets="*_proj") if workload.lora_rank else None,
         }
 
     def start(self, model: Path) -> None:
         self.trainer = self.make_trainer(
             model, loss="cross_entropy", optimizer=self.optimizer, threads=THREADS, **self.options
         )
+        if self.options["lora"]:
+            shapes = {name: x.shape for name, x in self.trainer.parameters.items()}
+            self.trainer.parameters = {
+                name: initial_lora_a(*shape) for name, shape in shapes.items() if "lora_A" in name
+            }
 
     def step(self, batch: Batch) -> float:
         before = self.trainer.steps
@@ -108,9 +119,20 @@ class Eager(Engine):
         torch.backends.cudnn.benchmark = True  # the runtime searches for the best kernel too
         self.device = device
         self.as_tensor = lambda array: torch.from_numpy(array).to(device)
-        self.make_module = workload.architecture.module
+        self.workload = workload
         with torch.device("meta"):  # imports the network's code, and holds no weights
             torch.optim.AdamW(self.make_module().parameters())
+
+    def make_module(self) -> "nn.Module":
+        """In bf16, a frozen base is stored in bf16, and so is not cast in each step."""
+        import torch
+
+        from models.lora import add_adapters
+
+        module = self.workload.architecture.module()
+        if rank := self.workload.lora_rank:
+            add_adapters(module, rank, torch.bfloat16 if self.precision == "bf16" else torch.float)
+        return module
 
     def prepare(self) -> None:
         import torch
@@ -118,7 +140,8 @@ class Eager(Engine):
         self.module = module = self.make_module()
         if self.channels_last or self.device != "cpu":
             module.to(memory_format=torch.channels_last)
-        self.optimizer = torch.optim.AdamW(module.parameters(), lr=LEARNING_RATE, fused=True)
+        self.trained = [weight for weight in module.parameters() if weight.requires_grad]
+        self.optimizer = torch.optim.AdamW(self.trained, lr=LEARNING_RATE, fused=True)
 
         def loss(*batch: torch.Tensor) -> torch.Tensor:
             *inputs, target = batch
@@ -140,7 +163,7 @@ class Eager(Engine):
         return loss.item()
 
     def count_weights(self) -> int:
-        return sum(weight.numel() for weight in self.module.parameters())
+        return sum(weight.numel() for weight in self.trained)
 
 
 class ChannelsLast(Eager):
@@ -185,6 +208,10 @@ class OrtTraining(Engine):
         from onnxruntime.training import api, artifacts
 
         self.api, self.artifacts = api, artifacts
+
+    @classmethod
+    def suits(cls, workload: Workload) -> bool:
+        return not workload.lora_rank
 
     def start(self, model: Path) -> None:
         import onnxruntime

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from models.architecture import Architecture, Input
+from models.architecture import Architecture, Input, Large
 from models.zoo import MASK, images, token_ids, transformer
 
 Batch = dict[str, np.ndarray]
@@ -18,6 +18,7 @@ class Workload:
     target_shape: tuple[int, ...]  # its first dimension is the batch
     length: int = 0
     padded: bool = True  # without padding PyTorch drops the mask, and uses its fastest attention
+    lora_rank: int = 0  # if given, adapters on the blocks' linear layers are all that is trained
 
     @property
     def has_images(self) -> bool:
@@ -55,6 +56,15 @@ def _gpt2(**config: object) -> Architecture:
     config |= {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
     # Folding would store the tied matrix twice.
     return transformer("GPT2LMHeadModel", token_ids(50257), MASK, optimize=False, **config)
+
+
+def llama_with_lora(title: str, length: int, rank: int, **config: int) -> Workload:
+    """One row of tokens, and a tied embedding."""
+    tokens = config["vocab_size"]
+    inputs = token_ids(tokens), MASK
+    usual = transformer("LlamaForCausalLM", *inputs, tie_word_embeddings=True, **config)
+    network = Large(usual.factory, inputs, usual.config)
+    return Workload(title, network, tokens, (1, length), length, padded=False, lora_rank=rank)
 
 
 _MINILM = _bert(
@@ -104,6 +114,17 @@ CPU_SIZED = {
 GPU_SIZED = {
     "resnet50": _imagenet("ResNet-50", "networks.resnet50", batch=128),
     "bert-base": Workload("BERT-base, 32×512 tokens", _bert(), 2, (32,), 512, padded=False),
+    "llama-1b-lora": llama_with_lora(
+        "Llama 3.2 1B with LoRA, 1×2,048 tokens",
+        length=2048,
+        rank=16,
+        vocab_size=128_256,
+        hidden_size=2048,
+        intermediate_size=8192,
+        num_hidden_layers=16,
+        num_attention_heads=32,
+        num_key_value_heads=8,
+    ),
     "gpt2": Workload(
         "GPT-2, 4×2,048 tokens", _gpt2(n_positions=2048), 50257, (4, 2048), 2048, padded=False
     ),
