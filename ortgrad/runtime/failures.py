@@ -18,7 +18,12 @@ _SOURCE_LINE = r"\S+\.(?:cc|cpp|cu|h):\d+ "
 _SIGNATURE = r"(?:[\w:<>*&,]+ )*?\S*onnxruntime::\S*?\(.*?\)(?: const)?(?: \[with .*?\])? |\w+ "
 _NOISE = re.compile(f"{_STATUS}|{_SOURCE_LINE}(?:{_SIGNATURE})?")
 
+NO_KERNEL_IMAGE = "no kernel image is available"  # CUDA's words
+NO_CODE = "The installed onnxruntime-gpu has no code for this card."
+GET_CODE = "Install a release that supports the card, or build ONNX Runtime for it."
+
 _REMEDIES = {
+    NO_KERNEL_IMAGE: f"{NO_CODE} {GET_CODE}",
     "not a registered function/op": "If it is a custom operator, give its library as custom_ops.",
     "Could not find an implementation": "The runtime has no kernel for it with these types.",
     "Failed to allocate memory": "Try a smaller batch, or recomputation.",
