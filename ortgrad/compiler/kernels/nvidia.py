@@ -1,6 +1,7 @@
 """Helpers from NVIDIA's libraries: device code that NVRTC compiles, and cuDNN's functions."""
 
 import ctypes
+import os
 from collections.abc import Sequence
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from dataclasses import dataclass
@@ -76,10 +77,9 @@ def cudnn_kernel(direction: str) -> Kernel:
 @cache  # the driver may go on reading it
 def cubin(code: str, gpu: Gpu) -> bytes:
     """From the cache on disk, if it is there."""
-    nvrtc, major, minor = _library(f"libnvrtc.so.{gpu.cuda_version}"), c_int(), c_int()
-    _call(nvrtc, "nvrtcVersion", byref(major), byref(minor))
+    nvrtc, version = _nvrtc(gpu.cuda_version)
     flags = [*_FLAGS, f"--gpu-architecture=sm_{gpu.architecture}"]
-    identity = "\n".join([f"{major.value}.{minor.value}", *flags, *headers().values(), code])
+    identity = "\n".join([version, *flags, *headers().values(), code])
 
     def compile_to(path: Path) -> None:
         path.write_bytes(_compiled(nvrtc, code, flags))
@@ -109,6 +109,37 @@ def _compiled(nvrtc: ctypes.CDLL, code: str, flags: Sequence[str]) -> bytes:
         return result("CUBIN")
     finally:
         nvrtc.nvrtcDestroyProgram(byref(program))
+
+
+@cache
+def _nvrtc(cuda_version: int) -> tuple[ctypes.CDLL, str]:
+    """The library and its version.
+
+    It opens its builtins by name, and pip's 13.0.88 has no RPATH that leads to its own folder.
+    """
+    nvrtc, major, minor = _library(f"libnvrtc.so.{cuda_version}"), c_int(), c_int()
+    _call(nvrtc, "nvrtcVersion", byref(major), byref(minor))
+    version = f"{major.value}.{minor.value}"
+    builtins = _file_of(nvrtc, "nvrtcVersion").with_name(f"libnvrtc-builtins.so.{version}")
+    if builtins.exists():
+        _library(str(builtins))
+    return nvrtc, version
+
+
+class _DlInfo(ctypes.Structure):
+    _fields_ = (
+        ("dli_fname", c_char_p),
+        ("dli_fbase", c_void_p),
+        ("dli_sname", c_char_p),
+        ("dli_saddr", c_void_p),
+    )
+
+
+def _file_of(library: ctypes.CDLL, function: str) -> Path:
+    """Where the loader found the library that has this function."""
+    info = _DlInfo()
+    ctypes.CDLL(None).dladdr(c_void_p(address_of(library, function)), byref(info))
+    return Path(os.fsdecode(info.dli_fname)).resolve()
 
 
 def _call(library: ctypes.CDLL, function: str, *arguments: object) -> None:
