@@ -13,7 +13,8 @@ from ortgrad.cli.output import plain, print_json, print_table
 def doctor(device: str | None = options.DEVICE, as_json: bool = options.JSON) -> None:
     """Describe the runtime, its providers, the C compiler and what is wrong with them.
 
-    The status is 1 if the installation is faulty, or if --device cannot run a gradient.
+    If there is a GPU, a kernel is run on it. The status is 1 if the installation is faulty, or if
+    --device cannot be used.
 
     \b
     Example:
@@ -21,8 +22,8 @@ def doctor(device: str | None = options.DEVICE, as_json: bool = options.JSON) ->
     """
     import onnx
 
-    found = ortgrad.diagnose()
     needs_cuda = device and device != "auto" and options.device_kind(device) == "cuda"
+    found = ortgrad.diagnose(device or "auto")
     problems = list(found.problems)
     if needs_cuda and found.cuda_problem and found.cuda_problem not in problems:
         problems.append(found.cuda_problem)

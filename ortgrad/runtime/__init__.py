@@ -35,9 +35,10 @@ from ortgrad.runtime.binding import Binding
 from ortgrad.runtime.blocks import channel_block
 from ortgrad.runtime.buffer import Buffer, as_buffer
 from ortgrad.runtime.device import CPU, Device, Providers, choose_device
-from ortgrad.runtime.diagnosis import Diagnosis, Problem, diagnose
+from ortgrad.runtime.diagnosis import Diagnosis, Problem
 from ortgrad.runtime.frozen import FrozenWeights
 from ortgrad.runtime.options import SessionOptions, session_options
+from ortgrad.runtime.probe import diagnose, kernel_problem
 from ortgrad.runtime.profile import Profile
 from ortgrad.runtime.session import Session
 
@@ -57,6 +58,7 @@ __all__ = [
     "channel_block",
     "choose_device",
     "diagnose",
+    "kernel_problem",
     "release_memory",
     "session_options",
     "write_adapter",

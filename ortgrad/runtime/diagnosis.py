@@ -46,8 +46,8 @@ class Diagnosis:
     notes: list[str]
 
 
-def diagnose() -> Diagnosis:
-    """Describe the runtime, its providers and what is wrong with them."""
+def of_installation() -> Diagnosis:
+    """What can be told without making a context on any GPU."""
     wheels, problem = installed_wheels(), cuda_problem()
     faults = [_clash(wheels) if len(wheels) > 1 else None, _outdated_wheel()]
     sending = "ONNX Runtime may send telemetry, because ORT_DISABLE_TELEMETRY is 0."

@@ -123,8 +123,8 @@ static bool within(dim3 size, unsigned x, unsigned y, unsigned z) {
   return size.x && size.y && size.z && size.x <= x && size.y <= y && size.z <= z;
 }
 
-cudaError_t cudaLaunchKernel(const void *function, dim3 grid, dim3 block, void **arguments,
-                             size_t shared, cudaStream_t stream) {
+static cudaError_t launch_grid(const void *function, dim3 grid, dim3 block, size_t shared,
+                               cudaStream_t stream) {
   const char *name = find_kernel(function)->name ?: "a kernel";
   if (!within(grid, 0x7fffffff, MOST_BLOCKS_YZ, MOST_BLOCKS_YZ) ||
       !within(block, MOST_THREADS, MOST_THREADS, 64) ||
@@ -136,6 +136,15 @@ cudaError_t cudaLaunchKernel(const void *function, dim3 grid, dim3 block, void *
     return fail(cudaErrorInvalidConfiguration, name, reason);
   }
   return launch("launch", name, stream);
+}
+
+bool stand_in_lacks_code;  // a test sets it, for a card that the wheel was not built for
+
+cudaError_t cudaLaunchKernel(const void *function, dim3 grid, dim3 block, void **arguments,
+                             size_t shared, cudaStream_t stream) {
+  if (!stand_in_lacks_code) return launch_grid(function, grid, block, shared, stream);
+  return fail(cudaErrorNoKernelImageForDevice, "no kernel image",
+              "is available for execution on the device");
 }
 __typeof__(cudaLaunchKernel) __cudaLaunchKernel __attribute__((alias("cudaLaunchKernel")));
 __typeof__(cudaLaunchKernel) cudaLaunchCooperativeKernel __attribute__((alias("cudaLaunchKernel")));
@@ -183,7 +192,7 @@ int cuLaunchKernel(void *kernel, unsigned x, unsigned y, unsigned z, unsigned th
   if (!find_kernel(kernel)->name) return fail(cudaErrorInvalidValue, __func__, "of no kernel");
   if (!stream) return fail(cudaErrorInvalidValue, __func__, "off the provider's stream");
   dim3 grid = {x, y, z}, block = {threads_x, threads_y, threads_z};
-  return cudaLaunchKernel(kernel, grid, block, arguments, shared, stream);
+  return launch_grid(kernel, grid, block, shared, stream);
 }
 
 // NVRTC asks for the driver's cache, and does without.
