@@ -9,7 +9,14 @@ from gradient_builders.errors import OrtgradError
 
 DeviceKind = Literal["cpu", "cuda"]
 KernelKind = Literal[
-    "loops", "flatten", "attention", "cudnn_attention", "convolution", "max_pool", "last_layer"
+    "loops",
+    "flatten",
+    "attention",
+    "cudnn_attention",
+    "convolution",
+    "max_pool",
+    "last_layer",
+    "unpack",
 ]
 
 

@@ -24,7 +24,7 @@ Addends = list[Term | Tensor]
 """Matmuls and biases. The `x` of a matmul has the leading axes of the sum."""
 
 
-@pattern("CrossEntropy", domain=COMPOSITE, kernels=["cpu"])
+@pattern("CrossEntropy", domain=COMPOSITE, kernels=["cpu", "cuda"])
 def last_layer_loss(
     ctx: PatternContext, logits: Tensor, labels: Tensor, ignored: Tensor, factors: Tensor
 ) -> list[Tensor] | None:
@@ -34,7 +34,7 @@ def last_layer_loss(
     return [loss, argmax.reshape_like(labels)]
 
 
-@pattern("GatherElements", kernels=["cpu"])
+@pattern("GatherElements", kernels=["cpu", "cuda"])
 def log_probabilities(ctx: PatternContext, log_p: Tensor, labels: Tensor) -> Tensor | None:
     """`log_softmax(logits).gather(-1, labels)`, for a loss that is any function of the result."""
     softmax = ctx.sole_producer(log_p, "LogSoftmax")
@@ -48,7 +48,7 @@ def log_probabilities(ctx: PatternContext, log_p: Tensor, labels: Tensor) -> Ten
     return layer and layer.log_probabilities()[0].reshape_like(labels)
 
 
-@pattern("Shape", "Size", kernels=["cpu"])
+@pattern("Shape", "Size", kernels=["cpu", "cuda"])
 def sizes_of_logits(ctx: PatternContext, y: Tensor) -> Tensor | None:
     """Read from the layer's input, or else the logits would be computed for their shape alone."""
     softmax = ctx.sole_producer(y, "LogSoftmax")

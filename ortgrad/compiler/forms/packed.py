@@ -1,8 +1,9 @@
-"""Unpacking a quantized weight in one pass."""
+"""Unpacking a quantized weight in one pass: unpack.c, in c/ and in cuda/."""
 
 from collections.abc import Sequence
 
 from gradient_builders.core import COMPOSITE, DataType, Node, NodeContext, Spec, Tensor
+from gradient_builders.core.targets import Gpu
 from ortgrad.compiler import kernels
 from ortgrad.compiler.forms.registry import form
 from ortgrad.compiler.options import CompileOptions
@@ -10,14 +11,26 @@ from ortgrad.compiler.options import CompileOptions
 
 @form(f"{COMPOSITE}::Unpack", kernels="cpu")
 def unpack(node: Node, _options: CompileOptions) -> Sequence[Tensor] | None:
-    y, attrs = node.outputs[0], node.attrs
-    if attrs["bits"] not in (2, 4, 8) or attrs["block_size"] % 16 or y.dtype == DataType.DOUBLE:
+    return _launch(node, _kernel()) if _fits(node) else None
+
+
+@form(f"{COMPOSITE}::Unpack", kernels="cuda")
+def unpack_on_cuda(node: Node, options: CompileOptions) -> Sequence[Tensor] | None:
+    gpu, is_power_of_two = options.gpu, node.attrs["block_size"].bit_count() == 1
+    if not (gpu and _fits(node) and is_power_of_two and gpu.allows("unpack")):
         return None
-    inputs = [x.cast(DataType.FLOAT) if x.is_float else x for x in node.inputs if x is not None]
-    quantization = {name: attrs[name] for name in ("N", "K", "block_size", "bits")}
-    arguments = {"quantization": quantization, "start": attrs["start"], "stop": attrs["stop"]}
-    (weights,) = kernels.launch(_kernel(), inputs, [Spec(DataType.FLOAT, y.shape)], arguments)
-    return [weights.cast(y.dtype)]
+    return _launch(node, _cuda_kernel(gpu), type=DataType.FLOAT)
+
+
+@form("Cast", kernels="cuda")
+def unpack_to_half(node: Node, options: CompileOptions) -> Sequence[Tensor] | None:
+    """The weight then never exists in float32."""
+    maker, y = node.input().node, node.outputs[0]
+    if not (maker and options.gpu and y.dtype in options.target.half_types):
+        return None
+    if not (given := kernels.arguments_of(maker, kernel := _cuda_kernel(options.gpu))):
+        return None
+    return kernels.launch(kernel, NodeContext(maker).inputs, [y.spec], {**given, "type": y.dtype})
 
 
 def still_packed(w: Tensor) -> tuple[Sequence[Tensor], kernels.Arguments] | None:
@@ -28,5 +41,25 @@ def still_packed(w: Tensor) -> tuple[Sequence[Tensor], kernels.Arguments] | None
     return (NodeContext(w.node).inputs, given["quantization"]) if is_whole else None
 
 
+def _fits(node: Node) -> bool:
+    bits, block_size, dtype = node.attrs["bits"], node.attrs["block_size"], node.outputs[0].dtype
+    return bits in (2, 4, 8) and not block_size % 16 and dtype != DataType.DOUBLE
+
+
+def _launch(node: Node, kernel: kernels.Kernel, **further: int) -> list[Tensor]:
+    y, attrs = node.outputs[0], node.attrs
+    inputs = [x.cast(DataType.FLOAT) if x.is_float else x for x in node.inputs if x is not None]
+    quantization = {name: attrs[name] for name in ("N", "K", "block_size", "bits")}
+    arguments = {"quantization": quantization, "start": attrs["start"], "stop": attrs["stop"]}
+    (weights,) = kernels.launch(
+        kernel, inputs, [Spec(DataType.FLOAT, y.shape)], arguments | further
+    )
+    return [weights.cast(y.dtype)]
+
+
 def _kernel() -> kernels.Kernel:
     return kernels.Kernel(kernels.source("unpack.c"), "unpack")
+
+
+def _cuda_kernel(gpu: Gpu) -> kernels.Kernel:
+    return kernels.cuda_kernel("unpack.c", "unpack", kernels.cuda_source("unpack.cu"), gpu)

@@ -11,7 +11,7 @@ from unittest import mock
 
 from gradient_builders.core.targets import CUDA, Gpu
 from ortgrad import sessions
-from ortgrad.compiler.kernels import library, nvidia, toolchain
+from ortgrad.compiler.kernels import cublas, library, nvidia, toolchain
 from ortgrad.files import replacing
 from ortgrad.trainer import backend
 from tests.compiler import native
@@ -35,6 +35,9 @@ def emulated_cuda():
         mock.patch.object(nvidia.DeviceCode, "addresses", _device_code),
         mock.patch.object(
             nvidia, "_library", lambda _: _built("c", (HERE / "cudnn.c").read_text())
+        ),
+        mock.patch.object(
+            cublas, "_cublas", lambda _: _built("c", (HERE / "cublas.c").read_text())
         ),
         mock.patch.object(backend, "compile_options", options_for_cuda),
         mock.patch.object(native, "compile_options", options_for_cuda),

@@ -4,19 +4,8 @@
 //
 // A chunk's logits have a row for each class and a lane for each of its rows, so the weights are a
 // first factor, which needs no packing, and the softmax needs no sum across a vector.
+#include "linear_cross_entropy.h"
 #include "matmul.h"
-#include "packed.h"
-
-typedef struct {
-    int64_t is_transposed, wants_dx, wants_dw;
-    int64_t weight_inputs;  // more than one are a packed weight
-    Quantization quantization;
-} TermArguments;
-
-struct Arguments {
-    int64_t classes, has_gradients, has_bias, wants_d_bias, term_count;
-    TermArguments terms[];
-};
 
 enum {
     BLOCK = 192,  // classes
@@ -25,24 +14,18 @@ enum {
     CHUNK_BYTES = 1 << 24,  // of logits, unless that is too few rows
 };
 
-// The logits are a sum of these matmuls, such as a layer's and its adapter's.
 typedef struct {
-    const float *x, *w;  // without `w`, the weights are `packed`
-    Packed packed;
-    float *dx, *dw;
-    int64_t size;
-    int is_transposed;  // w is [classes, size], and not [size, classes]
-
     float *x_by_row, *x_by_column;  // this chunk's, in panels, as [count, size] and [size, count]
     float *sums;  // [parts, size, stride]
-} Term;
+} TermScratch;
 
 typedef struct {
-    Term *terms, *end;
-    const float *bias, *d_log_p;  // without `d_log_p`, there are no gradients
+    const Term *terms;
+    TermScratch scratch[MOST_TERMS];
+    const float *bias, *d_log_p;
     const int64_t *labels;
     float *log_p, *d_bias;
-    int64_t *argmax, classes, blocks, parts;
+    int64_t *argmax, term_count, classes, blocks, parts;
 
     const int64_t *rows;  // those of this chunk
     int64_t count, width, stride;  // how many; that in whole vectors; the length of a row below
@@ -53,30 +36,32 @@ typedef struct {
     float *picked;  // the logit of each row's label
 } Layer;
 
-#define EACH_TERM(t, l) for (Term *t = (l)->terms; t < (l)->end; t++)
+#define SCRATCH(t) (l->scratch[(t) - l->terms])
 
 static void pack_rows(const void *state, int64_t index, void *scratch) {
     const Layer *l = state;
     int64_t first = index * PANEL, count = MIN(l->count - first, PANEL);
     float *rows = scratch;
     EACH_TERM(t, l) {
+        const float *x = t->x;
         int64_t size = t->size;
         __builtin_memset(rows + count * size, 0, (PANEL - count) * size * 4);
         for (int64_t i = 0; i < count; i++)
-            __builtin_memcpy(rows + i * size, t->x + l->rows[first + i] * size, size * 4);
-        transpose(PANEL, size, rows, size, t->x_by_column + first * size, PANEL);
+            __builtin_memcpy(rows + i * size, x + l->rows[first + i] * size, size * 4);
+        transpose(PANEL, size, rows, size, SCRATCH(t).x_by_column + first * size, PANEL);
         for (int64_t j = 0; t->dw && j < size; j += PANEL)
             copy_rows(count, MIN(size - j, PANEL), rows + j, size, 1,
-                      t->x_by_row + j * l->count + first * PANEL, PANEL);
+                      SCRATCH(t).x_by_row + j * l->count + first * PANEL, PANEL);
     }
 }
 
 // A block's weights, as [classes, size].
 static void fetch(const Layer *l, const Term *t, int64_t first, int64_t count, float *w) {
+    const float *all = t->w;
     int64_t size = t->size, row = staggered(size);
-    if (!t->w) unpack_rows(&t->packed, first, count, w, row);
-    else if (t->is_transposed) copy_rows(count, size, t->w + first * size, size, 1, w, row);
-    else transpose(size, count, t->w + first, l->classes, w, row);
+    if (!all) unpack_rows(&t->packed, first, count, w, row);
+    else if (t->is_transposed) copy_rows(count, size, all + first * size, size, 1, w, row);
+    else transpose(size, count, all + first, l->classes, w, row);
 }
 
 static void forward(const void *state, int64_t block, void *scratch) {
@@ -85,8 +70,8 @@ static void forward(const void *state, int64_t block, void *scratch) {
     float *logits = l->exps + first * stride;
     EACH_TERM(t, l) {
         fetch(l, t, first, count, scratch);
-        multiply_packed(count, l->width, t->size, scratch, staggered(t->size), 1, t->x_by_column,
-                        logits, stride, t > l->terms);
+        multiply_packed(count, l->width, t->size, scratch, staggered(t->size), 1,
+                        SCRATCH(t).x_by_column, logits, stride, t > l->terms);
     }
     for (int64_t i = 0; l->bias && i < count; i++)
         EACH_VECTOR(j, l->width)
@@ -169,14 +154,14 @@ static void term_gradients(const Layer *l, const Term *t, int64_t block, int64_t
     if (t->dx) {
         fetch(l, t, first, count, w);
         multiply(size, l->width, count, w, 1, row, d_logits, stride,
-                 t->sums + part * size * stride, stride, accumulate);
+                 SCRATCH(t).sums + part * size * stride, stride, accumulate);
     }
     if (t->dw && t->is_transposed) {
-        multiply_packed(count, size, l->count, d_logits, stride, 1, t->x_by_row,
+        multiply_packed(count, size, l->count, d_logits, stride, 1, SCRATCH(t).x_by_row,
                         t->dw + first * size, size, !l->is_first);
     } else if (t->dw) {
         if (!l->is_first) transpose(size, count, t->dw + first, l->classes, w, row);
-        multiply_packed(count, size, l->count, d_logits, stride, 1, t->x_by_row, w, row,
+        multiply_packed(count, size, l->count, d_logits, stride, 1, SCRATCH(t).x_by_row, w, row,
                         !l->is_first);
         transpose(count, size, w, row, t->dw + first, l->classes);
     }
@@ -196,7 +181,7 @@ static void sum_parts(const void *state, int64_t index, void *scratch) {
     EACH_TERM(t, l) {
         if (!t->dx) continue;
         int64_t size = t->size;
-        float *sum = t->sums + index * LANES, *rows = scratch;
+        float *sum = SCRATCH(t).sums + index * LANES, *rows = scratch;
         for (int64_t i = 0; i < size; i++)
             for (int64_t part = 1; part < l->parts; part++)
                 store(sum + i * l->stride,
@@ -207,33 +192,6 @@ static void sum_parts(const void *state, int64_t index, void *scratch) {
     }
 }
 
-static const char MISFIT[] = "the labels do not fit the logits";
-
-static const char *read_term(Term *t, const Tensor *x, const TermArguments *args, int64_t all,
-                             int64_t classes) {
-    const Tensor *w = x + 1;
-    REQUIRE(has_shape(x, FLOAT, SHAPE(all, -1)), MISFIT);
-    *t = (Term){.x = x->data, .size = x->shape[1], .is_transposed = args->is_transposed};
-    int fits;
-    if (args->weight_inputs > 1) {
-        PASS_ON(read_packed(&t->packed, w, args->weight_inputs, args->quantization));
-        fits = t->packed.rows == classes && t->packed.columns == t->size && !args->wants_dw;
-    } else {
-        t->w = w->data;
-        fits = t->is_transposed ? has_shape(w, FLOAT, SHAPE(classes, t->size))
-                                : has_shape(w, FLOAT, SHAPE(t->size, classes));
-    }
-    REQUIRE(fits && t->size, "the weights of the last layer do not fit its input");
-    return NULL;
-}
-
-// An output that is zero unless all of it `is_written`.
-static float *gradient_for(Call *call, int index, const Tensor *x, int is_written) {
-    float *gradient = call->output(call, index, FLOAT, x->rank, x->shape);
-    if (gradient && !is_written) __builtin_memset(gradient, 0, x->size * 4);
-    return gradient;
-}
-
 static const char *run_chunks(Call *call, Layer *l, const int64_t *rows, int64_t counted) {
     int64_t most =
         MAX(FEWEST_ROWS, MIN(CHUNK_BYTES / 4 / l->classes, 2 * FEWEST_ROWS) / PANEL * PANEL);
@@ -241,9 +199,9 @@ static const char *run_chunks(Call *call, Layer *l, const int64_t *rows, int64_t
     l->blocks = CEIL_DIV(l->classes, BLOCK), l->parts = MIN(l->blocks, MOST_PARTS);
     l->stride = staggered(chunk);
     EACH_TERM(t, l) {
-        TRY(t->x_by_row = call->scratch(call, packed_size(chunk, t->size) * 4));
-        TRY(t->x_by_column = call->scratch(call, packed_size(t->size, chunk) * 4));
-        TRY(t->sums = call->scratch(call, l->parts * t->size * l->stride * 4));
+        TRY(SCRATCH(t).x_by_row = call->scratch(call, packed_size(chunk, t->size) * 4));
+        TRY(SCRATCH(t).x_by_column = call->scratch(call, packed_size(t->size, chunk) * 4));
+        TRY(SCRATCH(t).sums = call->scratch(call, l->parts * t->size * l->stride * 4));
         size = MAX(size, t->size);
     }
     TRY(l->exps = call->scratch(call, l->classes * l->stride * 4));
@@ -266,41 +224,27 @@ static const char *run_chunks(Call *call, Layer *l, const int64_t *rows, int64_t
     return NULL;
 }
 
-// Inputs: labels, ignored, [d_log_p], each term's x and w, [bias].
-// Outputs: log_p, the arg-max, and the wanted gradients in the order of the inputs.
+static void clear(float *gradient, int64_t size) {
+    if (gradient) __builtin_memset(gradient, 0, size * 4);
+}
+
 EXPORT const char *linear_cross_entropy(Call *call) {
-    const Tensor *in = call->inputs;
-    const Arguments *args = call->arguments;
-    int64_t all = in->size, counted = 0, *rows;
-    REQUIRE(has_shape(in, INT64, SHAPE(all)) && has_shape(in + 1, BOOL, SHAPE(all)), MISFIT);
-    Layer l = {.labels = in->data, .classes = args->classes};
-    int outputs = 0;
-    TRY(l.log_p = call->output(call, outputs++, FLOAT, SHAPE(all)));
-    TRY(l.argmax = call->output(call, outputs++, INT64, SHAPE(all)));
-    TRY(rows = call->scratch(call, all * sizeof *rows));
-    for (int64_t i = 0; i < all; i++) {
-        REQUIRE(l.labels[i] >= 0 && l.labels[i] < l.classes, "a label is not one of the classes");
-        if (((const char *)in[1].data)[i]) l.log_p[i] = 0, l.argmax[i] = -1;
+    LastLayer a;
+    PASS_ON(begin_last_layer(call, &a));
+    REQUIRE(a.type == FLOAT, MISFIT);
+    int64_t counted = 0, *rows;
+    TRY(rows = call->scratch(call, a.rows * sizeof *rows));
+    for (int64_t i = 0; i < a.rows; i++) {
+        REQUIRE(a.labels[i] >= 0 && a.labels[i] < a.classes, "a label is not one of the classes");
+        if (a.ignored[i]) a.log_p[i] = 0, a.argmax[i] = -1;
         else rows[counted++] = i;
     }
-    in += 2;
-    if (args->has_gradients) {
-        REQUIRE(has_shape(in, FLOAT, SHAPE(all)), MISFIT);
-        l.d_log_p = in++->data;
+    EACH_TERM(t, &a) {
+        if (counted < a.rows) clear(t->dx, a.rows * t->size);
+        if (!counted) clear(t->dw, a.classes * t->size);
     }
-    TRY(l.terms = call->scratch(call, args->term_count * sizeof(Term)));
-    l.end = l.terms + args->term_count;
-    EACH_TERM(t, &l) {
-        const TermArguments *own = args->terms + (t - l.terms);
-        PASS_ON(read_term(t, in, own, all, l.classes));
-        if (own->wants_dx) TRY(t->dx = gradient_for(call, outputs++, in, counted == all));
-        if (own->wants_dw) TRY(t->dw = gradient_for(call, outputs++, in + 1, counted > 0));
-        in += 1 + own->weight_inputs;
-    }
-    if (args->has_bias) {
-        REQUIRE(has_shape(in, FLOAT, SHAPE(l.classes)), "the bias does not fit the logits");
-        l.bias = in->data;
-        if (args->wants_d_bias) TRY(l.d_bias = gradient_for(call, outputs++, in, counted > 0));
-    }
-    return counted ? run_chunks(call, &l, rows, counted) : NULL;
+    if (!counted) return clear(a.d_bias, a.classes), NULL;
+    Layer l = {a.terms, .bias = a.bias, a.d_log_p, a.labels, a.log_p, a.d_bias, a.argmax,
+               a.term_count, a.classes};
+    return run_chunks(call, &l, rows, counted);
 }
