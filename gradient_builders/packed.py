@@ -42,10 +42,10 @@ class Packing:
         pieces = 1 if at_once else math.ceil(self.N * self.K / MOST_UNPACKED)
         count = math.ceil(self.N / pieces)
         spans = [(start, min(start + count, self.N)) for start in range(0, self.N, count)]
-        parts = [x @ self._rows(*span, packed, scales, zeros, groups).mT for span in spans]
+        parts = [x @ self.rows(*span, packed, scales, zeros, groups).mT for span in spans]
         return biased(op.Concat(*parts, axis=-1) if len(parts) > 1 else parts[0], bias)
 
-    def _rows(
+    def rows(
         self,
         start: int,
         stop: int,
