@@ -30,8 +30,9 @@ def flatten(
 
 
 @form(f"{COMPOSITE}::Flatten", kernels="cuda")
-def in_one_launch(node: Node, options: CompileOptions) -> tuple[Tensor, ...]:
-    assert options.gpu
+def in_one_launch(node: Node, options: CompileOptions) -> tuple[Tensor, ...] | None:
+    if not options.gpu or not options.gpu.allows("flatten"):
+        return None
     kernel = kernels.cuda_kernel(
         "flatten.c", "flatten", kernels.cuda_source("flatten.cu"), options.gpu
     )
