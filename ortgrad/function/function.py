@@ -37,7 +37,7 @@ class Function:
         device: "auto", "cpu", "cuda" or "cuda:N". `providers` is ONNX Runtime's list.
         custom_ops: Paths of compiled operator libraries.
         kernels: "native" compiles fused kernels, and "portable" runs standard operators alone.
-            "auto" is native on the CPU, if a C compiler is at hand.
+            "auto" is native if a C compiler is at hand, and on CUDA also NVRTC and cuDNN.
 
     The other arguments are those of `gradient_graph`.
     """

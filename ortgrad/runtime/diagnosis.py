@@ -19,7 +19,8 @@ from ortgrad.runtime.failures import FAILURES, reason
 CUDA_PROVIDER = "CUDAExecutionProvider"
 _WHEEL = re.compile(r"onnxruntime(-(gpu|training|training-cpu|directml|openvino|qnn|rocm))?")
 _START_FAILURES: tuple[type[Exception], ...] = (OrtgradError, *FAILURES)
-VERSION = tuple(map(int, ort.__version__.split(".")[:2]))
+RELEASE: str = ort.__version__
+VERSION = tuple(map(int, RELEASE.split(".")[:2]))
 _OLDEST_FOR_CUDA = (1, 26)  # also the newest wheel for CUDA 12
 _FOR_CUDA_12 = "pip install 'onnxruntime-gpu[cuda,cudnn]==1.26.*'"
 

@@ -109,7 +109,7 @@ class Trainer:
         threads: By default, one for each core.
         custom_ops: Compiled operator libraries that the model needs.
         kernels: "native" compiles fused kernels, and "portable" runs standard operators alone.
-            "auto" is native on the CPU, if a C compiler is at hand.
+            "auto" is native if a C compiler is at hand, and on CUDA also NVRTC and cuDNN.
         random_seed: Decides the order of the data, dropout and new weights.
         profile: Time each node until `end_profiling`.
         detect_anomaly: Raise `DivergedError` at the first batch whose loss or gradient is not

@@ -5,6 +5,7 @@
 #include "pretend.h"
 
 enum { MAJOR = 8, MULTIPROCESSORS = 108, WARP = 32, SHARED_BYTES = 48 << 10 };
+#define NAME "No GPU"
 
 _Thread_local int current_device;
 static _Thread_local bool has_context;
@@ -51,6 +52,8 @@ cudaError_t cudaGetLastError(void) {
 int cuInit(unsigned flags) { return 0; }
 int cuCtxGetCurrent(void **context) { GIVE(context, has_context ? &current_device : NULL); }
 int cuDeviceGetCount(int *count) { GIVE(count, DEVICES); }
+int cuDeviceGet(int *device, int index) { GIVE(device, index); }
+int cuDeviceGetName(char *name, int bytes, int device) { return snprintf(name, bytes, NAME), 0; }
 cudaError_t cudaGetDeviceCount(int *count) { GIVE(count, DEVICES); }
 cudaError_t cudaGetDevice(int *index) { GIVE(index, current_device); }
 cudaError_t cudaRuntimeGetVersion(int *version) { GIVE(version, CUDART_VERSION); }
@@ -64,7 +67,7 @@ cudaError_t cudaSetDevice(int index) {
 
 cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *properties, int index) {
   struct cudaDeviceProp pretended = {
-      .name = "No GPU",
+      .name = NAME,
       .major = MAJOR,
       .totalGlobalMem = DEVICE_BYTES,
       .multiProcessorCount = MULTIPROCESSORS,

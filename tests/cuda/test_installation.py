@@ -12,7 +12,7 @@ import ortgrad
 from models import mlp
 from ortgrad import OrtgradError
 from ortgrad.cli import main
-from tests.cuda.observe import faults, stand_ins, trace
+from tests.cuda.observe import trace
 
 NO_CODE = "The installed onnxruntime-gpu has no code for this card."
 
@@ -41,14 +41,6 @@ def test_the_doctor_runs_one_kernel(arguments, devices, capsys):
         assert main(["doctor", *arguments.split()]) == 0
     assert [call.device for call in seen.of("launch")] == devices
     assert "No problem found." in capsys.readouterr().out
-
-
-@pytest.fixture
-def unknown_card():
-    lacks_code = ctypes.c_bool.in_dll(stand_ins(), "stand_in_lacks_code")
-    lacks_code.value = True
-    yield
-    lacks_code.value, faults().value = False, 0
 
 
 def test_the_doctor_says_when_the_wheel_has_no_code_for_the_card(unknown_card, capsys):

@@ -93,10 +93,3 @@ def test_nvrtc_compiles_every_kernel_for_each_card(name):
             assert (
                 nvidia.cubin(source, Gpu(architecture, cudart.wheel_version(), True))[1:4] == b"ELF"
             )
-
-
-def test_auto_stays_portable():
-    made = trainer(device="cuda")
-    with trace() as seen:
-        made.step(rows(DATA, 0, 8))
-    assert "loops" not in {call.name for call in seen.of("launch")}

@@ -24,7 +24,7 @@ CHECKSUM_BYTES = 32
 _MOST_BYTES = 1 << 27
 _TRIM_EVERY = 100  # new files, starting with a process's first
 _IN_USE_SECONDS = 600  # another process may be about to load a file that it has just found
-_ENTRY = re.compile(r"[0-9a-f]{40}\.(so|cubin)")
+_ENTRY = re.compile(r"[0-9a-f]{40}\.(so|cubin|verdict)")
 
 _written = itertools.count()
 

@@ -74,6 +74,29 @@ def cudnn_kernel(direction: str) -> Kernel:
     return Kernel(host, "convolution", Cudnn(functions))
 
 
+def library_versions(cuda_version: int) -> str:
+    """Those of NVIDIA's libraries that native kernels need. If one is missing, an error."""
+    nvrtc, version = _nvrtc(cuda_version)
+    cudnn, driver = _library("libcudnn.so.9"), _library("libcuda.so.1")
+    cublas = _library(f"libcublas.so.{cuda_version}")
+    # Their own version numbers leave out the patch level, which a file's name or size tells.
+    files = [
+        _file_of(driver, "cuLaunchKernel"),
+        _file_of(nvrtc, "nvrtcVersion"),
+        _file_of(cublas, "cublasCreate_v2"),
+    ]
+    stamps = [f"{file.name} of {file.stat().st_size} bytes" for file in files]
+    return ", ".join([f"NVRTC {version}", f"cuDNN {cudnn.cudnnGetVersion()}", *stamps])
+
+
+def card_name(index: int) -> str:
+    """As in "NVIDIA H100 80GB HBM3". Asking makes no context."""
+    driver, device, name = _library("libcuda.so.1"), c_int(), ctypes.create_string_buffer(256)
+    _call(driver, "cuDeviceGet", byref(device), index)
+    _call(driver, "cuDeviceGetName", name, len(name), device)
+    return name.value.decode(errors="replace")
+
+
 @cache  # the driver may go on reading it
 def cubin(code: str, gpu: Gpu) -> bytes:
     """From the cache on disk, if it is there."""

@@ -9,13 +9,13 @@ import shlex
 import shutil
 import subprocess
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Literal, get_args
 
-from gradient_builders.core import DeviceKind
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.compiler.kernels.cache import cache_folder, cached
 
@@ -67,21 +67,25 @@ class Toolchain:
             ) from error
 
 
-def are_native(kernels: str, provider: DeviceKind | None) -> bool:
-    """What a user's choice comes to. `provider` is None if others than those two run nodes."""
+def are_native(kernels: str, find_tools: Callable[[], object] | None) -> bool:
+    """What a user's choice comes to.
+
+    `find_tools` raises an error if the device's kernels need something that is missing. It is None
+    if other providers than the CPU's and CUDA's run nodes.
+    """
     if kernels == "auto":
         kernels = os.environ.get("ORTGRAD_KERNELS") or kernels
     if kernels not in get_args(Kernels):
         raise OrtgradError(
             f'Unknown kernels {quoted(kernels)}. Use "auto", "native" or "portable".'
         )
-    if kernels == "native" and not provider:
+    if kernels == "native" and not find_tools:
         raise OrtgradError(
             'Native kernels need the CPU provider or CUDA\'s, and no other. Use kernels="auto".'
         )
-    if kernels == "auto":  # CUDA's have yet to pass scripts/gpu-check on a real card
-        return provider == "cpu" and _is_at_hand()
-    return kernels == "native" and bool(find_toolchain())
+    if kernels == "portable" or not find_tools:
+        return False
+    return _is_at_hand(find_tools) if kernels == "auto" else bool(find_tools())
 
 
 @cache
@@ -124,9 +128,9 @@ def has_wide_vectors() -> bool:
 
 
 @cache
-def _is_at_hand() -> bool:
+def _is_at_hand(find_tools: Callable[[], object]) -> bool:
     try:
-        return bool(find_toolchain())
+        return bool(find_tools())
     except OrtgradError as error:
         logging.getLogger("ortgrad").warning("Using the slower, portable kernels. %s", error)
         return False
