@@ -5,7 +5,7 @@ import math
 from gradient_builders import traits
 from gradient_builders.core import DataType, Node, Tensor, op
 from gradient_builders.core.registry import rewrite
-from gradient_builders.formulas import batch_norm_affine, per_channel, widened
+from gradient_builders.formulas import batch_norm_affine, per_channel, unless_empty, widened
 from ortgrad.compiler.options import CompileOptions
 from ortgrad.compiler.reductions import reduced_axes
 
@@ -58,7 +58,7 @@ def _with_kept_axes(node: Node, _options: CompileOptions) -> Tensor | None:
     if axes and all(isinstance(n := x.shape[axis], int) and n for axis in axes):
         return None
     # Its kernel for all axes at once leaves an empty one empty, unless they are listed.
-    listed = axes or node.optional(1)
+    listed = axes or unless_empty(node.optional(1))
     kept = op[node.op_type](x, listed, **{**node.attrs, "keepdims": 1})
     if listed is None:
         return None if node.attr("noop_with_empty_axes") else kept.reshape([])
