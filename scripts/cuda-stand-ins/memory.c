@@ -91,6 +91,8 @@ static cudaError_t copy(const char *name, void *to, const void *from, size_t byt
   if (!bytes) return cudaSuccess;
   bool reads_device = owner(from, bytes) != HOST, writes_device = owner(to, bytes) != HOST;
   enum cudaMemcpyKind actual = 2 * reads_device + writes_device;
+  // A device addresses pinned memory too, and the runtime's Loop relies on that.
+  if (kind == cudaMemcpyDeviceToDevice && writes_device && find_block(from, bytes)) kind = actual;
   if (kind != cudaMemcpyDefault && kind != actual)
     return fail(cudaErrorInvalidValue, name, "of memory that is not where the call says");
   TRY(check_stream(name, stream));
