@@ -30,6 +30,8 @@ def infer(
     specs = _by_shape_rule(f"{domain}::{op_type}" if domain else op_type, attrs, inputs, count)
     if specs is None:
         known = tuple(spec and (replace(spec, value=None), _small_value(spec)) for spec in inputs)
+        if op_type == "STFT":  # before 1.24, ONNX's inference takes the default to be 0
+            attrs = {"onesided": 1, **attrs}
         inferred = _by_onnx(op_type, domain, version, tuple(attrs.items()), known, count)
         specs = [
             Spec(dtype, shape and tuple(dims.fresh() if n is None else n for n in shape), kind=kind)  # type: ignore[arg-type]
