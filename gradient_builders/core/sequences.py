@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
+import onnx_ir as ir
+
 from gradient_builders.core.control import cond, loop
 from gradient_builders.core.ops import full, op, zeros_like
 from gradient_builders.core.spec import DataType
@@ -51,3 +53,21 @@ def filler(x: Tensor) -> Tensor:
         return empty(x.dtype)
     shape = x.shape if x.has_rank else [0]
     return full([size if isinstance(size, int) else 0 for size in shape], 0, x.dtype)
+
+
+def as_sequence(optional: Tensor) -> Tensor:
+    """A sequence of one element or none."""
+    return cond(
+        op.OptionalHasElement(optional),
+        lambda: [op.SequenceConstruct(op.OptionalGetElement(optional))],
+        lambda: [empty(optional.dtype)],
+    )[0]
+
+
+def as_optional(sequence: Tensor) -> Tensor:
+    kind = ir.AttrTypeProto("type", ir.TypeAndShape(ir.TensorType(sequence.dtype), None))
+    return cond(
+        op.SequenceLength(sequence) > 0,
+        lambda: [op.Optional(op.SequenceAt(sequence, 0))],
+        lambda: [op.Optional(type=kind)],
+    )[0]

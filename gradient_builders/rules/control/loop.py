@@ -3,12 +3,10 @@
 from collections.abc import Iterable, Sequence
 from itertools import islice
 
-import onnx_ir as ir
-
-from gradient_builders.core import Body, Context, Tensor, cond, constant, gradient, loop, op, scalar
+from gradient_builders.core import Body, Context, Tensor, constant, gradient, loop, op, scalar
 from gradient_builders.core.node import random_nodes
 from gradient_builders.core.pullback import Pullback
-from gradient_builders.core.sequences import empty, extended, plus, zero
+from gradient_builders.core.sequences import as_optional, as_sequence, empty, extended, plus, zero
 
 
 @gradient("Loop", materialize_grads=False)
@@ -80,7 +78,7 @@ class _Record:
         longer, slices = [], [values[x] for x in self._stacked]
         for x, tape in zip(self.taped, tapes, strict=True):
             if x.spec.kind != "tensor":
-                elements = values[x] if x.spec.kind == "sequence" else _as_sequence(values[x])
+                elements = values[x] if x.spec.kind == "sequence" else as_sequence(values[x])
                 length = op.SequenceLength(elements)
                 slices += [op.SequenceLength(tape), length]
                 longer.append(_copied(elements, constant(0), length, tape))
@@ -96,7 +94,7 @@ class _Record:
         for x, tape in zip(self.taped, tapes, strict=True):
             if x.spec.kind != "tensor":
                 elements = _copied(tape, next(slices), next(slices), empty(x.dtype))
-                values[x] = elements if x.spec.kind == "sequence" else _as_optional(elements)
+                values[x] = elements if x.spec.kind == "sequence" else as_optional(elements)
             else:
                 values[x] = op.SequenceAt(tape, iteration)
         return values
@@ -104,20 +102,3 @@ class _Record:
 
 def _copied(source: Tensor, start: Tensor, count: Tensor, onto: Tensor) -> Tensor:
     return extended([onto], count, lambda i: [op.SequenceAt(source, start + i)])[0]
-
-
-def _as_sequence(optional: Tensor) -> Tensor:
-    return cond(
-        op.OptionalHasElement(optional),
-        lambda: [op.SequenceConstruct(op.OptionalGetElement(optional))],
-        lambda: [empty(optional.dtype)],
-    )[0]
-
-
-def _as_optional(sequence: Tensor) -> Tensor:
-    kind = ir.AttrTypeProto("type", ir.TypeAndShape(ir.TensorType(sequence.dtype), None))
-    return cond(
-        op.SequenceLength(sequence) > 0,
-        lambda: [op.Optional(op.SequenceAt(sequence, 0))],
-        lambda: [op.Optional(type=kind)],
-    )[0]
