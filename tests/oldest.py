@@ -1,4 +1,4 @@
-"""Asking the current runtime about a forward model, while the tests run on the oldest."""
+"""Asking the current runtime about a forward model, while tests run on the oldest, or on a GPU."""
 
 import os
 import subprocess
@@ -11,7 +11,14 @@ import numpy as np
 import onnx
 import pytest
 
-from tests.oracle import ON_OLDEST_RUNTIME, session
+from tests.oracle import (
+    HALF_TOLERANCE,
+    ON_OLDEST_RUNTIME,
+    TOLERANCE,
+    assert_close,
+    is_float,
+    session,
+)
 
 RUN = """
 import numpy, onnxruntime
@@ -42,11 +49,29 @@ def needs_empty_kernels():
         pytest.xfail("This runtime's Conv, Einsum, Gemm and TopK do not take empty tensors.")
 
 
+def forward_differs_on(device, model, feed):
+    """Whether a plain session there runs the forward model, and gets other values than the CPU."""
+    expected = session(model, False)(feed)
+    try:
+        found = session(model, False, device)(feed)
+    except Exception:  # no excuse: a form could avoid what the provider refuses
+        return False
+    try:
+        for name in filter(lambda name: is_float(expected[name]), expected):
+            tolerance = TOLERANCE.get(expected[name].dtype.type, HALF_TOLERANCE)
+            assert_close(found[name], expected[name], tolerance)
+    except AssertionError:
+        return True
+    return False
+
+
 @contextmanager
-def excused_if_the_forward_is_wrong(model, feed):
+def excused_if_the_forward_is_wrong(model, feed, device="cpu"):
     try:
         yield
     except Exception:
         if forward_was_corrected_later(model, feed):
             pytest.xfail("This runtime gets the forward model wrong, so it is no oracle.")
+        if device != "cpu" and forward_differs_on(device, model, feed):
+            pytest.xfail("The runtime's own forward pass on CUDA differs from that on the CPU.")
         raise

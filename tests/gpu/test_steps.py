@@ -1,7 +1,5 @@
 """Values that only a GPU can show, on small models that need no export."""
 
-import os
-
 import numpy as np
 import pytest
 
@@ -11,6 +9,7 @@ from ortgrad import optim
 from ortgrad.step.loss_scale import LossScale
 from tests.gpu.updates import assert_same_updates, snapshot
 from tests.graphs import normal, parse
+from tests.oracle import ON_STAND_INS
 from tests.regression.compare import assert_same_gradients
 from tests.regression.test_device import TOLERANCE
 from tests.trainer.common import (
@@ -72,9 +71,10 @@ def test_gradients_are_the_closed_form(precision, cuda_graph, device, monkeypatc
 
 @pytest.mark.parametrize("loss", LOSSES)
 def test_each_loss(loss, cuda_graph, device):
-    """Accumulating reads each batch's weight."""
+    """Accumulating reads each batch's weight. A loss with in-batch negatives refuses it."""
     batches = batches_of({"x": DATA["x"], "target": LOSSES[loss]})
-    assert_trains_as_on_the_cpu(batches, device, cuda_graph, loss=loss, accumulate=2)
+    accumulate = 1 if loss == "contrastive" else 2
+    assert_trains_as_on_the_cpu(batches, device, cuda_graph, loss=loss, accumulate=accumulate)
 
 
 @pytest.mark.parametrize("kind", [optim.SGD, optim.AdamW, optim.RMSprop, optim.Adagrad, optim.Lion])
@@ -129,7 +129,7 @@ def test_a_checkpoint_takes_a_run_on(cuda_graph, device, tmp_path):
 
 @pytest.fixture
 def torch(device):
-    if device == "cpu" or "CUDA_STAND_INS" in os.environ:
+    if device == "cpu" or ON_STAND_INS:
         pytest.skip("this needs PyTorch on a real GPU")
     import torch
 

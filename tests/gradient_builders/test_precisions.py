@@ -10,6 +10,7 @@ from tests.gradient_builders.sample import Sample
 from tests.gradient_builders.samples import all_samples
 from tests.oldest import excused_if_the_forward_is_wrong
 from tests.oracle import (
+    HALF_TOLERANCE,
     TOLERANCE,
     assert_close,
     finite_differences,
@@ -20,7 +21,6 @@ from tests.oracle import (
 )
 
 SAMPLES = {name: sample for name, sample in all_samples().items() if not sample.reference}
-HALF_TOLERANCE = 2e-2  # relative to the largest element
 REFUSES_THE_TYPE = "NOT_IMPLEMENTED|Type Error|TypeInferenceError|not support double|MLFloat16"
 
 
@@ -54,7 +54,7 @@ def test_float64_matches_finite_differences(name, device):
     forward, outputs = forward_or_skip(SAMPLES[name], np.float64)
     seeds = random_seeds(outputs, np.random.default_rng(0))
     tolerance = max(TOLERANCE[seed.dtype.type] for seed in seeds.values())  # some stay float32
-    with excused_if_the_forward_is_wrong(model, feed):
+    with excused_if_the_forward_is_wrong(model, feed, device):
         for x, actual in gradients(model, feed, seeds, device).items():
             expected = finite_differences(forward, feed, seeds, x)
             assert_close(actual, expected, tolerance, x, rounding_noise(outputs, seeds, actual))
@@ -67,7 +67,7 @@ def test_float16_matches_float32(name, device):
     model, feed = SAMPLES[name].model(True, np.float16), SAMPLES[name].feed(np.float16)
     seeds = random_seeds(forward_or_skip(SAMPLES[name], np.float16)[1], np.random.default_rng(0))
     single = (converted(arrays, np.float16, np.float32) for arrays in (feed, seeds))
-    with excused_if_the_forward_is_wrong(model, feed):
+    with excused_if_the_forward_is_wrong(model, feed, device):
         expected = gradients(SAMPLES[name].model(True), *single, device)
         for x, actual in gradients(model, feed, seeds, device).items():
             assert_close(actual.astype(np.float32), expected[x], HALF_TOLERANCE, x)

@@ -42,9 +42,11 @@ def with_later_rows_slow(names):
 def test_sample(name, device):
     sample = SAMPLES[name]
     models = [sample.model(), sample.model(dynamic=True)]
+    if (opset := models[0].opset_import[0].version) > onnx.defs.onnx_opset_version():
+        pytest.skip(f"onnx {onnx.__version__} does not know opset {opset}")
     forward = reference_forward(models[0]) if sample.reference else session(models[0], False)
     declare_output_ranks(models, forward(sample.feed()))
-    excuse = excused_if_the_forward_is_wrong(models[0], sample.feed())
+    excuse = excused_if_the_forward_is_wrong(models[0], sample.feed(), device)
     with nullcontext() if sample.reference else excuse:
         assert_gradients(models, sample.feed(), order=sample.order, forward=forward, device=device)
 

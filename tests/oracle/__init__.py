@@ -14,8 +14,10 @@ import ortgrad
 # The step of the five-point stencil, and the error allowed relative to the largest element.
 STEP = {np.float32: 2.0**-7, np.float64: 2.0**-10}
 TOLERANCE = {np.float32: 5e-4, np.float64: 1e-6}
+HALF_TOLERANCE = 2e-2
 
 ON_OLDEST_RUNTIME = "ORTGRAD_TRAINING_WHEEL" in os.environ  # see scripts/test-training
+ON_STAND_INS = "CUDA_STAND_INS" in os.environ  # see scripts/test-cuda
 
 
 def session(model, optimize=True, device="cpu"):
@@ -36,6 +38,10 @@ def session(model, optimize=True, device="cpu"):
         with skipping_what_is_too_new(model):
             return dict(zip(names, loaded.run(None, feed), strict=True))
 
+    if device != "cpu" and ON_STAND_INS:
+        from tests.gpu.rehearsal import rehearsed
+
+        return rehearsed(run, session(model, optimize))
     return run
 
 

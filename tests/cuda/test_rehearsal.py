@@ -1,0 +1,37 @@
+"""The GPU check's operator tests on the real provider, for the samples that it has refused."""
+
+import numpy as np
+import pytest
+
+from tests.gpu.rehearsal import Unjudged
+from tests.gradient_builders import test_precisions as precisions
+from tests.gradient_builders import test_samples as samples
+from tests.graphs import parse
+from tests.oracle import session
+
+
+@pytest.mark.filterwarnings("ignore::tests.gpu.rehearsal.Unjudged")
+@pytest.mark.parametrize("name", ["Optional-2", "Loop-7", "ReduceMean-4", "ReduceMax-3"])
+def test_a_sample_runs_to_its_second_derivative(name):
+    samples.test_sample(name, "cuda")
+
+
+def test_resize_with_a_region_in_float16():
+    precisions.test_float16_matches_float32("Resize-11", "cuda")
+
+
+def test_a_size_that_no_kernel_has_computed_is_no_error():
+    body = "i = ArgMax(x) n = Add(i, i) y = Reshape<allowzero=1>(x, n)"
+    model = parse(f"g (float[N] x) => (float[M] y) {{ {body} }}")
+    with pytest.warns(Unjudged, match="cannot be reshaped"):
+        found = session(model, False, "cuda")({"x": np.float32([1, 2])})
+    assert found["y"].tolist() == [1, 2]
+
+
+def test_any_other_failure_is_one():
+    source = "g (float[N, 2] x) => (float[2] y) { y = ReduceSum<keepdims=0>(x, axes) }"
+    model = parse(source, axes=np.array([0]))
+    feed = {"x": np.zeros((0, 2), np.float32)}
+    assert session(model)(feed)["y"].tolist() == [0, 0]
+    with pytest.raises(Exception, match="ReduceSum"):
+        session(model, False, "cuda")(feed)
