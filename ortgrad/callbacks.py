@@ -14,7 +14,7 @@ from gradient_builders.errors import quoted
 from ortgrad.data.reading import require
 from ortgrad.files import StrPath, check_writable, keep_beside, replacing, writing
 from ortgrad.serving.picture import picture_format
-from ortgrad.trainer.callback import Callback
+from ortgrad.trainer.callback import Callback, may_lag
 from ortgrad.trainer.progress import Report
 from ortgrad.trainer.trainer import Trainer
 
@@ -42,6 +42,7 @@ class _Recorder(Callback):
 class _Log(_Recorder, ABC):
     _every = 1
 
+    @may_lag
     def on_step(self, trainer: Trainer, report: Report) -> None:
         if report.batches % self._every == 0:
             self._write("step", report)
@@ -80,6 +81,7 @@ class ProgressBar(_Recorder):
         self._shown = time.monotonic(), report.batches
         self._bar.start()
 
+    @may_lag
     def on_step(self, trainer: Trainer, report: Report) -> None:
         now, (then, batches) = time.monotonic(), self._shown
         if now - then > 0.2:
@@ -181,6 +183,7 @@ class LossCurve(_Recorder):
     def on_start(self, trainer: Trainer, report: Report) -> None:
         self._starts_afresh = not report.step
 
+    @may_lag
     def on_step(self, trainer: Trainer, report: Report) -> None:
         self._steps.append((report.step, report.loss))
 

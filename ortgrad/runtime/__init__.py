@@ -24,6 +24,8 @@ output to an input's buffer only when every reader of the input is an ancestor o
 or is that node and works element by element. Reshape, Identity and their like make no copy, so
 their readers count too. Leaving an output out does not skip its work.
 
+Runs and copies have finished when they return, except `Binding.queue` and those of a `Stream`.
+
 Sessions share their working memory on the CPU, and keep it until `release_memory()`. On CUDA
 each has its own, and those that are given one `FrozenWeights` share their weights.
 `diagnose()` describes the installed runtime. Every failure is an `OrtgradError`.
@@ -41,6 +43,7 @@ from ortgrad.runtime.options import SessionOptions, session_options
 from ortgrad.runtime.probe import diagnose, kernel_problem
 from ortgrad.runtime.profile import Profile
 from ortgrad.runtime.session import Session
+from ortgrad.runtime.stream import Event, Stream
 
 __all__ = [
     "CPU",
@@ -48,12 +51,14 @@ __all__ = [
     "Buffer",
     "Device",
     "Diagnosis",
+    "Event",
     "FrozenWeights",
     "Problem",
     "Profile",
     "Providers",
     "Session",
     "SessionOptions",
+    "Stream",
     "as_buffer",
     "channel_block",
     "choose_device",

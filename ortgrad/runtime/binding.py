@@ -1,9 +1,11 @@
 """Running a session again and again on the same buffers."""
 
 import threading
-from collections.abc import Callable, Collection, Mapping
-from functools import partial
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, Protocol
+
+import numpy as np
 
 from gradient_builders.errors import quoted
 from ortgrad.runtime import cudart
@@ -47,13 +49,16 @@ class Binding:
     """
 
     def __init__(
-        self, session: Bindable, outputs: Mapping[str, Buffer | None], *, records: bool
+        self,
+        session: Bindable,
+        outputs: Mapping[str, Buffer | None],
+        *,
+        records: bool,
+        hold: Buffer | None = None,
     ) -> None:
-        self._session, self._records = session, records
+        self._session, self._records, self._hold = session, records, hold
         self._native = session.native.io_binding()._iobinding
         self._execute = session.native._sess.run_with_iobinding
-        if session.waits_once:
-            self._execute = partial(_queue_and_wait, self._execute)
         self._device = session.device.native
         self._options = self._run_options()
         self._inputs: dict[str, Buffer] = {}
@@ -98,7 +103,18 @@ class Binding:
         if not self._session.on_cuda:
             return self._run()
         with self._session.device.idle():
-            return self._run()
+            results = self._run()
+            if self._session.waits_once:
+                cudart.synchronize()
+            return results
+
+    def queue(self) -> None:
+        """As `run`, in order on the session's `stream`, and without waiting where that can be."""
+        if self._copied_inputs or self._echoed:  # those copies are made on other streams
+            self.run()
+        else:
+            with self._session.device.current():
+                self._run()
 
     def _run(self) -> dict[str, Buffer]:
         try:
@@ -114,6 +130,8 @@ class Binding:
         except FAILURES as error:
             self._renew_outputs()
             self._session.check_complete(self._inputs)
+            if self._session.on_cuda:
+                cudart.synchronize()  # after a fault, whichever node comes next fails
             raise failure("run the model", error) from error
         if self._fresh:
             values, device = self._native.get_outputs(), self._session.device
@@ -154,6 +172,8 @@ class Binding:
             return "it keeps moving to another thread"
         if self._fresh:
             return f"{quoted(next(iter(self._fresh)))} gets new memory on every run"
+        if self._hold is None and (name := self._output_in_place()):
+            return f"{quoted(name)} is written in place, and a recording takes several runs"
         places = self._session.native.get_output_memory_infos()
         crossing = list(self._copied_inputs)
         for name, made in zip(self._session.outputs, places, strict=True):
@@ -162,22 +182,41 @@ class Binding:
                 crossing.append(name)
         return f"{quoted(crossing[0])} is copied between host and device" if crossing else None
 
+    def _output_in_place(self) -> str | None:
+        inputs = self._inputs.values()
+        written = ((name, y) for name, y in self._outputs.items() if y is not None)
+        return next((name for name, y in written if any(_overlap(x, y) for x in inputs)), None)
+
     def _record(self) -> str | None:
-        """Capture a CUDA graph, or say why not. That runs the model several times, so undo it."""
+        """Capture a CUDA graph, or say why not. That runs the model several times."""
         options = self._run_options(replay=True)
-        saved = [(b, b.numpy()) for b in self._outputs.values() if b is not None]
-        try:
-            self._execute(self._native, options)
-        except FAILURES as error:
-            self._execute(self._native, self._options)  # fails too, unless the capture is to blame
-            return f"the capture failed ({reason(error)})"
-        finally:
-            for buffer, contents in saved:
-                buffer.copy_from(contents)
+        with cudart.captures.exclusive(), self._held():
+            try:
+                self._execute(self._native, options)
+            except FAILURES as error:
+                self._execute(
+                    self._native, self._options
+                )  # fails too, unless the capture is to blame
+                return f"the capture failed ({reason(error)})"
         on_host = (b for b in self._inputs.values() if b.device.kind == "cpu")
         self._read_by_host = [(b, b.numpy().tobytes()) for b in on_host]
         self._options, self._replays = options, True
         return None
+
+    @contextmanager
+    def _held(self) -> Iterator[None]:
+        """Runs within it change nothing that lies in place."""
+        if self._hold is None:
+            yield
+            return
+        cudart.synchronize()
+        before = self._hold.numpy()
+        self._hold.copy_from(np.array(np.nan))
+        try:
+            yield
+        finally:
+            cudart.synchronize()
+            self._hold.copy_from(before)
 
     def _forget_recording(self) -> None:
         self._options, self._replays, self._read_by_host = self._run_options(), False, []
@@ -196,8 +235,5 @@ def _this_thread() -> threading.local:
     return mark
 
 
-def _queue_and_wait(execute: Callable[..., None], *arguments: Any) -> None:
-    try:
-        execute(*arguments)
-    finally:
-        cudart.synchronize()
+def _overlap(a: Buffer, b: Buffer) -> bool:
+    return max(a.address, b.address) < min(a.address + a.nbytes, b.address + b.nbytes)

@@ -3,7 +3,8 @@
 ONNX Runtime's own Python calls do not serve: their arena rounds up to powers of two and never
 frees, and they copy and wait on whichever device happens to be current.
 
-All work goes to the legacy default stream, and has finished when a function returns.
+All work here goes to the legacy default stream, and has finished when a function returns. Every
+call that touches a device is made within `current`, which keeps it clear of captures.
 """
 
 import contextlib
@@ -16,10 +17,13 @@ import weakref
 from collections.abc import Iterator
 from ctypes import byref, c_int, c_size_t, c_void_p
 
+import numpy as np
 import onnxruntime as ort
 
 from gradient_builders.errors import OrtgradError
 from ortgrad.runtime import fork
+from ortgrad.runtime.captures import CaptureLock
+from ortgrad.runtime.failures import with_remedy
 
 ALIGNMENT = 256
 """In bytes, as cudaMalloc gives. cuDNN and vectorised kernels count on it."""
@@ -30,6 +34,9 @@ DRIVER = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 _MOST_CACHED_BLOCKS, _MOST_CACHED_BYTES = 64, 1 << 28
 _cached: dict[int, tuple[int, int]] = {}  # by address, the device and the size; oldest first
 
+_OUT_OF_MEMORY = 2  # a status
+
+captures = CaptureLock()
 is_lost = False
 FORKED = "CUDA does not work in a process that was forked after its parent had started CUDA."
 USE_SPAWN = 'Start processes by spawning them, as with multiprocessing.get_context("spawn").'
@@ -58,7 +65,7 @@ def wheel_version() -> int:
 def driver_version() -> int:
     """The newest major version of CUDA that the driver can run."""
     version = c_int()
-    _call("cudaDriverGetVersion", byref(version))
+    call("cudaDriverGetVersion", byref(version))
     return version.value // 1000
 
 
@@ -66,7 +73,7 @@ def compute_capability(device: int) -> int:
     """80 is 8.0."""
     major, minor = c_int(), c_int()
     for number, attribute in ((major, 75), (minor, 76)):
-        _call("cudaDeviceGetAttribute", byref(number), attribute, device)
+        call("cudaDeviceGetAttribute", byref(number), attribute, device)
     return 10 * major.value + minor.value
 
 
@@ -74,29 +81,29 @@ def compute_capability(device: int) -> int:
 def current(device: int) -> Iterator[None]:
     """Make a device this thread's current one, and afterwards the one that it was using."""
     before, context = c_int(), c_void_p()
-    _call("cudaGetDevice", byref(before))
-    if before.value != device:
-        _driver().cuCtxGetCurrent(byref(context))
-        _call("cudaSetDevice", device)
-    try:
-        yield
-    finally:
-        if context:  # going back to a device that was not in use would make a context on it
-            _call("cudaSetDevice", before)
+    with captures.shared():
+        call("cudaGetDevice", byref(before))
+        if before.value != device:
+            _driver().cuCtxGetCurrent(byref(context))
+            call("cudaSetDevice", device)
+        try:
+            yield
+        finally:
+            if context:  # going back to a device that was not in use would make a context on it
+                call("cudaSetDevice", before)
 
 
 @contextlib.contextmanager
 def idle(device: int) -> Iterator[None]:
     """Make a device current, and wait for the work that other libraries have queued on it."""
     with current(device):
-        _call("cudaDeviceSynchronize")
+        call("cudaDeviceSynchronize")
         yield
 
 
 def synchronize() -> None:
-    """Wait for all streams of the current device. Other threads run meanwhile."""
-    if ctypes.CFUNCTYPE(c_int)(("cudaDeviceSynchronize", _runtime()))():
-        _call("cudaDeviceSynchronize")  # a kernel's fault stays, and this reports it
+    """Wait for all streams of the current device, and report a fault of their kernels."""
+    wait("cudaDeviceSynchronize")
 
 
 def copy(
@@ -104,15 +111,15 @@ def copy(
 ) -> None:
     """Without `wait`, an upload has read its source on return, but may not have arrived."""
     with current(device):
-        _call("cudaMemcpy", c_void_p(target), c_void_p(source), c_size_t(nbytes), direction)
+        call("cudaMemcpy", c_void_p(target), c_void_p(source), c_size_t(nbytes), direction)
         if wait and direction != DEVICE_TO_HOST:  # only that direction has always finished
-            _call("cudaStreamSynchronize", None)
+            call("cudaStreamSynchronize", None)
 
 
 def zero(address: int, nbytes: int, device: int) -> None:
     with current(device):
-        _call("cudaMemset", c_void_p(address), 0, c_size_t(nbytes))
-        _call("cudaStreamSynchronize", None)
+        call("cudaMemset", c_void_p(address), 0, c_size_t(nbytes))
+        call("cudaStreamSynchronize", None)
 
 
 class Allocation:
@@ -122,6 +129,21 @@ class Allocation:
         size = _size_class(nbytes)
         self.address = _reuse(device, size) or _allocate(device, size)
         weakref.finalize(self, _retire, self.address, device, size).atexit = False
+
+
+class Pinned:
+    """Host memory at `address`, which a device copies to and from while the host goes on."""
+
+    def __init__(self, nbytes: int, device: int) -> None:
+        self.nbytes, address = nbytes, c_void_p()
+        with current(device):
+            is_pinned = _try_to_allocate("cudaMallocHost", address, nbytes)
+        if is_pinned:
+            self.address = address.value or 0
+            weakref.finalize(self, free, "cudaFreeHost", self.address, device).atexit = False
+        else:  # systems limit it. A copy of ordinary memory blocks, and is right too
+            self._pageable = np.empty(nbytes, np.uint8)
+            self.address = self._pageable.ctypes.data
 
 
 def empty_cache() -> None:
@@ -141,24 +163,32 @@ def _size_class(nbytes: int) -> int:
 def _allocate(device: int, size: int) -> int:
     address = c_void_p()
     with current(device):
-        if _runtime().cudaMalloc(byref(address), c_size_t(size)):
-            _runtime().cudaGetLastError()
+        if not _try_to_allocate("cudaMalloc", address, size):
             empty_cache()
-            try:
-                _call("cudaMalloc", byref(address), c_size_t(size))
-            except OrtgradError as error:
+            if not _try_to_allocate("cudaMalloc", address, size):
                 raise OrtgradError(
-                    f"Could not allocate {size:,} bytes on cuda:{device}. {error} Close other "
-                    "trainers, train fewer weights, or use a smaller batch."
-                ) from error
+                    f"Could not allocate {size:,} bytes on cuda:{device}: out of memory. Close "
+                    "other trainers, train fewer weights, or use a smaller batch."
+                )
     return address.value or 0
+
+
+def _try_to_allocate(name: str, address: c_void_p, size: int) -> bool:
+    """False for lack of memory alone. Any other error is raised."""
+    status = getattr(_runtime(), name)(byref(address), c_size_t(size))
+    if status == _OUT_OF_MEMORY:
+        _runtime().cudaGetLastError()
+        return False
+    _check(name, status)
+    return True
 
 
 def _reuse(device: int, size: int) -> int | None:
     for address, block in _cached.copy().items():
         if block == (device, size) and _claim(address):
-            with idle(device):  # a library that had it through DLPack may still be reading it
-                return address
+            with current(device):
+                synchronize()  # a library that had it through DLPack may still be reading it
+            return address
     return None
 
 
@@ -169,7 +199,7 @@ def _claim(address: int) -> bool:
 
 def _retire(address: int, device: int, size: int) -> None:
     if size > _MOST_CACHED_BYTES:
-        _free(address, device)
+        free("cudaFree", address, device)
     else:
         _cached[address] = device, size
         _trim(_MOST_CACHED_BLOCKS, _MOST_CACHED_BYTES)
@@ -180,20 +210,29 @@ def _trim(blocks: int, nbytes: int) -> None:
     for address, (device, size) in reversed(_cached.copy().items()):
         blocks, nbytes = blocks - 1, nbytes - size
         if min(blocks, nbytes) < 0 and _claim(address):
-            _free(address, device)
+            free("cudaFree", address, device)
 
 
-def _free(address: int, device: int) -> None:
-    # It fails only where the context is lost, and the memory with it.
+def free(name: str, address: int, device: int) -> None:
+    """For finalizers. It fails only where the context is lost, and the resource with it."""
     with contextlib.suppress(OrtgradError), current(device):
-        _call("cudaFree", c_void_p(address))
+        call(name, c_void_p(address))
 
 
-def _call(name: str, *arguments: object) -> None:
-    runtime = _runtime()
-    if status := getattr(runtime, name)(*arguments):
-        runtime.cudaGetLastError()  # or the provider would take it for its next kernel's
-        raise OrtgradError(f"{name} failed: {runtime.cudaGetErrorString(status).decode()}.")
+def call(name: str, *arguments: object) -> None:
+    _check(name, getattr(_runtime(), name)(*arguments))
+
+
+def wait(name: str, *arguments: object) -> None:
+    """As `call`, for a function that blocks. Other threads run meanwhile."""
+    _check(name, ctypes.CFUNCTYPE(c_int)((name, _runtime()))(*arguments))
+
+
+def _check(name: str, status: int) -> None:
+    if status:
+        _runtime().cudaGetLastError()  # or the provider would take it for its next kernel's
+        text = _runtime().cudaGetErrorString(status).decode()
+        raise OrtgradError(f"{name} failed: {with_remedy(text)}")
 
 
 @functools.cache
@@ -223,7 +262,8 @@ def _driver() -> ctypes.CDLL:
 
 @fork.in_child
 def _lose_contexts() -> None:
-    global is_lost
+    global captures, is_lost
+    captures = CaptureLock()  # whichever thread held it is gone
     is_lost |= _is_started()
     _runtime.cache_clear()
     _cached.clear()

@@ -39,6 +39,12 @@ class Device:
         return self.providers.keys() <= {CPU_PROVIDER, CUDA_PROVIDER}
 
     @property
+    def takes_a_stream(self) -> bool:
+        """Whether sessions can be given a `Stream`: the user's options have not chosen one."""
+        chosen = self.providers.get(CUDA_PROVIDER, {}).keys()
+        return self.kind == "cuda" and not chosen & {"user_compute_stream", "gpu_external_alloc"}
+
+    @property
     def native(self) -> Any:
         kind = OrtDevice.cpu() if self.kind == "cpu" else OrtDevice.cuda()
         return OrtDevice(kind, OrtDevice.default_memory(), self.index)

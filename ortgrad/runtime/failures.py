@@ -22,11 +22,23 @@ NO_KERNEL_IMAGE = "no kernel image is available"  # CUDA's words
 NO_CODE = "The installed onnxruntime-gpu has no code for this card."
 GET_CODE = "Install a release that supports the card, or build ONNX Runtime for it."
 
+# CUDA's words for the errors that end a context. It reports them from every later call.
+_FAULTS = (
+    "illegal memory access|illegal instruction|misaligned address|device-side assert"
+    "|unspecified launch failure|launch timed out|hardware stack error|uncorrectable ECC error"
+)
+# Those of the runtime's arena, without a limit and with one; of CUDA; of cuBLAS and cuDNN.
+_NO_MEMORY = "Failed to allocate memory|smaller than requested bytes|out of memory|ALLOC\\w*_FAILED"
+
 _REMEDIES = {
     NO_KERNEL_IMAGE: f"{NO_CODE} {GET_CODE}",
     "not a registered function/op": "If it is a custom operator, give its library as custom_ops.",
     "Could not find an implementation": "The runtime has no kernel for it with these types.",
-    "Failed to allocate memory": "Try a smaller batch, or recomputation.",
+    _NO_MEMORY: "Try a smaller batch, or recomputation.",
+    _FAULTS: (
+        "The GPU faulted, perhaps in earlier work, and this process cannot use it again. To find "
+        "the node, run with CUDA_LAUNCH_BLOCKING=1 and without cuda_graph."
+    ),
     "Unsupported model IR version": "Upgrade onnxruntime, or export with an older version.",
 }
 
@@ -36,7 +48,11 @@ def reason(error: Exception) -> str:
     return plain(" ".join(_NOISE.sub("", str(error)).split()))
 
 
+def with_remedy(text: str) -> str:
+    """An error of the runtime or of CUDA as a sentence, followed by what to do about it."""
+    remedies = (advice for sign, advice in _REMEDIES.items() if re.search(sign, text))
+    return " ".join([f"{text.rstrip('.')}.", *remedies])
+
+
 def failure(action: str, error: Exception) -> OrtgradError:
-    text = reason(error).rstrip(".")
-    remedy = "".join(f" {advice}" for sign, advice in _REMEDIES.items() if sign in text)
-    return OrtgradError(f"ONNX Runtime could not {action}: {text}.{remedy}")
+    return OrtgradError(f"ONNX Runtime could not {action}: {with_remedy(reason(error))}")

@@ -15,7 +15,7 @@ import onnxruntime as ort
 
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.graph.names import listing
-from ortgrad.runtime import arena, fork, frozen, weights
+from ortgrad.runtime import arena, cudart, fork, frozen, weights
 from ortgrad.runtime.binding import Binding
 from ortgrad.runtime.buffer import TYPE_NAMES, Buffer, as_buffer, dense
 from ortgrad.runtime.device import CPU, CPU_PROVIDER, Device, choose_device
@@ -23,6 +23,7 @@ from ortgrad.runtime.diagnosis import CUDA_PROVIDER
 from ortgrad.runtime.failures import FAILURES, failure
 from ortgrad.runtime.frozen import FrozenWeights
 from ortgrad.runtime.profile import Profile
+from ortgrad.runtime.stream import Stream
 
 _FATAL_ONLY = 4  # whatever else the runtime would log about a failure is in the exception
 
@@ -46,6 +47,7 @@ class Session:
     spin: whether its threads stay awake for a moment after a run. That speeds up runs which follow
         one another closely, and slows down any other threads that want the cores.
     waits_once: on CUDA, a binding's run ends with one wait for the device, not the runtime's two.
+    stream: on CUDA, where its work is queued. `Binding.queue` needs it, and `waits_once`.
     frozen_weights: where to keep large weights, which other sessions then share.
     share_on_cpu: which of those the CPU shares too. By default only CUDA does.
     """
@@ -64,12 +66,14 @@ class Session:
         cuda_graph: bool = False,
         spin: bool = False,
         waits_once: bool = False,
+        stream: Stream | None = None,
         frozen_weights: FrozenWeights | None = None,
         share_on_cpu: frozen.Choice | None = None,
     ) -> None:
         self.device = choose_device(device)
         self.on_cuda = self.device.kind == "cuda"
         self.cuda_graph, self.waits_once = cuda_graph, waits_once and self.on_cuda
+        self.stream = stream
         if cuda_graph and not self.on_cuda:
             raise OrtgradError('cuda_graph needs a CUDA device. Use device="cuda", or turn it off.')
         if threads is not None and not (isinstance(threads, Integral) and threads >= 1):
@@ -123,11 +127,13 @@ class Session:
         self.check_complete(inputs)
         held = {name: self._feed(name, tensor) for name, tensor in inputs.items()} | self._frozen
         feeds = {n: ort.OrtValue(t.native) if isinstance(t, Buffer) else t for n, t in held.items()}
-        try:
-            with self.device.idle():
+        with self.device.idle():
+            try:
                 results = self.native.run(None, feeds, self._run_options) if self.outputs else []
-        except FAILURES as error:
-            raise failure("run the model", error) from error
+            except FAILURES as error:
+                if self.on_cuda:
+                    cudart.synchronize()  # after a fault, whichever node comes next fails
+                raise failure("run the model", error) from error
         # In 1.19, an output that is also an input is a view of it.
         pairs = zip(self.outputs, results, strict=True)
         return {name: y.copy() if name in inputs else y for name, y in pairs}
@@ -143,10 +149,13 @@ class Session:
         outputs: Mapping[str, Buffer | None],
         *,
         replay: bool = True,
+        hold: Buffer | None = None,
     ) -> Binding:
         """Tie inputs and outputs to memory. An output bound to None gets new memory on each run.
 
-        Without `replay`, it makes no CUDA graph even if the session would.
+        Without `replay`, it makes no CUDA graph even if the session would. To record one that
+        writes in place it needs `hold`: a scalar input that, while it is NaN, keeps runs from
+        changing that memory.
         """
         if unknown := [name for name in outputs if name not in self.outputs]:
             raise OrtgradError(
@@ -155,7 +164,7 @@ class Session:
         for name, buffer in outputs.items():
             if buffer is not None:
                 self._check(name, buffer, self.outputs[name])
-        binding = Binding(self, outputs, records=replay and self.cuda_graph)
+        binding = Binding(self, outputs, records=replay and self.cuda_graph, hold=hold)
         binding.bind_inputs({**inputs, **self._frozen})
         return binding
 
@@ -201,6 +210,8 @@ class Session:
             if self.device.index:  # given the default, the runtime logs a needless warning
                 cuda["device_id"] = self.device.index
             cuda["enable_cuda_graph"] = int(self.cuda_graph)  # given, it would replay every session
+            if self.stream:
+                cuda["user_compute_stream"] = str(self.stream.handle)
         providers.setdefault(CPU_PROVIDER, {})
         try:
             session = ort.InferenceSession(

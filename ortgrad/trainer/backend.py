@@ -19,6 +19,7 @@ from ortgrad.runtime import (
     Buffer,
     Session,
     SessionOptions,
+    Stream,
 )
 from ortgrad.sessions import available_cores, compile_options, open_session
 
@@ -35,6 +36,9 @@ class Backend:
         self._compile_options = compile_options(options)
         self.target = self._compile_options.target
         self._pools: dict[int, ThreadPoolExecutor] = {}
+
+    def new_stream(self) -> Stream | None:
+        return Stream(self.device) if self.device.takes_a_stream else None
 
     def session(
         self,

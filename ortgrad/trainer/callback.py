@@ -2,14 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, TypeVar
 
 from ortgrad.files import StrPath
 from ortgrad.trainer.progress import Report
 
 if TYPE_CHECKING:
     from ortgrad.trainer.trainer import Trainer
+
+
+_Hook = TypeVar("_Hook", bound=Callable[..., object])
+
+
+def may_lag(on_step: _Hook) -> _Hook:
+    """Marks an `on_step` that reads only its report, and never stops the run.
+
+    On CUDA, the next step may then be under way when it is called.
+    """
+    vars(on_step)["may_lag"] = True
+    return on_step
+
+
+def lags(callback: Callback) -> bool:
+    return hasattr(callback.on_step, "may_lag")
 
 
 class Callback:
@@ -26,6 +42,7 @@ class Callback:
     def on_start(self, trainer: Trainer, report: Report) -> None:
         """Before the first batch."""
 
+    @may_lag
     def on_step(self, trainer: Trainer, report: Report) -> bool | None:
         """After each batch."""
 

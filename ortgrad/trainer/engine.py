@@ -3,9 +3,9 @@
 import math
 import time
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any, Literal
 
 import numpy as np
@@ -19,12 +19,13 @@ from ortgrad.graph.names import owner
 from ortgrad.runtime import Buffer, Profile
 from ortgrad.step.short_batch import ShortBatch
 from ortgrad.step.step import GradientOutputs
-from ortgrad.step.transition import Outcome
+from ortgrad.step.transition import PENDING, UPDATES, Outcome
 from ortgrad.trainer.backend import Backend
 from ortgrad.trainer.process_group import Distribution
 from ortgrad.trainer.program import Program
 from ortgrad.trainer.state import State
 from ortgrad.trainer.updater import RowBuffers, Updater
+from ortgrad.trainer.uploads import Uploader
 from ortgrad.trainer.whole_step import WholeStep, in_view
 
 UPDATE = "(update)"
@@ -33,6 +34,8 @@ _DRAWS_PER_RANK = 1 << 40  # of the numbers that decide dropout's masks
 _SMALL_MODEL = 1 << 17  # weights; on the CPU, copying so few gradients costs less than a run
 
 ProgramKind = Literal["whole step", "gradients"] | ShortBatch
+QueuedStep = Callable[[], Array]
+"""Waits for the step, and gives its report."""
 
 
 class Engine:
@@ -42,6 +45,7 @@ class Engine:
 
     Attributes:
         outcome: Of the batch that was last applied.
+        can_queue: Whether `queue` and `collect` can take the place of `compute` and `apply`.
     """
 
     def __init__(
@@ -55,6 +59,11 @@ class Engine:
 
         self._usual: ProgramKind = "whole step" if self._fits_one_run(profile) else "gradients"
         self._has_applied = False
+        self._stream = backend.new_stream() if self._usual == "whole step" else None
+        self.can_queue = bool(self._stream) and not (profile or step.objection)
+        self._hold: Buffer | None = None  # a CPU's step does without this input
+        if self._stream or backend.cuda_graph:
+            self._hold = Buffer.zeros((), state.dtype, state.device)
         self._programs: dict[ProgramKind, Program] = {}
         self._is_random = task.seed_name in self._program(self._usual).session.inputs
         self._has_open_schedule = step.optimizer.has_open_schedule
@@ -95,12 +104,48 @@ class Engine:
         self._rows = self.distribution.reduce(batch, self._rows)
         self._computed, self._has_applied = True, run == "whole step"
 
-    def draw(self) -> dict[str, Array]:
-        """The inputs that decide the next batch's dropout masks."""
+    def queue(self, batch: Mapping[str, Any], *, follows: bool) -> QueuedStep:
+        """Start a whole step. Until `collect` has seen to it, the state is not to be touched.
+
+        It may follow one other that has not been collected. It then gets its counters as if that
+        one will be taken, so the device holds it back if that one is skipped.
+        """
+        state, stream, hold = self.state, self._stream, self._hold
+        assert stream and hold
+        self._computed = self._has_applied = False
+        self._close_schedule()
+        counts = dict(zip((UPDATES, PENDING), state.counts_after(follows), strict=True))
+        for name, buffer in state.counters.items():
+            stream.copy(buffer, np.array(counts[name]))
+        try:
+            if follows:
+                stream.copy(hold, state.health)
+            self._program("whole step").queue({**batch, **self.draw(ahead=follows)})
+        finally:
+            stream.clear(hold)
+        return stream.download(state.report)
+
+    def collect(self, step: QueuedStep) -> bool:
+        """As `apply`. After False, a step that follows has done nothing, and is not collected."""
+        assert self._stream
+        self.outcome = Outcome(*step().tolist())
+        if self.outcome.skipped:
+            self._stream.synchronize()
+            return False
+        self._count_batch()
+        return True
+
+    @cached_property
+    def uploader(self) -> Uploader:
+        program = self._program(self._usual)
+        dtypes = {name: program.session.inputs[name] for name in program.on_device}
+        return Uploader(dtypes, self.state.device)
+
+    def draw(self, ahead: int = 0) -> dict[str, Array]:
+        """The inputs that decide the dropout masks of the next batch, or of one further `ahead`."""
         task, state = self._task, self.state
-        draw = (
-            self.group.rank * _DRAWS_PER_RANK + state.steps * self._step.accumulate + state.pending
-        )
+        batches = state.steps * self._step.accumulate + state.pending + ahead
+        draw = self.group.rank * _DRAWS_PER_RANK + batches
         return {
             task.seed_name: np.array(state.seed, np.int64),
             task.draw_name: np.array(draw, np.int64),
@@ -204,7 +249,7 @@ class Engine:
         graph, names = (self._step.for_short_batch(short) if short else self._step).gradient_graph()
         buffers, checkpointing = self.state.buffers, None
         if run == "whole step":
-            step = WholeStep(self.state, graph, names)
+            step = WholeStep(self.state, graph, names, self._hold)
             graph, buffers, outputs = step.graph, buffers | step.inputs, step.outputs
         else:
             graph, outputs = self._with_outputs(graph, names)
@@ -219,9 +264,11 @@ class Engine:
             half=self._task.half,
             profile=run == self._usual and self._update_seconds is not None,
             spin=spins,
+            stream=self._stream if run == "whole step" else None,
         )
+        hold = self._hold if run == "whole step" else None
         replay = self.backend.cuda_graph and not short  # at most one batch of an epoch is
-        return Program(graph, load, buffers, outputs, replay=replay)
+        return Program(graph, load, buffers, outputs, replay=replay, hold=hold)
 
     def _as_rows(self, name: str, gradient: Array) -> tuple[Buffer, Buffer]:
         used = np.any(gradient != 0, axis=tuple(range(1, gradient.ndim)))

@@ -35,6 +35,7 @@ from ortgrad.graph.graph import Graph
 from ortgrad.graph.lookups import table_sizes
 from ortgrad.graph.names import listing, select
 from ortgrad.losses.attach import TargetInput
+from ortgrad.runtime import Buffer
 from ortgrad.settings import Settings, with_options
 from ortgrad.step.task import Task
 from ortgrad.trainer.process_group import ProcessGroup
@@ -129,10 +130,14 @@ class Feeder:
             return arrays
         return {**pad_batch(arrays, self.fields, size), self._rows_name: np.array(rows, np.int64)}
 
+    def is_full(self, arrays: Mapping[str, Any]) -> bool:
+        """Whether `filled` has nothing to pad."""
+        return self.fixed_size is None or row_count(arrays, self.fields) == self.fixed_size
+
     def refuse_nan(self, arrays: Mapping[str, Any]) -> None:
         """For a batch whose step was not finite. Skipping it would lose its sound rows too."""
         floats = (f for f in self.fields if f.name in arrays and not (f.is_integer or f.is_text))
-        if names := [f.name for f in floats if not np.isfinite(as_array(arrays[f.name], f)).all()]:
+        if names := [f.name for f in floats if not np.isfinite(_on_host(arrays[f.name], f)).all()]:
             raise OrtgradError(
                 f"A batch holds NaN or infinity in {listing(names)}, and its loss or gradient is "
                 "not finite, so the model does not deal with such values. Fill them in or remove "
@@ -142,7 +147,7 @@ class Feeder:
     def ignores_all(self, arrays: Mapping[str, Any]) -> bool:
         """Whether a target holds nothing but its `ignore_index`."""
         targets = (field for field in self.fields if field.ignore_index is not None)
-        return any((as_array(arrays[f.name], f) == f.ignore_index).all() for f in targets)
+        return any((_on_host(arrays[f.name], f) == f.ignore_index).all() for f in targets)
 
     def batch_size(self, wanted: int | None, ranks: int) -> int:
         if wanted is not None:
@@ -216,6 +221,10 @@ class Feeder:
         if are_arrays:  # a NaN here costs no other row
             changes = {"allow_nan": True, **changes}
         return self.batches(self.open(inputs, changes, labelled=False), batch_size, ProcessGroup())
+
+
+def _on_host(value: Any, field: Field) -> np.ndarray:
+    return value.numpy() if isinstance(value, Buffer) else as_array(value, field)
 
 
 def _unlabelled(fields: list[Field]) -> list[Field]:

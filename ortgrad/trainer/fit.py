@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections import deque
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
@@ -13,7 +14,8 @@ from ortgrad.arguments import check_count
 from ortgrad.data import Batch, Dataset, Sampler, prefetch
 from ortgrad.files import StrPath
 from ortgrad.graph.names import select
-from ortgrad.trainer.callback import Callback
+from ortgrad.trainer.callback import Callback, lags
+from ortgrad.trainer.engine import QueuedStep
 from ortgrad.trainer.progress import Report
 from ortgrad.trainer.signals import deferred_signals
 from ortgrad.trainer.stepper import FINDING_THE_CAUSE, DivergedError, Stepper
@@ -74,6 +76,8 @@ class Loop:
         self._progress = progress = engine.state.progress
         self._group = engine.group
         self._callbacks = [c for c in options.callbacks if c.on_every_rank or not self._group.rank]
+        self._queues = stepper.can_queue and all(map(lags, self._callbacks))
+        self._queued: deque[tuple[Batch, QueuedStep]] = deque()  # yet to be collected
         self._stopped = False  # by a callback
         self._saw_only_ignored_labels = False
         self._signal = 0  # that some rank has received
@@ -166,8 +170,8 @@ class Loop:
 
     def _train_epoch(self) -> bool:
         """Whether it came to the end of the data."""
-        engine = self._engine
-        with closing(self._batches()) as batches:
+        with closing(self._batches()) as batches, ExitStack() as ending:
+            ending.callback(self._catch_up)
             for batch in batches:
                 if self._must_stop(f"the batch that ends at row {batch.position}"):
                     return False
@@ -177,15 +181,45 @@ class Loop:
                 if self._is_at_last_step():
                     self._require_learning(whole_epoch=False)
                     return False
-                before = self._state.steps
-                self._train_batch(batch)
-                if self._callbacks:
-                    report = self._report(engine.outcome.loss)
-                    answers = [c.on_step(self._trainer, report) for c in self._callbacks]
-                    self._stopped = any(answers)
-                self._save_if_due(before)
+                (self._queue if self._queues else self._train_batch)(batch)
         self._require_learning(whole_epoch=True)
         return True
+
+    def _train_batch(self, batch: Batch) -> None:
+        before = self._state.steps
+        self._stepper.compute(batch.arrays, applies=True)
+        self._end_step(batch, before, is_finite=self._engine.apply())
+
+    def _queue(self, batch: Batch) -> None:
+        """Start this step before hearing of the last, so that the device is never out of work."""
+        if step := self._stepper.queue(batch.arrays, follows=bool(self._queued)):
+            self._queued.append((batch, step))
+            self._catch_up(leave=0 if self._will_need_the_state() else 1)
+        else:
+            self._catch_up()
+            self._train_batch(batch)
+
+    def _catch_up(self, leave: int = 0) -> None:
+        queued = self._queued
+        while len(queued) > leave:
+            (batch, step), before = queued[0], self._state.steps
+            is_finite = self._engine.collect(step)
+            queued.popleft()
+            held_back = queued.pop()[0] if queued and not is_finite else None
+            self._end_step(batch, before, is_finite=is_finite)
+            if held_back:
+                self._train_batch(held_back)
+
+    def _will_need_the_state(self) -> bool:
+        """Whether the queued steps, if all are taken, lead to a validation, a save or the end."""
+        options, (steps, pending) = self._options, self._state.counts_after(len(self._queued))
+        if options.checkpoint_every and not pending and steps % options.checkpoint_every == 0:
+            return True
+        if (
+            every := options.validate_every
+        ) and steps // every > self._progress.validated_step // every:
+            return True
+        return steps >= (options.max_steps or math.inf)
 
     def _require_learning(self, *, whole_epoch: bool) -> None:
         """A run that has learned nothing, or from only a part of its data, must not succeed."""
@@ -215,25 +249,35 @@ class Loop:
             augmentation_seed=self._state.seed,
         )
         batches = self._data.batches(sampler)
+        if self._state.device.kind == "cuda" or self._queues:
+            batches = self._engine.uploader.uploaded(batches, self._stepper.feeder.is_full)
         shares_cores = self._data.in_memory and self._state.device.kind == "cpu"
         if self._data.can_prefetch and not shares_cores:
             batches = prefetch(batches, self._reading)
         yield from batches
 
-    def _train_batch(self, batch: Batch) -> None:
-        engine, progress = self._engine, self._progress
-        self._stepper.compute(batch.arrays, applies=True)
-        is_finite = engine.apply()
-        progress.position, progress.rate = batch.position, engine.outcome.rate
+    def _end_step(self, batch: Batch, steps_before: int, *, is_finite: bool) -> None:
+        outcome, progress = self._engine.outcome, self._progress
+        progress.position, progress.rate = batch.position, outcome.rate
         progress.batches += 1
         if is_finite:
-            progress.loss_sum += engine.outcome.loss * engine.outcome.weight
-            progress.weight_sum += engine.outcome.weight
+            progress.loss_sum += outcome.loss * outcome.weight
+            progress.weight_sum += outcome.weight
             progress.taken += 1
             progress.skipped_in_a_row = 0
             if not progress.weight_sum:
                 self._saw_only_ignored_labels = self._stepper.feeder.ignores_all(batch.arrays)
-            return
+        else:
+            self._note_skip(batch)
+        if self._callbacks:
+            report = self._report(outcome.loss)
+            answers = [c.on_step(self._trainer, report) for c in self._callbacks]
+            self._stopped = any(answers)
+        if self._options.checkpoint_every:
+            self._save_if_due(steps_before)
+
+    def _note_skip(self, batch: Batch) -> None:
+        engine, progress = self._engine, self._progress
         if engine.outcome.overflowed:  # that is how the scale is found, and no sign of divergence
             message = "Skipped batch %d: a float16 gradient overflowed. The loss scale is now %g."
             logger.warning(message, progress.batches, self._state.loss_scale)

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -16,6 +15,7 @@ from gradient_builders.errors import OrtgradError
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import Namer
 from ortgrad.runtime import CPU, Binding, Buffer, Session, as_buffer, binding
+from ortgrad.trainer.uploads import Staging
 
 logger = logging.getLogger("ortgrad")
 
@@ -28,7 +28,11 @@ _Feed = tuple[Binding, dict[str, Buffer]]
 class Program:
     """A graph that is tied to buffers, and takes its other inputs from each batch.
 
-    `load` makes a session of a graph, and passes on the option `cuda_graph`.
+    `load` makes a session of a graph, and passes on the option `cuda_graph`. `hold` is as for
+    `Session.bind`.
+
+    Attributes:
+        on_device: The inputs that come from a batch, and that the device reads.
     """
 
     def __init__(
@@ -39,16 +43,21 @@ class Program:
         outputs: Mapping[str, Buffer | None],
         *,
         replay: bool = False,
+        hold: Buffer | None = None,
     ) -> None:
         if (device := next(iter(buffers.values())).device).kind == "cuda":
             one = Namer([*graph.inputs, *graph.outputs, *buffers])("one")
             graph = _with_outputs_on_the_device(graph, one)
             buffers = {**buffers, one: Buffer.from_numpy(np.ones((), np.float32), device)}
-        self._graph, self._load, self._outputs = graph, load, outputs
+        self._graph, self._load, self._outputs, self._hold = graph, load, outputs, hold
         self.session = session = _recording_session(graph, load) if replay else load(graph)
         self._tied = {name: buffers[name] for name in session.inputs if name in buffers}
         self._fed = [name for name in session.inputs if name not in buffers]
         self._on_host = {name for name in self._fed if session.reads_in_place(name, CPU)}
+        self.on_device = [name for name in self._fed if name not in self._on_host]
+        self._staging = {
+            name: Staging(CPU if name in self._on_host else device) for name in self._fed
+        }
         self._replays = session.cuda_graph
         self._replayed: dict[object, _Feed] = {}
         self._room = _MOST_CUDA_GRAPHS if binding.RECORDINGS_SURVIVE_OTHER_RUNS else 1
@@ -60,14 +69,32 @@ class Program:
         for name, value in zip(self._fed, values, strict=True):
             buffer = staged.get(name)
             if buffer is None or buffer.shape != value.shape:
-                buffer = staged[name] = self._staging(name, value.shape)
-                bound.bind_inputs({name: buffer})
+                buffer = staged[name] = self._stage(bound, name, value.shape)
             buffer.copy_from(value, wait=False)
         results = bound.run()
         if bound.obstacle:
-            _warn(bound.obstacle)
-            self._replays, self._replayed = False, {}
+            self._end_replay(bound.obstacle)
         return results
+
+    def queue(self, batch: Mapping[str, Any]) -> None:
+        """As `run`, on the session's stream. What `batch` has on the device is read in turn."""
+        assert self.session.stream
+        values = [x if isinstance(x := batch[n], np.ndarray) else as_buffer(x) for n in self._fed]
+        bound, staged = self._replay_for(values) if self._replays else self._plain
+        for name, value in zip(self._fed, values, strict=True):
+            if name not in staged or staged[name].shape != value.shape:
+                staged[name] = self._stage(bound, name, value.shape)
+            if name in self._on_host:  # a run has read it by the time that it is queued
+                staged[name].copy_from(value)
+            else:
+                self.session.stream.copy(staged[name], value)
+        bound.queue()
+        if bound.obstacle:
+            self._end_replay(bound.obstacle)
+
+    def _end_replay(self, obstacle: str) -> None:
+        _warn(obstacle)
+        self._replays, self._replayed = False, {}
 
     @cached_property
     def _plain(self) -> _Feed:
@@ -86,20 +113,25 @@ class Program:
             for name, x in zip(self._fed, values, strict=True)
         )
         if key not in self._replayed and len(self._replayed) < self._room:
-            self._replayed[key] = self.session.bind(self._tied, self._outputs), {}
+            self._replayed[key] = self.session.bind(self._tied, self._outputs, hold=self._hold), {}
         return self._replayed.get(key) or self._plain
 
-    def _staging(self, name: str, shape: Sequence[int]) -> Buffer:
+    def _stage(self, bound: Binding, name: str, shape: Sequence[int]) -> Buffer:
+        """Every run fills its inputs anew, so all bindings can share their memory."""
         dtype = self.session.inputs[name]
         assert dtype is not None
-        return Buffer.empty(shape, dtype, CPU if name in self._on_host else self.session.device)
+        bound.bind_inputs({name: (buffer := self._staging[name].buffer(shape, dtype))})
+        return buffer
 
 
 def _recording_session(graph: Graph, load: Callable[..., Session]) -> Session:
     """One that can record CUDA graphs if there is such a one, and otherwise a plain one."""
     if not (obstacle := next(filter(None, map(_obstacle, graph.nodes)), None)):
-        with suppress(OrtgradError):  # any other cause is raised again below
+        try:
             return load(graph, cuda_graph=True)
+        except OrtgradError as error:
+            if "graph capture feature" not in str(error):  # the runtime's words for its refusal
+                raise
     session = load(graph)
     _warn(obstacle or "some of its nodes run on the host")
     return session

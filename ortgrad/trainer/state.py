@@ -29,7 +29,7 @@ class State:
         buffers: A view of them for each tensor that lasts, unless ranks divide it.
         for_inference: Those of the weights, or of their moving averages where there are any.
         dense, gradients: The flat buffer of the dense gradients, and a view for each parameter.
-        report: The latest batch's `Outcome`, of which `loss` and `weight` are views.
+        report: The latest batch's `Outcome`, of which `loss`, `weight` and `health` are views.
         counters: The device's copies of `steps` and `pending`, where the transition reads them.
         statistics, scalars, scale: What a step writes before it is known to be sound.
         steps: The updates made so far.
@@ -51,6 +51,7 @@ class State:
         self.gradients = {name: views[step.gradient_name(name)] for name in step.dense}
         self.report = Buffer.zeros([len(step.transition.report)], self.dtype, device)
         self.loss, self.weight = self.report.view((), 0), self.report.view((), 1)
+        self.health = self.report.view((), Outcome._fields.index("health"))
         self.counters = {
             n: Buffer.zeros((), np.int64, device) for n in step.transition.counters.now
         }
@@ -82,6 +83,11 @@ class State:
     def count_batch(self) -> None:
         self.steps += self.is_due
         self.pending = 0 if self.is_due else self.pending + 1
+
+    def counts_after(self, batches: int) -> tuple[int, int]:
+        """`steps` and `pending` after so many more batches, if none of them is skipped."""
+        updates, pending = divmod(self.pending + batches, self.step.accumulate)
+        return self.steps + updates, pending
 
     def send_counters(self) -> None:
         for name, buffer in self.counters.items():

@@ -12,7 +12,7 @@ from ortgrad.data.batch import row_count
 from ortgrad.step.loss_scale import LossScale
 from ortgrad.step.short_batch import ShortBatch, values_per_row
 from ortgrad.trainer.anomaly import Probed
-from ortgrad.trainer.engine import Engine
+from ortgrad.trainer.engine import Engine, QueuedStep
 from ortgrad.trainer.feeding import Feeder
 
 FINDING_THE_CAUSE = (
@@ -43,6 +43,15 @@ class Stepper:
         self.engine.compute(batch, applies=applies and not self._detects, short=self._short(batch))
         if self._detects:
             self._refuse_anomaly(arrays, batch)
+
+    @property
+    def can_queue(self) -> bool:
+        return self.engine.can_queue and not self._detects
+
+    def queue(self, arrays: dict[str, Any], *, follows: bool) -> QueuedStep | None:
+        """As the engine's. None for a short batch, which is left to `compute`."""
+        batch = self.feeder.filled(arrays)
+        return None if self._short(batch) else self.engine.queue(batch, follows=follows)
 
     def check_data(self, known: DataOptions, found: DataOptions, *, holds_out: bool) -> None:
         """Refuse what opening the data has `found` out, or validation on a part of the data."""

@@ -4,6 +4,7 @@ It writes the state in place. Every write follows from the gradients' norm, and 
 else, so nothing is overwritten while it may still be read.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
@@ -26,9 +27,14 @@ def in_view(gradient: Tensor, view: Buffer) -> tuple[Tensor, Buffer]:
 
 
 class WholeStep:
-    """The graph, with the buffers of its further inputs and of its outputs."""
+    """The graph, with the buffers of its further inputs and of its outputs.
 
-    def __init__(self, state: State, gradients: Graph, names: GradientOutputs) -> None:
+    While the scalar `hold` is not finite, neither is the loss, and so a run changes no state.
+    """
+
+    def __init__(
+        self, state: State, gradients: Graph, names: GradientOutputs, hold: Buffer | None = None
+    ) -> None:
         self._state, self._unique = state, state.step.task.unique
         scalars = state.step.transition.scalars.now
         self._inputs = {self._unique(name): x for name, x in scalars.items()}
@@ -36,13 +42,18 @@ class WholeStep:
         self.inputs: dict[str, Buffer] = {}
         self.outputs: dict[str, Buffer | None] = {}
         with emitting(name="optimizer", internal=True):
-            self._place(gradients.outputs, names)
+            self._place(gradients.outputs, names, hold)
         inputs = {**gradients.inputs, **self._inputs}
         self.graph = replace(gradients, inputs=inputs, outputs=self._results)
 
-    def _place(self, found: Mapping[str, Tensor], names: GradientOutputs) -> None:
+    def _place(
+        self, found: Mapping[str, Tensor], names: GradientOutputs, hold: Buffer | None
+    ) -> None:
         state, transition = self._state, self._state.step.transition
         loss, weight = found[names.loss], found[names.weight]
+        if hold:
+            held = self._read(hold)
+            loss = op.Where(held < math.inf, loss, held)
         dense = {name: found[output] for name, output in names.dense.items()}
         statistics = {name: found[output] for name, output in names.statistics.items()}
         others, squared_norms = [loss, weight, *statistics.values()], []
