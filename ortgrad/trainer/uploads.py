@@ -57,7 +57,8 @@ class Uploader:
             yield batch
 
     def _upload(self, arrays: Mapping[str, Any]) -> dict[str, Any]:
-        slot, copies = next(self._slots), {}
+        slot = next(self._slots)
+        copies: dict[str, Any] = {}
         for name, x in arrays.items():
             value = x if isinstance(x, np.ndarray) else as_buffer(x)
             if name not in self._dtypes:

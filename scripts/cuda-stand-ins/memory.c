@@ -25,6 +25,14 @@ int owner(const void *memory, size_t bytes) {
   return block ? block->device : HOST;
 }
 
+bool is_pinned(const void *memory, size_t bytes) {
+  LOCKED;
+  struct block *block = find_block(memory, bytes);
+  return block && block->device == HOST;
+}
+
+size_t stand_in_most_pinned_bytes = -1;  // of one block
+
 static size_t unused_bytes(int device) {
   LOCKED;
   size_t bytes = DEVICE_BYTES;
@@ -49,7 +57,9 @@ cudaError_t cudaPointerGetAttributes(struct cudaPointerAttributes *found, const 
 static cudaError_t allocate(const char *name, void **memory, size_t bytes, int device) {
   LOCKED;
   TRY(check_not_capturing(name));
-  char *allocated = bytes <= unused_bytes(device) ? calloc(bytes + ALIGNMENT, 1) : NULL;
+  TRY(check_no_fault());
+  size_t room = device == HOST ? stand_in_most_pinned_bytes : unused_bytes(device);
+  char *allocated = bytes <= room ? calloc(bytes + ALIGNMENT, 1) : NULL;
   if (!allocated) return cudaErrorMemoryAllocation;
   *memory = allocated + -(size_t)allocated % ALIGNMENT;
   struct block *block = malloc(sizeof *block);
@@ -66,6 +76,7 @@ static cudaError_t release(const char *name, void *memory) {
   while (*link && (*link)->start != memory) link = &(*link)->next;
   struct block *block = *link;
   if (!block) return fail(cudaErrorInvalidValue, name, "of memory that is not allocated");
+  host_waits(clock_of_device());
   *link = block->next;
   bool pinned = block->device == HOST;
   record(pinned ? "unpin" : "free", name, block->bytes, pinned ? current_device : block->device, 0);
@@ -102,7 +113,10 @@ static cudaError_t copy(const char *name, void *to, const void *from, size_t byt
 }
 
 cudaError_t cudaMemcpy(void *to, const void *from, size_t bytes, enum cudaMemcpyKind kind) {
-  return copy(__func__, to, from, bytes, kind, NULL);
+  TRY(copy(__func__, to, from, bytes, kind, NULL));
+  // An upload of pageable memory, or a copy within a device, may still be under way.
+  if (owner(to, bytes) == HOST || is_pinned(from, bytes)) host_waits(clock_of(NULL));
+  return cudaSuccess;
 }
 cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, enum cudaMemcpyKind kind,
                             cudaStream_t stream) {
@@ -115,6 +129,7 @@ static cudaError_t fill(const char *name, void *memory, int byte, size_t bytes,
   if (!find_block(memory, bytes)) return fail(cudaErrorInvalidValue, name, "outside the device");
   TRY(check_stream(name, stream));
   memset(memory, byte, bytes);
+  note_copy(stream, memory, NULL, bytes);
   return record("fill", name, bytes, device_of(stream), stream);
 }
 

@@ -27,6 +27,7 @@ void lock(void);
 void unlock(int *unused);
 #define LOCKED __attribute__((cleanup(unlock))) int locked = (lock(), 0)
 int device_of(cudaStream_t stream);
+cudaError_t check_no_fault(void);
 cudaError_t check_not_capturing(const char *name);
 cudaError_t check_stream(const char *name, cudaStream_t stream);
 cudaError_t launch(const char *kind, const char *name, cudaStream_t stream);
@@ -34,3 +35,15 @@ cudaError_t copy_on(cudaStream_t stream, void *to, const void *from, size_t byte
 
 // memory.c
 int owner(const void *memory, size_t bytes);
+bool is_pinned(const void *memory, size_t bytes);
+
+// races.c. A `Clock` tells how much of each stream's work has finished at some point.
+enum { MOST_WATCHED_STREAMS = 32 };
+typedef struct { unsigned ticks[MOST_WATCHED_STREAMS]; } Clock;
+Clock clock_of(cudaStream_t stream);
+Clock clock_of_device(void);
+void stream_waits(cudaStream_t stream, Clock until);
+void host_waits(Clock until);
+void note_kernel(cudaStream_t stream);
+void note_copy(cudaStream_t stream, void *to, const void *from, size_t bytes);
+void note_host_function(cudaStream_t stream);

@@ -1,4 +1,4 @@
-// Streams, events and CUDA graphs. All work is done at once, so a wait only leaves a trace.
+// Streams, events and CUDA graphs. All work is done at once, and races.c tells if a wait is missing.
 #define _GNU_SOURCE
 #include <pthread.h>
 
@@ -8,7 +8,7 @@ static pthread_mutex_t mutex = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
 void lock(void) { pthread_mutex_lock(&mutex); }
 void unlock(int *unused) { pthread_mutex_unlock(&mutex); }
 
-struct CUevent_st { int device; bool captured; };
+struct CUevent_st { int device; bool captured; Clock clock; };
 
 // A graph keeps its copies, since they alone have an effect.
 struct CUgraph_st {
@@ -43,6 +43,14 @@ static cudaError_t break_capture(cudaError_t error, const char *name, const char
   return fail(error, name, reason);
 }
 
+// A test sets this to make a kernel fault. As on a GPU, the launch succeeds and later calls fail.
+int stand_in_launches_until_fault = -1;
+
+cudaError_t check_no_fault(void) {
+  if (stand_in_launches_until_fault) return cudaSuccess;
+  return fail(cudaErrorIllegalAddress, "an illegal memory access", "was encountered");
+}
+
 // For calls that allocate or wait. A global capture forbids them to every thread.
 cudaError_t check_not_capturing(const char *name) {
   LOCKED;
@@ -54,6 +62,7 @@ cudaError_t check_not_capturing(const char *name) {
 // The driver may let this pass, and then the work is missing from every replay.
 cudaError_t check_stream(const char *name, cudaStream_t stream) {
   LOCKED;
+  TRY(check_no_fault());
   if (!capturing_here() || is_captured(stream)) return cudaSuccess;
   return break_capture(cudaErrorStreamCaptureImplicit, name, "is not on the captured stream");
 }
@@ -62,12 +71,18 @@ cudaError_t launch(const char *kind, const char *name, cudaStream_t stream) {
   if (device_of(stream) != current_device)
     return fail(cudaErrorInvalidResourceHandle, name, "on a stream of another device");
   TRY(check_stream(name, stream));
+  LOCKED;
+  if (stand_in_launches_until_fault > 0) stand_in_launches_until_fault--;
+  if (!is_captured(stream)) note_kernel(stream);
   return record(kind, name, 0, current_device, stream);
 }
 
 cudaError_t copy_on(cudaStream_t stream, void *to, const void *from, size_t bytes, bool from_host) {
   LOCKED;
-  if (!is_captured(stream)) return memmove(to, from, bytes), cudaSuccess;
+  if (!is_captured(stream)) {
+    memmove(to, from, bytes);
+    return note_copy(stream, to, from, bytes), cudaSuccess;
+  }
   if (owner(to, bytes) == HOST)  // the driver allows it, and the host goes on with an old value
     return break_capture(cudaErrorStreamCaptureUnsupported, "A download", "during a capture");
   cudaGraph_t graph = capture.graph;
@@ -89,16 +104,22 @@ cudaError_t cudaStreamCreateWithPriority(cudaStream_t *stream, unsigned flags, i
   return cudaStreamCreate(stream);
 }
 
-static cudaError_t wait_for(const char *name, int device, cudaStream_t stream) {
+static cudaError_t wait_for(const char *name, int device, cudaStream_t stream, Clock until) {
   TRY(check_not_capturing(name));
+  TRY(check_no_fault());
+  host_waits(until);
   return record("wait", name, 0, device, stream);
 }
-cudaError_t cudaDeviceSynchronize(void) { return wait_for(__func__, current_device, NULL); }
-cudaError_t cudaStreamSynchronize(cudaStream_t s) { return wait_for(__func__, device_of(s), s); }
+cudaError_t cudaDeviceSynchronize(void) {
+  return wait_for(__func__, current_device, NULL, clock_of_device());
+}
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+  return wait_for(__func__, device_of(stream), stream, clock_of(stream));
+}
 cudaError_t cudaStreamQuery(cudaStream_t stream) { return check_not_capturing(__func__); }
 
 cudaError_t cudaLaunchHostFunc(cudaStream_t stream, cudaHostFn_t function, void *argument) {
-  if (!is_captured(stream)) function(argument);
+  if (!is_captured(stream)) note_host_function(stream), function(argument);
   return cudaSuccess;
 }
 
@@ -116,6 +137,7 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) { return free(event), cudaSucces
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   if (event->device != device_of(stream))
     return fail(cudaErrorInvalidResourceHandle, __func__, "on a stream of another device");
+  event->clock = clock_of(stream);
   GIVE(&event->captured, is_captured(stream));
 }
 
@@ -126,11 +148,12 @@ cudaError_t cudaEventQuery(cudaEvent_t event) {
 }
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {
   TRY(cudaEventQuery(event));
-  return wait_for(__func__, event->device, NULL);
+  return wait_for(__func__, event->device, NULL, event->clock);
 }
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned flags) {
   if (is_captured(stream) && !event->captured)
     return break_capture(cudaErrorStreamCaptureIsolation, __func__, "for work outside the capture");
+  stream_waits(stream, event->clock);
   return record("stream_wait", __func__, 0, device_of(stream), stream);
 }
 

@@ -126,6 +126,36 @@ def faults():
     return ctypes.c_int.in_dll(stand_ins(), "stand_in_faults")
 
 
+@contextmanager
+def finding_races(*written_by_kernels):
+    """Within it, copies and kernels that could overlap on a GPU and must not are faults."""
+    stand_ins().stand_in_find_races(True)
+    for buffer in written_by_kernels:
+        place = ctypes.c_void_p(buffer.address), ctypes.c_size_t(buffer.nbytes)
+        stand_ins().stand_in_kernels_write(*place)
+    try:
+        yield
+    finally:
+        stand_ins().stand_in_find_races(False)
+
+
+def is_busy():
+    """Whether work has been queued within `finding_races` that the host has not waited for."""
+    return stand_ins().stand_in_unfinished_accesses() > 0
+
+
+@contextmanager
+def faulting(launch=1):
+    """That launch from now reads out of bounds, and all later calls fail until the block ends."""
+    countdown = ctypes.c_int.in_dll(stand_ins(), "stand_in_launches_until_fault")
+    countdown.value = launch
+    try:
+        yield
+    finally:
+        countdown.value, faults().value = -1, 0
+        stand_ins().cudaGetLastError()
+
+
 def kernels(opset=21):
     """{operator: {type parameter: types}}. Operators of other domains are "domain::Name"."""
     choose_device("cuda")

@@ -125,7 +125,7 @@ def test_a_cpu_session_refuses_buffers_on_the_device(cuda):
         session.bind({}, {"y": x})
 
 
-def test_a_cuda_graph_is_captured_once_for_each_binding_and_undoes_its_repeats(cuda):
+def test_a_run_in_place_is_not_recorded_since_that_would_repeat_it(cuda):
     # Identity is a copy, which the stand-ins make: each execution shifts the state by one.
     shift = parse("(float[3] s) => (float[3] next) { next = Identity(s) }")
     state = Buffer.from_numpy(np.arange(4, dtype=np.float32), cuda)
@@ -133,9 +133,20 @@ def test_a_cuda_graph_is_captured_once_for_each_binding_and_undoes_its_repeats(c
     binding = session.bind({"s": state.view([3], 1)}, {"next": state.view([3])})
     with trace() as seen:
         binding.run()
-    assert len(seen.copy) > 1  # the runtime's repeats
     assert state.numpy().tolist() == [1, 2, 3, 3]  # shifted once
-    assert (len(seen.capture), len(seen.replay)) == (1, 2)
+    assert seen.capture == [] and "in place" in binding.obstacle
+
+
+def test_a_cuda_graph_is_captured_once_for_each_binding(cuda):
+    copying = parse("(float[3] s) => (float[3] next) { next = Identity(s) }")
+    state = Buffer.from_numpy(np.arange(6, dtype=np.float32), cuda)
+    session = Session(copying, cuda, threads=1, cuda_graph=True)
+    binding = session.bind({"s": state.view([3], 3)}, {"next": state.view([3])})
+    with trace() as seen:
+        binding.run()
+    assert len(seen.copy) > 1  # the runtime's repeats
+    assert state.numpy().tolist() == [3, 4, 5] * 2
+    assert (len(seen.capture), len(seen.replay), seen.download) == (1, 2, [])
 
     with trace() as seen:
         binding.run()
@@ -154,7 +165,7 @@ def test_a_cuda_graph_is_captured_once_for_each_binding_and_undoes_its_repeats(c
     with trace() as seen:
         binding.run()
     assert binding.obstacle == '"s" is copied between host and device'
-    assert (seen.replay, state.numpy().tolist()) == ([], [7, 7, 7, 3])
+    assert (seen.replay, state.numpy().tolist()) == ([], [7, 7, 7, 3, 4, 5])
 
 
 def test_layer_normalization_keeps_the_statistics_that_its_gradient_reads(cuda):

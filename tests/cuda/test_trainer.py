@@ -57,7 +57,8 @@ def test_a_batch_on_the_device_stays_there(kind, cuda):
 
 
 def test_fit_reads_ahead_and_reads_back_one_report_for_each_step(monkeypatch):
-    made, readers = warm(trainer(device="cuda")), set()
+    made, readers = warm(trainer(device="cuda", kernels="native")), set()
+    made._state.weight.copy_from(1.0)  # or `fit` would look whether all labels are ignored
     batches = type(made._feeder.open(DATA)).batches
 
     def watched(*arguments, **options):
