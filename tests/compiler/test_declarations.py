@@ -4,7 +4,7 @@ import pytest
 
 from gradient_builders.core import DataType, Spec
 from ortgrad.compiler.kernels import Kernel, launch
-from ortgrad.compiler.kernels.declarations import encoded, helper_names
+from ortgrad.compiler.kernels.declarations import decoded, encoded, helper_names
 from tests.compiler.native import floats, loaded, traced
 
 SOURCE = """
@@ -32,6 +32,12 @@ def test_the_kernel_finds_each_argument_under_its_name():
     graph, feeds = traced(lambda x: launch(kernel, [x], [spec], GIVEN), floats(1))
     assert loaded(graph)[0](feeds)[0].tolist() == [1, 4, 6, 0, 9]
     assert helper_names(SOURCE) == ["FIRST", "SECOND"]
+
+
+def test_arguments_are_read_back_with_their_arrays():
+    found = decoded(SOURCE, iter(encoded(SOURCE, GIVEN)))
+    assert found["origin"] == {"x": 4, "y": [5, 6, 0, 0, 0, 0, 0, 0]}
+    assert [point["x"] for point in found["others"]] == [0, 9]
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ no length must come last. `enum Helpers` names the functions that the kernel is 
 import re
 from collections.abc import Iterator, Mapping
 from functools import cache
+from itertools import chain
 from typing import Any
 
 from ortgrad.compiler.kernels.toolchain import headers
@@ -33,11 +34,17 @@ def encoded(source: str, arguments: Arguments | None, struct: str = "Arguments")
 
 
 def decoded(source: str, numbers: Iterator[int], struct: str = "Arguments") -> Arguments:
-    """The inverse of `encoded`, for a struct without arrays."""
-    return {
-        name: next(numbers) if kind == "int64_t" else decoded(source, numbers, kind)
-        for name, (kind, _) in _fields(source, struct).items()
-    }
+    """The inverse of `encoded`. An array keeps the zeros that fill it."""
+
+    def item(kind: str, rest: Iterator[int]) -> Any:
+        return next(rest) if kind == "int64_t" else decoded(source, rest, kind)
+
+    def field(kind: str, length: int | None) -> Any:
+        if length == 0:
+            return [item(kind, chain([first], numbers)) for first in numbers]
+        return [item(kind, numbers) for _ in range(length)] if length else item(kind, numbers)
+
+    return {name: field(*declared) for name, declared in _fields(source, struct).items()}
 
 
 def helper_names(source: str) -> list[str]:

@@ -82,6 +82,12 @@ def launch_for(node: Node, kernel: Kernel, arguments: Arguments) -> tuple[Tensor
     return launch(kernel, inputs, [y.spec for y in node.outputs], arguments)
 
 
+def kernel_of(node: Node) -> Kernel:
+    """The kernel that a launch runs."""
+    with _lock:
+        return next(kernel for kernel, key in _keys.items() if key == node.attrs["key"])
+
+
 def arguments_of(node: Node, kernel: Kernel) -> Arguments | None:
     """What `node` gives to `kernel`, or None if it is no launch of that kernel."""
     if node.domain != traits.KERNELS or node.attrs["key"] != _keys.get(kernel):
