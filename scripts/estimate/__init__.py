@@ -1,0 +1,1 @@
+"""Estimates of a training step on a GPU, from its graph alone."""
