@@ -14,7 +14,7 @@ from typing import NamedTuple
 from gradient_builders.core.targets import Gpu
 from ortgrad.compiler.kernels import nvidia
 
-_ELEMENTS = 4  # that a thread takes in one turn of the outer loop
+_INSTRUCTION_BYTES = 16
 
 
 class Instruction(NamedTuple):
@@ -24,9 +24,22 @@ class Instruction(NamedTuple):
 
 @cache
 def instructions_per_element(source: str, gpu: Gpu) -> float:
-    """What a thread issues for each element of a generated loop nest, on its fast path."""
-    code = disassembled(source, gpu)["loops"]
-    return max(map(len, _loops(code)), default=len(code)) / _ELEMENTS
+    """What a thread issues for each element in the main loops of a generated nest's wide kernel.
+
+    That leaves out what a thread does only once: finding its place, and adding up its sums.
+    """
+    depth, width = re.findall(r"DEPTH = (\d+).*KERNEL\(loops,.*?<(\d+)", source, re.DOTALL)[0]
+    return len(main_loops(source, gpu)) / (int(depth) * int(width))
+
+
+def main_loops(source: str, gpu: Gpu) -> list[Instruction]:
+    """The wide kernel's innermost loops of those that reach global memory: one for each pass."""
+    loops = [
+        set(loop)
+        for loop in _loops(disassembled(source, gpu)["loops"])
+        if any(x.text.startswith(("LDG", "STG")) for x in loop)
+    ]
+    return sorted({x for loop in loops if not any(other < loop for other in loops) for x in loop})
 
 
 @cache
@@ -50,8 +63,11 @@ def disassembled(source: str, gpu: Gpu) -> dict[str, list[Instruction]]:
 
 
 def _loops(code: list[Instruction]) -> list[list[Instruction]]:
-    """What lies between each branch that goes back and its target."""
-    branches = ((int(x.text.split()[-1], 16), x.address) for x in code if x.text.startswith("BRA"))
-    return [
-        [x for x in code if start <= x.address <= end] for start, end in branches if start < end
-    ]
+    """What lies between each branch that goes back and its target.
+
+    The rare paths, such as those of a division, lie after the last exit, and are no loops.
+    """
+    last = max(x.address for x in code if x.text == "EXIT")
+    branches = [(int(x.text.split()[-1], 16), x.address) for x in code if x.text.startswith("BRA")]
+    spans = ((start, end) for start, end in branches if start < end <= last + _INSTRUCTION_BYTES)
+    return [[x for x in code if start <= x.address <= end] for start, end in spans]

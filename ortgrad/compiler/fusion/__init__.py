@@ -1,7 +1,8 @@
 """Fusion: elementwise operators, broadcasts and reductions become loop nests in generated code.
 
 `decompose` opens up the operators that are made of those, `groups` decides what runs together,
-`nest` works out how each operand is indexed, and `render` prints the code.
+`nest` works out how each operand is indexed, and `values` when each tensor is known. `cpu` and
+`cuda` print the code.
 """
 
 from collections.abc import Mapping, Sequence
@@ -9,11 +10,13 @@ from dataclasses import replace
 
 from gradient_builders.core import Body, Node, Tensor, emitting
 from gradient_builders.core.ops import emit_like
+from gradient_builders.core.rewrite import inlined
 from ortgrad.compiler import kernels
-from ortgrad.compiler.fusion import decompose  # noqa: F401 (it registers rewrites)
+from ortgrad.compiler.fusion import cpu, cuda, decompose  # noqa: F401 (it registers rewrites)
 from ortgrad.compiler.fusion.groups import Group, plan
 from ortgrad.compiler.fusion.nest import Nest
-from ortgrad.compiler.fusion.render import CPU, CUDA, render
+from ortgrad.compiler.fusion.operators import VARIANCE
+from ortgrad.compiler.fusion.tiling import Tiling
 from ortgrad.compiler.options import CompileOptions
 from ortgrad.compiler.schedule import schedule
 from ortgrad.compiler.stages import stage_rewriter
@@ -47,13 +50,18 @@ def _launched(
 ) -> Sequence[Tensor]:
     nest = Nest.of(group)
     if options.gpu:
-        kernel = kernels.cuda_kernel("loops.c", "loops", render(nest, CUDA), options.gpu)
+        tiling = Tiling.of(nest)
+        kernel = kernels.cuda_kernel("loops.c", "loops", cuda.render(nest, tiling), options.gpu)
+        arguments = nest.arguments(tiling.arguments())
     else:
-        row = kernels.CFunction(render(nest, CPU), "helper")
-        kernel = kernels.Kernel(kernels.source("loops.c"), "loops", row)
+        row = kernels.CFunction(cpu.render(nest), "helper")
+        kernel, arguments = (
+            kernels.Kernel(kernels.source("loops.c"), "loops", row),
+            nest.arguments(),
+        )
     inputs = [made.get(view.base, view.base) for view in nest.inputs.values()]
     with emitting(name=group.nodes[-1].name, internal=True):
-        return kernels.launch(kernel, inputs, [y.spec for y in group.outputs], nest.arguments())
+        return kernels.launch(kernel, inputs, [y.spec for y in group.outputs], arguments)
 
 
 def _copied(node: Node, made: Mapping[Tensor, Tensor], options: CompileOptions) -> Sequence[Tensor]:
@@ -62,6 +70,8 @@ def _copied(node: Node, made: Mapping[Tensor, Tensor], options: CompileOptions) 
 
     bodies = {name: fused_body(a) for name, a in node.attrs.items() if isinstance(a, Body)}
     copy = emit_like(node, [None if x is None else made.get(x, x) for x in node.inputs], **bodies)
+    if node.operator == VARIANCE:  # of constants, which the runtime folds
+        return inlined(copy)
     for old, new in zip(node.outputs, copy.outputs, strict=True):
         new.name = old.name
     return copy.outputs

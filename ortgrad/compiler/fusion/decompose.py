@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from functools import partial
 
 from gradient_builders import traits
-from gradient_builders.core import DataType, Node, Tensor, op
-from gradient_builders.core.node import producer
+from gradient_builders.core import DataType, Node, Tensor, composite, dims, op, vector
+from gradient_builders.core.node import producer, source
 from gradient_builders.core.registry import rewrite
 from gradient_builders.core.rewrite import with_inputs
-from gradient_builders.formulas import batch_norm_affine, biased, per_channel
+from gradient_builders.formulas import batch_norm_affine, biased, moments, per_channel
 from ortgrad.compiler.fusion.operators import is_fusible
 from ortgrad.compiler.options import CompileOptions
 from ortgrad.compiler.reductions import reduced_axes
@@ -83,6 +83,29 @@ def _gelu(node: Node, _options: CompileOptions) -> Tensor:
 def _sum_of_squares(node: Node, _options: CompileOptions) -> Tensor | None:
     x = node.input()
     return op.ReduceSum(x * x, node.optional(1), **node.attrs) if reduced_axes(node) else None
+
+
+@_decomposition("ReduceMean", kernels="cuda")
+def _variance(node: Node, options: CompileOptions) -> Tensor | None:
+    """One that runs across rows, as BatchNorm's does, need not wait for the mean."""
+    square, axes = producer(node.input(), "Mul"), reduced_axes(node)
+    if not square or square.input() is not square.input(1) or not axes or 0 not in axes:
+        return None
+    if not (centred := producer(square.input(), "Sub")) or not is_fusible(node, options.target):
+        return None
+    x, spread = centred.input(), centred.input(1)
+    mean = producer(source(spread, traits.RESHAPE), "ReduceMean")
+    if not mean or mean.input() is not x or reduced_axes(mean) != axes or not spread.has_rank:
+        return None
+    kept = tuple(1 if axis in axes else n for axis, n in enumerate(x.shape))
+    if dims.aligned(spread.shape, x.rank) != kept or spread.rank > x.rank:
+        return None
+
+    def definition(x: Tensor, _axes: Tensor) -> list[Tensor]:
+        variance = moments(x, axes)[1]
+        return [variance if node.attr("keepdims") else variance.squeeze(axes)]
+
+    return composite("Variance", definition, x, vector(axes), keepdims=node.attr("keepdims"))[0]
 
 
 @_decomposition("ReduceSum")

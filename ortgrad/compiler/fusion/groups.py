@@ -13,7 +13,14 @@ from itertools import accumulate
 from gradient_builders import traits
 from gradient_builders.core import DeviceTarget, Node, Tensor, dims
 from gradient_builders.core.dims import Shape
-from ortgrad.compiler.fusion.operators import ROW_REDUCTIONS, SUMS, is_fusible, operands
+from ortgrad.compiler.fusion.operators import (
+    REDUCTIONS,
+    ROW_REDUCTIONS,
+    SUMS,
+    VARIANCE,
+    is_fusible,
+    operands,
+)
 from ortgrad.compiler.reductions import reduced_axes
 from ortgrad.compiler.schedule import estimated_bytes
 
@@ -53,7 +60,7 @@ class Group:
         if self.shape is None or len(self.nodes) >= _MOST_NODES:
             return None
         needed: int | None = 0
-        if node.operator in ROW_REDUCTIONS:
+        if node.operator in REDUCTIONS:
             fits = node.input().shape == self.shape and node.attr("keepdims")
             needed = _reduced_row_rank(node) if fits else None
         elif node.outputs[0].shape != self.shape:
@@ -73,6 +80,8 @@ class Group:
         if rank and self.row_rank and rank != self.row_rank:
             return None
         rank = rank or self.row_rank
+        if rank and any(node.operator == VARIANCE for node in (*self.sums, *sums)):
+            return None  # it takes one term in each turn, so a thread must keep to its columns
         assert self.shape is not None
         axes = [axis for axis in range(-rank, 0) if self.shape[axis] != 1]
         if len(axes) < 2:
@@ -134,11 +143,11 @@ def _gathered(
 
 
 def _started(node: Node, position: int, is_fusible: bool) -> Group:
-    if is_fusible and node.operator not in ROW_REDUCTIONS:
+    if is_fusible and node.operator not in REDUCTIONS:
         return Group(position, node.outputs[0].shape)
-    if is_fusible and (rank := _reduced_row_rank(node)) and node.op_type not in SUMS:
+    if is_fusible and (rank := _reduced_row_rank(node)) and node.operator not in SUMS:
         return Group(position, node.input().shape, row_rank=rank)
-    if is_fusible and node.op_type in SUMS:
+    if is_fusible and node.operator in SUMS:
         return Group(position, node.input().shape, sums={node})
     return Group(position, None)
 
@@ -172,7 +181,7 @@ def _cheap(nodes: Sequence[Node], fusible: set[Node], outputs: Collection[Tensor
     sources: dict[Tensor, set[Tensor]] = {}
     for node in nodes:
         y = node.outputs[0]
-        if node in fusible and node.operator not in ROW_REDUCTIONS and y not in stored:
+        if node in fusible and node.operator not in REDUCTIONS and y not in stored:
             large = (x for x in operands(node) if x.same_shape(y))
             found = set().union(*(sources.get(x, {x}) for x in large))
             if len(found) <= 1 and all(x.node for x in found):

@@ -6,11 +6,9 @@ from typing import NamedTuple, Self
 from gradient_builders.core import Node, Tensor, dims
 from gradient_builders.core.dims import Dim, Shape
 from ortgrad.compiler.fusion.groups import Group
-from ortgrad.compiler.fusion.operators import MAX_RANK, ROW_REDUCTIONS
+from ortgrad.compiler.fusion.operators import MAX_RANK, REDUCTIONS, SUMS
 from ortgrad.compiler.kernels import Arguments
 from ortgrad.compiler.reductions import reduced_axes
-
-_KINDS = {"ReduceSum": "SUM", "ReduceMean": "MEAN"}  # as c/nest.h names them
 
 
 class Axis(NamedTuple):
@@ -109,14 +107,25 @@ class Nest:
         varying = self._varying(x).intersection(row)
         return 0 if not varying else 1 if len(varying) == len(row) else None
 
-    def arguments(self) -> Arguments:
+    @property
+    def operands(self) -> list[Tensor]:
+        return [*self.inputs, *self.group.outputs]
+
+    def is_same_in_all_rows(self, x: Tensor) -> bool:
+        """Of an input."""
+        outer = (n for n in range(len(self.shape) - self.row_rank) if self.shape[n] != 1)
+        return all(self.inputs[x].size_along(loop) == 1 for loop in outer)
+
+    def arguments(self, tiling: Arguments | None = None) -> Arguments:
         views = [*map(self._input, self.inputs.values()), *map(self._output, self.group.outputs)]
+        steps = map(self.step, self.operands)
         return {
             "loops": len(self.shape),
             "row_loops": self.row_rank,
             "has_whole_rows": bool(self.group.row_rank),
             "output_count": len(self.group.outputs),
-            "views": views,
+            "tiling": tiling,
+            "views": [{**v, "runs_along_row": bool(n)} for v, n in zip(views, steps, strict=True)],
         }
 
     def _input(self, view: View) -> Arguments:
@@ -125,7 +134,7 @@ class Nest:
 
     def _output(self, y: Tensor) -> Arguments:
         assert y.node is not None
-        kind = _KINDS[y.node.op_type] if y.node in self.group.sums else "STORE"
+        kind = SUMS[y.node.operator] if y.node in self.group.sums else "STORE"
         dropped = () if y.rank == len(self.shape) else reduced_axes(y.node) or ()
         loops, varying = [n for n in range(len(self.shape)) if n not in dropped], self._varying(y)
         axes = [self._axis(Axis(loop if loop in varying else -1, 1)) for loop in loops]
@@ -140,12 +149,12 @@ class Nest:
     def _varying(self, y: Tensor) -> set[int]:
         assert y.node is not None
         loops = set(range(len(self.shape)))
-        if y.node.op_type in ROW_REDUCTIONS:
+        if y.node.operator in REDUCTIONS:
             return loops.difference(reduced_axes(y.node) or ())
         return {loop for loop in loops if y.shape[loop] == self.shape[loop]}
 
     def _is_even(self) -> bool:
-        return all(self.step(x) is not None for x in (*self.inputs, *self.group.outputs))
+        return all(self.step(x) is not None for x in self.operands)
 
     def _covers(self, other: "Nest") -> bool:
         """Whether the inputs still tell how long each loop is, as those of `other` do."""

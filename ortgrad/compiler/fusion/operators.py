@@ -6,7 +6,7 @@ cuda/scalar.cuh has the same words.
 from typing import NamedTuple
 
 from gradient_builders import traits
-from gradient_builders.core import DataType, DeviceTarget, Node, Tensor
+from gradient_builders.core import COMPOSITE, DataType, DeviceTarget, Node, Tensor
 from ortgrad.compiler.reductions import reduced_axes
 
 MAX_RANK = 8  # as in c/kernel.h
@@ -36,7 +36,7 @@ _SPELLINGS = {
         "Sign": "v_sign({0})",
         "Max": "v_max({0}, {1})",
         "Min": "v_min({0}, {1})",
-        "Relu": "v_select({0} < 0, splat(0), {0})",
+        "Relu": "v_relu({0})",
         "Floor": "v_floor({0})",
         "Ceil": "v_ceil({0})",
         "Round": "v_rint({0})",
@@ -70,7 +70,9 @@ class RowReduction(NamedTuple):
 
 
 _SUM = RowReduction("0", "accumulator {0} = {{}}", "accumulate({0}, {1})", "sum_of({0})")
-SUMS = ("ReduceSum", "ReduceMean")
+VARIANCE = f"{COMPOSITE}::Variance"  # about the mean, in one pass. Only CUDA's loops have it
+# The reductions that may run across rows, with their names in c/nest.h.
+SUMS = {"ReduceSum": "SUM", "ReduceMean": "MEAN", VARIANCE: "VARIANCE"}
 ROW_REDUCTIONS = {
     "ReduceSum": _SUM,
     "ReduceMean": _SUM._replace(finish="sum_of({0}) / MAX(length, 1)"),
@@ -81,16 +83,17 @@ ROW_REDUCTIONS = {
         "INFINITY", "floats {0} = splat(INFINITY)", "v_min({0}, {1})", "reduce_min({0})"
     ),
 }
+REDUCTIONS = {*SUMS, *ROW_REDUCTIONS}
 
 
 def operands(node: Node) -> list[Tensor]:
     """The inputs whose elements the kernel reads."""
-    given = node.inputs[:1] if node.op_type in (*ROW_REDUCTIONS, "Pow") else node.inputs
+    given = node.inputs[:1] if node.operator in (*REDUCTIONS, "Pow") else node.inputs
     return [x for x in given if x is not None]
 
 
 def is_fusible(node: Node, target: DeviceTarget) -> bool:
-    if node.operator not in traits.ELEMENTWISE and node.operator not in ROW_REDUCTIONS:
+    if node.operator not in traits.ELEMENTWISE and node.operator not in REDUCTIONS:
         return False
     tensors = [*operands(node), *node.outputs]
     if not all(
@@ -99,18 +102,13 @@ def is_fusible(node: Node, target: DeviceTarget) -> bool:
         return False
     if max(x.rank for x in tensors) > MAX_RANK or any(0 in x.shape for x in tensors):
         return False
-    if node.operator in ROW_REDUCTIONS:
+    if node.operator in REDUCTIONS:
         return node.input().dtype == _F and bool(reduced_axes(node))
     return spelling(node) is not None
 
 
 def spelling(node: Node) -> str | None:
-    """Of an elementwise node, with a field for each of its `operands`."""
-    text, half = _unrounded(node), HALVES.get(node.outputs[0].dtype)
-    return f"{half}({text})" if text and half else text
-
-
-def _unrounded(node: Node) -> str | None:
+    """Of an elementwise node before any rounding, with a field for each of its `operands`."""
     x, y = operands(node)[-1], node.outputs[0]
     read, written = (_F if t.dtype in HALVES else t.dtype for t in (x, y))
     match node.op_type:

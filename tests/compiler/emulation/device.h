@@ -11,6 +11,7 @@ extern "C" float fabsf(float), sqrtf(float), floorf(float), ceilf(float), rintf(
 
 #define __device__
 #define __global__
+#define __grid_constant__
 #define __forceinline__ inline
 #define __launch_bounds__(threads)
 #define __shared__ static  // blocks run one after another
@@ -45,6 +46,8 @@ static inline float __int_as_float(int x) { return bits_as<float>(x); }
 static inline int __float_as_int(float x) { return bits_as<int>(x); }
 static inline float from_half_bits(unsigned short bits) { return bits_as<_Float16>(bits); }
 static inline unsigned short half_bits(float x) { return bits_as<unsigned short>((_Float16)x); }
+static inline float reciprocal(float x) { return 1 / x; }
+static inline int __ffs(int x) { return __builtin_ffs(x); }
 
 template <class Parameter> static void call_with(void (*kernel)(Parameter), void *parameter) {
     kernel(*(Parameter *)parameter);

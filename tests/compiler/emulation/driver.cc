@@ -8,7 +8,7 @@
 
 Index threadIdx, blockIdx, blockDim, gridDim;
 
-enum { MOST_THREADS = 256, STACK_BYTES = 1 << 16, INVALID_VALUE = 1, BARRIER_MISSED = 719 };
+enum { MOST_THREADS = 512, STACK_BYTES = 1 << 16, INVALID_VALUE = 1, BARRIER_MISSED = 719 };
 
 static jmp_buf scheduler, threads[MOST_THREADS];
 static char stacks[MOST_THREADS][STACK_BYTES];

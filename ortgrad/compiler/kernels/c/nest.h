@@ -3,7 +3,7 @@
 #pragma once
 #include "kernel.h"
 
-enum { STORE, SUM, MEAN };
+enum { STORE, SUM, MEAN, VARIANCE };  // the last only on CUDA
 
 typedef struct {
     int64_t loop;  // along which the axis varies, or -1 for an axis of one element
@@ -11,12 +11,18 @@ typedef struct {
 } Axis;
 
 typedef struct {
-    int64_t type, kind, rank;
+    int64_t type, kind, runs_along_row, rank;  // unless the run finds it to be broadcast
     Axis axes[MAX_RANK];
 } View;
 
+// What CUDA's kernels were generated for: see compiler/fusion/tiling.py.
+typedef struct {
+    int64_t width, lanes, keeps_columns;
+} Tiling;
+
 struct Arguments {
     int64_t loops, row_loops, has_whole_rows, output_count;  // the last `row_loops` make a row
+    Tiling tiling;
     View views[];  // of the inputs, then of the outputs
 };
 

@@ -136,6 +136,7 @@ INLINE floats v_copysign(floats abs, floats sign) {
 }
 INLINE floats v_max(floats a, floats b) { return v_select((a > b) | (a != a), a, b); }
 INLINE floats v_min(floats a, floats b) { return v_select((a < b) | (a != a), a, b); }
+INLINE floats v_relu(floats x) { return v_select(x < 0, splat(0), x); }
 INLINE floats v_sign(floats x) { return v_select(x > 0, splat(1), v_select(x < 0, splat(-1), x)); }
 
 #define LANEWISE(name, function)             \

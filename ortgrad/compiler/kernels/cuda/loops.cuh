@@ -1,72 +1,125 @@
-// The loops around a generated row function. The code that includes this defines `row`, the numbers
-// of OPERANDS and of LOOPS around the row, and `sums_rows`, which is true of a sum along rows.
-//
-// A unit is a piece of a row. Blocks across the grid own the loops along which the sums vary, and
-// blocks down it share out the other units, each into a copy of the sums.
+// A thread's part of a loop nest, as loops.h describes it. compiler/fusion/cuda.py prints the code
+// that uses this, after the numbers of OPERANDS, of SUMS, and of LOOPS with the row.
 #pragma once
+#include "packs.cuh"
+#include "sums.cuh"
 
-struct Plan {
-    int64_t length, piece, pieces, units;
-    int64_t owned, owns_pieces;  // a bit for each loop, and whether the pieces are owned too
-    int64_t terms;  // of each sum
-    int64_t words[LOOPS + OPERANDS * (3 + LOOPS)];
+// Without __grid_constant__, a reference to the parameter makes each thread copy it.
+#define KERNEL(name, parameter)                                 \
+    extern "C" __global__ __launch_bounds__(MOST_THREADS) void \
+    name(const __grid_constant__ parameter)
+#define EACH UNROLLED for (int j = 0; j < WIDTH; j++)
 
-    __device__ int64_t extent(int loop) const { return words[loop]; }
-    // The address, the bytes from copy to copy, the step along a row, and the stride of each loop.
-    __device__ int64_t of(int operand, int word) const {
-        return words[LOOPS + operand * (3 + LOOPS) + word];
-    }
-};
-
-extern "C" __global__ void loops(const Plan plan) {
-    char *at[OPERANDS];
-    int64_t step[OPERANDS];
-    accumulator sums[OPERANDS] = {};
-    float inv_count = plan.terms ? 1.f / plan.terms : 0;
-    int64_t first = plan.units * blockIdx.y / gridDim.y,
-            end = plan.units * (blockIdx.y + 1) / gridDim.y;
-    for (int64_t unit = first; unit < end; unit++) {
-        int64_t own = blockIdx.x, other = unit;
-        auto take = [&](bool is_owned, int64_t extent) {
-            int64_t rest = is_owned ? own : other, next = extent == 1 ? rest : rest / extent;
-            own = is_owned ? next : own, other = is_owned ? other : next;
-            return rest - next * extent;
-        };
-        int64_t start = take(plan.owns_pieces, plan.pieces) * plan.piece;
-        UNROLLED for (int i = 0; i < OPERANDS; i++)
-            at[i] = (char *)plan.of(i, 0) + blockIdx.y * plan.of(i, 1), step[i] = plan.of(i, 2);
-        UNROLLED for (int loop = LOOPS - 1; loop >= 0; loop--) {
-            int64_t index = take(plan.owned >> loop & 1, plan.extent(loop));
-            UNROLLED for (int i = 0; i < OPERANDS; i++) at[i] += index * plan.of(i, 3 + loop);
-        }
-        row(at, step, start, MIN(start + plan.piece, plan.length), unit == first, inv_count, sums);
-    }
-    UNROLLED for (int i = 0; i < OPERANDS; i++)
-        if (sums_rows(i)) {
-            float sum = sum_of(sums[i]);
-            if (threadIdx.x == 0) *(float *)at[i] = sum;
-        }
-}
-
-struct Partials {
-    int64_t parts, size;
+struct Plan : Grid {
+    int64_t extents[LOOPS];  // in slots
     struct {
-        const float *copies;
-        float *sum;
-    } sums[OPERANDS];
+        char *data;
+        int64_t advance, strides[LOOPS];  // in bytes: for a turn, and along each loop
+    } operands[OPERANDS];
 };
 
-// A block has a warp's width of one sum, and each of its warps takes some of the copies.
-extern "C" __global__ void add_partials(const Partials p) {
-    __shared__ float of_warps[8][WARP];
-    int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
-    int64_t i = (int64_t)blockIdx.x * WARP + lane;
-    accumulator own = {};
-    for (int64_t part = warp; i < p.size && part < p.parts; part += 8)
-        own = accumulate(own, p.sums[blockIdx.y].copies[part * p.size + i]);
-    float sum = of_warps[warp][lane] = own.rounded();
-    __syncthreads();
-    if (warp || i >= p.size) return;
-    for (int other = 1; other < 8; other++) sum += of_warps[other][lane];
-    p.sums[blockIdx.y].sum[i] = sum;
-}
+// It has WIDTH neighbouring columns. LANES is 0 where only the plan knows how many there are.
+template <int WIDTH, int LANES, class Index> struct Thread {
+    const Plan &plan;
+    int lanes, turns, parity = 0;
+    Index index[LOOPS] = {}, copy = 0;
+    bool has_columns, writes_sums;
+
+    __device__ __forceinline__ Thread(const Plan &plan) : plan(plan) {
+        lanes = LANES ? LANES : plan.lanes;
+        Index summed = (Index)blockIdx.x * (blockDim.x / lanes) + threadIdx.x / lanes, kept = 0;
+        Index place_in_team = summed & (plan.sharing - 1);
+        if (SUMS) {
+            copy = summed >> (__ffs((int)plan.sharing) - 1);
+            kept = take(copy, plan.kept_slots);
+            summed = copy * plan.sharing + place_in_team;
+        }
+        bool exists = summed < (Index)plan.summed_slots, is_longer = false;
+        UNROLLED for (int loop = 0; loop < LOOPS; loop++) {
+            if (loop >= (int)plan.rank) break;
+            bool is_kept = SUMS && plan.kept >> loop & 1;
+            Index rest = is_kept ? kept : summed, digit = take(rest, plan.extents[loop]);
+            kept = is_kept ? rest : kept, summed = is_kept ? summed : rest;
+            is_longer |= (loop == (int)plan.walked) & (digit < (Index)plan.longer_walks);
+            index[loop] = digit;
+        }
+        index[0] = index[0] * lanes + threadIdx.x % lanes;
+        has_columns = (int64_t)index[0] * WIDTH < plan.length;
+        turns = exists ? plan.turns + is_longer : 0;
+        writes_sums = exists && place_in_team == 0;
+    }
+
+    // The lowest digit of a number in mixed radix, which `rest` loses.
+    INLINE Index take(Index &rest, Index radix) {
+        Index digit = rest % radix;
+        return rest /= radix, digit;
+    }
+
+    // Threads that reduce rows together all take this many turns, with a row or without.
+    __device__ int most_turns() const { return (int)plan.turns + (plan.longer_walks > 0); }
+    __device__ float mean(float sum) const { return sum / plan.row_terms; }
+    __device__ bool has_first_column() const { return index[0] == 0; }
+
+    __device__ __forceinline__ int64_t offset(int operand) const {
+        int64_t bytes = 0;
+        UNROLLED for (int loop = 0; loop < LOOPS; loop++)
+            bytes += index[loop] * plan.operands[operand].strides[loop];
+        return bytes;
+    }
+    template <class T> __device__ T *start(int operand) const {
+        return (T *)(plan.operands[operand].data + offset(operand));
+    }
+    template <class T> __device__ void advance(T *&p, int operand) const {
+        p = (T *)((char *)p + plan.operands[operand].advance);
+    }
+
+    // In a pass over a whole row, `i` counts elements from the thread's first column.
+    __device__ bool reaches(Index i) const { return index[0] * WIDTH + i < (Index)plan.length; }
+    __device__ int step(int operand) const {
+        return WIDTH > 1 || plan.operands[operand].strides[0];
+    }
+
+    // All lanes get the result. The whole block must call it.
+    template <float combined(float, float)> __device__ __forceinline__ float across_row(float x) {
+        UNROLLED for (int lane = WARP / 2; lane; lane /= 2)
+            if (lane < lanes) x = combined(x, __shfl_xor_sync(~0u, x, lane));
+        if (lanes <= WARP) return x;
+        // Two buffers take turns, so one barrier is enough.
+        __shared__ float of_warps[2][MOST_THREADS / WARP];
+        float *all = of_warps[parity ^= 1], *own = all + threadIdx.x / lanes * (lanes / WARP);
+        if (threadIdx.x % WARP == 0) all[threadIdx.x / WARP] = x;
+        __syncthreads();
+        x = own[0];
+        for (int warp = 1; warp < lanes / WARP; warp++) x = combined(x, own[warp]);
+        return x;
+    }
+
+    // The strides of a sum are those of its result, in float32.
+    template <class Kind> __device__ Kind *copy_of(int operand) const {
+        return (Kind *)plan.operands[operand].data + copy * plan.copy_size + offset(operand) / 4;
+    }
+    template <int N, class Kind>
+    __device__ __forceinline__ void write(const Kind *sums, int operand) {
+        if (plan.copy_size) {
+            Kind *copy = copy_of<Kind>(operand);
+            UNROLLED for (int j = 0; j < N; j++) copy[j] = sums[j];
+        } else {
+            float *result = start<float>(operand);
+            UNROLLED for (int j = 0; j < N; j++) result[j] = sums[j].result(plan.inv_terms);
+        }
+    }
+
+    template <class Kind> __device__ __forceinline__ void finish_columns(Kind *sums, int operand) {
+        merge_slots<WIDTH>(sums, lanes, plan.sharing);
+        if (writes_sums && has_columns) write<WIDTH>(sums, operand);
+    }
+
+    // For a sum that takes in whole rows.
+    template <class Kind> __device__ __forceinline__ void finish_rows(Kind *sums, int operand) {
+        UNROLLED for (int half = WIDTH / 2; half; half /= 2)
+            UNROLLED for (int j = 0; j < half; j++) sums[j].merge(sums[j + half]);
+        if constexpr (LANES != 1) sums->total = across_row<plus>(sums->total);
+        merge_slots<1>(sums, lanes, plan.sharing);
+        if (writes_sums && threadIdx.x % lanes == 0) write<1>(sums, operand);
+    }
+};

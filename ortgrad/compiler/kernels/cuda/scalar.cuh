@@ -4,6 +4,7 @@
 
 #define INLINE static __device__ __forceinline__
 #define UNROLLED _Pragma("unroll")
+#define ROLLED _Pragma("unroll 1")
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
@@ -27,21 +28,53 @@ INLINE unsigned short half_bits(float x) {
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
     return bits;
 }
+
+// Within a unit in the last place, for a normal number whose reciprocal is normal.
+INLINE float reciprocal(float x) {
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+#endif
+
+// Two numbers rounded to the nearest, with ties to even. The first takes the low bits.
+// In the maximum and the minimum, NaN wins.
+#if __CUDA_ARCH__ >= 800
+#define INSTRUCTION(name, Result, constraint, text)                      \
+    INLINE Result name(float a, float b) {                               \
+        Result y;                                                        \
+        asm(text " %0, %2, %1;" : "=" constraint(y) : "f"(a), "f"(b));   \
+        return y;                                                        \
+    }
+INSTRUCTION(half_pair, unsigned, "r", "cvt.rn.f16x2.f32")
+INSTRUCTION(bfloat_pair, unsigned, "r", "cvt.rn.bf16x2.f32")
+INSTRUCTION(v_max, float, "f", "max.NaN.f32")
+INSTRUCTION(v_min, float, "f", "min.NaN.f32")
+#undef INSTRUCTION
+#else
+INLINE unsigned bfloat_bits(float x) {
+    unsigned wide = __float_as_int(x);
+    return x != x ? 0x7fc0 : (wide + 0x7fff + (wide >> 16 & 1)) >> 16;
+}
+INLINE unsigned half_pair(float a, float b) { return half_bits(a) | (unsigned)half_bits(b) << 16; }
+INLINE unsigned bfloat_pair(float a, float b) { return bfloat_bits(a) | bfloat_bits(b) << 16; }
+INLINE float v_max(float a, float b) { return a > b || a != a ? a : b; }
+INLINE float v_min(float a, float b) { return a < b || a != a ? a : b; }
 #endif
 
 struct half {
     unsigned short bits;
+    half() = default;
     __device__ half(float x) : bits(half_bits(x)) {}
     __device__ operator float() const { return from_half_bits(bits); }
+    INLINE float rounded(float x) { return half(x); }
 };
 
 struct bfloat {
     unsigned short bits;
-    __device__ bfloat(float x) {
-        unsigned wide = __float_as_int(x);  // rounded to the nearest, and ties to even
-        bits = x != x ? 0x7fc0 : (wide + 0x7fff + (wide >> 16 & 1)) >> 16;
-    }
+    bfloat() = default;
+    __device__ bfloat(float x) : bits(bfloat_pair(x, 0)) {}
     __device__ operator float() const { return __int_as_float((unsigned)bits << 16); }
+    INLINE float rounded(float x) { return __int_as_float(bfloat_pair(0, x)); }
 };
 
 typedef float floats;
@@ -50,7 +83,9 @@ typedef bool bools;
 // Arithmetic on `ints` wraps around, which that of int does not promise.
 struct ints {
     int32_t value;
+    ints() = default;
     __device__ ints(int32_t x) : value(x) {}
+    __device__ explicit operator int32_t() const { return value; }
 };
 #define WRAPPING(sign) \
     INLINE ints operator sign(ints a, ints b) { return (unsigned)a.value sign(unsigned) b.value; }
@@ -65,15 +100,7 @@ INLINE float to_floats(ints x) { return x.value; }
 INLINE float v_select(bool c, float a, float b) { return c ? a : b; }
 INLINE ints v_select_int(bool c, ints a, ints b) { return c ? a : b; }
 
-template <class T> INLINE float load_some(const T *p, int) { return *p; }
-template <class T> INLINE void store_some(T *p, float x, int) { *p = x; }
-INLINE ints load_ints(const int32_t *p, int) { return *p; }
-INLINE void store_ints(int32_t *p, ints x, int) { *p = x.value; }
-INLINE bool load_bools(const int8_t *p, int) { return *p; }
-INLINE void store_bools(int8_t *p, bool x, int) { *p = x; }
-
-INLINE float v_max(float a, float b) { return a > b || a != a ? a : b; }
-INLINE float v_min(float a, float b) { return a < b || a != a ? a : b; }
+INLINE float v_relu(float x) { return v_max(x, 0); }
 INLINE float v_sign(float x) { return x > 0 ? 1 : x < 0 ? -1 : x; }
 INLINE float v_abs(float x) { return fabsf(x); }
 INLINE float v_sqrt(float x) { return sqrtf(x); }
@@ -128,5 +155,3 @@ INLINE accumulator accumulate(accumulator a, float x) {
     float sum = a.sum + x, added = sum - a.sum;
     return {sum, a.error + ((a.sum - (sum - added)) + (x - added))};
 }
-
-INLINE float sum_of(accumulator a) { return reduce_add(a.rounded()); }
