@@ -1,7 +1,8 @@
 // The custom operator. Each of its nodes runs a kernel that this process has registered. It is
 // `Kernel` to the CPU provider and `CudaKernel` to CUDA's, where a kernel only queues its work.
 //
-// The wheels ship no header, so this declares the little that it uses of the runtime's C API.
+// The wheels ship no header, so this declares the little that it uses of the runtime's C API,
+// under the real names. tests/cuda/test_headers.py compares that with the real header.
 #include <stdlib.h>
 
 #include "kernel.h"
@@ -13,7 +14,7 @@
 enum { API_VERSION = 18, MAX_SCRATCH = 32 };
 
 // OrtApi is a table of functions that only ever grows. These are places in it.
-enum {
+enum OrtApi {
     CreateStatus = 0,
     CreateCustomOpDomain = 26,
     CustomOpDomain_Add = 27,
@@ -39,7 +40,9 @@ enum {
     KernelContext_GetResource = 265,
     KernelContext_ParallelFor = 274,
 };
-enum { CUDA_STREAM = 10000, CUDNN_HANDLE = 10001, CUBLAS_HANDLE = 10002 };  // resources
+enum { cuda_stream_t = 10000, cudnn_handle_t = 10001, cublas_handle_t = 10002 };  // resources
+enum { ORT_INVALID_ARGUMENT = 2, OrtArenaAllocator = 1, OrtMemTypeDefault = 0 };
+enum { ONNX_TENSOR_ELEMENT_DATA_TYPE_UNDEFINED = 0, INPUT_OUTPUT_VARIADIC = 2 };
 
 typedef void *Status;  // NULL is success
 typedef uintptr_t Word;
@@ -57,7 +60,7 @@ static void *domain, *host_memory;
         if (failure) return failure; \
     } while (0)
 
-static Status refusal(const char *problem) { return ORT(CreateStatus, /* invalid */ 2, problem); }
+static Status refusal(const char *problem) { return ORT(CreateStatus, ORT_INVALID_ARGUMENT, problem); }
 
 // A node holds a random key and never an address, so no file can name a kernel.
 typedef struct Entry {
@@ -222,9 +225,9 @@ static Status compute(void *node, void *context) {
 
 static Status compute_on_cuda(void *node, void *context) {
     void *stream, *cudnn, *cublas;
-    CHECK(ORT(KernelContext_GetResource, context, /* version */ 1, CUDA_STREAM, &stream));
-    CHECK(ORT(KernelContext_GetResource, context, 1, CUDNN_HANDLE, &cudnn));
-    CHECK(ORT(KernelContext_GetResource, context, 1, CUBLAS_HANDLE, &cublas));
+    CHECK(ORT(KernelContext_GetResource, context, /* version */ 1, cuda_stream_t, &stream));
+    CHECK(ORT(KernelContext_GetResource, context, 1, cudnn_handle_t, &cudnn));
+    CHECK(ORT(KernelContext_GetResource, context, 1, cublas_handle_t, &cublas));
     return run_node(node, context, stream, cudnn, cublas);
 }
 
@@ -250,51 +253,72 @@ static const char *on_cpu(const void *op) { return NULL; }
 static const char *cuda_name(const void *op) { return "CudaKernel"; }
 static const char *on_cuda(const void *op) { return "CUDAExecutionProvider"; }
 static int zero(const void *op) { return 0; }
-static int zero_for(const void *op, size_t index) { return 0; }
-static int variadic(const void *op, size_t index) { return 2; }
+static int any_type(const void *op, size_t i) { return ONNX_TENSOR_ELEMENT_DATA_TYPE_UNDEFINED; }
+static int on_device(const void *op, size_t i) { return OrtMemTypeDefault; }
+static int variadic(const void *op, size_t i) { return INPUT_OUTPUT_VARIADIC; }
 static int one(const void *op) { return 1; }
 static size_t one_formal(const void *op) { return 1; }
 
-// The runtime's OrtCustomOp, as of API_VERSION.
-static struct {
+// As of API_VERSION. The functions that this operator leaves out have no type here.
+typedef struct {
     uint32_t version;
-    void *create_v1, *name, *provider, *input_type, *input_count, *output_type, *output_count;
-    void *compute_v1, *destroy, *input_kind, *output_kind, *input_memory;
-    void *least_inputs, *inputs_alike, *least_outputs, *outputs_alike, *create, *compute;
-    void *infer_shapes, *first_opset, *last_opset, *in_place[2], *aliases[2];
-} cuda_op, kernel_op = {
+    void *CreateKernel;
+    const char *(*GetName)(const void *op);
+    const char *(*GetExecutionProviderType)(const void *op);
+    int (*GetInputType)(const void *op, size_t index);
+    size_t (*GetInputTypeCount)(const void *op);
+    int (*GetOutputType)(const void *op, size_t index);
+    size_t (*GetOutputTypeCount)(const void *op);
+    void *KernelCompute;
+    void (*KernelDestroy)(void *node);
+    int (*GetInputCharacteristic)(const void *op, size_t index);
+    int (*GetOutputCharacteristic)(const void *op, size_t index);
+    int (*GetInputMemoryType)(const void *op, size_t index);
+    int (*GetVariadicInputMinArity)(const void *op);
+    int (*GetVariadicInputHomogeneity)(const void *op);
+    int (*GetVariadicOutputMinArity)(const void *op);
+    int (*GetVariadicOutputHomogeneity)(const void *op);
+    void *(*CreateKernelV2)(const void *op, const void *api, const void *info, void **node);
+    void *(*KernelComputeV2)(void *node, void *context);
+    void *InferOutputShapeFn, *GetStartVersion, *GetEndVersion;
+    void *GetMayInplace, *ReleaseMayInplace, *GetAliasMap, *ReleaseAliasMap;
+} OrtCustomOp;
+
+static OrtCustomOp cuda_op, kernel_op = {
     .version = API_VERSION,
-    .name = name,
-    .provider = on_cpu,
-    .input_type = zero_for,  // any
-    .input_count = one_formal,
-    .input_kind = variadic,
-    .input_memory = zero_for,
-    .least_inputs = one,
-    .inputs_alike = zero,
-    .output_type = zero_for,  // the graph declares it
-    .output_count = one_formal,
-    .output_kind = variadic,
-    .least_outputs = one,
-    .outputs_alike = zero,
-    .create = create,
-    .compute = compute,
-    .destroy = free,
+    .GetName = name,
+    .GetExecutionProviderType = on_cpu,
+    .GetInputType = any_type,
+    .GetInputTypeCount = one_formal,
+    .GetInputCharacteristic = variadic,
+    .GetInputMemoryType = on_device,
+    .GetVariadicInputMinArity = one,
+    .GetVariadicInputHomogeneity = zero,
+    .GetOutputType = any_type,  // the graph declares it
+    .GetOutputTypeCount = one_formal,
+    .GetOutputCharacteristic = variadic,
+    .GetVariadicOutputMinArity = one,
+    .GetVariadicOutputHomogeneity = zero,
+    .CreateKernelV2 = create,
+    .KernelComputeV2 = compute,
+    .KernelDestroy = free,
 };
 
 typedef struct {
-    void *const *(*get_api)(uint32_t version);
-} ApiBase;
+    void *const *(*GetApi)(uint32_t version);
+    void *GetVersionString;
+} OrtApiBase;
 
 // Python holds its global lock during this call, so no two run at once.
-EXPORT Status RegisterCustomOps(void *options, const ApiBase *base) {
+EXPORT Status RegisterCustomOps(void *options, const OrtApiBase *base) {
     if (!domain) {
-        api = base->get_api(API_VERSION);
-        CHECK(ORT(CreateCpuMemoryInfo, /* arena */ 1, /* default */ 0, &host_memory));
+        api = base->GetApi(API_VERSION);
+        CHECK(ORT(CreateCpuMemoryInfo, OrtArenaAllocator, OrtMemTypeDefault, &host_memory));
         CHECK(ORT(CreateCustomOpDomain, "ortgrad.kernels", &domain));
         CHECK(ORT(CustomOpDomain_Add, domain, &kernel_op));
         cuda_op = kernel_op;
-        cuda_op.name = cuda_name, cuda_op.provider = on_cuda, cuda_op.compute = compute_on_cuda;
+        cuda_op.GetName = cuda_name, cuda_op.GetExecutionProviderType = on_cuda;
+        cuda_op.KernelComputeV2 = compute_on_cuda;
         CHECK(ORT(CustomOpDomain_Add, domain, &cuda_op));
     }
     return ORT(AddCustomOpDomain, options, domain);
