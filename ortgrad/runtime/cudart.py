@@ -35,6 +35,7 @@ _MOST_CACHED_BLOCKS, _MOST_CACHED_BYTES = 64, 1 << 28
 _cached: dict[int, tuple[int, int]] = {}  # by address, the device and the size; oldest first
 
 _OUT_OF_MEMORY = 2  # a status
+_CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76  # attributes of a device
 
 captures = CaptureLock()
 is_lost = False
@@ -72,7 +73,7 @@ def driver_version() -> int:
 def compute_capability(device: int) -> int:
     """80 is 8.0."""
     major, minor = c_int(), c_int()
-    for number, attribute in ((major, 75), (minor, 76)):
+    for number, attribute in ((major, _CAPABILITY_MAJOR), (minor, _CAPABILITY_MINOR)):
         call("cudaDeviceGetAttribute", byref(number), attribute, device)
     return 10 * major.value + minor.value
 
