@@ -79,6 +79,7 @@ def library_versions(cuda_version: int) -> str:
     nvrtc, version = _nvrtc(cuda_version)
     cudnn, driver = _library("libcudnn.so.9"), _library("libcuda.so.1")
     cublas = _library(f"libcublas.so.{cuda_version}")
+    cudnn.cudnnGetVersion.restype = c_size_t
     # Their own version numbers leave out the patch level, which a file's name or size tells.
     files = [
         _file_of(driver, "cuLaunchKernel"),
