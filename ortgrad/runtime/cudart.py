@@ -229,6 +229,11 @@ def wait(name: str, *arguments: object) -> None:
     _check(name, ctypes.CFUNCTYPE(c_int)((name, _runtime()))(*arguments))
 
 
+def address_of(name: str) -> int:
+    """Of a function, for a kernel to call."""
+    return ctypes.cast(getattr(_runtime(), name), c_void_p).value or 0
+
+
 def _check(name: str, status: int) -> None:
     if status:
         _runtime().cudaGetLastError()  # or the provider would take it for its next kernel's

@@ -3,19 +3,21 @@
 Every rank holds the whole state and makes the same update, from the same averaged gradients,
 unless `sharded` divides both.
 
-Each transfer of tensors follows a `barrier`, whose message always has the same length. So
+The transfers of each call follow a `barrier`, whose message always has the same length. So
 ranks that are out of step get an error, where the transfer itself would crash or mix up data.
 """
 
 import atexit
 import math
 import os
+import re
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from datetime import timedelta
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -32,7 +34,11 @@ from ortgrad.runtime import (
     SessionOptions,
     choose_device,
 )
+from ortgrad.runtime.failures import reason, with_remedy
 from ortgrad.sessions import available_cores
+from ortgrad.trainer import buckets
+from ortgrad.trainer.backend import Backend
+from ortgrad.trainer.buckets import Bucket, Buckets
 from ortgrad.trainer.process_group import Distribution, ProcessGroup
 from ortgrad.trainer.state import State
 from ortgrad.trainer.updater import RowBuffers
@@ -46,11 +52,15 @@ except ImportError as error:
         'Distributed training needs PyTorch. Install it with: pip install "ortgrad[distributed]"'
     ) from error
 
-# PyTorch has renamed these two, and warns of the older names.
-_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+# PyTorch has renamed it, and warns of the older name.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 
-_BUCKET_ELEMENTS = 1 << 22
+# How Gloo, NCCL and the store say that a peer is gone or silent.
+_LOST_CONTACT = re.compile(
+    "connection (closed|reset|refused)|closed by peer|broken pipe|socket.* closed|read error"
+    "|remote process exited|(?<!launch )timed out|timeout",
+    re.IGNORECASE,
+)
 _MESSAGE_LENGTH = 32
 _LAUNCH_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
@@ -117,29 +127,34 @@ class TorchGroup(ProcessGroup):
         with self._sharing(buffer) as tensor:
             dist.all_reduce(_scaled(tensor, share), group=self._device)
 
-    def reduce_scatter(self, buffer: Buffer, share: float | None) -> None:
-        """As `average`, but only this rank's equal part of the buffer gets the result."""
+    def average_for(self, rank: int, buffer: Buffer, share: float | None) -> None:
+        """As `average`, but only one rank gets the result. The others' buffers are spoilt."""
         with self._sharing(buffer) as tensor:
-            for bucket in self._buckets(_scaled(tensor, share)):
-                _reduce_scatter(bucket[self.rank], bucket.flatten(), group=self._device)
+            dist.reduce(_scaled(tensor, share), rank, group=self._device)
 
     def all_gather(self, buffer: Buffer) -> None:
         """Fill each equal part of the buffer from the rank that it belongs to."""
         with self._sharing(buffer) as tensor:
-            for bucket in self._buckets(tensor):
-                gathered = bucket.new_empty(bucket.numel())
-                _all_gather(gathered, bucket[self.rank], group=self._device)
-                bucket.copy_(gathered.view_as(bucket))
+            for piece in self._pieces(tensor):
+                gathered = piece.new_empty(piece.numel())
+                _all_gather(gathered, piece[self.rank], group=self._device)
+                piece.copy_(gathered.view_as(piece))
 
-    def _buckets(self, tensor: torch.Tensor) -> Sequence[torch.Tensor]:
+    def _pieces(self, tensor: torch.Tensor) -> Sequence[torch.Tensor]:
         """Views with a row for each rank. Gloo copies what it is given, so that is kept small."""
-        return tensor.view(self.size, -1).tensor_split(
-            tensor.numel() // _BUCKET_ELEMENTS + 1, dim=1
-        )
+        count = tensor.numel() // buckets.BUCKET_ELEMENTS + 1
+        return tensor.view(self.size, -1).tensor_split(count, dim=1)
 
     def broadcast(self, buffer: Buffer) -> None:
         with self._sharing(buffer) as tensor:
             dist.broadcast(tensor, 0, group=self._device)
+
+    def refuse_fork(self) -> None:
+        if os.getpid() != self._process:
+            raise OrtgradError(
+                "A forked process cannot speak for its parent's rank. Use a distributed trainer "
+                "only in the process that made it."
+            )
 
     def close(self) -> None:
         if os.getpid() != self._process:
@@ -158,19 +173,20 @@ class TorchGroup(ProcessGroup):
     def _sharing(self, buffer: Buffer) -> Iterator[torch.Tensor]:
         with self._talking():
             yield from_dlpack(buffer)
-            if self._is_cuda:  # the runtime's stream does not wait for PyTorch's
-                torch.cuda.synchronize(self._index)
+            # The runtime's stream does not wait for PyTorch's, and may still be making buckets.
+            if self._is_cuda:
+                torch.cuda.current_stream(self._index).synchronize()
 
     @contextmanager
     def _talking(self) -> Iterator[None]:
-        if os.getpid() != self._process:
-            raise OrtgradError(
-                "A forked process cannot speak for its parent's rank. Use a distributed trainer "
-                "only in the process that made it."
-            )
+        self.refuse_fork()
         try:
             yield
         except RuntimeError as error:
+            if not _LOST_CONTACT.search(text := reason(error)):
+                raise OrtgradError(
+                    f"Rank {self.rank} failed in an exchange with the others: {with_remedy(text)}"
+                ) from error
             raise OrtgradError(
                 f"Rank {self.rank} lost contact with another rank, which has ended or was silent "
                 f"for {self._timeout} s (rank_timeout). See that rank's output, and start all "
@@ -198,20 +214,32 @@ def _join(limit: timedelta) -> None:
     atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
 
 
+class _Totals(NamedTuple):
+    """Of all ranks' shares of a batch."""
+
+    rows: float
+    weight: float
+    loss: float
+    share: float | None  # of the weight, that is this rank's. None if it has no rows
+
+
 class DataParallel(Distribution):
-    """After `reduce`, every rank holds the loss and the gradients of all ranks' rows together.
+    """After `combined`, every rank holds the loss and the gradients of all ranks' rows together.
 
     All that follows works element by element, and so gives every rank the same bits. The one sum
     among it, the norm that clipping divides by, is taken from rank 0.
     """
 
     group: TorchGroup
+    buckets: Buckets
 
     def __init__(self, group: TorchGroup, fields: Sequence[Field]) -> None:
         self.group, self._fields = group, fields
 
+    def plan(self, state: State, backend: Backend) -> None:
+        self._state, self.buckets = state, Buckets(state, backend)
+
     def start(self, state: State) -> None:
-        self._state = state
         group, step, task = self.group, state.step, state.step.task
         shapes = {name: entry.shape for name, entry in state.layout.saved.items()}
         model = f"{fingerprint(task.model, task.state)}{shapes}{state.dtype}{[*step.sparse]}"
@@ -231,27 +259,55 @@ class DataParallel(Distribution):
             return None
         return lambda own: self.group.barrier("the gradients' norm", own)[0][0]
 
-    def has_work(self, batch: Mapping[str, Any]) -> bool:
-        return self._row_count(batch) > 0
-
-    def reduce(self, batch: Mapping[str, Any], sparse: RowBuffers) -> RowBuffers:
+    def combined(self, batch: Mapping[str, Any], passes: Callable[[], RowBuffers]) -> RowBuffers:
         state, group, rows = self._state, self.group, self._row_count(batch)
-        loss, weight = (state.loss.item(), state.weight.item()) if rows else (0.0, 0.0)
-        place = f"step {state.steps} with the learning rate {state.learning_rate}"
-        all_rows, total, loss_sum = map(sum, group.barrier(place, rows, weight, loss * weight))
-        divisor = total or math.inf  # where no target counts, the loss and the gradients are zero
-        state.loss.copy_from(np.array(loss_sum / divisor))
-        state.weight.copy_from(np.array(total))
-        share = weight / divisor if rows else None
-        if state.step.dense:
-            self._reduce_dense(share)
-        joint = {name: self._average_rows(name, sparse, share) for name in state.step.sparse}
+        group.refuse_fork()  # before the passes, whose signals would reach the parent
+        sparse: RowBuffers = {}
+        self._totals: _Totals | None = None
+        try:
+            if rows:
+                sparse = self.buckets.overlap(passes, partial(self._reduce_dense, rows))
+            else:
+                self._reduce_dense(0, 0.0, 0.0, iter(self.buckets.order))
+        except Exception:
+            if self._totals:  # the others have summed what this rank never finished
+                with suppress(OrtgradError):
+                    self._compare_endings(has_failed=True)
+            raise
+        self._compare_endings(has_failed=False)
+        totals = self._totals
+        assert totals
+        state.loss.copy_from(np.array(totals.loss))
+        state.weight.copy_from(np.array(totals.weight))
+        joint = {name: self._average_rows(name, sparse, totals.share) for name in state.step.sparse}
         if state.statistics.next:
-            group.average(state.statistics.flat, rows / all_rows if rows else None)
+            group.average(state.statistics.flat, rows / totals.rows if rows else None)
         return joint
 
-    def _reduce_dense(self, share: float | None) -> None:
-        self.group.average(self._state.dense, share)
+    def _reduce_dense(
+        self, rows: int, loss: float, weight: float, arriving: Iterator[Bucket]
+    ) -> None:
+        state = self._state
+        place = f"step {state.steps} with the learning rate {state.learning_rate}"
+        all_rows, total, loss_sum = map(sum, self.group.barrier(place, rows, weight, loss * weight))
+        divisor = total or math.inf  # where no target counts, the loss and the gradients are zero
+        share = weight / divisor if rows else None
+        for bucket in arriving:
+            self._reduce_bucket(bucket, share)
+        self._totals = _Totals(all_rows, total, loss_sum / divisor, share)
+
+    def _reduce_bucket(self, bucket: Bucket, share: float | None) -> None:
+        self.group.average(self._state.dense.view([bucket.size], bucket.start), share)
+
+    def _compare_endings(self, *, has_failed: bool) -> None:
+        """A single bucket leaves a rank only after its passes, and so needs no such check."""
+        if len(self.buckets.order) > 1:
+            (failures,) = self.group.barrier("the end of the backward pass", has_failed)
+            if any(failures):
+                raise OrtgradError(
+                    f"The backward pass of rank {failures.index(1)} failed, so no rank has taken "
+                    "this step. See that rank's error."
+                )
 
     def _row_count(self, batch: Mapping[str, Any]) -> int:
         return int(batch.get(self._state.step.task.rows_name, row_count(batch, self._fields)))

@@ -64,6 +64,7 @@ class Engine:
         self._hold: Buffer | None = None  # a CPU's step does without this input
         if self._stream or backend.cuda_graph:
             self._hold = Buffer.zeros((), state.dtype, state.device)
+        distribution.plan(state, backend)
         self._programs: dict[ProgramKind, Program] = {}
         self._is_random = task.seed_name in self._program(self._usual).session.inputs
         self._has_open_schedule = step.optimizer.has_open_schedule
@@ -98,11 +99,12 @@ class Engine:
         if run == "whole step":
             self._close_schedule()
             self.state.send_counters()
-        if self.distribution.has_work(batch):
-            results = self._program(run).run({**batch, **self.draw()} if self._is_random else batch)
-            self._rows = {n: (results[i], results[v]) for n, (i, v) in self._row_outputs.items()}
-        self._rows = self.distribution.reduce(batch, self._rows)
+        self._rows = self.distribution.combined(batch, partial(self._passes, run, batch))
         self._computed, self._has_applied = True, run == "whole step"
+
+    def _passes(self, run: ProgramKind, batch: Mapping[str, Any]) -> RowBuffers:
+        results = self._program(run).run({**batch, **self.draw()} if self._is_random else batch)
+        return {n: (results[i], results[v]) for n, (i, v) in self._row_outputs.items()}
 
     def queue(self, batch: Mapping[str, Any], *, follows: bool) -> QueuedStep:
         """Start a whole step. Until `collect` has seen to it, the state is not to be touched.
@@ -233,16 +235,25 @@ class Engine:
     def _with_outputs(
         self, graph: Graph, names: GradientOutputs
     ) -> tuple[Graph, dict[str, Buffer | None]]:
-        outputs: dict[str, Buffer | None] = dict.fromkeys(graph.outputs)
-        outputs |= {names.loss: self.state.loss, names.weight: self.state.weight}
+        state, buckets = self.state, self.distribution.buckets
+        places = {names.loss: state.loss, names.weight: state.weight}
+        places |= {names.statistics[n]: view for n, view in state.statistics.next.items()}
+        if buckets and buckets.signals:
+            graph, dense = buckets.signalling(graph, names)
+        else:
+            graph, dense = self._with_gradients_in_place(graph, names)
+        return graph, dict.fromkeys(graph.outputs) | places | dense
+
+    def _with_gradients_in_place(
+        self, graph: Graph, names: GradientOutputs
+    ) -> tuple[Graph, dict[str, Buffer]]:
         if self.backend.target.has_own_memory and not self.backend.target.has_kernels:
             # Once compiled, a bias's gradient ends in a Squeeze, which `in_view` drops.
             graph = compile(graph, CompileOptions(self._task.target)).graph
-        made = dict(graph.outputs)
+        made, places = dict(graph.outputs), {}
         for parameter, name in names.dense.items():
-            made[name], outputs[name] = in_view(made[name], self.state.gradients[parameter])
-        outputs |= {names.statistics[n]: view for n, view in self.state.statistics.next.items()}
-        return replace(graph, outputs=made), outputs
+            made[name], places[name] = in_view(made[name], self.state.gradients[parameter])
+        return replace(graph, outputs=made), places
 
     def _bound(self, run: ProgramKind) -> Program:
         short = run if run == "padded" or run == "one row" else None

@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from gradient_builders.core import Array
+from ortgrad.trainer.backend import Backend
+from ortgrad.trainer.buckets import Buckets
 from ortgrad.trainer.state import State
 from ortgrad.trainer.updater import RowBuffers
 
@@ -29,9 +31,13 @@ class Distribution:
     """How a group shares the work of a step. An `Engine` is given one."""
 
     is_sharded = False
+    buckets: Buckets | None = None
 
     def __init__(self) -> None:
         self.group = ProcessGroup()
+
+    def plan(self, state: State, backend: Backend) -> None:
+        """Choose the `buckets` of a new state, before its graphs are built."""
 
     def start(self, state: State) -> None:
         """Make the ranks agree on a new state."""
@@ -40,15 +46,15 @@ class Distribution:
         """From this rank's squared norm to the one that all go on with, if they could differ."""
         return None
 
-    def has_work(self, batch: Mapping[str, Any]) -> bool:
-        return True
+    def combined(self, batch: Mapping[str, Any], passes: Callable[[], RowBuffers]) -> RowBuffers:
+        """Run the `passes` over a batch, and combine the ranks' results in place.
 
-    def reduce(self, batch: Mapping[str, Any], sparse: RowBuffers) -> RowBuffers:
-        """Combine the ranks' results of a batch, in place. Returns the joint sparse gradients."""
-        return sparse
+        Both return sparse gradients: this rank's own, and the joint ones.
+        """
+        return passes()
 
     def complete_gradients(self) -> None:
-        """After `reduce`, give every rank all of the joint dense gradients."""
+        """After `combined`, give every rank all of the joint dense gradients."""
 
     def share_weights(self) -> None:
         """After an update, give every rank all of the new weights."""

@@ -3,11 +3,12 @@
 from collections.abc import Callable, Sequence
 
 from gradient_builders.core import Array
+from ortgrad.trainer.buckets import Bucket
 from ortgrad.trainer.distributed import DataParallel
 
 
 class Sharded(DataParallel):
-    """After `reduce`, only a rank's own shard of the dense gradients is the joint one.
+    """After `combined`, only a rank's own shard of the dense gradients is the joint one.
 
     The rank updates that shard of the weights and averages, and all then gather those. Whatever is
     gathered passes through the buffer of the gradients, which have been spent by then.
@@ -42,8 +43,13 @@ class Sharded(DataParallel):
             return super().agreement_on_norm()
         return lambda own: sum(self.group.barrier("the shards' norms", own)[0])
 
-    def _reduce_dense(self, share: float | None) -> None:
-        self.group.reduce_scatter(self._state.dense, share)
+    def _reduce_bucket(self, bucket: Bucket, share: float | None) -> None:
+        size = self._state.shard.span.size
+        for rank in range(self.group.size):
+            start = max(bucket.start, rank * size)
+            stop = min(bucket.start + bucket.size, (rank + 1) * size)
+            if start < stop:
+                self.group.average_for(rank, self._state.dense.view([stop - start], start), share)
 
     def _gather(self, place: str, buffers: Sequence[str]) -> None:
         for name in buffers:

@@ -138,6 +138,7 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   if (event->device != device_of(stream))
     return fail(cudaErrorInvalidResourceHandle, __func__, "on a stream of another device");
   event->clock = clock_of(stream);
+  record("event", __func__, 0, event->device, stream);
   GIVE(&event->captured, is_captured(stream));
 }
 

@@ -80,7 +80,7 @@ KINDS = {
     "upload", "download", "copy", "other_copy", "fill",  # copy: within a device; other: the host
     "allocate", "free", "pin", "unpin",
     "launch", "library_call",  # of the runtime's own kernels; of cuBLAS and cuDNN
-    "wait", "stream_wait",  # by the host; by a stream
+    "event", "wait", "stream_wait",  # its recording; by the host; by a stream
     "capture", "end_capture", "replay", "set_device", "fault",
 }  # fmt: skip
 

@@ -6,6 +6,7 @@ Starting them takes seconds, so they go through all scenarios and note how each 
 import json
 import os
 import signal
+import time
 import traceback
 from dataclasses import replace
 from pathlib import Path
@@ -19,6 +20,8 @@ from models import mlp
 from ortgrad import OrtgradError, optim
 from ortgrad.callbacks import Callback, JsonLog
 from ortgrad.runtime import CPU
+from ortgrad.trainer import buckets
+from ortgrad.trainer.program import Program
 from tests.forks import in_a_fork
 from tests.trainer.common import (
     assert_same,
@@ -137,7 +140,9 @@ def clipping_keeps_ranks_equal_though_they_sum_in_different_orders():
 
 @scenario
 def a_forked_child_is_refused_and_disturbs_nobody():
-    made = together()
+    with small_buckets():
+        made = together(kernels="native")
+    made.step(DATA)
 
     def step():
         with pytest.raises(OrtgradError, match="forked"):
@@ -252,6 +257,83 @@ def ranks_that_disagree_are_told():
         made.step(DATA)
 
 
+def small_buckets(elements=1):
+    return mock.patch.object(buckets, "BUCKET_ELEMENTS", elements)
+
+
+@scenario
+def buckets_give_one_processs_weights():
+    with small_buckets():
+        grouped = optim.SGD(0.1, momentum=0.9, clip_norm=0.5, groups={"*.bias": {"lr": 0.3}})
+        for options in [
+            {"optimizer": grouped, "accumulate": 2},
+            {"optimizer": grouped, "recompute": "auto", "shard": True},
+        ]:
+            fitted_alike(options | {"kernels": "native"}, DATA, epochs=2, batch_size=7)
+        made = together(fixed_batch(6), optimizer="sgd", kernels=("native", "portable")[RANK])
+        alone = trainer(optimizer="sgd")
+        made.fit(DATA), alone.fit(DATA, batch_size=12)
+        assert made._engine.distribution.buckets.signals == (RANK == 0)
+        assert_same(made.parameters, alone.parameters, 1e-6)
+
+
+@scenario
+def buckets_give_the_same_bits_whoever_is_late():
+    def gradients(late):
+        group, average = made._engine.group, made._engine.group.average
+
+        def slowly(*arguments):
+            time.sleep(0.05 * (late == RANK))
+            average(*arguments)
+
+        with mock.patch.object(group, "average", slowly):
+            return made.gradients(rows(DATA, 3, 8) if RANK else rows(DATA, 0, 3))
+
+    with small_buckets():
+        made = together(kernels="native")
+    assert_same(
+        first := gradients(None), mlp_by_hand(stored(mlp.build()), rows(DATA, 0, 8))[2], 1e-5
+    )
+    for late in (0, 1):
+        assert_same(gradients(late), first)
+
+
+@scenario
+def a_pass_that_fails_after_its_first_bucket_changes_no_rank():
+    def run_and_fail(*arguments, run=Program.run):
+        results = run(*arguments)
+        if RANK:
+            raise OrtgradError("out of memory")
+        return results
+
+    with small_buckets():
+        made = together(kernels="native")
+    expected = "out of memory" if RANK else "backward pass of rank 1 failed"
+    with (
+        mock.patch.object(Program, "run", run_and_fail),
+        pytest.raises(OrtgradError, match=expected),
+    ):
+        made.step(DATA)
+    assert_same(made.parameters, stored(mlp.build()))
+    assert np.isfinite(made.step(DATA)) and made.steps == 1
+
+
+@scenario
+def a_ranks_own_error_is_no_lost_contact():
+    import torch
+
+    group = together()._engine.group
+    for error, expected in [
+        (torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB"), "smaller batch"),
+        (RuntimeError("CUDA error: an illegal memory access was encountered"), "GPU faulted"),
+        (RuntimeError("CUDA error: the launch timed out and was terminated"), "GPU faulted"),
+        (torch.distributed.DistBackendError("NCCL error: Duplicate GPU detected"), "Duplicate GPU"),
+    ]:
+        failing = mock.patch.object(torch.distributed, "all_reduce", side_effect=error)
+        with failing, pytest.raises(OrtgradError, match=f"failed in an exchange.*{expected}"):
+            group.barrier("here")
+
+
 def divided_bytes(made):
     state = made._state
     buffers = {e.buffer for e in state.layout.saved.values() if e.shape and e.role != "parameter"}
@@ -260,15 +342,13 @@ def divided_bytes(made):
 
 @scenario
 def sharded_ranks_give_one_processs_weights_with_half_the_state_each():
-    from ortgrad.trainer import distributed
-
     groups = {"*.bias": optim.Adagrad(0.1, initial_accumulator_value=0.5)}
     mixed = optim.AdamW(0.01, eps=1e-3, groups=groups, clip_norm=0.5)
     for options in [
         {"optimizer": optim.AdamW(0.01, eps=1e-3)},
         {"optimizer": mixed, "accumulate": 2},
     ]:
-        with mock.patch.object(distributed, "_BUCKET_ELEMENTS", 500):
+        with small_buckets(500):
             fitted_alike(options | {"shard": True}, DATA, epochs=3, batch_size=7, validation=DATA)
         made, alone = together(**options, shard=True), trainer(**options)
         sizes = on_both(divided_bytes(made))
