@@ -82,6 +82,13 @@ def test_a_size_is_found_without_waiting():
     assert ways(made, [batch_of()] * 2) == ["record", "replay"]
 
 
+@pytest.mark.parametrize("kernels", ["portable", "native"])
+def test_a_remainder_is_found_without_waiting(kernels):
+    nodes = "i = Cast<to=7>(x) n = Shape<end=1>(x) r = Mod(i, n) f = Cast<to=1>(r) y = Mul(h, f)"
+    made = replaying(after_a_product(nodes), "mse", kernels=kernels)
+    assert ways(made, [batch_of()] * 2) == ["record", "replay"]
+
+
 @pytest.mark.parametrize("on_device", [False, True])
 def test_a_recording_serves_only_the_setting_that_the_host_read(on_device, cuda):
     settings = [Buffer.from_numpy(np.array(k), cuda) if on_device else np.array(k) for k in (0, 3)]
