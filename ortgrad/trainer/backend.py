@@ -63,6 +63,10 @@ class Backend:
         """Whether a formula makes one pass over this buffer, and so needs no chunks."""
         return self.target.has_kernels and buffer.dtype == np.float32
 
+    def flattens(self, buffer: Buffer) -> bool:
+        """Whether `flatten` runs as its kernel. Only that waits for its `after`."""
+        return self.fuses(buffer) and (not self.target.gpu or self.target.gpu.allows("flatten"))
+
     @cached_property
     def workers(self) -> int:
         if self.target.has_own_memory:

@@ -63,7 +63,9 @@ class Buckets:
     def __init__(self, state: State, backend: Backend) -> None:
         self._state, self.order = state, _in_backward_order(state)
         # A recording runs several times, and would signal in each.
-        self.signals = len(self.order) > 1 and backend.fuses(state.dense) and not backend.cuda_graph
+        self.signals = (
+            len(self.order) > 1 and not backend.cuda_graph and backend.flattens(state.dense)
+        )
         if not self.signals:
             return
         self._early_report = Buffer.zeros([2], state.dtype, state.device)

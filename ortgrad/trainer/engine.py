@@ -82,7 +82,7 @@ class Engine:
             return False
         is_small = sum(x.data.size for x in weights if x.data is not None) <= _SMALL_MODEL
         pays = self.backend.target.has_own_memory or (is_small and not profile)
-        return pays and self.backend.fuses(self.state.dense)
+        return pays and self.backend.flattens(self.state.dense)
 
     def compute(
         self, batch: Mapping[str, Any], *, applies: bool = False, short: ShortBatch | None = None

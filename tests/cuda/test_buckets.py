@@ -3,6 +3,7 @@
 tests/trainer/two_ranks.py checks the values, with real ranks on the CPU.
 """
 
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -95,6 +96,15 @@ def test_a_run_that_cannot_signal_gives_the_same_buckets_at_its_end(options, eng
         "wait",
         *["download"] * 4,
     ]
+
+
+def test_without_the_kernel_that_orders_writes_nothing_overlaps(monkeypatch):
+    made = trainer(LAYERS, "mse", device="cuda", kernels="native")
+    backend, gpu = made._engine.backend, made._engine.backend.target.gpu
+    backend.target = replace(backend.target, gpu=replace(gpu, allows="flatten".__ne__))
+    monkeypatch.setattr(buckets, "BUCKET_ELEMENTS", 1)
+    assert not buckets.Buckets(made._state, backend).signals
+    assert Engine(made._state, backend, Distribution())._usual == "gradients"
 
 
 def test_a_fault_in_the_backward_pass_leaves_no_signal_behind(engine_with):
