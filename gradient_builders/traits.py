@@ -52,9 +52,9 @@ LINEAR = (COPY | MOVEMENT) | _named(
     "SequenceConstruct SequenceInsert SequenceErase SequenceAt ConcatFromSequence"
 )
 
-# Sums of products of their first two inputs.
+# Sums of products of their first two inputs, or of each further two.
 CONVOLUTION = _named("Conv ConvTranspose ortgrad::ConvInputGradient ortgrad::ConvWeightGradient")
-MATMUL = CONVOLUTION | _named("MatMul Gemm")
+MATMUL = CONVOLUTION | _named("MatMul Gemm ortgrad::MatMulSum")
 
 # Two runs may differ, so these are never merged, folded or computed again.
 RANDOM = _named(

@@ -17,6 +17,7 @@ KernelKind = Literal[
     "max_pool",
     "last_layer",
     "unpack",
+    "matmul_sum",
 ]
 
 

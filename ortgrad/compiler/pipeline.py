@@ -19,6 +19,7 @@ from ortgrad.compiler import frozen_weights, long_sums  # noqa: F401 (it registe
 from ortgrad.compiler.channels_last import layers, with_channels_last
 from ortgrad.compiler.checkpointing import checkpointed
 from ortgrad.compiler.forms.cpu import UNDOING_OPTIMIZERS
+from ortgrad.compiler.forms.matmul_sums import with_matmul_sums
 from ortgrad.compiler.fusion import fuse
 from ortgrad.compiler.host_values import without_host_copies
 from ortgrad.compiler.matmuls import with_native_matmuls
@@ -67,7 +68,7 @@ def lower(graph: Graph, options: CompileOptions) -> Graph:
     """The passes before "memory": every node simplified, and in the form in which it will run."""
     form, passes = partial(_form, options, _has_large_base(graph, options)), options.target.passes
     if options.half:
-        graph = graph.rewritten(simplifier(options))
+        graph = with_matmul_sums(graph.rewritten(simplifier(options)), options)
         graph = graph.rewritten(mixed_precision(options.half, options.target))
     graph = graph.rewritten(simplifier(options, form))
     for name in passes[: passes.index("memory")]:

@@ -358,6 +358,29 @@ _UNPACK = Trial(
     replaces={"Slice"},
 )
 
+
+# Matmuls that add to one result.
+
+
+def _summed(x: Tensor, w: Tensor, low_rank: Tensor, up: Tensor, transposed: Tensor) -> Tensor:
+    return x @ w + low_rank @ up + x @ transposed.mT
+
+
+_FACTORS = {
+    "x": ("batch", "rows", 24),
+    "w": (24, 136),
+    "low_rank": ("batch", "rows", 5),
+    "up": (5, 136),
+    "transposed": (136, 24),
+}
+_MATMUL_SUM = Trial(
+    "sums of matmuls",
+    {"three terms": Case(_summed, {n: Input(s, has_gradient=False) for n, s in _FACTORS.items()})},
+    replaces={"MatMul", "Gemm"},
+    sizes=[{"batch": 3, "rows": 70}],
+    types=(DataType.FLOAT16, DataType.BFLOAT16),
+)
+
 TRIALS: dict[KernelKind, Trial] = {
     "loops": _LOOPS,
     "flatten": _FLATTEN,
@@ -367,4 +390,5 @@ TRIALS: dict[KernelKind, Trial] = {
     "max_pool": _MAX_POOL,
     "last_layer": _LAST_LAYER,
     "unpack": _UNPACK,
+    "matmul_sum": _MATMUL_SUM,
 }

@@ -137,6 +137,15 @@ class _Costs:
         """Its further inputs only order it."""
         yield Work("copies", self.bytes([*_inputs(node)[: arguments["count"]], *_outputs(node)]))
 
+    def _kernel_matmul_sum(self, node: Node, _arguments: kernels.Arguments) -> Iterator[Work]:
+        """Each matmul but the first reads the result too."""
+        factors, (y,) = _inputs(node), _outputs(node)
+        columns = self._shape(y)[-1]
+        rows = self._elements(y) // columns
+        for term, (a, b) in enumerate(zip(factors[::2], factors[1::2], strict=True)):
+            size = self.bytes([a, b]) + self.bytes([y]) * (2 if term else 1)
+            yield work.matmul(rows, columns, self._shape(a)[-1], y.dtype.itemsize, size)
+
     def _kernel_convolution(self, node: Node, arguments: kernels.Arguments) -> Iterator[Work]:
         (a, b, *_), (result,) = _inputs(node), _outputs(node)
         w, y = [(b, result), (a, b), (result, b)][arguments["direction"]]

@@ -17,7 +17,7 @@ from ortgrad.trials.cases import TRIALS
 from tests.cuda.observe import trace
 from tests.trainer.common import DATA, rows, trainer
 
-KINDS = ["loops", "flatten", "attention", "last_layer", "unpack"]
+KINDS = ["loops", "flatten", "attention", "last_layer", "unpack", "matmul_sum"]
 
 
 def new_process():

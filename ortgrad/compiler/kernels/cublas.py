@@ -1,16 +1,32 @@
-"""Kernels that call cuBLAS between their own launches."""
+"""Kernels that call cuBLAS, alone or between their own launches."""
 
 import ctypes
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
+from gradient_builders.core.targets import Gpu
 from ortgrad.compiler.kernels.library import Kernel, address_of
-from ortgrad.compiler.kernels.nvidia import DeviceCode
+from ortgrad.compiler.kernels.nvidia import DeviceCode, cuda_source
+
+
+@dataclass(frozen=True)
+class _Gemm:
+    gpu: Gpu
+    uses_cuda: ClassVar[bool] = True
+
+    def addresses(self) -> list[int]:
+        return [address_of(_cublas(self.gpu.cuda_version), "cublasGemmEx")]
 
 
 @dataclass(frozen=True)
 class _DeviceCodeAndGemm(DeviceCode):
     def addresses(self) -> list[int]:
-        return [*super().addresses(), address_of(_cublas(self.gpu.cuda_version), "cublasGemmEx")]
+        return [*super().addresses(), *_Gemm(self.gpu).addresses()]
+
+
+def cublas_kernel(host: str, function: str, gpu: Gpu) -> Kernel:
+    """A function of the file `host`, whose only helper is cublasGemmEx."""
+    return Kernel(cuda_source(host), function, _Gemm(gpu))
 
 
 def with_cublas(kernel: Kernel) -> Kernel:

@@ -19,6 +19,14 @@ static float element(const void *matrix, int type, int64_t index, int is_tf32) {
   return memcpy(&x, &bits, sizeof x), x;
 }
 
+static void store(void *matrix, int type, int64_t index, float x) {
+  uint32_t bits;
+  memcpy(&bits, &x, sizeof x);
+  if (type == CUDA_R_32F) ((float *)matrix)[index] = x;
+  else if (type == CUDA_R_16F) ((_Float16 *)matrix)[index] = x;
+  else ((uint16_t *)matrix)[index] = x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
 static int is_aligned(const void *matrix, int type, int64_t rows, int64_t stride) {
   int bytes = type == CUDA_R_32F ? 4 : 2;
   return !(((uintptr_t)matrix | rows * bytes | stride * bytes) % 16);
@@ -32,7 +40,7 @@ int cublasGemmEx(void *handle, int transa, int transb, int m, int n, int k, cons
   int a_rows = a_is_plain ? m : k, b_rows = b_is_plain ? k : n;
   if (m < 1 || n < 1 || k < 1 || lda < a_rows || ldb < b_rows || ldc < m) return INVALID_VALUE;
   int is_tf32 = computeType == CUBLAS_COMPUTE_32F_FAST_TF32;
-  if (Atype != Btype || Ctype != CUDA_R_32F || algo != CUBLAS_GEMM_DEFAULT ||
+  if (Atype != Btype || (Ctype != CUDA_R_32F && Ctype != Atype) || algo != CUBLAS_GEMM_DEFAULT ||
       (is_tf32 ? Atype != CUDA_R_32F : computeType != CUBLAS_COMPUTE_32F))
     return NOT_SUPPORTED;
   products += (int64_t)m * n * k;
@@ -46,8 +54,8 @@ int cublasGemmEx(void *handle, int transa, int transb, int m, int n, int k, cons
       for (int64_t p = 0; p < k; p++)
         sum += (double)element(A, Atype, a_is_plain ? p * lda + i : i * lda + p, is_tf32) *
                element(B, Btype, b_is_plain ? j * ldb + p : p * ldb + j, is_tf32);
-      float *c = (float *)C + j * ldc + i;
-      *c = scale * sum + (kept ? kept * *c : 0);  // with a beta of 0, C is not read
+      float before = kept ? element(C, Ctype, j * ldc + i, 0) : 0;  // a beta of 0 reads no C
+      store(C, Ctype, j * ldc + i, scale * sum + kept * before);
     }
   return 0;
 }

@@ -1,0 +1,132 @@
+"""Sums of matmuls, which cuBLAS adds up in one half-precision result: cuda/matmul_sum.c.
+
+A layer and its LoRA adapter are such a sum, and so is the gradient of an input that several layers
+read. Apart, each product is written and read again, and the backward pass keeps a float32 sum.
+"""
+
+import operator
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import reduce
+
+from gradient_builders import traits
+from gradient_builders.core import (
+    COMPOSITE,
+    DataType,
+    Node,
+    Rewriter,
+    Tensor,
+    composite,
+    dims,
+    emitting,
+)
+from gradient_builders.core.node import producer
+from gradient_builders.core.rewrite import with_inputs
+from ortgrad.compiler import kernels
+from ortgrad.compiler.forms.registry import form
+from ortgrad.compiler.kernels.cublas import cublas_kernel
+from ortgrad.compiler.options import CompileOptions
+from ortgrad.graph.graph import Graph
+
+_MOST_AXES = 8  # as in c/kernel.h
+
+
+def with_matmul_sums(graph: Graph, options: CompileOptions) -> Graph:
+    """It comes before mixed precision, which then treats each sum as one matmul."""
+    if not (gpu := options.gpu):
+        return graph
+    sums = _Sums(graph)
+
+    def visit(_node: Node, original: Node) -> Sequence[Tensor] | None:
+        terms = [*sums.terms(original)]
+        products = {x: y for x in terms if (y := sums.product(x, original.outputs[0])) is not None}
+        columns = [y.shape[-1] for y in products.values()]
+        merged = [x for x, y in products.items() if y.shape[-1] == columns[0]]
+        if len(merged) < 2 or not gpu.allows("matmul_sum"):
+            return None
+        # The largest goes last, since only its arithmetic can hide the reading of the sum so far.
+        merged.sort(key=lambda x: _inner_size(products[x]))
+        matmuls = [node for x in merged if (node := rewriter[products[x]].node)]
+        with emitting(name=matmuls[-1].name, internal=True):
+            total = _viewed_like(rewriter[merged[-1]], _matmul_sum(matmuls))
+            return [reduce(operator.add, (rewriter[x] for x in terms if x not in merged), total)]
+
+    rewriter = Rewriter(visit=visit, exact=True)
+    return graph.rewritten(rewriter)
+
+
+@form(f"{COMPOSITE}::MatMulSum", kernels="cuda")
+def by_cublas(node: Node, options: CompileOptions) -> tuple[Tensor, ...]:
+    assert options.gpu
+    kernel = cublas_kernel("matmul_sum.c", "matmul_sum", options.gpu)
+    transposed = node.attrs["transposed"]
+    return kernels.launch_for(node, kernel, {"terms": len(transposed), "is_transposed": transposed})
+
+
+class _Sums:
+    """Nothing that has a second reader is taken into a sum, so nothing is computed twice."""
+
+    def __init__(self, graph: Graph) -> None:
+        nodes = graph.nodes
+        reads = Counter([*graph.outputs.values(), *(x for node in nodes for x in node.operands)])
+        self._read_once = {x for x, count in reads.items() if count == 1}
+        additions = {node for node in nodes if node.operator == "Add"}
+        self._partial_sums = {
+            x
+            for add in additions
+            for x in (add.input(0), add.input(1))
+            if x.node in additions and x in self._read_once and x.same_shape(add.outputs[0])
+        }
+        self._last = {add for add in additions if add.outputs[0] not in self._partial_sums}
+
+    def terms(self, node: Node) -> Iterator[Tensor]:
+        """What it adds up, if it is the last addition of a sum."""
+        pending = [node.input(1), node.input(0)] if node in self._last else []
+        while pending:
+            if (x := pending.pop()) in self._partial_sums and x.node:
+                pending += [x.node.input(1), x.node.input(0)]
+            else:
+                yield x
+
+    def product(self, x: Tensor, total: Tensor) -> Tensor | None:
+        """The product of rows and a matrix of fixed size, of which the term `x` is a view."""
+        if x.dtype != DataType.FLOAT or not x.same_shape(total):
+            return None
+        while x in self._read_once and (view := producer(x, *traits.VIEW)):
+            x = view.input()
+        node = producer(x, "MatMul", "Gemm") if x in self._read_once else None
+        if not node or len(node.inputs) != 2 or not x.has_rank or not 2 <= x.rank <= _MOST_AXES:
+            return None
+        sizes = dims.static(node.input(1).spec.shape) or ()
+        if len(sizes) != 2 or min(sizes) < 2:  # mixed precision leaves an outer product alone
+            return None
+        return None if node.attr("transA") or node.attr("alpha") not in (None, 1) else x
+
+
+def _inner_size(product: Tensor) -> int:
+    assert product.node
+    size = product.node.input(1).shape[1 if product.node.attr("transB") else 0]
+    assert isinstance(size, int)
+    return size
+
+
+def _matmul_sum(matmuls: Sequence[Node]) -> Tensor:
+    """The sum of their products, in the last one's shape."""
+
+    def definition(*factors: Tensor) -> list[Tensor]:
+        pairs = zip(matmuls, factors[::2], factors[1::2], strict=True)
+        *others, last = (with_inputs(matmul, [a, b])[0] for matmul, a, b in pairs)
+        return [reduce(operator.add, (y.reshape_like(last) for y in others), last)]
+
+    factors = (matmul.input(i) for matmul in matmuls for i in (0, 1))
+    transposed = tuple(int(matmul.attr("transB") or 0) for matmul in matmuls)
+    (total,) = composite("MatMulSum", definition, *factors, transposed=transposed)
+    return total.assume(matmuls[-1].outputs[0].shape)
+
+
+def _viewed_like(x: Tensor, product: Tensor) -> Tensor:
+    """`product`, after the views that have made `x` of another of its shape."""
+    if not (view := producer(x, *traits.VIEW)):
+        return product
+    (y,) = with_inputs(view, [_viewed_like(view.input(), product), *view.inputs[1:]])
+    return y.assume(x.spec.shape)
