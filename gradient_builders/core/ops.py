@@ -105,7 +105,7 @@ def emit(
     while operands and operands[-1] is None:
         operands.pop()
     if isinstance(outputs, int):
-        known = _specs(op_type, operands)
+        known = input_specs(op_type, operands)
         outputs = inference.infer(op_type, domain, version, attrs, known, outputs)
     node = Node(
         op_type,
@@ -128,7 +128,8 @@ def emit_like(node: Node, inputs: Sequence[Tensor | None], **changed_attrs: Any)
     return emit(node.op_type, inputs, attrs, specs, definition=node.definition, **kept)
 
 
-def _specs(op_type: str, inputs: Sequence[Tensor | None]) -> list[Spec | None]:
+def input_specs(op_type: str, inputs: Sequence[Tensor | None]) -> list[Spec | None]:
+    """What inference is told of a node's inputs."""
     specs = [None if tensor is None else tensor.spec for tensor in inputs]
     position = _SHAPE_SETTING_INPUT.get(op_type, len(inputs))
     setting = inputs[position] if position < len(inputs) else None

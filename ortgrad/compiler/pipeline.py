@@ -22,6 +22,7 @@ from ortgrad.compiler.forms.cpu import UNDOING_OPTIMIZERS
 from ortgrad.compiler.forms.matmul_sums import with_matmul_sums
 from ortgrad.compiler.fusion import fuse
 from ortgrad.compiler.host_values import without_host_copies
+from ortgrad.compiler.large_tensors import SizeCheck
 from ortgrad.compiler.matmuls import with_native_matmuls
 from ortgrad.compiler.options import CompileOptions
 from ortgrad.compiler.precision import mixed_precision
@@ -37,6 +38,7 @@ from ortgrad.graph.write import to_ir
 class Compiled:
     graph: Graph
     options: CompileOptions
+    check_sizes: SizeCheck | None = None
 
     def to_ir(self) -> ir.Model:
         """The model, with its nodes in the order in which they should run."""
@@ -48,6 +50,7 @@ class Compiled:
         is_large, target = frozen_weights.are_large(self.graph), self.options.target
         return {
             "file_order": True,
+            "check_sizes": self.check_sizes,
             "waits_once": bool(target.gpu),
             "disabled_optimizers": UNDOING_OPTIMIZERS if "tuning" in target.passes else (),
             "share_on_cpu": frozen_weights.is_matrix if is_large else None,
@@ -55,13 +58,16 @@ class Compiled:
 
 
 def compile(graph: Graph, options: CompileOptions) -> Compiled:
+    source = graph
     if options.target.has_kernels:
         rules = RuleBook(target=options.target)
         graph = graph.rewritten(pattern_matcher("recognition", graph.outputs.values(), rules))
     graph, passes = lower(graph, options), options.target.passes
     for name in passes[passes.index("memory") :]:
         graph = _PASSES[name](graph, options)
-    return Compiled(_without_unread_inputs(graph, options), options)
+    graph = _without_unread_inputs(graph, options)
+    check = SizeCheck(graph, source, options.target) if "cuda_forms" in passes else None
+    return Compiled(graph, options, check)
 
 
 def lower(graph: Graph, options: CompileOptions) -> Graph:

@@ -1,7 +1,7 @@
 """Running a session again and again on the same buffers."""
 
 import threading
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Protocol
 
@@ -32,6 +32,7 @@ class Bindable(Protocol):
     on_cuda: bool
     waits_once: bool
     outputs: dict[str, Any]
+    check_sizes: Callable[[Mapping[str, Any]], None] | None
 
     @property
     def required_inputs(self) -> Collection[str]: ...
@@ -117,6 +118,8 @@ class Binding:
                 self._run()
 
     def _run(self) -> dict[str, Buffer]:
+        if self._session.check_sizes:
+            self._session.check_sizes(self._inputs)
         try:
             for name, buffer in self._copied_inputs.items():
                 self._native.bind_ortvalue_input(name, buffer.native)

@@ -3,7 +3,7 @@
 import itertools
 import os
 import tempfile
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -50,6 +50,7 @@ class Session:
     stream: on CUDA, where its work is queued. `Binding.queue` needs it, and `waits_once`.
     frozen_weights: where to keep large weights, which other sessions then share.
     share_on_cpu: which of those the CPU shares too. By default only CUDA does.
+    check_sizes: is shown the inputs before each run, and may refuse them.
     """
 
     def __init__(
@@ -69,7 +70,9 @@ class Session:
         stream: Stream | None = None,
         frozen_weights: FrozenWeights | None = None,
         share_on_cpu: frozen.Choice | None = None,
+        check_sizes: Callable[[Mapping[str, Any]], None] | None = None,
     ) -> None:
+        self.check_sizes = check_sizes
         self.device = choose_device(device)
         self.on_cuda = self.device.kind == "cuda"
         self.cuda_graph, self.waits_once = cuda_graph, waits_once and self.on_cuda
@@ -126,6 +129,8 @@ class Session:
             return {name: y.numpy(copy=False) for name, y in self.run_on_device(inputs).items()}
         self.check_complete(inputs)
         held = {name: self._feed(name, tensor) for name, tensor in inputs.items()} | self._frozen
+        if self.check_sizes:
+            self.check_sizes(held)
         feeds = {n: ort.OrtValue(t.native) if isinstance(t, Buffer) else t for n, t in held.items()}
         with self.device.idle():
             try:

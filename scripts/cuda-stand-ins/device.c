@@ -145,6 +145,7 @@ bool stand_in_lacks_code;  // a test sets it, for a card that the wheel was not 
 
 cudaError_t cudaLaunchKernel(const void *function, dim3 grid, dim3 block, void **arguments,
                              size_t shared, cudaStream_t stream) {
+  TRY(check_sizes(find_kernel(function)->name ?: "", grid, block, arguments));
   if (!stand_in_lacks_code) return launch_grid(function, grid, block, shared, stream);
   return fail(cudaErrorNoKernelImageForDevice, "no kernel image",
               "is available for execution on the device");

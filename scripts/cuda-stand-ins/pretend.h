@@ -33,6 +33,9 @@ cudaError_t check_stream(const char *name, cudaStream_t stream);
 cudaError_t launch(const char *kind, const char *name, cudaStream_t stream);
 cudaError_t copy_on(cudaStream_t stream, void *to, const void *from, size_t bytes, bool from_host);
 
+// large_tensors.c
+cudaError_t check_sizes(const char *name, dim3 grid, dim3 block, void **arguments);
+
 // memory.c
 int owner(const void *memory, size_t bytes);
 bool is_pinned(const void *memory, size_t bytes);

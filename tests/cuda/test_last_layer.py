@@ -12,9 +12,11 @@ import numpy as np
 import pytest
 
 import ortgrad
+from gradient_builders.core import DataType
 from gradient_builders.patterns import last_layer
 from models.zoo import TOKENS
 from ortgrad.compiler.kernels import cuda_source
+from ortgrad.runtime import frozen
 from tests.compiler.native import functions_run, watching
 from tests.cuda.exports import NETWORKS, path_of
 from tests.cuda.observe import trace
@@ -75,14 +77,20 @@ def test_a_step_with_an_odd_vocabulary_is_replayed(is_tied, precision):
 
 
 @pytest.mark.parametrize("is_tied", [False, True])
-def test_a_frozen_weight_is_cast_once(is_tied):
-    """A session replaces the Cast of a stored tensor by an input that it has already cast."""
+def test_a_frozen_weight_is_cast_once(is_tied, monkeypatch):
+    """The kernel reads an input of the session, which lies on the device in half precision."""
+    fed, lift = [], frozen.lift
+
+    def watched(graph, only):
+        lifted = lift(graph, only)
+        inputs = (x for node in graph if node.domain for x in node.inputs)
+        fed.extend(lifted[x.name] for x in inputs if x.name in lifted)
+        return lifted
+
+    monkeypatch.setattr(frozen, "lift", watched)
     model, options = language_model(2048, is_tied=is_tied), {"train": "w", "precision": "bf16"}
-    with watching() as nodes, ortgrad.Trainer(model, "causal_lm", **options, **NATIVE) as made:
-        made.step(tokens(2, 9))
-    (kernel,) = (node for node in nodes if functions_run([node]) == {"linear_cross_entropy"})
-    cast = kernel.input(4).node
-    assert cast.operator == "Cast" and cast.input().data is not None
+    ortgrad.Trainer(model, "causal_lm", **options, **NATIVE).close()
+    assert [(w.tensor.size, w.dtype) for w in fed] == [(2048 * 16, DataType.BFLOAT16)]
 
 
 def test_what_is_declared_of_cublas_is_what_its_header_says():

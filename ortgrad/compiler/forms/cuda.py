@@ -3,9 +3,11 @@
 import math
 
 from gradient_builders import traits
-from gradient_builders.core import DataType, Node, Tensor, op
+from gradient_builders.core import DataType, Node, Tensor, dims, op
 from gradient_builders.core.registry import rewrite
+from gradient_builders.core.rewrite import with_inputs
 from gradient_builders.formulas import batch_norm_affine, per_channel, unless_empty, widened
+from ortgrad.compiler.large_tensors import misses_elements
 from ortgrad.compiler.options import CompileOptions
 from ortgrad.compiler.reductions import reduced_axes
 
@@ -81,3 +83,51 @@ def _batch_norm(node: Node, _options: CompileOptions) -> Tensor | None:
     wide = widened(x)
     gain, shift = batch_norm_affine(node, wide.dtype)
     return wide * per_channel(gain, x) + per_channel(shift, x)
+
+
+@rewrite("cuda_forms", "Pad", fixed_in=(1, 32))
+def _pad_in_float32(node: Node, options: CompileOptions) -> Tensor | None:
+    """onnxruntime 1.26 has no kernel for bfloat16."""
+    if node.input().dtype != DataType.BFLOAT16:
+        return None
+    inputs = [widened(x) if x is not None and x.is_float else x for x in node.inputs]
+    (y,) = with_inputs(node, inputs)
+    assert y.node
+    longer = _with_a_thread_for_each_element(y.node, options)
+    return y if longer is None else longer
+
+
+@rewrite("cuda_forms", "Gather", "Pad", "Transpose", "Clip", "Trilu")
+def _with_a_thread_for_each_element(node: Node, _options: CompileOptions) -> Tensor | None:
+    """These would skip their last elements at some sizes, so they make a few that nothing reads."""
+    shape = dims.static(node.outputs[0].spec.shape)
+    if not shape or not misses_elements(count := math.prod(shape)):
+        return None
+    axis = shape.index(length := max(shape))
+    safe = (n for n in range(1, length) if not misses_elements(count + n * count // length))
+    if not (extra := next(safe, None)) or not (inputs := _lengthened(node, axis, extra)):
+        return None
+    return with_inputs(node, inputs)[0].slice(axis, 0, length)
+
+
+def _lengthened(node: Node, axis: int, extra: int) -> list[Tensor | None] | None:
+    """Inputs from which `node` makes `extra` more entries at the end of its output's `axis`."""
+    inputs, position, x = list(node.inputs), 0, node.input()
+    if not x.has_rank:
+        return None
+    if node.op_type == "Pad":
+        if node.attr("mode") != "constant" or node.optional(3) is not None:
+            return None
+        inputs[1] = node.input(1) + [extra * (i == x.rank + axis) for i in range(2 * x.rank)]
+        return inputs
+    if node.op_type == "Transpose":
+        axis = (node.attr("perm") or range(x.rank)[::-1])[axis]
+    elif node.op_type == "Gather":
+        first, count = node.attr("axis") % x.rank, node.outputs[0].rank - x.rank + 1
+        if first <= axis < first + count:
+            position, axis = 1, axis - first
+        elif axis >= first:
+            axis -= count - 1
+    x = node.input(position)
+    inputs[position] = op.Concat(x, x.slice(axis, 0, extra), axis=axis)
+    return inputs
