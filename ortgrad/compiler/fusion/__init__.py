@@ -1,8 +1,8 @@
 """Fusion: elementwise operators, broadcasts and reductions become loop nests in generated code.
 
-`decompose` opens up the operators that are made of those, `groups` decides what runs together,
-`nest` works out how each operand is indexed, and `values` when each tensor is known. `cpu` and
-`cuda` print the code.
+`decompose` opens up the operators that are made of those, and `planning` decides what runs
+together. `nest` works out how each operand is indexed, and `values` when each tensor is known.
+`cpu` and `cuda` print the code.
 """
 
 from collections.abc import Mapping, Sequence
@@ -13,9 +13,10 @@ from gradient_builders.core.ops import emit_like
 from gradient_builders.core.rewrite import inlined
 from ortgrad.compiler import kernels
 from ortgrad.compiler.fusion import cpu, cuda, decompose  # noqa: F401 (it registers rewrites)
-from ortgrad.compiler.fusion.groups import Group, plan
+from ortgrad.compiler.fusion.groups import Group
 from ortgrad.compiler.fusion.nest import Nest
 from ortgrad.compiler.fusion.operators import VARIANCE
+from ortgrad.compiler.fusion.planning import plan
 from ortgrad.compiler.fusion.tiling import Tiling
 from ortgrad.compiler.options import CompileOptions
 from ortgrad.compiler.schedule import schedule

@@ -8,7 +8,14 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from gradient_builders.core import DataType, Node, Tensor
 from ortgrad.compiler.fusion.nest import Nest
-from ortgrad.compiler.fusion.operators import HALVES, ROW_REDUCTIONS, SUMS, VARIANCE, operands
+from ortgrad.compiler.fusion.operators import (
+    HALVES,
+    ROW_REDUCTIONS,
+    SUMS,
+    VARIANCE,
+    is_rounded,
+    operands,
+)
 from ortgrad.compiler.fusion.tiling import Tiling
 from ortgrad.compiler.fusion.values import TYPES, Values, formula, number
 
@@ -122,7 +129,7 @@ class _Body(Values):
         if x.data is not None:
             return number(x)
         value = formula(x, self._name)
-        return f"{HALVES[x.dtype]}::rounded({value})" if x.dtype in HALVES else value
+        return f"{HALVES[x.dtype]}::rounded({value})" if x.node and is_rounded(x.node) else value
 
     def _scalar(self, x: Tensor) -> str:
         return f"{TYPES[x.dtype].value} {self.names[x]} = {self._value(x)};"

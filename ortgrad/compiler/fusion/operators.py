@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from gradient_builders import traits
 from gradient_builders.core import COMPOSITE, DataType, DeviceTarget, Node, Tensor
+from gradient_builders.core.node import producer
 from ortgrad.compiler.reductions import reduced_axes
 
 MAX_RANK = 8  # as in c/kernel.h
@@ -14,6 +15,7 @@ MAX_RANK = 8  # as in c/kernel.h
 _F, _I, _B = DataType.FLOAT, DataType.INT32, DataType.BOOL
 # These are computed in float32, and each result is rounded.
 HALVES = {DataType.FLOAT16: "half", DataType.BFLOAT16: "bfloat"}
+_EXACT = {"Identity", "Where", "Neg", "Abs", "Sign", "Relu", "Max", "Min"}
 
 _ANY_NUMBER = {
     "Add": "{0} + {1}",
@@ -105,6 +107,17 @@ def is_fusible(node: Node, target: DeviceTarget) -> bool:
     if node.operator in REDUCTIONS:
         return node.input().dtype == _F and bool(reduced_axes(node))
     return spelling(node) is not None
+
+
+def is_rounded(node: Node) -> bool:
+    """Whether an elementwise node's result may have more digits than its type."""
+    if node.outputs[0].dtype not in HALVES or node.op_type in _EXACT or _is_mask(node.outputs[0]):
+        return False
+    return not (node.op_type == "Mul" and any(map(_is_mask, operands(node))))
+
+
+def _is_mask(x: Tensor) -> bool:
+    return (cast := producer(x, "Cast")) is not None and cast.input().dtype == _B
 
 
 def spelling(node: Node) -> str | None:
