@@ -24,6 +24,7 @@ Stage = Literal[
     "derivatives",  # before differentiation, where the whole has a shorter or safer derivative
     "recognition",  # with or without a gradient, where the whole has a native kernel
     # The compiler's passes, in order: `function(node, options)`.
+    "half_precision",  # `function(node, options, rounded)`, where `rounded` casts an operand
     "large_weights",
     "forms",
     "identities",  # `function(node)`

@@ -91,7 +91,7 @@ CPU = DeviceTarget(
 CUDA = DeviceTarget(
     "cuda",
     portable_passes=("cuda_forms", "host_values", "memory"),
-    native_passes=("host_values", "memory", "fusion", "cuda_forms"),
+    native_passes=("host_values", "memory", "channels_last", "fusion", "cuda_forms"),
     fused_types=(*CPU.fused_types, *_HALF_TYPES),
     chunk=1 << 24,  # it only bounds the memory for intermediate results
     longest_sum=1 << 20,  # a much longer float32 sum may lose digits

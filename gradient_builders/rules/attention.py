@@ -103,19 +103,24 @@ def attention(
         if own.allowed is not None:
             d_scores = op.Where(own.allowed, d_scores, 0)
         grads = d_scores @ k * own.scale, d_scores.mT @ q, own.dropped(weights).mT @ dy
-        pairs = zip(grads, (q, k, v), strict=True)
-        return [g.assume(x.shape).swapaxes(1, 2) for g, x in pairs] + [d_bias] * wants_bias
+        dq, dk, dv = (
+            g.assume(x.shape).swapaxes(1, 2) for g, x in zip(grads, (q, k, v), strict=True)
+        )
+        return [dq, summed_over_group(dk, own.k), summed_over_group(dv, own.v)] + [
+            d_bias
+        ] * wants_bias
 
     inputs = *ctx.inputs, *ctx.outputs, dy
     dq, dk, dv, *d_bias = composite("AttentionGradient", definition, *inputs, **ctx.node.attrs)
     own = Attention.of(names, ctx.inputs)
-    grads = {"q": dq, "k": _summed_over_group(dk, own.k), "v": _summed_over_group(dv, own.v)}
+    grads = {"q": dq, "k": dk, "v": dv}
     if d_bias and own.bias is not None:
         grads["bias"] = unbroadcast(d_bias[0], own.bias)
     return [grads.get(name) for name in names]
 
 
-def _summed_over_group(by_query_head: Tensor, x: Tensor) -> Tensor:
+def summed_over_group(by_query_head: Tensor, x: Tensor) -> Tensor:
+    """The gradient of keys or values `x`, from one for each head of the queries."""
     if by_query_head.shape[2] == x.shape[2]:
         return by_query_head.assume(x.shape)
     batch, length, heads, size = x.sizes

@@ -18,6 +18,7 @@ from gradient_builders.core import (
     scatter_add,
     zeros_like,
 )
+from gradient_builders.core.schemas import Attrs
 from gradient_builders.core.sizes import product
 from gradient_builders.formulas import pad
 from gradient_builders.windows import convolution
@@ -31,6 +32,11 @@ def max_pool(ctx: Context, dy: Tensor, _: None) -> Tensor:
     attrs = {**ctx.node.attrs, "storage_order": 0}
     if len(ctx.outputs) == 1 or not ctx.attrs["storage_order"]:
         ctx.replace_outputs(op.MaxPool(x, outputs=2, **attrs)[: len(ctx.outputs)])
+    return max_pool_gradient(x, dy, ctx.attrs)
+
+
+def max_pool_gradient(x: Tensor, dy: Tensor, given: Attrs) -> Tensor:
+    attrs = {**given, "storage_order": 0}
 
     def definition(x: Tensor, dy: Tensor) -> list[Tensor]:
         _, indices = op.MaxPool(x, outputs=2, **attrs)  # the forward pass's, once nodes are shared
@@ -42,7 +48,7 @@ def max_pool(ctx: Context, dy: Tensor, _: None) -> Tensor:
         zeros, values = full([op.Size(x)], 0, x.dtype), dy * (inside > 0).cast(dy.dtype)
         return [scatter_add(zeros, indices.flatten(), values.flatten(), 0).reshape_like(x)]
 
-    return composite("MaxPoolGradient", definition, x, dy, **ctx.attrs)[0]
+    return composite("MaxPoolGradient", definition, x, dy, **given)[0]
 
 
 @gradient("MaxUnpool", wrt=[0])

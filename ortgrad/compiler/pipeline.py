@@ -75,7 +75,7 @@ def lower(graph: Graph, options: CompileOptions) -> Graph:
     form, passes = partial(_form, options, _has_large_base(graph, options)), options.target.passes
     if options.half:
         graph = with_matmul_sums(graph.rewritten(simplifier(options)), options)
-        graph = graph.rewritten(mixed_precision(options.half, options.target))
+        graph = graph.rewritten(mixed_precision(options.half, options))
     graph = graph.rewritten(simplifier(options, form))
     for name in passes[: passes.index("memory")]:
         graph = _PASSES[name](graph, options)
@@ -85,7 +85,7 @@ def lower(graph: Graph, options: CompileOptions) -> Graph:
 def _form(options: CompileOptions, is_large: bool, node: Node) -> Sequence[Tensor] | None:
     """The best form of `node`, or None to keep it. A composite falls back on its definition."""
     target = options.target
-    if "channels_last" in target.passes and layers.window_of(node):
+    if "channels_last" in target.passes and layers.window_of(node, layers.kernels_of(target)):
         return None  # that pass gives it a kernel
     return (
         (is_large and first_rewrite("large_weights", node, target, options))

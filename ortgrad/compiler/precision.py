@@ -5,16 +5,19 @@ passes. Every tensor keeps its type: a node that runs in half precision is wrapp
 the next such node reads through them. Whatever is not named here stays in float32.
 """
 
+from functools import partial
 from typing import Literal
 
 import numpy as np
 
 from gradient_builders import traits
-from gradient_builders.core import DataType, DeviceTarget, Node, Rewriter, Spec, Tensor, emitting
+from gradient_builders.core import DataType, Node, Rewriter, Spec, Tensor, emitting
 from gradient_builders.core.ops import emit
 from gradient_builders.core.rewrite import with_inputs
 from gradient_builders.errors import OrtgradError, quoted
-from ortgrad.compiler.forms import cudnn
+from ortgrad.compiler.channels_last import layers
+from ortgrad.compiler.options import CompileOptions
+from ortgrad.compiler.stages import first_rewrite
 
 Precision = Literal["fp32", "fp16", "bf16"]
 _HALF_TYPES = {"fp32": None, "fp16": DataType.FLOAT16, "bf16": DataType.BFLOAT16}
@@ -33,14 +36,19 @@ def half_type(precision: str) -> DataType | None:
     return _HALF_TYPES[precision]
 
 
-def mixed_precision(half: DataType, target: DeviceTarget) -> Rewriter:
+def mixed_precision(half: DataType, options: CompileOptions) -> Rewriter:
     """Where the target lacks the kernels, the same nodes get rounded operands and results."""
+    target = options.target
     kernel = half if half in target.half_types else DataType.FLOAT
     fuses = target.has_kernels and half in target.fused_types
 
     def visit(node: Node, _original: Node) -> list[Tensor] | None:
+        with emitting(name=node.name, internal=True):
+            rounded = partial(_rounded, half=half, kernel=kernel)
+            if own := first_rewrite("half_precision", node, target, options, rounded):
+                return own
         if half == DataType.BFLOAT16 and node.operator in _NO_BFLOAT16_KERNEL:
-            if not (fuses and cudnn.window_of(node)):
+            if not (fuses and layers.window_of(node, layers.kernels_of(target))):
                 return None
         elif fuses and node.operator == "Add":
             return None  # fused, a sum in float32 costs nothing, and saves casting its bias

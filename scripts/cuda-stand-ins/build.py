@@ -64,12 +64,6 @@ def functions_by_library(provider: Path) -> dict[str, set[str]]:
     # cuDNN is opened later and searched by name, so its functions appear only as strings.
     with provider.open("rb") as f, mmap.mmap(f.fileno(), 0, prot=mmap.PROT_READ) as binary:
         wanted["libcudnn.so.9"] |= {n.decode() for n in re.findall(rb"cudnn[A-Z]\w+(?=\0)", binary)}
-    # Native kernels use these.
-    wanted["libcudnn.so.9"] |= {
-        f"cudnn{verb}{kind}Descriptor"
-        for verb in ("Create", "Destroy")
-        for kind in ("Tensor", "Filter", "Convolution")
-    } | {"cudnnSetConvolutionMathType"}
     return wanted
 
 

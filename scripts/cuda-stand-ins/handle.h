@@ -6,7 +6,6 @@ enum { MOST_AXES = 8 };
 typedef struct {
   int device, type, rank, sizes[MOST_AXES];
   void *stream;
-  int strides[3], dilations[3], pads[3], groups;  // of a convolution
 } Handle;
 
 int library_call(const char *name, Handle *handle);

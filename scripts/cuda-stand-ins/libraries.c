@@ -1,5 +1,6 @@
 // cuBLAS, cuDNN and TensorRT, whose headers are not needed for so little.
 #include <limits.h>
+#include <stdio.h>
 
 #include "handle.h"
 #include "pretend.h"
@@ -77,26 +78,52 @@ int cudnnGetRNNWeightParams(void *handle, void *rnn, int layer, size_t bytes, vo
   GIVE(matrix_at, *bias_at = weights);
 }
 
-// The graph API, through which convolutions run. Every graph has one engine, with no options.
+// The graph API. Every graph has one engine, with no options. tests/cuda/test_plans.py gives the
+// graphs of native kernels to the real cuDNN, and tests/compiler/emulation computes them.
 
-enum { INT64 = 3 };
 enum {
-  HEURISTIC_RESULTS = 202,
-  CONFIGURED_ENGINE = 300,
-  SHARED_MEMORY_USED = 304,
-  WORKSPACE_SIZE = 402,
-  ENGINE_COUNT = 802,
-  ENGINE_INDEX = 1301,
+  CUDNN_TYPE_INT64 = 3,
+  CUDNN_ATTR_ENGINEHEUR_RESULTS = 202,
+  CUDNN_ATTR_ENGINECFG_ENGINE = 300,
+  CUDNN_ATTR_ENGINECFG_SHARED_MEMORY_USED = 304,
+  CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE = 402,
+  CUDNN_ATTR_EXECUTION_PLAN_JSON_REPRESENTATION = 405,
+  CUDNN_ATTR_OPERATIONGRAPH_ENGINE_GLOBAL_COUNT = 802,
+  CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS = 1001,
+  CUDNN_ATTR_ENGINE_GLOBAL_INDEX = 1301,
 };
 
 int cudnnBackendCreateDescriptor(int type, Handle **descriptor) { return new_handle(descriptor); }
+int cudnnBackendDestroyDescriptor(Handle *descriptor) { return free(descriptor), 0; }
 
 int cudnnBackendGetAttribute(void *descriptor, int name, int type, long most, long *count,
                              void *values) {
-  bool known = name == HEURISTIC_RESULTS || name == CONFIGURED_ENGINE || name == WORKSPACE_SIZE ||
-               name == ENGINE_COUNT || name == ENGINE_INDEX;
+  static const char JSON[] = "{}";
+  if (name == CUDNN_ATTR_EXECUTION_PLAN_JSON_REPRESENTATION) {
+    if (values) memcpy(values, JSON, sizeof JSON);
+    GIVE(count, sizeof JSON);
+  }
+  bool counts_engines = name == CUDNN_ATTR_OPERATIONGRAPH_ENGINE_GLOBAL_COUNT;
+  bool known = counts_engines || name == CUDNN_ATTR_ENGINEHEUR_RESULTS ||
+               name == CUDNN_ATTR_ENGINECFG_ENGINE || name == CUDNN_ATTR_ENGINE_GLOBAL_INDEX ||
+               name == CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE;
   if (count) *count = known;
-  if (values && known && type == INT64) *(long *)values = name == ENGINE_COUNT;
-  if (values && name == SHARED_MEMORY_USED) *(int *)values = 0;
+  if (values && known && type == CUDNN_TYPE_INT64) *(long *)values = counts_engines;
+  if (values && name == CUDNN_ATTR_ENGINECFG_SHARED_MEMORY_USED) *(int *)values = 0;
   return 0;
+}
+
+int cudnnBackendSetAttribute(void *descriptor, int name, int type, long count, void **values) {
+  for (long i = 0; name == CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS && i < count; i++)
+    if (!values[i]) return refuse(CUDNN_BAD_PARAM, __func__, "of a tensor without an address");
+  return 0;
+}
+
+void cudnnGetLastErrorString(char *message, size_t size) {
+  snprintf(message, size, "%s", error_text(CUDNN_BAD_PARAM));
+}
+
+int cuCtxGetDevice(int *device) { GIVE(device, current_device); }
+int cuStreamIsCapturing(cudaStream_t stream, enum cudaStreamCaptureStatus *status) {
+  return cudaStreamIsCapturing(stream, status);
 }

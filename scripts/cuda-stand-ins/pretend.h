@@ -21,6 +21,7 @@ struct CUstream_st { int device; };
 extern _Thread_local int current_device;
 cudaError_t record(const char *kind, const char *name, size_t bytes, int device, cudaStream_t);
 cudaError_t fail(cudaError_t error, const char *name, const char *reason);
+const char *error_text(unsigned error);
 
 // streams.c. The driver's stand-ins are called from several threads, and share one lock.
 void lock(void);

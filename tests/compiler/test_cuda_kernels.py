@@ -8,7 +8,7 @@ import pytest
 from gradient_builders.core import DataType, op
 from gradient_builders.formulas import shared_among
 from models.zoo import ARCHITECTURES
-from ortgrad import OrtgradError, Trainer, optim
+from ortgrad import Trainer, optim
 from ortgrad.compiler.forms.flatten import flatten
 from tests.compiler import native
 from tests.compiler import test_attention as attention
@@ -21,7 +21,6 @@ from tests.compiler.native import (
     functions_run,
     loaded,
     traced,
-    with_gradients,
 )
 from tests.compiler.test_fusion import ODD, feeds_for, layer_norm_backward
 from tests.trainer.common import DATA, rows, stateful
@@ -130,26 +129,6 @@ def test_attention_with_a_trained_bias_or_without_inputs():
     attention.test_a_bias_broadcasts_and_is_trained((1, 3, 70, 65))
     for sizes in [(0, 5, 6), (2, 0, 6), (2, 5, 0)]:
         attention.test_empty_inputs_give_zeros(sizes)
-
-
-@pytest.mark.parametrize(
-    ("x", "w", "attrs"),
-    [
-        ((2, 3, 11, 8), (4, 3, 7, 3), {"strides": [2, 3], "pads": [3, 1, 3, 1]}),
-        ((2, 6, 20), (9, 2, 4), {"group": 3, "dilations": [2], "strides": [3], "pads": [2, 2]}),
-        ((1, 2, 4, 5, 6), (3, 2, 2, 3, 1), {"strides": [1, 2, 1], "dilations": [2, 1, 1]}),
-    ],
-)
-def test_convolution_gradients_by_cudnn(x, w, attrs):
-    def convolve(x, w):
-        return op.Conv(x, w, **attrs)
-
-    (y,) = traced(convolve, floats(*x), floats(*w))[0].outputs.values()
-    arrays, shapes = [floats(*x), floats(*w), floats(*y.shape)], [(*x[:-1], "open"), w, y.shape]
-    assert_gradients_equal_portable(convolve, arrays, [0, 1], {"convolution"}, shapes)
-    graph, feeds = traced(with_gradients(convolve, [0]), *arrays, shapes=shapes)
-    with pytest.raises(OrtgradError, match="do not fit"):
-        loaded(graph)[0](feeds | {"x0": floats(*x[:-1], 99)})
 
 
 @pytest.mark.parametrize(

@@ -12,9 +12,10 @@ from ortgrad.graph.graph import Graph
 
 
 def with_channels_last(graph: Graph, options: CompileOptions) -> Graph:
-    if not any(map(layers.window_of, nested(graph.nodes))):
+    target, device = options.target, layers.kernels_of(options.target)
+    if not any(layers.window_of(node, device) for node in nested(graph.nodes)):
         return graph
-    layout, target = NhwcCopies(graph), options.target
+    layout = NhwcCopies(graph, device)
 
     def visit(node: Node, original: Node) -> list[Tensor] | None:
         with emitting(name=node.name, internal=True):

@@ -1,54 +1,79 @@
-"""Convolutions and pools over one or two axes, as kernels."""
+"""Convolutions and pools, as the kernels of a device."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
-from gradient_builders.core import COMPOSITE, DataType, Node, Size, Spec, Tensor, dims, vector
+from gradient_builders.core import DataType, DeviceTarget, Node, Size, Tensor, dims, op
 from gradient_builders.core.node import producer, site
+from gradient_builders.core.registry import rewrite
+from gradient_builders.core.rewrite import with_inputs
 from gradient_builders.errors import OrtgradError
 from gradient_builders.formulas import biased
+from gradient_builders.rules.pooling import max_pool_gradient
 from gradient_builders.windows.convolution import input_sizes
 from gradient_builders.windows.window import Window
 from ortgrad.compiler import kernels
-from ortgrad.compiler.channels_last.layout import NhwcCopies, channels_last
+from ortgrad.compiler.channels_last.cpu import CpuKernels
+from ortgrad.compiler.channels_last.cuda import CudaKernels
+from ortgrad.compiler.channels_last.devices import (
+    CONVOLUTIONS,
+    POOLS,
+    ImageKernels,
+    at_least_two,
+    filter_of,
+    images_spec,
+    window_arguments,
+)
+from ortgrad.compiler.channels_last.layout import NhwcCopies
+from ortgrad.compiler.options import CompileOptions
 
-_CONVOLUTIONS = {
-    "Conv": "convolution",
-    "ConvTranspose": "input_gradient",
-    f"{COMPOSITE}::ConvInputGradient": "input_gradient",
-    f"{COMPOSITE}::ConvWeightGradient": "weight_gradient",
-}
-_POOLS = ("MaxPool", f"{COMPOSITE}::MaxPoolGradient")
 _MOST_POOLED = 255  # elements of a window, so that a byte tells which is the largest
-_FEWEST_IN_A_GROUP = 4  # channels; fewer would leave most of a vector idle
-_FEWEST_FOR_WINOGRAD = 32  # channels; with fewer, its transforms cost what it saves
+
+
+def kernels_of(target: DeviceTarget) -> ImageKernels:
+    return CudaKernels(target.gpu) if target.gpu else CpuKernels()
 
 
 def launched(node: Node, original: Node, layout: NhwcCopies) -> list[Tensor] | None:
-    if not (window := window_of(node)):
+    if not (window := window_of(node, layout.kernels)):
         return None
-    if node.operator not in _POOLS:
+    if node.operator not in POOLS:
         return _convolution(node, window, layout)
-    if node.op_type == "MaxPool" and not layout.read.isdisjoint(original.outputs[1:]):
+    if node.op_type != "MaxPool" or layout.read.isdisjoint(original.outputs[1:]):
+        return _max_pool(node, window, layout)
+    if (x := node.input()).dtype != DataType.BFLOAT16:
         return None
-    return _max_pool(node, window, layout)
+    y, indices = with_inputs(node, [x.cast(DataType.FLOAT)])  # the runtime has no other kernel
+    return [y.cast(x.dtype), indices]
 
 
-def window_of(node: Node) -> Window | None:
+def window_of(node: Node, device: ImageKernels) -> Window | None:
     """The window of a convolution or a pool that a kernel can run, or else None."""
-    if node.operator not in (*_CONVOLUTIONS, *_POOLS):
+    if node.operator not in (*CONVOLUTIONS, *POOLS):
         return None
     x, tensors = node.input(), [*node.inputs[:2], node.outputs[0]]
-    if not all(t is not None and t.has_rank and t.dtype == DataType.FLOAT for t in tensors):
+    if not all(t is not None and t.has_rank and t.dtype == x.dtype for t in tensors) or x.rank < 3:
         return None
-    if x.rank not in (3, 4):
-        return None
+    window = None
     with suppress(OrtgradError):  # the runtime alone knows where the windows lie
-        window = _pool_window(node) if node.operator in _POOLS else _convolution_window(node)
-        return window if window and window.is_fixed else None
-    return None
+        window = _pool_window(node) if node.operator in POOLS else _convolution_window(node)
+    return window if window and window.is_fixed and device.fits(node, window) else None
+
+
+@rewrite("half_precision", *POOLS, kernels=["cuda"])
+def _pool_of_halves(
+    node: Node, options: CompileOptions, rounded: Callable[[Tensor], Tensor]
+) -> list[Tensor] | None:
+    """A convolution would round the result anyway, and the largest stays the largest."""
+    if node.input().dtype != DataType.FLOAT or not window_of(node, kernels_of(options.target)):
+        return None
+    x, attrs = rounded(node.input()), node.attrs
+    if node.op_type != "MaxPool":
+        return [max_pool_gradient(x, rounded(node.input(1)), attrs).cast(DataType.FLOAT)]
+    y, *indices = op.MaxPool(x, outputs=2, **attrs)
+    return [y.cast(DataType.FLOAT), *indices]
 
 
 def _pool_window(node: Node) -> Window | None:
@@ -64,10 +89,7 @@ def _pool_window(node: Node) -> Window | None:
 
 
 def _convolution_window(node: Node) -> Window | None:
-    if not (shape := dims.static(_filter(node).shape)) or 0 in shape:
-        return None
-    group = node.attr("group")
-    if group > 1 and not _narrow_group(node) and shape[0] // group < _FEWEST_IN_A_GROUP:
+    if not (shape := dims.static(filter_of(node).shape)) or 0 in shape:
         return None
     if node.op_type == "Conv":
         return Window.over(node.input(), node, shape[2:])
@@ -77,49 +99,21 @@ def _convolution_window(node: Node) -> Window | None:
     return node.attrs["window"]  # type: ignore[no-any-return]
 
 
-def _filter(node: Node) -> Tensor:
-    return node.outputs[0] if node.op_type == "ConvWeightGradient" else node.input(1)
-
-
-def _narrow_group(node: Node) -> int | None:
-    """The channels of each group, if a vector holds whole groups and c/depthwise.c can run it."""
-    (c_out, c_in), group = _filter(node).shape[:2], node.attr("group")
-    widths = (1, 2, 4, 8) if kernels.has_wide_vectors() else (1, 2, 4)
-    return next(
-        (n for n in widths if (c_out, c_in) == (group * n, n) and (group > 1 or n == 1)), None
-    )
-
-
 def _convolution(node: Node, window: Window, layout: NhwcCopies) -> list[Tensor] | None:
-    x, w, y = node.input(), _filter(node), node.outputs[0]
-    is_frozen = w.data is not None or producer(w, "DequantizeLinear")
-    if node.op_type == "Conv" and is_frozen and not layout.is_nhwc(x):
-        return None  # the runtime packs that filter once, and folds into it what follows
-    if width := _narrow_group(node):
-        source = f"#define GROUP {width}\n{kernels.source('depthwise.c')}"
-    else:
-        source = kernels.source("winograd.c" if _suits_winograd(node, window) else "im2col.c")
-    kernel = kernels.Kernel(source, _CONVOLUTIONS[node.operator])
-    arguments = {"window": _two_axes(window), "groups": node.attr("group")}
-
-    inputs = [_images(x, layout)]
+    x, w, y, device = node.input(), filter_of(node), node.outputs[0], layout.kernels
+    is_frozen = node.op_type == "Conv" and (w.data is not None or producer(w, "DequantizeLinear"))
+    if is_frozen and device.prefers_runtime_for_frozen and not layout.is_nhwc(x):
+        return None
+    images = _images(x, layout)
     if node.op_type == "ConvWeightGradient":
-        spec = Spec(y.dtype, (*y.shape[:2], *_two(window.kernel, 1)))  # type: ignore[arg-type]
-        (dw,) = kernels.launch(kernel, [*inputs, _images(node.input(1), layout)], [spec], arguments)
-        return [dw if y.rank == 4 else dw.squeeze(2)]
-    inputs.append(w if w.rank == 4 else w.unsqueeze(2))
-    if node.op_type != "Conv":
-        inputs.append(vector(_two(_transposed_sizes(node, window, layout), 1)))
-    (result,) = kernels.launch(kernel, inputs, [_images_spec(y)], arguments)
+        dw = device.convolved(node, window, images, _images(node.input(1), layout), ())
+        return [dw if y.rank > 3 else dw.squeeze(2)]
+    sizes = (
+        [] if node.op_type == "Conv" else at_least_two(_transposed_sizes(node, window, layout), 1)
+    )
+    result = device.convolved(node, window, images, w if w.rank > 3 else w.unsqueeze(2), sizes)
     bias = None if node.domain else node.optional(2)
     return [layout.first(biased(_like(result, y), bias))]
-
-
-def _suits_winograd(node: Node, window: Window) -> bool:
-    is_small = any(isinstance(n, int) and n < 4 for n in node.input().shape[2:])
-    is_wide = min(dims.static(_filter(node).shape[:2]) or [0]) >= _FEWEST_FOR_WINOGRAD
-    is_dense = node.attr("group") == 1 and {*window.strides, *window.dilations} == {1}
-    return window.kernel == (3, 3) and is_dense and is_wide and not is_small
 
 
 def _transposed_sizes(node: Node, window: Window, layout: NhwcCopies) -> list[Size]:
@@ -132,43 +126,30 @@ def _transposed_sizes(node: Node, window: Window, layout: NhwcCopies) -> list[Si
 
 
 def _max_pool(node: Node, window: Window, layout: NhwcCopies) -> list[Tensor]:
-    x, source, arguments = node.input(), kernels.source("max_pool.c"), {"window": _two_axes(window)}
+    x, device, arguments = node.input(), layout.kernels, {"window": window_arguments(window)}
     pooled = node.outputs[0] if node.op_type == "MaxPool" else node.input(1)
     if (key := (site().body, x, window)) not in layout.launched:
-        spec = _images_spec(pooled)
+        spec = images_spec(pooled)
         specs = [spec, replace(spec, dtype=DataType.UINT8)]
-        kernel = kernels.Kernel(source, "max_pool")
+        kernel = device.max_pool("max_pool", x.dtype, window)
         layout.launched[key] = kernels.launch(kernel, [_images(x, layout)], specs, arguments)
     y, choices = layout.launched[key]
     if node.op_type == "MaxPool":
         return [layout.first(_like(y, pooled)), *node.outputs[1:]]
-    inputs = [_images(pooled, layout), choices, vector(_two(layout.last(x).sizes[1:-1], 1))]
-    kernel = kernels.Kernel(source, "max_pool_gradient")
-    (dx,) = kernels.launch(kernel, inputs, [_images_spec(x)], arguments)
+    sizes = device.sizes(at_least_two(layout.last(x).sizes[1:-1], 1))
+    kernel = device.max_pool("max_pool_gradient", x.dtype, window)
+    (dx,) = kernels.launch(
+        kernel, [_images(pooled, layout), choices, sizes], [images_spec(x)], arguments
+    )
     return [layout.first(_like(dx, x))]
 
 
-# Kernels take two spatial axes, so a signal is an image of one row.
-
-
-def _two(entries: Sequence[Size], missing: int) -> list[Size]:
-    return [missing, *entries][-2:]
-
-
-def _two_axes(window: Window) -> kernels.Arguments:
-    """The `Window` of c/window.h."""
-    missing = {"kernel": 1, "strides": 1, "dilations": 1, "before": 0, "after": 0}
-    return {name: _two(getattr(window, name), n) for name, n in missing.items()}
+# Kernels take at least two spatial axes, so a signal is an image of one row.
 
 
 def _images(x: Tensor, layout: NhwcCopies) -> Tensor:
-    return layout.last(x) if x.rank == 4 else layout.last(x).unsqueeze(1)
-
-
-def _images_spec(x: Tensor) -> Spec:
-    batch, *rest = channels_last(x.shape)
-    return Spec(x.dtype, (batch, *[1, *rest][-3:]))
+    return layout.last(x) if x.rank > 3 else layout.last(x).unsqueeze(1)
 
 
 def _like(images: Tensor, x: Tensor) -> Tensor:
-    return images if x.rank == 4 else images.squeeze(1)
+    return images if x.rank > 3 else images.squeeze(1)

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import TypeVar
 
-from gradient_builders.core import Body, DataType, Spec, Tensor, dims, nested, op
+from gradient_builders.core import Body, Tensor, dims, nested, op
 from gradient_builders.core.node import producer, site, source
-from ortgrad.compiler import kernels
+from ortgrad.compiler.channels_last.devices import ImageKernels
 from ortgrad.graph.graph import Graph
 
 T = TypeVar("T")
@@ -19,7 +19,8 @@ def channels_last(entries: Sequence[T]) -> list[T]:
 class NhwcCopies:
     """For tensors of a graph, the same numbers with the channels last."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, kernels: ImageKernels) -> None:
+        self.kernels = kernels
         nodes = list(nested(graph.nodes))
         bodies: list[Body] = [body for node in nodes for body in node.bodies]
         results = [*graph.outputs.values(), *(y for body in bodies for y in body.outputs)]
@@ -45,33 +46,31 @@ class NhwcCopies:
 
     def first(self, nhwc: Tensor) -> Tensor:
         """The tensor to give to readers that know nothing of this layout."""
-        x = permuted(nhwc, [0, nhwc.rank - 1, *range(1, nhwc.rank - 1)])
+        x = permuted(nhwc, [0, nhwc.rank - 1, *range(1, nhwc.rank - 1)], self.kernels)
         self._made_last[x] = nhwc
         return x
 
     def _moved(self, x: Tensor, rank: int) -> Tensor:
         order = channels_last(range(rank))
         if x.rank == rank and (turn := producer(x, "Transpose")) and turn.attr("perm"):
-            return permuted(turn.input(), [turn.attr("perm")[axis] for axis in order])
+            return permuted(turn.input(), [turn.attr("perm")[axis] for axis in order], self.kernels)
         expand = producer(x, "Expand")
         if expand and expand.input().has_rank and expand.input(1).spec.shape == (rank,):
             spread = op.Expand(self.last(expand.input(), rank), op.Gather(expand.input(1), order))
             return spread.assume(tuple(channels_last(x.shape)))
-        return permuted(x.unsqueeze(range(rank - x.rank)), order)
+        return permuted(x.unsqueeze(range(rank - x.rank)), order, self.kernels)
 
 
-def permuted(x: Tensor, order: Sequence[int]) -> Tensor:
+def permuted(x: Tensor, order: Sequence[int], kernels: ImageKernels) -> Tensor:
     """A transpose, in the cheapest way."""
     axes, moving = list(range(x.rank)), [axis for axis in order if x.shape[axis] != 1]
     if list(order) == axes:
         return x
-    shape = tuple(x.shape[axis] for axis in order)
     if moving == sorted(moving):
         return _reshaped(x, order)
-    if x.dtype == DataType.FLOAT and list(order) == [0, *axes[order[1] :], *axes[1 : order[1]]]:
-        kernel = kernels.Kernel(kernels.source("transpose.c"), "rotate_axes")
-        return kernels.launch(kernel, [x], [Spec(x.dtype, shape)], {"next_axis": order[1]})[0]
-    return x.transpose(order)
+    is_rotation = list(order) == [0, *axes[order[1] :], *axes[1 : order[1]]]
+    rotated = kernels.rotated(x, order[1]) if is_rotation else None
+    return x.transpose(order) if rotated is None else rotated
 
 
 def _reshaped(x: Tensor, order: Sequence[int]) -> Tensor:

@@ -131,7 +131,8 @@ def _pad(node: Node, layout: NhwcCopies) -> list[Tensor] | None:
 @rewrite("channels_last", "Transpose")
 def _transpose(node: Node, layout: NhwcCopies) -> list[Tensor] | None:
     x, order = node.input(), node.attr("perm")
-    return [permuted(layout.last(x), [_place(axis, x) for axis in order])] if order else None
+    places = [_place(axis, x) for axis in order or ()]
+    return [permuted(layout.last(x), places, layout.kernels)] if order else None
 
 
 @rewrite("channels_last", "Shape")

@@ -1,6 +1,7 @@
 """Attention in tiles: c/attention.c, and cuda/attention.cu."""
 
-from gradient_builders.core import COMPOSITE, Node, Tensor, dims
+from gradient_builders.core import COMPOSITE, Node, Spec, Tensor, dims
+from gradient_builders.rules.attention import summed_over_group
 from ortgrad.compiler import kernels
 from ortgrad.compiler.forms.registry import form
 from ortgrad.compiler.options import CompileOptions
@@ -15,7 +16,7 @@ _WIDEST_ON_CUDA = 128  # of a head; a block's tiles must fit its shared memory
 @form(*_FUNCTIONS, kernels="cpu")
 def in_tiles(node: Node, _options: CompileOptions) -> tuple[Tensor, ...]:
     kernel = kernels.Kernel(kernels.source("attention.c"), _FUNCTIONS[node.operator])
-    return kernels.launch_for(node, kernel, _arguments(node))
+    return _launch(node, kernel)
 
 
 @form(*_FUNCTIONS, kernels="cuda")
@@ -23,9 +24,22 @@ def in_blocks(node: Node, options: CompileOptions) -> tuple[Tensor, ...] | None:
     sizes = dims.static([node.input(i).shape[-1] for i in (0, 2)])
     if not options.gpu or not sizes or not 0 < max(sizes) <= _WIDEST_ON_CUDA:
         return None
+    if not options.gpu.allows("attention"):
+        return None
     code = f"enum {{ WIDTH = {-(-max(sizes) // 16) * 16} }};\n{kernels.cuda_source('attention.cu')}"
     kernel = kernels.cuda_kernel("attention.c", _FUNCTIONS[node.operator], code, options.gpu)
-    return kernels.launch_for(node, kernel, _arguments(node))
+    return _launch(node, kernel)
+
+
+def _launch(node: Node, kernel: kernels.Kernel) -> tuple[Tensor, ...]:
+    """These kernels give the gradients of keys and values for each head of the queries."""
+    if node.op_type == "Attention":
+        return kernels.launch_for(node, kernel, _arguments(node))
+    inputs, specs = [x for x in node.inputs if x is not None], [y.spec for y in node.outputs]
+    q, k, v = inputs[:3]
+    specs[1:3] = (Spec(x.dtype, (*x.shape[:2], q.shape[2], x.shape[3])) for x in (k, v))
+    dq, dk, dv, *d_bias = kernels.launch(kernel, inputs, specs, _arguments(node))
+    return dq, summed_over_group(dk, k), summed_over_group(dv, v), *d_bias
 
 
 def _arguments(node: Node) -> kernels.Arguments:

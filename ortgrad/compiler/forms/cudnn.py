@@ -1,60 +1,70 @@
-"""Convolutions and their gradients by cuDNN's own kernels: cuda/convolution.c."""
+"""Attention in half precision, on tensor cores: cuda/cudnn_attention.c."""
 
-from contextlib import suppress
+from collections.abc import Callable
+from dataclasses import replace
 
-from gradient_builders.core import COMPOSITE, DataType, Node, Tensor, full
-from gradient_builders.errors import OrtgradError
-from gradient_builders.formulas import biased, per_channel
-from gradient_builders.windows.convolution import input_sizes
-from gradient_builders.windows.window import Window
+from gradient_builders.core import COMPOSITE, DataType, Node, Tensor, dims, op
+from gradient_builders.core.properties import stored_number
+from gradient_builders.core.registry import rewrite
+from gradient_builders.core.targets import Gpu
+from gradient_builders.rules.attention import Attention
 from ortgrad.compiler import kernels
-from ortgrad.compiler.forms.registry import form
+from ortgrad.compiler.masks import Masks
 from ortgrad.compiler.options import CompileOptions
 
-_DIRECTIONS = {
-    "Conv": "Forward",
-    f"{COMPOSITE}::ConvInputGradient": "BackwardData",
-    f"{COMPOSITE}::ConvWeightGradient": "BackwardFilter",
+_FUNCTIONS = {
+    f"{COMPOSITE}::Attention": "cudnn_attention",
+    f"{COMPOSITE}::AttentionGradient": "cudnn_attention_gradient",
 }
-_TYPES = (DataType.FLOAT, DataType.FLOAT16, DataType.BFLOAT16)
+_HIDDEN = -30_000.0  # a bias that float16 holds; clear_blind_rows in around_cudnn.cu relies on it
 
 
-def window_of(node: Node) -> Window | None:
-    """The window of a convolution that cuDNN can run, or else None."""
-    if node.operator not in _DIRECTIONS:
+@rewrite("half_precision", *_FUNCTIONS, kernels=["cuda"])
+def by_cudnn(
+    node: Node, options: CompileOptions, rounded: Callable[[Tensor], Tensor]
+) -> list[Tensor] | None:
+    """Both passes decide alike, from the inputs that they share."""
+    gpu, names = options.gpu, node.attrs["names"]
+    given = [x for x in node.inputs if x is not None]
+    a, wants_d_bias = Attention.of(names, given), len(node.outputs) == 4
+    scale, gain = stored_number(a.scale), 1.0 if a.gain is None else stored_number(a.gain)
+    if not gpu or not _fits(a, gpu) or scale is None or not gain or not (masks := Masks.of(a)):
         return None
-    x, other = node.input(0), node.input(1)
-    if not (x.has_rank and other.has_rank and x.rank in (3, 4, 5) and x.dtype in _TYPES):
+    if not kernels.has_cudnn(gpu.cuda_version) or not gpu.allows("cudnn_attention"):
         return None
-    with suppress(OrtgradError):  # the runtime alone knows where the windows lie
-        window: Window = (
-            node.attrs["window"] if node.domain else Window.over(x, node, other.sizes[2:])
-        )
-        return window if window.is_fixed and window.before == window.after else None
-    return None
 
-
-@form(*_DIRECTIONS, kernels="cuda")
-def by_cudnn(node: Node, options: CompileOptions) -> list[Tensor] | None:
-    """The runtime has a forward kernel of its own, but not for bfloat16."""
-    x, window = node.input(), window_of(node)
-    if not window or not options.gpu or not (node.domain or x.dtype == DataType.BFLOAT16):
-        return None
-    inputs = [x, node.input(1)]
-    if node.op_type == "ConvInputGradient":
-        # Sizes lie on the host and a kernel's inputs on the device, so an empty tensor brings them.
-        inputs = [*inputs[::-1], full([0, 1, *input_sizes(node)], 0, DataType.FLOAT)]
+    inputs, scores = [rounded(x) for x in (a.q, a.k, a.v)], (a.q.size(0), a.q.size(2), a.q.size(1))
+    if (bias := masks.bias(_HIDDEN)) is not None:
+        bias = rounded(bias)
+        if wants_d_bias or bias.shape[3] == 1:
+            bias = op.Expand(bias, [*(scores if wants_d_bias else (1, 1, 1)), a.k.size(1)])
+        inputs.append(bias)
+    if a.row_seeds is not None and gain != 1:
+        inputs.append(a.row_seeds)
+    half, specs = inputs[0].dtype, [y.spec for y in node.outputs]
+    if node.op_type == "Attention":
+        specs[0] = replace(specs[0], dtype=half)
+    else:
+        y, statistics, dy = given[len(names) :]
+        inputs += [rounded(y), statistics, rounded(dy)]
+        specs = [replace(spec, dtype=half) for spec in specs]
     arguments = {
-        "direction": _DIRECTIONS[node.operator],
-        "allows_tf32": options.gpu.tf32,
-        "groups": node.attr("group"),
-        "axes": window.rank,
-        "kernel": window.kernel,
-        "strides": window.strides,
-        "dilations": window.dilations,
-        "pads": window.before,
+        "scale": kernels.to_bits(scale),
+        "dropout": kernels.to_bits(1 - 1 / gain),
+        "behind": -1 if masks.behind is None else masks.behind,
+        "ahead": -1 if masks.ahead is None else masks.ahead,
+        "has_bias": bias is not None,
+        "wants_d_bias": wants_d_bias,
     }
-    kernel = kernels.cudnn_kernel(_DIRECTIONS[node.operator])
-    (y,) = kernels.launch(kernel, inputs, [node.outputs[0].spec], arguments)
-    bias = None if node.domain else node.optional(2)
-    return [biased(y, None if bias is None else per_channel(bias, y))]
+    kernel = kernels.cudnn_kernel("cudnn_attention.c", _FUNCTIONS[node.operator], gpu)
+    return [y.cast(DataType.FLOAT) for y in kernels.launch(kernel, inputs, specs, arguments)]
+
+
+def _fits(attention: Attention, gpu: Gpu) -> bool:
+    sizes = dims.static([attention.q.shape[3], attention.v.shape[3]])
+    widest = 256 if gpu.architecture == 90 else 128  # in the backward pass
+    return (
+        gpu.architecture >= 80
+        and bool(sizes)
+        and all(0 < n <= widest and n % 8 == 0 for n in sizes or ())
+    )

@@ -1,5 +1,8 @@
 """Native kernels: C functions that one custom operator runs, in ortgrad's own sessions only."""
 
+from ortgrad.compiler.kernels.cudnn import cudnn_kernel
+from ortgrad.compiler.kernels.cudnn_frontend import has_cudnn
+from ortgrad.compiler.kernels.cudnn_graphs import to_bits
 from ortgrad.compiler.kernels.declarations import Arguments
 from ortgrad.compiler.kernels.library import (
     CFunction,
@@ -10,7 +13,7 @@ from ortgrad.compiler.kernels.library import (
     launch_for,
     load,
 )
-from ortgrad.compiler.kernels.nvidia import cuda_kernel, cuda_source, cudnn_kernel
+from ortgrad.compiler.kernels.nvidia import cuda_kernel, cuda_source
 from ortgrad.compiler.kernels.toolchain import Kernels, are_native, has_wide_vectors, source
 
 __all__ = [
@@ -23,10 +26,12 @@ __all__ = [
     "cuda_kernel",
     "cuda_source",
     "cudnn_kernel",
+    "has_cudnn",
     "has_wide_vectors",
     "kernel_of",
     "launch",
     "launch_for",
     "load",
     "source",
+    "to_bits",
 ]

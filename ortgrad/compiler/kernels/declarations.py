@@ -47,14 +47,18 @@ def decoded(source: str, numbers: Iterator[int], struct: str = "Arguments") -> A
     return {name: field(*declared) for name, declared in _fields(source, struct).items()}
 
 
+def enumerators(source: str, enum: str) -> list[str]:
+    return re.findall(r"\w+", _find(source, rf"enum {enum} \{{([^}}]*)"))
+
+
 def helper_names(source: str) -> list[str]:
-    return re.findall(r"\w+", _find(source, r"enum Helpers \{([^}]*)"))
+    return enumerators(source, "Helpers")
 
 
 def _number(source: str, value: int | str | None) -> int:
     if not isinstance(value, str):
         return int(value or 0)
-    return _find(source, rf"enum \{{([^}}=]*)\b{value}\b").count(",")
+    return _find(source, rf"enum (?:\w+ )?\{{([^}}=]*)\b{value}\b").count(",")
 
 
 @cache

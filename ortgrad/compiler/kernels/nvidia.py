@@ -1,4 +1,4 @@
-"""Helpers from NVIDIA's libraries: device code that NVRTC compiles, and cuDNN's functions."""
+"""Device code, which NVRTC compiles and NVIDIA's driver loads."""
 
 import ctypes
 import os
@@ -47,15 +47,6 @@ class DeviceCode:
         return addresses
 
 
-@dataclass(frozen=True)
-class Cudnn:
-    functions: tuple[str, ...]
-    uses_cuda: ClassVar[bool] = True
-
-    def addresses(self) -> list[int]:
-        return [address_of(_library("libcudnn.so.9"), f"cudnn{name}") for name in self.functions]
-
-
 def cuda_source(name: str) -> str:
     """One of the files in cuda/."""
     return source(name, CUDA_SOURCES)
@@ -65,13 +56,6 @@ def cuda_kernel(host: str, function: str, device: str, gpu: Gpu) -> Kernel:
     """A function of the file `host`, whose helpers are kernels of the source `device`."""
     kernels = tuple(name.lower() for name in helper_names(cuda_source(host)))
     return Kernel(cuda_source(host), function, DeviceCode(device, kernels, gpu))
-
-
-def cudnn_kernel(direction: str) -> Kernel:
-    """A convolution. `direction` is cuDNN's word for it, such as "BackwardData"."""
-    host = cuda_source("convolution.c")
-    functions = tuple(name.replace("Direction", direction) for name in helper_names(host))
-    return Kernel(host, "convolution", Cudnn(functions))
 
 
 def library_versions(cuda_version: int) -> str:

@@ -11,10 +11,12 @@ from unittest import mock
 
 from gradient_builders.core.targets import CUDA, Gpu
 from ortgrad import sessions
-from ortgrad.compiler.kernels import cublas, library, nvidia, toolchain
+from ortgrad.compiler import kernels
+from ortgrad.compiler.kernels import cublas, cudnn, library, nvidia, toolchain
 from ortgrad.files import replacing
 from ortgrad.trainer import backend
 from tests.compiler import native
+from tests.compiler.emulation import cudnn_graphs
 
 HERE = Path(__file__).parent
 STAND_INS = HERE.parents[2] / "scripts" / "cuda-stand-ins"
@@ -26,16 +28,15 @@ def emulated_cuda():
 
     def options_for_cuda(options):
         found = sessions.compile_options(options)
-        gpu = Gpu(architecture=0, cuda_version=0, tf32=False)
+        gpu = Gpu(architecture=90, cuda_version=0, tf32=False)
         target = replace(CUDA, runtime=found.target.runtime, has_kernels=True, gpu=gpu)
         return replace(found, target=target) if found.target.has_kernels else found
 
     with (
         mock.patch.object(library, "CUDA_OPERATOR", "Kernel"),
         mock.patch.object(nvidia.DeviceCode, "addresses", _device_code),
-        mock.patch.object(
-            nvidia, "_library", lambda _: _built("c", (HERE / "cudnn.c").read_text())
-        ),
+        mock.patch.object(kernels, "has_cudnn", lambda _: True),
+        mock.patch.multiple(cudnn, plan=cudnn_graphs.plan, _address=cudnn_graphs.address),
         mock.patch.object(
             cublas, "_cublas", lambda _: _built("c", (HERE / "cublas.c").read_text())
         ),
@@ -55,7 +56,7 @@ def _device_code(code):
 
 @cache
 def _built(language, source, mode=ctypes.RTLD_LOCAL):
-    headers = (HERE / "device.h", STAND_INS / "convolutions.c", STAND_INS / "handle.h")
+    headers = (HERE / "device.h", STAND_INS / "handle.h")
     texts = [source, *toolchain.headers().values(), *(path.read_text() for path in headers)]
     digest = hashlib.sha256("".join(texts).encode()).hexdigest()[:40]
     path = toolchain.find_toolchain().folder / f"emulated-{digest}.so"

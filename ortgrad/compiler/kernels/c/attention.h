@@ -35,9 +35,6 @@ static int is_mask(const Tensor *x, int type, const Attention *a, Mask *mask) {
 
 struct Arguments { int64_t has_allowed, has_bias, has_dropout, is_safe, wants_d_bias; };
 
-// A size that the model leaves open may turn out to be 1, and be broadcast by a matmul or an Add.
-#define IF_BROADCAST ". If they only broadcast, give input_shapes or use kernels=\"portable\""
-
 // The inputs are q, k, v, scale, [allowed, fill], [bias], [row and column seeds, threshold, gain],
 // and then `more`.
 static const char *read_attention(Call *call, int more, Attention *a) {

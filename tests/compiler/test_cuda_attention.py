@@ -1,0 +1,170 @@
+"""Attention by cuDNN against its portable definition: emulated, or with --device on a card."""
+
+from dataclasses import replace
+from unittest import mock
+
+import numpy as np
+import pytest
+
+from gradient_builders.core import DataType, arange, constant, op
+from gradient_builders.formulas import shared_among
+from models.zoo import ARCHITECTURES
+from ortgrad import OrtgradError, Trainer
+from ortgrad.compiler.pipeline import compile
+from ortgrad.runtime import session_options
+from ortgrad.sessions import open_session
+from tests.compiler import native
+from tests.compiler.emulation import cudnn_graphs, emulated_cuda
+from tests.compiler.native import assert_close, floats, functions_run, traced, with_gradients
+from tests.compiler.test_attention import LOWEST, dropped, hiding, operands, safe_softmax
+
+pytestmark = pytest.mark.slow
+
+BF16, FP16 = DataType.BFLOAT16, DataType.FLOAT16
+TOLERANCES = {BF16: 2**-6, FP16: 2**-9}  # of the largest element: four units in the last place
+KERNELS = {"cudnn_attention", "cudnn_attention_gradient"}
+
+
+@pytest.fixture(autouse=True)
+def cuda(device):
+    with emulated_cuda() if device == "cpu" else mock.patch.object(native, "DEVICE", device):
+        yield
+
+
+def in_half(graph, half):
+    """A function from feeds to a list of outputs, and the hand-written kernels that it runs."""
+    options = session_options(native.DEVICE, tf32=False, kernels="native")
+    compiled = compile(graph, replace(native.compile_options(options), keep_inputs=None, half=half))
+    session = open_session(compiled, options, optimize=False)
+    return lambda feeds: list(session.run(feeds).values()), functions_run(compiled.graph.nodes)
+
+
+def assert_by_cudnn(attend, arrays, shapes, wrt=range(3), half=BF16, kernels=KERNELS):
+    graph, feeds = traced(with_gradients(attend, wrt), *arrays, shapes=shapes)
+    plain, _ = traced(with_gradients(attend, wrt, False), *arrays, shapes=shapes)
+    run, found = in_half(graph, half)
+    assert found == kernels
+    assert_close(run(feeds), native.loaded(plain, "portable")[0](feeds), TOLERANCES[half])
+
+
+def attention_with(weigh):
+    def attend(q, k, v, *masks):
+        return weigh(q @ shared_among(k, q).mT * 0.25, *masks) @ shared_among(v, q)
+
+    return attend
+
+
+def behind(scores):
+    return arange(scores.size(2)).unsqueeze(1) - arange(scores.size(3))
+
+
+def self_attention(batch, length, heads=4, key_heads=2, size=16):
+    arrays, dy, _ = operands(batch, heads, key_heads, length, length, size, size)
+    return arrays, dy, [("b", x.shape[1], "n", size) for x in arrays]
+
+
+@pytest.mark.parametrize(
+    ("sizes", "half"),
+    [((2, 4, 2, 128, 128, 16, 16), BF16), ((3, 3, 1, 70, 9, 24, 8), FP16)],
+    ids=["as they lie", "rounded up"],
+)
+def test_grouped_heads(sizes, half):
+    arrays, dy, shapes = operands(*sizes)
+    assert_by_cudnn(attention_with(op.Softmax), [*arrays, dy], [*shapes, dy.shape], half=half)
+
+
+def test_a_window_with_padding_on_either_side():
+    """On the left it leaves queries that see no key, which give zeros."""
+
+    def attend(q, k, v, is_real):
+        gap = arange(q.size(2)).unsqueeze(1) - arange(k.size(2))
+        allowed = (gap >= 0) & (gap < 20) & is_real.unsqueeze([1, 2])
+        return attention_with(lambda x: safe_softmax(x + hiding(allowed, -np.inf)))(q, k, v)
+
+    arrays, dy, shapes = self_attention(3, 70)
+    is_real = np.stack([np.arange(70) >= 5, np.arange(70) < 33, np.arange(70) % 3 != 1])
+    assert_by_cudnn(attend, [*arrays, is_real, dy], [*shapes, ("b", "n"), dy.shape])
+
+
+@pytest.mark.parametrize("is_trained", [False, True])
+def test_any_other_mask_is_a_bias(is_trained):
+    def weigh(scores, bias, allowed):
+        return op.Softmax(scores + bias + hiding(allowed, LOWEST))
+
+    arrays, dy, shapes = operands(2, 2, 2, 33, 65, 8, 8)
+    arrays += [floats(1, 2, 33, 65) / 4, floats(2, 1, 33, 65) > -0.5, dy]
+    shapes += [(1, 2, "n", "m"), ("b", 1, "n", "m"), dy.shape]
+    assert_by_cudnn(attention_with(weigh), arrays, shapes, range(3 + is_trained))
+
+
+def test_dropout_is_the_same_in_both_passes():
+    """cuDNN draws its own mask. With the identity for values, the result shows which."""
+    (q, k, _), dy, shapes = self_attention(2, 64, 2, 2, 64)
+    v = np.broadcast_to(np.eye(64, dtype=np.float32), k.shape).copy()
+    attend = attention_with(lambda x: dropped(op.Softmax(x / 4)))
+    graph, feeds = traced(with_gradients(attend, range(3)), q, k, v, dy, shapes=[*shapes, dy.shape])
+    run, kernels = in_half(graph, BF16)
+    found = run(feeds)
+    kept = found[0] != 0
+    assert kernels == KERNELS
+    assert abs(kept.mean() - 0.7) < 0.02
+
+    attend = attention_with(lambda x: op.Softmax(x / 4) * constant((kept / 0.7).astype(np.float32)))
+    plain, _ = traced(with_gradients(attend, range(3), False), q, k, v, dy)
+    assert_close(found, native.loaded(plain, "portable")[0](feeds), TOLERANCES[BF16])
+
+
+def test_odd_heads_and_mild_fills_keep_our_own_kernel():
+    own = {"attention", "attention_gradient"}
+    arrays, dy, shapes = self_attention(1, 9, size=12)
+    assert_by_cudnn(attention_with(op.Softmax), [*arrays, dy], [*shapes, dy.shape], kernels=own)
+    arrays, dy, shapes = self_attention(1, 9)
+    attend = attention_with(lambda x, allowed: op.Softmax(op.Where(allowed, x, -2.0)))
+    arrays += [floats(9, 9) > 0, dy]
+    assert_by_cudnn(attend, arrays, [*shapes, ("n", "n"), dy.shape], kernels=own)
+
+
+def test_sizes_that_are_empty_or_do_not_fit():
+    arrays, dy, shapes = operands(2, 2, 1, 5, 6, 8, 8)
+    attend = with_gradients(attention_with(op.Softmax), range(3))
+    run, _ = in_half(traced(attend, *arrays, dy, shapes=[*shapes, ("b", 2, "n", 8)])[0], BF16)
+    for sizes in [(0, 5, 6), (2, 0, 6), (2, 5, 0)]:
+        arrays, dy, _ = operands(sizes[0], 2, 1, *sizes[1:], 8, 8)
+        results = run({f"x{i}": x for i, x in enumerate([*arrays, dy])})
+        assert_close(results, [np.zeros_like(x) for x in (dy, *arrays)], 0)
+    with pytest.raises(OrtgradError, match="do not fit"):
+        run({"x0": arrays[0], "x1": floats(3, 1, 4, 8), "x2": floats(3, 1, 4, 8), "x3": dy})
+
+
+def test_lengths_share_a_few_plans(device):
+    if device != "cpu":
+        pytest.skip("It counts what the emulation is asked for.")
+    arrays, _, shapes = self_attention(1, 9, 1, 1, 40)
+    run, _ = in_half(
+        traced(
+            with_gradients(attention_with(op.Softmax), [0]),
+            *arrays,
+            arrays[0],
+            shapes=[*shapes, shapes[0]],
+        )[0],
+        BF16,
+    )
+    start = len(cudnn_graphs.planned)
+    for length in (1, 9, 64, 257, 300, 383):
+        run(dict.fromkeys(["x0", "x1", "x2", "x3"], floats(1, 1, length, 40)))
+    assert [problem["keys"] for problem in cudnn_graphs.planned[start:]] == [64, 64, 384, 384]
+
+
+@pytest.mark.parametrize(("name", "exporter"), [("llama", "dynamo"), ("t5", "torchscript")])
+def test_a_network_s_gradients_are_near_those_in_float32(name, exporter, device):
+    architecture = ARCHITECTURES[name]
+    path, inputs = architecture.export(exporter), architecture.inputs(3, 9)
+    with native.watching() as nodes:
+        narrow = Trainer(path, "mse", device=device, precision="fp16", kernels="native")
+        exact = Trainer(path, "mse", kernels="portable")
+        (y,) = exact.predict(inputs).values()
+        batch = {**inputs, "target": floats(*y.shape)}
+        found, expected = narrow.gradients(batch), exact.gradients(batch)
+    assert functions_run(nodes) >= KERNELS
+    for name, x in expected.items():
+        assert np.linalg.norm(found[name] - x) <= 0.01 * np.linalg.norm(x), name
