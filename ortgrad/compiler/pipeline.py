@@ -75,7 +75,7 @@ def lower(graph: Graph, options: CompileOptions) -> Graph:
     form, passes = partial(_form, options, _has_large_base(graph, options)), options.target.passes
     if options.half:
         graph = with_matmul_sums(graph.rewritten(simplifier(options)), options)
-        graph = graph.rewritten(mixed_precision(options.half, options))
+        graph = mixed_precision(graph, options.half, options)
     graph = graph.rewritten(simplifier(options, form))
     for name in passes[: passes.index("memory")]:
         graph = _PASSES[name](graph, options)

@@ -6,8 +6,8 @@ enum { NO_TAP = 255, WIDE = 16 / sizeof(Element) };
 
 // N neighbouring channels, which move in one access.
 template <class T, int N> struct alignas(sizeof(T) * N) Channels {
-    char bytes[sizeof(T) * N];
-    __device__ T &operator[](int i) { return ((T *)bytes)[i]; }
+    T of[N];
+    __device__ T &operator[](int i) { return of[i]; }
 };
 
 template <int N> INLINE void pool_row(const Pool &p) {
