@@ -33,6 +33,10 @@ def table(title: str, sides: Mapping[str, list[Work]]) -> Iterator[str]:
     for kind, _ in sum(map(Counter, times), Counter()).most_common():
         yield row(kind, [f"{1e3 * by_kind.get(kind, 0):.1f}" for by_kind in times])
     yield row("total", [f"{1e3 * total:.1f}" for total in totals])
+    on_card = [total - by_kind["upload"] for total, by_kind in zip(totals, times, strict=True)]
+    yield row("without uploads", [f"{1e3 * x:.1f}" for x in on_card]) + (
+        f"   {on_card[1] / on_card[0]:.2f} times, where both overlap them as `fit` does"
+    )
     yield row("launches", [f"{sum(x.launches for x in queue):,}" for queue in sides.values()])
 
 

@@ -50,7 +50,7 @@ def _inputs(node: Node) -> list[Tensor]:
     return [x for x in node.inputs if x is not None]
 
 
-def _outputs(node: Node) -> list[Tensor]:
+def results_of(node: Node) -> list[Tensor]:
     """Without a kernel's workspace."""
     return [*node.outputs[: -1 if node.domain == traits.KERNELS else None]]
 
@@ -61,7 +61,7 @@ def _label(step: CompiledStep, node: Node) -> str:
         return " ".join(f"{dtype}{shape}" for dtype, shape in shapes if shape)
 
     name = kernels.kernel_of(node).function if node.domain == traits.KERNELS else node.op_type
-    return f"{name} {listed(_inputs(node)[:12])} → {listed(_outputs(node))}"
+    return f"{name} {listed(_inputs(node)[:12])} → {listed(results_of(node))}"
 
 
 class _Costs:
@@ -73,7 +73,7 @@ class _Costs:
         return sum(self._elements(x) * x.dtype.itemsize for x in set(tensors))
 
     def _traffic(self, node: Node) -> float:
-        return self.bytes([*_inputs(node), *_outputs(node)])
+        return self.bytes([*_inputs(node), *results_of(node)])
 
     def of(self, node: Node) -> Iterable[Work]:
         if node.domain != traits.KERNELS:
@@ -130,16 +130,16 @@ class _Costs:
         size = sum(count * x.dtype.itemsize for x, count in read.items())
         each = self._instructions[kernels.kernel_of(node).helpers.source]
         has_sums = any(view["kind"] for view in views)  # a second kernel adds up the blocks' sums
-        size += self.bytes(_outputs(node))
+        size += self.bytes(results_of(node))
         yield Work("loops", size, instructions=each * math.prod(extents), launches=1 + has_sums)
 
     def _kernel_flatten(self, node: Node, arguments: kernels.Arguments) -> Iterator[Work]:
         """Its further inputs only order it."""
-        yield Work("copies", self.bytes([*_inputs(node)[: arguments["count"]], *_outputs(node)]))
+        yield Work("copies", self.bytes([*_inputs(node)[: arguments["count"]], *results_of(node)]))
 
     def _kernel_matmul_sum(self, node: Node, _arguments: kernels.Arguments) -> Iterator[Work]:
         """Each matmul but the first reads the result too."""
-        factors, (y,) = _inputs(node), _outputs(node)
+        factors, (y,) = _inputs(node), results_of(node)
         columns = self._shape(y)[-1]
         rows = self._elements(y) // columns
         for term, (a, b) in enumerate(zip(factors[::2], factors[1::2], strict=True)):
@@ -147,13 +147,21 @@ class _Costs:
             yield work.matmul(rows, columns, self._shape(a)[-1], y.dtype.itemsize, size)
 
     def _kernel_convolution(self, node: Node, arguments: kernels.Arguments) -> Iterator[Work]:
-        (a, b, *_), (result,) = _inputs(node), _outputs(node)
-        w, y = [(b, result), (a, b), (result, b)][arguments["direction"]]
-        window = math.prod(arguments["kernel"][: arguments["axes"]])
-        channels = self._elements(w) // (self._shape(w)[0] * window)
-        for x in (a, b, result):
-            yield Work("copies", 2 * self.bytes([x]))
-        yield work.convolution(self._elements(y), window, channels, self._traffic(node))
+        """The result is one of x, w and y. The inputs are y and w, x and y, or x and w."""
+        (a, b, *_), (result,) = _inputs(node), results_of(node)
+        w, y = [(b, a), (result, b), (b, result)][arguments["result"]]
+        _, *window, channels = self._shape(w)
+        yield work.convolution(self._elements(y), math.prod(window), channels, self._traffic(node))
+
+    def _kernel_max_pool(self, node: Node, _arguments: kernels.Arguments) -> Iterator[Work]:
+        elements = max(map(self._elements, [*_inputs(node), *results_of(node)]))
+        yield Work("pools", self._traffic(node), instructions=INDEXED * elements)
+
+    _kernel_max_pool_gradient = _kernel_max_pool
+
+    def _kernel_rotate_axes(self, node: Node, _arguments: kernels.Arguments) -> Iterator[Work]:
+        elements = self._elements(node.input())
+        yield Work("copies", self._traffic(node), instructions=INDEXED * elements)
 
     def _attention(self, node: Node, unit: str, is_causal: bool = False) -> Iterator[Work]:
         (batch, queries, heads, head), (_, keys, _, _) = map(self._shape, node.inputs[:2])
@@ -171,6 +179,20 @@ class _Costs:
         return self._attention(node, "attention in float32")
 
     _kernel_attention_gradient = _kernel_attention
+
+    def _kernel_cudnn_attention(self, node: Node, arguments: kernels.Arguments) -> Iterator[Work]:
+        """A band narrower than the causal one is not credited."""
+        unit = "attention"
+        if arguments["has_bias"]:
+            is_dense = self._shape(node.input(3))[2] > 1
+            unit = (
+                "attention with a dense bias" if is_dense else "attention with a bias for each key"
+            )
+        yield from self._attention(node, unit, is_causal=arguments["ahead"] >= 0)
+        if arguments["has_bias"] and kernels.kernel_of(node).function == "cudnn_attention":
+            yield Work("attention", self.bytes(results_of(node)[1:]))  # it clears the blind rows
+
+    _kernel_cudnn_attention_gradient = _kernel_cudnn_attention
 
     def _kernel_linear_cross_entropy(
         self, node: Node, arguments: kernels.Arguments

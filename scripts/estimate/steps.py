@@ -4,12 +4,13 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, Self
 from unittest import mock
 
 from gradient_builders.core import Node, Spec, Tensor, dims, placeholder, targets
 from gradient_builders.core.dims import Dim, Symbol
 from gradient_builders.core.rewrite import with_inputs
+from ortgrad.compiler import kernels
 from ortgrad.compiler.options import CompileOptions
 from ortgrad.compiler.pipeline import compile
 from ortgrad.compiler.schedule import schedule
@@ -18,6 +19,8 @@ from ortgrad.runtime.diagnosis import VERSION
 from ortgrad.trainer import backend
 from scripts.benchmark.engines import ENGINES
 from scripts.benchmark.workloads import Workload
+
+Shapes = Mapping[str, tuple[int, ...]]
 
 ROWS = ("resnet50", "bert-base", "llama-1b-lora")
 H100 = targets.Gpu(architecture=90, cuda_version=13, tf32=True)
@@ -33,6 +36,13 @@ class CompiledStep:
     gpu: targets.Gpu
     specs: Mapping[Tensor, Spec]
 
+    @classmethod
+    def of(cls, source: Graph, compiled: Graph, batch: Shapes, gpu: targets.Gpu) -> Self:
+        sizes = _Sizes(batch)
+        sizes.specs(source)  # a fused node's sizes come from the nodes that it replaced
+        fed = [x for name, x in compiled.inputs.items() if name in batch]
+        return cls(compiled, schedule(compiled.outputs.values()), fed, gpu, sizes.specs(compiled))
+
     def shape(self, x: Tensor) -> tuple[int, ...]:
         if (shape := dims.static(self.specs.get(x, x.spec).shape)) is None:
             raise LookupError(f"The shape that {x.node} gives does not follow from the batch's.")
@@ -47,11 +57,27 @@ def compiled_step(
 ) -> CompiledStep:
     """In bf16 with native kernels. Given the row's exported `model`, it needs no PyTorch."""
     source, compiled = _intercepted(workload, gpu, model or workload.architecture.skeleton())
-    shapes = {name: array.shape for name, array in workload.batches()[0].items()}
-    sizes, batch = _Sizes(shapes), [x for name, x in compiled.inputs.items() if name in shapes]
-    sizes.specs(source)  # a fused node's sizes come from the nodes that it replaced
-    specs = sizes.specs(compiled)
-    return CompiledStep(compiled, schedule(compiled.outputs.values()), batch, gpu, specs)
+    batch = {name: array.shape for name, array in workload.batches()[0].items()}
+    return CompiledStep.of(source, compiled, batch, gpu)
+
+
+def shallow(workload: Workload) -> Workload:
+    """A transformer with two layers and a smaller vocabulary to predict, which exports quickly."""
+    architecture, config = workload.architecture, dict(workload.architecture.config)
+    if "kind" not in config:
+        return workload
+    config["num_hidden_layers"] = 2
+    if config.get("vocab_size") == workload.classes:
+        config["vocab_size"] = classes = workload.classes // 8
+        ids, *others = architecture.signature
+        architecture = replace(architecture, signature=(replace(ids, tokens=classes), *others))
+        workload = replace(workload, classes=classes)
+    return replace(workload, architecture=replace(architecture, config=config))
+
+
+def options_for(gpu: targets.Gpu) -> CompileOptions:
+    target = replace(targets.CUDA, runtime=VERSION, has_kernels=True, gpu=gpu)
+    return CompileOptions(target, keep_inputs=())
 
 
 class _Compiled(Exception):
@@ -64,10 +90,11 @@ def _intercepted(workload: Workload, gpu: targets.Gpu, model: Path) -> tuple[Gra
     def stop(graph: Graph, options: CompileOptions) -> NoReturn:
         raise _Compiled(graph, compile(graph, options).graph)
 
-    target = replace(targets.CUDA, runtime=VERSION, has_kernels=True, gpu=gpu)
-    options = CompileOptions(target, keep_inputs=())
     engine = ENGINES["ortgrad-bf16"](workload, "cpu")
-    with mock.patch.multiple(backend, compile=stop, compile_options=lambda _: options):
+    with (
+        mock.patch.multiple(backend, compile=stop, compile_options=lambda _: options_for(gpu)),
+        mock.patch.object(kernels, "has_cudnn", return_value=True),
+    ):
         try:
             engine.start(model)
         except _Compiled as stopped:
@@ -78,7 +105,7 @@ def _intercepted(workload: Workload, gpu: targets.Gpu, model: Path) -> tuple[Gra
 class _Sizes:
     """What each symbolic size comes to for one batch."""
 
-    def __init__(self, batch: Mapping[str, tuple[int, ...]]) -> None:
+    def __init__(self, batch: Shapes) -> None:
         self._batch = batch
         self._atoms: dict[str, int] = {}
 

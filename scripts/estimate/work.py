@@ -16,7 +16,8 @@ FLOP_RATES = {
     "tf32": 0.8 * 395e12,
     "convolution": 0.6 * 790e12,
     "attention": 0.45 * 790e12,
-    "attention with a bias": 0.25 * 790e12,  # a tile of it is loaded for each tile of scores
+    "attention with a bias for each key": 0.36 * 790e12,  # more arithmetic for each score
+    "attention with a dense bias": 0.25 * 790e12,  # and a load
     "attention in float32": 16e12,  # our own kernel, which has no tensor cores
 }
 UPLOAD_RATE = 12e9  # bytes a second, from pageable memory
