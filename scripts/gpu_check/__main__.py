@@ -1,6 +1,7 @@
-"""Check ortgrad's values and speed on a GPU, and write a report as the results come.
+"""Check ortgrad on a GPU, and write a report as the results come.
 
-It installs and downloads nothing. The status is 1 unless every part has passed.
+Without a part it checks all values. Then run it again for the part `speed`. It installs and
+downloads nothing. The status is 1 unless every part has passed.
 """
 
 import argparse
@@ -10,73 +11,99 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from itertools import accumulate
 from pathlib import Path
 
 from scripts.benchmark.engines import ENGINES
 from scripts.benchmark.measure import elsewhere
 from scripts.benchmark.worker import ROOT
 from scripts.benchmark.workloads import WORKLOADS
-from scripts.gpu_check import machine, parts
+from scripts.gpu_check import machine, parts, sanitizer
 from scripts.gpu_check.parts import PARTS
 from scripts.gpu_check.report import Report
 
-SECONDS = sum(part.seconds for part in PARTS.values())
+Process = subprocess.Popen[bytes]
+
+SECONDS = 570
+PASSED, FAILED = "passed", "failed"
 OUT_OF_TIME, NOTHING_CHOSEN = "ran out of time", "no test was chosen"
+NO_SANITIZER = "not run, since compute-sanitizer is not on PATH"
+_PYTHON = sys.executable, "-m"
 
 
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m scripts.gpu_check", description=__doc__)
     add = parser.add_argument
-    add("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)} (default: all)")
+    add("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}")
     add("--device", default="cuda", help="cuda, cuda:N, or cpu for a dry run")
-    add("--out", type=Path, default=Path("out/gpu-check"), help="the folder (default: %(default)s)")
+    add("--out", type=Path, help="the folder (default: out/gpu-check/values, or speed)")
     add("--seconds", type=float, default=SECONDS, help="for it all (default: %(default)s)")
-    add("--patience", type=float, default=90, help="seconds for one test or engine (default: 90)")
-    cores = max(min((os.cpu_count() or 1) - 3, 12), 1)  # three more processes export
+    add("--patience", type=float, help="seconds for one test or engine (default: 90 to 240)")
+    cores = max(min((os.cpu_count() or 1) - 6, 12), 1)  # other parts run beside them
     add("--workers", type=int, default=cores, help="processes that test (default: %(default)s)")
     add("-k", default="", metavar="EXPRESSION", help="pytest's choice of tests")
-    for option, names, default in (
-        ("--workloads", WORKLOADS, parts.WORKLOADS),
-        ("--engines", ENGINES, parts.ENGINES),
+    for option, names, default, readers in (
+        ("--workloads", WORKLOADS, parts.WORKLOADS, "full-size and speed"),
+        ("--engines", ENGINES, parts.ENGINES, "speed"),
     ):
-        text = f"of the benchmark (default: {' '.join(default)})"
+        text = f"of the benchmark, for {readers} (default: {' '.join(default)})"
         add(option, nargs="+", choices=list(names), default=default, metavar="NAME", help=text)
     options = parser.parse_args()
     if unknown := [name for name in options.parts if name not in PARTS]:
         parser.error(f"there is no part {unknown[0]!r}: choose from {', '.join(PARTS)}")
-    if min(options.seconds, options.patience, options.workers) <= 0:
+    if any(n is not None and n <= 0 for n in (options.seconds, options.patience, options.workers)):
         parser.error("--seconds, --patience and --workers must be above 0")
-    options.parts, options.out = list(dict.fromkeys(options.parts or PARTS)), options.out.resolve()
+    options.parts = list(dict.fromkeys(options.parts or parts.VALUES))
+    default = Path("out/gpu-check", "speed" if options.parts == ["speed"] else "values")
+    options.out = (options.out or default).resolve()
     return options
 
 
 def command(name: str, options: argparse.Namespace, report: Report) -> list[object]:
-    """The module that runs a part, and its arguments."""
-    if not PARTS[name].tests:
+    part = PARTS[name]
+    patience = options.patience or part.patience
+    if not part.tests:
         return [
-            *("scripts.benchmark", "--device", options.device, "--out", options.out),
+            *(*_PYTHON, "scripts.benchmark", "--device", options.device, "--out", options.out),
             *("--workloads", *options.workloads, "--engines", *options.engines),
-            *("--rounds", 1, "--seconds", 1.5, "--timeout", options.patience),
+            *("--rounds", 1, "--seconds", 1.5, "--timeout", patience),
         ]
+    workers = min(part.workers or options.workers, options.workers)
+    is_watched = is_sanitized(name, options)
     return [
-        *("pytest", *PARTS[name].tests, "--device", options.device, "-k", options.k),
+        *(sanitizer.launcher(part.sanitizer, report.sanitizer_log(name)) if is_watched else ()),
+        *(*_PYTHON, "pytest", *part.tests, "--device", options.device, "-k", options.k),
         *("-p", "scripts.gpu_check.plugin", "--record", report.records, name),
-        *("-p", "xdist.plugin", "-n", options.workers, "--max-worker-restart", 1000),
-        *("--maxschedchunk", 1, "-o", f"faulthandler_timeout={options.patience}"),
+        *("--workloads", *options.workloads, *["--no-arena"] * (part.sanitizer == "memcheck")),
+        *("-p", "xdist.plugin", "-n", workers, "--max-worker-restart", 1000),
+        *("--maxschedchunk", 1, "-o", f"faulthandler_timeout={patience}"),
         *("-p", "no:cacheprovider", "-q", "--tb=short", "--no-summary"),
         "--continue-on-collection-errors",
     ]
 
 
+def is_sanitized(name: str, options: argparse.Namespace) -> bool:
+    """Without a card, the part's tests run unwatched."""
+    return bool(PARTS[name].sanitizer) and options.device != "cpu" and not machine.is_rehearsal()
+
+
+def launched(
+    name: str, options: argparse.Namespace, report: Report
+) -> AbstractContextManager[Process]:
+    kernels = PARTS[name].kernels
+    skips_trials = kernels == "native" or machine.is_rehearsal()
+    variables = {"ORTGRAD_KERNELS": kernels, "ORTGRAD_TRUST_KERNELS": str(int(skips_trials))}
+    report.outcomes[name] = "unfinished"
+    return started(command(name, options, report), report.log, **variables)
+
+
 @contextmanager
-def started(
-    arguments: list[object], log: Path, **variables: str
-) -> Iterator[subprocess.Popen[bytes]]:
-    """A module in a process of its own. At the end, that and all its children are killed."""
+def started(arguments: list[object], log: Path, **variables: str) -> Iterator[Process]:
+    """At the end, the process and all its children are killed."""
     with log.open("a") as file:
         process = subprocess.Popen(
-            [sys.executable, "-m", *map(str, arguments)],
+            list(map(str, arguments)),
             cwd=ROOT,
             env=os.environ | variables,
             stdout=file,
@@ -91,40 +118,55 @@ def started(
         process.wait()
 
 
-def outcome(process: subprocess.Popen[bytes], deadline: float, report: Report) -> str:
+def outcome(process: Process, deadline: float, report: Report) -> str:
     """Wait for the process, and meanwhile keep the report up to date."""
-    while (left := deadline - time.monotonic()) > 0:
+    while process.poll() is None:
+        if (left := deadline - time.monotonic()) <= 0:
+            return OUT_OF_TIME
         report.write()
         with suppress(subprocess.TimeoutExpired):
-            status = process.wait(min(left, 2))
-            return {0: "passed", 5: NOTHING_CHOSEN}.get(status, "failed")
-    return OUT_OF_TIME
+            process.wait(min(left, 2))
+    return {0: PASSED, 5: NOTHING_CHOSEN}.get(process.returncode, FAILED)
 
 
 def check(options: argparse.Namespace, report: Report, start: float) -> bool:
-    """Run the parts, and return whether all passed. Their exports all begin at once."""
-    outcomes, deadline = set(), start
-    scale = options.seconds / sum(PARTS[name].seconds for name in options.parts)
+    """Run the parts, and return whether all passed."""
+    refused = [n for n in options.parts if is_sanitized(n, options) and not sanitizer.find()]
+    report.outcomes |= dict.fromkeys(refused, NO_SANITIZER)
+    names = [name for name in options.parts if name not in refused]
+    has_room = options.workers > 1 and "speed" not in names
+    beside = [name for name in names if PARTS[name].workers and has_room]
+    shares = {name: PARTS[name].seconds for name in names if name not in beside}
+    ends = (total / sum(shares.values()) for total in accumulate(shares.values()))
+    outcomes = {NO_SANITIZER} if refused else set()
+
+    def finish(name: str, found: str) -> None:
+        is_watched = is_sanitized(name, options)
+        if found == PASSED and is_watched and not sanitizer.is_clean(report.sanitizer_log(name)):
+            found = FAILED
+        outcomes.add(found)
+        report.outcomes[name] = f"{found} (by {time.monotonic() - start:.0f} s)"
+        report.write()
+        print(report.section(name), end="\n\n", flush=True)
+
     with ExitStack() as stack:
-        exports = {
-            name: stack.enter_context(
-                started(["scripts.gpu_check.exports", name, *options.workloads], report.log)
-            )
-            for name in options.parts
-        }
-        for name in options.parts:
-            began, deadline = time.monotonic(), deadline + scale * PARTS[name].seconds
-            report.outcomes[name] = "unfinished"
-            found = outcome(exports[name], deadline, report)
-            if found != OUT_OF_TIME:  # after a failed export, only the tests that need it fail
-                arguments, kernels = command(name, options, report), PARTS[name].kernels
-                with started(arguments, report.log, ORTGRAD_KERNELS=kernels) as process:
+        running = {name: stack.enter_context(launched(name, options, report)) for name in beside}
+        export = *_PYTHON, "scripts.gpu_check.exports"
+        exports = [
+            stack.enter_context(started([*export, name, *options.workloads], report.log))
+            for name in shares
+        ]
+        for name, exporting, end in zip(shares, exports, ends, strict=True):
+            deadline = start + end * options.seconds
+            # After a failed export, only the tests that need it fail.
+            if (found := outcome(exporting, deadline, report)) != OUT_OF_TIME:
+                with launched(name, options, report) as process:
                     found = outcome(process, deadline, report)
-            outcomes.add(found)
-            report.outcomes[name] = f"{found} ({time.monotonic() - began:.0f} s)"
-            report.write()
-            print(report.section(name), end="\n\n", flush=True)
-    return outcomes - {NOTHING_CHOSEN} == {"passed"}
+            finish(name, found)
+        for name, process in running.items():
+            finish(name, outcome(process, start + options.seconds, report))
+    report.write()
+    return outcomes - {NOTHING_CHOSEN} == {PASSED}
 
 
 def main() -> int:

@@ -3,7 +3,10 @@
 Fills the cache with the networks that a part needs.
 """
 
+import multiprocessing
+import os
 import sys
+from operator import methodcaller
 
 from models.architecture import Architecture
 from models.zoo import ARCHITECTURES
@@ -21,5 +24,5 @@ def needed(part: str, *workloads: str) -> list[Architecture]:
 
 
 if __name__ == "__main__":
-    for architecture in needed(*sys.argv[1:]):
-        architecture.export()
+    with multiprocessing.Pool(max((os.cpu_count() or 1) // 5, 1)) as pool:
+        pool.map(methodcaller("export"), needed(*sys.argv[1:]), chunksize=1)

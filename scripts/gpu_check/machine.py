@@ -13,6 +13,17 @@ from pathlib import Path
 from scripts.benchmark.worker import ROOT
 
 TOOLS = "torch transformers onnxscript huggingface_hub tokenizers pillow matplotlib pytest-xdist"
+_WITHOUT = {
+    "beautifulsoup4": "ortgrad reads no CSV file. No part needs one.",
+    "nvidia-cudnn-frontend": (
+        "Attention and convolutions run without cuDNN's graphs. Their trials and tests fail, and "
+        "`full-size` and `speed` show only the slower kernels that replace them."
+    ),
+}
+
+
+def is_rehearsal() -> bool:
+    return "CUDA_STAND_INS" in os.environ
 
 
 def environment() -> dict[str, str]:
@@ -39,24 +50,28 @@ def describe(device: str) -> str:
 
     if choose_device(device).kind == "cpu":
         place = "the CPU (a dry run, which says nothing of any GPU)"
-    elif "CUDA_STAND_INS" in os.environ:
+    elif is_rehearsal():
         place = "stand-ins for CUDA (a rehearsal: no value is right, and no time means anything)"
     else:
         place = f"{device}, of these cards and drivers: {_cards()}"
     versions = {"Python": platform.python_version(), "onnxruntime": onnxruntime.__version__}
-    versions |= {name: _version(name) or "missing" for name in ("onnx", "torch", "transformers")}
+    shown = "onnx torch transformers nvidia-cudnn-cu13 nvidia-cudnn-frontend".split()
+    versions |= {name: version for name in shown if (version := _version(name))}
     software = ", ".join(f"{name} {version}" for name, version in versions.items())
     head = f"# ortgrad on {place}\n\n{software}; {os.cpu_count()} cores."
     if missing := missing_packages():
-        head += f"\n\n**Not installed: {', '.join(missing)}.** What needs them will fail. "
-        head += "Install them, or unpack their wheels in a folder on PYTHONPATH."
+        head += f"\n\n**Not installed: {', '.join(missing)}.** "
+        head += "Install them, or unpack their wheels in a folder on PYTHONPATH.\n"
+        for name in missing:
+            head += f"\n- {name}: {_WITHOUT.get(name, 'What needs it fails.')}"
     return head
 
 
 def missing_packages() -> list[str]:
     """Of ortgrad's dependencies and the check's own. The runtime goes by several names."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    names = [re.split(r"[^\w.-]", line)[0] for line in project["dependencies"]] + TOOLS.split()
+    lines = project["dependencies"] + project["optional-dependencies"]["cuda"]
+    names = [re.split(r"[^\w.-]", line)[0] for line in lines] + TOOLS.split()
     return [name for name in names if name != "onnxruntime" and not _version(name)]
 
 

@@ -5,26 +5,36 @@ Tests run in xdist's workers, which it replaces when they die.
 
 import json
 import os
-from collections.abc import Sequence
+import warnings
+from collections.abc import Generator, Sequence
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from scripts.benchmark.worker import ROOT
+from scripts.gpu_check import machine, sanitizer
+from tests.gpu.rehearsal import Unjudged
 from tests.graphs import parse
 from tests.oracle import session
 
 _MOST_CHARACTERS = 3000  # of a traceback
+_NO_VALUES = "The stand-ins compute no values."
+_PACKAGES = ROOT / "ortgrad", ROOT / "gradient_builders"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--record", nargs=2, metavar=("FILE", "PART"), help="append results to FILE")
+    parser.addoption("--workloads", nargs="+", metavar="NAME", help="the benchmark's rows to test")
+    parser.addoption("--no-arena", action="store_true", help="allocate each tensor apart")
 
 
 def pytest_configure(config: pytest.Config) -> None:
     is_worker = hasattr(config, "workerinput")
     role = Worker(config.option.device) if is_worker else Recorder(*config.option.record)
     config.pluginmanager.register(role)
+    if is_worker and config.option.no_arena and config.option.device != "cpu":
+        sanitizer.allocate_each_tensor_apart()
 
 
 class Recorder:
@@ -46,8 +56,20 @@ class Recorder:
             message = crash.message if crash else report.longreprtext
             is_wrong = message.startswith(("assert", "AssertionError"))
             self._write_failure(report, "wrong" if is_wrong else "error", message)
-        elif report.skipped or report.when == "call":
-            self._write(test=report.nodeid, outcome=report.outcome, **dict(report.user_properties))
+        elif report.skipped and hasattr(report, "wasxfail"):
+            outcome = "unjudged" if report.wasxfail == _NO_VALUES else "excused"
+            self._write_failure(report, outcome, report.wasxfail)
+        elif report.skipped:
+            reason = report.longrepr[2].removeprefix("Skipped: ")
+            self._write(test=report.nodeid, outcome="skipped", reason=reason)
+        elif report.when == "call":
+            self._write(test=report.nodeid, outcome="passed", **dict(report.user_properties))
+
+    def pytest_warning_recorded(
+        self, warning_message: warnings.WarningMessage, nodeid: str
+    ) -> None:
+        if issubclass(warning_message.category, Unjudged):
+            self._write(test=nodeid, outcome="unjudged", message=str(warning_message.message))
 
     def _write_failure(
         self, report: pytest.TestReport | pytest.CollectReport, outcome: str, message: str
@@ -73,6 +95,18 @@ class Worker:
         """The quick ones come first. They hold a sample of each operator."""
         on_device = [item for item in items if "device" in item.fixturenames]
         items[:] = sorted(on_device, key=lambda item: bool(item.get_closest_marker("slow")))
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(
+        self, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        """A rehearsal excuses a test's assertions, and none of ortgrad's own."""
+        report = yield
+        if machine.is_rehearsal() and call.excinfo and call.excinfo.errisinstance(AssertionError):
+            place = Path(call.excinfo.traceback[-1].path)
+            if self._device != "cpu" and not any(map(place.is_relative_to, _PACKAGES)):
+                report.outcome, report.wasxfail = "skipped", _NO_VALUES
+        return report
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self._failed |= report.failed

@@ -2,13 +2,17 @@
 
 import json
 from collections import Counter
+from itertools import product
 from pathlib import Path
 from typing import Any
 
+from scripts.benchmark.engines import ENGINES, OURS, PYTORCH
+from scripts.benchmark.report import TITLES, speedups
+from scripts.gpu_check import sanitizer
 from scripts.gpu_check.parts import PARTS
 
 _FAILURES_SHOWN = 15
-_WORST_FIRST = ("crashed", "error", "wrong")
+_WORST_FIRST = ("crashed", "error", "wrong", "excused")
 
 
 class Report:
@@ -19,10 +23,14 @@ class Report:
         self.outcomes = dict.fromkeys(parts, "not started")
         self._folder, self._head = folder, head
         folder.mkdir(parents=True, exist_ok=True)
-        for name in ("results.md", "results.json", "chart.png"):  # an earlier run's benchmark
-            (folder / name).unlink(missing_ok=True)
+        benchmark = (folder / name for name in ("results.md", "results.json", "chart.png"))
+        for path in (*benchmark, *map(self.sanitizer_log, PARTS)):  # of an earlier run
+            path.unlink(missing_ok=True)
         for path in (self.records, self.log):
             path.write_text("")
+
+    def sanitizer_log(self, part: str) -> Path:
+        return self._folder / f"sanitizer-{part}.txt"
 
     def write(self) -> None:
         sections = [self._head, *map(self.section, self.outcomes)]
@@ -30,6 +38,7 @@ class Report:
 
     def section(self, part: str) -> str:
         body = self._tests(part) if PARTS[part].tests else self._benchmark()
+        body.append(_verbatim(sanitizer.findings(self.sanitizer_log(part))))
         heading = f"## {part}: {self.outcomes[part]}\n\n{PARTS[part].title}."
         return "\n\n".join(filter(None, [heading, *body]))
 
@@ -47,7 +56,9 @@ class Report:
         counts += Counter({"not run": planned - len(results)})
         notes = [f"- `{_name(r)}`: {r['note']}" for r in results.values() if "note" in r]
         summary = ", ".join(f"{count} {outcome}" for outcome, count in counts.items())
-        return [summary, "\n".join(sorted(notes)), self._failures(list(results.values()))]
+        skips = Counter(r["reason"] for r in results.values() if "reason" in r)
+        notes = sorted(notes) + [f"- {count} skipped: {why}" for why, count in skips.items()]
+        return [summary, "\n".join(notes), self._failures(list(results.values()))]
 
     def _failures(self, results: list[dict[str, Any]]) -> str:
         failed = [r for outcome in _WORST_FIRST for r in results if r["outcome"] == outcome]
@@ -68,7 +79,19 @@ class Report:
             for engine, result in results.items()
             if "error" in result
         ]
-        return [tables, _verbatim(list(dict.fromkeys(run["faults"] + errors)))]
+        faults = _verbatim(list(dict.fromkeys(run["faults"] + errors)))
+        return ["\n".join(_ratios(run["results"])), tables, faults]
+
+
+def _ratios(results: dict[str, Any]) -> list[str]:
+    """Each of our engines over each of PyTorch's in the same precision."""
+    lines = []
+    for ours, theirs in product(OURS, PYTORCH):
+        ratios = speedups(results, ours, [theirs])
+        if ratios and ENGINES[ours].precision == ENGINES[theirs].precision:
+            figures = ", ".join(f"{ratio:.2f}× on {row}" for row, ratio in ratios.items())
+            lines.append(f"- `{ours}` over {TITLES[theirs]}: {figures}")
+    return lines
 
 
 def _name(result: dict[str, Any]) -> str:

@@ -1,8 +1,13 @@
 """The GPU check's operator tests on the real provider, for the samples that it has refused."""
 
 import numpy as np
+import onnx_ir as ir
+import onnxruntime
 import pytest
 
+from ortgrad.runtime import Session
+from scripts.gpu_check import sanitizer
+from tests.cuda.observe import trace
 from tests.gpu.rehearsal import Unjudged
 from tests.gradient_builders import test_precisions as precisions
 from tests.gradient_builders import test_samples as samples
@@ -35,3 +40,14 @@ def test_any_other_failure_is_one():
     assert session(model)(feed)["y"].tolist() == [0, 0]
     with pytest.raises(Exception, match="ReduceSum"):
         session(model, False, "cuda")(feed)
+
+
+def test_under_memcheck_each_tensor_has_an_allocation_of_its_own(monkeypatch):
+    monkeypatch.setattr(onnxruntime, "InferenceSession", onnxruntime.InferenceSession)
+    sanitizer.allocate_each_tensor_apart()
+    model = parse("g (float[N] x) => (float[N] y) { a = Sin(x) b = Cos(a) y = Exp(b) }")
+    loaded = Session(ir.from_proto(model), "cuda", threads=1)
+    for _ in range(2):  # in a second run, the runtime would lay all out in one block
+        with trace() as seen:
+            loaded.run({"x": np.ones(7, np.float32)})
+    assert seen.allocate.count(7 * 4) >= 3

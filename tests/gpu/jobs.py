@@ -35,6 +35,15 @@ FILLERS = "the a some and with about near or".split()
 STRIPES = {"falling": (1, -1), "horizontal": (1, 0), "rising": (1, 1), "vertical": (0, 1)}
 
 
+def train(*words):
+    """What `ortgrad train` reports."""
+    command = [sys.executable, "-m", "ortgrad", "train", *map(str, words), "--json"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(f"Status {done.returncode}: {done.stderr[-250:]}\n{done.stderr}")
+    return json.loads(done.stdout)
+
+
 @dataclass(frozen=True)
 class Job:
     arguments: list
@@ -42,15 +51,9 @@ class Job:
     labels: list[str]
 
     def train(self, out, device, precision, cuda_graph):
-        """What the command reports."""
         chosen = flags(out=out, device=device, precision=precision, head="auto", threads=1)
         chosen += flags(schedule="linear", checkpoint=out.with_suffix(".safetensors"))
-        words = ["train", *self.arguments, *chosen, "--json", *["--cuda-graph"] * cuda_graph]
-        command = [sys.executable, "-m", "ortgrad", *map(str, words)]
-        done = subprocess.run(command, capture_output=True, text=True)
-        if done.returncode:
-            raise RuntimeError(f"Status {done.returncode}: {done.stderr[-250:]}\n{done.stderr}")
-        return json.loads(done.stdout)
+        return train(*self.arguments, *chosen, *["--cuda-graph"] * cuda_graph)
 
     def accuracy(self, trained):
         """Of a trained file on the held-out data, in a plain session on the CPU."""

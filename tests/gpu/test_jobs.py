@@ -4,7 +4,30 @@ import time
 
 import pytest
 
-from tests.gpu import jobs
+import ortgrad
+from tests.gpu import chats, jobs
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_the_readmes_fine_tune(precision, device, tmp_path, record_property):
+    """The folder that it writes has learned as much as the CPU's, by the CPU's measure."""
+    base, data = (
+        chats.write_model(tmp_path / "base"),
+        chats.write_chats(tmp_path / "chat.jsonl", 48),
+    )
+    chats.fine_tune(base, data, tmp_path / "found", device=device, precision=precision, threads=2)
+    chats.fine_tune(base, data, tmp_path / "expected", device="cpu", threads=2)
+    held_out = chats.write_chats(tmp_path / "held-out.jsonl", 16)
+    before, found, expected = (
+        ortgrad.evaluate(tmp_path / name, held_out, "causal_lm", device="cpu", threads=2)["loss"]
+        for name in ("base", "found", "expected")
+    )
+    figures = f"from {before:.2f} to {found:.2f}, and on the CPU to {expected:.2f}"
+    record_property(
+        "note", f"SmolLM2's sizes with RANDOM weights: the held-out loss falls {figures}"
+    )
+    assert before - expected > 1
+    assert before - found == pytest.approx(before - expected, rel=0.03)
 
 
 def minilm(folder):
