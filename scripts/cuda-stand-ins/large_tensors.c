@@ -36,7 +36,7 @@ cudaError_t check_sizes(const char *name, dim3 grid, dim3 block, void **argument
   if (!strstr(name, "onnxruntime")) return cudaSuccess;
   int64_t threads = (int64_t)grid.x * block.x;
   bool overflows = elements_reached(name, arguments) > INT_MAX + 1L;
-  // A thread takes four elements, and the last parameter counts them. Some variants make it 64 bits.
+  // A thread takes four elements, and the last parameter counts them: in an int, or wider.
   if (strstr(name, "aryElementWise") && name[strlen(name) - 1] == 'i')
     overflows |= 4 * threads > INT_MAX + 1L;
   for (size_t i = 0; i < sizeof ROUNDING_GRIDS / sizeof *ROUNDING_GRIDS; i++) {
@@ -45,5 +45,6 @@ cudaError_t check_sizes(const char *name, dim3 grid, dim3 block, void **argument
     if (threads < count) return fail(cudaErrorInvalidValue, name, "skips its last elements");
     overflows |= count > INT_MAX || threads > INT_MAX + 1L;
   }
-  return overflows ? fail(cudaErrorInvalidValue, name, "overflows its 32-bit offsets") : cudaSuccess;
+  if (overflows) return fail(cudaErrorInvalidValue, name, "overflows its 32-bit offsets");
+  return cudaSuccess;
 }

@@ -6,10 +6,7 @@
 enum { WIDTH = 16 / sizeof(Factor) };  // classes that a thread takes at once
 
 // Moved by accesses of 16 bytes.
-template <class T> union alignas(16) Classes {
-    T at[WIDTH];
-    __device__ Classes() {}
-};
+template <class T> struct alignas(16) Classes { T at[WIDTH]; };
 
 // With the bias. The row's padding may hold anything, and counts as -infinity.
 INLINE Classes<float> logits_at(const Chunk &c, const float *row, int first) {
