@@ -13,6 +13,7 @@ from gradient_builders import traits
 from gradient_builders.core import DeviceTarget, Node, Tensor
 from ortgrad.compiler.fusion.groups import Group, reduced_row_rank
 from ortgrad.compiler.fusion.operators import (
+    HALVES,
     REDUCTIONS,
     ROW_REDUCTIONS,
     SUMS,
@@ -106,7 +107,8 @@ def _fusible(nodes: Sequence[Node], target: DeviceTarget) -> set[Node]:
 def _cheap(nodes: Sequence[Node], fusible: set[Node], outputs: Collection[Tensor]) -> set[Node]:
     """The nodes that follow from one stored tensor of their size, which a reader can take instead.
 
-    That tensor is never an input of the graph, which an update may overwrite in place.
+    That tensor is never an input of the graph, which an update may overwrite in place. Nor is it
+    one in float32, for a node in half precision.
     """
     stored = {*outputs, *(x for node in nodes if node not in fusible for x in node.operands)}
     sources: dict[Tensor, set[Tensor]] = {}
@@ -115,7 +117,8 @@ def _cheap(nodes: Sequence[Node], fusible: set[Node], outputs: Collection[Tensor
         if node in fusible and node.operator not in REDUCTIONS and y not in stored:
             large = (x for x in operands(node) if x.same_shape(y))
             found = set().union(*(sources.get(x, {x}) for x in large))
-            if len(found) <= 1 and all(x.node for x in found):
+            is_narrower = y.dtype in HALVES and any(x.dtype.itemsize > 2 for x in found)
+            if len(found) <= 1 and all(x.node for x in found) and not is_narrower:
                 sources[y] = found
     return {y.node for y in sources if y.node}
 
