@@ -91,7 +91,7 @@ PARTS = {
     ),
     "memcheck": _sanitized("accesses to memory", "memcheck"),
     "racecheck": _sanitized("races in shared memory", "racecheck"),
-    "speed": Part("Speed beside PyTorch", 570, kernels="native", patience=180),
+    "speed": Part("Speed beside PyTorch", 400, kernels="native", patience=180),
 }
 VALUES = [name for name, part in PARTS.items() if part.tests]
 WORKLOADS = ["resnet50", "bert-base", "llama-1b-lora"]

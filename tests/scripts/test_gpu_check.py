@@ -76,7 +76,7 @@ def test_no_failure_hides_another_result(run, tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_a_dry_run_of_two_parts(run):
     choice = "-k", "closed_form", "--workloads", "mlp-small", "--engines", "ortgrad"
-    status, report = run("steps", "speed", *choice)
+    status, report = run("steps", "speed", *choice, "--seconds", "6000")
     assert status == 0
     assert "a dry run" in report
     assert report.count(": passed (") == 2
