@@ -1,6 +1,7 @@
 // Streams, events and CUDA graphs. All work is done at once, and races.c tells if a wait is missing.
 #define _GNU_SOURCE
 #include <pthread.h>
+#include <unistd.h>
 
 #include "pretend.h"
 
@@ -169,7 +170,11 @@ cudaError_t cudaStreamBeginCapture(cudaStream_t stream, enum cudaStreamCaptureMo
   return record("capture", __func__, 0, stream->device, stream);
 }
 
+// A test sets this to give other threads the time to break a capture.
+int stand_in_capture_microseconds;
+
 cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t *graph) {
+  usleep(stand_in_capture_microseconds);
   LOCKED;
   if (!is_captured(stream)) return fail(cudaErrorIllegalState, __func__, "without a capture");
   capture.stream = NULL;

@@ -212,7 +212,15 @@ def test_the_runs_of_a_recording_are_held_and_the_step_itself_is_not():
     np.testing.assert_array_equal(holds, [np.nan, 0])
 
 
-def test_no_other_thread_allocates_or_waits_during_a_capture(cuda, caplog):
+@pytest.fixture
+def slow_captures():
+    duration = ctypes.c_int.in_dll(stand_ins(), "stand_in_capture_microseconds")
+    duration.value = 30_000
+    yield
+    duration.value = 0
+
+
+def test_no_other_thread_allocates_or_waits_during_a_capture(cuda, slow_captures, caplog):
     """The prefetcher's memory grows with each batch, and another thread never stops allocating."""
     made, done = trainer(device="cuda", kernels="native", cuda_graph=True), threading.Event()
 
@@ -238,7 +246,7 @@ def test_no_other_thread_allocates_or_waits_during_a_capture(cuda, caplog):
     assert all(b == "end_capture" for a, b in itertools.pairwise(kinds) if a == "capture")
 
 
-def test_two_threads_record_at_once():
+def test_two_threads_record_at_once(slow_captures):
     def train():
         made = trainer(device="cuda", kernels="native", cuda_graph=True)
         together.wait(60)
