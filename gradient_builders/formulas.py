@@ -1,5 +1,6 @@
 """Pieces of arithmetic that the rules and lowerings of several families share."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 
 from gradient_builders.core import (
@@ -8,6 +9,7 @@ from gradient_builders.core import (
     Size,
     Tensor,
     arange,
+    composite,
     constant,
     dims,
     op,
@@ -116,6 +118,18 @@ def shared_among(x: Tensor, q: Tensor) -> Tensor:
     batch, heads, length, size = x.sizes
     repeated = op.Expand(x.unsqueeze(2), [batch, heads, q.size(1) // heads, length, size])
     return repeated.reshape([batch, q.size(1), length, size])
+
+
+def masked_softmax(scores: Tensor, mask: Tensor) -> Tensor:
+    """The softmax of `scores + mask`, with zeros and not NaN where a whole row is -inf."""
+    # The mask alone tells which rows are dead, and it is much smaller than the scores.
+    alive = (mask > -math.inf).cast(mask.dtype).max(-1, keepdims=True)
+    finite = op.Where(alive > 0, mask, 0)
+
+    def definition(x: Tensor, alive: Tensor) -> list[Tensor]:
+        return [op.Softmax(x, axis=-1) * alive]
+
+    return composite("SafeSoftmax", definition, scores + finite, alive, axis=-1)[0]
 
 
 def biased(x: Tensor, bias: Tensor | None) -> Tensor:

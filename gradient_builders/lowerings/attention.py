@@ -16,7 +16,7 @@ from gradient_builders.core import (
     op,
     scalar,
 )
-from gradient_builders.formulas import shared_among
+from gradient_builders.formulas import masked_softmax, shared_among
 
 
 def split_heads(x: Tensor, heads: Size) -> Tensor:
@@ -135,17 +135,13 @@ def attention(
         biases.append(as_bias(behind >= (0 if is_causal else -right_window_size), q.dtype))
 
     raw = similarities(q, k, scale)
-    logits = biased = scores = capped(raw, softcap)
-    if biases:
-        bias = sum(biases[1:], biases[0])
-        logits = biased = scores + bias
-    if may_hide_every_key:  # such a row gives zeros, and must not pass through a softmax of NaN
-        sees_a_key = bias.max(-1, keepdims=True) > -math.inf
-        logits = scores + op.Where(sees_a_key, bias, 0)
-    weights = op.Softmax(logits.cast(DataType(softmax_precision or q.dtype))).cast(q.dtype)
-    y = weights @ shared_among(v, q).cast(q.dtype)
+    scores, precision = capped(raw, softcap), DataType(softmax_precision or q.dtype)
+    biased = scores + (bias := sum(biases[1:], biases[0])) if biases else scores
     if may_hide_every_key:
-        y, weights = (result * sees_a_key.cast(q.dtype) for result in (y, weights))
+        weights = masked_softmax(scores.cast(precision), bias.cast(precision)).cast(q.dtype)
+    else:
+        weights = op.Softmax(biased.cast(precision)).cast(q.dtype)
+    y = weights @ shared_among(v, q).cast(q.dtype)
     shown = (raw, scores, biased, weights)[qk_matmul_output_mode]
     return merge_heads(y) if is_flat else y, k, v, shown
 

@@ -18,7 +18,7 @@ from gradient_builders.core import (
 )
 from gradient_builders.core.registry import invoke
 from gradient_builders.core.schemas import MICROSOFT
-from gradient_builders.formulas import biased, shared_among
+from gradient_builders.formulas import biased, masked_softmax, shared_among
 from gradient_builders.lowerings.attention import (
     appended,
     as_bias,
@@ -168,7 +168,8 @@ def group_query_attention(
         q = split_heads(q, num_heads)
         k, v = split_heads(k, kv_num_heads), split_heads(v, kv_num_heads)
     lengths, longest = per_row(last_positions) + 1, longest.cast(DataType.INT64).reshape([1])
-    offset = op.Max(lengths - q.size(2), 0)  # a first prompt may be padded on the right
+    # A first prompt may be padded on the right.
+    offset = _unless_empty(past_key, op.Max(lengths - q.size(2), 0), constant([[[[0]]]]))
 
     if do_rotary:
         if ids is None:
@@ -179,32 +180,37 @@ def group_query_attention(
         q, k = (rotated(x, *angles, rotary_interleaved) for x in (q, k))
     pairs = (past_key, k), (past_value, v)
     present = [_cached(past, x, offset, longest) for past, x in pairs]
-    k, v = (_appended(y.slice(2, 0, longest), *xs) for y, xs in zip(present, pairs, strict=True))
+    k, v = (
+        _unless_empty(past, y.slice(2, 0, longest), x)
+        for y, (past, x) in zip(present, pairs, strict=True)
+    )
 
     behind, allowed = distances(q, k, offset), positions(k) < lengths
     if causal:
         allowed = allowed & (behind >= 0)
-    has_window = local_window_size >= 0
-    if has_window:  # that of a padding token may hold no key, and then gives zeros
-        sees_a_key = positions(q).unsqueeze(1) + offset - local_window_size < lengths - 1
-        allowed = allowed & ((behind < local_window_size) | ~sees_a_key)
-    scores = biased(capped(similarities(q, k, scale), softcap), score_bias)
-    scores = scores + as_bias(allowed, q.dtype)
+    if local_window_size >= 0:
+        allowed = allowed & (behind < local_window_size)
+    scores, mask = (
+        biased(capped(similarities(q, k, scale), softcap), score_bias),
+        as_bias(allowed, q.dtype),
+    )
     if sinks is None and smooth_softmax != 1:
-        weights = op.Softmax(scores)
+        # The window of a padding token may hold no key.
+        weights = (
+            masked_softmax(scores, mask) if local_window_size >= 0 else op.Softmax(scores + mask)
+        )
     else:
         sink = constant(0, q.dtype) if sinks is None else sinks.reshape([-1, 1, 1])
         column = op.Expand(sink, [*q.sizes[:3], 1])
-        weights = op.Softmax(op.Concat(scores, column, axis=3)).slice(3, 0, -1)
-    y = weights @ shared_among(v, q)
-    return merge_heads(y * sees_a_key.cast(y.dtype) if has_window else y), *present
+        weights = op.Softmax(op.Concat(scores + mask, column, axis=3)).slice(3, 0, -1)
+    return merge_heads(weights @ shared_among(v, q)), *present
 
 
-def _appended(entries: Tensor, past: Tensor | None, x: Tensor) -> Tensor:
-    """`entries`, marked as being just `x` if `past` turns out to be empty, as it is in training."""
+def _unless_empty(past: Tensor | None, usual: Tensor, simpler: Tensor) -> Tensor:
+    """`usual`, marked as being just `simpler` if `past` turns out to be empty, as in training."""
     if past is None:
-        return entries
-    return composite("Appended", lambda y, *_: [op.Identity(y)], entries, past, x)[0]
+        return simpler
+    return composite("UnlessEmpty", lambda y, *_: [op.Identity(y)], usual, past, simpler)[0]
 
 
 def _cached(past: Tensor | None, x: Tensor, offset: Tensor, longest: Tensor) -> Tensor:

@@ -1,9 +1,8 @@
 """The parts of attention that exporters decompose in a slow or unsafe way."""
 
-import math
-
 from gradient_builders.core import PatternContext, Tensor, composite, op, pattern
 from gradient_builders.core.matching import Named, call
+from gradient_builders.formulas import masked_softmax
 
 _SOFTMAX = call("Softmax", Named("x")).named("softmax")
 _NAN_TO_ZERO = call("Where", call("IsNaN", _SOFTMAX), 0, _SOFTMAX)
@@ -23,7 +22,7 @@ def safe_softmax(ctx: PatternContext, *_: Tensor) -> tuple[Tensor, ...] | None:
     if x.has_rank and not x.same_shape(ctx.outputs[0]):
         return None
     if axis == -1 and (masked := _scores_and_mask(ctx, x)):
-        return (_masked_softmax(*masked),)
+        return (masked_softmax(*masked),)
 
     def definition(x: Tensor) -> list[Tensor]:
         y = op.Softmax(x, axis=axis)
@@ -38,14 +37,3 @@ def _scores_and_mask(ctx: PatternContext, x: Tensor) -> tuple[Tensor, Tensor] | 
     if scores is None or mask is None or not ctx.producer(scores, "MatMul"):
         return None
     return (scores, mask) if mask.has_rank and mask.rank else None
-
-
-def _masked_softmax(scores: Tensor, mask: Tensor) -> Tensor:
-    # The mask alone tells which rows are dead, and it is much smaller than the scores.
-    alive = (mask > -math.inf).cast(mask.dtype).max(-1, keepdims=True)
-    finite = op.Where(alive > 0, mask, 0)
-
-    def definition(x: Tensor, alive: Tensor) -> list[Tensor]:
-        return [op.Softmax(x, axis=-1) * alive]
-
-    return composite("SafeSoftmax", definition, scores + finite, alive, axis=-1)[0]

@@ -63,7 +63,7 @@ def attention(ctx: PatternContext, weights: Tensor, v: Tensor) -> Tensor | None:
 
 def _is_from_cache(v: Tensor) -> bool:
     """Whether the values are an input that has its heads first, or are appended to one."""
-    v = source(v, traits.MOVEMENT - {"Transpose"} | {"Concat", f"{COMPOSITE}::Appended"})
+    v = source(v, traits.MOVEMENT - {"Transpose"} | {"Concat", f"{COMPOSITE}::UnlessEmpty"})
     return v.node is None and v.data is None and v.has_rank and v.rank >= 4
 
 

@@ -57,6 +57,14 @@ def _unpacked_in_parts(node: Node, _options: CompileOptions) -> Tensor | None:
     return packing.product(*node.inputs) if packing else None  # type: ignore[arg-type]
 
 
+def unpacked_for_half_precision(options: CompileOptions, node: Node) -> list[Tensor] | None:
+    """On CUDA the runtime's kernel multiplies in the file's type, and a plain matmul in any."""
+    if node.operator != f"{MICROSOFT}::MatMulNBits" or node.input().dtype != DataType.FLOAT:
+        return None
+    y = _unpacked_in_parts(node, options) if options.gpu and options.gpu.allows("unpack") else None
+    return None if y is None else [y]
+
+
 def _widened(x: Tensor) -> Tensor:
     if turn := producer(x, "Transpose"):  # it then becomes a flag of the matmul
         return op.Transpose(_widened(turn.input()), **turn.attrs)

@@ -92,7 +92,7 @@ def _number(x: Tensor) -> float | None:
 def _terms(bias: Tensor) -> Iterator[Tensor]:
     """Tensors whose sum is `bias`. A boolean one hides where it is false."""
     bias = _unexpanded(bias)
-    node = producer(bias, "Add", "Where", "Trilu", "Slice", "Unsqueeze")
+    node = producer(bias, "Add", "Sub", "Where", "Trilu", "Slice", "Unsqueeze")
     if _number(bias) == 0:
         return
     if bias.data is not None and (((stored := bias.data.numpy()) == 0) | (stored <= _HIDING)).all():
@@ -102,6 +102,8 @@ def _terms(bias: Tensor) -> Iterator[Tensor]:
     elif node.op_type == "Add":
         for x in _inputs(node):
             yield from _terms(x)
+    elif node.op_type == "Sub":
+        yield from (*_terms(node.input()), -node.input(1))
     elif node.op_type == "Where" and any(map(_hides, node.inputs[1:])):
         condition, chosen, other = _inputs(node)
         yield condition if _hides(other) else ~condition
@@ -195,8 +197,10 @@ def _band(x: Tensor) -> _Band | None:
     """The band in which a boolean holds, if that is all there is to it."""
     if (stored := x.value if x.data is None else x.data.numpy()) is not None:
         return _stored_band(stored)
-    if (crop := producer(x, "Slice")) and _is_crop(crop):
-        return _band(crop.input())
+    if (node := producer(x, "Slice", "Unsqueeze")) and node.input().has_rank:
+        adds_leading_axes = node.input().shape[-2:] == x.shape[-2:]
+        if _is_crop(node) if node.op_type == "Slice" else adds_leading_axes:
+            return _band(node.input())
     margin = _margin(x)
     if margin is None:
         return None

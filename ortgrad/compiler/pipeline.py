@@ -74,7 +74,8 @@ def lower(graph: Graph, options: CompileOptions) -> Graph:
     """The passes before "memory": every node simplified, and in the form in which it will run."""
     form, passes = partial(_form, options, _has_large_base(graph, options)), options.target.passes
     if options.half:
-        graph = with_matmul_sums(graph.rewritten(simplifier(options)), options)
+        unpacked = partial(frozen_weights.unpacked_for_half_precision, options)
+        graph = with_matmul_sums(graph.rewritten(simplifier(options, unpacked)), options)
         graph = mixed_precision(graph, options.half, options)
     graph = graph.rewritten(simplifier(options, form))
     for name in passes[: passes.index("memory")]:

@@ -81,7 +81,7 @@ def _shorten(node: Node, _original: Node) -> Outputs | None:
     inputs = [x for x in node.inputs if x is not None]
     if node.operator == "If" and (condition := inputs[0].value) is not None:
         return replay(node.attrs["then_branch" if condition.item() else "else_branch"], ())
-    if node.operator == f"{COMPOSITE}::Appended" and 0 in (inputs[1].spec.shape or ())[2:3]:
+    if node.operator == f"{COMPOSITE}::UnlessEmpty" and 0 in (inputs[1].spec.shape or ())[2:3]:
         return [op.Identity(inputs[2])]
     if node.operator == "Concat":
         axis = node.attr("axis")
