@@ -16,6 +16,7 @@ _FEWEST_FOR_WINOGRAD = 32  # channels; with fewer, its transforms cost what it s
 class CpuKernels:
     # It packs that filter once, and folds into it what follows.
     prefers_runtime_for_frozen: ClassVar[bool] = True
+    takes_filters_as_images: ClassVar[bool] = False
 
     def fits(self, node: Node, window: Window) -> bool:
         if node.input().dtype != DataType.FLOAT or window.rank > 2:

@@ -23,6 +23,7 @@ _RESULTS = {"convolution": "Y", "input_gradient": "X", "weight_gradient": "W"}
 class CudaKernels:
     gpu: Gpu
     prefers_runtime_for_frozen: ClassVar[bool] = False
+    takes_filters_as_images: ClassVar[bool] = True
 
     def fits(self, node: Node, window: Window) -> bool:
         if node.input().dtype not in _ELEMENTS:
@@ -44,8 +45,6 @@ class CudaKernels:
         ends = dims.static(axes["before"]) or (), dims.static(axes["after"]) or ()
         pads = [max(min(pair), 0) for pair in zip(*ends, strict=True)]
         before, after = ([n - both for n, both in zip(end, pads, strict=True)] for end in ends)
-        if part != "weight_gradient":
-            second = permuted(second, channels_last(range(rank)), self)
         inputs, shape = [first, second], tuple(spec.shape or ())
         if part == "input_gradient":
             inputs.append(
@@ -77,7 +76,7 @@ class CudaKernels:
             for name, entries in devices.window_arguments(window).items()
             for axis, n in enumerate(entries)
         )
-        head = f'#include "scalar.cuh"\ntypedef {_ELEMENTS[dtype]} Element;\n'
+        head = f'#include "packs.cuh"\ntypedef {_ELEMENTS[dtype]} Element;\n'
         code = f"{head}enum {{ {constants} }};\n{kernels.cuda_source('max_pool.cu')}"
         return kernels.cuda_kernel("max_pool.c", function, code, self.gpu)
 

@@ -21,6 +21,7 @@ POOLS = ("MaxPool", f"{COMPOSITE}::MaxPoolGradient")
 
 class ImageKernels(Protocol):
     prefers_runtime_for_frozen: ClassVar[bool]  # whether it runs a constant filter faster
+    takes_filters_as_images: ClassVar[bool]  # with their input channels last
 
     def fits(self, node: Node, window: Window) -> bool:
         """Whether there is a kernel for this convolution or pool."""
@@ -30,7 +31,7 @@ class ImageKernels(Protocol):
     ) -> Tensor:
         """The node's result from its two operands. For an input's gradient, `sizes` are its own.
 
-        Filters and their gradients keep ONNX's order of axes. There are two spatial axes or three.
+        A filter's gradient has ONNX's order of axes. There are two spatial axes or three.
         """
 
     def max_pool(self, function: str, dtype: DataType, window: Window) -> Kernel: ...

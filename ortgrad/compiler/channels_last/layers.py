@@ -111,6 +111,8 @@ def _convolution(node: Node, window: Window, layout: NhwcCopies) -> list[Tensor]
     sizes = (
         [] if node.op_type == "Conv" else at_least_two(_transposed_sizes(node, window, layout), 1)
     )
+    if device.takes_filters_as_images:
+        w = _images(w, layout)
     result = device.convolved(node, window, images, w if w.rank > 3 else w.unsqueeze(2), sizes)
     bias = None if node.domain else node.optional(2)
     return [layout.first(biased(_like(result, y), bias))]

@@ -7,7 +7,7 @@ struct alignas(16) Wide {
 };
 
 template <class Unit> INLINE void copy(const Resize &r, Unit fill) {
-    int64_t from_length = r.from_length / (sizeof fill / 2), length = r.to_length / (sizeof fill / 2);
+    int64_t from_length = 2 * r.from_length / sizeof fill, length = 2 * r.to_length / sizeof fill;
     // A warp has a row, so the divisions are few.
     int64_t warps = gridDim.x * (THREADS / WARP);
     for (int64_t row = blockIdx.x * (THREADS / WARP) + threadIdx.x / WARP;
@@ -27,7 +27,7 @@ extern "C" __global__ void resize(const Resizes all) {
     else copy(r, (short)0);
 }
 
-// A query that sees no key gives zeros. To cuDNN a hidden key has a bias of -30,000, since -inf would
+// A query that sees no key gives zeros. To cuDNN a hidden key has a bias of -30,000, as -inf may
 // give NaN, so the log of such a row's sum tells. A huge one then makes its weights 0 going back.
 extern "C" __global__ void clear_blind_rows(const BlindRows a) {
     int64_t row = (int64_t)blockIdx.x * THREADS + threadIdx.x;

@@ -1,4 +1,4 @@
-// A convolution and its two gradients, by cuDNN, with the channels last in images and filters alike.
+// A convolution and its two gradients, by cuDNN. Images and filters have their channels last.
 #include "kernel.h"
 
 enum { MOST_AXES = 3, MOST_RANK = 5 };
@@ -36,9 +36,10 @@ static const char *read_shapes(Call *call, int64_t *shapes[3]) {
     REQUIRE(x[0] == y[0] && w[0] == y[channels] && x[channels] == w[channels] * a->groups, MISFIT);
     for (int i = 0; i < a->axes; i++) {
         int64_t last = x[1 + i] + 2 * a->pads[i] - (a->kernel[i] - 1) * a->dilations[i] - 1;
-        if (a->result == Y) y[1 + i] = last / a->strides[i] + 1;
+        int64_t count = last / a->strides[i] + 1;
+        if (a->result == Y) y[1 + i] = count;
         if (a->result == W) w[1 + i] = a->kernel[i];
-        REQUIRE(last >= 0 && w[1 + i] == a->kernel[i] && y[1 + i] == last / a->strides[i] + 1, MISFIT);
+        REQUIRE(last >= 0 && w[1 + i] == a->kernel[i] && y[1 + i] == count, MISFIT);
     }
     return NULL;
 }

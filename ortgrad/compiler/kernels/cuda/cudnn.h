@@ -70,7 +70,7 @@ typedef struct Plan {
 } Plan;
 
 static Plan *plans;  // the last used comes first
-static pthread_mutex_t plans_lock = PTHREAD_MUTEX_INITIALIZER;  // a plan serves one thread at a time
+static pthread_mutex_t plans_lock = PTHREAD_MUTEX_INITIALIZER;  // a plan is for one thread at once
 
 static const char *cudnn_error(const Functions *f) {
     static _Thread_local char message[600] = "cuDNN failed: ";
@@ -97,8 +97,9 @@ static const char *load_plan(Call *call, const Functions *f, Plan *plan) {
     REQUIRE(!f->cudnnBackendCreateDescriptor(CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR,
                                              &plan->descriptor),
             cudnn_error(f));
-    if (!f->cudnnBackendSetAttribute(plan->descriptor, CUDNN_ATTR_EXECUTION_PLAN_JSON_REPRESENTATION,
-                                     CUDNN_TYPE_CHAR, strlen(json) + 1, json) &&
+    if (!f->cudnnBackendSetAttribute(plan->descriptor,
+                                     CUDNN_ATTR_EXECUTION_PLAN_JSON_REPRESENTATION, CUDNN_TYPE_CHAR,
+                                     strlen(json) + 1, json) &&
         !f->cudnnBackendSetAttribute(plan->descriptor, CUDNN_ATTR_EXECUTION_PLAN_HANDLE,
                                      CUDNN_TYPE_HANDLE, 1, &call->cudnn) &&
         !f->cudnnBackendFinalize(plan->descriptor))
@@ -143,7 +144,8 @@ static int needs_copy(const Operand *x) {
 static Resize resize_of(const void *from, int64_t from_rows, int64_t from_bytes, void *to,
                         int64_t to_rows, int64_t to_bytes, int64_t planes, int fill) {
     int is_wide = !(((uintptr_t)from | (uintptr_t)to | from_bytes | to_bytes) % 16);
-    return (Resize){from, to, planes, from_rows, from_bytes / 2, to_rows, to_bytes / 2, fill, is_wide};
+    return (Resize){from, to, planes, from_rows, from_bytes / 2, to_rows, to_bytes / 2, fill,
+                    is_wide};
 }
 
 static const char *resize_all(Call *call, Resizes *all, int count) {
@@ -190,7 +192,8 @@ static const char *execute_plan(Call *call, const Functions *f, Plan *plan, void
 }
 
 // The workspace holds the copies, and then what the plan asks for.
-static const char *run_locked(Call *call, const Problem *problem, const Operand *operands, int count) {
+static const char *run_locked(Call *call, const Problem *problem, const Operand *operands,
+                              int count) {
     const Functions *f = (const Functions *)call->helpers;
     PASS_ON(find_plan(call, f, problem));
     int64_t offsets[MOST_OPERANDS], bytes = 0;
@@ -221,7 +224,8 @@ static const char *run_locked(Call *call, const Problem *problem, const Operand 
 }
 
 // `operands` are in the order of the including file's `enum Operands`. Those left out are zeros.
-static const char *run_graph(Call *call, const Problem *problem, const Operand *operands, int count) {
+static const char *run_graph(Call *call, const Problem *problem, const Operand *operands,
+                             int count) {
     pthread_mutex_lock(&plans_lock);
     const char *error = run_locked(call, problem, operands, count);
     return pthread_mutex_unlock(&plans_lock), error;

@@ -15,17 +15,19 @@ static const char *read_pool(Call *call, const int64_t *x, int64_t *y, Pool *poo
     const Window *w = &call->arguments->window;
     y[0] = x[0], y[3] = pool->channels = x[3];
     for (int i = 0; i < 2; i++) {
-        int64_t last = x[1 + i] + w->before[i] + w->after[i] - (w->kernel[i] - 1) * w->dilations[i] - 1;
+        int64_t last =
+            x[1 + i] + w->before[i] + w->after[i] - (w->kernel[i] - 1) * w->dilations[i] - 1;
         REQUIRE(last >= 0, "the input is smaller than the window of a convolution or a pool");
         pool->x_sizes[i] = x[1 + i], pool->y_sizes[i] = y[1 + i] = last / w->strides[i] + 1;
-        REQUIRE(MAX(x[1 + i], y[1 + i]) * x[3] <= INT32_MAX / 2, "a tensor is too large for a CUDA kernel");
+        REQUIRE(MAX(x[1 + i], y[1 + i]) * x[3] <= INT32_MAX / 2, "an image is too large for a pool");
     }
     return NULL;
 }
 
 static const char *over_rows(Call *call, int kernel, int64_t rows, Pool *pool) {
     int64_t bytes = pool->channels * (call->inputs->type == FLOAT ? 4 : 2);
-    pool->is_wide = !(((uintptr_t)pool->x | (uintptr_t)pool->y | (uintptr_t)pool->choices | bytes) % 16);
+    uintptr_t addresses = (uintptr_t)pool->x | (uintptr_t)pool->y | (uintptr_t)pool->choices;
+    pool->is_wide = !((addresses | bytes) % 16);
     return launch(call, kernel, rows, 1, THREADS, pool);
 }
 

@@ -5,7 +5,7 @@
 enum { HALF = 10, BFLOAT = 16 };
 
 extern "C" __global__ void rotate(const Rotation r) {
-    __shared__ float tile[2 << TILE_BITS];  // a spare column keeps a column's entries in different banks
+    __shared__ float tile[2 << TILE_BITS];  // with a spare column, against bank conflicts
     int height = 1 << r.row_bits, width = 1 << r.column_bits;
     unsigned strip = blockIdx.x / r.across;
     int64_t plane = strip / r.down * r.rows * r.columns, top = (int64_t)(strip % r.down) * height,
@@ -14,9 +14,10 @@ extern "C" __global__ void rotate(const Rotation r) {
         int row = i >> r.column_bits, column = i & (width - 1);
         if (top + row >= r.rows || left + column >= r.columns) continue;
         int64_t at = plane + (top + row) * r.columns + left + column;
-        tile[row * (width + 1) + column] = r.from_type == HALF     ? (float)((const half *)r.from)[at]
-                                           : r.from_type == BFLOAT ? (float)((const bfloat *)r.from)[at]
-                                                                   : ((const float *)r.from)[at];
+        tile[row * (width + 1) + column] =
+            r.from_type == HALF     ? (float)((const half *)r.from)[at]
+            : r.from_type == BFLOAT ? (float)((const bfloat *)r.from)[at]
+                                    : ((const float *)r.from)[at];
     }
     __syncthreads();
     for (int i = threadIdx.x; i < height * width; i += THREADS) {
