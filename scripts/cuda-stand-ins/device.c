@@ -190,11 +190,14 @@ int cuLibraryGetKernel(void **kernel, const char *library, const char *name) {
   return fail(cudaErrorSymbolNotFound, __func__, "of a kernel that the code lacks");
 }
 
+bool stand_in_provider_has_no_stream;  // as with an external allocator
+
 int cuLaunchKernel(void *kernel, unsigned x, unsigned y, unsigned z, unsigned threads_x,
                    unsigned threads_y, unsigned threads_z, unsigned shared, cudaStream_t stream,
                    void **arguments, void **extra) {
   if (!find_kernel(kernel)->name) return fail(cudaErrorInvalidValue, __func__, "of no kernel");
-  if (!stream) return fail(cudaErrorInvalidValue, __func__, "off the provider's stream");
+  if (!stream && !stand_in_provider_has_no_stream)
+    return fail(cudaErrorInvalidValue, __func__, "off the provider's stream");
   dim3 grid = {x, y, z}, block = {threads_x, threads_y, threads_z};
   return launch_grid(kernel, grid, block, shared, stream);
 }
