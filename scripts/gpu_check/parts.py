@@ -33,11 +33,13 @@ _TRIALS = ("tests/gpu/test_trials.py",)
 _KERNELS = tuple(
     sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("tests/compiler/test_cuda_*.py"))
 )
+# It takes 16 GB of the card, which three parts at once could not have beside `full-size`.
+_LARGEST = "tests/compiler/test_cuda_loops.py::test_rows_may_lie_over_four_gigabytes_apart"
 
 
-def _sanitized(subject: str, tool: str) -> Part:
+def _sanitized(subject: str, tool: str, *choice: str) -> Part:
     title = f"The native kernels' {subject}, under compute-sanitizer"
-    return Part(title, 200, _KERNELS, "native", workers=3, patience=240, sanitizer=tool)
+    return Part(title, 200, (*_KERNELS, *choice), "native", workers=3, patience=240, sanitizer=tool)
 
 
 PARTS = {
@@ -90,7 +92,7 @@ PARTS = {
         patience=240,
     ),
     "memcheck": _sanitized("accesses to memory", "memcheck"),
-    "racecheck": _sanitized("races in shared memory", "racecheck"),
+    "racecheck": _sanitized("races in shared memory", "racecheck", "--deselect", _LARGEST),
     "speed": Part("Speed beside PyTorch", 400, kernels="native", patience=180),
 }
 VALUES = [name for name, part in PARTS.items() if part.tests]

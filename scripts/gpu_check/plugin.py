@@ -3,6 +3,7 @@
 Tests run in xdist's workers, which it replaces when they die.
 """
 
+import ctypes
 import json
 import os
 import warnings
@@ -14,6 +15,7 @@ import pytest
 
 from scripts.benchmark.worker import ROOT
 from scripts.gpu_check import machine, sanitizer
+from tests.cuda.observe import stand_ins
 from tests.gpu.rehearsal import Unjudged
 from tests.graphs import parse
 from tests.oracle import session
@@ -35,6 +37,8 @@ def pytest_configure(config: pytest.Config) -> None:
     config.pluginmanager.register(role)
     if is_worker and config.option.no_arena and config.option.device != "cpu":
         sanitizer.allocate_each_tensor_apart()
+        if machine.is_rehearsal():
+            ctypes.c_bool.in_dll(stand_ins(), "stand_in_provider_has_no_stream").value = True
 
 
 class Recorder:
