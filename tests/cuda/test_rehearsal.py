@@ -1,5 +1,8 @@
 """The GPU check's operator tests on the real provider, for the samples that it has refused."""
 
+import subprocess
+import sys
+
 import numpy as np
 import onnx_ir as ir
 import onnxruntime
@@ -51,3 +54,11 @@ def test_under_memcheck_each_tensor_has_an_allocation_of_its_own(monkeypatch):
         with trace() as seen:
             loaded.run({"x": np.ones(7, np.float32)})
     assert seen.allocate.count(7 * 4) >= 3
+
+
+def test_a_rehearsal_passes_without_judging_values(tmp_path):
+    choice = "steps", "-k", "contrastive and launched", "--workers", "1", "--seconds", "6000"
+    command = [sys.executable, "-m", "scripts.gpu_check", *choice, "--out", tmp_path]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "1 unjudged" in done.stdout
