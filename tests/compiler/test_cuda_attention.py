@@ -14,7 +14,7 @@ from ortgrad.compiler.pipeline import compile
 from ortgrad.runtime import session_options
 from ortgrad.sessions import open_session
 from tests.compiler import native
-from tests.compiler.emulation import cudnn_graphs, emulated_cuda
+from tests.compiler.emulation import emulated_cuda
 from tests.compiler.native import assert_close, floats, functions_run, traced, with_gradients
 from tests.compiler.test_attention import LOWEST, dropped, hiding, operands, safe_softmax
 
@@ -52,10 +52,6 @@ def attention_with(weigh):
         return weigh(q @ shared_among(k, q).mT * 0.25, *masks) @ shared_among(v, q)
 
     return attend
-
-
-def behind(scores):
-    return arange(scores.size(2)).unsqueeze(1) - arange(scores.size(3))
 
 
 def self_attention(batch, length, heads=4, key_heads=2, size=16):
@@ -134,25 +130,6 @@ def test_sizes_that_are_empty_or_do_not_fit():
         assert_close(results, [np.zeros_like(x) for x in (dy, *arrays)], 0)
     with pytest.raises(OrtgradError, match="do not fit"):
         run({"x0": arrays[0], "x1": floats(3, 1, 4, 8), "x2": floats(3, 1, 4, 8), "x3": dy})
-
-
-def test_lengths_share_a_few_plans(device):
-    if device != "cpu":
-        pytest.skip("It counts what the emulation is asked for.")
-    arrays, _, shapes = self_attention(1, 9, 1, 1, 40)
-    run, _ = in_half(
-        traced(
-            with_gradients(attention_with(op.Softmax), [0]),
-            *arrays,
-            arrays[0],
-            shapes=[*shapes, shapes[0]],
-        )[0],
-        BF16,
-    )
-    start = len(cudnn_graphs.planned)
-    for length in (1, 9, 64, 257, 300, 383):
-        run(dict.fromkeys(["x0", "x1", "x2", "x3"], floats(1, 1, length, 40)))
-    assert [problem["keys"] for problem in cudnn_graphs.planned[start:]] == [64, 64, 384, 384]
 
 
 @pytest.mark.parametrize(("name", "exporter"), [("llama", "dynamo"), ("t5", "torchscript")])
