@@ -5,12 +5,13 @@ joins the group that reads it first, so no group ever waits for itself. What is 
 again joins every group that reads it, and is never stored. Last, neighbours are merged.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from itertools import accumulate
 
 from gradient_builders import traits
-from gradient_builders.core import DeviceTarget, Node, Tensor
+from gradient_builders.core import DeviceTarget, Node, Tensor, dims
 from ortgrad.compiler.fusion.groups import Group, reduced_row_rank
 from ortgrad.compiler.fusion.operators import (
     HALVES,
@@ -31,7 +32,8 @@ def plan(
     nodes: Sequence[Node], outputs: Collection[Tensor], target: DeviceTarget
 ) -> list[Node | Group]:
     """The groups and the other nodes, in an order in which they can run."""
-    groups = _merged(_gathered(nodes, set(outputs), _fusible(nodes, target)))
+    results = set(outputs)
+    groups = _merged(_gathered(nodes, results, _fusible(nodes, target)), results, target)
     if target.gpu:
         groups = with_less_traffic(groups, nodes, outputs)
     wanted = {*outputs, *(x for group in groups for x in group.inputs)}
@@ -123,8 +125,12 @@ def _cheap(nodes: Sequence[Node], fusible: set[Node], outputs: Collection[Tensor
     return {y.node for y in sources if y.node}
 
 
-def _merged(groups: list[Group]) -> list[Group]:
-    """Joins a group to an earlier one that makes or reads one of its inputs."""
+def _merged(groups: list[Group], outputs: set[Tensor], target: DeviceTarget) -> list[Group]:
+    """Joins a group to an earlier one that makes or reads one of its inputs.
+
+    On a GPU a small group costs only its launch. It joins from any distance, and also one that
+    reads a sibling of its input, as BatchNorm's mean and variance are.
+    """
     count = max((group.position for group in groups), default=0) + 1
     is_heavy = [0] * count
     for group in groups:
@@ -134,14 +140,24 @@ def _merged(groups: list[Group]) -> list[Group]:
     readers: defaultdict[Tensor, list[Group]] = defaultdict(list)
     kept: dict[Group, None] = {}
 
+    def is_small(group: Group) -> bool:
+        sizes = dims.static(group.shape) if target.gpu else None
+        return sizes is not None and 4 * math.prod(sizes) <= _LARGE_BYTES
+
+    def frees_nothing(group: Group) -> bool:
+        """An update's moments are such, and can wait for its weights."""
+        made = (x for x in group.inputs if x.node and x.shape == group.shape)
+        return bool(target.gpu) and outputs.issuperset(made)
+
     def joins(earlier: Group, later: Group, inputs: list[Tensor]) -> bool:
         if earlier not in kept or (rank := earlier.row_rank_merged(later)) is None:
             return False
         # Across a matmul, either move would keep a large tensor alive for longer.
         is_near = heavy_before[earlier.position] == heavy_before[later.position]
-        can_wait = is_near and not any(readers[n.outputs[0]] for n in earlier.nodes)
+        is_unread = not any(readers[n.outputs[0]] for n in earlier.nodes)
+        can_wait = is_unread and (is_near or frees_nothing(earlier))
         is_ready = all(makers[x].position <= earlier.position for x in inputs if x in makers)
-        if not (is_ready and (is_near or _gives_only_sums(later))):
+        if not (is_ready and (is_near or _gives_only_sums(later) or is_small(later))):
             if not can_wait:
                 return False
             earlier.position = later.position
@@ -152,7 +168,9 @@ def _merged(groups: list[Group]) -> list[Group]:
     for group in groups:
         inputs, home = group.inputs, group
         if group.shape is not None:
-            shared = (x for x in inputs if x.shape == group.shape)
+            shared = [x for x in inputs if x.shape == group.shape]
+            if is_small(group):
+                shared += [n.outputs[0] for x in shared if x in makers for n in makers[x].sums]
             near = dict.fromkeys(g for x in shared for g in (makers.get(x), *readers[x][-4:]) if g)
             latest_first = sorted(near, key=lambda g: -g.position)
             home = next((g for g in latest_first if joins(g, group, inputs)), group)
