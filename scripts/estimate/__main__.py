@@ -3,6 +3,9 @@
 Each operation takes as long as the slowest of its bytes, FLOPs and instructions, and the card
 waits whenever the host has not dispatched the next. Neither side replays a CUDA graph. The rates
 are assumptions, the same for both sides: see scripts/estimate/work.py. It needs Linux.
+
+`step` waits for its batch's upload, and so does the benchmark on both sides. `fit` overlaps it with
+the step before, and PyTorch is then given a loader that does the same.
 """
 
 import argparse
@@ -28,15 +31,17 @@ def table(title: str, sides: Mapping[str, list[Work]]) -> Iterator[str]:
     def row(name: str, figures: list[str]) -> str:
         return f"  {name:<22}" + "".join(f"{figure:>10}" for figure in figures)
 
-    yield f"{title}: an estimated {totals[1] / totals[0]:.2f} times eager PyTorch's speed"
+    yield title
     yield row("ms", [*sides])
     for kind, _ in sum(map(Counter, times), Counter()).most_common():
         yield row(kind, [f"{1e3 * by_kind.get(kind, 0):.1f}" for by_kind in times])
-    yield row("total", [f"{1e3 * total:.1f}" for total in totals])
-    on_card = [total - by_kind["upload"] for total, by_kind in zip(totals, times, strict=True)]
-    yield row("without uploads", [f"{1e3 * x:.1f}" for x in on_card]) + (
-        f"   {on_card[1] / on_card[0]:.2f} times, where both overlap them as `fit` does"
-    )
+    uploads = (by_kind["upload"] for by_kind in times)
+    overlapped = [
+        max(total - upload, upload) for total, upload in zip(totals, uploads, strict=True)
+    ]
+    for name, (own, other) in (("total, as in step", totals), ("total, as in fit", overlapped)):
+        figures = row(name, [f"{1e3 * own:.1f}", f"{1e3 * other:.1f}"])
+        yield f"{figures}    an estimated {other / own:.2f} times PyTorch's speed"
     yield row("launches", [f"{sum(x.launches for x in queue):,}" for queue in sides.values()])
 
 

@@ -90,6 +90,8 @@ class _Costs:
         elements = sum(map(self._elements, outputs))
         if operator in traits.VIEW:
             yield Work("copies", 2 * written) if outputs[0] in self._results else ON_HOST
+        elif not elements:  # the runtime launches nothing
+            yield ON_HOST
         elif operator in ("MatMul", "Gemm"):
             columns = self._shape(outputs[0])[-1]
             inner = self._shape(inputs[0])[0 if node.attr("transA") else -1]
@@ -153,9 +155,11 @@ class _Costs:
         _, *window, channels = self._shape(w)
         yield work.convolution(self._elements(y), math.prod(window), channels, self._traffic(node))
 
-    def _kernel_max_pool(self, node: Node, _arguments: kernels.Arguments) -> Iterator[Work]:
-        elements = max(map(self._elements, [*_inputs(node), *results_of(node)]))
-        yield Work("pools", self._traffic(node), instructions=INDEXED * elements)
+    def _kernel_max_pool(self, node: Node, arguments: kernels.Arguments) -> Iterator[Work]:
+        """Either pass goes over each tap of each window once, in 16-byte loads."""
+        windows = min(self._elements(x) for x in (node.input(), node.outputs[0]))
+        taps = windows * math.prod(arguments["window"]["kernel"])
+        yield Work("pools", self._traffic(node), instructions=VECTORIZED * taps)
 
     _kernel_max_pool_gradient = _kernel_max_pool
 

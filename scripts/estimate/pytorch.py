@@ -1,6 +1,6 @@
 """The work of eager PyTorch's step: what it dispatches, recorded on tensors that hold no data.
 
-PyTorch is taken at its best. Images are channels last and are never transposed, BatchNorm and
+PyTorch is taken at its best. Activations are channels last and never transposed, BatchNorm and
 LayerNorm make the fewest passes they can, attention is fused, and so is AdamW.
 """
 
@@ -106,6 +106,8 @@ def _costs(
         columns, inner = y.shape[-1], inputs[-1].shape[-2]
         yield work.matmul(y.numel() // columns, columns, inner, y.itemsize, size)
     elif name == "convolution":
+        if not inputs[0].requires_grad:  # the batch's images come with their channels first
+            yield Work("copies", 2 * _bytes(inputs[:1]), instructions=INDEXED * inputs[0].numel())
         yield _convolution(*inputs[:2], y)
     elif name == "convolution_backward":
         dy, x, w = inputs

@@ -144,7 +144,7 @@ def test_both_sides_are_charged_the_same_arithmetic(row, kind):
 
 
 @pytest.mark.slow
-def test_resnet_transposes_no_activation_but_its_images():
+def test_resnet_transposes_no_activation_but_its_images_and_keeps_them_in_bf16():
     step, images = step_of("resnet50"), 128 * 3 * 224 * 224
     large = [
         (node, y)
@@ -154,7 +154,18 @@ def test_resnet_transposes_no_activation_but_its_images():
     ]
     turned = [y for node, y in large if function_of(node) in ("Transpose", "rotate_axes")]
     assert [step.elements(y) for y in turned] == [images]
+    assert {y.dtype for _, y in large} == {DataType.BFLOAT16, DataType.UINT8}
     assert sum(function_of(node) == "convolution" for node in step.nodes) == 3 * 53 - 1
+
+
+@pytest.mark.slow
+def test_resnet_s_batch_norms_and_update_take_the_fewest_loops():
+    step = step_of("resnet50")
+    loops = [ours.results_of(node) for node in step.nodes if function_of(node) == "loops"]
+    assert [len(ys) for ys in loops if step.shape(ys[0]) == (25_557_032,)] == [3]
+    # In each pass a layer has its sums, what follows from them for each channel, and its result.
+    # A filter's cast may be a seventh.
+    assert len(loops) <= 7 * 53
 
 
 @pytest.mark.slow
