@@ -3,10 +3,6 @@
 tests/compiler/test_cuda_last_layer.py checks its values.
 """
 
-import os
-import re
-import subprocess
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,7 +11,6 @@ import ortgrad
 from gradient_builders.core import DataType
 from gradient_builders.patterns import last_layer
 from models.zoo import TOKENS
-from ortgrad.compiler.kernels import cuda_source
 from ortgrad.runtime import frozen
 from tests.compiler.native import functions_run, watching
 from tests.cuda.exports import NETWORKS, path_of
@@ -91,30 +86,3 @@ def test_a_frozen_weight_is_cast_once(is_tied, monkeypatch):
     model, options = language_model(2048, is_tied=is_tied), {"train": "w", "precision": "bf16"}
     ortgrad.Trainer(model, "causal_lm", **options, **NATIVE).close()
     assert [(w.tensor.size, w.dtype) for w in fed] == [(2048 * 16, DataType.BFLOAT16)]
-
-
-def test_what_is_declared_of_cublas_is_what_its_header_says():
-    if "REAL_CUDNN" not in os.environ:
-        pytest.skip("only CUDA 13's headers of cuBLAS are installed")
-    ours = re.sub(r"//.*", "", cuda_source("cublas.h"))
-    checks = [f"{name} == {value}" for name, value in re.findall(r"(\w+) = (-?\d+)", ours)]
-    include = Path(os.environ["REAL_CUDNN"], "cu13", "include")
-
-    def parameters(text, function):
-        listed = re.search(rf"{function}\(([^)]*)\)", text)[1]
-        return [re.findall(r"\w+|\*", parameter) for parameter in listed.split(",")]
-
-    real = parameters((include / "cublas_api.h").read_text(), " cublasGemmEx")
-    for (*type_, name), (*real_type, real_name) in zip(
-        parameters(ours, "CublasGemmEx"), real, strict=True
-    ):
-        assert name == real_name
-        a, b = (f"({' '.join(words)})0" for words in (type_, real_type))
-        checks.append(f"sizeof({a}) == sizeof({b})")
-        checks.append(f"__builtin_classify_type({a}) == __builtin_classify_type({b})")
-    checks.append("CUBLAS_STATUS_SUCCESS == 0 && sizeof(cublasStatus_t) == sizeof(int)")
-    source = "#include <cublas_v2.h>\n" + "".join(f'_Static_assert({c}, "{c}");\n' for c in checks)
-    folders = [f"-I{include}", f"-I{os.environ['CUDA_HOME']}/include"]
-    skipped = ["-D__CUDA_FP16_H__", "-D__CUDA_BF16_H__"]  # they need headers that are not installed
-    command = ["cc", "-fsyntax-only", *folders, *skipped, "-x", "c", "-"]
-    subprocess.run(command, input=source, text=True, check=True)

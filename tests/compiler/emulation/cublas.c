@@ -1,5 +1,5 @@
 // cublasGemmEx on the host, from the arguments alone. It is built with the kernels' declarations,
-// which tests/cuda/test_last_layer.py holds to NVIDIA's header.
+// which tests/cuda/test_headers.py holds to NVIDIA's header.
 #include <stdint.h>
 #include <string.h>
 

@@ -1,5 +1,5 @@
 // The little that kernels use of cuBLAS, under its own names. The wheels ship no header, and
-// tests/cuda/test_last_layer.py holds this one to NVIDIA's.
+// tests/cuda/test_headers.py holds this one to NVIDIA's.
 #pragma once
 
 enum {
