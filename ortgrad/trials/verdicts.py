@@ -13,7 +13,7 @@ from gradient_builders.core.targets import DeviceTarget, KernelKind
 from gradient_builders.errors import OrtgradError
 from ortgrad.compiler.kernels.cache import CHECKSUM_BYTES, cached
 from ortgrad.compiler.kernels.toolchain import find_toolchain
-from ortgrad.runtime import kernel_problem
+from ortgrad.runtime import Device, kernel_problem
 from ortgrad.trials.cases import TRIALS
 from ortgrad.trials.comparison import Card, first_mismatch
 from ortgrad.version import __version__
@@ -64,12 +64,13 @@ class Verdicts:
 
     def _remembered(self, kind: KernelKind) -> str:
         """What is wrong with this kind, or an empty string."""
-        toolchain, problem = find_toolchain(), None
+        toolchain, device = find_toolchain(), self._card.device
+        fatal: Exception | None = None  # it holds the session, whose destructor may not survive
 
         def try_out(path: Path) -> None:
-            nonlocal problem
+            nonlocal fatal
             # Otherwise the kernel would be blamed for the card, or for an earlier fault.
-            if earlier := kernel_problem(self._card.device):
+            if earlier := kernel_problem(device):
                 raise OrtgradError(str(earlier))
             logger.info("Checking the kernels for %s, once for this card.", TRIALS[kind].title)
             try:
@@ -77,19 +78,29 @@ class Verdicts:
                 fault = f"{mismatch}." if mismatch else ""
             except (OrtgradError, MemoryError) as error:
                 fault = str(error) or "There is not enough memory."
-                if not (problem := kernel_problem(self._card.device)):
+                if not _has_lost_context(device):
                     raise _Inconclusive(fault) from error
+                fatal = error
             path.write_bytes(fault.encode())
 
         parts = [kind, self._identity, repr(self._card.gpu), toolchain.identity, _own_sources()]
         path = cached(toolchain.folder, "\n".join(parts), ".verdict", try_out)
         fault = path.read_bytes()[:-CHECKSUM_BYTES].decode()
-        if problem:  # as after an illegal address, which no call in this process recovers from
+        if fatal:
             raise OrtgradError(
-                f"The trial of {TRIALS[kind].title} has left {self._card.device} unusable in this "
+                f"The trial of {TRIALS[kind].title} has left {device} unusable in this "
                 f"process: {fault} Run again, and those kernels will not be used."
-            )
+            ) from fatal
         return fault and f"{fault} To repeat the trial, delete {path}."
+
+
+def _has_lost_context(device: Device) -> bool:
+    """After a fault such as an illegal address, every call fails. This one needs no memory."""
+    try:
+        with device.idle():
+            return False
+    except OrtgradError:
+        return True
 
 
 @cache

@@ -14,7 +14,7 @@ from gradient_builders.core.targets import CUDA, Gpu, KernelKind
 from ortgrad import OrtgradError, sessions
 from ortgrad.compiler import kernels
 from ortgrad.compiler.kernels import library, toolchain
-from ortgrad.runtime import CPU, Problem
+from ortgrad.runtime import CPU
 from ortgrad.runtime.diagnosis import VERSION
 from ortgrad.trainer import backend
 from ortgrad.trials import Card, Verdicts, comparison, verdicts
@@ -188,8 +188,7 @@ def test_a_kernel_that_fails_is_left_out_until_the_next_process(caplog):
 
 
 def test_a_kernel_that_takes_the_context_with_it_is_never_run_again(tried, monkeypatch):
-    before_and_after = mock.Mock(side_effect=[None, Problem("An illegal address.", "")])
-    monkeypatch.setattr(verdicts, "kernel_problem", before_and_after)
+    monkeypatch.setattr(verdicts, "_has_lost_context", lambda _: True)
     with faulty("flatten", failing), pytest.raises(OrtgradError, match=r"out of order.*Run again"):
         Verdicts(CARD, "a card").allows("flatten")
     assert not Verdicts(CARD, "a card").allows("flatten")
