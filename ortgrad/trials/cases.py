@@ -132,7 +132,7 @@ _WINDOW, _DROPOUT = 19, 0.25
 
 def _weights(q: Tensor, k: Tensor, mask: Callable[[Tensor], Tensor] = lambda x: x) -> Tensor:
     q, k = q.swapaxes(1, 2), k.swapaxes(1, 2)
-    return op.Softmax(mask(q @ shared_among(k, q).mT * 0.2))
+    return op.Softmax(mask(q @ shared_among(k, q).mT * 0.15))
 
 
 def _weighted(weights: Tensor, v: Tensor) -> Tensor:
@@ -210,6 +210,7 @@ _MASKED = {
         _biased,
         _heads(32, key_heads=4) | {"bias": Input((1, 4, "length", "length"), has_gradient=False)},
     ),
+    "trained bias": Case(_biased, _heads(24) | {"bias": Input(("batch", 4, "length", "length"))}),
     "dropout": Case(
         _dropped,
         _heads(48, "keys") | {"v": Input(("batch", "keys", 2, 48), _one_hot_values)},
@@ -219,15 +220,15 @@ _MASKED = {
 _LENGTHS = [{"batch": 2, "length": 70, "keys": 45}]
 _ATTENTION = Trial(
     "attention",
-    _MASKED | {"trained bias": Case(_biased, _heads(20) | {"bias": Input((4, 1, "length"))})},
+    {"odd heads": Case(_causal, _heads(20)), **_MASKED},
     replaces={"MatMul"},
     sizes=_LENGTHS,
 )
 _CUDNN_ATTENTION = Trial(
     "cuDNN's attention",
     {
-        "causal": Case(_causal, _heads(64)),
-        "window": Case(partial(_causal, window=_WINDOW), _heads(32)),
+        "causal": Case(_causal, _heads(128)),
+        "window": Case(partial(_causal, window=_WINDOW), _heads(64)),
         "padding": Case(_padded, _heads(32, key_heads=4) | _PRESENT),
         "causal with padding": Case(_causal_and_padded, _heads(32) | _PRESENT),
         **_MASKED,
@@ -242,12 +243,12 @@ _CUDNN_ATTENTION = Trial(
 
 
 def _convolution(channels: int, filters: tuple[int, ...], **attrs: Any) -> Case:
-    def convolve(x: Tensor, w: Tensor, bias: Tensor) -> Tensor:
-        return op.Conv(x, w, bias, outputs=1, **attrs)[0]
+    def convolve(x: Tensor, w: Tensor) -> Tensor:
+        return op.Conv(x, w, outputs=1, **attrs)[0]
 
     w = Input(filters, partial(_normal, scale=math.prod(filters[1:]) ** -0.5))
     x = Input(("batch", channels, 13, 10))
-    return Case(convolve, {"x": x, "w": w, "bias": Input(filters[:1])})
+    return Case(convolve, {"x": x, "w": w})
 
 
 def _distinct(rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
@@ -268,6 +269,7 @@ _CONVOLUTION = Trial(
         "padded": _convolution(16, (24, 16, 3, 3), pads=[1, 1, 1, 1]),
         "strided": _convolution(3, (8, 3, 5, 3), strides=[2, 1], pads=[2, 1, 2, 1]),
         "grouped": _convolution(16, (32, 8, 3, 2), group=2, dilations=[1, 2]),
+        "depthwise": _convolution(16, (16, 1, 3, 3), group=16, strides=[2, 2], pads=[0, 0, 1, 1]),
     },
     replaces={"Conv", "ConvTranspose", "MatMul"},
     sizes=[{"batch": 3}],

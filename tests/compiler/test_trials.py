@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import ortgrad
-from gradient_builders.core import op
+from gradient_builders.core import DataType, op
 from gradient_builders.core.targets import CUDA, Gpu, KernelKind
 from ortgrad import OrtgradError, sessions
 from ortgrad.compiler import kernels
@@ -32,10 +32,16 @@ CARD = Card(CPU, replace(CUDA, runtime=VERSION, has_kernels=True, gpu=GPU), sess
 FUNCTIONS = {
     "loops": "loops",
     "flatten": "flatten",
+    "attention": "attention_gradient",
+    "cudnn_attention": "cudnn_attention_gradient",
+    "convolution": "convolution",
+    "max_pool": "max_pool_gradient",
     "last_layer": "linear_cross_entropy",
     "unpack": "unpack",
+    "matmul_sum": "matmul_sum",
 }
 WEIGHTS = {"filters": normal(8, 3, 3, 3) / 5, "head": normal(16, 1024) / 4}
+WEIGHTS |= {"layer": normal(16, 16) / 4, "adapter": normal(16, 16, seed=1) / 4}
 MODEL = parse(
     """classifier (float[N,3,8,8] x) => (float[N,1024] logits) {
         features = Conv<pads=[1,1,1,1]>(x, filters)
@@ -50,7 +56,10 @@ MODEL = parse(
         axes = Constant<value_ints=[1,2]>()
         mean = ReduceMean<keepdims=0>(attended, axes)
         mixed = com.microsoft.MatMulNBits<K=16, N=16, bits=4, block_size=16>(mean, packed, scales)
-        logits = MatMul(mixed, head)
+        straight = MatMul(mixed, layer)
+        beside = MatMul(mean, adapter)
+        summed = Add(straight, beside)
+        logits = MatMul(summed, head)
     }""",
     packed=np.random.default_rng(0).integers(256, size=(16, 1, 8), dtype=np.uint8),
     scales=np.full(16, 0.06, np.float32),
@@ -60,13 +69,17 @@ MODEL.opset_import.add(domain="com.microsoft", version=1)
 BATCH = {"x": normal(4, 3, 8, 8), "target": np.array([3, 1000, 7, 512])}
 
 
+@pytest.fixture(scope="module")
+def emulation():
+    with emulated_cuda():
+        yield
+
+
 @pytest.fixture(autouse=True)
-def no_verdicts_yet(tmp_path, monkeypatch):
+def no_verdicts_yet(emulation, tmp_path, monkeypatch):
     monkeypatch.delenv("ORTGRAD_TRUST_KERNELS", raising=False)
     found = replace(toolchain.find_toolchain(), folder=tmp_path)
     monkeypatch.setattr(verdicts, "find_toolchain", lambda: found)
-    with emulated_cuda():
-        yield
 
 
 @pytest.fixture
@@ -116,17 +129,18 @@ def updates(tmp_path, **options):
 
 
 @contextmanager
-def on_the_card(judge):
+def on_the_card(judge, **changes):
     def compile_options(options):
         found = sessions.compile_options(options)
-        return replace(found, target=judge.guarded_target()) if found.target.has_kernels else found
+        target = replace(judge.guarded_target(), **changes)
+        return replace(found, target=target) if found.target.has_kernels else found
 
     with mock.patch.object(backend, "compile_options", compile_options):
         yield
 
 
 def test_every_kind_has_a_trial():
-    assert {*TRIALS} == {*get_args(KernelKind)}
+    assert {*TRIALS} == {*FUNCTIONS} == {*get_args(KernelKind)}
 
 
 @pytest.mark.parametrize("kind", FUNCTIONS)
@@ -148,9 +162,17 @@ def test_a_faulty_kind_is_reported_remembered_and_left_out(
         return comparison.first_mismatch(asked, card) if asked == kind else None
 
     monkeypatch.setattr(verdicts, "first_mismatch", first_mismatch)
-    precision, tolerance = ("fp16", 1e-2) if kind == "cudnn_attention" else ("fp32", 1e-4)
+    precision, tolerance = (
+        ("fp32", 1e-4) if DataType.FLOAT in TRIALS[kind].types else ("fp16", 5e-3)
+    )
     expected = updates(tmp_path, kernels="portable")
-    with faulty(function, slightly_off), on_the_card(Verdicts(CARD, "a card")):
+    changes = {}
+    if kind == "matmul_sum":
+        # The CPU provider widens a float16 MatMul, and with it the emulated kernels beside it. So
+        # the step only rounds its factors, which cuDNN has no form for.
+        changes = {"half_types": ()}
+        monkeypatch.setattr(kernels, "has_cudnn", lambda _: False)
+    with faulty(function, slightly_off), on_the_card(Verdicts(CARD, "a card"), **changes):
         assert_close(updates(tmp_path, precision=precision), expected, tolerance)
         with watching() as nodes:
             updates(tmp_path, precision=precision)

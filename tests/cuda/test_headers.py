@@ -93,6 +93,8 @@ def test_wrong_declarations_are_caught():
         "launch.h: LaunchKernel": ("unsigned shared_bytes", "size_t shared_bytes"),
         "cublas.h: CUBLAS_OP_T": ("CUBLAS_OP_T = 1", "CUBLAS_OP_T = 2"),
         "cublas.h: CublasGemmEx": ("int Atype, int lda", "int lda, int Atype"),
+        "cudnn.h: CUDNN_TYPE_INT64": ("CUDNN_TYPE_INT64 = 3", "CUDNN_TYPE_INT64 = 4"),
+        "cudnn.h: cudnnBackendSetAttribute": ("int64_t count,\n", "int count,\n"),
         "device.c: cuDeviceGetCount": ("cuDeviceGetCount(int *", "cuDeviceGetCount(long *"),
     }
     in_modules = {

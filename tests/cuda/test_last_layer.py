@@ -3,7 +3,6 @@
 tests/compiler/test_cuda_last_layer.py checks its values.
 """
 
-
 import numpy as np
 import pytest
 

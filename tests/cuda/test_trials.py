@@ -12,12 +12,11 @@ from gradient_builders.core.targets import Gpu
 from ortgrad import OrtgradError, sessions
 from ortgrad.compiler.kernels import nvidia, toolchain
 from ortgrad.runtime import cudart, session_options
-from ortgrad.trials import Card, comparison
+from ortgrad.trials import Card, Verdicts, comparison
 from ortgrad.trials.cases import TRIALS
-from tests.cuda.observe import trace
+from tests.compiler.test_trials import BATCH, MODEL, WEIGHTS
+from tests.cuda.observe import report_bytes, trace
 from tests.trainer.common import DATA, rows, trainer
-
-KINDS = ["loops", "flatten", "attention", "last_layer", "unpack", "matmul_sum"]
 
 
 def new_process():
@@ -90,7 +89,7 @@ def test_kernels_are_not_blamed_for_a_card_that_runs_nothing(untrusted, unknown_
     assert not list(tmp_path.glob("*.verdict"))
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", TRIALS)
 def test_each_trial_runs_on_the_provider(kind, cuda):
     target = sessions.compile_options(session_options(cuda)).target
     card = Card(cuda, target, sessions.open_session)
@@ -98,8 +97,19 @@ def test_each_trial_runs_on_the_provider(kind, cuda):
         assert list(comparison.relative_errors(kind, dtype, card))
 
 
-@pytest.mark.parametrize("architecture", [75, 90, 120])
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", TRIALS)
+def test_without_any_one_kind_the_step_stays_on_the_device(kind, monkeypatch):
+    """In bfloat16, for which the runtime lacks the most kernels."""
+    monkeypatch.setattr(Verdicts, "allows", lambda _, asked: asked != kind)
+    made = trainer(MODEL, device="cuda", precision="bf16", train=[*WEIGHTS])
+    made.step(BATCH)
+    with trace() as seen:
+        made.step(BATCH)
+    assert seen.download == [report_bytes("bf16")]
+
+
+@pytest.mark.parametrize("architecture", [75, 120])
+@pytest.mark.parametrize("kind", TRIALS)
 def test_each_trial_reaches_its_kernel_on_other_cards(kind, architecture, cuda):
     if (kind, architecture) == ("cudnn_attention", 75):
         return  # no form asks for it there

@@ -58,11 +58,12 @@ _BY_FILE = {
     },
 }
 
-# Numbers that no header gives: limits, sizes and versions that we choose.
+# Numbers that no header names: above all the limits, sizes and versions that we choose.
 _OURS = (
     r"(MOST|MAX|SMALLEST|OLDEST)(_\w+)?|\w+_BYTES|ALIGNMENT|API_VERSION"
     r"|MAJOR|MULTIPROCESSORS|WARP"  # of the pretend card
     r"|LEGACY_DEFAULT_STREAM"  # the Python array API's number for it
+    r"|IN_WORKSPACE"  # a bare number in cuDNN's frontend too
 )
 
 
