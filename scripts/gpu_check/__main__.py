@@ -129,6 +129,13 @@ def outcome(process: Process, deadline: float, report: Report) -> str:
     return {0: PASSED, 5: NOTHING_CHOSEN}.get(process.returncode, FAILED)
 
 
+def is_complete(name: str, options: argparse.Namespace, report: Report) -> bool:
+    """What a status of 0 leaves open: the sanitizer's findings, and a rival that did not run."""
+    if is_sanitized(name, options):
+        return sanitizer.is_clean(report.sanitizer_log(name))
+    return bool(PARTS[name].tests) or not report.failed_engines()
+
+
 def check(options: argparse.Namespace, report: Report, start: float) -> bool:
     """Run the parts, and return whether all passed."""
     refused = [n for n in options.parts if is_sanitized(n, options) and not sanitizer.find()]
@@ -141,8 +148,7 @@ def check(options: argparse.Namespace, report: Report, start: float) -> bool:
     outcomes = {NO_SANITIZER} if refused else set()
 
     def finish(name: str, found: str) -> None:
-        is_watched = is_sanitized(name, options)
-        if found == PASSED and is_watched and not sanitizer.is_clean(report.sanitizer_log(name)):
+        if found == PASSED and not is_complete(name, options, report):
             found = FAILED
         outcomes.add(found)
         report.outcomes[name] = f"{found} (by {time.monotonic() - start:.0f} s)"

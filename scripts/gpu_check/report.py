@@ -42,6 +42,9 @@ class Report:
         heading = f"## {part}: {self.outcomes[part]}\n\n{PARTS[part].title}."
         return "\n\n".join(filter(None, [heading, *body]))
 
+    def failed_engines(self) -> list[str]:
+        return _errors(json.loads((self._folder / "results.json").read_text())["results"])
+
     def _tests(self, part: str) -> list[str]:
         planned, results = 0, {}
         *lines, _unfinished = self.records.read_text().split("\n")
@@ -73,14 +76,17 @@ class Report:
             tables = (self._folder / "results.md").read_text().strip()
         except (FileNotFoundError, json.JSONDecodeError):  # not written yet, or only half
             return []
-        errors = [
-            f"{workload}: {engine} failed: {result['error']}"
-            for workload, results in run["results"].items()
-            for engine, result in results.items()
-            if "error" in result
-        ]
-        faults = _verbatim(list(dict.fromkeys(run["faults"] + errors)))
+        faults = _verbatim(list(dict.fromkeys(run["faults"] + _errors(run["results"]))))
         return ["\n".join(_ratios(run["results"])), tables, faults]
+
+
+def _errors(results: dict[str, Any]) -> list[str]:
+    return [
+        f"{workload}: {engine} failed: {result['error']}"
+        for workload, by_engine in results.items()
+        for engine, result in by_engine.items()
+        if "error" in result
+    ]
 
 
 def _ratios(results: dict[str, Any]) -> list[str]:

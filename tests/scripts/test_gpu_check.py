@@ -144,6 +144,14 @@ def test_speed_is_given_over_each_rival(tmp_path):
     ]
 
 
+@pytest.mark.parametrize("eager", [{"median_ms": 30}, {"error": "out of memory"}])
+def test_speed_needs_every_rival(eager, tmp_path):
+    report = Report(tmp_path, "# Head", ["speed"])
+    results = {"resnet50": {"native-bf16": {"median_ms": 20}, "eager-bf16": eager}}
+    (tmp_path / "results.json").write_text(json.dumps({"results": results}))
+    assert gpu_check.is_complete("speed", Namespace(), report) == ("error" not in eager)
+
+
 HAZARD = "========= Error: Race reported between Write access at loops+0x50\n"
 
 
