@@ -1,5 +1,5 @@
 // The loops around a generated row function, on the CPU: threads and partial sums.
-// compiler/fusion/render.py writes the row function.
+// compiler/fusion/cpu.py writes the row function.
 #include <string.h>
 
 #include "nest.h"
