@@ -82,6 +82,12 @@ def _batch_norm(x: Tensor, scale: Tensor) -> Tensor:
     return centered / op.Sqrt((centered * centered).mean([0, 2], keepdims=True)) * scale
 
 
+def _both_norms(x: Tensor, scale: Tensor) -> Tensor:
+    """Over a fixed width, a thread keeps its columns in registers: rows, sums and statistics."""
+    centered = x - x.mean([0, 1])
+    return _layer_norm(centered / op.Sqrt((centered * centered).mean([0, 1])), scale, scale)
+
+
 _BLOCK = Input(("batch", "rows", "width"))
 _LOOPS = Trial(
     "fused loops",
@@ -92,6 +98,9 @@ _LOOPS = Trial(
             _layer_norm, {"x": _BLOCK, "scale": Input(("width",)), "bias": Input(("width",))}
         ),
         "BatchNorm": Case(_batch_norm, {"x": _BLOCK, "scale": Input(("rows", 1))}),
+        "fixed width": Case(
+            _both_norms, {"x": Input(("batch", "rows", 320)), "scale": Input((320,))}
+        ),
     },
     replaces={"Erf", "Softmax", "LayerNormalization", "Sqrt"},
     sizes=[
