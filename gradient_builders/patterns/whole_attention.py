@@ -25,8 +25,10 @@ from gradient_builders.core import (
 from gradient_builders.core.dims import Shape
 from gradient_builders.core.matching import Named, call
 from gradient_builders.core.node import source
+from gradient_builders.formulas import widened
 from gradient_builders.rules.attention import Attention
 
+_HALVES = (DataType.FLOAT16, DataType.BFLOAT16)
 _SEEDS = Named("row_seeds") * Named("column_seeds")
 _KEEP = call(
     "Cast", call("Greater", _SEEDS | call("Reshape", _SEEDS, Named("shape")), Named("threshold"))
@@ -36,13 +38,23 @@ _DROPOUT = _KEEP * Named("gain")
 
 @pattern("MatMul", kernels=("cpu", "cuda"))
 def attention(ctx: PatternContext, weights: Tensor, v: Tensor) -> Tensor | None:
-    if v.dtype != DataType.FLOAT or not all(x.has_rank for x in (weights, v)):
+    return _recognised(ctx, weights, v) if v.dtype == DataType.FLOAT else None
+
+
+@pattern("MatMul", kernels=["cuda"])
+def attention_of_halves(ctx: PatternContext, weights: Tensor, v: Tensor) -> Tensor | None:
+    """The composite is in float32 all the same, between casts that its kernel reads through."""
+    return _recognised(ctx, weights, v) if v.dtype in _HALVES else None
+
+
+def _recognised(ctx: PatternContext, weights: Tensor, v: Tensor) -> Tensor | None:
+    if not all(x.has_rank for x in (weights, v)):
         return None
     if v.rank not in (3, 4) or weights.rank != v.rank:
         return None
     if not ctx.is_differentiated and (weights.shape[-2] == 1 or _is_from_cache(v)):
         return None  # for one query at a time, the runtime's matmuls are faster than tiles
-    found = _Reader(ctx)
+    found = _Reader(ctx, v.dtype)
     scores = found.before_softmax(found.before_dropout(weights))
     product = None if scores is None else found.producer(found.before_masks(scores), "MatMul")
     if product is None:
@@ -77,6 +89,7 @@ class _Reader:
     """
 
     ctx: PatternContext
+    dtype: DataType
     scale: Tensor = field(default_factory=lambda: constant(1.0))
     biases: list[Tensor] = field(default_factory=list)
     parts: dict[str, Tensor] = field(default_factory=dict)
@@ -95,14 +108,17 @@ class _Reader:
         if rank == 4 and (shared := self.unrepeated(k, v)):
             k, v = shared
         if self.biases:
-            parts["bias"] = sum(self.biases[1:], self.biases[0])
+            first, *others = map(widened, self.biases)
+            parts["bias"] = sum(others, first)
         if self.undropped is not None:
             parts |= self._draws(self.undropped, [*q.sizes[:-1], k.size(-2)])
         for name in parts.keys() & {"allowed", "bias", "row_seeds"}:
             x = parts[name].unsqueeze(range(rank - parts[name].rank))
             parts[name] = x if rank == 4 else x.unsqueeze(1)
         q, k, v = (x.swapaxes(1, 2) if rank == 4 else x.unsqueeze(2) for x in (q, k, v))
-        y = Attention(q, k, v, self.scale, **parts).result(is_safe=self.is_safe)
+        parts = {name: widened(x) if x.is_float else x for name, x in parts.items()}
+        whole = Attention(widened(q), widened(k), widened(v), self.scale, **parts)
+        y = whole.result(is_safe=self.is_safe).cast(self.dtype)
         return y.swapaxes(1, 2) if rank == 4 else y.squeeze(2)
 
     def heads(self, product: Tensor) -> Size | None:
@@ -117,10 +133,12 @@ class _Reader:
         return split.popitem()[1].size(1)
 
     def producer(self, x: Tensor, *op_types: str, domain: str = "") -> Node | None:
-        """As `sole_producer`, through reshapes too."""
-        while view := self.ctx.sole_producer(x, "Reshape"):
-            self.views.append(x)
-            x = view.input()
+        """As `sole_producer`, through reshapes too, and the casts around a softmax of halves."""
+        skipped = ("Reshape", "Cast") if self.dtype in _HALVES else ("Reshape",)
+        while (node := self.ctx.sole_producer(x, *skipped)) and node.input().is_float:
+            if node.op_type == "Reshape":
+                self.views.append(x)
+            x = node.input()
         return self.ctx.sole_producer(x, *op_types, domain=domain)
 
     def before_dropout(self, x: Tensor) -> Tensor:
@@ -220,7 +238,7 @@ class _Reader:
         for position in (1, 0) if node.op_type == "Mul" else (1,):
             factor, x = node.input(position), node.input(1 - position)
             if self._is_constant(factor) and x.has_rank and factor.rank <= x.rank:
-                self.scale = op[node.op_type](self.scale, factor.reshape([]))
+                self.scale = op[node.op_type](self.scale, widened(factor).reshape([]))
                 return x
         return None
 

@@ -22,6 +22,13 @@ def _cast_to_same_type(node: Node) -> Tensor | None:
     return node.input() if node.input().dtype == node.outputs[0].dtype else None
 
 
+@_identity("Cast")
+def _widening_undone(node: Node) -> Tensor | None:
+    inner, y = producer(node.input(), "Cast"), node.outputs[0]
+    is_exact = node.input().dtype == DataType.FLOAT and y.is_float and y.dtype.bitwidth == 16
+    return inner.input() if inner and is_exact and inner.input().dtype == y.dtype else None
+
+
 @_identity(*traits.RESHAPE, "Expand")
 def _same_shape(node: Node) -> Tensor | None:
     return node.input() if node.input().same_shape(node.outputs[0]) else None

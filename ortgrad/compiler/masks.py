@@ -92,7 +92,7 @@ def _number(x: Tensor) -> float | None:
 def _terms(bias: Tensor) -> Iterator[Tensor]:
     """Tensors whose sum is `bias`. A boolean one hides where it is false."""
     bias = _unexpanded(bias)
-    node = producer(bias, "Add", "Sub", "Where", "Trilu", "Slice", "Unsqueeze")
+    node = producer(bias, "Add", "Sub", "Cast", "Where", "Trilu", "Slice", "Unsqueeze")
     if _number(bias) == 0:
         return
     if bias.data is not None and (((stored := bias.data.numpy()) == 0) | (stored <= _HIDING)).all():
@@ -102,6 +102,9 @@ def _terms(bias: Tensor) -> Iterator[Tensor]:
     elif node.op_type == "Add":
         for x in _inputs(node):
             yield from _terms(x)
+    elif node.op_type == "Cast":
+        parts = _terms(node.input()) if node.input().is_float else [bias]
+        yield from (x if x.dtype == DataType.BOOL else x.cast(bias.dtype) for x in parts)
     elif node.op_type == "Sub":
         yield from (*_terms(node.input()), -node.input(1))
     elif node.op_type == "Where" and any(map(_hides, node.inputs[1:])):

@@ -1,12 +1,13 @@
 """Attention by cuDNN against its portable definition: emulated, or with --device on a card."""
 
 from dataclasses import replace
+from functools import partial
 from unittest import mock
 
 import numpy as np
 import pytest
 
-from gradient_builders.core import DataType, arange, constant, op
+from gradient_builders.core import DataType, arange, constant, op, targets
 from gradient_builders.formulas import shared_among
 from models.zoo import ARCHITECTURES
 from ortgrad import OrtgradError, Trainer
@@ -108,6 +109,27 @@ def test_dropout_is_the_same_in_both_passes():
     attend = attention_with(lambda x: op.Softmax(x / 4) * constant((kept / 0.7).astype(np.float32)))
     plain, _ = traced(with_gradients(attend, range(3), False), q, k, v, dy)
     assert_close(found, native.loaded(plain, "portable")[0](feeds), TOLERANCES[BF16])
+
+
+@pytest.mark.parametrize("widens_softmax", [False, True])
+def test_a_model_that_is_stored_in_half_precision(widens_softmax):
+    def attend(q, k, v, is_real, dtype=FP16):
+        gap = arange(q.size(2)).unsqueeze(1) - arange(k.size(2))
+        mask = op.Where((gap >= 0) & is_real.unsqueeze([1, 2]), constant(0, dtype), -65504)
+        inner = DataType.FLOAT if widens_softmax else dtype
+        weigh = attention_with(lambda x: op.Softmax((x + mask).cast(inner)).cast(dtype))
+        return weigh(*(x.cast(dtype) for x in (q, k, v))).cast(DataType.FLOAT)
+
+    arrays, dy, shapes = self_attention(2, 40)
+    arrays += [np.arange(40) < np.array([[40], [25]]), dy]
+    shapes += [("b", "n"), dy.shape]
+    exact = with_gradients(partial(attend, dtype=DataType.FLOAT), range(3), False)
+    with mock.patch.object(targets, "CPU", targets.CUDA):  # whose patterns differentiation uses
+        graph, feeds = traced(with_gradients(attend, range(3)), *arrays, shapes=shapes)
+    run, kernels = in_half(graph, None)
+    assert kernels == KERNELS
+    expected = native.loaded(traced(exact, *arrays, shapes=shapes)[0], "portable")[0](feeds)
+    assert_close(run(feeds), expected, TOLERANCES[FP16])
 
 
 def test_odd_heads_and_mild_fills_keep_our_own_kernel():

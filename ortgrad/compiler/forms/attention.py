@@ -1,8 +1,11 @@
 """Attention in tiles: c/attention.c, and cuda/attention.cu."""
 
+from collections.abc import Sequence
+
 from gradient_builders.core import COMPOSITE, Node, Spec, Tensor, dims
 from gradient_builders.rules.attention import summed_over_group
 from ortgrad.compiler import kernels
+from ortgrad.compiler.forms import cudnn
 from ortgrad.compiler.forms.registry import form
 from ortgrad.compiler.options import CompileOptions
 
@@ -20,7 +23,9 @@ def in_tiles(node: Node, _options: CompileOptions) -> tuple[Tensor, ...]:
 
 
 @form(*_FUNCTIONS, kernels="cuda")
-def in_blocks(node: Node, options: CompileOptions) -> tuple[Tensor, ...] | None:
+def in_blocks(node: Node, options: CompileOptions) -> Sequence[Tensor] | None:
+    if on_tensor_cores := cudnn.as_stored(node, options):
+        return on_tensor_cores
     sizes = dims.static([node.input(i).shape[-1] for i in (0, 2)])
     if not options.gpu or not sizes or not 0 < max(sizes) <= _WIDEST_ON_CUDA:
         return None

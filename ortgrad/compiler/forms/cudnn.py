@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from gradient_builders.core import COMPOSITE, DataType, Node, Tensor, dims, op
+from gradient_builders.core.node import producer
 from gradient_builders.core.properties import stored_number
 from gradient_builders.core.registry import rewrite
 from gradient_builders.core.targets import Gpu
@@ -58,6 +59,14 @@ def by_cudnn(
     }
     kernel = kernels.cudnn_kernel("cudnn_attention.c", _FUNCTIONS[node.operator], gpu)
     return [y.cast(DataType.FLOAT) for y in kernels.launch(kernel, inputs, specs, arguments)]
+
+
+def as_stored(node: Node, options: CompileOptions) -> list[Tensor] | None:
+    """In a model that is itself in half precision."""
+    cast = producer(node.input(), "Cast")
+    if not cast or (half := cast.input().dtype) not in options.target.half_types:
+        return None
+    return by_cudnn(node, options, lambda x: x.cast(half))
 
 
 def _fits(attention: Attention, gpu: Gpu) -> bool:
