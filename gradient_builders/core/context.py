@@ -1,6 +1,6 @@
 """What a rule or a lowering knows about the node that it handles."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, cast
 
@@ -8,6 +8,7 @@ from gradient_builders import traits
 from gradient_builders.core import ops, schemas
 from gradient_builders.core.node import Node
 from gradient_builders.core.properties import stored_number
+from gradient_builders.core.spec import DataType
 from gradient_builders.core.targets import DeviceKind
 from gradient_builders.core.tensor import Tensor
 
@@ -89,6 +90,10 @@ class PatternContext(NodeContext):
 
     is_differentiated: bool
     """Whether the graph is about to be differentiated. If not, it is about to run."""
+
+    half_types: Collection[DataType]
+    """Those that the target's kernels take. A composite is in float32 all the same, between casts
+    that its kernel reads through."""
 
     def source(self, tensor: Tensor) -> Tensor:
         """`tensor`, seen through the copies and idle casts that exporters leave behind."""

@@ -14,6 +14,7 @@ from gradient_builders.core import (
 )
 from gradient_builders.core.rewrite import with_inputs
 from gradient_builders.core.schemas import MICROSOFT
+from gradient_builders.formulas import widened
 from gradient_builders.packed import Packing
 from gradient_builders.rules.cross_entropy import LastLayer, Term
 
@@ -28,7 +29,9 @@ Addends = list[Term | Tensor]
 def last_layer_loss(
     ctx: PatternContext, logits: Tensor, labels: Tensor, ignored: Tensor, factors: Tensor
 ) -> list[Tensor] | None:
-    if not _is_last(ctx.node, logits) or not (layer := _layer(ctx, logits, labels, ignored)):
+    if logits.dtype != DataType.FLOAT or not _is_last(ctx.node, logits):
+        return None
+    if not (layer := _layer(ctx, logits, labels, ignored)):
         return None
     loss, argmax = layer.cross_entropy(factors.reshape([-1]))
     return [loss, argmax.reshape_like(labels)]
@@ -45,7 +48,7 @@ def log_probabilities(ctx: PatternContext, log_p: Tensor, labels: Tensor) -> Ten
     labels = labels.cast(DataType.INT64)
     labels = op.Where(labels < 0, labels + classes, labels)
     layer = _layer(ctx, softmax.input(), labels, full(labels.sizes, False, DataType.BOOL))
-    return layer and layer.log_probabilities()[0].reshape_like(labels)
+    return layer and layer.log_probabilities()[0].reshape_like(labels).cast(log_p.dtype)
 
 
 @pattern("Shape", "Size", kernels=["cpu", "cuda"])
@@ -77,12 +80,12 @@ def _layer(
             x = op.Slice(x, [0] * (x.rank - 1), vector(labels.sizes[:-1]))  # labels may be fewer
         return op.Flatten(x, axis=-1)
 
-    terms = [term._replace(x=rows(term.x)) for term in terms]
-    return LastLayer(labels.reshape([-1]), ignored.reshape([-1]), terms, bias)
+    terms = [term._replace(x=widened(rows(term.x)), w=widened(term.w)) for term in terms]
+    return LastLayer(labels.reshape([-1]), ignored.reshape([-1]), terms, [*map(widened, bias)])
 
 
 def _terms_and_bias(ctx: PatternContext, y: Tensor) -> tuple[list[Term], list[Tensor]]:
-    classes = y.shape[-1] if y.dtype == DataType.FLOAT and y.spec.shape else 0
+    classes = y.shape[-1] if y.dtype in (DataType.FLOAT, *ctx.half_types) and y.spec.shape else 0
     is_wide = isinstance(classes, int) and classes >= _MANY_CLASSES
     addends = (is_wide and _addends(ctx, y)) or []
     terms = [x for x in addends if isinstance(x, Term)]
@@ -94,6 +97,9 @@ def _addends(ctx: PatternContext, y: Tensor, depth: int = 0) -> Addends | None:
     if (view := ctx.sole_producer(y, *traits.RESHAPE, "Slice")) and _keeps_rows_whole(view):
         inner = _addends(ctx, view.input(), depth) or []
         return [x._replace(x=_viewed(view, x.x)) if isinstance(x, Term) else x for x in inner]
+    cast = ctx.sole_producer(y, "Cast") if y.dtype == DataType.FLOAT else None
+    if cast and cast.input().dtype in ctx.half_types:
+        return _addends(ctx, cast.input(), depth)
     y = _unpacked(ctx, y)
     if not (total := ctx.sole_producer(y, "Add")):
         return _matmul(ctx, y)

@@ -28,7 +28,6 @@ from gradient_builders.core.node import source
 from gradient_builders.formulas import widened
 from gradient_builders.rules.attention import Attention
 
-_HALVES = (DataType.FLOAT16, DataType.BFLOAT16)
 _SEEDS = Named("row_seeds") * Named("column_seeds")
 _KEEP = call(
     "Cast", call("Greater", _SEEDS | call("Reshape", _SEEDS, Named("shape")), Named("threshold"))
@@ -38,17 +37,7 @@ _DROPOUT = _KEEP * Named("gain")
 
 @pattern("MatMul", kernels=("cpu", "cuda"))
 def attention(ctx: PatternContext, weights: Tensor, v: Tensor) -> Tensor | None:
-    return _recognised(ctx, weights, v) if v.dtype == DataType.FLOAT else None
-
-
-@pattern("MatMul", kernels=["cuda"])
-def attention_of_halves(ctx: PatternContext, weights: Tensor, v: Tensor) -> Tensor | None:
-    """The composite is in float32 all the same, between casts that its kernel reads through."""
-    return _recognised(ctx, weights, v) if v.dtype in _HALVES else None
-
-
-def _recognised(ctx: PatternContext, weights: Tensor, v: Tensor) -> Tensor | None:
-    if not all(x.has_rank for x in (weights, v)):
+    if v.dtype not in (DataType.FLOAT, *ctx.half_types) or not (weights.has_rank and v.has_rank):
         return None
     if v.rank not in (3, 4) or weights.rank != v.rank:
         return None
@@ -134,7 +123,7 @@ class _Reader:
 
     def producer(self, x: Tensor, *op_types: str, domain: str = "") -> Node | None:
         """As `sole_producer`, through reshapes too, and the casts around a softmax of halves."""
-        skipped = ("Reshape", "Cast") if self.dtype in _HALVES else ("Reshape",)
+        skipped = ("Reshape",) if self.dtype == DataType.FLOAT else ("Reshape", "Cast")
         while (node := self.ctx.sole_producer(x, *skipped)) and node.input().is_float:
             if node.op_type == "Reshape":
                 self.views.append(x)

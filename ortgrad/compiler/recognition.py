@@ -38,7 +38,13 @@ def pattern_matcher(
     def visit(node: Node, original: Node) -> Outputs | None:
         results = None
         for entry in () if rules.users_rule(node) else rewrites_of(node, [stage], rules.target):
-            ctx = PatternContext(node, is_protected, shared.__contains__, protected is not None)
+            ctx = PatternContext(
+                node,
+                is_protected,
+                shared.__contains__,
+                protected is not None,
+                rules.target.half_types,
+            )
             results = results or stand_in(node, partial(invoke, entry.function, ctx, node.inputs))
         for old, new in zip(original.outputs, results or node.outputs, strict=True):
             for marked in (singled_out, shared):

@@ -243,7 +243,7 @@ _CUDNN_ATTENTION = Trial(
         **_MASKED,
     },
     replaces={"MatMul"},
-    sizes=_LENGTHS,
+    sizes=[*_LENGTHS, {"batch": 1, "length": 128, "keys": 48}],  # 128 needs no padding
     types=(DataType.FLOAT16, DataType.BFLOAT16),
 )
 

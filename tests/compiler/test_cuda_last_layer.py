@@ -7,7 +7,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from gradient_builders.core import DataType, constant, op
+from gradient_builders.core import DataType, constant, op, targets
 from ortgrad.compiler import pipeline
 from ortgrad.compiler.forms import cross_entropy
 from ortgrad.compiler.kernels import cublas
@@ -145,6 +145,20 @@ def test_in_half_precision_only_the_factors_are_rounded(name, half):
     found, expected, _ = both_ways(loss_of(LAYERS[name]), arrays, range(3), half=half)
     assert_close(found[:1], expected[:1], 1e-6)
     assert_close(found[1:], expected[1:], float(half.eps))
+
+
+def test_a_model_that_is_stored_in_half_precision():
+    def layer(*tensors):
+        return LAYERS["bias first"](*(x.cast(DataType.FLOAT16) for x in tensors))
+
+    x, w, b, *others = on_cpu.operands(13)
+    arrays = [*(rounded(a, DataType.FLOAT16) for a in (x, w / 4, b)), *others]
+    with mock.patch.object(targets, "CPU", targets.CUDA):  # whose patterns differentiation uses
+        graph, feeds = traced(with_gradients(loss_of(layer), range(3)), *arrays)
+    plain, _ = traced(with_gradients(loss_of(LAYERS["bias first"]), range(3), False), *arrays)
+    run, nodes = loaded(graph)
+    assert functions_run(nodes) >= KERNELS
+    assert_close(run(feeds), loaded(plain, "portable")[0](feeds), 2 * float(DataType.FLOAT16.eps))
 
 
 @pytest.mark.parametrize("weight", [1e-12, 1, 1e12])

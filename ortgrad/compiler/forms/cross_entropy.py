@@ -35,7 +35,7 @@ def in_chunks(node: Node, _options: CompileOptions) -> tuple[Tensor, ...]:
 @form(*_OPERATORS, kernels="cuda")
 def by_cublas(node: Node, options: CompileOptions) -> list[Tensor] | None:
     d_log_p, layer = _operands(node)
-    gpu, dtype = options.gpu, options.half or DataType.FLOAT
+    gpu, dtype = options.gpu, options.half or _stored_type(layer.terms[0].x)
     if not gpu or not all(dims.static(term.w.shape) for term in layer.terms):
         return None
     if (classes := _classes(layer.terms[0])) > _MOST_CLASSES or not gpu.allows("last_layer"):
@@ -101,6 +101,12 @@ def _classes(term: Term) -> int:
     classes = term.w.shape[0 if term.is_transposed else 1]
     assert isinstance(classes, int)
     return classes
+
+
+def _stored_type(x: Tensor) -> DataType:
+    """A model that is itself in half precision has had its factors widened."""
+    cast = producer(x, "Cast")
+    return cast.input().dtype if cast and cast.input().dtype in _TYPE_NAMES else DataType.FLOAT
 
 
 def _unit_for_float16(d_log_p: Tensor) -> Tensor:
