@@ -5,7 +5,17 @@ import logging
 from collections.abc import Collection
 from dataclasses import replace
 
-from gradient_builders.core import DataType, Rewriter, Spec, Tensor, constant, placeholder
+from gradient_builders import traits
+from gradient_builders.core import (
+    DataType,
+    Node,
+    Rewriter,
+    Spec,
+    Tensor,
+    constant,
+    nested,
+    placeholder,
+)
 from gradient_builders.errors import OrtgradError
 from ortgrad.autodiff.grad import enclosing
 from ortgrad.autodiff.prepare import Scope
@@ -183,11 +193,22 @@ def _found(model: EditedModel) -> Repairs:
     )
 
 
+def _multiplies_float16(node: Node) -> bool:
+    is_product = node.operator in traits.MATMUL or node.op_type == "MatMulNBits"
+    return is_product and node.input().dtype == DataType.FLOAT16
+
+
 def _objection(model: EditedModel, options: TaskOptions, parameters: Collection[str]) -> str | None:
     source, repairs = model.graph.source_model, model.repairs
     if objection := folding_objection(model.graph, repairs.batch_norm):
         return objection
     if repairs.untie is None and (objection := merging_objection(source, parameters)):
         return objection
+    is_unscaled = options.gradients.book.target.half_types and options.precision != "fp16"
+    if is_unscaled and any(map(_multiplies_float16, nested(model.graph.nodes))):
+        return (
+            "This model computes in float16, where small gradients are rounded to zero unless the "
+            'loss is scaled. Pass precision="fp16", or train an export in float32.'
+        )
     is_chosen = options.train is not None or options.edits.qat
     return None if is_chosen else quantization_objection(model)

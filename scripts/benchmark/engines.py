@@ -89,18 +89,17 @@ class Portable(Ortgrad):
     """The same, on standard operators alone."""
 
     kernels = "portable"
-    devices = ("cpu",)
 
 
-class Replayed(Ortgrad):
-    """The same, as a CUDA graph."""
+class Replayed(Portable):
+    """That, as a CUDA graph."""
 
     cuda_graph = True
     devices = ("cuda",)
 
 
 class Native(Replayed):
-    """With native kernels, which on CUDA have to be asked for."""
+    """With native kernels, or else an error."""
 
     kernels = "native"
 

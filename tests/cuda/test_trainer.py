@@ -6,10 +6,11 @@ import numpy as np
 import onnxruntime as ort
 import pytest
 
-from ortgrad import optim
+from ortgrad import OrtgradError, optim
 from ortgrad.runtime import Buffer
 from tests.cuda.exports import NETWORKS, classified_batch, path_of
 from tests.cuda.observe import CUDA, report_bytes, trace
+from tests.runtime.graphs import parse
 from tests.trainer.common import DATA, rows, stateful, trainer
 
 REPORT = report_bytes("fp32")
@@ -103,3 +104,16 @@ def test_a_checkpoint_passes_between_the_cpu_and_the_device(tmp_path):
     there.load_checkpoint(tmp_path / "state")
     np.testing.assert_array_equal(there.parameters.vector, here.parameters.vector)
     assert there.evaluate(DATA).keys() == {"loss", "accuracy"}
+
+
+def test_a_model_in_float16_trains_only_with_a_loss_scale():
+    text = "(float16[N,4] x) => (float16[N,3] y) { y = MatMul(x, w) }"
+    model = parse(text, w=np.ones((4, 3), np.float16))
+    batch = {"x": np.ones((2, 4), np.float16), "target": np.zeros(2, np.int64)}
+    unscaled = trainer(model, device="cuda")
+    assert "loss" in unscaled.evaluate(batch)
+    with pytest.raises(OrtgradError, match='precision="fp16"'):
+        unscaled.step(batch)
+    for options in ({"device": "cuda", "precision": "fp16"}, {"device": "cpu"}):
+        (made := trainer(model, **options)).step(batch)
+        assert made.steps == 1
