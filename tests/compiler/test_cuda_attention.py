@@ -9,14 +9,16 @@ import pytest
 
 from gradient_builders.core import DataType, arange, constant, op, targets
 from gradient_builders.formulas import shared_among
+from models.decoder import Decoder
 from models.zoo import ARCHITECTURES
-from ortgrad import OrtgradError, Trainer
+from ortgrad import LoRA, OrtgradError, Trainer
+from ortgrad.compiler import frozen_weights
 from ortgrad.compiler.pipeline import compile
 from ortgrad.runtime import session_options
 from ortgrad.sessions import open_session
 from tests.compiler import native
 from tests.compiler.emulation import emulated_cuda
-from tests.compiler.native import assert_close, floats, functions_run, traced, with_gradients
+from tests.compiler.native import RNG, assert_close, floats, functions_run, traced, with_gradients
 from tests.compiler.test_attention import LOWEST, dropped, hiding, operands, safe_softmax
 
 pytestmark = pytest.mark.slow
@@ -46,6 +48,11 @@ def assert_by_cudnn(attend, arrays, shapes, wrt=range(3), half=BF16, kernels=KER
     run, found = in_half(graph, half)
     assert found == kernels
     assert_close(run(feeds), native.loaded(plain, "portable")[0](feeds), TOLERANCES[half])
+
+
+def assert_near(found, expected):
+    for name, x in expected.items():
+        assert np.linalg.norm(found[name] - x) <= 0.01 * np.linalg.norm(x), name
 
 
 def attention_with(weigh):
@@ -160,10 +167,35 @@ def test_a_network_s_gradients_are_near_those_in_float32(name, exporter, device)
     path, inputs = architecture.export(exporter), architecture.inputs(3, 9)
     with native.watching() as nodes:
         narrow = Trainer(path, "mse", device=device, precision="fp16", kernels="native")
-        exact = Trainer(path, "mse", kernels="portable")
+        exact = Trainer(path, "mse", device="cpu", kernels="portable")
         (y,) = exact.predict(inputs).values()
         batch = {**inputs, "target": floats(*y.shape)}
         found, expected = narrow.gradients(batch), exact.gradients(batch)
     assert functions_run(nodes) >= KERNELS
-    for name, x in expected.items():
-        assert np.linalg.norm(found[name] - x) <= 0.01 * np.linalg.norm(x), name
+    assert_near(found, expected)
+
+
+def test_lora_on_a_4_bit_decoder_is_near_float32(device, tmp_path, monkeypatch):
+    """As onnxruntime-genai's builder writes it, and as if it were large."""
+    monkeypatch.setattr(frozen_weights, "WORTH_SHARING", 0)
+    Decoder(layers=2, width=128, inner=256, heads=4, key_heads=2, tokens=1024).save(
+        tmp_path / "m.onnx"
+    )
+    options = {"loss": "causal_lm", "lora": LoRA(8)}
+    with native.watching() as nodes:
+        narrow = Trainer(
+            tmp_path / "m.onnx", device=device, precision="fp16", kernels="native", **options
+        )
+    exact = Trainer(tmp_path / "m.onnx", device="cpu", kernels="portable", **options)
+    narrow.parameters = exact.parameters = {
+        n: floats(*x.shape) / 20 for n, x in exact.parameters.items()
+    }
+    is_real = np.arange(20) < np.array([[20], [13]])
+    batch = {
+        "input_ids": RNG.integers(1024, size=(2, 20)),
+        "attention_mask": is_real.astype(np.int64),
+    }
+    batch["target"] = np.where(is_real, batch["input_ids"], -100)
+    assert functions_run(nodes) >= {*KERNELS, "unpack", "linear_cross_entropy"}
+    assert any(node.attrs.get("awaited") for node in nodes)
+    assert_near(narrow.gradients(batch), exact.gradients(batch))

@@ -11,6 +11,7 @@ from ortgrad.compiler.kernels.library import (
     kernel_of,
     launch,
     launch_for,
+    launched_after,
     load,
 )
 from ortgrad.compiler.kernels.nvidia import cuda_kernel, cuda_source
@@ -31,6 +32,7 @@ __all__ = [
     "kernel_of",
     "launch",
     "launch_for",
+    "launched_after",
     "load",
     "source",
     "to_bits",

@@ -12,7 +12,7 @@ from typing import ClassVar, Protocol
 
 from gradient_builders import traits
 from gradient_builders.core import DataType, Node, Spec, Tensor, dims, nested
-from gradient_builders.core.ops import emit
+from gradient_builders.core.ops import emit, emit_like
 from ortgrad.compiler.kernels.declarations import Arguments, decoded, encoded
 from ortgrad.compiler.kernels.toolchain import find_toolchain, source
 
@@ -68,7 +68,11 @@ def launch(
         if kernel not in _keys:
             _keys[kernel] = key = secrets.randbits(63)
             _unloaded[key] = kernel
-    attrs = {"key": _keys[kernel], "arguments": tuple(encoded(kernel.source, arguments))}
+    attrs = {
+        "key": _keys[kernel],
+        "arguments": tuple(encoded(kernel.source, arguments)),
+        "awaited": 0,
+    }
     specs, operator = [Spec(spec.dtype, spec.shape) for spec in outputs], "Kernel"
     if kernel.uses_cuda:  # the last output is its workspace
         specs, operator = [*specs, Spec(DataType.UINT8, (dims.fresh(),))], CUDA_OPERATOR
@@ -80,6 +84,11 @@ def launch_for(node: Node, kernel: Kernel, arguments: Arguments) -> tuple[Tensor
     """A launch that takes the inputs of `node`, and gives its outputs."""
     inputs = [x for x in node.inputs if x is not None]
     return launch(kernel, inputs, [y.spec for y in node.outputs], arguments)
+
+
+def launched_after(node: Node, signal: Tensor) -> tuple[Tensor, ...]:
+    """The same launch, once `signal` has been computed. The kernel does not see it."""
+    return emit_like(node, [*node.inputs, signal], awaited=node.attrs["awaited"] + 1).outputs
 
 
 def kernel_of(node: Node) -> Kernel:

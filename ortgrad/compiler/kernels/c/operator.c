@@ -84,6 +84,7 @@ EXPORT int register_kernel(int64_t key, Kernel *kernel, void *const *helpers, in
 typedef struct {
     const Entry *entry;
     _Atomic uint64_t checked_outputs;  // a bit for each
+    int64_t awaited;  // how many of the last inputs only have to be complete first
     int64_t arguments[];
 } Node;
 
@@ -199,6 +200,8 @@ static Status run_node(Node *node, void *context, void *stream, void *cudnn, voi
     const Entry *entry = node->entry;
     size_t count;
     CHECK(ORT(KernelContext_GetInputCount, context, &count));
+    if ((uint64_t)node->awaited > count) return refusal("A kernel's node lacks an input.");
+    count -= node->awaited;
     Tensor inputs[MAX(count, 1)];
     for (size_t i = 0; i < count; i++) {
         void *value = NULL;
@@ -243,6 +246,7 @@ static Status create(const void *op, const void *unused, const void *info, void 
     node->entry = entry, node->checked_outputs = 0;
     Status status =
         ORT(KernelInfoGetAttributeArray_int64, info, "arguments", node->arguments, &count);
+    if (!status) status = ORT(KernelInfoGetAttribute_int64, info, "awaited", &node->awaited);
     if (status) free(node);
     else *state = node;
     return status;
