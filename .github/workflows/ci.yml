@@ -24,6 +24,7 @@ jobs:
           python-version: |
             3.14
             3.11
+      - uses: mamba-org/setup-micromamba@v2 # for ONNX Runtime's and DLPack's headers
       - uses: actions/cache@v4
         with:
           path: |
