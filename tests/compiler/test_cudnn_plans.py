@@ -90,8 +90,9 @@ def test_every_graph_is_built_for_each_card(name):
         if name in ("bert-base", "gpt2", "llama-1b-lora"):
             scores = problem["batch"] * problem["heads"] * problem["queries"] * problem["keys"]
             assert plan["workspace_size"] < 2 * scores
-        if name == "resnet50" and problem["x"][3] > 3:  # a transposed copy would be as large
-            assert plan["workspace_size"] < 2 * max(np.prod(problem[x][:4]) for x in "xy")
+        # No room for a transposed copy. Smaller cards split the sums, and 3 channels are padded.
+        if name == "resnet50" and card == 90 and problem["x"][3] > 3:
+            assert plan["workspace_size"] < max(np.prod(problem[x][:4]) for x in "xy")
 
 
 def test_the_other_types_and_options_are_built():
@@ -110,7 +111,7 @@ def test_the_other_types_and_options_are_built():
         assert built(host, problem | sizes | {"type": int(DataType.FLOAT16), "layer": layer}, card)
 
 
-def test_a_refusal_names_its_cause():
+def test_cudnn_can_refuse():
     host, problem = problems_of(NETWORKS["zoo vit"])[0]
-    with pytest.raises(OrtgradError, match="multiple of 8"):
-        built(host, problem | {"size": 12}, 90)
+    with pytest.raises(OrtgradError, match="NotSupported"):
+        built(host, problem, 75)

@@ -4,12 +4,14 @@ should need installed, in a folder with `model.onnx` and `data.npz`:
     python -m tests.install.jobs NAME
 """
 
+import ctypes
 import json
 import os
 import re
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -96,6 +98,14 @@ def compiler():
     alone = {"PATH": str(Path(sys.executable).parent), "CC": "", "ORTGRAD_CACHE": "zig-kernels"}
     assert "ziglang" in ortgrad("doctor", **alone)["kernels"]
     learn(f"{ARRAYS} --kernels native", **alone)
+
+
+def cuda():
+    """There is no card to train on, so the frontend only has to load, over any library."""
+    from ortgrad.compiler.kernels import cudnn_frontend, nvidia
+
+    with mock.patch.object(nvidia, "_library", lambda _: ctypes.CDLL(None)):
+        assert cudnn_frontend.frontend().pygraph.sdpa_backward
 
 
 def plot():

@@ -65,7 +65,8 @@ static void choose_walk(Work *work, int64_t walkable, int64_t fewest, int64_t mo
     Grid *grid = &work->grid;
     int64_t inner = grid->lanes, turns = 1;
     for (int loop = 0; loop < grid->rank; loop++) {
-        int64_t extent = work->extent[loop], allowed = MIN(extent, (inner *= extent) / STRETCH);
+        inner *= work->extent[loop];
+        int64_t allowed = MIN(work->extent[loop], inner / STRETCH);
         if (walkable >> loop & 1 && allowed > turns) grid->walked = loop, turns = allowed;
     }
     if (turns == 1) return;
