@@ -1,5 +1,6 @@
 """Attention by cuDNN against its portable definition: emulated, or with --device on a card."""
 
+import itertools
 from dataclasses import replace
 from functools import partial
 from unittest import mock
@@ -7,13 +8,14 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from gradient_builders.core import DataType, arange, constant, op, targets
+from gradient_builders.core import DataType, arange, constant, emitting, op, targets
 from gradient_builders.formulas import shared_among
 from models.decoder import Decoder
 from models.zoo import ARCHITECTURES
 from ortgrad import LoRA, OrtgradError, Trainer
 from ortgrad.compiler import frozen_weights
 from ortgrad.compiler.pipeline import compile
+from ortgrad.model.dropout import with_masks
 from ortgrad.runtime import session_options
 from ortgrad.sessions import open_session
 from tests.compiler import native
@@ -116,6 +118,26 @@ def test_dropout_is_the_same_in_both_passes():
     attend = attention_with(lambda x: op.Softmax(x / 4) * constant((kept / 0.7).astype(np.float32)))
     plain, _ = traced(with_gradients(attend, range(3), False), q, k, v, dy)
     assert_close(found, native.loaded(plain, "portable")[0](feeds), TOLERANCES[BF16])
+
+
+def test_each_layer_and_each_step_has_a_dropout_mask_of_its_own():
+    (q, k, _), _, shapes = self_attention(2, 64, 2, 2, 64)
+    v = np.broadcast_to(np.eye(64, dtype=np.float32), k.shape).copy()
+
+    def two_layers(q, k, v, step):
+        def layer(name):
+            with emitting(name=name):
+                return op.Dropout(op.Softmax(q @ k.mT / 16), 0.3) @ op.Relu(v)
+
+        return with_masks(constant(3), step, everywhere=True)([layer("first"), layer("second")])
+
+    graph, feeds = traced(two_layers, q, k, v, np.array(0), shapes=[*shapes, ()])
+    run, kernels = in_half(graph, BF16)
+    masks = [y != 0 for step in (0, 1, 0) for y in run(feeds | {"x3": np.array(step)})]
+    assert kernels == {"cudnn_attention"}
+    np.testing.assert_array_equal(masks[:2], masks[4:])
+    for a, b in itertools.combinations(masks[:4], 2):
+        assert abs((a == b).mean() - (0.7**2 + 0.3**2)) < 0.03
 
 
 @pytest.mark.parametrize("widens_softmax", [False, True])

@@ -40,8 +40,8 @@ def by_cudnn(
         if wants_d_bias or bias.shape[3] == 1:
             bias = op.Expand(bias, [*(scores if wants_d_bias else (1, 1, 1)), a.k.size(1)])
         inputs.append(bias)
-    if a.row_seeds is not None and gain != 1:
-        inputs.append(a.row_seeds)
+    if a.column_seeds is not None and gain != 1:
+        inputs.append(a.column_seeds)
     half, specs = inputs[0].dtype, [y.spec for y in node.outputs]
     if node.op_type == "Attention":
         specs[0] = replace(specs[0], dtype=half)

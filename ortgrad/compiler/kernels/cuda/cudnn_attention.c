@@ -77,7 +77,7 @@ static const char *read_attention(Call *call, int more, Problem *p, Operand *ope
         operands[BIAS] = of_scores(x->data, x->shape, p, 0), x++;
     }
     if (!a->dropout) return NULL;
-    // The first two of the rows' seeds make cuDNN's one, which is then new in each layer and step.
+    // The first two of the columns' seeds make cuDNN's one. They are new in each layer and step.
     REQUIRE(x->type == INT32, "the dropout of an attention does not fit its scores");
     operands[SEED] = (Operand){x->data, 1, 1, 4 * MIN(x->size, 2), 1, 8};
     operands[OFFSET] = filled(8, 0);
