@@ -6,9 +6,11 @@ tests/compiler/test_cuda_kernels.py checks their values.
 import pytest
 
 import ortgrad
+from gradient_builders import traits
 from gradient_builders.core.targets import Gpu
 from ortgrad.compiler.kernels import library, nvidia
 from ortgrad.runtime import cudart
+from tests.compiler.native import watching
 from tests.cuda.exports import COUNTED, classified_batch, path_of
 from tests.cuda.observe import report_bytes, trace
 from tests.trainer.common import DATA, rows, stateful, trainer
@@ -84,9 +86,11 @@ def test_a_job_moves_nothing_but_batches_and_reports(options, monkeypatch):
 )
 def test_nvrtc_compiles_every_kernel_for_each_card(name):
     precision = "bf16" if name.startswith(("resnet", "bert")) else "fp16"
-    ortgrad.Trainer(path_of(name), device="cuda", kernels="native", precision=precision).close()
-    helpers = (kernel.helpers for kernel in library._keys)
-    sources = {code.source for code in helpers if isinstance(code, nvidia.DeviceCode)}
+    with watching() as nodes:
+        ortgrad.Trainer(path_of(name), device="cuda", kernels="native", precision=precision).close()
+    helpers = (library.kernel_of(node).helpers for node in nodes if node.domain == traits.KERNELS)
+    codes = (getattr(found, "device_code", found) for found in helpers)
+    sources = {code.source for code in codes if isinstance(code, nvidia.DeviceCode)}
     assert sources
     for source in sources:
         for architecture in (75, 80, 90):

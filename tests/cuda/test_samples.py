@@ -67,7 +67,7 @@ NOT_CAPTURED = {
     ),
     "some of its nodes run on the host": (
         "Sinh-0 Cosh-0 Tan-0 Asin-0 Acos-0 Atan-0 Asinh-0 Acosh-0 Atanh-0 Celu-0 Det-0 STFT-0 "
-        "GroupQueryAttention-0 MaxRoiPool-0 LpPool-0 GlobalLpPool-0 MaxUnpool-0"
+        "MaxRoiPool-0 LpPool-0 GlobalLpPool-0 MaxUnpool-0"
     ),
     "is copied between host and device": "Hardmax-0 Mean-0 AffineGrid-0 Col2Im-0 DFT-0",
     "depends on the data": "Compress-0 Unique-0",
