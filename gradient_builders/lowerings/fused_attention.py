@@ -190,10 +190,8 @@ def group_query_attention(
         allowed = allowed & (behind >= 0)
     if local_window_size >= 0:
         allowed = allowed & (behind < local_window_size)
-    scores, mask = (
-        biased(capped(similarities(q, k, scale), softcap), score_bias),
-        as_bias(allowed, q.dtype),
-    )
+    scores = biased(capped(similarities(q, k, scale), softcap), score_bias)
+    mask = as_bias(allowed, q.dtype)
     if sinks is None and smooth_softmax != 1:
         # The window of a padding token may hold no key.
         weights = (

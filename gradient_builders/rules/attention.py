@@ -103,12 +103,10 @@ def attention(
         if own.allowed is not None:
             d_scores = op.Where(own.allowed, d_scores, 0)
         grads = d_scores @ k * own.scale, d_scores.mT @ q, own.dropped(weights).mT @ dy
-        dq, dk, dv = (
-            g.assume(x.shape).swapaxes(1, 2) for g, x in zip(grads, (q, k, v), strict=True)
-        )
-        return [dq, summed_over_group(dk, own.k), summed_over_group(dv, own.v)] + [
-            d_bias
-        ] * wants_bias
+        pairs = zip(grads, (q, k, v), strict=True)
+        dq, dk, dv = (g.assume(x.shape).swapaxes(1, 2) for g, x in pairs)
+        dk, dv = summed_over_group(dk, own.k), summed_over_group(dv, own.v)
+        return [dq, dk, dv] + [d_bias] * wants_bias
 
     inputs = *ctx.inputs, *ctx.outputs, dy
     dq, dk, dv, *d_bias = composite("AttentionGradient", definition, *inputs, **ctx.node.attrs)

@@ -19,21 +19,15 @@ from ortgrad.model.dropout import with_masks
 from ortgrad.runtime import session_options
 from ortgrad.sessions import open_session
 from tests.compiler import native
-from tests.compiler.emulation import emulated_cuda
 from tests.compiler.native import RNG, assert_close, floats, functions_run, traced, with_gradients
 from tests.compiler.test_attention import LOWEST, dropped, hiding, operands, safe_softmax
+from tests.compiler.test_cuda_kernels import cuda  # noqa: F401 (a fixture)
 
 pytestmark = pytest.mark.slow
 
 BF16, FP16 = DataType.BFLOAT16, DataType.FLOAT16
 TOLERANCES = {BF16: 2**-6, FP16: 2**-9}  # of the largest element: four units in the last place
 KERNELS = {"cudnn_attention", "cudnn_attention_gradient"}
-
-
-@pytest.fixture(autouse=True)
-def cuda(device):
-    with emulated_cuda() if device == "cpu" else mock.patch.object(native, "DEVICE", device):
-        yield
 
 
 def in_half(graph, half):

@@ -1,16 +1,14 @@
 """CUDA's convolutions and pools with the channels last: emulated, or with --device on a card."""
 
-from unittest import mock
-
 import numpy as np
 import pytest
 
 from gradient_builders.core import op
 from ortgrad import OrtgradError
 from tests.compiler import native
-from tests.compiler.emulation import emulated_cuda
 from tests.compiler.native import assert_close, floats, functions_run, traced, with_gradients
 from tests.compiler.test_cuda_attention import BF16, FP16, TOLERANCES, in_half
+from tests.compiler.test_cuda_kernels import cuda  # noqa: F401 (a fixture)
 
 pytestmark = pytest.mark.slow
 
@@ -27,12 +25,6 @@ CONVOLUTIONS = {
         {"strides": [2, 2], "pads": [1, 0, 1, 0], "output_padding": [1, 0]},
     ),
 }
-
-
-@pytest.fixture(autouse=True)
-def cuda(device):
-    with emulated_cuda() if device == "cpu" else mock.patch.object(native, "DEVICE", device):
-        yield
 
 
 def assert_with_gradients(function, arrays, kernel, half=None):

@@ -53,9 +53,9 @@ def test_auto_is_native(caplog):
 
 @pytest.mark.parametrize("missing", ["libnvrtc", "libcudnn", "a C compiler"])
 def test_auto_warns_once_of_what_is_missing_and_native_refuses(missing, monkeypatch, caplog):
-    library = nvidia._library
+    library = nvidia.load_library
     monkeypatch.setattr(
-        nvidia, "_library", lambda name: library(f"{name}.gone" if missing in name else name)
+        nvidia, "load_library", lambda name: library(f"{name}.gone" if missing in name else name)
     )
     if missing == "a C compiler":
         monkeypatch.setattr(

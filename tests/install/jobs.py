@@ -104,7 +104,7 @@ def cuda():
     """There is no card to train on, so the frontend only has to load, over any library."""
     from ortgrad.compiler.kernels import cudnn_frontend, nvidia
 
-    with mock.patch.object(nvidia, "_library", lambda _: ctypes.CDLL(None)):
+    with mock.patch.object(nvidia, "load_library", lambda _: ctypes.CDLL(None)):
         assert cudnn_frontend.frontend().pygraph.sdpa_backward
 
 

@@ -13,9 +13,8 @@ from ortgrad.compiler import kernels
 from ortgrad.compiler.channels_last import devices
 from ortgrad.compiler.channels_last.devices import CONVOLUTIONS, POOLS
 from ortgrad.compiler.channels_last.layout import channels_last, permuted
-from ortgrad.compiler.fusion.operators import HALVES
+from ortgrad.compiler.fusion.operators import FLOATS
 
-_ELEMENTS = {DataType.FLOAT: "float", **HALVES}
 _RESULTS = {"convolution": "Y", "input_gradient": "X", "weight_gradient": "W"}
 
 
@@ -26,7 +25,7 @@ class CudaKernels:
     takes_filters_as_images: ClassVar[bool] = True
 
     def fits(self, node: Node, window: Window) -> bool:
-        if node.input().dtype not in _ELEMENTS:
+        if node.input().dtype not in FLOATS:
             return False
         if node.operator in POOLS:
             return window.rank <= 2 and self.gpu.allows("max_pool")
@@ -76,7 +75,7 @@ class CudaKernels:
             for name, entries in devices.window_arguments(window).items()
             for axis, n in enumerate(entries)
         )
-        head = f'#include "packs.cuh"\ntypedef {_ELEMENTS[dtype]} Element;\n'
+        head = f'#include "packs.cuh"\ntypedef {FLOATS[dtype]} Element;\n'
         code = f"{head}enum {{ {constants} }};\n{kernels.cuda_source('max_pool.cu')}"
         return kernels.cuda_kernel("max_pool.c", function, code, self.gpu)
 
@@ -86,10 +85,10 @@ class CudaKernels:
 
     def rotated(self, x: Tensor, next_axis: int) -> Tensor | None:
         """A cast before it costs nothing, so a filter is rounded and reordered in one pass."""
-        if x.dtype not in _ELEMENTS:
+        if x.dtype not in FLOATS:
             return None
         cast = producer(x, "Cast")
-        source = cast.input() if cast and cast.input().dtype in _ELEMENTS else x
+        source = cast.input() if cast and cast.input().dtype in FLOATS else x
         kernel = kernels.cuda_kernel(
             "rotate.c", "rotate_axes", kernels.cuda_source("rotate.cu"), self.gpu
         )

@@ -11,6 +11,7 @@ from gradient_builders.rules.cross_entropy import LastLayer, Term
 from ortgrad.compiler import kernels
 from ortgrad.compiler.forms.packed import still_packed
 from ortgrad.compiler.forms.registry import form
+from ortgrad.compiler.fusion.operators import FLOATS
 from ortgrad.compiler.kernels.cublas import with_cublas
 from ortgrad.compiler.options import CompileOptions
 
@@ -22,7 +23,6 @@ _CHUNK_LOGITS = 1 << 27  # unless those rows have more logits than this
 _MOST_CLASSES = 1 << 24  # the kernel finds the arg-max among floats
 _ALIGNMENT = 8  # elements; cuBLAS's fast kernels need rows of whole 16-byte pieces
 _LARGEST_IN_FLOAT16 = 2.0**15
-_TYPE_NAMES = {DataType.FLOAT: "float", DataType.FLOAT16: "half", DataType.BFLOAT16: "bfloat"}
 
 
 @form(*_OPERATORS, kernels="cpu")
@@ -40,7 +40,7 @@ def by_cublas(node: Node, options: CompileOptions) -> list[Tensor] | None:
         return None
     if (classes := _classes(layer.terms[0])) > _MOST_CLASSES or not gpu.allows("last_layer"):
         return None
-    code = f'#include "scalar.cuh"\ntypedef {_TYPE_NAMES[dtype]} Factor;\n'
+    code = f'#include "scalar.cuh"\ntypedef {FLOATS[dtype]} Factor;\n'
     code += kernels.cuda_source("linear_cross_entropy.cu")
     kernel = kernels.cuda_kernel("linear_cross_entropy.c", "linear_cross_entropy", code, gpu)
 
@@ -106,7 +106,7 @@ def _classes(term: Term) -> int:
 def _stored_type(x: Tensor) -> DataType:
     """A model that is itself in half precision has had its factors widened."""
     cast = producer(x, "Cast")
-    return cast.input().dtype if cast and cast.input().dtype in _TYPE_NAMES else DataType.FLOAT
+    return cast.input().dtype if cast and cast.input().dtype in FLOATS else DataType.FLOAT
 
 
 def _unit_for_float16(d_log_p: Tensor) -> Tensor:
@@ -130,7 +130,7 @@ def _narrowed(x: Tensor, dtype: DataType) -> Tensor:
         (viewed,) = with_inputs(view, [_narrowed(view.input(), dtype), *view.inputs[1:]])
         return viewed.assume(x.spec.shape)
     cast = producer(x, "Cast")
-    return (cast.input() if cast and cast.input().dtype in _TYPE_NAMES else x).cast(dtype)
+    return (cast.input() if cast and cast.input().dtype in FLOATS else x).cast(dtype)
 
 
 def _padded(x: Tensor, rows: int, columns: int) -> Tensor:

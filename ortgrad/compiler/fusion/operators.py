@@ -15,6 +15,7 @@ MAX_RANK = 8  # as in c/kernel.h
 _F, _I, _B = DataType.FLOAT, DataType.INT32, DataType.BOOL
 # These are computed in float32, and each result is rounded.
 HALVES = {DataType.FLOAT16: "half", DataType.BFLOAT16: "bfloat"}
+FLOATS = {_F: "float", **HALVES}  # as kernels name them
 _EXACT = {"Identity", "Where", "Neg", "Abs", "Sign", "Relu", "Max", "Min"}
 
 _ANY_NUMBER = {

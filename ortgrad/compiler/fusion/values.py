@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from gradient_builders.core import DataType, Node, Tensor
 from ortgrad.compiler.fusion.nest import Nest
-from ortgrad.compiler.fusion.operators import HALVES, REDUCTIONS, operands, spelling
+from ortgrad.compiler.fusion.operators import FLOATS, REDUCTIONS, operands, spelling
 
 
 class Type(NamedTuple):
@@ -19,10 +19,9 @@ class Type(NamedTuple):
 
 
 TYPES = {
-    DataType.FLOAT: Type("float", "floats"),
     DataType.INT32: Type("int32_t", "ints"),
     DataType.BOOL: Type("int8_t", "bools"),
-    **{dtype: Type(name, "floats") for dtype, name in HALVES.items()},
+    **{dtype: Type(name, "floats") for dtype, name in FLOATS.items()},
 }
 
 

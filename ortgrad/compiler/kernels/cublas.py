@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from gradient_builders.core.targets import Gpu
 from ortgrad.compiler.kernels.library import Kernel, address_of
-from ortgrad.compiler.kernels.nvidia import DeviceCode, cuda_source
+from ortgrad.compiler.kernels.nvidia import DeviceCode, cuda_source, load_library
 
 
 @dataclass(frozen=True)
@@ -38,4 +38,4 @@ def with_cublas(kernel: Kernel) -> Kernel:
 
 def _cublas(cuda_version: int) -> ctypes.CDLL:
     """The one that the provider links with, and so has loaded. Its handle fits no other."""
-    return ctypes.CDLL(f"libcublas.so.{cuda_version}")
+    return load_library(f"libcublas.so.{cuda_version}")

@@ -49,7 +49,7 @@ class Functions:
 
 def _address(name: str) -> int:
     library = "libcudnn.so.9" if name.startswith("cudnn") else "libcuda.so.1"
-    return address_of(nvidia._library(library), name)
+    return address_of(nvidia.load_library(library), name)
 
 
 @cache  # kernels hold its address

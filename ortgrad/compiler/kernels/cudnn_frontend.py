@@ -27,7 +27,7 @@ def frontend() -> Any:
         module = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
         sys.modules[_MODULE] = module
-    sys.modules[_MODULE]._set_dlhandle_cudnn(nvidia._library("libcudnn.so.9")._handle)
+    sys.modules[_MODULE]._set_dlhandle_cudnn(nvidia.load_library("libcudnn.so.9")._handle)
     return sys.modules[_MODULE]
 
 

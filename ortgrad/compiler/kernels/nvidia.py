@@ -32,7 +32,7 @@ class DeviceCode:
 
     def addresses(self) -> list[int]:
         """A library, unlike a module, is loaded for every device's context."""
-        driver, library, found = _library("libcuda.so.1"), c_void_p(), c_void_p()
+        driver, library, found = load_library("libcuda.so.1"), c_void_p(), c_void_p()
         _call(
             driver,
             "cuLibraryLoadData",
@@ -61,8 +61,8 @@ def cuda_kernel(host: str, function: str, device: str, gpu: Gpu) -> Kernel:
 def library_versions(cuda_version: int) -> str:
     """Those of NVIDIA's libraries that native kernels need. If one is missing, an error."""
     nvrtc, version = _nvrtc(cuda_version)
-    cudnn, driver = _library("libcudnn.so.9"), _library("libcuda.so.1")
-    cublas = _library(f"libcublas.so.{cuda_version}")
+    cudnn, driver = load_library("libcudnn.so.9"), load_library("libcuda.so.1")
+    cublas = load_library(f"libcublas.so.{cuda_version}")
     cudnn.cudnnGetVersion.restype = c_size_t
     # Their own version numbers leave out the patch level, which a file's name or size tells.
     files = [
@@ -76,7 +76,7 @@ def library_versions(cuda_version: int) -> str:
 
 def card_name(index: int) -> str:
     """As in "NVIDIA H100 80GB HBM3". Asking makes no context."""
-    driver, device, name = _library("libcuda.so.1"), c_int(), ctypes.create_string_buffer(256)
+    driver, device, name = load_library("libcuda.so.1"), c_int(), ctypes.create_string_buffer(256)
     _call(driver, "cuDeviceGet", byref(device), index)
     _call(driver, "cuDeviceGetName", name, len(name), device)
     return name.value.decode(errors="replace")
@@ -125,12 +125,12 @@ def _nvrtc(cuda_version: int) -> tuple[ctypes.CDLL, str]:
 
     It opens its builtins by name, and pip's 13.0.88 has no RPATH that leads to its own folder.
     """
-    nvrtc, major, minor = _library(f"libnvrtc.so.{cuda_version}"), c_int(), c_int()
+    nvrtc, major, minor = load_library(f"libnvrtc.so.{cuda_version}"), c_int(), c_int()
     _call(nvrtc, "nvrtcVersion", byref(major), byref(minor))
     version = f"{major.value}.{minor.value}"
     builtins = _file_of(nvrtc, "nvrtcVersion").with_name(f"libnvrtc-builtins.so.{version}")
     if builtins.exists():
-        _library(str(builtins))
+        load_library(str(builtins))
     return nvrtc, version
 
 
@@ -156,7 +156,7 @@ def _call(library: ctypes.CDLL, function: str, *arguments: object) -> None:
 
 
 @cache
-def _library(name: str) -> ctypes.CDLL:
+def load_library(name: str) -> ctypes.CDLL:
     """By now the runtime has loaded those of NVIDIA's pip packages, so their names suffice."""
     try:
         return ctypes.CDLL(name)
