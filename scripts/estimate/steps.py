@@ -7,13 +7,12 @@ from pathlib import Path
 from typing import NoReturn, Self
 from unittest import mock
 
-from gradient_builders.core import Node, Spec, Tensor, dims, placeholder, targets
-from gradient_builders.core.dims import Dim, Symbol
-from gradient_builders.core.rewrite import with_inputs
+from gradient_builders.core import Node, Tensor, targets
 from ortgrad.compiler import kernels
 from ortgrad.compiler.options import CompileOptions
 from ortgrad.compiler.pipeline import compile
 from ortgrad.compiler.schedule import schedule
+from ortgrad.compiler.sizes import RunSizes, sizing_nodes
 from ortgrad.graph.graph import Graph
 from ortgrad.runtime.diagnosis import VERSION
 from ortgrad.trainer import backend
@@ -34,17 +33,17 @@ class CompiledStep:
     nodes: list[Node]  # in the order in which they run
     batch: list[Tensor]  # the inputs that are uploaded
     gpu: targets.Gpu
-    specs: Mapping[Tensor, Spec]
+    sizes: RunSizes
 
     @classmethod
     def of(cls, source: Graph, compiled: Graph, batch: Shapes, gpu: targets.Gpu) -> Self:
-        sizes = _Sizes(batch)
-        sizes.specs(source)  # a fused node's sizes come from the nodes that it replaced
-        fed = [x for name, x in compiled.inputs.items() if name in batch]
-        return cls(compiled, schedule(compiled.outputs.values()), fed, gpu, sizes.specs(compiled))
+        fed = {x: batch[name] for name, x in compiled.inputs.items() if name in batch}
+        # A fused node's sizes come from the nodes that it replaced.
+        sizes = RunSizes(fed, sizing_nodes(dict.fromkeys([*source.nodes, *compiled.nodes])))
+        return cls(compiled, schedule(compiled.outputs.values()), [*fed], gpu, sizes)
 
     def shape(self, x: Tensor) -> tuple[int, ...]:
-        if (shape := dims.static(self.specs.get(x, x.spec).shape)) is None:
+        if (shape := self.sizes.of(x)) is None:
             raise LookupError(f"The shape that {x.node} gives does not follow from the batch's.")
         return shape
 
@@ -100,45 +99,3 @@ def _intercepted(workload: Workload, gpu: targets.Gpu, model: Path) -> tuple[Gra
         except _Compiled as stopped:
             return stopped.args
     raise AssertionError("The trainer compiled no graph.")
-
-
-class _Sizes:
-    """What each symbolic size comes to for one batch."""
-
-    def __init__(self, batch: Shapes) -> None:
-        self._batch = batch
-        self._atoms: dict[str, int] = {}
-
-    def specs(self, graph: Graph) -> dict[Tensor, Spec]:
-        """Infers the graph's shapes again from fixed inputs, and learns its sizes from them."""
-        fixed = {}
-        for name, x in graph.inputs.items():
-            if name in self._batch:
-                fixed[x] = placeholder(Spec(x.dtype, self._batch[name]), name)
-                self._equate(x, fixed[x])
-        for node in graph.nodes:
-            inputs = [fixed.get(x, x) for x in node.inputs]
-            outputs = with_inputs(node, inputs) if node.schema or node.definition else node.outputs
-            for y, inferred in zip(node.outputs, outputs, strict=True):
-                self._equate(y, inferred)
-                fixed[y] = inferred
-                if y.has_rank and dims.static(inferred.spec.shape) is None:
-                    shape = dims.static([*map(self._known, y.shape)])
-                    fixed[y] = placeholder(Spec(y.dtype, shape or y.shape), "")
-        return {x: known.spec for x, known in fixed.items()}
-
-    def _equate(self, x: Tensor, fixed: Tensor) -> None:
-        for size, value in zip(x.spec.shape or (), fixed.spec.shape or (), strict=False):
-            if isinstance(size, Symbol) and isinstance(value, int):
-                unknown = [atom for atom in size.atoms if atom not in self._atoms]
-                if len(unknown) == 1:
-                    others = math.prod(self._atoms.get(atom, 1) for atom in size.atoms)
-                    self._atoms[unknown[0]] = value // (others * size.factor)
-
-    def _known(self, size: Dim) -> int | None:
-        if isinstance(size, int):
-            return size
-        if all(atom in self._atoms for atom in size.atoms):
-            return size.factor * math.prod(self._atoms[atom] for atom in size.atoms)
-        covered = [self._known(part) for part in size.covers]
-        return max(covered) if covered and None not in covered else None
