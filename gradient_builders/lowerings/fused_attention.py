@@ -3,10 +3,13 @@
 A node with an input or attribute that its lowering does not name stays as it is.
 """
 
+from dataclasses import dataclass
+
 from gradient_builders.core import (
     END,
     DataType,
     NodeContext,
+    Size,
     Tensor,
     arange,
     composite,
@@ -15,6 +18,7 @@ from gradient_builders.core import (
     lowering,
     op,
     scalar,
+    vector,
 )
 from gradient_builders.core.registry import invoke
 from gradient_builders.core.schemas import MICROSOFT
@@ -31,6 +35,7 @@ from gradient_builders.lowerings.attention import (
     similarities,
     split_heads,
 )
+from gradient_builders.lowerings.new_opsets import rms_normalization
 
 
 @lowering("Attention", domain=MICROSOFT)
@@ -150,6 +155,10 @@ def group_query_attention(
     ids: Tensor | None = None,
     score_bias: Tensor | None = None,
     sinks: Tensor | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+    q_norm: Tensor | None = None,
+    k_norm: Tensor | None = None,
     *,
     num_heads: int,
     kv_num_heads: int,
@@ -160,14 +169,29 @@ def group_query_attention(
     rotary_interleaved: int = 0,
     smooth_softmax: int = 0,
     causal: int = 1,
+    sliding_window_cache: int = 0,
+    qk_norm_epsilon: float = 1e-6,
+    q_norm_epsilon: float | None = None,
+    k_norm_epsilon: float | None = None,
 ) -> tuple[Tensor, ...] | None:
+    if k_scale is not None or v_scale is not None:
+        return None
+
+    def in_heads(x: Tensor, heads: int) -> Tensor:
+        return x.reshape([*x.sizes[:2], heads, x.size(2) // heads])
+
+    def normalized(x: Tensor, weight: Tensor | None, epsilon: float | None) -> Tensor:
+        if weight is None:
+            return x
+        return rms_normalization(ctx, x, weight, epsilon=epsilon or qk_norm_epsilon)
+
+    heads = [num_heads, kv_num_heads, kv_num_heads]
     if k is None or v is None:
-        heads = [num_heads, kv_num_heads, kv_num_heads]
-        packed = q.reshape([*q.sizes[:2], sum(heads), q.size(2) // sum(heads)])
-        q, k, v = (x.swapaxes(1, 2) for x in op.Split(packed, heads, axis=2, outputs=3))
+        q, k, v = op.Split(in_heads(q, sum(heads)), heads, axis=2, outputs=3)
     else:
-        q = split_heads(q, num_heads)
-        k, v = split_heads(k, kv_num_heads), split_heads(v, kv_num_heads)
+        q, k, v = map(in_heads, (q, k, v), heads)
+    q, k = normalized(q, q_norm, q_norm_epsilon), normalized(k, k_norm, k_norm_epsilon)
+    q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
     lengths, longest = per_row(last_positions) + 1, longest.cast(DataType.INT64).reshape([1])
     # A first prompt may be padded on the right.
     offset = _unless_empty(past_key, op.Max(lengths - q.size(2), 0), constant([[[[0]]]]))
@@ -179,12 +203,8 @@ def group_query_attention(
             ids = op.Where(longest.equal(q.size(2)), positions(q) + op.GatherND(ids, [0, 0]), ids)
         angles = op.Gather(cos, ids), op.Gather(sin, ids)
         q, k = (rotated(x, *angles, rotary_interleaved) for x in (q, k))
-    pairs = (past_key, k), (past_value, v)
-    present = [_cached(past, x, offset, longest) for past, x in pairs]
-    k, v = (
-        _unless_empty(past, y.slice(2, 0, longest), x)
-        for y, (past, x) in zip(present, pairs, strict=True)
-    )
+    cache = _Cache(offset, lengths, longest, local_window_size if sliding_window_cache else None)
+    (k, present_key), (v, present_value) = cache.updated(past_key, k), cache.updated(past_value, v)
 
     behind, allowed = distances(q, k, offset), positions(k) < lengths
     if causal:
@@ -202,7 +222,7 @@ def group_query_attention(
         sink = constant(0, q.dtype) if sinks is None else sinks.reshape([-1, 1, 1])
         column = op.Expand(sink, [*q.sizes[:3], 1])
         weights = op.Softmax(op.Concat(scores + mask, column, axis=3)).slice(3, 0, -1)
-    return merge_heads(weights @ shared_among(v, q)), *present
+    return merge_heads(weights @ shared_among(v, q)), present_key, present_value
 
 
 def _unless_empty(past: Tensor | None, usual: Tensor, simpler: Tensor) -> Tensor:
@@ -212,13 +232,51 @@ def _unless_empty(past: Tensor | None, usual: Tensor, simpler: Tensor) -> Tensor
     return composite("UnlessEmpty", lambda y, *_: [op.Identity(y)], usual, past, simpler)[0]
 
 
-def _cached(past: Tensor | None, x: Tensor, offset: Tensor, longest: Tensor) -> Tensor:
-    """Each row's first `offset` entries of `past`, then `x`, then zeros to fill the buffer."""
-    if past is None:
-        return x
-    batch, heads, length, size = x.sizes
-    capacity = op.Max(longest, past.size(2))
-    slot = arange(capacity).unsqueeze(1)
-    entries = op.Concat(past, x, full([batch, heads, 1, size], 0, x.dtype), axis=2)
-    source = op.Where(slot < offset, slot, past.size(2) + op.Min(slot - offset, length))
-    return op.GatherElements(entries, op.Expand(source, [batch, heads, capacity, size]), axis=2)
+@dataclass(frozen=True)
+class _Cache:
+    """The layout of GroupQueryAttention's KV cache.
+
+    Attributes:
+        offset, lengths: How many tokens each row has before this step, and after it.
+        window: That of a cache which evicts older tokens, and holds the rest from its start.
+    """
+
+    offset: Tensor
+    lengths: Tensor
+    longest: Tensor
+    window: int | None
+
+    def updated(self, past: Tensor | None, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The entries at every position so far, and the next cache."""
+        if past is None:
+            return x, x
+        batch, heads, length, size = x.sizes
+        entries = op.Concat(past, x, full([batch, heads, 1, size], 0, x.dtype), axis=2)
+
+        def span(start: Size, count: Tensor) -> Tensor:
+            """Zeros follow the last token. An evicted one is masked, so any entry stands for it."""
+            position = arange(count).unsqueeze(1) + start
+            old = op.Max(position - self._evicted(past, self.offset), 0)
+            new = past.size(2) + op.Min(position - self.offset, length)
+            source = op.Where(position < self.offset, old, new)
+            return op.GatherElements(
+                entries, op.Expand(source, [batch, heads, count, size]), axis=2
+            )
+
+        if self.window is None:
+            present = span(0, op.Max(self.longest, past.size(2)))
+            return _unless_empty(past, present.slice(2, 0, self.longest), x), present
+        capacity = op.Max(op.Min(self.longest, self.window), past.size(2))
+        present = span(self._evicted(past, self.lengths), capacity)
+        return _unless_empty(past, span(0, self.longest), x), present
+
+    def _evicted(self, past: Tensor, tokens: Tensor) -> Size:
+        """A full cache drops as many tokens at once as still leaves the window whole.
+
+        The runtime refuses a cache that is shorter than the window. Here it grows to that length.
+        """
+        if self.window is None:
+            return 0
+        capacity = op.Max(vector([past.size(2)]), self.window)
+        at_once = capacity - self.window + 1
+        return op.Div(op.Max(tokens - capacity, 0) + at_once - 1, at_once) * at_once
