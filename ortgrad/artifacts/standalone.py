@@ -63,9 +63,9 @@ def _state(step: Step) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         for name in formula.parameters:
             weight, gradient = task.state[name], step.sparse.get(name) or step.dense[name]
             slots = {
-                slot: weight if slot == WEIGHT else placeholder(Spec(weight.dtype, weight.shape))
+                slot: placeholder(Spec(weight.dtype, formula.slots.shape(slot, weight.shape)))
                 for slot in formula.slots.now
-            }
+            } | {WEIGHT: weight}
             squared_norms.append(formula.squared_norm(gradient, slots))
             parameters.append((name, formula, gradient, slots))
             for slot in formula.slots.next:

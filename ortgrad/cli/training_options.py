@@ -137,7 +137,7 @@ class OptimizerOptions(PrivacyOptions):
 
     optimizer: str = option(
         "NAME",
-        "adamw (the default), adam, sgd, rmsprop, adagrad, lion or sparse_adam.",
+        "adamw (the default), adam, sgd, rmsprop, adagrad, adafactor, lion or sparse_adam.",
         default="adamw",
     )
     lr: float | None = option("X", "The learning rate. By default the optimizer's own.")

@@ -4,10 +4,12 @@ All of them also take `groups`, `schedule`, `clip_norm`, `clip_value`, `maximize
 see `Optimizer`.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from gradient_builders.errors import OrtgradError
+from ortgrad.arguments import check_number, require
 from ortgrad.graph.names import select
 from ortgrad.optim import transformations
 from ortgrad.optim.base import Optimizer, Schedule
@@ -16,6 +18,7 @@ from ortgrad.optim.transformations import Transformation
 
 __all__ = [
     "SGD",
+    "Adafactor",
     "Adagrad",
     "Adam",
     "AdamW",
@@ -147,6 +150,47 @@ class Lion(Optimizer):
         ]
 
 
+@dataclass(frozen=True)
+class Adafactor(Optimizer):
+    """It keeps one number for each row and each column of a matrix, where Adam keeps two matrices.
+
+    Attributes:
+        lr: Relative: a step moves a parameter by at most this share of its root mean square.
+        beta2_decay: Step n enters the second moments with the weight n ** beta2_decay.
+        eps: The least root of a second moment (None is the type's epsilon), and the least root
+            mean square that a parameter is taken to have.
+        d: The update is clipped to this root mean square.
+    """
+
+    lr: float = 1e-2
+    beta2_decay: float = -0.8
+    eps: tuple[float | None, float] = (None, 1e-3)
+    d: float = 1.0
+    weight_decay: float = 0.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_number("d", self.d, least=1)
+        is_pair = isinstance(self.eps, Sequence) and len(self.eps) == 2
+        require(is_pair, "eps", self.eps, "two numbers, such as (None, 1e-3)")
+        if self.eps[0] is not None:
+            check_number("eps[0]", self.eps[0])
+        check_number("eps[1]", self.eps[1])
+
+    def chain(self) -> list[Transformation]:
+        return [
+            *_when(self.weight_decay, transformations.decoupled_decay(self.weight_decay)),
+            transformations.inverse_sqrt_cap,
+            transformations.factored_root_mean_square(self.beta2_decay, self.eps[0]),
+            transformations.clip_by_rms(self.d),
+            transformations.scale_by_weight_rms(self.eps[1]),
+        ]
+
+    @property
+    def is_elementwise(self) -> bool:
+        return False
+
+
 _BY_NAME: dict[str, Optimizer] = {
     "sgd": SGD(),
     "adam": Adam(),
@@ -155,6 +199,7 @@ _BY_NAME: dict[str, Optimizer] = {
     "rmsprop": RMSprop(),
     "adagrad": Adagrad(),
     "lion": Lion(),
+    "adafactor": Adafactor(),
 }
 
 

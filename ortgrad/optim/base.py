@@ -86,6 +86,8 @@ class Optimizer(ABC):
             elif name in ("clip_norm", "clip_value"):
                 if value is not None:
                     check_number(name, value, least=1e-30)
+            elif name == "beta2_decay":
+                check_number(name, value, least=-math.inf, below=0)
             elif isinstance(setting.default, float):
                 check_number(name, value, below=1 if name in ("alpha", "dampening") else math.inf)
         if not isinstance(self.schedule, Schedule | None):
@@ -105,6 +107,11 @@ class Optimizer(ABC):
     def leaves_other_rows(self) -> bool:
         """Whether it changes only the rows of an embedding that the batch has read."""
         return False
+
+    @property
+    def is_elementwise(self) -> bool:
+        """Whether an element's update is independent of the other elements of its parameter."""
+        return True
 
     @property
     def has_open_schedule(self) -> bool:

@@ -1,14 +1,20 @@
 """The gradient transformations that optimizers are chained from.
 
-Each turns an `Update` into another, element by element. An update's time goes into passes over
-memory, so whatever is a scalar stays one: it joins `scale` or `keep`, which are applied once.
+Each turns an `Update` into another. An update's time goes into passes over memory, so whatever is
+a scalar stays one: it joins `scale` or `keep`, which are applied once. Most are elementwise, and
+see a group's weights as one vector. Those that take means need `Optimizer.is_elementwise` off.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import TypeVar
+
+import numpy as np
 
 from gradient_builders.core import Spec, Tensor, op, placeholder
+
+_Size = TypeVar("_Size")
 
 
 @dataclass(frozen=True)
@@ -22,17 +28,32 @@ class Update:
 
 @dataclass
 class Slots:
-    """Named state of one shape, which is carried from each step to the next."""
+    """Named state, which is carried from each step to the next.
+
+    Attributes:
+        reduced: For each slot that is smaller than `spec`, the axis on which it has one element.
+    """
 
     spec: Spec
     initial: dict[str, float] = field(default_factory=dict)
     now: dict[str, Tensor] = field(default_factory=dict)
     next: dict[str, Tensor] = field(default_factory=dict)
+    reduced: dict[str, int] = field(default_factory=dict)
 
-    def read(self, name: str, initial: float = 0.0) -> Tensor:
+    def read(self, name: str, initial: float = 0.0, *, reduced: int | None = None) -> Tensor:
         if name not in self.now:
-            self.initial[name], self.now[name] = initial, placeholder(self.spec, name)
+            if reduced is not None:
+                self.reduced[name] = reduced
+            spec = Spec(self.spec.dtype, self.shape(name, self.spec.shape or ()))
+            self.initial[name], self.now[name] = initial, placeholder(spec, name)
         return self.now[name]
+
+    def shape(self, name: str, whole: Sequence[_Size]) -> tuple[_Size | int, ...]:
+        """A slot's shape, beside a weight of the shape `whole`."""
+        sizes: list[_Size | int] = [*whole]
+        if name in self.reduced:
+            sizes[self.reduced[name]] = 1
+        return tuple(sizes)
 
     def write(self, name: str, value: Tensor) -> Tensor:
         """Slots are overwritten in place, so `value` must come of every use of the old one."""
@@ -147,3 +168,58 @@ def sign_momentum(betas: tuple[float, float]) -> Transformation:
         return replace(update, direction=op.Sign(mixed))
 
     return transform
+
+
+def inverse_sqrt_cap(update: Update, state: OptimizerState) -> Update:
+    """The rate of step n is at most 1 / sqrt(n)."""
+    return replace(update, scale=op.Min(update.scale, 1 / op.Sqrt(_step_number(state))))
+
+
+def factored_root_mean_square(decay_power: float, eps: float | None) -> Transformation:
+    """A matrix's second moment is estimated from its rows' and its columns' alone."""
+
+    def transform(update: Update, state: OptimizerState) -> Update:
+        gradient, slots = update.direction, state.slots
+        floor = float(np.finfo(gradient.dtype.numpy()).eps) if eps is None else eps
+        squares, share = gradient * gradient, _step_number(state) ** decay_power
+
+        def average(name: str, axis: int | None = None) -> Tensor:
+            new = squares if axis is None else _mean(squares, axis)
+            return slots.write(name, slots.read(name, reduced=axis) * (1 - share) + new * share)
+
+        if gradient.rank < 2:
+            variance = average("variance")
+        else:
+            rows, columns = average("row_variance", -1), average("column_variance", -2)
+            variance = rows / op.Max(_mean(rows, -2), floor) * columns
+        return replace(update, direction=gradient / op.Sqrt(op.Max(variance, floor * floor)))
+
+    return transform
+
+
+def clip_by_rms(limit: float) -> Transformation:
+    def transform(update: Update, _: OptimizerState) -> Update:
+        return replace(update, scale=update.scale / op.Max(_rms(update.direction) / limit, 1.0))
+
+    return transform
+
+
+def scale_by_weight_rms(least: float) -> Transformation:
+    def transform(update: Update, state: OptimizerState) -> Update:
+        return replace(update, scale=update.scale * op.Max(_rms(state.weight), least))
+
+    return transform
+
+
+def _step_number(state: OptimizerState) -> Tensor:
+    """The first step's is 1."""
+    return state.scalars.write("count", state.scalars.read("count") + 1)
+
+
+def _rms(x: Tensor) -> Tensor:
+    return op.Sqrt(op.ReduceMean(x * x, keepdims=1))
+
+
+def _mean(x: Tensor, axis: int) -> Tensor:
+    """The axis stays negative, since a converted step applies the formula at every rank."""
+    return op.ReduceMean(x, [axis], keepdims=1)

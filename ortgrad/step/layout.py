@@ -18,7 +18,7 @@ Role = Literal[
     "statistic",  # a running mean or variance
     "average",  # a parameter's moving average
     "frozen",  # stays in the model
-    "slot",  # the optimizer's, shaped like its parameter
+    "slot",  # the optimizer's, for one parameter
     "scalar",  # the optimizer's
     "loss_scale",
     "accumulated",
@@ -59,8 +59,8 @@ class Entry:
 class Segment:
     """Parameters that are updated together: a group's dense ones, or one with a sparse gradient.
 
-    Its buffers, and its range of the gradients, all have the same offsets. So an update can be
-    cut at any element, whether for threads or for ranks.
+    Under an elementwise formula, its buffers and its range of the gradients all have the same
+    offsets. So an update can be cut at any element, whether for threads or for ranks.
 
     Attributes:
         formula: Its position among the formulas of the step's transition.
@@ -125,7 +125,10 @@ class Layout:
             for names in filter(None, [dense, *sparse]):
                 buffers = {slot: f"{slot}{len(self.segments)}" for slot in formula.slots.initial}
                 for slot, buffer in buffers.items():
-                    shapes = {step.state_name(n, slot): step.task.shapes[n] for n in names}
+                    shapes = {
+                        step.state_name(n, slot): formula.slots.shape(slot, step.task.shapes[n])
+                        for n in names
+                    }
                     initial = None if slot == WEIGHT else formula.slots.initial[slot]
                     self._add(buffer, _ROLES.get(slot, "slot"), shapes, initial)
                 is_dense = names is dense

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from gradient_builders.errors import OrtgradError
 from ortgrad.step.layout import GRADIENTS, Layout
 from ortgrad.step.transition import AVERAGE
 from ortgrad.step.update import WEIGHT
@@ -31,6 +32,11 @@ class Shard:
     def __init__(self, layout: Layout, rank: int = 0, ranks: int = 1) -> None:
         self._whole, total = layout.sizes, layout.sizes[GRADIENTS]
         self.rank, self.ranks = (rank, ranks) if total else (0, 1)
+        if self.ranks > 1 and not layout.step.transition.is_elementwise:
+            raise OrtgradError(
+                "Adafactor updates each matrix as a whole, and keeps too little state to be worth "
+                "dividing. Leave out shard."
+            )
         size = -(-total // (self.ranks * layout.unit)) * layout.unit
         self.span = Span(self.rank * size, size)
         dense = [(s.buffers, s.start) for s in layout.segments if s.start is not None]

@@ -4,6 +4,7 @@ import logging
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 
 from gradient_builders.core import SparseRows, Tensor, emitting, zeros_like
 from gradient_builders.errors import OrtgradError, quoted
@@ -40,7 +41,7 @@ class Step:
 
     Attributes:
         groups: Each group's optimizer, and those of its parameters that have a gradient.
-        dense: Whole gradients, group after group.
+        dense: Whole gradients, formula after formula.
         sparse: Sparse gradients, as distinct rows, where the optimizer changes no others.
             With `prefer_rows`, those of large embeddings under any optimizer.
         unreached: The parameters that have no gradient, and therefore no update of any kind.
@@ -95,7 +96,7 @@ class Step:
         self.dense: dict[str, Tensor] = {}
         self.sparse: dict[str, SparseRows] = {}
         for own, names in self.groups:
-            for name in names:
+            for name in chain(*transitions.by_formula(own, names, task.shapes).values()):
                 with emitting(name=f"{name}_grad", internal=True):
                     self._add(name, own)
 
@@ -111,7 +112,10 @@ class Step:
     @cached_property
     def transition(self) -> transitions.Transition:
         with emitting(name="optimizer", internal=True):
-            transition = transitions.Transition(self.optimizer, self.groups, self.task.dtype)
+            task = self.task
+            transition = transitions.Transition(
+                self.optimizer, self.groups, task.dtype, task.shapes
+            )
             if self.ema:
                 transitions.keep_moving_average(transition, self.ema)
             if self.accumulate > 1:
@@ -161,6 +165,8 @@ class Step:
         weight, rows = self.task.state[name], self.backward.rows.get(name)
         if self.task.target.has_own_memory and not optimizer.chain():
             rows = None  # the result is the same, and counting rows would wait for the device
+        if not optimizer.is_elementwise:
+            rows = None
         is_preferred = self._prefer_rows and math.prod(self.task.shapes[name]) >= _LARGE_TABLE
         if rows and (optimizer.leaves_other_rows or is_preferred) and self.accumulate == 1:
             self.sparse[name] = distinct(rows, weight)

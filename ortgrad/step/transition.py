@@ -25,6 +25,17 @@ def rate_name(group: int) -> str:
     return f"group{group}.learning_rate" if group else "learning_rate"
 
 
+def by_formula(
+    optimizer: Optimizer, parameters: Sequence[str], shapes: Mapping[str, tuple[int, ...]]
+) -> dict[int, list[str]]:
+    """A group's parameters by their formula's rank: 1 for vectors, 3 for stacks of matrices."""
+    found: dict[int, list[str]] = {}
+    for name in parameters:
+        is_vector = optimizer.is_elementwise or len(shapes[name]) < 2
+        found.setdefault(1 if is_vector else 3, []).append(name)
+    return found
+
+
 class Outcome(NamedTuple):
     """What the host learns of a batch."""
 
@@ -57,6 +68,7 @@ class Transition:
         optimizer: Optimizer,
         groups: Sequence[tuple[Optimizer, Sequence[str]]],
         dtype: DataType,
+        shapes: Mapping[str, tuple[int, ...]],
     ) -> None:
         self._optimizer, self.dtype = optimizer, dtype
         self.scalars, self.counters = Slots(Spec(dtype, ())), Slots(Spec(DataType.INT64, ()))
@@ -68,11 +80,19 @@ class Transition:
             factor = schedule.factor(self.count(UPDATES), total)
             rates = [rate * factor for rate in rates]
         self.report = [self.loss, self.weight, rates[0]]
-        self.formulas = [
-            self._formula(f"group{i}" if i else "optimizer", own, parameters, rates[i])
-            for i, (own, parameters) in enumerate(groups)
-            if parameters
-        ]
+        self.formulas: list[Formula] = []
+        for i, (own, parameters) in enumerate(groups):
+            scalars = Slots(self.scalars.spec)
+            for rank, names in by_formula(own, parameters, shapes).items():
+                self.formulas.append(self._formula(own, names, rank, rates[i], scalars))
+            for name, x in scalars.now.items():
+                key = f"group{i}.{name}" if i else f"optimizer.{name}"
+                self.scalars.initial[key], self.scalars.now[key] = scalars.initial[name], x
+                self.scalars.write(key, scalars.next[name])
+
+    @property
+    def is_elementwise(self) -> bool:
+        return all(formula.is_elementwise for formula in self.formulas)
 
     def count(self, counter: str) -> Tensor:
         return self.counters.read(counter).cast(self.dtype)
@@ -99,9 +119,9 @@ class Transition:
         return Rewriter({**given, self.squared_norm: sum(others, first)})
 
     def _formula(
-        self, prefix: str, optimizer: Optimizer, parameters: Sequence[str], rate: Tensor
+        self, optimizer: Optimizer, names: Sequence[str], rank: int, rate: Tensor, scalars: Slots
     ) -> Formula:
-        slots, scalars = Slots(Spec(self.dtype, (dims.fresh(),))), Slots(self.scalars.spec)
+        slots = Slots(Spec(self.dtype, tuple(dims.fresh() for _ in range(rank))))
         state = OptimizerState(slots.read(WEIGHT), slots, scalars)
         gradient = placeholder(slots.spec)
         update = Update(self._clipped(gradient), rate)
@@ -110,12 +130,9 @@ class Transition:
         change = update.direction * update.scale
         kept = state.weight if update.keep is None else state.weight * update.keep
         slots.write(WEIGHT, kept - change)
-        for name, x in scalars.now.items():
-            key = f"{prefix}.{name}"
-            self.scalars.initial[key], self.scalars.now[key] = scalars.initial[name], x
-            self.scalars.write(key, scalars.next[name])
-        idle = {} if optimizer.leaves_other_rows else rewritten(slots.next, with_zero_for(gradient))
-        return Formula(parameters, gradient, gradient, slots, idle)
+        has_idle = optimizer.is_elementwise and not optimizer.leaves_other_rows
+        idle = rewritten(slots.next, with_zero_for(gradient)) if has_idle else {}
+        return Formula(names, gradient, gradient, slots, idle, optimizer.is_elementwise)
 
     def _clipped(self, gradient: Tensor) -> Tensor:
         if limit := self._optimizer.clip_norm:

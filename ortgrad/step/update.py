@@ -1,4 +1,4 @@
-"""An update of the parameters element by element, apart from where and in what chunks it runs."""
+"""An update of the parameters, apart from where and in what chunks it runs."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -24,9 +24,11 @@ WEIGHT = "weight"
 
 @dataclass
 class Formula:
-    """One parameter group's update, written for vectors of any length.
+    """One parameter group's update, written for vectors of any length, or for stacks of matrices.
 
     Attributes:
+        is_elementwise: Whether it may run on any range of the parameters' flat buffer. If not, it
+            takes one parameter at a time.
         measured: What the global norm is taken of: the gradient, or its accumulated mean.
         idle: The next values in the rows that a sparse gradient leaves out, of the slots that move
             even there.
@@ -37,6 +39,7 @@ class Formula:
     measured: Tensor
     slots: Slots
     idle: dict[str, Tensor]
+    is_elementwise: bool
 
     def squared_norm(self, gradient: Tensor | SparseRows, slots: Mapping[str, Tensor]) -> Tensor:
         values = gradient.values if isinstance(gradient, SparseRows) else gradient

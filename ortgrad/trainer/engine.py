@@ -81,6 +81,8 @@ class Engine:
         step, weights = self._step, self._task.model.weights.values()
         if step.sparse or step.optimizer.privacy or step.recomputes or self.group.size > 1:
             return False
+        if not step.transition.is_elementwise:
+            return False
         if self._task.int8:  # it tells the two passes apart by the loss among the outputs
             return False
         is_small = sum(x.data.size for x in weights if x.data is not None) <= _SMALL_MODEL

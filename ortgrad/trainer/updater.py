@@ -13,7 +13,6 @@ from gradient_builders.core import (
     Spec,
     Tensor,
     dims,
-    op,
     placeholder,
     topological,
 )
@@ -23,6 +22,7 @@ from ortgrad.step.layout import Segment
 from ortgrad.step.transition import Outcome
 from ortgrad.step.update import WEIGHT, Formula, deciding, rewritten, with_rows
 from ortgrad.trainer.backend import Backend, ChunkedPass
+from ortgrad.trainer.parameter_pass import ParameterPass
 from ortgrad.trainer.state import State
 
 _Place = TypeVar("_Place", bound=Buffer | None)
@@ -76,7 +76,7 @@ class Updater:
         taken = rewritten(transition.scalars.next, deciding({transition.is_finite: True}))
         self._results |= {y: staged[state.step.task.unique(name)] for name, y in taken.items()}
         self._norm_passes: list[ChunkedPass] = []
-        self._passes: dict[bool, list[ChunkedPass]] = {True: [], False: []}  # by `is_due`
+        self._passes: dict[bool, list[ChunkedPass | ParameterPass]] = {True: [], False: []}
         self._row_updates: dict[str, _RowUpdate] = {}
         squares = [y for segment in state.layout.segments for y in self._place(segment)]
         squared_norm = sum(squares[1:], squares[0]) if squares else self._input(self._scalar())
@@ -135,9 +135,17 @@ class Updater:
         if not (gradient := state.own_gradients(segment.buffers[WEIGHT])).size:
             return []
         self._buffers[formula.gradient] = gradient
-        slots = {slot: state.own(buffer) for slot, buffer in segment.buffers.items()}
+        whole = {s: b for s, b in segment.buffers.items() if s not in formula.slots.reduced}
+        slots = {slot: state.own(buffer) for slot, buffer in whole.items()}
         for is_due, case in cases.items():
-            self._passes[is_due].append(self._pass(case, case.slots.next, slots))
+            if formula.is_elementwise:
+                self._passes[is_due].append(self._pass(case, case.slots.next, slots))
+            else:
+                results = dict(
+                    zip(case.slots.next, self._cut(case.slots.next.values()), strict=True)
+                )
+                update = ParameterPass(self._backend, state, case, results, self._buffers)
+                self._passes[is_due].append(update)
         return self._squared_norms(formula, gradient, slots)
 
     def _squared_norms(
@@ -148,7 +156,10 @@ class Updater:
         starts = range(0, size, length)
         if len(starts) > 1 and not backend.target.has_own_memory:
             sums = Buffer.zeros([len(starts)], gradient.dtype)
-            graph = self._graph({op.ReduceSumSquare(formula.measured): sums})
+            spec = Spec(formula.gradient.dtype, (dims.fresh(),))
+            of_slots = {slot: self._input(flat, spec) for slot, flat in slots.items()}
+            of_chunk = formula.squared_norm(self._input(gradient, spec), of_slots)
+            graph = self._graph({of_chunk[None]: sums})
             self._norm_passes.append(ChunkedPass(backend, *graph, length))
             return [self._input(sums).sum()]
 
@@ -192,8 +203,8 @@ class Updater:
     def _scalar(self) -> Buffer:
         return Buffer.zeros((), self._state.dtype, self._state.device)
 
-    def _input(self, buffer: Buffer) -> Tensor:
-        x = placeholder(Spec(DataType.from_numpy(buffer.dtype), buffer.shape))
+    def _input(self, buffer: Buffer, spec: Spec | None = None) -> Tensor:
+        x = placeholder(spec or Spec(DataType.from_numpy(buffer.dtype), buffer.shape))
         self._buffers[x] = buffer
         return x
 

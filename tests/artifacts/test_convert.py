@@ -42,6 +42,7 @@ def looped(folder, batches):
     [
         (stateful, "cross_entropy", ELABORATE, BATCHES),
         (mlp.build, "cross_entropy", optim.SGD(0.1, 0.9, 0.1), BATCHES),
+        (stateful, "cross_entropy", optim.Adafactor(0.1, clip_norm=0.5), BATCHES),
         (embedding, "mse", optim.SparseAdam(0.1), [token_batch(seed) for seed in range(4)]),
     ],
 )

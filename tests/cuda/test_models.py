@@ -55,7 +55,9 @@ def test_bfloat16_goes_only_where_it_has_kernels(name):
     assert ir.DataType.BFLOAT16 in cast_types(assert_on_the_device(path_of(name), precision="bf16"))
 
 
-@pytest.mark.parametrize("optimizer", ["sgd", "adam", "rmsprop", "adagrad", "lion", ELABORATE])
+@pytest.mark.parametrize(
+    "optimizer", ["sgd", "adam", "rmsprop", "adagrad", "adafactor", "lion", ELABORATE]
+)
 def test_optimizers_and_embeddings_stay_on_the_device(optimizer):
     assert_on_the_device(embedding(), "mse", optimizer)
 

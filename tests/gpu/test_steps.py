@@ -77,7 +77,9 @@ def test_each_loss(loss, cuda_graph, device):
     assert_trains_as_on_the_cpu(batches, device, cuda_graph, loss=loss, accumulate=accumulate)
 
 
-@pytest.mark.parametrize("kind", [optim.SGD, optim.AdamW, optim.RMSprop, optim.Adagrad, optim.Lion])
+@pytest.mark.parametrize(
+    "kind", [optim.SGD, optim.AdamW, optim.RMSprop, optim.Adagrad, optim.Lion, optim.Adafactor]
+)
 def test_each_optimizer_with_clipping_and_a_schedule(kind, device):
     optimizer = kind(1e-3, clip_norm=0.5, schedule=optim.Schedule("cosine", 2, 9))
     assert_trains_as_on_the_cpu(batches_of(DATA), device, False, optimizer=optimizer)
