@@ -1,5 +1,8 @@
 """A linear layer, perhaps with an adapter, of whose many logits only the labels' are wanted."""
 
+import math
+from typing import NamedTuple
+
 from gradient_builders import traits
 from gradient_builders.core import (
     COMPOSITE,
@@ -21,8 +24,14 @@ from gradient_builders.rules.cross_entropy import LastLayer, Term
 _MANY_CLASSES = 1024
 _MOST_DEPTH = 3  # of the sums; the kernel has scratch for eight terms
 
-Addends = list[Term | Tensor]
-"""Matmuls and biases. The `x` of a matmul has the leading axes of the sum."""
+
+class _Logits(NamedTuple):
+    """As in `LastLayer`, but the `x` of a term has the leading axes of the logits."""
+
+    terms: list[Term]
+    bias: list[Tensor]
+    scale: float = 1.0
+    cap: float = 0.0
 
 
 @pattern("CrossEntropy", domain=COMPOSITE, kernels=["cpu", "cuda"])
@@ -35,6 +44,14 @@ def last_layer_loss(
         return None
     loss, argmax = layer.cross_entropy(factors.reshape([-1]))
     return [loss, argmax.reshape_like(labels)]
+
+
+@pattern("LogProbabilities", domain=COMPOSITE, kernels=["cpu", "cuda"])
+def last_layer_per_label(
+    ctx: PatternContext, logits: Tensor, labels: Tensor, ignored: Tensor
+) -> list[Tensor] | None:
+    layer = _layer(ctx, logits, labels, ignored) if logits.dtype == DataType.FLOAT else None
+    return layer and [y.reshape_like(labels) for y in layer.log_probabilities()]
 
 
 @pattern("GatherElements", kernels=["cpu", "cuda"])
@@ -55,9 +72,9 @@ def log_probabilities(ctx: PatternContext, log_p: Tensor, labels: Tensor) -> Ten
 def sizes_of_logits(ctx: PatternContext, y: Tensor) -> Tensor | None:
     """Read from the layer's input, or else the logits would be computed for their shape alone."""
     softmax = ctx.sole_producer(y, "LogSoftmax")
-    if not (terms := _terms_and_bias(ctx, softmax.input() if softmax else y)[0]):
+    if not (found := _wide_logits(ctx, softmax.input() if softmax else y)):
         return None
-    sizes = [*terms[0].x.sizes[:-1], y.size(-1)]
+    sizes = [*found.terms[0].x.sizes[:-1], y.size(-1)]
     if ctx.node.op_type == "Size":
         return op.ReduceProd(vector(sizes), keepdims=0)
     return vector(sizes[ctx.attrs["start"] : ctx.attrs["end"]])
@@ -71,8 +88,7 @@ def _is_last(node: Node, x: Tensor) -> bool:
 def _layer(
     ctx: PatternContext, logits: Tensor, labels: Tensor, ignored: Tensor
 ) -> LastLayer | None:
-    terms, bias = _terms_and_bias(ctx, logits)
-    if not terms or len(bias) > 1:
+    if not (found := _wide_logits(ctx, logits)) or len(found.bias) > 1:
         return None
 
     def rows(x: Tensor) -> Tensor:
@@ -80,41 +96,61 @@ def _layer(
             x = op.Slice(x, [0] * (x.rank - 1), vector(labels.sizes[:-1]))  # labels may be fewer
         return op.Flatten(x, axis=-1)
 
-    terms = [term._replace(x=widened(rows(term.x)), w=widened(term.w)) for term in terms]
-    return LastLayer(labels.reshape([-1]), ignored.reshape([-1]), terms, [*map(widened, bias)])
+    terms = [term._replace(x=widened(rows(term.x)), w=widened(term.w)) for term in found.terms]
+    bias = [widened(b.reshape([-1])) for b in found.bias]
+    return LastLayer(labels.flatten(), ignored.flatten(), terms, bias, found.scale, found.cap)
 
 
-def _terms_and_bias(ctx: PatternContext, y: Tensor) -> tuple[list[Term], list[Tensor]]:
+def _wide_logits(ctx: PatternContext, y: Tensor) -> _Logits | None:
     classes = y.shape[-1] if y.dtype in (DataType.FLOAT, *ctx.half_types) and y.spec.shape else 0
-    is_wide = isinstance(classes, int) and classes >= _MANY_CLASSES
-    addends = (is_wide and _addends(ctx, y)) or []
-    terms = [x for x in addends if isinstance(x, Term)]
-    return terms, [x.reshape([-1]) for x in addends if isinstance(x, Tensor)]
+    return _logits(ctx, y) if isinstance(classes, int) and classes >= _MANY_CLASSES else None
 
 
-def _addends(ctx: PatternContext, y: Tensor, depth: int = 0) -> Addends | None:
-    """What `y` is the sum of, unless a part is something else."""
+def _logits(ctx: PatternContext, y: Tensor, depth: int = 0) -> _Logits | None:
+    """What `y` is made of, unless a part is something else. `depth` counts the sums around it."""
     if (view := ctx.sole_producer(y, *traits.RESHAPE, "Slice")) and _keeps_rows_whole(view):
-        inner = _addends(ctx, view.input(), depth) or []
-        return [x._replace(x=_viewed(view, x.x)) if isinstance(x, Term) else x for x in inner]
+        inner = _logits(ctx, view.input(), depth)
+        terms = [term._replace(x=_viewed(view, term.x)) for term in inner.terms] if inner else []
+        return inner and inner._replace(terms=terms)
     cast = ctx.sole_producer(y, "Cast") if y.dtype == DataType.FLOAT else None
     if cast and cast.input().dtype in ctx.half_types:
-        return _addends(ctx, cast.input(), depth)
+        return _logits(ctx, cast.input(), depth)
+    if not depth and (node := ctx.sole_producer(y, "Mul", "Div", "Tanh")):
+        return _scaled_or_capped(ctx, node)
     y = _unpacked(ctx, y)
     if not (total := ctx.sole_producer(y, "Add")):
         return _matmul(ctx, y)
-    found: Addends = []
+    found = _Logits([], [])
     for x in total.input(), total.input(1):
         if _is_bias(x, y):
-            found.append(x)
-        elif x.same_shape(y) and depth < _MOST_DEPTH and (more := _addends(ctx, x, depth + 1)):
-            found += more
+            found.bias.append(x)
+        elif x.same_shape(y) and depth < _MOST_DEPTH and (more := _logits(ctx, x, depth + 1)):
+            found.terms.extend(more.terms)
+            found.bias.extend(more.bias)
         else:
             return None
-    return found
+    return found if found.terms else None
 
 
-def _matmul(ctx: PatternContext, y: Tensor) -> Addends | None:
+def _scaled_or_capped(ctx: PatternContext, node: Node) -> _Logits | None:
+    """A model's factor for its logits, a loss's temperature, or a part of a soft cap."""
+    if node.op_type == "Tanh":
+        inner = _logits(ctx, node.input())
+        return inner._replace(cap=1.0) if inner and not inner.cap else None
+    x, other = node.input(), node.input(1)
+    if node.op_type == "Mul" and ctx.number(other) is None:
+        x, other = other, x
+    if not ((factor := ctx.number(other)) and math.isfinite(factor)):
+        return None
+    if not (x.same_shape(node.outputs[0]) and (inner := _logits(ctx, x))):
+        return None
+    factor = 1 / factor if node.op_type == "Div" else factor
+    if inner.cap:
+        return inner._replace(cap=inner.cap * factor)
+    return inner._replace(scale=inner.scale * factor)
+
+
+def _matmul(ctx: PatternContext, y: Tensor) -> _Logits | None:
     node = ctx.sole_producer(y, "MatMul", "Gemm")
     if node is None or not all(x is None or x.has_rank for x in node.inputs):
         return None
@@ -126,7 +162,7 @@ def _matmul(ctx: PatternContext, y: Tensor) -> Addends | None:
     is_transposed = bool(node.attr("transB"))
     if (turned := ctx.producer(w, "Transpose")) and turned.attr("perm") in (None, (1, 0)):
         w, is_transposed = turned.input(), not is_transposed
-    return [Term(x, w, is_transposed), *bias]
+    return _Logits([Term(x, w, is_transposed)], bias)
 
 
 def _unpacked(ctx: PatternContext, y: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """Putting a loss on a model. docs/losses.md describes each."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any
 
@@ -34,6 +34,7 @@ def attach(
     teacher: Graph | None = None,
     model: EditedModel | None = None,
     follows_data: bool = False,
+    trained: Collection[str] = (),
 ) -> Objective:
     """The loss of `graph`, and the targets that it reads.
 
@@ -47,11 +48,12 @@ def attach(
         model: The model that `graph` is a view of. A loss may read its folder or its other views.
         follows_data: Whether a trainer feeds the loss, which may then leave it to the data how
             many rows an example has and how large a mask is. A written graph fixes both.
+        trained: The weights of `model` that change, which a loss's reference must not read.
     """
-    ctx = LossContext(graph, output, target, rows, teacher, model, follows_data)
+    ctx = LossContext(graph, output, target, rows, teacher, model, follows_data, trained)
     with emitting(name="loss"):
         objective = replace(_objective(loss, ctx, rules), targets=ctx.targets, ctx=ctx)
-    if teacher and ctx.label is None:
+    if teacher and not ctx.reads_teacher:
         raise OrtgradError(
             'The loss takes no target, so it would not learn from the teacher. Use "kl_div", '
             '"mse", or a function with a parameter called target or teacher.'

@@ -8,7 +8,7 @@ from typing import Literal, Self
 
 import numpy as np
 
-from gradient_builders.core import DataType, Tensor, constant, full, op
+from gradient_builders.core import Tensor, constant, op
 from gradient_builders.errors import OrtgradError
 from gradient_builders.formulas import softplus
 from gradient_builders.rules.cross_entropy import cross_entropy
@@ -24,6 +24,7 @@ from ortgrad.losses.objective import (
     masked,
     nonzero,
 )
+from ortgrad.losses.tokens import next_labels
 
 _NEVER = -1e30  # log 0, but finite, so that no gradient is NaN
 
@@ -191,10 +192,7 @@ class CausalLM(CrossEntropy):
                 "CausalLM needs logits of the shape [batch, tokens, vocabulary] and token ids, but "
                 f"the output is {scores.spec}. Name the logits with output, or use cross_entropy."
             )
-        # Shifting the logits in place of the labels would copy them, and their gradient too.
-        nothing_follows = full([*target.sizes[:-1], 1], self.ignore_index, DataType.INT64)
-        following = op.Concat(self.counted(target, mask).slice(-1, 1), nothing_follows, axis=-1)
-        return super().objective(scores, following.assume(target.shape))
+        return super().objective(scores, next_labels(self.counted(target, mask), self.ignore_index))
 
 
 @dataclass(frozen=True, kw_only=True)

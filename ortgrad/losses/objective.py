@@ -36,6 +36,7 @@ from ortgrad.losses.logits import class_axis
 from ortgrad.losses.padding import along, padding_of
 from ortgrad.losses.pixels import coarse_axes, upsampled
 from ortgrad.model.edits import EditedModel
+from ortgrad.model.reference import reference_of
 from ortgrad.settings import Settings
 
 IGNORED = -100
@@ -183,7 +184,9 @@ class LossContext:
     teacher: Graph | None = None
     model: EditedModel | None = None  # that `graph` is a view of
     follows_data: bool = False  # whether a trainer feeds the graph, which no file then describes
+    trained: Collection[str] = ()  # the weights of `model` that change
     targets: dict[str, TargetInput] = field(default_factory=dict)
+    reads_teacher: bool = False
     label: Tensor | None = None  # the target or the teacher's output, once a loss has asked for it
     count_key: str | None = None
     counts_padding: bool = False
@@ -223,10 +226,14 @@ class LossContext:
         return y
 
     def target(self, wanted: Target, name: str | None = None) -> Tensor:
+        """As `labels`, but a teacher's output takes the place of the label."""
+        if self.teacher and (name or self.target_name) == self.target_name and self.label is None:
+            return self.taught(wanted)
+        return self.labels(wanted, name)
+
+    def labels(self, wanted: Target, name: str | None = None) -> Tensor:
         """A new input. A run fails if its sizes are not those of the output that `wanted` names."""
         name = name or self.target_name
-        if self.teacher and name == self.target_name and self.label is None:
-            return self.taught(wanted)
         if name in self.graph.inputs:
             raise OrtgradError(
                 f"The model already has an input {quoted(name)}. "
@@ -252,9 +259,30 @@ class LossContext:
         return tensor
 
     def taught(self, wanted: Target) -> Tensor:
-        """The teacher's output for the model's own inputs."""
+        """The teacher's output, in place of the target."""
+        y, own = self._teachers_output(), self.output()
+        if wanted.dtype is not None and np.dtype(wanted.dtype).kind != "f":
+            raise OrtgradError(
+                'This loss takes class numbers, and a teacher gives scores. Use "kl_div".'
+            )
+        self.label = fitted_like(y.cast(widened(own).dtype), own)
+        return self.label
+
+    def reference(self) -> Tensor:
+        """The output of the teacher, or else of the model as it was loaded. It has no gradient."""
+        if self.teacher:
+            return self._teachers_output()
+        if self.model is None:
+            raise OrtgradError(
+                "This loss compares the model with a reference. Use it in a Trainer."
+            )
+        return replace(self, graph=reference_of(self.model, self.trained)).output()
+
+    def _teachers_output(self) -> Tensor:
+        """For the model's own inputs."""
         teacher, inputs, own = self.teacher, self.graph.inputs, self.output()
         assert teacher is not None
+        self.reads_teacher = True
         if len(inputs) == len(teacher.inputs) == 1:
             inputs = dict(zip(teacher.inputs, inputs.values(), strict=True))
         if missing := [name for name in teacher.inputs if name not in inputs]:
@@ -273,12 +301,7 @@ class LossContext:
                 f"The teacher gives {y.spec}, and the model {own.spec}. Choose a teacher with the "
                 "same classes, or name a tensor that both have with output."
             )
-        if wanted.dtype is not None and np.dtype(wanted.dtype).kind != "f":
-            raise OrtgradError(
-                'This loss takes class numbers, and a teacher gives scores. Use "kl_div".'
-            )
-        self.label = fitted_like(y.cast(widened(own).dtype), own)
-        return self.label
+        return y
 
     def named(self, name: str, otherwise: Target) -> Tensor:
         """The model's tensor of this name, or else a new input."""

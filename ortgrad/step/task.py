@@ -165,6 +165,7 @@ class Task:
                 teacher=self._teacher,
                 model=self.edited,
                 follows_data=self._follows_data,
+                trained=[*self.parameters, *self.statistics],
             )
 
     def inputs(self, objective: Objective) -> dict[str, Tensor]:

@@ -74,6 +74,10 @@ def test_only_the_wanted_gradients_are_computed(wrt):
     assert_gradients_equal_portable(loss, on_cpu.operands(7, 0), wrt, KERNELS)
 
 
+def test_capped_logits():
+    on_cpu.test_scaled_and_capped_logits("capped")
+
+
 @pytest.mark.parametrize("length", [0, 4])
 def test_without_a_label_all_is_zero(length):
     on_cpu.test_without_a_label_all_is_zero(length)

@@ -51,6 +51,19 @@ def test_each_form_is_recognised(name, length):
     assert_gradients_equal_portable(loss_of(LAYERS[name]), operands(length), wrt, KERNELS)
 
 
+SCALED = {
+    "scaled": lambda z: 0.3 * z / 0.7,
+    "capped": lambda z: op.Tanh(z / 8) * 8,
+    "capped, and so cold that exponentials underflow": lambda z: op.Tanh(z / 8) * 8 / 0.125,
+}
+
+
+@pytest.mark.parametrize("name", SCALED)
+def test_scaled_and_capped_logits(name):
+    loss = loss_of(lambda x, w, b: SCALED[name](x @ w + b))
+    assert_gradients_equal_portable(loss, operands(30), range(3), KERNELS)
+
+
 @pytest.mark.parametrize("wrt", [[0], [1], [2]])
 def test_only_the_wanted_gradients_are_computed(wrt):
     loss = loss_of(LAYERS["bias first"], weight=RNG.random(CLASSES))

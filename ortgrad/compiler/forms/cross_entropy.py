@@ -69,7 +69,9 @@ def by_cublas(node: Node, options: CompileOptions) -> list[Tensor] | None:
 
     # The logits' gradient is a factor too, and a mean over many labels would underflow in float16.
     # The loss scale is no help, since it multiplies only the results.
-    unit = _unit_for_float16(*d_log_p) if d_log_p and dtype == DataType.FLOAT16 else None
+    unit = None
+    if d_log_p and dtype == DataType.FLOAT16:
+        unit = _unit_for_float16(*d_log_p) * abs(layer.scale * (layer.cap or 1))
     log_p, argmax, *gradients = _launch(
         with_cublas(kernel),
         node,
@@ -85,7 +87,7 @@ def by_cublas(node: Node, options: CompileOptions) -> list[Tensor] | None:
 def _operands(node: Node) -> tuple[Sequence[Tensor], LastLayer]:
     """The cotangent of the log-probabilities or their factors, if there are any, and the layer."""
     operands, count = NodeContext(node).inputs, int(node.op_type != "LastLayer")
-    return operands[:count], LastLayer.of(operands[count:], node.attrs["transposed"])
+    return operands[:count], LastLayer.of(operands[count:], node.attrs)
 
 
 def _launch(
@@ -96,7 +98,7 @@ def _launch(
     **on_cuda: int | None,
 ) -> tuple[Tensor, ...]:
     """`node`, on these operands. A gradient has the shape of its own, which may be padded."""
-    labels, ignored, terms, bias = layer
+    labels, ignored, terms, bias, scale, cap = layer
     wanted = node.attrs.get("wanted", [False] * len(layer.inputs))
     inputs, per_term = [labels, ignored, *d_log_p], []
     for term, wants_dx, wants_dw in zip(terms, wanted[::2], wanted[1::2], strict=False):
@@ -109,6 +111,8 @@ def _launch(
     arguments = {
         **on_cuda,
         "classes": _classes(_operands(node)[1].terms[0]),
+        "scale": scale,
+        "cap": cap,
         "has_gradients": len(d_log_p),
         "has_bias": bool(bias),
         "wants_d_bias": bool(bias) and wanted[-1],

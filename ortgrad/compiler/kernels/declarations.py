@@ -1,7 +1,7 @@
 """What a kernel's C source declares for Python to supply. Python gives names, and never an order.
 
-`struct Arguments` has fields of `int64_t` or of such structs, and arrays of either. An array with
-no length must come last. `enum Helpers` names the functions that the kernel is handed.
+`struct Arguments` has fields of `int64_t`, of `double` or of such structs, and arrays of these. An
+array with no length must come last. `enum Helpers` names the functions that the kernel is handed.
 """
 
 import re
@@ -9,6 +9,8 @@ from collections.abc import Iterator, Mapping
 from functools import cache
 from itertools import chain
 from typing import Any
+
+import numpy as np
 
 from ortgrad.compiler.kernels.toolchain import headers
 
@@ -27,7 +29,7 @@ def encoded(source: str, arguments: Arguments | None, struct: str = "Arguments")
         if length and len(items) > length:
             raise TypeError(f"{name} of struct {struct} holds {length} items, not {len(items)}")
         for item in items:
-            numbers += [_number(source, item)] if kind == "int64_t" else encoded(source, item, kind)
+            numbers += _words(source, item, kind)
         if length:
             numbers += _zeros(source, kind) * (length - len(items))
     return numbers
@@ -37,6 +39,8 @@ def decoded(source: str, numbers: Iterator[int], struct: str = "Arguments") -> A
     """The inverse of `encoded`. An array keeps the zeros that fill it."""
 
     def item(kind: str, rest: Iterator[int]) -> Any:
+        if kind == "double":
+            return float(np.int64(next(rest)).view(np.float64))
         return next(rest) if kind == "int64_t" else decoded(source, rest, kind)
 
     def field(kind: str, length: int | None) -> Any:
@@ -53,6 +57,12 @@ def enumerators(source: str, enum: str) -> list[str]:
 
 def helper_names(source: str) -> list[str]:
     return enumerators(source, "Helpers")
+
+
+def _words(source: str, item: Any, kind: str) -> list[int]:
+    if kind == "double":
+        return [int(np.float64(item or 0).view(np.int64))]
+    return [_number(source, item)] if kind == "int64_t" else encoded(source, item, kind)
 
 
 def _number(source: str, value: int | str | None) -> int:
@@ -75,7 +85,7 @@ def _fields(source: str, struct: str) -> dict[str, tuple[str, int | None]]:
 
 @cache
 def _zeros(source: str, kind: str) -> list[int]:
-    return [0] if kind == "int64_t" else encoded(source, None, kind)
+    return _words(source, None, kind)
 
 
 @cache

@@ -63,6 +63,7 @@ class EditedModel:
     detached: Sequence[str] = ()
     files: Files = field(default_factory=Files)
     adapted: Changes = field(default_factory=dict)
+    initial: dict[str, Tensor] = field(default_factory=dict)  # what `reference_of` has kept
 
     @cached_property
     def base_settings(self) -> Settings:

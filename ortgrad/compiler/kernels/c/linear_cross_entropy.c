@@ -32,6 +32,7 @@ typedef struct {
     const float *bias;
     float *d_bias;
     int64_t term_count, classes, blocks, parts;
+    float scale, cap;
 
     const int64_t *rows;  // those of this chunk
     int64_t count, panels;  // of its rows
@@ -96,10 +97,27 @@ static Prefetch exps_ahead(const Layer *l, int64_t block, int64_t tiles) {
 
 static const float NO_BIAS[BLOCK];
 
-// The softmax within a block, of logits [classes, PANEL] that lack their bias.
-static void block_softmax(Layer *l, int64_t block, int64_t panel, const float *logits) {
+// Adds the bias, and applies the scale and the cap.
+static void finish_logits(const Layer *l, float *logits, const float *bias, int64_t count) {
+    for (int64_t i = 0; i < count; i++)
+        EACH_OF_PANEL(v) {
+            float *at = logits + i * PANEL + v * LANES;
+            floats z = (load(at) + bias[i]) * l->scale;
+            store(at, l->cap ? v_tanh(z) * l->cap : z);
+        }
+}
+
+// The derivative of the cap, from its result. Where an exponential has underflowed, it is 0.
+INLINE floats cap_slope(const Layer *l, floats logits) {
+    floats tanh = logits * (1 / l->cap);
+    return v_max(1 - tanh * tanh, splat(0)) * l->cap;
+}
+
+// The softmax within a block, of the matmuls' sum [classes, PANEL].
+static void block_softmax(Layer *l, int64_t block, int64_t panel, float *logits) {
     int64_t first = block * BLOCK, count = classes_in(l, block);
     const float *bias = l->bias ? l->bias + first : NO_BIAS;
+    if (l->cap || l->scale != 1) finish_logits(l, logits, bias, count), bias = NO_BIAS;
 #define LOGITS(i, v) (load(logits + (i) * PANEL + (v) * LANES) + bias[i])
     for (int64_t j = 0; j < MIN(l->count - panel * PANEL, PANEL); j++) {
         int64_t row = panel * PANEL + j, i = l->labels[row] - first;
@@ -192,10 +210,13 @@ static Matrix logits_gradient(const Layer *l, int64_t block, void *to) {
     EACH_VECTOR(j, l->count) {
         const void *exps = exps_of(l, block, j / PANEL);
         floats scale = load(l->block_sum + block * l->panels * PANEL + j);
+        floats block_max = load(l->block_max + block * l->panels * PANEL + j);
         floats d_log_p = load(l->d_log_p + j);
+        if (l->cap) d_log_p *= cap_slope(l, load(l->picked + j));
         ints label = load_ints(l->labels + j, LANES) - (int32_t)first;
         for (int32_t i = 0; i < count; i++) {
-            floats d = load_as(STORED, exps, i * PANEL + j % PANEL, LANES) * scale;
+            floats e = load_as(STORED, exps, i * PANEL + j % PANEL, LANES), d = e * scale;
+            if (l->cap) d *= cap_slope(l, v_log(e) + block_max);
             // Denormal numbers would slow the products down a hundredfold.
             d = v_select(v_abs(d) < 0x1p-100f, splat(0), d);
             d += v_select(label == i, d_log_p, splat(0));
@@ -289,7 +310,8 @@ static const char *run_chunk(Call *call, Layer *l, const LastLayer *a) {
     l->panels = CEIL_DIV(l->count, PANEL);
     for (int64_t i = 0; i < l->count; i++) {
         int64_t row = l->rows[i];
-        l->labels[i] = a->labels[row], l->d_log_p[i] = a->d_log_p ? a->d_log_p[row] : 0;
+        l->labels[i] = a->labels[row];
+        l->d_log_p[i] = a->d_log_p ? a->d_log_p[row] * l->scale : 0;
         EACH_TERM(t, l)
             __builtin_memcpy(element(STORED, CHUNK(t).x, i * t->size),
                              element(STORED, t->x, row * t->size), t->size * size_of(STORED));
@@ -309,6 +331,7 @@ static const char *run_chunks(Call *call, const LastLayer *a, const int64_t *row
                               int64_t counted) {
     Layer layer = {a->terms, .bias = a->bias, a->d_bias, a->term_count, a->classes}, *l = &layer;
     l->blocks = CEIL_DIV(l->classes, BLOCK), l->has_gradients = a->d_log_p != NULL;
+    l->scale = a->scale, l->cap = a->cap;
     int64_t fitting = l->has_gradients ? CHUNK_BYTES / size_of(STORED) / l->classes : MOST_ROWS;
     int64_t most = MAX(FEWEST_ROWS, MIN(fitting, MOST_ROWS) / PANEL * PANEL);
     int64_t chunk = CEIL_DIV(CEIL_DIV(counted, CEIL_DIV(counted, most)), PANEL) * PANEL;

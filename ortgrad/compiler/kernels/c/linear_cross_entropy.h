@@ -14,6 +14,7 @@ typedef struct {
 
 struct Arguments {
     int64_t chunk_rows, allows_tf32;  // on CUDA
+    double scale, cap;
     int64_t classes, has_gradients, has_bias, wants_d_bias, term_count;
     TermArguments terms[];
 };
@@ -33,6 +34,7 @@ typedef struct {
     Term terms[MOST_TERMS];
     int term_count, type;  // the type is that of each x
     int64_t rows, classes;
+    float scale, cap;  // the logits are scale * z, or with a cap, cap * tanh(scale * z)
     const int64_t *labels;
     const int8_t *ignored;
     const float *bias, *d_log_p;  // without `d_log_p`, there are no gradients
@@ -72,6 +74,7 @@ static const char *begin_last_layer(Call *call, LastLayer *l) {
     REQUIRE(has_shape(in, INT64, SHAPE(rows)) && has_shape(in + 1, BOOL, SHAPE(rows)), MISFIT);
     REQUIRE(args->term_count <= MOST_TERMS, "the logits are a sum of too many matmuls");
     *l = (LastLayer){.term_count = args->term_count, .rows = rows, .classes = args->classes};
+    l->scale = args->scale, l->cap = args->cap;
     l->labels = in++->data, l->ignored = in++->data;
     if (args->has_gradients) {
         REQUIRE(has_shape(in, FLOAT, SHAPE(rows)), MISFIT);

@@ -97,6 +97,7 @@ static const char *run_chunks(Call *call, const LastLayer *l) {
     char *workspace;
     TRY(workspace = call->scratch(call, logits_bytes + gradient_bytes + rows * 4));
     Chunk c = {(float *)workspace, l->bias, .classes = l->classes, .stride = stride};
+    c.scale = l->scale, c.cap = l->cap;
     c.d_logits = gradient_bytes ? workspace + logits_bytes : workspace;
     c.ones = workspace + logits_bytes + gradient_bytes;
     Matrix logits = {c.logits, FLOAT, stride}, d_logits = {c.d_logits, l->type, stride};

@@ -8,12 +8,24 @@ enum { WIDTH = 16 / sizeof(Factor) };  // classes that a thread takes at once
 // Moved by accesses of 16 bytes.
 template <class T> struct alignas(16) Classes { T at[WIDTH]; };
 
-// With the bias. The row's padding may hold anything, and counts as -infinity.
+// A logit, from the matmuls' sum with its bias.
+INLINE float finished(const Chunk &c, float z) {
+    return c.cap ? c.cap * tanhf(c.scale * z) : c.scale * z;
+}
+
+// The derivative of `finished`, from its result.
+INLINE float slope(const Chunk &c, float logit) {
+    float tanh = c.cap ? logit / c.cap : 0;
+    return c.scale * (c.cap ? c.cap * MAX(1 - tanh * tanh, 0.f) : 1.f);
+}
+
+// The row's padding may hold anything, and counts as -infinity.
 INLINE Classes<float> logits_at(const Chunk &c, const float *row, int first) {
     Classes<float> x = *(const Classes<float> *)(row + first);
     if (c.bias)
         UNROLLED for (int i = 0; i < WIDTH; i++) x.at[i] += c.bias[MIN(first + i, c.classes - 1)];
-    UNROLLED for (int i = 0; i < WIDTH; i++) x.at[i] = first + i < c.classes ? x.at[i] : -INFINITY;
+    UNROLLED for (int i = 0; i < WIDTH; i++)
+        x.at[i] = first + i < c.classes ? finished(c, x.at[i]) : -INFINITY;
     return x;
 }
 
@@ -35,7 +47,7 @@ extern "C" __global__ void __launch_bounds__(LOGITS_THREADS) cross_entropy(const
     }
     // The host cannot be told of a label that is no class, so the loss becomes NaN.
     bool is_class = label >= 0 && label < c.classes;
-    float picked = is_class ? logits[label] + (c.bias ? c.bias[label] : 0) : NAN;
+    float picked = is_class ? finished(c, logits[label] + (c.bias ? c.bias[label] : 0)) : NAN;
 
     // An online softmax. The maximum stays finite, since a thread may see only -infinity.
     float max = -__FLT_MAX__, sum = 0;
@@ -57,8 +69,10 @@ extern "C" __global__ void __launch_bounds__(LOGITS_THREADS) cross_entropy(const
     float d_log_p = is_class ? c.d_log_p[row] : NAN, scale = -d_log_p / sum;
     EACH_PIECE(first, c) {
         Classes<float> x = logits_at(c, logits, first);
-        UNROLLED for (int i = 0; i < WIDTH; i++)
-            gradient.at[i] = expf(x.at[i] - row_max) * scale + (first + i == (int)label) * d_log_p;
+        UNROLLED for (int i = 0; i < WIDTH; i++) {
+            float d = expf(x.at[i] - row_max) * scale + (first + i == (int)label) * d_log_p;
+            gradient.at[i] = d * slope(c, x.at[i]);
+        }
         *(Classes<Factor> *)(d_logits + first) = gradient;
     }
 }

@@ -12,6 +12,7 @@ typedef struct {
     int64_t *argmax;
     void *d_logits, *ones;  // in the factors' type. `ones` gets a 1 for each row
     int classes, stride;
+    float scale, cap;  // as in `LastLayer`
 } Chunk;
 
 typedef struct {
