@@ -1,6 +1,6 @@
 """Operators and meanings that came after opset 21.
 
-Those that are missing here, such as Swish and LinearAttention, are expanded by their schemas.
+Those that are missing here, such as Swish and SwiGLU, are expanded by their schemas.
 """
 
 import math

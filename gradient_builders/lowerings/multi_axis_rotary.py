@@ -1,0 +1,38 @@
+"""The rotary embedding of Qwen's vision-language models, whose positions are time, row, column."""
+
+from gradient_builders.core import NodeContext, Tensor, lowering, op
+from gradient_builders.core.schemas import MICROSOFT
+from gradient_builders.lowerings.attention import merge_heads, rotated, split_heads
+
+
+@lowering("MRotaryEmbedding", domain=MICROSOFT)
+def multi_axis_rotary_embedding(
+    ctx: NodeContext,
+    x: Tensor,
+    ids: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    *,
+    mrope_section: tuple[int, ...],
+    mrope_layout: int = 0,
+    interleaved: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+    scale: float = 1.0,
+    is_packed_batching: int = 0,
+) -> Tensor:
+    """Each pair of features turns by the position on one axis of `ids` [3, batch, length]."""
+    pairs = sum(mrope_section)
+    if mrope_layout:  # the axes take turns, and time has what the others leave
+        axes = [i % 3 if i < 3 * mrope_section[i % 3] else 0 for i in range(pairs)]
+    else:
+        axes = [axis for axis, count in enumerate(mrope_section) for _ in range(count)]
+    if is_flat := x.rank == 3:
+        x = split_heads(x, num_heads if rotary_embedding_dim else x.size(2) // (2 * pairs))
+    rows = op.Gather(ids, axes).transpose(1, 2, 0).reshape([-1, pairs])
+    sizes = [x.size(0), x.size(2), pairs]
+    cos, sin = (op.GatherElements(table, rows).reshape(sizes) for table in (cos, sin))
+    if scale != 1:
+        cos, sin = cos * scale, sin * scale
+    y = rotated(x, cos, sin, interleaved)
+    return merge_heads(y) if is_flat else y
