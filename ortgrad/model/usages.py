@@ -50,7 +50,8 @@ _SLOTS = {
         Usage("layer", "a layer's weight"),
         **dict.fromkeys(["MatMul", "FusedMatMul", "Einsum"], (0, 1)),
         **dict.fromkeys(["Gemm", "FusedGemm"], (0, 1, 2)),
-        **dict.fromkeys(["Conv", "ConvTranspose", "FusedConv"], (1, 2)),
+        **dict.fromkeys(["Conv", "ConvTranspose", "FusedConv", "CausalConvWithState"], (1, 2)),
+        LinearAttentionGate=(1, 2),
         **dict.fromkeys(["RNN", "GRU", "LSTM"], (1, 2, 3, 7)),
         **dict.fromkeys(["PRelu", "BiasGelu", "FastGelu"], (1,)),
         DeformConv=(1, 3),
@@ -60,7 +61,7 @@ _SLOTS = {
     **_slots(
         Usage("norm", "a normalisation's scale or shift"),
         **{f"{kind}Normalization": (1, 2) for kind in ("Batch", "Instance", "Group", "Layer")},
-        **dict.fromkeys(["RMSNormalization", "SimplifiedLayerNormalization"], (1,)),
+        **dict.fromkeys(["RMSNormalization", "SimplifiedLayerNormalization", "GatedRMSNorm"], (1,)),
         SkipLayerNormalization=(2, 3, 4),
         SkipSimplifiedLayerNormalization=(2, 3),
         EmbedLayerNormalization=(5, 6),
@@ -93,6 +94,7 @@ _SLOTS = {
         NegativeLogLikelihoodLoss=(2,),
     ),
     **_slots(ROTARY, RotaryEmbedding=(1, 2, 3), GroupQueryAttention=(7, 8)),
+    **_slots(ROTARY, MRotaryEmbedding=(2, 3)),
     **_slots(
         Usage("setting", "only compared or measured"),
         **dict.fromkeys(traits.COMPARISON, (0, 1)),

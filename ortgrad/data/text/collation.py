@@ -50,6 +50,8 @@ class Collator:
         self.width = next(filter(None, (f.size(len(f.shape or (0, 0)) - 1) for f in roles)), None)
         for field, role in roles.items():
             ranks = (2, 3, 4) if causal and role == "attention_mask" else (2,)
+            if role == "position_ids" and field.size(0):  # those of an image have several axes
+                ranks = (2, 3)
             if field.shape is not None and len(field.shape) not in ranks:
                 raise OrtgradError(
                     f"{quoted(field.name)} has {len(field.shape)} axes, but tokens have two: batch "
@@ -111,6 +113,8 @@ class Collator:
                 start += len(tokens.ids)
         if target := self._fields.get("labels"):
             labels[labels == IGNORED] = ignored_label(target)
+        if (field := self._fields.get("position_ids")) and len(field.shape or ()) == 3:
+            positions = np.stack([positions] * (field.size(0) or 1))  # a text's are all alike
         values = {
             "input_ids": ids,
             "position_ids": positions,

@@ -23,12 +23,15 @@ from ortgrad.graph.graph import Graph
 from ortgrad.graph.lookups import origin
 
 _CACHE = re.compile(r"past(_key_values?|_key|_value)?[._]\w*\d")
+# What a convolution or a linear attention hands from call to call. Its size is fixed.
+_STATE = re.compile(r"past\w*\.\d+\.(conv|recurrent)(_state)?$|past_(conv|recurrent)\.\d+$")
 _SWITCH = "use_cache_branch"  # of a file that holds the decoder both with and without its cache
 
 
 def with_empty_caches(graph: Graph) -> Graph:
     """Training sees whole sequences, so nothing has come before them."""
-    caches = {name: x for name, x in graph.inputs.items() if _CACHE.match(name) and x.has_rank}
+    names = (name for name in graph.inputs if _CACHE.match(name) or _STATE.match(name))
+    caches = {name: x for name in names if (x := graph.inputs[name]).has_rank}
     rest = {n: x for n, x in graph.inputs.items() if n not in caches and n != _SWITCH}
     tokens = next((x for x in rest.values() if x.spec.shape), None)
     # Attention to an encoder reads nothing but its cache, unless the file can also compute it.
@@ -44,8 +47,10 @@ def with_empty_caches(graph: Graph) -> Graph:
         if x is not None
     }
     with emitting(name="empty_cache"):
-        for x in caches.values():
-            if (sizes := _empty_sizes(x, tokens, joins.get(x))) is None:
+        for name, x in caches.items():
+            is_state = _STATE.match(name)
+            sizes = _state_sizes(x, tokens) if is_state else _empty_sizes(x, tokens, joins.get(x))
+            if sizes is None:
                 return graph
             filled[x] = full(sizes, 0, x.dtype)
         if (switch := graph.inputs.get(_SWITCH)) is not None:
@@ -64,6 +69,13 @@ def _empty_sizes(cache: Tensor, tokens: Tensor, join: Node | None) -> list[Size]
         size if isinstance(size, int) else 0 if axis == free[-1] else tokens.size(0)
         for axis, size in enumerate(shape)
     ]
+
+
+def _state_sizes(state: Tensor, tokens: Tensor) -> list[Size] | None:
+    """A state starts as zeros. Only its batch may be open."""
+    if sum(not isinstance(size, int) for size in state.shape) > 1:
+        return None
+    return [size if isinstance(size, int) else tokens.size(0) for size in state.shape]
 
 
 def _like_new_entries(cache: Tensor, join: Node) -> Shape:
