@@ -30,9 +30,10 @@ from ortgrad.model.edits import Edits, Head, LoRA
 from ortgrad.model.folder import check_export, save_like
 from ortgrad.model.padding import PaddingIdx
 from ortgrad.model.repairs import BatchNormMode
-from ortgrad.optim import Optimizer, as_optimizer
+from ortgrad.optim import Optimizer
 from ortgrad.step.options import TaskOptions
 from ortgrad.step.private import RANDOM_BITS
+from ortgrad.step.recipes import OptimizerChoice, recipe_for
 from ortgrad.step.step import Step
 from ortgrad.step.task import Task
 from ortgrad.tensor_files import write_tensors
@@ -61,6 +62,7 @@ def convert(
     loss: LossLike = "cross_entropy",
     optimizer: str | Optimizer = "adamw",
     *,
+    optimizer_options: Mapping[str, Any] | None = None,
     format: Literal["onnx", "ort-training"] = "onnx",
     device: DeviceKind = "cpu",
     output: str | None = None,
@@ -110,7 +112,9 @@ def convert(
         output, target, teacher, train, freeze, dropout, precision, edits, gradients
     )
     task = Task(wanted.load(model), loss, wanted)
-    step = Step(task, as_optimizer(optimizer), materialize_grads, accumulate, ema=ema)
+    choice = OptimizerChoice(optimizer, optimizer_options or {})
+    chosen = choice.following(recipe_for(task, choice).only_rate())  # the loop is the user's
+    step = Step(task, chosen, materialize_grads, accumulate, ema=ema)
     if step.objection:
         raise OrtgradError(step.objection)
     privacy = step.optimizer.privacy

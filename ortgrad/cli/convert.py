@@ -39,7 +39,7 @@ def convert(
       ortgrad convert model.onnx --loss cross_entropy --optimizer adamw --lr 1e-3 -o step
     """
     keywords = objective.for_convert() | edits.keywords() | step.keywords() | backward.keywords()
-    keywords |= {"optimizer": optimizing.build(), "device": options.device_kind(device)}
+    keywords |= optimizing.keywords() | {"device": options.device_kind(device)}
     with ortgrad.protect_files([config]):
         written = ortgrad.convert(model, out, format=format, target=target, **keywords)
     files = {"step": written.step, "evaluation": written.evaluation, "state": written.state}

@@ -120,17 +120,18 @@ def train(
     profiler = ortgrad.callbacks.Profiler(trace) if trace else None
     callbacks = [*outputs.callbacks(), *filter(None, [profiler])]
     label = data_options.get("target")
-    optimizer = optimizing.build()
-    if optimizer.privacy and edits.head == "auto" and not dataset.classes:
+    optimizer = optimizing.keywords()
+    is_private = "privacy" in optimizer["optimizer_options"]
+    if is_private and edits.head == "auto" and not dataset.classes:
         raise OrtgradError("Private training cannot count the data's classes. Give each --class.")
     trainer = ortgrad.Trainer(
         model,
-        optimizer=optimizer,
         target=label if isinstance(label, str) else "target",
         metrics=fit.metrics or (),
         profile=bool(trace) and not is_quiet,
         distributed=distributed,
         **objective.keywords(),
+        **optimizer,
         **edits.keywords(lambda: len(ortgrad.find_classes(dataset.data, **data_options))),
         **step.keywords(),
         **backward.keywords(),
@@ -149,7 +150,7 @@ def train(
         result = {
             "output": out,
             "steps": trainer.steps,
-            **({"epsilon": trainer.epsilon} if optimizer.privacy else {}),
+            **({"epsilon": trainer.epsilon} if is_private else {}),
             **(reported.numbers() if (reported := kept or next(reversed(history), None)) else {}),
             **({"best_epoch": kept.epoch, "best_step": kept.step} if kept else {}),
             **given(classes=trainer.classes, trace=trace),

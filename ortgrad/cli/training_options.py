@@ -140,8 +140,10 @@ class OptimizerOptions(PrivacyOptions):
         "adamw (the default), adam, sgd, rmsprop, adagrad, adafactor, lion or sparse_adam.",
         default="adamw",
     )
-    lr: float | None = option("X", "The learning rate. By default the optimizer's own.")
-    weight_decay: float | None = option("X", "Weight decay. By default the optimizer's own.")
+    lr: float | None = option("X", "The learning rate. By default one that suits the job.")
+    weight_decay: float | None = option(
+        "X", "Weight decay. By default the job's or the optimizer's."
+    )
     momentum: float | None = option("X", "The momentum of sgd and rmsprop.")
     optimizer_option: list[str] | None = option(
         "KEY=VALUE", "Any setting of the optimizer: betas=[0.9,0.95]."
@@ -149,13 +151,14 @@ class OptimizerOptions(PrivacyOptions):
     group: list[str] | None = option(
         "GLOB:KEY=VALUE", "A setting of the optimizer for some parameters: *.bias:lr=0.1."
     )
-    schedule: str | None = option("KIND", "How the learning rate decays to 0: linear or cosine.")
+    schedule: str | None = option("KIND", "The learning rate's decay: linear, cosine or constant.")
     warmup_steps: int | None = option("N", "Raise the learning rate from 0 over N steps.")
+    warmup_ratio: float | None = option("X", "Raise the learning rate over this share of the run.")
     total_steps: int | None = option("N", "The schedule's last step. By default the run's.")
-    clip_norm: float | None = option("X", "Clip the global norm of the gradients to X.")
+    clip_norm: float | None = option("X", "Clip the global norm of the gradients to X. 0 is off.")
     clip_value: float | None = option("X", "Clip each element of the gradients to [-X, X].")
 
-    def build(self) -> "ortgrad.optim.Optimizer":
+    def keywords(self) -> dict[str, Any]:
         groups: dict[str, dict[str, Any]] = {}
         for text in self.group or ():
             glob, colon, setting = text.rpartition(":")
@@ -163,7 +166,10 @@ class OptimizerOptions(PrivacyOptions):
                 raise OrtgradError(f'--group "{text}" has no glob. Write it as *.bias:lr=0.1.')
             groups.setdefault(glob, {}).update(settings([setting], "--group"))
         timing = given(
-            decay=self.schedule, warmup_steps=self.warmup_steps, total_steps=self.total_steps
+            decay=self.schedule,
+            warmup_steps=self.warmup_steps,
+            warmup_ratio=self.warmup_ratio,
+            total_steps=self.total_steps,
         )
         chosen = settings(self.optimizer_option, "--optimizer-option") | given(
             lr=self.lr,
@@ -172,7 +178,9 @@ class OptimizerOptions(PrivacyOptions):
             clip_norm=self.clip_norm,
             clip_value=self.clip_value,
             groups=groups,
-            schedule=ortgrad.optim.Schedule(**timing) if timing else None,
+            schedule=timing,
             privacy=self.privacy(),
         )
-        return ortgrad.optim.by_name(self.optimizer, **chosen)
+        if self.clip_norm == 0:
+            chosen["clip_norm"] = None
+        return {"optimizer": self.optimizer, "optimizer_options": chosen}

@@ -22,12 +22,19 @@ _FOR_ALL_GROUPS = ("groups", "schedule", "clip_norm", "clip_value", "privacy")
 class Schedule:
     """A factor on the learning rate: it rises from 0 over `warmup_steps`, then falls to 0.
 
-    Without `total_steps`, `Trainer.fit` sets it to the step at which its run will end.
+    Attributes:
+        total_steps: Without it, `Trainer.fit` sets it to the step at which its run will end.
+        warmup_ratio: The warm-up as a share of `total_steps`. Its first step has a rate above 0.
+        per_run: Start again with each run of `fit`. Where no end is known, as in `step` and on a
+            stream without a length, the rate does not decay.
     """
 
     decay: Literal["constant", "linear", "cosine"] = "constant"
     warmup_steps: int = 0
     total_steps: int | None = None
+    _: KW_ONLY
+    warmup_ratio: float = 0.0
+    per_run: bool = False
 
     def __post_init__(self) -> None:
         if self.decay not in ("constant", "linear", "cosine"):
@@ -37,13 +44,28 @@ class Schedule:
         check_count("warmup_steps", self.warmup_steps, 0)
         if self.total_steps is not None:
             check_count("total_steps", self.total_steps, max(self.warmup_steps, 1))
+        check_number("warmup_ratio", self.warmup_ratio, below=1)
+        if self.warmup_steps and self.warmup_ratio:
+            raise OrtgradError("Give either warmup_steps or warmup_ratio.")
+        if self.per_run and self.total_steps:
+            raise OrtgradError("A schedule per_run ends with each run. Leave out total_steps.")
+
+    @property
+    def is_open(self) -> bool:
+        """Whether it has to be told when training ends."""
+        needs_end = self.decay != "constant" or self.warmup_ratio > 0
+        return needs_end and not (self.total_steps or self.per_run)
 
     def factor(self, step: Tensor, total: Tensor) -> Tensor:
         """For the step that follows `step` others. Both arguments are floats."""
-        warmup = float(self.warmup_steps)
-        rise = op.Min(step / warmup, 1.0) if warmup else op.Min(step + 1, 1.0)
+        warmup: Tensor | float = float(self.warmup_steps)
+        if self.warmup_ratio:
+            warmup = op.Max(total * self.warmup_ratio - 1, 0.0)
+        rise = op.Min(step / warmup if self.warmup_steps else (step + 1) / (warmup + 1), 1.0)
         if self.decay == "constant":
             return rise
+        if self.per_run:  # no step has a rate of 0, and a run of unknown length has a total of 0
+            step = op.Min(step, total - 1)
         progress = op.Min(op.Max(step - warmup, 0.0) / op.Max(total - warmup, 1.0), 1.0)
         if self.decay == "linear":
             return rise * (1 - progress)
@@ -116,8 +138,7 @@ class Optimizer(ABC):
     @property
     def has_open_schedule(self) -> bool:
         """Whether its schedule has yet to be told when training ends."""
-        schedule = self.schedule
-        return schedule is not None and schedule.decay != "constant" and not schedule.total_steps
+        return self.schedule is not None and self.schedule.is_open
 
     def changed(self, settings: Mapping[str, Any]) -> Optimizer:
         known = [setting.name for setting in fields(self)]

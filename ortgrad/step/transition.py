@@ -18,6 +18,7 @@ from ortgrad.step.update import WEIGHT, Formula, rewritten, with_zero_for
 
 AVERAGE, ACCUMULATED = "average", "accumulated"  # slots
 TOTAL_STEPS, ACCUMULATED_WEIGHT = "schedule.total_steps", "accumulated_weight"  # scalars
+RUN_START, RUN_STEPS = "schedule.run_start", "schedule.run_steps"  # scalars that `fit` sets
 UPDATES, PENDING = "updates", "pending"  # counters
 
 
@@ -76,8 +77,12 @@ class Transition:
         self.is_finite = self.is_due = constant(True)
         rates = [self.scalars.read(rate_name(i), own.lr) for i, (own, _) in enumerate(groups)]
         if schedule := optimizer.schedule:
-            total = self.scalars.read(TOTAL_STEPS, schedule.total_steps or 0)
-            factor = schedule.factor(self.count(UPDATES), total)
+            step = self.count(UPDATES)
+            if schedule.per_run:
+                step, total = step - self.scalars.read(RUN_START), self.scalars.read(RUN_STEPS)
+            else:
+                total = self.scalars.read(TOTAL_STEPS, schedule.total_steps or 0)
+            factor = schedule.factor(step, total)
             rates = [rate * factor for rate in rates]
         self.report = [self.loss, self.weight, rates[0]]
         self.formulas: list[Formula] = []

@@ -29,8 +29,10 @@ from ortgrad.settings import Settings
 from ortgrad.settings.stored import difference
 from ortgrad.step.layout import Layout
 from ortgrad.step.loss_scale import LossScale
+from ortgrad.step.recipes import Recipe
 from ortgrad.step.step import Step
 from ortgrad.step.task import Task
+from ortgrad.step.transition import RUN_START, RUN_STEPS
 from ortgrad.tensor_files import as_json, dump_tensors, open_tensors, shapes_in
 from ortgrad.trainer.blueprint import Blueprint
 from ortgrad.trainer.progress import Progress, Report
@@ -55,13 +57,14 @@ class Writer:
         path: StrPath,
         data_options: DataOptions,
         settings: Settings,
+        recipe: Recipe,
         gathered: Mapping[str, Array],
     ) -> None:
         """`gathered` are the tensors of which the state holds only a shard."""
         state = self._state
         tensors = {**state.read(state.buffers, copy=False), **gathered}
         tensors |= {state.step.state_name(name, "best"): x for name, x in state.best.items()}
-        text = self._record(data_options, settings)
+        text = self._record(data_options, settings, recipe)
         crc = checksum(text, ((name, tensors[name]) for name in sorted(tensors)))
         metadata = {"format": FORMAT, "version": str(VERSION), "trainer": text, "checksum": crc}
         with replacing(path, "checkpoint") as temporary:
@@ -73,7 +76,7 @@ class Writer:
     def _fingerprint(self) -> Fingerprint:
         return fingerprint(self._state.step.task.model, self._state.step.task.state)
 
-    def _record(self, data_options: DataOptions, settings: Settings) -> str:
+    def _record(self, data_options: DataOptions, settings: Settings, recipe: Recipe) -> str:
         state, progress = self._state, self._state.progress
         if state.step.optimizer.privacy:
             progress = progress.without_losses()
@@ -84,6 +87,7 @@ class Writer:
         record = {
             **asdict(self._fingerprint),
             "optimizer": _optimizer(state.step),
+            "recipe": asdict(recipe),
             "parameters": state.step.task.parameters,
             **state.step.task.repairs.as_record(),
             "steps": state.steps,
@@ -129,6 +133,7 @@ class CheckpointReader:
         self._record = record = self._records[0]  # they differ only in their repairs
         history = [Report(**report) for report in record["progress"]["history"]]
         self._progress = Progress(**record["progress"] | {"history": history})
+        self.recipe = Recipe(**record.get("recipe", {}))
 
     def fitting(self, own: Blueprint, step: Step) -> tuple[Blueprint, Step]:
         """The trainer's own, or those of the checkpoint's run where the options leave that open."""
@@ -154,7 +159,7 @@ class CheckpointReader:
         state.step.objection = None  # an objection only keeps a run from starting
         state.learning_rate = record["learning_rate"]
         for name, entry in state.layout.saved.items():
-            if name in self._shapes:
+            if name in self._shapes and name not in _of_the_run(task):
                 state.write({name: file.get_tensor(name)})
             elif entry.role == "loss_scale":
                 state.write({name: state.layout.initial(name)})
@@ -199,7 +204,7 @@ class CheckpointReader:
                 f"was made with the optimizer {quoted(record['optimizer'])}, not "
                 f"{quoted(_optimizer(step))}. Give that one, or export its weights and start anew."
             )
-        optional = {*self._best(step).values()}
+        optional = {*self._best(step).values(), *_of_the_run(task)}
         optional |= {*map(task.unique, LossScale().initial)}  # it loads in any precision
         if differing := sorted((self._shapes.keys() ^ Layout(step).saved.keys()) - optional):
             return (
@@ -208,6 +213,11 @@ class CheckpointReader:
             )
         misfit = fingerprint(task.model, task.state).difference(stored_fingerprint(record))
         return misfit and _ANOTHER_MODEL.format(misfit)
+
+
+def _of_the_run(task: Task) -> tuple[str, str]:
+    """The scalars that hold only within a call of `fit`, which sets them."""
+    return task.unique(RUN_START), task.unique(RUN_STEPS)
 
 
 def _tell_changes(path: StrPath, old: Task, new: Task) -> None:

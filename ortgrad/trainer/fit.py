@@ -89,7 +89,7 @@ class Loop:
                 last_step, self._total_batches = by_epochs, count * options.epochs
             else:
                 self._total_batches = max(last_step - progress.first_step, 0) * accumulate
-        engine.state.end_schedule_at(last_step)
+        self._last_step = last_step
         if validation is None and (options.patience or options.keep_best or options.validate_every):
             raise OrtgradError(
                 "patience, keep_best and validate_every need validation data. Give validation."
@@ -100,7 +100,7 @@ class Loop:
     def run(self) -> None:
         options = self._options
         self._group.barrier(self._plan())
-        with deferred_signals() as self._signals:
+        with self._state.scheduled_run(self._last_step), deferred_signals() as self._signals:
             try:
                 self._train()
             except Exception:

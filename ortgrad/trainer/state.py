@@ -1,6 +1,7 @@
 """All that lasts from one step to the next, which is what a checkpoint holds."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -15,7 +16,15 @@ from ortgrad.step.layout import GRADIENTS, LOSS_SCALE, SCALARS, STATISTICS, Entr
 from ortgrad.step.loss_scale import LossScale
 from ortgrad.step.shard import Shard
 from ortgrad.step.step import Step
-from ortgrad.step.transition import PENDING, TOTAL_STEPS, UPDATES, Outcome, rate_name
+from ortgrad.step.transition import (
+    PENDING,
+    RUN_START,
+    RUN_STEPS,
+    TOTAL_STEPS,
+    UPDATES,
+    Outcome,
+    rate_name,
+)
 from ortgrad.trainer.progress import Progress
 
 
@@ -166,6 +175,22 @@ class State:
             epoch = past.epoch + bool(past.position)
             self.progress, self.best = Progress(epoch, self.steps, epoch, best_epoch=epoch), {}
         self.progress.rows = rows
+
+    @contextmanager
+    def scheduled_run(self, last_step: int | None) -> Iterator[None]:
+        """Lay the schedule over the run in `progress`. One that is `per_run` ends with it."""
+        self.end_schedule_at(last_step)
+        first = self.progress.first_step
+        self._set_run(first, last_step - first if last_step else 0)
+        try:
+            yield
+        finally:
+            self._set_run(0, 0)
+
+    def _set_run(self, start: int, steps: int) -> None:
+        if (schedule := self.step.optimizer.schedule) and schedule.per_run:
+            self.scalar(RUN_START).copy_from(np.array(start))
+            self.scalar(RUN_STEPS).copy_from(np.array(steps))
 
     def end_schedule_at(self, last_step: int | None) -> None:
         """Tell a schedule that was given no length where it ends, or see that it knows."""

@@ -32,11 +32,12 @@ from ortgrad.model.edits import Edits, Head, LoRA
 from ortgrad.model.folder import save_like
 from ortgrad.model.padding import PaddingIdx
 from ortgrad.model.repairs import BatchNormMode
-from ortgrad.optim import Optimizer, as_optimizer
+from ortgrad.optim import Optimizer
 from ortgrad.runtime import Profile, Providers, release_memory, session_options
 from ortgrad.settings import Settings, with_options
 from ortgrad.step.options import TaskOptions
 from ortgrad.step.private import refuse_with_privacy
+from ortgrad.step.recipes import OptimizerChoice, Recipe, recipe_for
 from ortgrad.step.step import Step
 from ortgrad.trainer import checkpoint as checkpoints
 from ortgrad.trainer.adapters import AdapterFormat, export_adapter
@@ -67,7 +68,7 @@ logger = logging.getLogger("ortgrad")
 
 _PARTS = "_checkpoints _engine _feeder _guard _inference _per_example _state _stepper".split()
 _NOT_RECORDED = "callbacks", "checkpoint", "checkpoint_every"  # they change no result
-_RECORDED_APART = "self", "model", "optimizer", "random_seed"
+_RECORDED_APART = "self", "model", "optimizer", "optimizer_options", "random_seed"
 
 
 class Trainer:
@@ -77,8 +78,11 @@ class Trainer:
         model: A file or a folder, bytes, `onnx.ModelProto` or `onnx_ir.Model`. It is not changed.
         loss: A name, one of `ortgrad.losses`, a function, an ONNX model or an output's name. By
             default the one that the model's files name, with its settings, or else cross entropy.
-        optimizer: A name, or one of `ortgrad.optim`.
+        optimizer: One of `ortgrad.optim`, which is taken as it is, or a name. On a pretrained
+            model, a name gets the rate, schedule, clipping and weight decay that suit the job.
         loss_options: Settings for a loss that is given by its name, or for the model's own.
+        optimizer_options: Settings for an optimizer that is given by its name, such as "lr". Each
+            replaces one of the job's. "schedule" may be a dict of some settings of `Schedule`.
         output: The loss's input, where the model has several outputs.
         target: The label's key in a batch.
         teacher: A frozen model with the same inputs, whose output is the target.
@@ -129,6 +133,7 @@ class Trainer:
         optimizer: str | Optimizer = "adamw",
         *,
         loss_options: Mapping[str, Any] | None = None,
+        optimizer_options: Mapping[str, Any] | None = None,
         output: str | None = None,
         target: str = "target",
         teacher: ModelLike | None = None,
@@ -169,10 +174,11 @@ class Trainer:
         shard: bool = False,
     ) -> None:
         given = {name: x for name, x in locals().items() if name not in _RECORDED_APART}
-        optimizer, distribution = as_optimizer(optimizer), Distribution()
+        self._choice = OptimizerChoice(optimizer, optimizer_options or {})
+        privacy, distribution = self._choice.following(Recipe()).privacy, Distribution()
         session = session_options(device, providers, tf32, threads, custom_ops, kernels)
         if distributed:
-            refuse_with_privacy(distributed=optimizer.privacy)
+            refuse_with_privacy(distributed=privacy)
             from ortgrad.trainer.distributed import DataParallel, TorchGroup, local_options
             from ortgrad.trainer.sharded import Sharded
 
@@ -205,12 +211,19 @@ class Trainer:
         task = self._blueprint.task
         named = dict(zip(("loss", "loss_options"), loss_record(loss), strict=True))
         named["metrics"] = [metric.name for metric in self._metrics]
-        self._run_options = plain_options({"trainer": given | named, "optimizer": optimizer})
+        self._run_options = plain_options({"trainer": given | named})
         # A GPU would wait while the host counts the rows, and only dense gradients are sharded.
         rows = not (backend.target.has_own_memory or (distributed and shard))
-        step = Step(
-            task, optimizer, materialize_grads, accumulate, recompute, ema, prefer_rows=rows
+        self._new_step = partial(
+            Step,
+            materialize_grads=materialize_grads,
+            accumulate=accumulate,
+            recompute=recompute,
+            ema=ema,
+            prefer_rows=rows,
         )
+        self._recipe = recipe_for(task, self._choice)
+        step = self._new_step(task, self._choice.following(self._recipe))
         self._feeder = Feeder(task)
         if distributed:
             distribution = (Sharded if shard else DataParallel)(group, self._feeder.batch_fields)
@@ -365,7 +378,8 @@ class Trainer:
     @property
     def run_info(self) -> dict[str, Any]:
         """The "options", "random_seed" and "versions" that logs and exports record."""
-        options = deepcopy(self._run_options)
+        optimizer = plain_options({"optimizer": self._state.step.optimizer})
+        options = deepcopy(self._run_options) | optimizer
         options["optimizer"]["lr"] = self.learning_rate  # a checkpoint's replaces the optimizer's
         return describe_run(options, self._state.seed)
 
@@ -534,12 +548,17 @@ class Trainer:
         gathered = self._engine.distribution.gather_state()
         if not self.rank:
             with guarding(self._guard):
-                self._checkpoints.save(path, self._feeder.options, self._settings(), gathered)
+                options, settings = self._feeder.options, self._settings()
+                self._checkpoints.save(path, options, settings, self._recipe, gathered)
 
     def load_checkpoint(self, path: StrPath) -> None:
         self._engine.group.barrier("load_checkpoint")  # rank 0 may still be writing it
         with guarding(self._guard), checkpoints.reading(path) as checkpoint:
-            self._blueprint, step = checkpoint.fitting(self._blueprint, self._state.step)
+            step, optimizer = self._state.step, self._choice.following(checkpoint.recipe)
+            if replace(optimizer, lr=step.optimizer.lr) != step.optimizer:  # the rate is state
+                step = self._new_step(step.task, optimizer)
+            self._blueprint, step = checkpoint.fitting(self._blueprint, step)
+            self._recipe = checkpoint.recipe
             if step is not self._state.step:
                 self._assemble(self._engine.backend, self._engine.distribution, step)
             self._feeder.options = checkpoint.restore(self._state)
