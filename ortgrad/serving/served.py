@@ -32,7 +32,7 @@ class FrozenTask(Task):
         self.edited, self.model, self.loss, self.options = edited, edited.graph, loss, options
         self.target, self.rules = options.gradients.book.target, options.gradients.book
         self.stop, self.parameters, self.state, self._follows_data = [], [], {}, True
-        self.rows = placeholder(Spec(DataType.INT64, ()))
+        self.statistics, self.rows = [], placeholder(Spec(DataType.INT64, ()))
         self._teacher = None
         if options.teacher is not None:
             teacher = load_edited(options.teacher, repairs=_AS_IS, padding_idx=False)
