@@ -32,6 +32,7 @@ from .errors import OrtgradError as OrtgradError
 from .files import protect_files as protect_files
 from .function.function import Backward as Backward
 from .function.function import Function as Function
+from .generation import Sampling as Sampling
 from .model.edits import Head as Head
 from .model.edits import LoRA as LoRA
 from .rules import Context as Context

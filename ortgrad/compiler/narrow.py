@@ -40,7 +40,8 @@ def narrowed(outputs: Sequence[Tensor], rules: RuleBook) -> list[Tensor]:
                         part = op.Gather(node.input(i), [position.at], axis=position.axis)
                 inputs[i] = part
             with emitting(internal=node.internal):
-                made = emit(node.op_type, inputs, node.attrs, version=node.version, name=node.name)
+                identity = {"domain": node.domain, "version": node.version, "name": node.name}
+                made = emit(node.op_type, inputs, node.attrs, **identity)  # type: ignore[arg-type]
             narrow[original.outputs[0]] = made.outputs[0]
         return None
 
@@ -85,10 +86,11 @@ def _gathered(node: Node) -> _Position | None:
 
 def _inputs_along(node: Node, axis: int) -> list[int] | None:
     """None unless the node treats each position of the axis alone, and shapes prove it."""
+    is_packed = node.op_type == "MatMulNBits"  # whose optional inputs are all the weight's
     inputs = [x for x in node.inputs if x is not None]
-    if len(inputs) < len(node.inputs) or not all(x.has_rank for x in inputs):
+    if (len(inputs) < len(node.inputs) and not is_packed) or not all(x.has_rank for x in inputs):
         return None
-    if node.operator == "MatMul" and inputs[1].rank == 2:
+    if is_packed or (node.operator == "MatMul" and inputs[1].rank == 2):
         inputs, mixed = inputs[:1], [-1]
     elif node.operator == "LayerNormalization":
         mixed = list(range(node.attr("axis") % inputs[0].rank, inputs[0].rank))

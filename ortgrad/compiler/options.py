@@ -24,6 +24,8 @@ class CompileOptions:
         threads: How many a kernel divides its work for. No result depends on it.
         half: The type that matmuls run in, for mixed precision.
         int8_loss: For matmuls with a frozen matrix in int8, the output that ends the forward pass.
+        prepacks: Whether even large frozen matrices are left to the runtime, which packs a copy of
+            each once. That pays where matmuls have few rows, as in generation.
         keep_named: Whether the model's own tensors stay, to be differentiated by name later.
         keep_inputs: The inputs that stay even if nothing reads them. None keeps all.
     """
@@ -35,6 +37,7 @@ class CompileOptions:
     keep_named: bool = False
     keep_inputs: Collection[str] | None = None
     int8_loss: str | None = None
+    prepacks: bool = False
 
     @property
     def gpu(self) -> targets.Gpu | None:

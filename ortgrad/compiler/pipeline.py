@@ -50,12 +50,13 @@ class Compiled:
     def session_options(self) -> dict[str, Any]:
         """What keeps the runtime from undoing the passes."""
         is_large, target = frozen_weights.are_large(self.graph), self.options.target
+        prepacks = self.options.prepacks
         return {
             "file_order": True,
             "check_sizes": self.check_sizes,
             "waits_once": bool(target.gpu),
             "disabled_optimizers": UNDOING_OPTIMIZERS if "tuning" in target.passes else (),
-            "share_on_cpu": frozen_weights.is_matrix if is_large else None,
+            "share_on_cpu": frozen_weights.is_matrix if is_large and not prepacks else None,
         }
 
 
@@ -133,7 +134,7 @@ _PASSES: dict[str, Callable[[Graph, CompileOptions], Graph]] = {
 
 
 def _has_large_base(graph: Graph, options: CompileOptions) -> bool:
-    return not options.keep_named and frozen_weights.are_large(graph)
+    return not (options.keep_named or options.prepacks) and frozen_weights.are_large(graph)
 
 
 def _without_unread_inputs(graph: Graph, options: CompileOptions) -> Graph:

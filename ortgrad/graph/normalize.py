@@ -15,7 +15,7 @@ from ortgrad.graph.graph import Graph
 from ortgrad.graph.limits import check_constants
 from ortgrad.graph.names import Namer, select
 from ortgrad.graph.read import ModelLike, read
-from ortgrad.graph.translate import Differentiate, Frame, Translator, declared_spec
+from ortgrad.graph.translate import Differentiate, Frame, ReadNode, Translator, declared_spec
 
 InputShapes = Mapping[str, Sequence[int | str | None]]
 
@@ -38,6 +38,7 @@ def normalize(
     rules: RuleBook | None = None,
     input_shapes: InputShapes | None = None,
     differentiate: Differentiate | None = None,
+    read_node: ReadNode | None = None,
 ) -> Graph:
     """`load` for a model that has been read. The graph keeps `source` itself."""
     given = _checked(input_shapes or {})
@@ -49,7 +50,7 @@ def normalize(
 
     rules = rules or RuleBook()
     translator = Translator(
-        rules, source.functions, Namer(_value_names(source.graph)), differentiate
+        rules, source.functions, Namer(_value_names(source.graph)), differentiate, read_node
     )
     frame = Frame(canonical_opsets(source.opset_imports))
     results = translator.graph(source.graph, frame, *inputs.values())
@@ -57,7 +58,7 @@ def normalize(
         operators = {node.operator for node in nested(topological(frame.values.values()))}
         if _resolve_names(rules, sorted(operators), dict.fromkeys(translator.node_names.values())):
             # Those nodes may have been lowered or inlined.
-            return normalize(source, rules, input_shapes, differentiate)
+            return normalize(source, rules, input_shapes, differentiate, read_node)
 
     nodes = list(nested(topological(results)))
     check_constants(nodes)

@@ -42,6 +42,9 @@ from ortgrad.graph.write import LITERAL_PREFIX
 Differentiate = Callable[[Tensor, Sequence[Tensor], RuleBook, Collection[Tensor]], list[Tensor]]
 """The gradients of the sum of a tensor by some others, given the rules and the model's weights."""
 
+ReadNode = Callable[[Node, Callable[[Node], Outputs | None]], Outputs | None]
+"""Given a file's node, and the function that lowers it, what stands for it. None keeps it."""
+
 _GRADIENT = ("ai.onnx.preview.training", "Gradient")
 
 
@@ -75,6 +78,7 @@ class Translator:
     functions: Mapping[ir.OperatorIdentifier, ir.Function]
     weight_name: Namer
     differentiate: Differentiate | None = None  # without it, a Gradient node stays as it is
+    read_node: ReadNode | None = None
     node_name: Namer = field(default_factory=Namer)
     weights: dict[str, Tensor] = field(default_factory=dict)
     origins: dict[str, Origin] = field(default_factory=dict)
@@ -154,7 +158,8 @@ class Translator:
             for value, result in zip(source.outputs, node.outputs, strict=False):
                 if value.name and not value.uses() and not value.is_graph_output():
                     result.name = None  # so that a lowering need not compute it
-            outputs = dialect.canonicalize(node, self.rules, self.expand) or outputs
+            lower = partial(dialect.canonicalize, rules=self.rules, expand=self.expand)
+            outputs = (self.read_node(node, lower) if self.read_node else lower(node)) or outputs
         _adopt(source, outputs, start, frame)
         return list(map(as_declared_scalar, source.outputs, outputs))
 

@@ -21,6 +21,7 @@ from ortgrad.compiler.kernels import Kernels
 from ortgrad.compiler.precision import Precision
 from ortgrad.data import Dataset
 from ortgrad.files import StrPath, check_destination
+from ortgrad.generation import Sampling
 from ortgrad.graph.collector import collector_paused
 from ortgrad.graph.names import Patterns
 from ortgrad.graph.normalize import InputShapes
@@ -49,6 +50,7 @@ from ortgrad.trainer.engine import Engine
 from ortgrad.trainer.export import Export
 from ortgrad.trainer.feeding import Feeder
 from ortgrad.trainer.fit import FitOptions, Loop
+from ortgrad.trainer.generation import Generation
 from ortgrad.trainer.inference import Inference
 from ortgrad.trainer.job import following_job, loss_record, with_job
 from ortgrad.trainer.per_example import PerExample
@@ -67,6 +69,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger("ortgrad")
 
 _PARTS = "_checkpoints _engine _feeder _guard _inference _per_example _state _stepper".split()
+_PARTS += ["_generation"]
 _NOT_RECORDED = "callbacks", "checkpoint", "checkpoint_every"  # they change no result
 _RECORDED_APART = "self", "model", "optimizer", "optimizer_options", "random_seed"
 
@@ -241,6 +244,7 @@ class Trainer:
         """The parts beside the engine that hold on to the frozen weights."""
         state, backend = self._state, self._engine.backend
         self._inference = Inference(state.step.task, backend, state.for_inference, self._metrics)
+        self._generation = Generation(state.step.task, backend, state.for_inference, self._feeder)
         self._checkpoints = checkpoints.Writer(state)
         self._per_example = cache(partial(PerExample, self._engine))
 
@@ -542,6 +546,34 @@ class Trainer:
             return text.padding_side == "left" and not has_decoder
 
         return self._inference.predict(batches, cache(pads_left))
+
+    def generate(
+        self,
+        prompts: Any,
+        max_new_tokens: int = 64,
+        temperature: float = 0.0,
+        *,
+        top_k: int | None = None,
+        top_p: float = 1.0,
+        repetition_penalty: float | None = None,
+        seed: int | None = None,
+        batch_size: int | None = None,
+        **data_options: Any,
+    ) -> list[str]:
+        """A text for each prompt, written with the weights that `predict` uses.
+
+        Args:
+            prompts: Texts, which are continued, or lists of messages, which are answered. An
+                encoder-decoder takes whatever `predict` does, such as texts or audio files.
+            max_new_tokens, temperature, top_k, top_p, repetition_penalty: As for `Sampling`.
+            seed: The same one samples the same texts. By default, each call takes the next of a
+                series that `random_seed` decides.
+            batch_size: How many prompts share a step. By default 16.
+        """
+        check_keywords(self.generate, data_options, vars(self._feeder.options))
+        sampling = Sampling(max_new_tokens, temperature, top_k, top_p, repetition_penalty)
+        with guarding(self._guard):
+            return self._generation.texts(prompts, sampling, seed, batch_size, data_options)
 
     def save_checkpoint(self, path: StrPath) -> None:
         """With `shard`, every rank must call it."""
