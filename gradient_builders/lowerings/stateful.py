@@ -34,14 +34,17 @@ def causal_convolution(
     channels, taps = weight.size(0), weight.size(2)
     if ndim != 1 or x.rank != 3 or not isinstance(channels, int) or not isinstance(taps, int):
         return None
+    # All but the Conv has its channels last, so that the model's own transposes cancel.
     time, reach = 1 if channels_last else 2, (taps - 1) * dilation
-    if past is None:
-        past = full([*x.sizes[:time], reach, *x.sizes[time + 1 :]], 0, x.dtype)
-    seen = op.Concat(past, x, axis=time)
-    inputs = (None if t is None else widened(t) for t in (seen.moveaxis(time, 2), weight, bias))
-    y = _activated(op.Conv(*inputs, group=channels, dilations=[dilation]), activation)
-    present = seen.slice(time, x.size(time)).assume(past.spec.shape)
-    return y.moveaxis(2, time).cast(x.dtype).assume(x.shape), present
+    x = x.moveaxis(time, 1)
+    past = (
+        full([x.size(0), reach, channels], 0, x.dtype) if past is None else past.moveaxis(time, 1)
+    )
+    seen = op.Concat(past, x, axis=1)
+    inputs = (None if t is None else widened(t) for t in (seen.mT, weight, bias))
+    y = _activated(op.Conv(*inputs, group=channels, dilations=[dilation]).mT, activation)
+    present = seen.slice(1, x.size(1)).assume(past.shape)
+    return y.cast(x.dtype).assume(x.shape).moveaxis(1, time), present.moveaxis(1, time)
 
 
 @lowering("LinearAttention")

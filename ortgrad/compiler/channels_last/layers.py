@@ -107,7 +107,8 @@ def _convolution(node: Node, window: Window, layout: NhwcCopies) -> list[Tensor]
     x, w, y, device = node.input(), filter_of(node), node.outputs[0], layout.kernels
     is_frozen = node.op_type == "Conv" and (w.data is not None or producer(w, "DequantizeLinear"))
     prefers_runtime = device.prefers_runtime_for_frozen and x.dtype == DataType.FLOAT
-    if is_frozen and prefers_runtime and not layout.is_nhwc(x):
+    filters_tokens = x.rank == 3 and w.shape[1] == 1 and producer(x, "Transpose")  # depthwise
+    if is_frozen and prefers_runtime and not layout.is_nhwc(x) and not filters_tokens:
         return None
     images = _images(x, layout)
     if node.op_type == "ConvWeightGradient":
