@@ -4,6 +4,7 @@ import math
 from dataclasses import asdict, dataclass
 
 from gradient_builders.core import DataType, Node, Tensor, composite, constant, op
+from gradient_builders.core.registry import unknown_option
 from gradient_builders.formulas import biased
 
 MOST_UNPACKED = 1 << 23
@@ -22,10 +23,10 @@ class Packing:
 
     @staticmethod
     def of(node: Node) -> "Packing | None":
-        """None for the layouts that only some device's kernel knows."""
-        bits = node.attrs.get("bits", 4)
-        if node.attrs.get("weight_prepacked") or 8 % bits or 0 in node.input(1).shape:
+        """None for an empty weight, and for options such as a layout for one device's kernel."""
+        if unknown_option(node) or 0 in node.input(1).shape:
             return None
+        bits = node.attrs.get("bits", 4)
         k, n, block_size = (node.attrs[name] for name in ("K", "N", "block_size"))
         return Packing(k, n, block_size, bits, node.attrs.get("accuracy_level", 0))
 

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, Literal, TypeVar
@@ -9,7 +10,8 @@ from typing import Any, Literal, TypeVar
 from gradient_builders.core import targets
 from gradient_builders.core.context import NodeContext
 from gradient_builders.core.node import Node
-from gradient_builders.core.schemas import OPSET, canonical_domain
+from gradient_builders.core.options import UnknownOption, unknown_options
+from gradient_builders.core.schemas import MICROSOFT, OPSET, canonical_domain
 from gradient_builders.core.targets import DeviceKind, DeviceTarget
 from gradient_builders.errors import OrtgradError
 
@@ -277,13 +279,36 @@ def invoke(function: Callable[..., Any], ctx: NodeContext, arguments: Sequence[A
     return function(ctx, *arguments, **keywords)
 
 
-def names_all_of(function: Callable[..., Any], node: Node) -> bool:
-    """Whether a lowering has a parameter for each input and attribute that `node` has."""
+def apply_rewrite(function: Callable[..., Any], ctx: NodeContext) -> Any:
+    """Call a lowering or a pattern on its node. It gives None for options that it does not know."""
+    with suppress(UnknownOption):
+        return _apply_known(function, ctx)
+    return None
+
+
+def unknown_option(node: Node) -> str | None:
+    """What keeps the lowerings and patterns of one of the runtime's operators from this node."""
     try:
-        _signature(function).bind_partial(None, *node.inputs, **node.attrs)
-    except TypeError:
-        return False
-    return True
+        for entry in rewrites_of(node):
+            _apply_known(entry.function, NodeContext(node))
+        for entry in rewrites_of(node, ["derivatives"]):
+            _check_options(entry.function, node)
+    except UnknownOption as option:
+        return str(option)
+    return None
+
+
+def _apply_known(function: Callable[..., Any], ctx: NodeContext) -> Any:
+    _check_options(function, ctx.node)
+    inputs = list(ctx.node.inputs)
+    while ctx.node.domain == MICROSOFT and inputs and inputs[-1] is None:
+        inputs.pop()  # one that is left out need not be known
+    return invoke(function, ctx, inputs)
+
+
+def _check_options(function: Callable[..., Any], node: Node) -> None:
+    if unknown := unknown_options(function, node):
+        raise UnknownOption(", ".join(unknown))
 
 
 def _signature(function: Callable[..., Any]) -> inspect.Signature:

@@ -3,7 +3,7 @@
 These operators have no schema in ONNX, so the defaults of their attributes are given here.
 """
 
-from typing import Any
+from typing import Literal
 
 from gradient_builders.core import (
     DataType,
@@ -16,6 +16,7 @@ from gradient_builders.core import (
     schemas,
     upgrade,
 )
+from gradient_builders.core.options import UnknownOption, setting
 from gradient_builders.core.schemas import MICROSOFT
 from gradient_builders.formulas import biased
 from gradient_builders.lowerings.new_opsets import rms_normalization
@@ -85,7 +86,7 @@ def embed_layer_normalization(
     position_ids: Tensor | None = None,
     *,
     epsilon: float = 1e-12,
-    mask_index_type: int = 1,
+    mask_index_type: Literal[0, 1] = 1,
 ) -> tuple[Tensor, ...]:
     if position_ids is None:
         position_ids = arange(ids.size(1))
@@ -124,7 +125,10 @@ def fused_matmul(
 @lowering("FusedGemm", domain=MICROSOFT)
 def fused_gemm(
     ctx: NodeContext,
-    *inputs: Tensor,
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None = None,
+    *,
     activation: str = "Identity",
     activation_alpha: float | None,
     activation_beta: float | None,
@@ -133,10 +137,9 @@ def fused_gemm(
     beta: float = 1.0,
     transA: int = 0,
     transB: int = 0,
-) -> Tensor | None:
-    if schemas.find(activation) is None:
-        return None
-    y = op.Gemm(*inputs, alpha=alpha, beta=beta, transA=transA, transB=transB)
+) -> Tensor:
+    _check_activation(activation)
+    y = op.Gemm(a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
     return op[activation](y, alpha=activation_alpha, beta=activation_beta, gamma=activation_gamma)
 
 
@@ -150,8 +153,14 @@ def fused_conv(
     *,
     activation: str = "Identity",
     activation_params: tuple[float, ...] = (),
-    **_: Any,  # Conv's, which it checks
+    auto_pad: str | None,
+    dilations: tuple[int, ...] | None,
+    group: int | None,
+    kernel_shape: tuple[int, ...] | None,
+    pads: tuple[int, ...] | None,
+    strides: tuple[int, ...] | None,
 ) -> Tensor:
+    _check_activation(activation)
     attrs = {name: v for name, v in ctx.node.attrs.items() if not name.startswith("activation")}
     y = biased(op.Conv(x, w, bias, **attrs), addend)
     if activation == "Clip":
@@ -160,9 +169,16 @@ def fused_conv(
     return op[activation](y, outputs=None, **dict(zip(names, activation_params, strict=False)))
 
 
+def _check_activation(activation: str) -> None:
+    if schemas.find(activation) is None:
+        raise UnknownOption(setting("activation", activation))
+
+
 @lowering("QuantizeLinear", "DequantizeLinear", domain=MICROSOFT)
-def linear_quantization(ctx: NodeContext, *inputs: Tensor, axis: int | None) -> Tensor:
-    return op[ctx.node.op_type](*inputs, axis=axis)
+def linear_quantization(
+    ctx: NodeContext, x: Tensor, scale: Tensor, zero: Tensor | None = None, *, axis: int | None
+) -> Tensor:
+    return op[ctx.node.op_type](x, scale, zero, axis=axis)
 
 
 @lowering("DynamicQuantizeMatMul", domain=MICROSOFT)

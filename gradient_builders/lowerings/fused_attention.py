@@ -1,9 +1,7 @@
-"""ONNX Runtime's own attention operators, as its CPU kernels compute them.
-
-A node with an input or attribute that its lowering does not name stays as it is.
-"""
+"""ONNX Runtime's own attention operators, as its CPU kernels compute them."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from gradient_builders.core import (
     END,
@@ -20,6 +18,7 @@ from gradient_builders.core import (
     scalar,
     vector,
 )
+from gradient_builders.core.options import UnknownOption, setting
 from gradient_builders.core.registry import invoke
 from gradient_builders.core.schemas import MICROSOFT
 from gradient_builders.formulas import biased, masked_softmax, shared_among
@@ -52,13 +51,13 @@ def projected_attention(
     qkv_hidden_sizes: tuple[int, ...] | None,
     scale: float | None,
     mask_filter_value: float | None,
-    unidirectional: int | None,
-    do_rotary: int = 0,
-    past_present_share_buffer: int = 0,
-) -> tuple[Tensor, ...] | None:
+    unidirectional: Literal[0, 1] | None,
+    do_rotary: Literal[0] = 0,
+    past_present_share_buffer: Literal[0] = 0,
+) -> tuple[Tensor, ...]:
     """A projection, then MultiHeadAttention, which reads its attributes from this node."""
-    if do_rotary or past_present_share_buffer or (mask is not None and mask.rank > 3):
-        return None
+    if mask is not None and mask.rank > 3:
+        raise UnknownOption("a mask with four axes")
     widths = qkv_hidden_sizes or [weights.size(1) // 3] * 3
     q, k, v = op.Split(biased(x @ weights, bias), widths, axis=2, outputs=3)
     past_key, past_value = (None if past is None else op.Gather(past, i) for i in (0, 1))
@@ -82,10 +81,10 @@ def multi_head_attention(
     num_heads: int,
     scale: float | None,
     mask_filter_value: float = -10000.0,
-    unidirectional: int = 0,
-) -> tuple[Tensor, ...] | None:
-    if k is None or v is None:  # packed, which only the GPU kernels take
-        return None
+    unidirectional: Literal[0, 1] = 0,
+) -> tuple[Tensor, ...]:
+    if k is None or v is None:  # only the GPU kernels take them
+        raise UnknownOption("the packed keys and values")
     width = q.size(2)
     bounds = [(0, width), (width, 2 * width), (2 * width, END)]
     q, k, v = (
@@ -123,15 +122,17 @@ def rotary_embedding(
     cos: Tensor,
     sin: Tensor,
     *,
-    interleaved: int = 0,
+    interleaved: Literal[0, 1] = 0,
     num_heads: int = 0,
     rotary_embedding_dim: int = 0,
     scale: float = 1.0,
-    is_packed_batching: int = 0,
-) -> Tensor | None:
+    is_packed_batching: Literal[0] = 0,
+) -> Tensor:
     width = 2 * cos.size(1)
-    if scale != 1 or (isinstance(width, int) and rotary_embedding_dim not in (0, width)):
-        return None
+    if scale != 1:
+        raise UnknownOption(setting("scale", scale))
+    if isinstance(width, int) and rotary_embedding_dim not in (0, width):
+        raise UnknownOption(f"rotary_embedding_dim={rotary_embedding_dim} with tables for {width}")
     if is_flat := x.rank == 3:
         x = split_heads(x, num_heads if rotary_embedding_dim else x.size(2) // width)
     if ids.rank < 2:  # the position of the first token
@@ -155,8 +156,8 @@ def group_query_attention(
     ids: Tensor | None = None,
     score_bias: Tensor | None = None,
     sinks: Tensor | None = None,
-    k_scale: Tensor | None = None,
-    v_scale: Tensor | None = None,
+    k_scale: None = None,
+    v_scale: None = None,
     q_norm: Tensor | None = None,
     k_norm: Tensor | None = None,
     *,
@@ -165,18 +166,19 @@ def group_query_attention(
     scale: float | None,
     softcap: float = 0.0,
     local_window_size: int = -1,
-    do_rotary: int = 0,
-    rotary_interleaved: int = 0,
-    smooth_softmax: int = 0,
-    causal: int = 1,
-    sliding_window_cache: int = 0,
+    do_rotary: Literal[0, 1] = 0,
+    rotary_interleaved: Literal[0, 1] = 0,
+    smooth_softmax: Literal[-1, 0, 1] = 0,
+    causal: Literal[0, 1] = 1,
+    sliding_window_cache: Literal[0, 1] = 0,
     qk_norm_epsilon: float = 1e-6,
     q_norm_epsilon: float | None = None,
     k_norm_epsilon: float | None = None,
-) -> tuple[Tensor, ...] | None:
-    if k_scale is not None or v_scale is not None:
-        return None
-
+    qk_output: Literal[0] = 0,
+    k_quant_type: Literal["NONE"] = "NONE",
+    v_quant_type: Literal["NONE"] = "NONE",
+    kv_cache_bit_width: Literal[0] = 0,
+) -> tuple[Tensor, ...]:
     def in_heads(x: Tensor, heads: int) -> Tensor:
         return x.reshape([*x.sizes[:2], heads, x.size(2) // heads])
 

@@ -1,5 +1,7 @@
 """The rotary embedding of Qwen's vision-language models, whose positions are time, row, column."""
 
+from typing import Literal
+
 from gradient_builders.core import NodeContext, Tensor, lowering, op
 from gradient_builders.core.schemas import MICROSOFT
 from gradient_builders.lowerings.attention import merge_heads, rotated, split_heads
@@ -14,12 +16,12 @@ def multi_axis_rotary_embedding(
     sin: Tensor,
     *,
     mrope_section: tuple[int, ...],
-    mrope_layout: int = 0,
-    interleaved: int = 0,
+    mrope_layout: Literal[0, 1] = 0,
+    interleaved: Literal[0, 1] = 0,
     num_heads: int = 0,
     rotary_embedding_dim: int = 0,
     scale: float = 1.0,
-    is_packed_batching: int = 0,
+    is_packed_batching: Literal[0] = 0,
 ) -> Tensor:
     """Each pair of features turns by the position on one axis of `ids` [3, batch, length]."""
     pairs = sum(mrope_section)

@@ -4,6 +4,8 @@ ONNX took the convolution and the attention from the runtime, which has more opt
 All compute in at least float32.
 """
 
+from typing import Literal
+
 from gradient_builders.core import NodeContext, Size, Tensor, full, lowering, op, scalar
 from gradient_builders.core.schemas import MICROSOFT
 from gradient_builders.errors import OrtgradError, quoted
@@ -25,8 +27,8 @@ def causal_convolution(
     *,
     activation: str = "none",
     dilation: int = 1,
-    channels_last: int = 0,
-    ndim: int = 1,
+    channels_last: Literal[0, 1] = 0,
+    ndim: Literal[1] = 1,
     state_window: int = 0,
 ) -> tuple[Tensor, Tensor] | None:
     """Depthwise. The state is the last inputs, as far back as the next call reaches."""

@@ -5,7 +5,7 @@ them is said again in floats with the rounding left out. That surrogate takes th
 never run for its value: the forward pass stays the quantized one.
 """
 
-from typing import Any, cast
+from typing import Literal, cast
 
 import numpy as np
 
@@ -96,8 +96,23 @@ def dequantize(ctx: PatternContext, q: Tensor, scale: Tensor, zero: Tensor | Non
 
 
 @pattern("MatMulNBits", domain=MICROSOFT)
-def packed_matmul(ctx: PatternContext, *inputs: Tensor, **_: Any) -> Tensor | None:
-    packing = Packing.of(ctx.node)
+def packed_matmul(
+    ctx: PatternContext,
+    x: Tensor,
+    packed: Tensor,
+    scales: Tensor,
+    zeros: Tensor | None = None,
+    groups: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    bits: Literal[2, 4, 8] = 4,
+    accuracy_level: Literal[0, 1, 2, 3, 4] = 0,
+    weight_prepacked: Literal[0] = 0,
+) -> Tensor | None:
+    packing, inputs = Packing.of(ctx.node), (x, packed, scales, zeros, groups, bias)
     return straight_through(ctx.outputs[0], packing.product(*inputs)) if packing else None
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from gradient_builders.catalogue import Rule
 from gradient_builders.core import Context, Node, Partial, Tensor, dims, emitting, unbroadcast
 from gradient_builders.core.node import now
-from gradient_builders.core.registry import invoke
+from gradient_builders.core.registry import invoke, unknown_option
 from gradient_builders.core.schemas import OPSET
 from gradient_builders.core.spec import type_name
 from gradient_builders.errors import OrtgradError, quoted
@@ -24,8 +24,17 @@ class MissingRules(OrtgradError):
             {n.operator: n for n in self.nodes if n.operator not in operators}.values()
         )
         rest = f" and {more} more such nodes" if (more := len(self.nodes) - len(named)) else ""
+        options = dict.fromkeys(
+            f"{option} of {node.op_type}" for node in named if (option := unknown_option(node))
+        )
+        remedy = (
+            f"ortgrad does not know {'; '.join(options)}. Export the model without that, upgrade "
+            "ortgrad, register a rule"
+            if options
+            else "Register one"
+        )
         super().__init__(
-            f"No gradient rule for {', '.join(map(repr, named))}{rest}{between}. Register one with "
+            f"No gradient rule for {', '.join(map(repr, named))}{rest}{between}. {remedy} with "
             "ortgrad.register_gradient (--rules), or freeze what comes before (--freeze, stop=)."
         )
 

@@ -10,7 +10,7 @@ from functools import partial
 from gradient_builders import traits
 from gradient_builders.catalogue import RuleBook
 from gradient_builders.core import Node, PatternContext, Rewriter, Tensor, nested, topological
-from gradient_builders.core.registry import Stage, invoke, rewrites_of
+from gradient_builders.core.registry import Stage, apply_rewrite, rewrites_of
 from ortgrad.graph.dialect import Outputs, stand_in
 
 
@@ -45,7 +45,7 @@ def pattern_matcher(
                 protected is not None,
                 rules.target,
             )
-            results = results or stand_in(node, partial(invoke, entry.function, ctx, node.inputs))
+            results = results or stand_in(node, partial(apply_rewrite, entry.function, ctx))
         for old, new in zip(original.outputs, results or node.outputs, strict=True):
             for marked in (singled_out, shared):
                 if old in marked and new is not None:

@@ -17,7 +17,7 @@ from gradient_builders.core import (
     topological,
 )
 from gradient_builders.core.node import now
-from gradient_builders.core.registry import Rewrite, invoke, names_all_of, registered, rewrites_of
+from gradient_builders.core.registry import Rewrite, apply_rewrite, registered, rewrites_of
 from gradient_builders.errors import OrtgradError
 from ortgrad.graph.validate import node_errors
 
@@ -30,9 +30,7 @@ NEWEST_OPSET = 29
 def apply_lowerings(node: Node, lowerings: Sequence[Rewrite]) -> Outputs | None:
     """The outputs of `node` by the first of `lowerings` that applies."""
     for lowering in lowerings:
-        if node.domain == schemas.MICROSOFT and not names_all_of(lowering.function, node):
-            continue  # the runtime's operators gain options with every release
-        outputs = stand_in(node, partial(invoke, lowering.function, NodeContext(node), node.inputs))
+        outputs = stand_in(node, partial(apply_rewrite, lowering.function, NodeContext(node)))
         if outputs is not None:
             return outputs
     return None

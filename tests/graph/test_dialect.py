@@ -126,8 +126,33 @@ def test_an_operator_from_a_later_opset_is_refused():
         build(Sample("Mish", floats(2), opset=13))
 
 
-@pytest.mark.parametrize(("inputs", "attrs"), [([], {"novelty": 1}), ([[1]], {})])
-def test_a_fused_node_with_an_unknown_option_is_not_lowered(inputs, attrs):
-    sample = Sample("QuickGelu", floats(2), *inputs, domain="com.microsoft", **attrs)
-    with pytest.raises(ortgrad.OrtgradError, match=r"No gradient rule for \S+QuickGelu"):
+PACKED = [np.zeros((2, 1, 8), np.uint8), floats(2)]
+SIZES = {"K": 16, "N": 2, "block_size": 16}
+HEADS = {"num_heads": 1, "kv_num_heads": 1}
+LENGTHS = [floats(1, 2, 16), floats(1, 2, 16), None, None, np.int32([1]), np.array(2, np.int32)]
+
+
+@pytest.mark.parametrize(
+    ("operator", "inputs", "attrs", "named"),
+    [
+        ("QuickGelu", [], {"novelty": 1}, "novelty=1"),
+        ("QuickGelu", [[1]], {}, 'input 1 ("in1")'),
+        ("QuickGelu", [None, [1]], {"mode": "a\x1b"}, 'input 2 ("in2"), mode="a\\x1b"'),
+        ("MatMulNBits", PACKED, SIZES | {"novelty": 1}, "novelty=1"),
+        ("MatMulNBits", PACKED, SIZES | {"weight_prepacked": 2}, "weight_prepacked=2"),
+        ("GroupQueryAttention", LENGTHS, HEADS | {"causal": 2}, "causal=2"),
+        ("GroupQueryAttention", LENGTHS, HEADS | {"k_quant_type": "ODD"}, 'k_quant_type="ODD"'),
+        ("GroupQueryAttention", [*LENGTHS, *[None] * 5, [1]], HEADS, 'input 12, k_scale ("in12")'),
+        ("RotaryEmbedding", [[0], floats(2, 8), floats(2, 8)], {"scale": 2.0}, "scale=2.0"),
+        ("MultiHeadAttention", [], {"num_heads": 1}, "the packed keys and values"),
+    ],
+)
+def test_an_unknown_option_of_the_runtimes_operators_is_named(operator, inputs, attrs, named):
+    sample = Sample(operator, floats(1, 2, 16), *inputs, domain="com.microsoft", **attrs)
+    with pytest.raises(ortgrad.OrtgradError, match=rf"No gradient rule for \S+{operator}") as error:
         build(sample)
+    assert f"does not know {named} of {operator}." in str(error.value)
+
+
+def test_a_further_input_that_is_left_out_need_not_be_known():
+    build(Sample("QuickGelu", floats(2), None, None, domain="com.microsoft"))
