@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from gradient_builders.core import control
+from gradient_builders.core import control, shapes
 from gradient_builders.core.node import Body, Node, emitting, now, topological
 from gradient_builders.core.ops import emit
 from gradient_builders.core.tensor import Tensor
@@ -76,7 +76,8 @@ class Rewriter:
             with emitting(internal=node.internal):
                 return self._retraced(node, inputs, identity)
         # All that is known of an unknown operator's results is what the file declared.
-        is_known = is_alike or not node.schema
+        has_rule = node.operator in shapes.RULES and inputs[0] is not None and inputs[0].has_rank
+        is_known = is_alike or not (node.schema or has_rule)
         outputs = [y.spec for y in node.outputs] if is_known else len(node.outputs)
         identity |= {"definition": node.definition, "internal": node.internal}
         return emit(node.op_type, inputs, node.attrs, outputs, **identity)

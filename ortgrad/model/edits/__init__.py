@@ -29,6 +29,7 @@ from ortgrad.model.edits.inputs import store_inputs
 from ortgrad.model.edits.lora import LoRA, adaptable, chosen
 from ortgrad.model.edits.model import Added, EditedModel
 from ortgrad.model.edits.peft import PeftAdapter
+from ortgrad.model.edits.pruning import with_all_logits
 from ortgrad.model.edits.quantized import with_float_copies
 from ortgrad.model.export import written_back
 from ortgrad.model.fingerprint import fingerprint
@@ -137,7 +138,7 @@ def load_edited(
         parameters = json.dumps(listed + of_head + adapters)
         graph = replace(graph, metadata={**graph.metadata, PARAMETERS_KEY: parameters})
     edited = EditedModel(
-        graph=with_padding(with_empty_caches(graph), padding_idx),
+        graph=with_padding(with_all_logits(with_empty_caches(graph)), padding_idx),
         with_cache=graph,
         folder=folder,
         head=head,
