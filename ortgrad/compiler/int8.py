@@ -81,6 +81,9 @@ def _warn(reason: str) -> None:
 def with_int8_matmuls(graph: Graph, loss: str) -> Graph:
     """It comes just before mixed precision. What `loss` needs is the forward pass."""
     forward = set(topological([graph.outputs[loss]]))
+    has_backward = any(
+        y.is_float and y.node and y.node not in forward for y in graph.outputs.values()
+    )
 
     def visit(node: Node, original: Node) -> list[Tensor] | None:
         if site().body is not None:  # each trip of a loop would quantize the matrix again
@@ -90,7 +93,7 @@ def with_int8_matmuls(graph: Graph, loss: str) -> Graph:
         return None if y is None else [y.assume(node.outputs[0].spec.shape)]
 
     graph = graph.rewritten(Rewriter(visit=visit, exact=True))
-    if not any(node.operator == OPERATOR for node in graph.nodes):
+    if has_backward and not any(node.operator == OPERATOR for node in graph.nodes):
         _warn("no gradient passes through a frozen matrix of floats or of a MatMulNBits")
     return graph
 

@@ -34,6 +34,8 @@ class Batch(NamedTuple):
     """In this share. Zero when the batch has fewer rows than there are ranks."""
     position: int
     """The epoch's rows that are done after this batch: the `start` that resumes there."""
+    earlier: Sequence["Batch"] = ()
+    """Those that make one large batch with it, under cached gradients."""
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from ortgrad.data.reading import require
 from ortgrad.data.sources.records import Records
 from ortgrad.data.text.causal import causal_part
 from ortgrad.data.text.keys import instruction_keys, text_keys
+from ortgrad.data.text.negatives import ListedNegatives
 from ortgrad.data.text.target_text import DECODER_INPUTS, DecoderText, Transcript, wants_text
 from ortgrad.data.text.texts import Partners, Texts
 from ortgrad.data.text.words import Words, words_key
@@ -144,6 +145,8 @@ def _texts(records: Records, request: Request) -> list[Part]:
     keys = options.columns or text_keys(
         records, label_keys(records, request), count, negatives=is_split
     )
+    if wanted > 1 and not target and any(isinstance(records.example(k), list) for k in keys[2:]):
+        return [ListedNegatives(keys, request)]
     texts = Texts([[key] for key in keys], request, split=is_split)
     takes_more = any(field.counts_rows for field in request.fields)
     if wanted > 1 and texts.rows != wanted and not (takes_more and texts.rows > wanted):

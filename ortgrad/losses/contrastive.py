@@ -8,12 +8,13 @@ import numpy as np
 from gradient_builders.core import Tensor, arange, op
 from ortgrad.arguments import require_positive
 from ortgrad.losses.classification import CrossEntropy
-from ortgrad.losses.embeddings import OnEmbeddings, unit
+from ortgrad.losses.duplicates import pairs_equal, text_hashes
+from ortgrad.losses.embeddings import Comparing, rows_in, unit
 from ortgrad.losses.objective import ExampleSpec, LossContext, Objective, Target, nonzero
 
 
 @dataclass(frozen=True, kw_only=True)
-class Contrastive(OnEmbeddings):
+class Contrastive(Comparing):
     """Cross entropy over the cosine similarities of the rows in a batch.
 
     Rows with the same integer target belong together, and a row without a partner only serves as a
@@ -23,10 +24,12 @@ class Contrastive(OnEmbeddings):
         temperature: What similarities are divided by.
         paired_with: A second output. Each row then belongs to the same row of that one, in both
             directions as in CLIP, and there is no target.
+        mask_duplicates: Whether a row's negatives leave out the rows with the same text.
     """
 
     temperature: float = 0.05
     paired_with: str | None = None
+    mask_duplicates: bool = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -44,32 +47,52 @@ class Contrastive(OnEmbeddings):
         if self.paired_with is None:
             return super().bind(ctx)
         second = self._pooled(ctx.tensor(self.paired_with), ctx)
-        sides = self.input(ctx), second
-        a, b = (ctx.real_rows(self.prepared(side)[1]) for side in sides)
-        similarity, partner = self._similarity(a, b), _row_numbers(a)
-        across, down = (CrossEntropy(axis=axis).objective(similarity, partner) for axis in (1, 0))
-        return replace(across, loss=0.5 * (across.loss + down.loss))
+        first = self.input(ctx)
+        tensors = {"scores": self.prepared(first)[1], "partners": self.prepared(second)[1]}
+        tensors |= self.operands(ctx, first)
+        return self.objective(**{key: ctx.real_rows(x) for key, x in tensors.items()})
+
+    def operands(self, ctx: LossContext, scores: Tensor) -> dict[str, Tensor]:
+        if not (self.mask_duplicates and ctx.follows_data):
+            return {}
+        hashes = text_hashes(ctx.graph, among_others=self.paired_with is not None)
+        return self.given(scores, hashes=hashes)
 
     def target(self, scores: Tensor) -> Target:
         return Target(np.int64, scores.shape[:1])
 
-    def objective(self, scores: Tensor, target: Tensor) -> Objective:
-        itself = _pairs_equal(_row_numbers(scores))
-        together = (_pairs_equal(target) & ~itself).cast(scores.dtype)
-        similarity = op.Where(itself, -1e30, self._similarity(scores, scores))
-        partners = together.sum(1)
-        losses = -(op.LogSoftmax(similarity, axis=1) * together).sum(1) / op.Max(partners, 1.0)
-        anchors = (partners > 0).cast(scores.dtype).sum()
-        hits = op.GatherElements(together, op.ArgMax(similarity, axis=1), axis=1).sum()
+    def compare(
+        self,
+        scores: Tensor,
+        target: Tensor | None = None,
+        partners: Tensor | None = None,
+        hashes: Tensor | None = None,
+        block: Tensor | None = None,
+    ) -> Objective:
+        """`block` holds the rows whose loss is wanted, if not all are."""
+
+        def alike(x: Tensor) -> Tensor:
+            return pairs_equal(rows_in(block, x), x)
+
+        def similarity(a: Tensor, b: Tensor, excluded: Tensor | None) -> Tensor:
+            cosines = op.Gemm(rows_in(block, a), b, transB=1, alpha=1 / self.temperature)
+            return cosines if excluded is None else op.Where(excluded, -1e30, cosines)
+
+        row = arange(scores.size(0))
+        if partners is not None:
+            copies = None if hashes is None else alike(hashes) & ~alike(row)
+            across, down = (
+                CrossEntropy(axis=1).objective(similarity(a, b, copies), rows_in(block, row))
+                for a, b in ((scores, partners), (partners, scores))
+            )
+            return replace(across, loss=0.5 * (across.loss + down.loss))
+        assert target is not None
+        excluded = itself = alike(row)
+        if hashes is not None:
+            excluded |= alike(hashes) & ~alike(target)
+        together = (alike(target) & ~itself).cast(scores.dtype)
+        logits, count = similarity(scores, scores, excluded), together.sum(1)
+        losses = -(op.LogSoftmax(logits, axis=1) * together).sum(1) / op.Max(count, 1.0)
+        anchors = (count > 0).cast(scores.dtype).sum()
+        hits = op.GatherElements(together, op.ArgMax(logits, axis=1), axis=1).sum()
         return Objective(losses.sum() / nonzero(anchors), anchors, {"accuracy": (hits, anchors)})
-
-    def _similarity(self, a: Tensor, b: Tensor) -> Tensor:
-        return op.Gemm(a, b, transB=1, alpha=1 / self.temperature)
-
-
-def _row_numbers(x: Tensor) -> Tensor:
-    return arange(x.size(0))
-
-
-def _pairs_equal(x: Tensor) -> Tensor:
-    return x.unsqueeze(1).equal(x.unsqueeze(0))

@@ -1,15 +1,18 @@
 """Losses on embeddings, where each text of a pair or a triplet is a row of its own."""
 
 import math
-from abc import abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, Self, cast, get_args
+from typing import ClassVar, Literal, Self, cast, get_args
+
+import numpy as np
 
 from gradient_builders.core import Tensor, arange, emitting, op
 from gradient_builders.errors import OrtgradError
 from gradient_builders.formulas import widened
 from ortgrad.arguments import check_count, require, require_choice, require_positive
 from ortgrad.losses.classification import CrossEntropy
+from ortgrad.losses.duplicates import pairs_equal, text_hashes
 from ortgrad.losses.fitting import fitted
 from ortgrad.losses.objective import (
     IGNORED,
@@ -18,6 +21,7 @@ from ortgrad.losses.objective import (
     LossContext,
     Objective,
     Predictions,
+    Split,
     Target,
 )
 from ortgrad.losses.regression import MSE
@@ -47,6 +51,10 @@ def pool(tokens: Tensor, mask: Tensor | None = None, pooling: Pooling = "mean") 
 
 def unit(x: Tensor) -> Tensor:
     return x / op.Sqrt(op.Max((x * x).sum(-1, keepdims=True), 1e-24))
+
+
+def rows_in(block: Tensor | None, x: Tensor) -> Tensor:
+    return x if block is None else op.Gather(x, block)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,7 +115,58 @@ class OnEmbeddings(Loss):
 
 
 @dataclass(frozen=True, kw_only=True)
-class OnGroups(OnEmbeddings):
+class Comparing(OnEmbeddings):
+    """A loss that compares embeddings: whole, or each of their Matryoshka prefixes.
+
+    Attributes:
+        matryoshka_dims: The loss is summed over embeddings that are cut to each of these sizes and
+            normalized, as in Sentence Transformers' `MatryoshkaLoss`.
+        matryoshka_weights: A factor for each size. By default 1.
+    """
+
+    matryoshka_dims: Sequence[int] | None = None
+    matryoshka_weights: Sequence[float] | None = None
+
+    compare: ClassVar[Callable[..., Objective]]
+    """The loss at one size, of `scores`, and by keyword of the target and the operands."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        sizes, weights = self.matryoshka_dims, self.matryoshka_weights
+        if sizes is not None:
+            require(np.ndim(sizes) == 1 and len(sizes) > 0, "matryoshka_dims", sizes, "a list")
+            for size in sizes:
+                check_count("each of matryoshka_dims", size)
+            object.__setattr__(self, "matryoshka_dims", tuple(map(int, sizes)))
+        if weights is not None:
+            fits = np.ndim(weights) == 1 and len(weights) == len(self.matryoshka_dims or ()) > 0
+            require(fits, "matryoshka_weights", weights, "one for each of matryoshka_dims")
+            for weight in weights:
+                require_positive("each of matryoshka_weights", weight)
+            object.__setattr__(self, "matryoshka_weights", tuple(map(float, weights)))
+
+    def objective(self, scores: Tensor, target: Tensor | None = None, **more: Tensor) -> Objective:
+        tensors = self.given(scores, target=target, **more) | {"scores": scores}
+        split = Split(tensors, self.objective)
+        if (sizes := self.matryoshka_dims) is None:
+            return replace(self.compare(**tensors), split=split)
+        if isinstance(width := scores.shape[1], int) and max(sizes) > width:
+            raise OrtgradError(
+                f"matryoshka_dims has {max(sizes)}, and an embedding only {width} features. Give "
+                f"sizes up to {width}."
+            )
+        embeddings = {key: x for key, x in tensors.items() if x.is_float and key != "target"}
+        parts = {
+            size: self.compare(**tensors | {n: unit(x[:, :size]) for n, x in embeddings.items()})
+            for size in sizes
+        }
+        weights = self.matryoshka_weights or [1.0] * len(sizes)
+        first, *others = (parts[size].loss * w for size, w in zip(sizes, weights, strict=True))
+        return replace(parts[max(sizes)], loss=sum(others, first), split=split)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OnGroups(Comparing):
     """Each example is `texts` rows that follow one another."""
 
     texts: int | None
@@ -139,7 +198,7 @@ class CosineSimilarity(OnGroups):
     def target(self, scores: Tensor) -> Target:
         return Target(scores.dtype.numpy(), scores.shape[:1])
 
-    def objective(self, scores: Tensor, target: Tensor) -> Objective:
+    def compare(self, scores: Tensor, target: Tensor) -> Objective:
         (a, b), (wanted, _) = self._parts(unit(scores)), self._parts(target)
         cosine = (a * b).sum(1)
         return replace(MSE().objective(cosine, wanted), predictions=Predictions(cosine, wanted))
@@ -154,9 +213,6 @@ class _Unlabelled(OnGroups):
     def __call__(self, output: Tensor, target: Tensor | None = None) -> Tensor:
         return self.objective(self.prepared(output)[1]).loss
 
-    @abstractmethod
-    def objective(self, scores: Tensor, target: Tensor | None = None) -> Objective: ...
-
 
 @dataclass(frozen=True, kw_only=True)
 class MultipleNegatives(_Unlabelled):
@@ -166,10 +222,13 @@ class MultipleNegatives(_Unlabelled):
         temperature: What cosines are divided by.
         texts: The rows of an example: an anchor, its positive and any hard negatives. By default
             as many as the data's records have texts, or else 2.
+        mask_duplicates: Whether an anchor's negatives leave out copies of it and of its positive,
+            and the positives of the same anchor in other examples.
     """
 
     temperature: float = 0.05
     texts: int | None = None
+    mask_duplicates: bool = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -182,27 +241,43 @@ class MultipleNegatives(_Unlabelled):
         return replace(super().example, interacts=True)
 
     def operands(self, ctx: LossContext, scores: Tensor) -> dict[str, Tensor]:
-        is_open = self.texts is None and ctx.follows_data
-        return {"texts": ctx.example_rows("texts", least=2)} if is_open else {}
+        if not ctx.follows_data:
+            return {}
+        texts = None if self.texts else ctx.example_rows("texts", least=2)
+        return self.given(scores, texts=texts, hashes=text_hashes(ctx.graph))
 
-    def objective(
-        self, scores: Tensor, target: Tensor | None = None, texts: Tensor | None = None
+    def compare(
+        self,
+        scores: Tensor,
+        texts: Tensor | None = None,
+        hashes: Tensor | None = None,
+        block: Tensor | None = None,
     ) -> Objective:
+        """`block` holds the rows whose loss is wanted, if not all are."""
         scores = unit(scores)
-        if texts is None:
+        if texts is None and hashes is None and block is None:
             anchors, *others = self._parts(scores)
             similarity = anchors @ op.Concat(*others, axis=0).T / self.temperature
             return CrossEntropy(axis=1).objective(similarity, arange(anchors.size(0)))
         # All rows meet all, so that no shape depends on a value, as a CUDA graph requires.
-        row = arange(scores.size(0))
-        place = row - op.Div(row, texts) * texts  # Mod would check its divisor on the host
+        count, row = self.example.rows if texts is None else texts, arange(scores.size(0))
+        place = row - op.Div(row, count) * count  # Mod would check its divisor on the host
         with emitting(name="loss/the batch must hold whole examples"):  # the runtime's error
-            last = op.Gather(row, row - place + texts - 1)
-        is_anchor = place.equal(0)
-        similarity = op.Where(is_anchor, -math.inf, scores @ scores.T / self.temperature)
+            last = op.Gather(row, row - place + count - 1)
         # A GPU gathers 0 from outside a tensor. That row is an anchor, so the loss is infinite.
-        positive = op.Where(is_anchor, op.Max(last - texts + 2, 0), IGNORED)
-        return CrossEntropy(axis=1).objective(similarity, positive)
+        is_anchor, positive = place.equal(0), rows_in(block, op.Max(last - count + 2, 0))
+        excluded = is_anchor
+        if hashes is not None:
+            # An example with fewer negatives than the others is filled up with its last text.
+            excluded |= (place > 1) & hashes.equal(op.Gather(hashes, op.Max(row - 1, 0)))
+        if hashes is not None and self.mask_duplicates:
+            anchor, answer = rows_in(block, hashes), op.Gather(hashes, positive)
+            answers_it = pairs_equal(anchor, op.Gather(hashes, row - place)) & place.equal(1)
+            is_copy = pairs_equal(anchor, hashes) | pairs_equal(answer, hashes)
+            excluded |= (is_copy | answers_it) & ~pairs_equal(positive, row)
+        similarity = rows_in(block, scores) @ scores.T / self.temperature
+        labels = op.Where(rows_in(block, is_anchor), positive, IGNORED)
+        return CrossEntropy(axis=1).objective(op.Where(excluded, -math.inf, similarity), labels)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -228,7 +303,7 @@ class Triplet(_Unlabelled):
         y = super().input(ctx)
         return unit(widened(y)) if ctx.settings.normalize else y
 
-    def objective(self, scores: Tensor, target: Tensor | None = None) -> Objective:
+    def compare(self, scores: Tensor) -> Objective:
         anchors, *others = self._parts(scores)
         near, far = (self._distances(anchors, other) for other in others)
         mean = Objective.mean_of(op.Relu(near - far + self.margin))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
@@ -124,6 +124,19 @@ class Predictions:
 
 
 @dataclass(frozen=True)
+class Split:
+    """A loss that is cut at the embeddings, so that the rows of several batches can be joined.
+
+    Attributes:
+        tensors: All that it reads of a batch: scalars, and tensors with a row for each row.
+        objective: Makes the loss of such tensors, which it takes by their names.
+    """
+
+    tensors: Mapping[str, Tensor]
+    objective: Callable[..., Objective]
+
+
+@dataclass(frozen=True)
 class Objective:
     loss: Tensor  # a scalar of float32 or float64: the mean over the batch
     weight: Tensor  # what that mean divided by. Where it is 0, so is the loss
@@ -132,6 +145,7 @@ class Objective:
     predictions: Predictions | None = None
     class_weight: Tensor | None = None  # the labels' mean class weight, which cancels in `loss`
     mask: Tensor | None = None  # False where the predictions are of padding
+    split: Split | None = None
     # `attach` fills in the rest.
     example: ExampleSpec = ExampleSpec(interacts=None)
     targets: Mapping[str, TargetInput] = field(default_factory=dict)

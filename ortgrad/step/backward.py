@@ -7,6 +7,7 @@ from gradient_builders.core import SparseRows, Tensor, constant, emitting
 from ortgrad.autodiff.prepare import Scope
 from ortgrad.autodiff.reverse import Derivative, differentiate
 from ortgrad.compiler.narrow import narrowed
+from ortgrad.step.cached import seeded
 from ortgrad.step.short_batch import ShortBatch, for_short_batch
 from ortgrad.step.task import Task
 
@@ -23,8 +24,12 @@ class BackwardPass:
     statistics: dict[str, Tensor]  # the next running statistics
 
 
-def backward_pass(task: Task, short: ShortBatch | None = None) -> BackwardPass:
+def backward_pass(
+    task: Task, short: ShortBatch | None = None, *, cached: bool = False
+) -> BackwardPass:
+    """With `cached`, it is fed the gradients of the embeddings, and its loss means nothing."""
     objective = task.attach(task.training, padded=True) if short == "padded" else task.objective
+    objective, fed = seeded(task, objective) if cached else (objective, {})
     results, scale = [objective.loss, objective.weight, *task.moved.values()], task.loss_scale
     wanted = [*results, *task.stopped]
     lifted = task.lifter()(for_short_batch(task, short)(wanted) if short else wanted)
@@ -34,7 +39,7 @@ def backward_pass(task: Task, short: ShortBatch | None = None) -> BackwardPass:
     found = list(zip(task.parameters, derivative.grads, derivative.rows, strict=True))
     grads = {name: whole for name, whole, _ in found if whole is not None}
     rows = {name: some for name, _, some in found if some is not None}
-    inputs = {**task.inputs(objective), **task.counters}
+    inputs = {**task.inputs(objective), **task.counters, **fed}
     if scale:
         inputs[task.unique(scale.NAME)] = scale.factor
         with emitting(name=scale.NAME, internal=True):

@@ -15,6 +15,7 @@ from ortgrad.graph.names import Patterns, listing, select
 from ortgrad.optim.base import Optimizer
 from ortgrad.step import transition as transitions
 from ortgrad.step.backward import backward_pass
+from ortgrad.step.cached import caching_objection
 from ortgrad.step.private import private_pass, refuse_with_privacy
 from ortgrad.step.short_batch import ShortBatch
 from ortgrad.step.task import Task
@@ -47,6 +48,7 @@ class Step:
         unreached: The parameters that have no gradient, and therefore no update of any kind.
         ema: The decay of the parameters' moving average, if one is kept.
         objection: Why no run may start with this step. A checkpoint's run may still go on.
+        caches: Whether `accumulate` batches make one large batch by cached gradients.
     """
 
     def __init__(
@@ -73,15 +75,15 @@ class Step:
         groups = optimizer.divide(task.parameters)
         if privacy := optimizer.privacy:
             refuse_with_privacy(accumulate=accumulate > 1, recompute=recompute, precision=task.half)
-        self.objection = task.objection
+        self.objection, self.caches = task.objection, False
         if accumulate > 1 and task.objective.example.interacts:
-            self.objection = self.objection or (
-                "This loss takes its negatives from one batch, so accumulate would not give the "
-                "update of a larger one. Leave it out and raise batch_size, with recompute if "
-                "memory is short."
-            )
-        backward = private_pass(task, privacy) if privacy else backward_pass(task, short)
-        self.backward = backward
+            objection = caching_objection(task)
+            self.objection, self.caches = self.objection or objection, not objection
+        self.backward = backward = (
+            private_pass(task, privacy)
+            if privacy
+            else backward_pass(task, short, cached=self.caches)
+        )
         if not backward.grads:
             raise OrtgradError(
                 f"The loss depends on none of the parameters ({listing(task.parameters)}), so "

@@ -40,6 +40,7 @@ from ortgrad.trainer.state import State
 
 logger = logging.getLogger("ortgrad")
 
+_HELD = "ortgrad.held/"  # starts the names of the batches that wait for their window
 _ANOTHER_MODEL = "is from another model: {}. Give the model and the options that it was made with."
 
 
@@ -64,6 +65,8 @@ class Writer:
         state = self._state
         tensors = {**state.read(state.buffers, copy=False), **gathered}
         tensors |= {state.step.state_name(name, "best"): x for name, x in state.best.items()}
+        for i, batch in enumerate(state.held):
+            tensors |= {f"{_HELD}{i}/{name}": x for name, x in batch.items()}
         text = self._record(data_options, settings, recipe)
         crc = checksum(text, ((name, tensors[name]) for name in sorted(tensors)))
         metadata = {"format": FORMAT, "version": str(VERSION), "trainer": text, "checksum": crc}
@@ -167,6 +170,11 @@ class CheckpointReader:
         if state.best:
             state.best |= state.read(name for name in task.state if name not in state.best)
         state.steps, state.pending = record["steps"], record["pending"]
+        held: dict[int, dict[str, Array]] = {}
+        for key in (key for key in self._shapes if key.startswith(_HELD)):
+            number, _, name = key.removeprefix(_HELD).partition("/")
+            held.setdefault(int(number), {})[name] = file.get_tensor(key)
+        state.held = [held[number] for number in sorted(held)]
         state.seed, state.progress = record["random_seed"], self._progress
         ledger = record.get("privacy", [(0.0, 1.0, state.steps)])  # steps without noise
         state.ledger = [Spending(*entry) for entry in ledger]
@@ -206,6 +214,7 @@ class CheckpointReader:
             )
         optional = {*self._best(step).values(), *_of_the_run(task)}
         optional |= {*map(task.unique, LossScale().initial)}  # it loads in any precision
+        optional |= {key for key in self._shapes if key.startswith(_HELD) and step.caches}
         if differing := sorted((self._shapes.keys() ^ Layout(step).saved.keys()) - optional):
             return (
                 f"has another state: it and this trainer disagree on {listing(differing)}. Give "

@@ -16,7 +16,8 @@ from ortgrad.compiler.options import CompileOptions
 from ortgrad.compiler.pipeline import compile
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import owner
-from ortgrad.runtime import Buffer, Profile
+from ortgrad.runtime import Buffer, Profile, Session
+from ortgrad.step.cached import LOSS, cached_name, first_pass
 from ortgrad.step.short_batch import ShortBatch
 from ortgrad.step.step import GradientOutputs
 from ortgrad.step.transition import PENDING, UPDATES, Outcome
@@ -47,6 +48,7 @@ class Engine:
     Attributes:
         outcome: Of the batch that was last applied.
         can_queue: Whether `queue` and `collect` can take the place of `compute` and `apply`.
+        is_random: Whether a step reads its `draw`.
     """
 
     def __init__(
@@ -67,7 +69,8 @@ class Engine:
             self._hold = Buffer.zeros((), state.dtype, state.device)
         distribution.plan(state, backend)
         self._programs: dict[ProgramKind, Program] = {}
-        self._is_random = task.seed_name in self._program(self._usual).session.inputs
+        self._first_passes: dict[ShortBatch | None, Session] = {}
+        self.is_random = task.seed_name in self._program(self._usual).session.inputs
         self._has_open_schedule = step.optimizer.has_open_schedule
         self._rows: RowBuffers = {}
         self._computed = False
@@ -108,8 +111,24 @@ class Engine:
         self._computed, self._has_applied = True, run == "whole step"
 
     def _passes(self, run: ProgramKind, batch: Mapping[str, Any]) -> RowBuffers:
-        results = self._program(run).run({**batch, **self.draw()} if self._is_random else batch)
+        results = self._program(run).run({**batch, **self.draw()} if self.is_random else batch)
         return {n: (results[i], results[v]) for n, (i, v) in self._row_outputs.items()}
+
+    def embed(
+        self, batch: Mapping[str, Any], short: ShortBatch | None, ahead: int
+    ) -> dict[str, Array]:
+        """The first pass of cached gradients, for the batch that `compute` will get `ahead`."""
+        if self._step.objection:
+            raise OrtgradError(self._step.objection)
+        if short not in self._first_passes:
+            task = self._task
+            int8_loss = cached_name(task, LOSS) if task.int8 else None
+            self._first_passes[short] = self.backend.session(
+                first_pass(task, short), half=task.half, int8_loss=int8_loss
+            )
+        session = self._first_passes[short]
+        given = {**self.state.buffers, **batch, **self.draw(ahead)}
+        return session.run({name: given[name] for name in session.inputs})
 
     def queue(self, batch: Mapping[str, Any], *, follows: bool) -> QueuedStep:
         """Start a whole step. Until `collect` has seen to it, the state is not to be touched.
@@ -217,6 +236,8 @@ class Engine:
         """A frozen weight has changed, which the gradient graph and its sessions hold."""
         self._step = self._step.of(self._task)
         self._programs.clear()
+        self._first_passes.clear()
+        self.state.embedded.clear()
         self._program(self._usual)
 
     def end_profiling(self) -> Profile:

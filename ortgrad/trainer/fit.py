@@ -82,8 +82,9 @@ class Loop:
         self._saw_only_ignored_labels = False
         self._signal = 0  # that some rank has received
         self._total_batches: int | None = None
-        last_step, accumulate = options.max_steps, self._state.step.accumulate
+        last_step, accumulate = options.max_steps, self._state.step.accumulate // stepper.window
         if (count := data.batch_count(options.batch_size)) is not None:
+            count = math.ceil(count / stepper.window)
             by_epochs = progress.first_step + math.ceil(count / accumulate) * options.epochs
             if last_step is None or by_epochs <= last_step:
                 last_step, self._total_batches = by_epochs, count * options.epochs
@@ -187,8 +188,7 @@ class Loop:
 
     def _train_batch(self, batch: Batch) -> None:
         before = self._state.steps
-        self._stepper.compute(batch.arrays, applies=True)
-        self._end_step(batch, before, is_finite=self._engine.apply())
+        self._end_step(batch, before, is_finite=self._stepper.train(batch))
 
     def _queue(self, batch: Batch) -> None:
         """Start this step before hearing of the last, so that the device is never out of work."""
@@ -249,12 +249,12 @@ class Loop:
             augmentation_seed=self._state.seed,
         )
         batches = self._data.batches(sampler)
-        if self._state.device.kind == "cuda" or self._queues:
+        if (self._state.device.kind == "cuda" and self._stepper.window == 1) or self._queues:
             batches = self._engine.uploader.uploaded(batches, self._stepper.feeder.is_full)
         shares_cores = self._data.in_memory and self._state.device.kind == "cpu"
         if self._data.can_prefetch and not shares_cores:
             batches = prefetch(batches, self._reading)
-        yield from batches
+        yield from self._stepper.in_windows(batches)
 
     def _end_step(self, batch: Batch, steps_before: int, *, is_finite: bool) -> None:
         outcome, progress = self._engine.outcome, self._progress
@@ -282,7 +282,8 @@ class Loop:
             message = "Skipped batch %d: a float16 gradient overflowed. The loss scale is now %g."
             logger.warning(message, progress.batches, self._state.loss_scale)
             return
-        self._stepper.feeder.refuse_nan(batch.arrays)
+        for part in (*batch.earlier, batch):
+            self._stepper.feeder.refuse_nan(part.arrays)
         progress.skipped += 1
         progress.skipped_in_a_row += 1
         message = "Skipped batch %d: its loss or gradient is not finite. %s"

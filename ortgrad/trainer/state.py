@@ -43,6 +43,8 @@ class State:
         statistics, scalars, scale: What a step writes before it is known to be sound.
         steps: The updates made so far.
         pending: The batches whose gradients have been added up for the next one.
+        held: With cached gradients, the batches that `step` keeps for the next update.
+        embedded: Their embeddings, unless a weight has changed since.
         ledger: The private gradients that have been computed, for the accountant.
         best: The weights of the best epoch, if `fit` is to end with them.
     """
@@ -79,6 +81,8 @@ class State:
             self.for_inference[name].copy_from(self.buffers[name])
         self.seed = step.task.random_seed
         self.steps = self.pending = 0
+        self.held: list[dict[str, Array]] = []
+        self.embedded: list[dict[str, Array]] = []
         self.progress = Progress()
         self.ledger: list[Spending] = []
         self.best: dict[str, Array] = {}
@@ -118,6 +122,7 @@ class State:
         self.write({**weights, **{averages[n]: x for n, x in weights.items() if n in averages}})
 
     def write(self, arrays: Mapping[str, Array]) -> None:
+        self.embedded = []
         for name, array in arrays.items():
             if name in self.buffers:
                 self.buffers[name].copy_from(array)

@@ -1,13 +1,13 @@
 """A batch's forward and backward pass, with a word on what is wrong with it."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
 import numpy as np
 
 from gradient_builders.errors import OrtgradError, quoted
-from ortgrad.data import DataOptions, Dataset
+from ortgrad.data import Batch, DataOptions, Dataset
 from ortgrad.data.batch import row_count
 from ortgrad.step.loss_scale import LossScale
 from ortgrad.step.short_batch import ShortBatch, values_per_row
@@ -43,6 +43,24 @@ class Stepper:
         self.engine.compute(batch, applies=applies and not self._detects, short=self._short(batch))
         if self._detects:
             self._refuse_anomaly(arrays, batch)
+
+    def step(self, arrays: dict[str, Any]) -> bool:
+        """False if the batch was skipped. The engine's `outcome` says more."""
+        self.compute(arrays, applies=True)
+        return self.engine.apply()
+
+    @property
+    def window(self) -> int:
+        """How many batches `fit` takes or skips as one."""
+        return 1
+
+    def in_windows(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        """The last batch of each window, with the others as its `earlier`."""
+        return iter(batches)
+
+    def train(self, batch: Batch) -> bool:
+        """As `step`, for one of `in_windows`."""
+        return self.step(batch.arrays)
 
     @property
     def can_queue(self) -> bool:

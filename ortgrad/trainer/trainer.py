@@ -45,6 +45,7 @@ from ortgrad.trainer.adapters import AdapterFormat, export_adapter
 from ortgrad.trainer.arrays import Arrays, by_name
 from ortgrad.trainer.backend import Backend
 from ortgrad.trainer.blueprint import Blueprint
+from ortgrad.trainer.cached import CachedStepper
 from ortgrad.trainer.callback import Callback
 from ortgrad.trainer.engine import Engine
 from ortgrad.trainer.export import Export
@@ -236,7 +237,9 @@ class Trainer:
         group = distribution.group if distribution.is_sharded else ProcessGroup()
         self._state = state = State(step, backend.device, group.rank, group.size)
         self._engine = Engine(state, backend, distribution, profile=self._profile)
-        kind = PrivateStepper if step.optimizer.privacy else Stepper
+        kind = (
+            PrivateStepper if step.optimizer.privacy else CachedStepper if step.caches else Stepper
+        )
         self._stepper = kind(self._engine, self._feeder, detect_anomaly=self._detects)
         self._make_readers()
 
@@ -255,8 +258,7 @@ class Trainer:
 
     def step(self, batch: Any) -> float:
         """Train on one batch, and return its loss. One that is not finite changes nothing."""
-        self._stepper.compute(self._stepper.check(batch), applies=True)
-        return self._apply()
+        return self._loss(is_taken=self._stepper.step(self._stepper.check(batch)))
 
     def gradients(self, batch: Any) -> Arrays:
         """The first half of a step, which changes nothing: unclipped gradients, and `loss`."""
@@ -277,10 +279,10 @@ class Trainer:
         step = self._state.step
         needed = [*step.dense, *step.sparse]
         self._engine.write_gradients(by_name(gradients, self._shapes, needed))
-        return self._apply()
+        return self._loss(is_taken=self._engine.apply())
 
-    def _apply(self) -> float:
-        if not self._engine.apply():
+    def _loss(self, *, is_taken: bool) -> float:
+        if not is_taken:
             message = "Skipped a step, because its loss or a gradient is not finite."
             if self._engine.outcome.overflowed:
                 message += " That is normal now and then in fp16: the loss scale has been halved."
@@ -577,6 +579,11 @@ class Trainer:
 
     def save_checkpoint(self, path: StrPath) -> None:
         """With `shard`, every rank must call it."""
+        if self._state.held and self._engine.group.size > 1:
+            raise OrtgradError(
+                "Each rank holds batches for the next update, and a checkpoint could keep only "
+                "those of rank 0. Save when steps has just gone up."
+            )
         gathered = self._engine.distribution.gather_state()
         if not self.rank:
             with guarding(self._guard):

@@ -71,10 +71,9 @@ def test_gradients_are_the_closed_form(precision, cuda_graph, device, monkeypatc
 
 @pytest.mark.parametrize("loss", LOSSES)
 def test_each_loss(loss, cuda_graph, device):
-    """Accumulating reads each batch's weight. A loss with in-batch negatives refuses it."""
+    """Accumulating reads each batch's weight. With in-batch negatives, it caches gradients."""
     batches = batches_of({"x": DATA["x"], "target": LOSSES[loss]})
-    accumulate = 1 if loss == "contrastive" else 2
-    assert_trains_as_on_the_cpu(batches, device, cuda_graph, loss=loss, accumulate=accumulate)
+    assert_trains_as_on_the_cpu(batches, device, cuda_graph, loss=loss, accumulate=2)
 
 
 @pytest.mark.parametrize(

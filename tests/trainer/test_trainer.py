@@ -201,21 +201,6 @@ def test_accumulated_batches_are_one_large_batch():
     assert_same(made.parameters, weights, 1e-6)
 
 
-@pytest.mark.parametrize("loss", ["contrastive", "multiple_negatives"])
-def test_in_batch_negatives_refuse_accumulate_but_a_stored_run_goes_on(loss, tmp_path):
-    batch = rows(DATA, 0, 40) if loss == "contrastive" else {"x": DATA["x"][:40]}
-    with pytest.raises(OrtgradError, match="raise batch_size"):
-        ortgrad.convert(mlp.build(), tmp_path / "step", loss, accumulate=2)
-    made = trainer(loss=loss, accumulate=2)
-    with pytest.raises(OrtgradError, match="raise batch_size"):
-        made.step(batch)
-    made.save_checkpoint(tmp_path / "run.safetensors")
-    made.load_checkpoint(tmp_path / "run.safetensors")
-    for _ in range(2):
-        made.step(batch)
-    assert made.steps == 1
-
-
 @pytest.mark.parametrize("accumulate", [1, 2])
 def test_a_step_that_is_not_finite_changes_nothing(accumulate, tmp_path):
     made = trainer(stateful(), accumulate=accumulate)

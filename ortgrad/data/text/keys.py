@@ -17,7 +17,7 @@ _TEXTS = (
 )
 QUERIES = ("anchor", "query", "question")
 _ANSWERS = ("positive", "document", "passage", "answer", "response", "sentence")
-_NEGATIVE = re.compile(r"negative[ _-]?\d*", re.IGNORECASE)
+_NEGATIVE = re.compile(r"(hard[ _-]?)?negatives?[ _-]?\d*", re.IGNORECASE)
 _DETAILS = ("input", "context")  # what Alpaca and Dolly add to an instruction
 
 

@@ -3,6 +3,8 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from hashlib import blake2b
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -38,7 +40,7 @@ class Texts(Part):
         text, roles = request.settings.text, token_roles(request.fields)
         self._collator = Collator(roles, text.pad_id, left=text.padding_side == "left")
         self._encoder = Encoder(text, Length(text, self._collator.width))
-        self._prefixes = self._prefixes_of(request)
+        self.prefixes = self._prefixes_of(request)
         self._most_rows = fixed_batch_size(request.fields)
         self._counts = [field for field in request.fields if field.counts_rows]
 
@@ -63,18 +65,20 @@ class Texts(Part):
         return " | ".join(value)
 
     def is_doubtful(self, value: Any) -> bool:
-        return self._encoder.length.may_refuse(byte_count([*value, *self._prefixes]))
+        return self._encoder.length.may_refuse(byte_count([*value, *self.prefixes]))
 
     def encode(self, values: Sequence[Any], locate: Locate) -> list[list[Tokens]]:
-        texts = [[a + b for a, b in zip(self._prefixes, value, strict=True)] for value in values]
-        if (count := self.rows) > 1:
+        prefixes = [*self.prefixes, *self.prefixes[-1:] * self.rows]  # for a list of negatives
+        texts = [[a + b for a, b in zip(prefixes, value, strict=False)] for value in values]
+        starts = np.cumsum([0, *(len(value) if self.rows > 1 else 1 for value in values)])
+        if self.rows > 1:
             texts = [[text] for value in texts for text in value]
 
         def of_row(row: int) -> str:
-            return locate(row // count)
+            return locate(int(np.searchsorted(starts, row, "right")) - 1)
 
         rows = self._collator.checked(self._encoder.encode(texts, of_row), of_row)
-        return [rows[first : first + count] for first in range(0, len(rows), count)]
+        return [rows[first:end] for first, end in pairwise(starts.tolist())]
 
     def length(self, value: Any) -> int:
         return max(len(tokens.ids) for tokens in value)
@@ -102,14 +106,16 @@ class Partners(Part):
         self._groups = LabelSet(replace(target, valid=None, has_order=False), None)
         self._are_answers = True
 
-    def parse(self, records: Records) -> list[str]:
-        if not self.keys:
-            return ["1"] * len(records)
-        return list(map(as_label, records.values(self.keys[0], "target")))
+    def parse(self, records: Records) -> list[tuple[str, int]]:
+        """With a number for the line, by which no text of another batch is taken for a partner."""
+        labels = records.values(self.keys[0], "target") if self.keys else ["1"] * len(records)
+        places = (records.locate(row).encode(errors="replace") for row in range(len(records)))
+        lines = (int.from_bytes(blake2b(x, digest_size=6).digest(), "big") for x in places)
+        return list(zip(map(as_label, labels), lines, strict=True))
 
     def survey(self, values: Sequence[Any], locate: Locate) -> None:
-        self._groups.add(([value] for value in values), locate)
-        self._are_answers &= set(map(str.lower, values)) <= _YES | _NO
+        self._groups.add(([label] for label, _ in values), locate)
+        self._are_answers &= {label.lower() for label, _ in values} <= _YES | _NO
 
     def settle(self) -> dict[str, Any]:
         meaning = "1 says that a line's two texts belong together, and 0 that they do not"
@@ -122,11 +128,14 @@ class Partners(Part):
         return {}
 
     def collate(self, values: Sequence[Any], seeds: Array | None) -> dict[str, Array]:
-        numbers = np.arange(len(values) * self.rows).reshape(-1, self.rows)
+        lines = np.array([line for _, line in values], np.int64)
+        numbers = lines[:, None] * self.rows + np.arange(self.rows)
         if self._are_answers:
-            match = np.array([value.lower() in _YES for value in values], bool)
+            match = np.array([label.lower() in _YES for label, _ in values], bool)
             numbers[match, 1] = numbers[match, 0]
         else:
-            _, group = np.unique([self._groups.numbers[x] for x in values], return_inverse=True)
-            numbers[:, :2] = numbers.size + group[:, None]
+            groups = np.array([self._groups.numbers[label] for label, _ in values], np.int64)
+            numbers[:, :2] = -1 - groups[:, None]
+        if self._target.dtype != numbers.dtype:  # it may not hold them
+            numbers = np.unique(numbers, return_inverse=True)[1]
         return {self._target.name: numbers.ravel().astype(self._target.dtype)}

@@ -223,7 +223,8 @@ def test_split_pairs_are_rows_that_belong_together(text, caplog, labels, groups,
 
 def test_a_negative_has_no_partner(text):
     line = lines({"anchor": "good", "positive": "very", "negative": "bad"})
-    assert text(line, split_pairs=True)["target"] == [0, 0, 2]
+    anchor, positive, negative = text(line, split_pairs=True)["target"]
+    assert anchor == positive != negative
     with pytest.raises(OrtgradError, match="batch size of 1,"):
         text(f"{line}\n{line}", [replace(IDS, shape=(4, 5))], split_pairs=True)
 
