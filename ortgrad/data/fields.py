@@ -41,6 +41,8 @@ class Field:
     """Whether the model's classes have an order already, which sorted labels might not be."""
     may_pad: bool = True
     """Whether the loss can tell tokens of padding from the others."""
+    pads_right: bool = False
+    """Whether it is the attention mask of a model that is right only with the padding last."""
     counts_rows: bool = False
     """Whether it is the scalar that says how many rows make an example."""
     logits: bool = False
@@ -120,6 +122,12 @@ def converted(array: Array, field: Field, locate: Locate = at_index) -> Array:
         array = _cast(array, field, locate)
     if field.valid is not None and array.size:
         _check_range(array, field, field.valid, locate)
+    if field.pads_right and array.ndim == 2 and (gaps := array[:, 1:] > array[:, :-1]).any():
+        row = locate(int(gaps.any(axis=1).argmax()))
+        raise OrtgradError(
+            f"{quoted(field.name)} has padding before a token in {row}, and this model would read "
+            'that padding as text. Pad on the right: tokenizer.padding_side = "right".'
+        )
     return array if array.flags.c_contiguous else np.ascontiguousarray(array)
 
 

@@ -33,8 +33,9 @@ from ortgrad.data.recognition import find_records
 from ortgrad.data.sources.folders import find_splits
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.lookups import table_sizes
-from ortgrad.graph.names import listing, select
+from ortgrad.graph.names import attention_masks, listing, select
 from ortgrad.losses.attach import TargetInput
+from ortgrad.model.edits.caches import reads_leading_padding
 from ortgrad.runtime import Buffer
 from ortgrad.settings import Settings, with_options
 from ortgrad.step.task import Task
@@ -71,8 +72,10 @@ class Feeder:
         inputs, ranges = task.model.inputs, _id_ranges(task.model)
         tensors = [*inputs.values(), *(target.tensor for target in task.targets.values())]
         batch, may_pad = task.model.batch_size, not example.counts_padding
+        lengths = attention_masks(inputs) if reads_leading_padding(task.model) else []
         self.fields = [
-            _field(n, x, batch, valid=ranges.get(x), may_pad=may_pad) for n, x in inputs.items()
+            _field(n, x, batch, valid=ranges.get(x), may_pad=may_pad, pads_right=n in lengths)
+            for n, x in inputs.items()
         ]
         self.fields += [
             _field(name, target.tensor, batch, optional=True, counts_rows=True)

@@ -545,7 +545,8 @@ class Trainer:
         def pads_left() -> bool:
             text = with_options(self._feeder.settings, data_options).text
             has_decoder = "decoder_input_ids" in self._state.step.task.model.inputs
-            return text.padding_side == "left" and not has_decoder
+            pads_right = has_decoder or any(field.pads_right for field in self._feeder.fields)
+            return text.padding_side == "left" and not pads_right
 
         return self._inference.predict(batches, cache(pads_left))
 

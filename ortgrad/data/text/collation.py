@@ -20,6 +20,11 @@ def token_roles(fields: Sequence[Field]) -> dict[Field, str]:
     """What each input takes. A model's only input is the ids, whatever its name."""
     inputs = [f for f in fields if not f.target and (f.name in _INPUTS or not f.optional)]
     names = [field.name for field in inputs]
+    if "inputs_embeds" in names:
+        raise OrtgradError(
+            'The decoder takes "inputs_embeds", and no tokens. Name a folder that holds its '
+            "embedding's file too, or build it without exclude_embeds, or give the data as arrays."
+        )
     if len(inputs) > 1 and ("input_ids" not in names or set(names) - set(_INPUTS)):
         raise OrtgradError(
             f"The model needs {listing(names)}, but a tokenizer makes {listing(_INPUTS)}. "
@@ -44,7 +49,8 @@ class Collator:
         left: bool = False,
         causal: bool = False,
     ) -> None:
-        self._roles, self._pad_id, self._left = roles, pad_id or 0, left
+        self._roles, self._pad_id = roles, pad_id or 0
+        self._left = left and not any(field.pads_right for field in roles)
         self._fields = {role: field for field, role in roles.items()}
         self.ids = self._fields.get("input_ids") or self._fields["labels"]
         self.width = next(filter(None, (f.size(len(f.shape or (0, 0)) - 1) for f in roles)), None)

@@ -59,6 +59,13 @@ def with_empty_caches(graph: Graph) -> Graph:
     return replace(graph.rewritten(Rewriter(filled, _shorten)), inputs=rest)
 
 
+def reads_leading_padding(graph: Graph) -> bool:
+    """GroupQueryAttention takes a row's first tokens, as many as the mask has ones. A layer with a
+    state takes no mask at all."""
+    operators = {"GroupQueryAttention", "CausalConvWithState", "LinearAttention"}
+    return any(node.op_type in operators for node in graph.node_origins.values())
+
+
 def _empty_sizes(cache: Tensor, tokens: Tensor, join: Node | None) -> list[Size] | None:
     """The last axis that is not fixed is time. One before it can only be the batch."""
     shape = cache.shape if join is None else _like_new_entries(cache, join)
