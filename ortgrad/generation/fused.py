@@ -50,8 +50,8 @@ def cached_view(model: EditedModel, how: GradientOptions, *, fused: bool) -> Gra
         return model.inference(cache=True)
     reader = partial(_read, how.book.target if fused else None)
     graph = normalize(source, how.book, how.input_shapes, read_node=reader)
-    if model.folder and model.folder.joined:
-        graph = model.folder.joined.trained_part(graph)
+    if model.folder:
+        graph = model.folder.trained_part(graph)
     return replace(model, with_cache=graph).inference(cache=True)
 
 

@@ -77,7 +77,7 @@ def data_files(path: Path) -> set[Path]:
         files = {x for x in path.parent.iterdir() if named.fullmatch(x.name) and x.is_file()}
     except OSError:
         return set()
-    read = _external_files(path) if files else set()
+    read = external_files(path) if files else set()
     return {file for file in files if file in read or (path.exists() and not file.stat().st_size)}
 
 
@@ -86,7 +86,7 @@ def own_data_files(path: Path) -> set[Path]:
     files = {file for file in data_files(path) if not is_protected(file)}
     for other in path.parent.iterdir() if files else ():
         if ".onnx" in other.suffixes and not re.search(r"data(_\d+)?$", other.suffix):
-            files -= set() if real_path(other) == real_path(path) else _external_files(other)
+            files -= set() if real_path(other) == real_path(path) else external_files(other)
     return files
 
 
@@ -164,7 +164,7 @@ def _appended(tensor: ir.TensorProtocol, stream: BinaryIO, location: str) -> ir.
     )
 
 
-def _external_files(path: Path) -> set[Path]:
+def external_files(path: Path) -> set[Path]:
     weights: list[onnx.TensorProto] = []
     for graph in graph_protos(header(path).graph):
         weights += graph.initializer

@@ -17,11 +17,14 @@ from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.files import StrPath, as_path, check_destination, reading
 from ortgrad.folders import Destination, recover, unnamed_file
 from ortgrad.graph.external import all_tensors
+from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import listing
+from ortgrad.graph.normalize import load
 from ortgrad.graph.read import ModelLike, read
-from ortgrad.graph.save import data_files, data_in, save
+from ortgrad.graph.save import data_files, data_in, external_files, save
 from ortgrad.guard import is_data, is_protected, protect, refuse_input
 from ortgrad.model.companions import companions, licences
+from ortgrad.model.embedding_file import reading_tokens
 from ortgrad.model.joined import DECODER, ENCODER, Joined
 from ortgrad.settings import Files, Settings, read_settings
 from ortgrad.settings.configs import Configs
@@ -49,6 +52,15 @@ _FOLLOWERS = {
     "decoder_without_past": "decoder_model.onnx",
     "decoder_with_past": "decoder_with_past_model.onnx",
 }
+# What feeds the decoder of a multimodal model, by genai's roles and transformers.js's names.
+_EMBEDDING = "embedding"
+_FEEDERS = {
+    _EMBEDDING: "embed_tokens.onnx",
+    "vision": "vision_encoder.onnx",
+    "speech": "audio_encoder.onnx",
+}
+# genai's models for speculative decoding. They read the decoder's weights by offsets in its file.
+_DRAFTERS = "mtp", "dflash2", "dspark"
 # What a loader may pick by its name: those files, and transformers.js's forms in other types.
 _USUAL_NAMES = {name for layout in (*_LAYOUTS, _FOLLOWERS) for name in layout.values()}
 _TYPE_SUFFIX = re.compile(r"_(fp16|u?int8|quantized|q4|q4f16|bnb4)(?=\.onnx$)")
@@ -63,6 +75,8 @@ class ModelFolder:
     Attributes:
         files: The ONNX file of each role, relative to `path`.
         genai_type: The model's architecture, if onnxruntime-genai's builder made the folder.
+        feeders: The files before a multimodal decoder, by role. They are exported as they are.
+        embedding: The one of those that reads tokens, once it has been read.
         joined: How several files make one model, once they have been read.
         settings_files: As they were when the model was read.
         edits: The new content of those that an export changes, or None where one is left out.
@@ -71,6 +85,8 @@ class ModelFolder:
     path: Path
     files: Mapping[str, Path]
     genai_type: str | None = None
+    feeders: Mapping[str, Path] = field(default_factory=dict)
+    embedding: Graph | None = None
     joined: Joined | None = None
     settings_files: Files = field(default_factory=Files)
     edits: Mapping[Path, bytes | None] = field(default_factory=dict)
@@ -84,8 +100,8 @@ class ModelFolder:
         recover(path)
         with reading(path):
             is_genai = (path / GENAI).exists()
-            folder = _genai_folder(path) if is_genai else ModelFolder(path, _optimum_files(path))
-            protect(*(path / file for file in companions(path)))
+            folder = _genai_folder(path) if is_genai else _optimum_folder(path)
+            protect(*(path / file for file in (*companions(path), *folder.feeders.values())))
         return folder
 
     def file(self, role: str = MODEL) -> Path:
@@ -95,6 +111,12 @@ class ModelFolder:
     def pad_token_id(self) -> int | None:
         return Configs(self.settings_files).pad_id
 
+    def trained_part(self, graph: Graph) -> Graph:
+        """The graph of what was read, from the inputs that data gives."""
+        if self.joined:
+            return self.joined.trained_part(graph)
+        return reading_tokens(graph, self.embedding) if self.embedding else graph
+
     def serving(self, model: ir.Model, settings: Settings) -> "ModelFolder":
         """This folder with files that say `settings`. What they cannot say goes into `model`."""
         new = rewritten(settings, old := self.settings_files)
@@ -103,6 +125,8 @@ class ModelFolder:
         for name, file in new.items():
             if name not in old or old[name].content != file.content:
                 edits[Path(name)] = file.content
+        if GENAI in new and (content := _without_drafters(new[GENAI].content)):
+            edits[Path(GENAI)] = content
         return replace(self, edits=edits)
 
     def destination(self, path: Path, beside: Collection[Path] = ()) -> Destination:
@@ -147,6 +171,7 @@ class ModelFolder:
     def tell_what_stays(self) -> None:
         """Name the files that an export leaves behind."""
         taken = {*self.files.values(), *companions(self.path), *licences(self.path)}
+        taken |= self._feeders_files()
         files = (file for at in _PLACES for file in (self.path / at).glob("[!.]*"))
         names = {x.relative_to(self.path) for x in files if x.is_file() and not is_protected(x)}
         left = sorted(str(name) for name in names - taken)
@@ -163,7 +188,20 @@ class ModelFolder:
         """A licence that is at `path` already may be the user's own."""
         names = _served_with(self.path) | (licences(self.path) - licences(path))
         left_out = {name for name, content in self.edits.items() if content is None}
-        return (names | {*self.edits}) - left_out - {*self.files.values()}
+        return (names | {*self.edits} | self._feeders_files()) - left_out - {*self.files.values()}
+
+    def _feeders_files(self) -> set[Path]:
+        names = {name for name in self.feeders.values() if (self.path / name).is_file()}
+        rewritten_data = external_files(self.file()) if names else set()
+        for name in self.feeders.values():
+            for data in external_files(self.path / name):
+                if data in rewritten_data or ".." in data.parts or self.path not in data.parents:
+                    raise OrtgradError(
+                        f"{quoted(name)} keeps weights in {quoted(data)}, which an export cannot "
+                        "copy. Save that model with a data file of its own, beside it."
+                    )
+                names.add(data.relative_to(self.path))
+        return names
 
     def _differs(self, path: Path, name: Path) -> bool:
         """Whether `path` has a file of this name that is neither the old one nor the new one."""
@@ -183,6 +221,9 @@ def read_with_folder(model: ModelLike) -> tuple[ir.Model, ModelFolder | None]:
     if (folder := ModelFolder.find(model)) is None:
         return read(model), None
     folder = replace(folder, settings_files=Files.read(folder.path))
+    if file := folder.feeders.get(_EMBEDDING):
+        logger.info("Tokens are embedded by %s, which is not trained.", quoted(file))
+        folder = replace(folder, embedding=load(folder.path / file))
     if MODEL in folder.files:
         return read(folder.file()), folder
     joined = Joined({role: read(folder.file(role)) for role in folder.files})
@@ -278,17 +319,37 @@ def _genai_folder(folder: Path) -> ModelFolder:
         }
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise OrtgradError(f"{quoted(config)} is damaged. Get or build it again.") from error
-    if list(files) != ["decoder"]:
+    feeders = {role: files[role] for role in _FEEDERS if role in files and _EMBEDDING in files}
+    if files.keys() - {*feeders, *_DRAFTERS} != {"decoder"}:
         raise OrtgradError(
             f"{quoted(config)} describes no model of a single decoder. "
             "Name the .onnx file that is to be trained."
         )
-    if files["decoder"].is_absolute() or ".." in files["decoder"].parts:
-        raise OrtgradError(
-            f"{quoted(config)} names {quoted(files['decoder'])}, which is outside its folder. "
-            "Put the model beside it."
-        )
-    return ModelFolder(folder, {MODEL: files["decoder"]}, str(model.get("type")))
+    for file in (files["decoder"], *feeders.values()):
+        if file.is_absolute() or ".." in file.parts:
+            raise OrtgradError(
+                f"{quoted(config)} names {quoted(file)}, which is outside its folder. "
+                "Put the model beside it."
+            )
+    return ModelFolder(folder, {MODEL: files["decoder"]}, str(model.get("type")), feeders)
+
+
+def _without_drafters(genai_config: bytes) -> bytes | None:
+    """None if there are none. An export moves the weights that they share with the decoder."""
+    config = json.loads(genai_config)
+    model = config["model"]
+    dropped = [model.pop(role, None) for role in _DRAFTERS]
+    dropped.append(model["decoder"].pop("shared_initializers", None))
+    return json.dumps(config, indent=4).encode() if any(dropped) else None
+
+
+def _optimum_folder(folder: Path) -> ModelFolder:
+    files = _optimum_files(folder)
+    if MODEL not in files or not files[MODEL].name.startswith("decoder_model"):
+        return ModelFolder(folder, files)
+    beside = {role: files[MODEL].with_name(name) for role, name in _FEEDERS.items()}
+    feeders = {role: file for role, file in beside.items() if (folder / file).is_file()}
+    return ModelFolder(folder, files, feeders=feeders)
 
 
 def _optimum_files(folder: Path) -> dict[str, Path]:

@@ -125,8 +125,8 @@ def load_edited(
         graph = as_graph(written_back(graph, saved.weights))
     if lora:
         graph = in_training(graph, lora, branches)
-    if joined:
-        graph = joined.trained_part(graph)
+    if folder:
+        graph = folder.trained_part(graph)
 
     listed = [] if lora else listed_parameters(graph)
     quantization = None
