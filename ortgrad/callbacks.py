@@ -59,7 +59,7 @@ class _Log(_Recorder, ABC):
 
 
 class ProgressBar(_Recorder):
-    """The epoch, the loss, the batches per second and the time left, on a terminal's stderr."""
+    """The epoch, the loss, the speed and the time left, on a terminal's stderr."""
 
     def on_start(self, trainer: Trainer, report: Report) -> None:
         from rich import progress
@@ -88,6 +88,8 @@ class ProgressBar(_Recorder):
             rate = (report.batches - batches) / (now - then)
             loss = "" if math.isnan(report.loss) else f"  loss {report.loss:.4g}"
             text = f"epoch {report.epoch}{loss}  {rate:,.1f} batches/s"
+            if speed := trainer.summary.tokens_per_second:
+                text += f"  {speed:,.0f} tokens/s"
             self._bar.update(self._task, completed=report.batches, description=text, refresh=True)
             self._shown = now, report.batches
 

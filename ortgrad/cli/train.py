@@ -25,7 +25,8 @@ class Fit(OptionGroup):
     """Epochs, validation and checkpoints."""
 
     epochs: int | None = option("N", "Epochs to train. By default 1, or what --max-steps needs.")
-    batch_size: int | None = options.BATCH_SIZE
+    batch_size: int | None = option("N", "The batch size. By default one that suits the job.")
+    batch_tokens: int | None = option("N", "The most tokens in a batch, padding included.")
     max_steps: int | None = option("N", "Stop after N updates.")
     shuffle: bool | None = flag("--shuffle/--no-shuffle", "Shuffle the data. On by default.")
     validation: str | None = option("PATH|X", "Validation data, or the fraction to hold out.")
@@ -146,10 +147,11 @@ def train(
             raise typer.Exit(1) from error
         if is_quiet:
             return
-        kept = trainer.best_epoch if fit.keep_best else None
+        run, kept = trainer.run_info, trainer.best_epoch if fit.keep_best else None
         result = {
             "output": out,
             "steps": trainer.steps,
+            **given(**vars(trainer.summary)),
             **({"epsilon": trainer.epsilon} if is_private else {}),
             **(reported.numbers() if (reported := kept or next(reversed(history), None)) else {}),
             **({"best_epoch": kept.epoch, "best_step": kept.step} if kept else {}),
@@ -161,7 +163,7 @@ def train(
             {"epoch": report.epoch, "step": report.step, **report.numbers()} for report in history
         ]
         profile = {"profile": {**times, "rates": rates}} if times else {}
-        print_json({**result, "history": epochs, **profile})
+        print_json({**result, "options": run["options"], "history": epochs, **profile})
         return
     print_table("Trained", [(name.replace("_", " "), _text(x)) for name, x in result.items()])
     for kind, table in times.items():

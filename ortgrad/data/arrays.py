@@ -79,7 +79,9 @@ def from_arrays(
         batch = {f.name: np.ascontiguousarray(array[indices], f.dtype) for f, array in columns}
         return constants | batch | {n: constants[n].take(indices, a) for n, a in across.items()}
 
-    return Rows(collate, one_block(np.arange(rows)), options, in_memory=True)
+    widths = [array.shape[1] for field, array in columns if field.is_integer and array.ndim == 2]
+    length = (lambda _: widths[0]) if widths else None
+    return Rows(collate, one_block(np.arange(rows)), options, length=length, in_memory=True)
 
 
 def load_npz(path: Path) -> dict[str, Array]:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence, S
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import islice
 from threading import Lock
 from typing import Any, NamedTuple, TypeVar
 
@@ -36,11 +37,20 @@ class Batch(NamedTuple):
     """The epoch's rows that are done after this batch: the `start` that resumes there."""
     earlier: Sequence["Batch"] = ()
     """Those that make one large batch with it, under cached gradients."""
+    tokens: int = 0
+    """In this share, without padding, where the training loop has counted them."""
 
 
 @dataclass(frozen=True)
 class Sampler:
-    """Which rows one rank gets in one epoch, and in which order."""
+    """Which rows one rank gets in one epoch, and in which order.
+
+    Attributes:
+        batch_tokens: A batch ends early where it would have more tokens than this over all ranks,
+            padding included. A longer example is a batch of its own.
+        grouped_for: The batch size and tokens for which examples are grouped by length, if they
+            are not the sampler's own.
+    """
 
     batch_size: int  # over all ranks
     seed: int | None = None  # None keeps the order
@@ -48,7 +58,8 @@ class Sampler:
     start: int = 0  # the rows of this epoch that are done
     rank: int = 0
     ranks: int = 1
-    group_size: int | None = None  # for grouping by length; by default the batch size
+    batch_tokens: int | None = None
+    grouped_for: tuple[int, int | None] | None = None
     augmentation_seed: int | None = None  # None reads the rows as evaluation sees them
 
     def batch_starts(self, rows: int) -> range:
@@ -76,6 +87,8 @@ class Dataset(ABC):
     """Whether it can apply the options `random_crop` and `random_flip`."""
     is_packed = False
     """Whether examples may share a row of a batch, so that the model must keep them apart."""
+    length: Callable[[Any], int] | None = None
+    """Of an encoded item, along the axis that a batch pads, where that is known."""
 
     def names(self) -> list[str] | None:
         """For each example in order, its text or its file's path, where it has one."""
@@ -92,9 +105,9 @@ class Dataset(ABC):
     @abstractmethod
     def rows(self) -> int | None: ...
 
-    def batch_count(self, batch_size: int) -> int | None:
-        """The batches in an epoch, a short last one included."""
-        return self.rows and len(Sampler(batch_size).batch_starts(self.rows))
+    @abstractmethod
+    def batch_count(self, sampler: Sampler, most: int | None = None) -> int | None:
+        """The batches that are left of the epoch. Counting may stop once there are `most`."""
 
     @abstractmethod
     def split(self, fraction: float, seed: int = 0) -> tuple["Dataset", "Dataset"]:
@@ -142,7 +155,6 @@ class Rows(Dataset):
     options: DataOptions
     encode: Callable[[Array], Array] | None = None
     length: Callable[[Any], int] | None = None
-    """Of an encoded item, along the axis that a batch pads."""
     is_grouped: bool = False  # by length, in training
     rows_each: int = 1  # of a batch, for each item
     in_memory: bool = False
@@ -191,6 +203,11 @@ class Rows(Dataset):
             held_out.append(Block(partial(some, slice(own)), own, block.size))
         return replace(self, blocks=kept, naming=None), replace(self, blocks=held_out, naming=None)
 
+    def batch_count(self, sampler: Sampler, most: int | None = None) -> int:
+        if sampler.batch_tokens:
+            return sum(1 for _ in islice(self._cut(sampler), most))
+        return len(sampler.batch_starts(self.rows))
+
     def batches(self, sampler: Sampler) -> Iterator[Batch]:
         seeds = None
         if self.is_random and sampler.augmentation_seed is not None:
@@ -203,20 +220,42 @@ class Rows(Dataset):
             yield Batch(arrays, len(items[own]), first + len(items))
 
     def batches_by_length(self, sampler: Sampler) -> Iterator[tuple[Batch, Array]]:
-        if self.length is None:
+        if self.length is None or self.is_packed:
             yield from super().batches_by_length(sampler)
             return
-        size = sampler.batch_size
-        for first, items in self._cut(replace(sampler, batch_size=_SORTED_BATCHES * size)):
-            order = np.argsort(list(map(self.length, items)), kind="stable")
-            for start in range(0, len(items), size):
-                places = order[start : start + size]
-                own, done = places[sampler.share(len(places))], first + start + len(places)
+        size, tokens = sampler.batch_size, sampler.batch_tokens
+        sorted_together = replace(sampler, batch_size=_SORTED_BATCHES * size, batch_tokens=None)
+        for first, items in self._cut(sorted_together):
+            order, done = np.argsort(self._lengths(items), kind="stable"), first
+            for places in np.split(order, self._ends(items[order], size, tokens)):
+                own, done = places[sampler.share(len(places))], done + len(places)
                 yield Batch(self.collate(items[own], None), len(own), done), first + own
+
+    def _lengths(self, items: Array) -> Array:
+        assert self.length is not None
+        return np.array(list(map(self.length, items)))
+
+    def _ends(self, items: Array, size: int, tokens: int | None) -> list[int]:
+        """Where each batch but the last ends, if it takes as many of the items as fit."""
+        ends, rows, longest, total = [], 0, 0, 0
+        for index, length in enumerate(self._lengths(items).tolist()):
+            rows, longest, total = rows + 1, max(longest, length), total + length
+            needed = self.rows_each * (total if self.is_packed else rows * longest)
+            if rows > size or (rows > 1 and tokens and needed > tokens):
+                ends.append(index)
+                rows, longest, total = 1, length, length
+        return ends
 
     def _cut(self, sampler: Sampler) -> Iterator[tuple[int, Array]]:
         """Each batch's first position, and its items for all ranks."""
         pools, waiting = self._pools(sampler), np.zeros(0, int)
+        if tokens := sampler.batch_tokens:  # no batch spans pools, so each pool is cut on its own
+            first = sampler.start
+            for pool in filter(len, pools):
+                for items in np.split(pool, self._ends(pool, sampler.batch_size, tokens)):
+                    yield first, items
+                    first += len(items)
+            return
         for first in sampler.batch_starts(self.rows):
             count = min(sampler.batch_size, self.rows - first)
             while len(waiting) < count:
@@ -225,12 +264,14 @@ class Rows(Dataset):
             yield first, items
 
     def _pools(self, sampler: Sampler) -> Iterator[Array]:
-        """The items from the sampler's start on, encoded."""
+        """The items from the sampler's start on, encoded. Grouping by tokens gives each batch."""
         start, seed, epoch = sampler.start, sampler.seed, sampler.epoch
-        group = sampler.group_size or sampler.batch_size
+        group, tokens = sampler.grouped_for or (sampler.batch_size, sampler.batch_tokens)
         size = self.rows
         if self.encode or self.is_grouped:
             size = min(_POOL, max(self.rows // _FEWEST_POOLS, 1))
+            if tokens:  # whole batches, where the limit on rows is what ends them
+                size = -(-size // group) * group if group <= _POOL else _POOL
         end = 0
         for number, window in enumerate(self._windows(seed, epoch)):
             first, end = end, end + sum(block.rows for block in window)
@@ -243,12 +284,24 @@ class Rows(Dataset):
                 pool, position = items[offset : offset + size].copy(), first + offset
                 if self.encode:
                     pool = self.encode(pool)
+                parts = [pool]
                 if self.is_grouped and self.length and seed is not None and group > 1:
                     random = random_stream(seed, SHUFFLE, epoch, position, 1)
-                    lengths = np.array(list(map(self.length, pool)))
-                    pool = pool[_grouped(lengths, -position % group, group, random)]
-                yield pool[max(start - position, 0) :]
+                    parts = self._by_length(pool, -position % group, group, tokens, random)
+                for part in parts:
+                    yield part[max(start - position, 0) :]
+                    position += len(part)
             del items  # before the next window is read
+
+    def _by_length(
+        self, pool: Array, lead: int, size: int, tokens: int | None, random: np.random.RandomState
+    ) -> list[Array]:
+        """The pool in an order whose batches hold similar lengths."""
+        if not tokens:
+            return [pool[_grouped(self._lengths(pool), lead, size, random)]]
+        pool = pool[np.argsort(self._lengths(pool), kind="stable")]
+        batches = np.split(pool, self._ends(pool, size, tokens))
+        return [batches[index] for index in random.permutation(len(batches))]
 
     def _windows(self, seed: int | None, epoch: int) -> Iterator[list[Block]]:
         order = list(range(len(self.blocks)))
@@ -294,7 +347,7 @@ class Stream(Dataset):
     def rows(self) -> None:
         return None
 
-    def batch_count(self, batch_size: int) -> int | None:
+    def batch_count(self, sampler: Sampler, most: int | None = None) -> int | None:
         try:
             return len(self._source) if isinstance(self._source, Sized) else None
         except TypeError:  # a DataLoader over data that has no length

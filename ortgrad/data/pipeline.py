@@ -62,7 +62,7 @@ class Pipeline:
             blocks,
             options,
             encode=self.encode if streams else None,
-            length=None if options.packing else lambda x: parts[0].length(x.values[0]),
+            length=lambda x: parts[0].length(x.values[0]),
             is_grouped=bool(options.causal_lm and options.group_by_length and not options.packing),
             rows_each=max(part.rows for part in parts),
             in_memory=not streams and all(part.is_cheap for part in parts),

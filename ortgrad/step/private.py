@@ -120,6 +120,7 @@ def refuse_with_privacy(**options: object) -> None:
         "recompute": "To save memory, give Privacy a smaller chunk_size",
         "precision": "Rounding to half precision would break the bound on a gradient's norm",
         "distributed": "Train in one process",
+        "batch_tokens": "One example's length would change the others' batches. Give batch_size",
         "detect_anomaly": "It would give away a row. Look for the cause in a run without privacy",
     }
     for name in filter(options.get, remedies):

@@ -1,6 +1,7 @@
 """What a task asks of its data."""
 
 import logging
+import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -44,6 +45,7 @@ from ortgrad.trainer.process_group import ProcessGroup
 logger = logging.getLogger("ortgrad")
 
 _DEFAULT_BATCH_SIZE = 32
+_EVALUATED_TOKENS = 4096  # for each rank, in a language model's default batch
 _FILES = "tokenizer", "preprocessor"
 _POSITIONS = re.compile(r"(^|\.)(position_embeddings|wpe|embed_positions)\.weight$")
 
@@ -93,6 +95,8 @@ class Feeder:
             for field, x in zip(self.fields, tensors, strict=True)
         ]
         self.fixed_size = fixed_batch_size(self.fields)
+        is_only = example.causal_lm and len(inputs) == 1
+        self._ids = next((f for f in self.fields if is_only or f.name == "input_ids"), None)
         self.options = DataOptions(
             classes=self._model.classes,
             causal_lm=example.causal_lm,
@@ -166,6 +170,25 @@ class Feeder:
         fixed = self.fixed_size
         return fixed // self._rows_each * ranks if fixed else _DEFAULT_BATCH_SIZE
 
+    def can_size_in_tokens(self, data: Dataset) -> bool:
+        return bool(self._ids and data.length and not self.fixed_size)
+
+    def for_tokens(self, data: Dataset) -> Dataset:
+        """A model that was exported for one length has every example padded to that."""
+        width = self._ids and len(self._ids.shape or ()) == 2 and self._ids.size(1)
+        if width and isinstance(data, Rows) and not data.is_packed:
+            return replace(data, length=lambda _: width)
+        return data
+
+    def tokens(self, arrays: Mapping[str, Any]) -> int:
+        """Those that the model reads, less any padding that a mask marks."""
+        if self._ids is None:
+            return 0
+        mask = arrays.get("attention_mask")
+        if isinstance(mask, np.ndarray) and mask.ndim == 2:
+            return int(np.count_nonzero(mask))
+        return math.prod(arrays[self._ids.name].shape)
+
     def splits(self, data: Any, validation: Any, changes: Mapping[str, Any]) -> tuple[Any, Any]:
         """What to train and to validate on, where `data` may be a folder that holds both."""
         classes = replace(self.options, **changes).classes
@@ -210,10 +233,22 @@ class Feeder:
         return rows
 
     def batches(
-        self, data: Dataset, batch_size: int | None, group: ProcessGroup, by_length: bool = False
+        self,
+        data: Dataset,
+        batch_size: int | None,
+        group: ProcessGroup,
+        by_length: bool = False,
+        batch_tokens: int | None = None,
     ) -> Iterator[dict[str, Any]]:
+        """`batch_tokens` holds only for data whose tokens can be counted."""
+        if batch_tokens is not None:
+            check_count("batch_tokens", batch_tokens)
+        elif batch_size is None and self._example.causal_lm:
+            batch_tokens = _EVALUATED_TOKENS * group.size
         size = self.batch_size(batch_size, group.size)
         sampler = Sampler(size, rank=group.rank, ranks=group.size)
+        if batch_tokens and self.can_size_in_tokens(data):
+            data, sampler = self.for_tokens(data), replace(sampler, batch_tokens=batch_tokens)
         shares = (
             (x for x, _ in data.batches_by_length(sampler)) if by_length else data.batches(sampler)
         )

@@ -2,6 +2,8 @@
 
 import logging
 import math
+import sys
+import time
 from collections import deque
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import ExitStack, closing
@@ -19,8 +21,11 @@ from ortgrad.trainer.engine import QueuedStep
 from ortgrad.trainer.progress import Report
 from ortgrad.trainer.signals import deferred_signals
 from ortgrad.trainer.stepper import FINDING_THE_CAUSE, DivergedError, Stepper
+from ortgrad.trainer.summary import Summary, batch_text, optimizer_text
 
 logger = logging.getLogger("ortgrad")
+
+UNTIL_MAX_STEPS = sys.maxsize  # as a number of epochs
 
 _MOST_SKIPPED_IN_A_ROW = 10
 _MOST_SKIPPED_SHARE = 0.05  # of an epoch's batches, if that is more than one
@@ -31,7 +36,8 @@ class FitOptions:
     """The options of `Trainer.fit` that steer the loop."""
 
     epochs: int
-    batch_size: int
+    batch_size: int | None  # at least one of the two, by the time that the loop starts
+    batch_tokens: int | None
     shuffle: bool
     max_steps: int | None
     monitor: str
@@ -44,7 +50,8 @@ class FitOptions:
 
     def __post_init__(self) -> None:
         check_count("epochs", self.epochs)
-        for name in ("batch_size", "max_steps", "patience", "checkpoint_every", "validate_every"):
+        counts = "batch_size", "batch_tokens", "max_steps", "patience"
+        for name in (*counts, "checkpoint_every", "validate_every"):
             if (value := getattr(self, name)) is not None:
                 check_count(name, value, least=0 if name == "checkpoint_every" else 1)
         if self.checkpoint is None and self.checkpoint_every:
@@ -53,6 +60,11 @@ class FitOptions:
             isinstance(callback, Callback) for callback in self.callbacks
         ):
             raise OrtgradError("callbacks must be a list of ortgrad.callbacks.Callback objects.")
+
+    @property
+    def most_rows(self) -> int:
+        """Of a batch. Every example has at least one token."""
+        return self.batch_size or self.batch_tokens or 1
 
 
 class Loop:
@@ -66,6 +78,7 @@ class Loop:
         validation: Dataset | None,
         options: FitOptions,
         higher_is_better: Mapping[str, bool],  # for each metric
+        summary: Summary,
     ) -> None:
         engine = stepper.engine
         self._trainer, self._engine, self._stepper = trainer, engine, stepper
@@ -73,7 +86,7 @@ class Loop:
         self._data, self._validation, self._options = data, validation, options
         self._reading = Lock()  # the two sides of a split share a reader, and so its tokenizer
         self._state = engine.state
-        self._progress = progress = engine.state.progress
+        self._progress = engine.state.progress
         self._group = engine.group
         self._callbacks = [c for c in options.callbacks if c.on_every_rank or not self._group.rank]
         self._queues = stepper.can_queue and all(map(lags, self._callbacks))
@@ -81,27 +94,70 @@ class Loop:
         self._stopped = False  # by a callback
         self._saw_only_ignored_labels = False
         self._signal = 0  # that some rank has received
-        self._total_batches: int | None = None
-        last_step, accumulate = options.max_steps, self._state.step.accumulate // stepper.window
-        if (count := data.batch_count(options.batch_size)) is not None:
-            count = math.ceil(count / stepper.window)
-            by_epochs = progress.first_step + math.ceil(count / accumulate) * options.epochs
-            if last_step is None or by_epochs <= last_step:
-                last_step, self._total_batches = by_epochs, count * options.epochs
-            else:
-                self._total_batches = max(last_step - progress.first_step, 0) * accumulate
-        self._last_step = last_step
+        self._summary, self._is_private = summary, bool(self._state.step.optimizer.privacy)
+        self._tokens, self._seconds, self._clock = 0, 0.0, 0.0  # of this call's steps
         if validation is None and (options.patience or options.keep_best or options.validate_every):
             raise OrtgradError(
                 "patience, keep_best and validate_every need validation data. Give validation."
             )
         select(options.monitor, higher_is_better, "metric of this loss", globs_over=())
         self._sign = -1 if higher_is_better[options.monitor] else 1
+        self._last_step, self._total_batches = self._length()
+
+    def _length(self) -> tuple[int | None, int | None]:
+        """The step at which the run ends, and its number of batches, where they are known."""
+        options, progress, window = self._options, self._progress, self._stepper.window
+        accumulate = self._state.step.accumulate // window
+        most_steps = options.max_steps and max(options.max_steps - progress.first_step, 0)
+        most_batches = None if most_steps is None else most_steps * accumulate
+        if options.batch_tokens and options.epochs == UNTIL_MAX_STEPS:
+            return options.max_steps, most_batches
+        # Batches that are sized in tokens differ in number from one epoch to the next.
+        distinct = options.epochs if options.batch_tokens and options.shuffle else 1
+        steps = batches = 0
+        for epoch in range(progress.first_epoch, progress.first_epoch + distinct):
+            most = None if most_batches is None else most_batches * window + 1
+            if (count := self._data.batch_count(self._sampler(epoch), most)) is None:
+                return options.max_steps, None
+            count = math.ceil(count / window)
+            steps += math.ceil(count / accumulate) * (options.epochs // distinct)
+            batches += count * (options.epochs // distinct)
+            if most_steps is not None and steps > most_steps:
+                return options.max_steps, most_batches
+        return progress.first_step + steps, batches
+
+    def _sampler(self, epoch: int) -> Sampler:
+        return Sampler(
+            self._options.most_rows,
+            seed=self._state.seed if self._options.shuffle else None,
+            epoch=epoch,
+            rank=self._group.rank,
+            ranks=self._group.size,
+            batch_tokens=self._options.batch_tokens,
+            augmentation_seed=self._state.seed,
+        )
+
+    def _tell_recipe(self) -> None:
+        state, options, summary = self._state, self._options, self._summary
+        steps = self._last_step and self._last_step - self._progress.first_step
+        logger.info(
+            "Training %s parameters%s%s.",
+            f"{summary.trained_parameters:,}",
+            f" ({summary.job})" if summary.job else "",
+            f" for {steps} steps" if steps else "",
+        )
+        size = None if self._data.rows is None else options.batch_size
+        logger.info(
+            "Recipe: %s; %s.",
+            optimizer_text(state.step.optimizer, state.learning_rate, steps),
+            batch_text(size, options.batch_tokens, state.step.accumulate),
+        )
 
     def run(self) -> None:
         options = self._options
         self._group.barrier(self._plan())
         with self._state.scheduled_run(self._last_step), deferred_signals() as self._signals:
+            self._tell_recipe()
             try:
                 self._train()
             except Exception:
@@ -141,7 +197,8 @@ class Loop:
     def _plan(self) -> str:
         """What all ranks must have in common."""
         names = "epochs", "batch_size", "shuffle", "max_steps", "monitor", "patience", "keep_best"
-        plan = {name: getattr(self._options, name) for name in (*names, "validate_every")}
+        more = "validate_every", "batch_tokens"
+        plan = {name: getattr(self._options, name) for name in (*names, *more)}
         plan |= {"step": self._state.steps, "rows": self._data.rows}
         return f"the start of fit ({', '.join(f'{name} {x}' for name, x in plan.items())})"
 
@@ -237,18 +294,17 @@ class Loop:
     def _batches(self) -> Generator[Batch, None, None]:
         progress = self._progress
         if not (progress.position and progress.batch_size):
-            progress.batch_size = self._options.batch_size
-        sampler = Sampler(
-            self._options.batch_size,
-            seed=self._state.seed if self._options.shuffle else None,
-            epoch=progress.epoch,
-            start=progress.position,
-            rank=self._group.rank,
-            ranks=self._group.size,
-            group_size=progress.batch_size,  # a resumed epoch keeps the order that it began with
-            augmentation_seed=self._state.seed,
+            progress.batch_size = self._options.most_rows
+            progress.batch_tokens = self._options.batch_tokens
+        # A resumed epoch keeps the order that it began with.
+        began_with = progress.batch_size, progress.batch_tokens
+        sampler = replace(
+            self._sampler(progress.epoch), start=progress.position, grouped_for=began_with
         )
-        batches = self._data.batches(sampler)
+        batches, self._clock = self._data.batches(sampler), time.perf_counter()
+        if not self._is_private:
+            count = self._stepper.feeder.tokens
+            batches = (batch._replace(tokens=count(batch.arrays)) for batch in batches)
         if (self._state.device.kind == "cuda" and self._stepper.window == 1) or self._queues:
             batches = self._engine.uploader.uploaded(batches, self._stepper.feeder.is_full)
         shares_cores = self._data.in_memory and self._state.device.kind == "cpu"
@@ -269,12 +325,24 @@ class Loop:
                 self._saw_only_ignored_labels = self._stepper.feeder.ignores_all(batch.arrays)
         else:
             self._note_skip(batch)
+        if not self._is_private:
+            self._summarize(batch, steps_before)
         if self._callbacks:
             report = self._report(outcome.loss)
             answers = [c.on_step(self._trainer, report) for c in self._callbacks]
             self._stopped = any(answers)
         if self._options.checkpoint_every:
             self._save_if_due(steps_before)
+
+    def _summarize(self, batch: Batch, steps_before: int) -> None:
+        summary, progress, now = self._summary, self._progress, time.perf_counter()
+        tokens = sum(part.tokens for part in (*batch.earlier, batch))
+        self._tokens += tokens * self._group.size  # the ranks' shares are about equal
+        self._seconds, self._clock = self._seconds + now - self._clock, now
+        summary.tokens_per_second = self._tokens / self._seconds if self._tokens else None
+        if steps_before == progress.first_step < self._state.steps and progress.weight_sum:
+            summary.initial_loss = progress.mean_loss
+            logger.info("Loss before training: %.4g, on the first step's data.", progress.mean_loss)
 
     def _note_skip(self, batch: Batch) -> None:
         engine, progress = self._engine, self._progress
@@ -323,8 +391,14 @@ class Loop:
         """Add a report to the history."""
         metrics: dict[str, float] = {}
         if validates and self._validation is not None:
+            size, tokens, start = (
+                self._options.batch_size,
+                self._options.batch_tokens,
+                time.perf_counter(),
+            )
             with self._reading:
-                metrics = self._trainer.evaluate(self._validation, self._options.batch_size)
+                metrics = self._trainer.evaluate(self._validation, size, batch_tokens=tokens)
+            self._clock += time.perf_counter() - start
         report = replace(
             self._report(self._progress.mean_loss), validation=metrics, ends_epoch=ends_epoch
         )
@@ -345,6 +419,8 @@ class Loop:
     def _announce(self, report: Report) -> None:
         shown = {n: x for n, x in report.numbers().items() if n != "learning_rate"}
         summary = ", ".join(f"{name.replace('_', ' ')} {x:.4g}" for name, x in shown.items())
+        if speed := self._summary.tokens_per_second:
+            summary += f", {speed:,.0f} tokens/s"
         logger.info("%s: %s", _place(report).capitalize(), summary or "done")
         hooks = [c.on_validation for c in self._callbacks if report.validation]
         hooks += [c.on_epoch for c in self._callbacks if report.ends_epoch]

@@ -44,7 +44,8 @@ class Progress:
     epoch: int = 0  # those that the trainer has finished, which decides the order of the data
     position: int = 0  # rows of this epoch that are done
     rows: int | None = None  # in the data
-    batch_size: int | None = None
+    batch_size: int | None = None  # with the tokens, what this epoch's order was made for
+    batch_tokens: int | None = None
     batches: int = 0
     finished: bool = True
     rate: float = 0.0  # the learning rate of the last batch

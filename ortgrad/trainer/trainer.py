@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import sys
 import warnings
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
@@ -50,7 +49,7 @@ from ortgrad.trainer.callback import Callback
 from ortgrad.trainer.engine import Engine
 from ortgrad.trainer.export import Export
 from ortgrad.trainer.feeding import Feeder
-from ortgrad.trainer.fit import FitOptions, Loop
+from ortgrad.trainer.fit import UNTIL_MAX_STEPS, FitOptions, Loop
 from ortgrad.trainer.generation import Generation
 from ortgrad.trainer.inference import Inference
 from ortgrad.trainer.job import following_job, loss_record, with_job
@@ -62,6 +61,7 @@ from ortgrad.trainer.run_info import describe_run, plain_options
 from ortgrad.trainer.signals import deferred_signals
 from ortgrad.trainer.state import State
 from ortgrad.trainer.stepper import FINDING_THE_CAUSE, Stepper
+from ortgrad.trainer.summary import Summary, trained_parameters
 from ortgrad.trainer.weights import Weights, assign
 
 if TYPE_CHECKING:
@@ -226,7 +226,7 @@ class Trainer:
             ema=ema,
             prefer_rows=rows,
         )
-        self._recipe = recipe_for(task, self._choice)
+        self._recipe, self._summary = recipe_for(task, self._choice), Summary()
         step = self._new_step(task, self._choice.following(self._recipe))
         self._feeder = Feeder(task)
         if distributed:
@@ -376,6 +376,11 @@ class Trainer:
         return self._state.progress.best
 
     @property
+    def summary(self) -> Summary:
+        """Of the latest `fit`: `job`, `trained_parameters`, `initial_loss`, `tokens_per_second`."""
+        return replace(self._summary)
+
+    @property
     def classes(self) -> list[str] | None:
         """The label of each class, if the data named them."""
         classes = self._feeder.settings.classes
@@ -400,6 +405,7 @@ class Trainer:
         epochs: int | None = None,
         batch_size: int | None = None,
         *,
+        batch_tokens: int | None = None,
         validation: Any = None,
         validate_every: int | None = None,
         shuffle: bool = True,
@@ -419,7 +425,9 @@ class Trainer:
         Args:
             data: Arrays, a data frame, a map-style dataset, an iterable of batches, or a path.
             epochs: By default one, or as many as `max_steps` needs.
-            batch_size: By default the model's fixed size, or else 32.
+            batch_size: By default the model's fixed size, or the job's, or else 32.
+            batch_tokens: The most tokens in a batch, padding included. A longer example is a batch
+                of its own. Without `batch_size`, a batch has as many examples as fit.
             validation: More data, or the fraction of `data` to hold out. By default the validation
                 split, if `data` is a folder of splits.
             validate_every: Validate after this many steps and at the end, not after each epoch.
@@ -435,12 +443,12 @@ class Trainer:
         """
         feeder = self._feeder
         check_keywords(self.fit, data_options, vars(feeder.options))
-        batch_size = feeder.batch_size(batch_size, self._engine.group.size)
         if epochs is None:
-            epochs = 1 if max_steps is None else sys.maxsize
+            epochs = 1 if max_steps is None else UNTIL_MAX_STEPS
         options = FitOptions(
             epochs=epochs,
             batch_size=batch_size,
+            batch_tokens=batch_tokens,
             validate_every=validate_every,
             shuffle=shuffle,
             max_steps=max_steps,
@@ -451,8 +459,10 @@ class Trainer:
             checkpoint=checkpoint,
             checkpoint_every=checkpoint_every,
         )
-        planned = {name: x for name, x in vars(options).items() if name not in _NOT_RECORDED}
-        planned |= {"epochs": None if epochs == sys.maxsize else epochs, "validation": validation}
+        planned = {
+            "epochs": None if epochs == UNTIL_MAX_STEPS else epochs,
+            "validation": validation,
+        }
         export = export if isinstance(export, Export | None) else Export(export)
         # Callbacks run outside the guard, since what they read is no input of this run.
         with guarding(self._guard), guarding() as run_guard:
@@ -478,18 +488,45 @@ class Trainer:
                 f"This trainer has made {self.steps} steps already, and max_steps counts those. "
                 f"To train {max_steps} more, give max_steps={self.steps + max_steps}."
             )
+        options = self._with_batches(options, rows, resumed=resumed)
+        rows = feeder.for_tokens(rows) if options.batch_tokens else rows
+        planned = {n: x for n, x in vars(options).items() if n not in _NOT_RECORDED} | planned
         read_with = self._run_options.get("data", {}) | data_options  # as the feeder remembers them
         self._run_options |= plain_options({"fit": planned, "data": read_with})
         self._state.begin_run(rows.rows, epochs, resumed=resumed)
         higher_is_better = self._inference.higher_is_better
-        stepper, rows = self._stepper.for_run(rows, batch_size, epochs, max_steps)
-        Loop(self, stepper, rows, validation, options, higher_is_better).run()
+        stepper, rows = self._stepper.for_run(rows, options.most_rows, epochs, max_steps)
+        self._summary = Summary(self._recipe.job, trained_parameters(self._state.step))
+        Loop(self, stepper, rows, validation, options, higher_is_better, self._summary).run()
         if export:
             with guarding(run_guard), deferred_signals():  # there may be no checkpoint
                 self.export(export.path)
                 if export.adapter is not None:
                     self.export_adapter(export.adapter, export.adapter_format)
         return self.history
+
+    def _with_batches(self, options: FitOptions, data: Dataset, *, resumed: bool) -> FitOptions:
+        """The user's limits on a batch, or those of the run that is resumed, or the recipe's."""
+        feeder, recipe, past = self._feeder, self._recipe, self._state.progress
+        ranks, counts_tokens = self._engine.group.size, feeder.can_size_in_tokens(data)
+        if options.batch_tokens:
+            refuse_with_privacy(batch_tokens=self._state.step.optimizer.privacy)
+            if not counts_tokens:
+                raise OrtgradError(
+                    "batch_tokens (--batch-tokens) needs texts or token ids, in a file, a table or "
+                    "arrays, and a model that takes input_ids in batches of any size. Give "
+                    "batch_size instead."
+                )
+            return options
+        if options.batch_size or feeder.fixed_size or not recipe.batch_size:
+            return replace(options, batch_size=feeder.batch_size(options.batch_size, ranks))
+        size, tokens = (
+            recipe.batch_size * ranks,
+            recipe.batch_tokens and recipe.batch_tokens * ranks,
+        )
+        if resumed and past.batch_size:
+            size, tokens = past.batch_size, past.batch_tokens
+        return replace(options, batch_size=size, batch_tokens=tokens if counts_tokens else None)
 
     def _open(self, data: Any, data_options: Mapping[str, Any], *, trains: bool = False) -> Dataset:
         feeder = self._feeder
@@ -521,14 +558,21 @@ class Trainer:
         return True
 
     def evaluate(
-        self, data: Any, batch_size: int | None = None, **data_options: Any
+        self,
+        data: Any,
+        batch_size: int | None = None,
+        *,
+        batch_tokens: int | None = None,
+        **data_options: Any,
     ) -> dict[str, float]:
         """The loss and its metrics, such as "accuracy", over all of `data`, in inference mode."""
         check_keywords(self.evaluate, data_options, vars(self._feeder.options))
         with guarding(self._guard):
             rows = self._open(data, data_options)
         group = self._engine.group
-        batches = self._feeder.batches(rows, batch_size, group, self._inference.may_reorder)
+        batches = self._feeder.batches(
+            rows, batch_size, group, self._inference.may_reorder, batch_tokens
+        )
         return self._inference.evaluate(batches, group, rows.options.classes)
 
     def predict(

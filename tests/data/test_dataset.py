@@ -24,7 +24,7 @@ def rows_of(batches):
 def test_the_last_batch_is_short(make):
     assert rows_of(make().batches(Sampler(4))) == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9]]
     assert [batch.position for batch in make().batches(Sampler(4))] == [4, 8, 10]
-    assert make().batch_count(4) == 3
+    assert make().batch_count(Sampler(4)) == 3
 
 
 def test_the_order_depends_on_the_seed_and_the_epoch_alone():

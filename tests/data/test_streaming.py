@@ -45,7 +45,7 @@ def data(request, tmp_path):
 def test_every_epoch_has_each_example_once_in_an_order_of_its_own(data):
     assert np.concatenate(numbers(data.batches(Sampler(8)))).tolist() == list(range(ROWS))
     first, second = (numbers(data.batches(Sampler(8, seed=1, epoch=epoch))) for epoch in range(2))
-    assert [len(batch) for batch in first] == [8] * 37 + [4] and data.batch_count(8) == 38
+    assert [len(batch) for batch in first] == [8] * 37 + [4] and data.batch_count(Sampler(8)) == 38
     for order in map(np.concatenate, (first, second)):
         assert sorted(order) == list(range(ROWS))
         assert np.median(np.abs(np.diff(order))) > 10
