@@ -4,16 +4,16 @@ ONNX took the convolution and the attention from the runtime, which has more opt
 All compute in at least float32.
 """
 
-from typing import Literal
+from typing import Literal, get_args
 
 from gradient_builders.core import NodeContext, Size, Tensor, full, lowering, op, scalar
+from gradient_builders.core.options import UnknownOption, setting
 from gradient_builders.core.schemas import MICROSOFT
-from gradient_builders.errors import OrtgradError, quoted
-from gradient_builders.formulas import softplus, widened
+from gradient_builders.formulas import biased, softplus, widened
 from gradient_builders.lowerings.new_opsets import rms_normalization
 from gradient_builders.rules.linear_attention import linear_attention
 
-_UPDATE_RULES = "linear", "gated", "delta", "gated_delta"
+_UpdateRule = Literal["linear", "gated", "delta", "gated_delta"]
 
 
 @lowering("CausalConvWithState")
@@ -29,19 +29,17 @@ def causal_convolution(
     dilation: int = 1,
     channels_last: Literal[0, 1] = 0,
     ndim: Literal[1] = 1,
-    state_window: int = 0,
-) -> tuple[Tensor, Tensor] | None:
+    state_window: Literal[0] = 0,
+) -> tuple[Tensor, Tensor]:
     """Depthwise. The state is the last inputs, as far back as the next call reaches."""
-    _refuse_window(ctx, state_window)
     channels, taps = weight.size(0), weight.size(2)
-    if ndim != 1 or x.rank != 3 or not isinstance(channels, int) or not isinstance(taps, int):
-        return None
+    if x.rank != 3 or not isinstance(channels, int) or not isinstance(taps, int):
+        raise UnknownOption("several axes of channels, or a filter of open size")
     # All but the Conv has its channels last, so that the model's own transposes cancel.
     time, reach = 1 if channels_last else 2, (taps - 1) * dilation
     x = x.moveaxis(time, 1)
-    past = (
-        full([x.size(0), reach, channels], 0, x.dtype) if past is None else past.moveaxis(time, 1)
-    )
+    zeros = full([x.size(0), reach, channels], 0, x.dtype)
+    past = zeros if past is None else past.moveaxis(time, 1)
     seen = op.Concat(past, x, axis=1)
     inputs = (None if t is None else widened(t) for t in (seen.mT, weight, bias))
     y = _activated(op.Conv(*inputs, group=channels, dilations=[dilation]).mT, activation)
@@ -62,42 +60,106 @@ def packed_linear_attention(
     *,
     q_num_heads: int,
     kv_num_heads: int,
-    update_rule: str = "gated_delta",
+    update_rule: _UpdateRule = "gated_delta",
     scale: float = 0.0,
     chunk_size: int = 64,  # only a hint
-    state_window: int = 0,
+    state_window: Literal[0] = 0,
 ) -> tuple[Tensor, Tensor]:
-    """There is a state for each head of the values. Queries and keys may have fewer heads."""
-    _refuse_window(ctx, state_window)
-    if update_rule not in _UPDATE_RULES:
-        raise OrtgradError(f"{ctx.node} has an unknown update_rule, {quoted(update_rule)}.")
-    is_gated, is_delta = "gated" in update_rule, "delta" in update_rule
-    if (is_gated and decay is None) or (is_delta and beta is None):
-        raise OrtgradError(f"{ctx.node} lacks the decay or beta that {quoted(update_rule)} takes.")
-    (batch, length, _), dtype, heads = q.sizes, q.dtype, max(q_num_heads, kv_num_heads)
+    """Each token's heads lie side by side."""
+    batch, length, _ = q.sizes
     key_size, value_size = q.size(2) // q_num_heads, v.size(2) // kv_num_heads
 
     def by_head(x: Tensor, size: Size) -> Tensor:
-        return _repeated(widened(x).reshape([batch, length, x.size(2) // size, size]), 2, heads)
+        return x.reshape([batch, length, x.size(2) // size, size])
 
-    q, k, v = by_head(q, key_size), by_head(k, key_size), by_head(v, value_size)
-    if past is None:
-        past = full([batch, kv_num_heads, key_size, value_size], 0, dtype)
-    if decay is None or not is_gated:
-        decay = full([batch, length, kv_num_heads], 0, dtype)
-    y, state = linear_attention(
+    y, state = _attention(
+        by_head(q, key_size),
+        by_head(k, key_size),
+        by_head(v, value_size),
+        past,
+        None if decay is None else by_head(decay, decay.size(2) // kv_num_heads),
+        None if beta is None else by_head(beta, 1),
+        heads=max(q_num_heads, kv_num_heads),
+        update_rule=update_rule,
+        scale=scale,
+    )
+    y = y.reshape([batch, length, y.size(2) * value_size]).cast(q.dtype)
+    if q_num_heads > kv_num_heads:
+        state = state.slice(1, step=q_num_heads // kv_num_heads)
+    return y, state.cast(q.dtype if past is None else past.dtype)
+
+
+@lowering("GatedDeltaNet", domain=MICROSOFT)
+def gated_delta_net(
+    ctx: NodeContext,
+    q: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    cu_seqlens: None = None,
+    decay: Tensor | None = None,
+    beta: Tensor | None = None,
+    past: Tensor | None = None,
+    a_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    *,
+    update_rule: _UpdateRule = "gated_delta",
+    scale: float = 0.0,
+    gate_activation: Literal["none", "softplus", "qwen"] = "none",
+    beta_activation: Literal["none", "sigmoid"] = "none",
+    qk_l2_norm: int = 0,
+    chunk_size: int = 64,  # only a hint
+) -> tuple[Tensor, Tensor]:
+    """LinearAttention with Qwen3.5's gates and norms inside, and with its state transposed."""
+    if k is None or v is None or q.rank != 4 or (decay is not None and decay.rank != 3):
+        raise UnknownOption("packed inputs, or a decay for each feature")
+    dtype, q, k = q.dtype, widened(q), widened(k)
+    if qk_l2_norm:
+        q, k = (x / op.Sqrt((x * x).sum(3, keepdims=True) + 1e-12) for x in (q, k))
+    if decay is not None and a_log is not None and gate_activation != "none":
+        decay = -op.Exp(a_log) * softplus(biased(widened(decay), dt_bias))
+    y, state = _attention(
         q,
         k,
         v,
-        _repeated(widened(past).reshape([batch, kv_num_heads, key_size, value_size]), 1, heads),
-        by_head(decay, decay.size(2) // kv_num_heads),
-        by_head(beta, 1) if beta is not None and is_delta else None,
+        None if past is None else past.mT,
+        None if decay is None else decay.unsqueeze(3),
+        None if beta is None else _activated(widened(beta), beta_activation).unsqueeze(3),
+        heads=v.size(2),
+        update_rule=update_rule,
+        scale=scale,
     )
+    return y.cast(dtype), state.mT
+
+
+def _attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    past: Tensor | None,
+    decay: Tensor | None,
+    beta: Tensor | None,
+    *,
+    heads: Size,
+    update_rule: _UpdateRule,
+    scale: float,
+) -> tuple[Tensor, Tensor]:
+    """`linear_attention`, where an input with fewer heads shares each among a group of `heads`."""
+    is_gated, is_delta = "gated" in update_rule, "delta" in update_rule
+    lacks_input = (is_gated and decay is None) or (is_delta and beta is None)
+    if lacks_input or update_rule not in get_args(_UpdateRule):
+        raise UnknownOption(f"{setting('update_rule', update_rule)} with these inputs")
+    batch, length, _, key_size = q.sizes
+    if past is None:
+        past = full([batch, heads, key_size, v.size(3)], 0, q.dtype)
+    if decay is None or not is_gated:
+        decay = full([batch, length, heads, 1], 0, q.dtype)
+    q, k, v, decay = (_repeated(widened(x), 2, heads) for x in (q, k, v, decay))
+    beta = _repeated(widened(beta), 2, heads) if beta is not None and is_delta else None
+    past = _repeated(widened(past), 1, heads).checked([batch, heads, key_size, v.size(3)])
+    y, state = linear_attention(q, k, v, past, decay, beta)
     if scale != 1:
         y = y * scale if scale else y / op.Sqrt(scalar(key_size, y.dtype))
-    if heads > kv_num_heads:
-        state = state.slice(1, step=heads // kv_num_heads)
-    return y.reshape([batch, length, heads * value_size]).cast(dtype), state.cast(past.dtype)
+    return y, state
 
 
 @lowering("LinearAttentionGate", domain=MICROSOFT)
@@ -138,21 +200,13 @@ def _activated(x: Tensor, activation: str) -> Tensor:
             return op.Sigmoid(x)
         case "silu" | "swish":
             return x * op.Sigmoid(x)
-    raise OrtgradError(f"Unknown activation {quoted(activation)}. Export the model with SiLU.")
+    raise UnknownOption(setting("activation", activation))
 
 
-def _repeated(x: Tensor, axis: int, heads: int) -> Tensor:
+def _repeated(x: Tensor, axis: int, heads: Size) -> Tensor:
     """With each head along `axis` repeated for the group of `heads` that shares it."""
     if x.shape[axis] == heads:
         return x
     before, own, after = x.sizes[:axis], x.size(axis), x.sizes[axis + 1 :]
     groups = op.Expand(x.unsqueeze(axis + 1), [*before, own, heads // own, *after])
     return groups.reshape([*before, heads, *after])
-
-
-def _refuse_window(ctx: NodeContext, state_window: int) -> None:
-    if state_window:
-        raise OrtgradError(
-            f"{ctx.node} keeps the states of its last {state_window} tokens, for speculative "
-            "decoding. Build the model without state_window."
-        )

@@ -36,7 +36,7 @@ _FUSED = {_RMS_NORM, GQA} | {
     for name in (
         *("SkipLayerNormalization", "SkipSimplifiedLayerNormalization", "GatedRMSNorm"),
         *("RotaryEmbedding", "MRotaryEmbedding", "Gelu", "FastGelu", "BiasGelu", "QuickGelu"),
-        *("CausalConvWithState", "LinearAttention", "LinearAttentionGate"),
+        *("CausalConvWithState", "LinearAttention", "LinearAttentionGate", "GatedDeltaNet"),
     )
 }
 _HALF = DataType.FLOAT16, DataType.BFLOAT16

@@ -52,6 +52,7 @@ _SLOTS = {
         **dict.fromkeys(["Gemm", "FusedGemm"], (0, 1, 2)),
         **dict.fromkeys(["Conv", "ConvTranspose", "FusedConv", "CausalConvWithState"], (1, 2)),
         LinearAttentionGate=(1, 2),
+        GatedDeltaNet=(7, 8),
         **dict.fromkeys(["RNN", "GRU", "LSTM"], (1, 2, 3, 7)),
         **dict.fromkeys(["PRelu", "BiasGelu", "FastGelu"], (1,)),
         DeformConv=(1, 3),

@@ -50,7 +50,8 @@ ALWAYS = {
 # Gradients that have copies only where no size at all is known, not even a width.
 WITHOUT_SIZES = {
     "A subgraph finds the axes of a broadcast from captured sizes, which are on the device.": (
-        "If-2 Loop-[34] Scan-[012468] SequenceConstruct-[12] LinearAttention-0 RNN-1 GRU-2 LSTM-2"
+        "If-2 Loop-[34] Scan-[012468] SequenceConstruct-[12] RNN-1 GRU-2 LSTM-2 "
+        "LinearAttention-[0124] GatedDeltaNet-0"
     ),
     "Slicing a shape by the length of an index tuple puts it on the device.": (
         "GatherND-[01] ScatterND-[01234]"
@@ -63,7 +64,7 @@ WITHOUT_SIZES = {
 NOT_CAPTURED = {
     "the host runs the subgraph": (
         "If-0 Loop-0 Scan-0 CumProd-0 LinearAttention-0 LogCumSumExp-0 RNN-0 GRU-0 LSTM-0 "
-        "SequenceConstruct-0"
+        "SequenceConstruct-0 GatedDeltaNet-0"
     ),
     "some of its nodes run on the host": (
         "Sinh-0 Cosh-0 Tan-0 Asin-0 Acos-0 Atan-0 Asinh-0 Acosh-0 Atanh-0 Celu-0 Det-0 STFT-0 "

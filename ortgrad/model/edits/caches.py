@@ -62,7 +62,7 @@ def with_empty_caches(graph: Graph) -> Graph:
 def reads_leading_padding(graph: Graph) -> bool:
     """GroupQueryAttention takes a row's first tokens, as many as the mask has ones. A layer with a
     state takes no mask at all."""
-    operators = {"GroupQueryAttention", "CausalConvWithState", "LinearAttention"}
+    operators = {"GroupQueryAttention", "CausalConvWithState", "LinearAttention", "GatedDeltaNet"}
     return any(node.op_type in operators for node in graph.node_origins.values())
 
 

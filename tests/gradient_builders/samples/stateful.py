@@ -35,6 +35,7 @@ def rotary(x, sections, **options):
     return fused("MRotaryEmbedding", x, ids, *tables, mrope_section=sections, **options)
 
 
+QKV = (1, 2), (1, 2), (2, 3)  # heads, and their size
 GATES = floats(1, 2, 2), floats(2), -positive(2)
 
 SAMPLES = [
@@ -46,6 +47,20 @@ SAMPLES = [
     attention("delta", (2, 1, 2), betas=1, has_state=False),
     attention("gated", (2, 1, 1), scale=0.5),
     attention("linear", length=1),
+    fused(
+        "GatedDeltaNet",
+        *(small(1, 2, heads, size, salt=i) for i, (heads, size) in enumerate(QKV)),
+        None,
+        GATES[0],
+        floats(1, 2, 2, salt=1),
+        small(1, 2, 3, 2),
+        small(2),
+        GATES[1],
+        gate_activation="qwen",
+        beta_activation="sigmoid",
+        qk_l2_norm=1,
+        outputs=2,
+    ),
     fused("LinearAttentionGate", *GATES, floats(1, 2, 2, salt=1), outputs=2),
     fused("GatedRMSNorm", floats(1, 2, 4), floats(2), floats(1, 2, 4, salt=1), epsilon=0.1),
     fused("GatedRMSNorm", floats(2, 3), floats(3), floats(2, 3, salt=1), activation="sigmoid"),
