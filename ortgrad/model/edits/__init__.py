@@ -39,6 +39,7 @@ from ortgrad.model.parameters import PARAMETERS_KEY, find_parameters, listed_par
 from ortgrad.model.repairs import BY_EVIDENCE, Repairs
 from ortgrad.model.tie import Copy, choose_ties, copies, tie
 from ortgrad.model.untie import untie
+from ortgrad.model.weights import stored
 from ortgrad.settings.configs import Configs
 
 __all__ = ["EditedModel", "Edits", "Head", "LoRA", "load_edited"]
@@ -123,6 +124,7 @@ def load_edited(
     if saved:
         _check_fit(saved, graph, adapters)
         graph = as_graph(written_back(graph, saved.weights))
+    starts = {name: stored(graph, name).copy() for name in saved.weights} if saved else {}
     if lora:
         graph = in_training(graph, lora, branches)
     if folder:
@@ -145,7 +147,7 @@ def load_edited(
         lora=lora,
         branches=branches,
         quantization=quantization,
-        added=Added(of_head, adapters, inputs, untrained),
+        added=Added(of_head, adapters, inputs, untrained, starts),
         repairs=repairs.repairs,
         parted=parted,
         files=folder.settings_files if folder else files_beside(model),

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 import onnx_ir as ir
 
-from gradient_builders.core import Array, Tensor
+from gradient_builders.core import Array, Rewriter, Tensor, weight
 from ortgrad.graph.graph import Graph
 from ortgrad.model.detach import with_detaches
 from ortgrad.model.edits.branches import Branch, without_adapters
@@ -28,12 +28,19 @@ from ortgrad.settings.stored import Changes, changed
 
 @dataclass(frozen=True)
 class Added:
-    """The names of the weights that edits added. `untrained` are those that start at random."""
+    """The names of the weights that edits added. `untrained` are those that start at random.
+
+    Attributes:
+        starts: Copies of the first values of the adapters that already change the model when it is
+            loaded, and of what was loaded with them. `adapters=False` is the model as it was loaded
+            only if there are none.
+    """
 
     head: Sequence[str]
     adapters: Sequence[str]
     inputs: Sequence[str]
     untrained: Sequence[str]
+    starts: Mapping[str, Array]
 
 
 @dataclass(frozen=True)
@@ -88,6 +95,21 @@ class EditedModel:
         `adapters`, it skips LoRA's branches. A new head and other trained weights stay.
         """
         return inference_mode(self._view(cache=cache, adapters=adapters))
+
+    def as_loaded(self) -> Graph:
+        """`inference` before any training of the adapters, as the reference of DPO and GRPO.
+
+        Adapters that started at zero are skipped, and the others read frozen copies of
+        `added.starts`. A new head and weights that only `train` names stay as they are trained.
+        """
+        starts = self.added.starts
+        new = [x for x in self.branches if not any(pair.up in starts for pair in x.pairs)]
+        graph = without_adapters(self.graph, new)
+        frozen = {
+            graph.tensors[name]: weight(f"{name}.start", ir.Tensor(array))
+            for name, array in starts.items()
+        }
+        return inference_mode(graph.rewritten(Rewriter(frozen, exact=True)))
 
     def _view(self, *, cache: bool, adapters: bool) -> Graph:
         graph = tie(self.with_cache, self.tied) if cache else self.graph
