@@ -1,13 +1,20 @@
-"""Unpacking a quantized weight in one pass: unpack.c, in c/ and in cuda/."""
+"""Quantized weights. They are unpacked in one pass by unpack.c, in c/ and in cuda/."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from gradient_builders.core import COMPOSITE, DataType, Node, NodeContext, Spec, Tensor
+import numpy as np
+import onnx_ir as ir
+
+from gradient_builders.core import COMPOSITE, DataType, Node, NodeContext, Spec, Tensor, op, weight
+from gradient_builders.core.ops import emit_like
+from gradient_builders.core.schemas import MICROSOFT
 from gradient_builders.core.targets import Gpu
 from ortgrad.compiler import kernels
 from ortgrad.compiler.forms.registry import form
 from ortgrad.compiler.options import CompileOptions
+
+_INT8_ACTIVATIONS = 4  # MatMulNBits' accuracy_level
 
 
 @form(f"{COMPOSITE}::Unpack", kernels="cpu")
@@ -42,6 +49,24 @@ def unpack_to_bfloat16(node: Node, _options: CompileOptions) -> Sequence[Tensor]
     if not (given := kernels.arguments_of(maker, _kernel())):
         return None
     return kernels.launch(_kernel(y.dtype), NodeContext(maker).inputs, [y.spec], given)
+
+
+@form(f"{MICROSOFT}::MatMulNBits")
+def with_stored_scales(node: Node, options: CompileOptions) -> Tensor | None:
+    """With int8 activations, the CPU's kernel gives zeros unless its scales are an initializer.
+
+    They are none after the casts with which the runtime moves a lone float16 node to float32.
+    """
+    x, scales = node.input(), node.input(2)
+    if options.target.kind != "cpu" or node.attrs.get("accuracy_level") != _INT8_ACTIVATIONS:
+        return None
+    if scales.data is None:
+        return emit_like(node, node.inputs, accuracy_level=0).outputs[0]
+    if x.dtype == DataType.FLOAT:
+        return None
+    inputs = [t.cast(DataType.FLOAT) if t is not None and t.is_float else t for t in node.inputs]
+    inputs[2] = weight(f"{scales.name}.float32", ir.Tensor(scales.data.numpy().astype(np.float32)))
+    return op.MatMulNBits(*inputs, domain=MICROSOFT, outputs=None, **node.attrs).cast(x.dtype)
 
 
 def still_packed(w: Tensor) -> tuple[Sequence[Tensor], kernels.Arguments] | None:
