@@ -167,6 +167,9 @@ def _packed_matmul(attrs: Attrs, x: Spec, *_: Spec | None) -> Shape:
     return (*_shape(x)[:-1], attrs["N"])
 
 
+_shape_rule("com.microsoft::MoE", "com.microsoft::QMoE")(_unchanged)
+
+
 @_shape_rule("com.microsoft::GatherBlockQuantized")
 def _packed_gather(attrs: Attrs, table: Spec, indices: Spec, *_: Spec | None) -> Shape | None:
     if indices.shape is None:

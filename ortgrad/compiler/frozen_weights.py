@@ -29,6 +29,7 @@ WORTH_SHARING = 1 << 24
 
 _NBITS = f"{MICROSOFT}::MatMulNBits"
 _LEAST_MATRIX = 1 << 14  # bytes
+_LEAST_SIDE = 16
 _ANY = 1 << 10  # bits, more than any type has
 
 
@@ -36,8 +37,10 @@ def is_matrix(data: ir.TensorProtocol) -> bool:
     """Whether it is a layer's weight, an embedding, or the scales or the bytes of a packed one."""
     if data.dtype in (DataType.INT64, DataType.BOOL, DataType.STRING):
         return False
-    most_axes = 3 if data.dtype == DataType.UINT8 else 2
-    return len(data.shape.numpy()) <= most_axes and data.nbytes >= _LEAST_MATRIX
+    shape = data.shape.numpy()
+    # Experts' matrices are stacked. A convolution's kernel with as many axes has a short one.
+    is_stack = data.dtype == DataType.UINT8 or min(shape[1:], default=0) >= _LEAST_SIDE
+    return len(shape) <= (3 if is_stack else 2) and data.nbytes >= _LEAST_MATRIX
 
 
 def are_large(graph: Graph) -> bool:

@@ -57,6 +57,8 @@ _SLOTS = {
         **dict.fromkeys(["PRelu", "BiasGelu", "FastGelu"], (1,)),
         DeformConv=(1, 3),
         MatMulNBits=(5,),
+        MoE=(2, 3, 4, 5, 6, 7),
+        QMoE=(4, 7, 10),
         MultiHeadAttention=(3,),
     ),
     **_slots(
@@ -82,6 +84,7 @@ _SLOTS = {
         DynamicQuantizeMatMul=(2,),
         QAttention=(3, 4),
         QGemm=(1, 4, 7),
+        QMoE=(3, 6, 9, 15, 16, 17, 18),
     ),
     **_slots(Usage("setting", "the scales or region of a resize"), Resize=(1, 2), Upsample=(1,)),
     **_slots(Usage("setting", "a bound"), Clip=(1, 2), Range=(0, 1, 2)),

@@ -1,0 +1,111 @@
+"""The quantized weights of a QMoE, and how one expert's matrix is unpacked."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from gradient_builders.core import DataType, Tensor, constant, op
+from gradient_builders.packed import Packing, bit_field
+
+CUTLASS_TILE = 64
+"""How many columns of a row lie together in CUTLASS's order."""
+
+Order = Literal["rows", "columns", "cutlass"]
+
+
+@dataclass(frozen=True)
+class ExpertPacking:
+    """Each expert's matrix of `N` rows and `K` columns is (level - zero point) × scale.
+
+    Attributes:
+        block: The rows and the columns that share a scale.
+        order: That of the codes: by rows, by columns, or as CUTLASS's kernels for Ampere read them.
+        level_type: The type of float whose bits the codes are. Without it, they are integers.
+        scale_type: Likewise for the scales, if they are given as bytes.
+    """
+
+    N: int
+    K: int
+    bits: int
+    block: tuple[int, int]
+    order: Order = "rows"
+    level_type: DataType | None = None
+    scale_type: DataType | None = None
+
+    @property
+    def as_matmul_nbits(self) -> Packing | None:
+        """The same, if an expert is stored as the weight of a MatMulNBits is."""
+        rows, columns = self.block
+        is_plain = self.order == "rows" and not self.level_type and not 8 % self.bits
+        fits = is_plain and rows == 1 and not self.K % columns
+        return Packing(self.K, self.N, columns, self.bits) if fits else None
+
+    def matrix(
+        self, packed: Tensor, scales: Tensor | None, zeros: Tensor | None, factor: Tensor | None
+    ) -> Tensor:
+        """In float32, from one expert's part of each tensor. `factor` scales the whole matrix."""
+        if scales is not None:
+            scales = _decoded(scales, self.scale_type)
+            # With one block in a row, QMoE packs the zero points of several rows in a byte.
+            if (plain := self.as_matmul_nbits) and (zeros is None or zeros.rank == 2):
+                return plain.rows(0, self.N, packed, scales, zeros, None)
+        rows, columns = self.block
+        blocks = math.ceil(self.K / columns)
+        levels = _decoded(self._ordered(packed), self.level_type)
+        if blocks * columns > self.K:
+            levels = op.Pad(levels, [0, 0, 0, blocks * columns - self.K])
+        levels = levels.reshape([self.N, blocks, columns])
+        if zeros is not None:
+            count = blocks if zeros.rank == 2 else self.N
+            centres = _codes(zeros, self.bits).slice(-1, 0, count).reshape([self.N, blocks, 1])
+            levels = levels - centres.cast(DataType.FLOAT)
+        elif not self.level_type:
+            levels = levels - 2 ** (self.bits - 1)
+        if scales is not None:
+            scales = scales.reshape([-1, blocks, 1])
+            levels = levels * (op.Gather(scales, np.arange(self.N) // rows) if rows > 1 else scales)
+        weights = levels.reshape([self.N, -1]).slice(1, 0, self.K)
+        return weights if factor is None else weights * factor
+
+    def _ordered(self, packed: Tensor) -> Tensor:
+        """The codes, as [N, K]."""
+        if self.order == "rows":
+            return _codes(packed.reshape([self.N, -1]), self.bits).slice(1, 0, self.K)
+        codes = _codes(packed, self.bits)
+        if self.order == "columns":
+            return codes.reshape([self.K, self.N]).mT
+        # The tiles of `n` rows take turns, and each 8n codes of a tile are transposed.
+        n = 16 // self.bits
+        tiles = codes.reshape([self.N // n, self.K // CUTLASS_TILE, n, -1, 8, n])
+        return tiles.transpose(0, 2, 1, 3, 5, 4).reshape([self.N, self.K])
+
+
+def _codes(packed: Tensor, bits: int) -> Tensor:
+    """The codes in the bytes along the last axis, lowest bits first."""
+    *leading, length = packed.sizes
+    assert isinstance(length, int)
+    if bits == 8:
+        return packed
+    width = math.gcd(bits, 8)
+    fields = [bit_field(packed, low, width).unsqueeze(-1) for low in range(0, 8, width)]
+    stream = op.Concat(*fields, axis=-1).reshape([*leading, -1])
+    if width == bits:
+        return stream
+    count = length * 8 // bits  # these codes straddle bytes, so they are put together bit by bit
+    digits = stream.slice(-1, 0, count * bits).reshape([*leading, count, bits])
+    return (digits.cast(DataType.FLOAT) * [2.0**i for i in range(bits)]).sum(-1)
+
+
+def _decoded(codes: Tensor, dtype: DataType | None) -> Tensor:
+    """By a table, since the opset or the runtime has no Cast from most small floats."""
+    if dtype is None:
+        return codes.cast(DataType.FLOAT)
+    return op.Gather(values_of(dtype), codes.cast(DataType.INT32))
+
+
+def values_of(dtype: DataType) -> Tensor:
+    """What each code of a small type of float stands for."""
+    codes = np.arange(2**dtype.bitwidth, dtype=np.uint8)
+    return constant(codes.view(dtype.numpy()).astype(np.float32))
