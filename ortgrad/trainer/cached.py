@@ -42,7 +42,7 @@ class CachedStepper(Stepper):
 
     def step(self, arrays: dict[str, Any]) -> bool:
         """A batch that does not fill the window reports its own loss, with no weight."""
-        state, arrays = self.engine.state, _on_host(arrays)
+        state, arrays = self.engine.state, on_host(arrays)
         self._require_alike([*state.held[:1], arrays])
         if self._room <= 1:
             return self._update([arrays])
@@ -53,7 +53,7 @@ class CachedStepper(Stepper):
         return True
 
     def in_windows(self, batches: Iterable[Batch]) -> Iterator[Batch]:
-        copies = (batch._replace(arrays=_on_host(batch.arrays)) for batch in batches)
+        copies = (batch._replace(arrays=on_host(batch.arrays)) for batch in batches)
         while window := list(islice(copies, max(self._room, 1))):
             yield window[-1]._replace(earlier=window[:-1])
 
@@ -156,7 +156,7 @@ class CachedStepper(Stepper):
             )
 
 
-def _on_host(arrays: Mapping[str, Any]) -> Arrays:
+def on_host(arrays: Mapping[str, Any]) -> Arrays:
     """Copies, since their source may refill its arrays before the window is full."""
     return {
         name: x.copy() if isinstance(x, np.ndarray) else as_buffer(x).numpy()
