@@ -95,6 +95,7 @@ class LabelledData(Reading, Masks, TargetText):
     data: Path = option(
         "PATH", "Arrays, a table, JSON Lines, or a folder of them, images or audio.", default=...
     )
+    corpus: Path | None = option("PATH", "Further documents for ndcg@K, mrr@K and recall@K.")
 
 
 class Data(LabelledData, Batching):

@@ -89,6 +89,8 @@ class Dataset(ABC):
     """Whether examples may share a row of a batch, so that the model must keep them apart."""
     length: Callable[[Any], int] | None = None
     """Of an encoded item, along the axis that a batch pads, where that is known."""
+    corpus: "Callable[[], Dataset] | None" = None
+    """Opens the further documents that the retrieval metrics search among."""
 
     def names(self) -> list[str] | None:
         """For each example in order, its text or its file's path, where it has one."""
@@ -163,6 +165,7 @@ class Rows(Dataset):
     crops_and_flips: bool = False
     is_packed: bool = False
     naming: Callable[[], list[str]] | None = None
+    corpus: Callable[[], Dataset] | None = None
 
     @cached_property
     def rows(self) -> int:

@@ -22,6 +22,8 @@ from ortgrad.data.pipeline import Pipeline
 from ortgrad.data.reading import require
 from ortgrad.data.recognition import find_records
 from ortgrad.data.sources.folders import find_splits
+from ortgrad.data.text.corpus import open_corpus
+from ortgrad.data.text.texts import Texts
 from ortgrad.files import as_path, reading
 from ortgrad.graph.names import listing
 from ortgrad.guard import mark_as_data
@@ -64,8 +66,11 @@ def _open(source: Any, request: Request, asked: Collection[str]) -> Dataset:
     options = request.options.following(settings, [*map(str, first.examples)])
     request = request._replace(options=options)
     if parts := parts_for(first, request, is_table=bool(records.tables)):
-        refuse_ignored(asked, [x for part in parts for x in part.options], request)
-        return Pipeline(parts, request).open(records)
+        followed, corpus = [x for part in parts for x in part.options], None
+        if options.corpus and options.rows_per_example > 1 and isinstance(parts[0], Texts):
+            followed, corpus = [*followed, "corpus"], open_corpus(options.corpus, parts[0], request)
+        refuse_ignored(asked, followed, request)
+        return replace(Pipeline(parts, request).open(records), corpus=corpus)
     refuse_ignored(asked, _OF_ARRAYS, request)
     if not records.tables and is_map_style([first[0]], fields):  # so unequal lists are padded
         return read_records(records, fields, options, settings.text)

@@ -73,6 +73,8 @@ class DataOptions:
 
     rows_per_example: int = 1
     """So many rows follow one another and stay together. A pair or triplet loss sets it."""
+    corpus: str | None = None
+    """A file or a folder of further documents, for the retrieval metrics to search among."""
 
     random_flip: str | None = None
     """Mirror half of the training images: "horizontal", "vertical" or "both"."""
@@ -100,9 +102,11 @@ class DataOptions:
         for option in ("max_length", "max_target_length", "sampling_rate"):
             if (number := getattr(self, option)) is not None and number < 1:
                 raise OrtgradError(f"{option} is {number}. Give a positive number.")
-        for option in ("tokenizer", "chat_template", "preprocessor"):
+        for option in ("tokenizer", "chat_template", "preprocessor", "corpus"):
             if isinstance(path := getattr(self, option), os.PathLike):
                 object.__setattr__(self, option, os.fspath(path))
+        if not isinstance(self.corpus, str | None):
+            raise OrtgradError('corpus is no path. Give a file with lines like {"text": "..."}.')
         for option in ("classes", "columns", "mask_values", "stop_tokens"):
             if (given := getattr(self, option)) is None:
                 continue

@@ -8,11 +8,14 @@ from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.graph.names import select
 from ortgrad.metrics.base import Custom, Metric
 from ortgrad.metrics.counts import F1, EntityF1, IoU, Precision, Recall
+from ortgrad.metrics.retrieval import MRR, NDCG, RecallAtK, Retrieval, retrieval_metric
 from ortgrad.metrics.scores import AUROC, Accuracy, ErrorRate, Perplexity, TopK
 
 __all__ = [
     "AUROC",
     "F1",
+    "MRR",
+    "NDCG",
     "Accuracy",
     "Custom",
     "EntityF1",
@@ -22,6 +25,7 @@ __all__ = [
     "Perplexity",
     "Precision",
     "Recall",
+    "RecallAtK",
     "TopK",
 ]
 
@@ -49,6 +53,8 @@ def name_of(metric: Metric) -> str | None:
     """The name that stands for the same measure, if there is one."""
     if type(metric) is TopK:
         return f"top{metric.k}"
+    if isinstance(metric, Retrieval) and type(metric) in (NDCG, MRR, RecallAtK):
+        return metric.usual_name
     alike = (x for x in _BY_NAME.values() if type(x) is type(metric))
     return next((x.name for x in alike if replace(x, name=metric.name) == metric), None)
 
@@ -62,4 +68,4 @@ def _as_metric(given: object) -> Metric:
         return Custom(given)
     if (name := str(given)).startswith("top") and (k := name[3:]).isdecimal():
         return TopK(int(k), name=name)
-    return _BY_NAME[select(name, _BY_NAME, "metric", globs_over=())[0]]
+    return retrieval_metric(name) or _BY_NAME[select(name, _BY_NAME, "metric", globs_over=())[0]]

@@ -95,6 +95,7 @@ def evaluate(
     inference = Inference(task, backend, {}, [*{m.name: m for m in (*own, *asked)}.values()])
     feeder, group = Feeder(task), ProcessGroup()
     rows = feeder.open(data, data_options)
+    inference.check_data(rows)
     classes = rows.options.classes or edited.settings.classes
     counts = _class_counts(task, classes)
     if confusion_matrix is not None and not (counts and counts.has_matrix):
@@ -102,6 +103,8 @@ def evaluate(
             "A confusion matrix needs one class for each example, token or pixel, and this model's "
             "loss has none. Leave out confusion_matrix (--confusion-matrix)."
         )
+    if inference.retrieval:
+        return Evaluation(inference.retrieve(feeder, rows, batch_size))
     batches = feeder.batches(rows, batch_size, group, inference.may_reorder)
     result = Evaluation(inference.evaluate(batches, group, classes, counts), counts)
     if confusion_matrix is not None and counts:

@@ -131,11 +131,29 @@ class Task:
     def prediction_names(self) -> list[str]:
         return [self.unique(f"compared_{part}") for part in ("scores", "target")]
 
+    @property
+    def embeddings_name(self) -> str:
+        return self.unique("embeddings")
+
+    def embedding(self) -> Graph:
+        """From a batch to the embeddings that the loss compares, in inference mode."""
+        objective = self.attach(self.edited.inference(), padded=False)
+        assert objective.split is not None
+        outputs = {self.embeddings_name: objective.split.tensors["scores"]}
+        return self._lifted(Graph(self.inputs(objective), outputs))
+
     def evaluation(
-        self, *, padded: bool = False, with_predictions: bool = False
+        self, *, padded: bool = False, with_predictions: bool = False, embedded: bool = False
     ) -> tuple[Graph, dict[str, tuple[str, str]]]:
-        """A graph in inference mode, and its outputs for each metric: a mean, and its weight."""
+        """A graph in inference mode, and its outputs for each metric: a mean, and its weight.
+
+        With `embedded`, it takes the output of `embedding` and does not run the model.
+        """
         objective = self.attach(self.edited.inference(), padded=padded)
+        inputs = self.inputs(objective)
+        if embedded and (split := objective.split):
+            x = inputs[self.embeddings_name] = placeholder(split.tensors["scores"].spec)
+            objective = split.objective(**{**split.tensors, "scores": x})
         metrics = {"loss": (objective.loss, objective.weight)}
         for name, (total, count) in objective.metrics.items():
             metrics[name] = total / (count + count.equal(0).cast(count.dtype)), count
@@ -144,7 +162,7 @@ class Task:
         if with_predictions:
             compared = objective.compared()
             outputs |= zip(self.prediction_names, (compared.scores, compared.target), strict=True)
-        return self._lifted(Graph(self.inputs(objective), outputs)), names
+        return self._lifted(Graph(inputs, outputs)), names
 
     def prediction(self, *, cache: bool = False, adapters: bool = True) -> Graph:
         """A view of `EditedModel.inference`, which reads the trained weights from `state`."""

@@ -12,14 +12,18 @@ from gradient_builders.core import Array, Tensor
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.compiler.frozen_weights import are_large
 from ortgrad.compiler.narrow import narrowed_graph
+from ortgrad.data import Dataset
 from ortgrad.graph.graph import Graph
 from ortgrad.losses.objective import Predictions
 from ortgrad.metrics.base import Custom, Metric, Scored
 from ortgrad.metrics.classes import ClassCounts
+from ortgrad.metrics.retrieval import Retrieval
 from ortgrad.runtime import Buffer, Session, release_memory
 from ortgrad.step.task import Task
 from ortgrad.trainer.backend import Backend
+from ortgrad.trainer.feeding import Feeder
 from ortgrad.trainer.process_group import ProcessGroup
+from ortgrad.trainer.retrieval import Retriever, check_retrieval
 
 
 class Inference:
@@ -38,6 +42,10 @@ class Inference:
         self.may_reorder = task.objective.example.interacts is False and not any(
             isinstance(metric, Custom) for metric in self._metrics
         )
+        self.retrieval = [metric for metric in self._metrics if isinstance(metric, Retrieval)]
+        self._metrics = [metric for metric in self._metrics if metric not in self.retrieval]
+        for retrieval in self.retrieval:
+            check_retrieval(task, retrieval)
         for metric in self._metrics:
             metric.check(self._predictions)
 
@@ -62,7 +70,9 @@ class Inference:
         tables: list[list[Array]] = [[] for _ in self._metrics]
         for batch in self._on_free_memory(batches):
             if (kind := (task.rows_name in batch, compares)) not in self._evaluators:
-                graph, names = task.evaluation(padded=kind[0], with_predictions=compares)
+                graph, names = task.evaluation(
+                    padded=kind[0], with_predictions=compares, embedded=bool(self.retrieval)
+                )
                 self._evaluators[kind] = self.session(graph), names
             session, names = self._evaluators[kind]
             results = self._run(session, batch)
@@ -84,6 +94,27 @@ class Inference:
             whole = group.concatenate(np.concatenate(table) if table else np.zeros((0, 0)))
             metrics[metric.name] = float(metric.compute(whole)) if len(whole) else math.nan
         return metrics
+
+    def check_data(self, data: Dataset) -> None:
+        if data.options.corpus and not (data.corpus and self.retrieval):
+            raise OrtgradError(
+                "corpus is for the metrics ndcg@K, mrr@K and recall@K, on records of texts. Add "
+                "one of those to metrics (--metric), or set corpus to None."
+            )
+
+    def retrieve(
+        self, feeder: Feeder, data: Dataset, batch_size: int | None, batch_tokens: int | None = None
+    ) -> dict[str, float]:
+        """As `evaluate`, with the `retrieval` metrics. It takes all of the data, on any rank."""
+        name = self._task.embeddings_name
+        retriever = Retriever(self._task, feeder, lambda x: self._run(self._embedder, x)[name])
+        batches = retriever.embedded(data, batch_size, batch_tokens)
+        found = self.evaluate(batches, ProcessGroup(), data.options.classes)
+        return found | retriever.results(self.retrieval, data, batch_size, batch_tokens)
+
+    @cached_property
+    def _embedder(self) -> Session:
+        return self.session(self._task.embedding())
 
     def _on_free_memory(self, batches: Iterable[Mapping[str, Any]]) -> Iterator[Mapping[str, Any]]:
         """Whole logits fit no block that a step has freed, so the two peaks would add up."""

@@ -531,6 +531,7 @@ class Trainer:
     def _open(self, data: Any, data_options: Mapping[str, Any], *, trains: bool = False) -> Dataset:
         feeder = self._feeder
         rows = feeder.open(data, data_options, trains=trains)
+        self._inference.check_data(rows)
         if rows.is_packed and rows is not data:
             from ortgrad.trainer.packing import require_separation
 
@@ -570,6 +571,9 @@ class Trainer:
         with guarding(self._guard):
             rows = self._open(data, data_options)
         group = self._engine.group
+        if self._inference.retrieval:  # every rank needs all documents, in batches of its own size
+            size, tokens = (n and -(-n // group.size) for n in (batch_size, batch_tokens))
+            return self._inference.retrieve(self._feeder, rows, size, tokens)
         batches = self._feeder.batches(
             rows, batch_size, group, self._inference.may_reorder, batch_tokens
         )

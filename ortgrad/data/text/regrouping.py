@@ -31,8 +31,9 @@ def by_length(
     if not (side := _padded_side(batches, fields)):
         return as_given(batches, fields)
     by_row = [field.name for field in fields if field.per_row and field.shape != ()]
-    ends = np.cumsum([row_count(batch, fields) for batch in batches])
-    width = max(batch["attention_mask"].shape[1] for batch in batches)
+    # The widest batch's size goes to the longest rows, so no batch gains tokens.
+    shapes = sorted((batch["attention_mask"].shape for batch in batches), key=lambda x: -x[1])
+    ends, width = np.cumsum([rows for rows, _ in shapes]), shapes[0][1]
 
     def widened(name: str, x: Array) -> Array:
         return np.pad(x[:, ::side], [(0, 0), (0, width - x.shape[1])]) if name in _TOKENS else x
@@ -43,7 +44,7 @@ def by_length(
 
     rows = {name: np.concatenate([widened(name, x[name]) for x in batches]) for name in by_row}
     lengths = np.count_nonzero(rows["attention_mask"], axis=1)
-    order = np.argsort(-lengths, kind="stable")  # the longest first, which sizes the arena once
+    order = np.argsort(-lengths, kind="stable")
     parts = np.split(order if wanted is None else order[wanted[order]], ends[:-1])
     return [({**batches[0], **{n: cut(n, own) for n in by_row}}, own) for own in parts if len(own)]
 
