@@ -14,7 +14,8 @@ from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import Patterns
 from ortgrad.graph.normalize import InputShapes, normalize
 from ortgrad.graph.ranks import forget_doubtful_ranks
-from ortgrad.graph.read import ModelLike, read
+from ortgrad.graph.read import ModelLike
+from ortgrad.model.folder import read_model
 from ortgrad.model.modes import with_batch_norms
 from ortgrad.model.padding import PaddingIdx
 from ortgrad.model.parameters import find_parameters
@@ -55,7 +56,7 @@ class GradientOptions(Repairs):
 
     def load(self, model: ModelLike, *, statistics: bool = False) -> Loaded:
         """With `statistics`, the running statistics are going to be updated."""
-        parted = untie(source := read(model), self.untie, statistics=statistics)
+        parted = untie(source := read_model(model), self.untie, statistics=statistics)
         graph = self.normalize(source)
         forget_doubtful_ranks(graph)
         found = [] if self.tie is False else copies(graph, parted)

@@ -28,8 +28,9 @@ from ortgrad.files import StrPath, as_path, as_paths
 from ortgrad.function.feeds import conformed
 from ortgrad.graph.names import Namer, Patterns
 from ortgrad.graph.normalize import InputShapes
-from ortgrad.graph.read import ModelLike, read
+from ortgrad.graph.read import ModelLike
 from ortgrad.graph.write import to_ir
+from ortgrad.model.folder import read_model
 from ortgrad.model.repairs import BatchNormMode
 from ortgrad.runtime import Buffer, Session, session_options
 
@@ -102,7 +103,7 @@ def check_gradients(
 
 def check_loadable(model: ModelLike, custom_ops: Iterable[StrPath] = ()) -> None:
     """Raise an `OrtgradError` unless ONNX Runtime loads the model, with these libraries."""
-    Session(read(model), custom_ops=as_paths(custom_ops), optimize=False)
+    Session(read_model(model), custom_ops=as_paths(custom_ops), optimize=False)
 
 
 @dataclass

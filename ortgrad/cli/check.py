@@ -26,7 +26,7 @@ class Check(OptionGroup):
 
 
 def check(
-    model: options.Model,
+    model: options.ModelOrFolder,
     checked: Check,
     loading: options.Loading,
     rules: list[Path] | None = options.RULES,

@@ -25,7 +25,7 @@ class Verdict(OptionGroup):
 
 
 def compare(
-    model: options.Model,
+    model: options.ModelOrFolder,
     reference: Annotated[
         Path, typer.Argument(metavar="REFERENCE", help="A baseline, or a second ONNX file.")
     ],

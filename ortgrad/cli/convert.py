@@ -14,7 +14,7 @@ from ortgrad.cli.training_options import EditOptions, LossOptions, OptimizerOpti
 
 
 def convert(
-    model: options.Model,
+    model: options.ModelOrFolder,
     out: Annotated[Path, typer.Option("--out", "-o", metavar="DIR", help="The folder to write.")],
     objective: LossOptions,
     optimizing: OptimizerOptions,

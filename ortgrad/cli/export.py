@@ -13,7 +13,7 @@ from ortgrad.cli.training_options import EditOptions
 
 
 def export(
-    model: options.Model,
+    model: options.ModelOrFolder,
     state: Annotated[
         Path, typer.Option(metavar="FILE", help="A converted step's state, or a checkpoint.")
     ],

@@ -39,7 +39,7 @@ class DerivativeOptions(OptionGroup):
 
 
 def grad(
-    model: options.Model,
+    model: options.ModelOrFolder,
     out: options.Out,
     derivative: DerivativeOptions,
     backward: options.BackwardOptions,

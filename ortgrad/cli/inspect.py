@@ -9,7 +9,7 @@ from ortgrad.cli.output import bytes_text, plain, print_json, print_table
 
 
 def inspect(
-    model: options.Model,
+    model: options.ModelOrFolder,
     rules: list[Path] | None = options.RULES,
     input_shapes: list[str] | None = options.INPUT_SHAPES,
     as_json: bool = options.JSON,

@@ -16,9 +16,10 @@ def _load_rules(files: list[Path] | None) -> None:
         ortgrad.load_rules(file)
 
 
-Model = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file.")]
+# A string, since a Path would drop the "./" or the last "/" that tell a path from a hub's name.
 ModelOrFolder = Annotated[
-    Path, typer.Argument(metavar="MODEL", help="An ONNX file, or a model's folder.")
+    str,
+    typer.Argument(metavar="MODEL", help="An ONNX file, a model's folder, or its name on the hub."),
 ]
 Out = Annotated[Path, typer.Option("--out", "-o", metavar="PATH", help="The model to write.")]
 

@@ -12,7 +12,7 @@ from ortgrad.cli.testing_options import RecipeOptions
 
 
 def record(
-    model: options.Model,
+    model: options.ModelOrFolder,
     out: Annotated[
         Path, typer.Option("--out", "-o", metavar="BASELINE", help="The safetensors file to write.")
     ],

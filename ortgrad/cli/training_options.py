@@ -78,7 +78,7 @@ class LossOptions(OptionGroup):
     label_smoothing: float | None = option("X", "Label smoothing, for cross entropy.")
     loss_option: list[str] | None = option("KEY=VALUE", "Any setting of the loss: weight=[1,5].")
     output: str | None = options.OUTPUT
-    teacher: Path | None = option("MODEL", "A frozen model whose output is the target.")
+    teacher: str | None = option("MODEL", "A frozen model whose output is the target.")
 
     def keywords(self) -> dict[str, Any]:
         chosen = settings(self.loss_option, "--loss-option")

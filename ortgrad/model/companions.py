@@ -24,6 +24,12 @@ _SETTINGS = (
 _LICENCES = "LICEN[CS]E", "LICEN[CS]E.txt", "LICEN[CS]E.md", "NOTICE", "NOTICE.txt", "NOTICE.md"
 _KEYS_OF_FILES = {"tokenizer_config.json": ("_file", "_files"), "genai_config.json": ("_filename",)}
 _MODULE_WEIGHTS = "model.safetensors", "pytorch_model.bin"
+PATTERNS = (
+    *(at + name for at in ("", "onnx/", "[0-9]_*/") for name in _SETTINGS),
+    *(f"[1-9]_*/{name}" for name in _MODULE_WEIGHTS),  # module 0 is the model itself
+    *_LICENCES,
+)
+"""Globs for those of the files that can be told by their names, as for a download."""
 _RELATIVE_IMPORT = re.compile(r"^\s*from \.(\w+) import", re.MULTILINE)
 
 

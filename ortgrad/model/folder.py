@@ -10,6 +10,7 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TypeVar
 
 import onnx_ir as ir
 
@@ -25,6 +26,7 @@ from ortgrad.graph.save import data_files, data_in, external_files, save
 from ortgrad.guard import is_data, is_protected, protect, refuse_input
 from ortgrad.model.companions import companions, licences
 from ortgrad.model.embedding_file import reading_tokens
+from ortgrad.model.hub import HubName, export_remedy
 from ortgrad.model.joined import DECODER, ENCODER, Joined
 from ortgrad.settings import Files, Settings, read_settings
 from ortgrad.settings.configs import Configs
@@ -38,6 +40,8 @@ logger = logging.getLogger("ortgrad")
 MODEL = "model"
 """The role of the one file that holds a whole model."""
 
+_Model = TypeVar("_Model")
+_EXPORT = "Export the model with onnxruntime-genai's builder or with Optimum, or name its file."
 _PLACES = "", "onnx"  # the hub keeps a model's ONNX files apart from its settings
 # Optimum's layouts, as the file of each role. The first whose files are all there is taken.
 _LAYOUTS: list[dict[str, str]] = [
@@ -93,7 +97,8 @@ class ModelFolder:
 
     @staticmethod
     def find(model: object) -> "ModelFolder | None":
-        """None unless `model` is the path of a folder."""
+        """None unless `model` is the path of a folder, or its name on the hub."""
+        model = on_disk(model)
         if not isinstance(model, str | os.PathLike) or not os.path.isdir(model):  # noqa: PTH112
             return None
         path = Path(model).absolute()
@@ -216,9 +221,44 @@ class ModelFolder:
         return [f"{name.name}_data{f'_{n}' if n else ''}" for n in range(count)]
 
 
+def on_disk(model: _Model) -> _Model | Path:
+    """A name on the hub is downloaded: its settings, and one form of its model."""
+    if (name := HubName.of(model)) is None:
+        return model
+    if name.within.endswith(".onnx"):
+        file = Path(name.within)
+        home = file.parent.parent if file.parent.name == "onnx" else file.parent
+        folder = HubName(name.repo, home.as_posix()).fetch([file.name])
+        return folder / file.relative_to(home)
+    folder = name.fetch(_LAYOUTS[0].values())
+    if (folder / GENAI).is_file():
+        own = _genai_folder(folder)
+        missing = [
+            x for x in (*own.files.values(), *own.feeders.values()) if x.name != "model.onnx"
+        ]
+        return name.fetch(map(Path.as_posix, missing)) if missing else folder
+    for layout in _LAYOUTS:  # a repository often holds several, of which one will do
+        wanted = layout[DECODER if DECODER in layout else MODEL]
+        if layout is not _LAYOUTS[0]:
+            followers = _FOLLOWERS.values() if wanted in _FOLLOWERS.values() else ()
+            name.fetch([wanted, "encoder_model.onnx", *followers, *_FEEDERS.values()])
+        if any((folder / at / wanted).is_file() for at in _PLACES):
+            return folder
+    raise OrtgradError(
+        f"{quoted(model)} on the hub has no model.onnx, nor another of the usual ONNX files. "
+        f"{export_remedy(folder, name.repo) or ''} If it holds one elsewhere, name that folder or "
+        f'file, as in "{name.repo}:onnx/model_q4.onnx".'
+    )
+
+
+def read_model(model: ModelLike) -> ir.Model:
+    """As `read`, which takes only files, for a folder or a name on the hub too."""
+    return read_with_folder(model)[0]
+
+
 def read_with_folder(model: ModelLike) -> tuple[ir.Model, ModelFolder | None]:
     """Read a model, and its folder if it is one. A folder's files are joined into one model."""
-    if (folder := ModelFolder.find(model)) is None:
+    if (folder := ModelFolder.find(model := on_disk(model))) is None:
         return read(model), None
     folder = replace(folder, settings_files=Files.read(folder.path))
     if file := folder.feeders.get(_EMBEDDING):
@@ -234,7 +274,7 @@ def files_beside(model: ModelLike) -> Files:
     """The settings of a model that is named by its file, if that plainly lies in its own folder."""
     if not isinstance(model, str | os.PathLike):
         return Files()
-    file = Path(model).absolute()
+    file = Path(on_disk(model)).absolute()
     for folder in file.parents[1::-1] if file.parent.name == "onnx" else [file.parent]:
         with suppress(OSError, OrtgradError, ValueError, TypeError, RecursionError):
             if _is_folder_of(folder, file):
@@ -246,7 +286,7 @@ def files_beside(model: ModelLike) -> Files:
 
 def settings_of(model: StrPath) -> Settings:
     """Without preparing the graph. A folder may hold only a tokenizer."""
-    path = Path(model).absolute()
+    path = Path(on_disk(model)).absolute()
     if not path.is_dir():
         return read_settings(files_beside(path), read(path).metadata_props, Outputs())
     metadata: Mapping[str, str] = {}
@@ -366,8 +406,7 @@ def _optimum_files(folder: Path) -> dict[str, Path]:
         return {MODEL: found[0]}
     if not found:
         raise OrtgradError(
-            f"{quoted(folder)} is a folder with no .onnx file. Export the model with "
-            "onnxruntime-genai's builder or with Optimum, or name its file."
+            f"{quoted(folder)} is a folder with no .onnx file. {export_remedy(folder) or _EXPORT}"
         )
     raise OrtgradError(
         f"{quoted(folder)} holds several models: {listing(sorted(map(str, found)))}. Name one."

@@ -12,7 +12,6 @@ _OFFSET_POSITIONS = re.compile(
 )
 _RELATIVE_POSITIONS = re.compile(r"(u?m|long)?t5|xlnet")
 _POSITIONS = "max_position_embeddings", "n_positions", "max_seq_len"
-_WIDTHS = "hidden_size", "d_model", "n_embd"
 LOSS_OF_PROBLEM = {"regression": "mse", "multi_label_classification": "bce_with_logits"}
 
 
@@ -61,13 +60,6 @@ class Configs:
     @property
     def positions(self) -> int | None:
         return least(_positions(self._source), self.genai.get("context_length", int))
-
-    @property
-    def width(self) -> int | None:
-        """The size of a token's hidden state."""
-        configs = self.genai.part("decoder"), self._text
-        sizes = (config.values.get(key) for config in configs for key in _WIDTHS)
-        return next((size for size in sizes if isinstance(size, int)), None)
 
     @property
     def target_positions(self) -> int | None:

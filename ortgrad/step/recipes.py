@@ -2,8 +2,9 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
+from statistics import multimode
 from typing import Any, NamedTuple
 
 from gradient_builders.errors import OrtgradError
@@ -26,13 +27,13 @@ class JobDefaults(NamedTuple):
 
 
 JOBS = {
-    "language model": JobDefaults(5e-5, 2e-3, 4, 2048),
-    "preferences": JobDefaults(1e-6, 2e-5, 8, 2048),
-    "reinforcement learning": JobDefaults(1e-6, 2e-5, 8),
-    "reward model": JobDefaults(2e-5, 2e-4, 8, 2048),
-    "embeddings": JobDefaults(2e-5, 2e-4, 32),
+    "language model": JobDefaults(5e-5, 4e-3, 4, 2048),
+    "preferences": JobDefaults(1e-6, 8e-5, 8, 2048),
+    "reinforcement learning": JobDefaults(1e-6, 8e-5, 8),
+    "reward model": JobDefaults(2e-5, 8e-4, 8, 2048),
+    "embeddings": JobDefaults(2e-5, 4e-4, 32),
     "vision model": JobDefaults(1e-4, 1e-3, 32),
-    "pretrained model": JobDefaults(3e-5, 5e-4, 16),
+    "pretrained model": JobDefaults(3e-5, 8e-4, 16),
 }
 # A loss, with its subclasses, that has a job of its own. Otherwise the model decides.
 _JOB_OF_LOSS: dict[type[Loss], str] = {
@@ -46,7 +47,7 @@ _FOR_EVERY_JOB = {
 }
 # Each optimizer's rate as a multiple of AdamW's. Adafactor's is relative to the weights' size.
 _RATE_FACTORS = {"sgd": 100.0, "adafactor": 20.0, "adagrad": 5.0, "rmsprop": 0.3, "lion": 0.2}
-_USUAL_WIDTH, _USUAL_ALPHA = 2048, 8  # beyond these, the rates are lowered
+_FULL_WIDTH, _LORA_WIDTH, _ALPHA = 2048, 512, 8  # beyond these, the table's rates are lowered
 _LARGE_MODEL = 10_000_000  # elements
 _NORM_SCALE = re.compile(r"(norm|\bln|\bbn)\w*\.(weight|gamma|scale)$", re.IGNORECASE)
 
@@ -151,16 +152,23 @@ def _job(task: Task) -> str:
 
 def _method_and_rate(task: Task, defaults: JobDefaults) -> tuple[str, float]:
     """What trains, in words, and AdamW's rate for that."""
-    model, trained = task.edited, {*task.parameters}
-    pretrained = trained - {*model.added.adapters, *model.added.head, *model.added.inputs}
-    matrices = sum(len(task.shapes[name]) > 1 for name in pretrained)
-    by_width = _USUAL_WIDTH / max(Configs(model.files).width or 0, _USUAL_WIDTH)
-    full_rate, lora_rate = defaults.full_rate * by_width, defaults.lora_rate * by_width
-    if model.lora and not trained.isdisjoint(model.added.adapters):
-        lora_rate *= math.sqrt(_USUAL_ALPHA / max(model.lora.scale * model.lora.rank, _USUAL_ALPHA))
+    added, lora, trained = task.edited.added, task.edited.lora, {*task.parameters}
+    pretrained = trained - {*added.adapters, *added.head, *added.inputs}
+    matrices = [shape[:2] for name in pretrained if len(shape := task.shapes[name]) > 1]
+    full_rate = defaults.full_rate * _for_width(map(min, matrices), _FULL_WIDTH)
+    if lora and (adapters := trained & {*added.adapters}):
+        rate = defaults.lora_rate * _for_width((max(task.shapes[n]) for n in adapters), _LORA_WIDTH)
+        rate *= math.sqrt(_ALPHA / max(lora.scale * lora.rank, _ALPHA))
         if matrices:  # one rate has to serve both
-            return "LoRA and whole layers", math.sqrt(full_rate * lora_rate)
-        return "LoRA", lora_rate
-    if trained <= {*model.added.head} or (matrices <= 1 and not task.objective.example.causal_lm):
+            return "LoRA and whole layers", math.sqrt(full_rate * rate)
+        return "LoRA", rate
+    if trained <= {*added.head} or (len(matrices) <= 1 and not task.objective.example.causal_lm):
         return "one layer", _HEAD_RATE
-    return ("full fine-tuning", full_rate) if matrices else ("no matrices", lora_rate)
+    if not matrices:  # such as norms, biases or a soft prompt
+        return "no matrices", min(defaults.lora_rate, _HEAD_RATE)
+    return "full fine-tuning", full_rate
+
+
+def _for_width(sizes: Iterable[int], usual: int) -> float:
+    """Adam's best rate falls as one over the width, which is the size that most layers have."""
+    return usual / max(min(multimode(sizes), default=0), usual)

@@ -74,7 +74,8 @@ class Step:
             self._recompute = select(self._recompute, nodes, "node of the model")
         groups = optimizer.divide(task.parameters)
         if privacy := optimizer.privacy:
-            refuse_with_privacy(accumulate=accumulate > 1, recompute=recompute, precision=task.half)
+            half = task.half or task.loss_scale
+            refuse_with_privacy(accumulate=accumulate > 1, recompute=recompute, precision=half)
         self.objection, self.caches = task.objection, False
         if accumulate > 1 and task.objective.example.interacts:
             objection = caching_objection(task)

@@ -80,7 +80,10 @@ class Task:
         self.random_seed, precision = int(options.edits.random_seed), options.precision
         self.half = half_type(precision)
         self.int8 = precision == "int8" and int8.is_available(self.target)
-        self.loss_scale = LossScale() if precision == "fp16" else None
+        runs_float16 = DataType.FLOAT16 in self.target.half_types and any(
+            map(_multiplies_float16, nested(model.nodes))
+        )
+        self.loss_scale = LossScale() if precision == "fp16" or runs_float16 else None
         self.stop = list(dict.fromkeys([*float_tensors(model, options.gradients.stop), *detached]))
         choice = choose_parameters(edited, options.train, options.freeze)
         self.parameters, self.inferred = choice.trained, choice.inferred
@@ -226,12 +229,5 @@ def _objection(model: EditedModel, options: TaskOptions, parameters: Collection[
         return objection
     if repairs.untie is None and (objection := merging_objection(source, parameters)):
         return objection
-    half_types = options.gradients.book.target.half_types
-    is_unscaled = DataType.FLOAT16 in half_types and options.precision != "fp16"
-    if is_unscaled and any(map(_multiplies_float16, nested(model.graph.nodes))):
-        return (
-            "This model computes in float16, where small gradients are rounded to zero unless the "
-            'loss is scaled. Pass precision="fp16", or train an export in float32.'
-        )
     is_chosen = options.train is not None or options.edits.qat
     return None if is_chosen else quantization_objection(model)

@@ -13,8 +13,9 @@ from ortgrad.files import as_paths
 from ortgrad.function.feeds import conformed
 from ortgrad.function.function import Function
 from ortgrad.function.passes import LazySession
-from ortgrad.graph.read import ModelLike, read
+from ortgrad.graph.read import ModelLike
 from ortgrad.guard import protect
+from ortgrad.model.folder import read_model
 from ortgrad.runtime import session_options
 from ortgrad.testing.options import Setup
 from ortgrad.testing.probe import NodeProbe, as_arrays
@@ -24,7 +25,7 @@ from ortgrad.testing.tolerance import jitter_of
 
 class ModelUnderTest:
     def __init__(self, model: ModelLike, setup: Setup) -> None:
-        self.model, self.setup = read(model), setup
+        self.model, self.setup = read_model(model), setup
         protect(*as_paths(setup.custom_ops))
         self.options = session_options(
             setup.device, None, setup.tf32, setup.threads, setup.custom_ops, setup.kernels

@@ -9,6 +9,7 @@ from pathlib import Path
 from ortgrad.graph.read import ModelLike
 from ortgrad.losses.attach import LossLike
 from ortgrad.model.edits import EditedModel
+from ortgrad.model.folder import on_disk
 from ortgrad.model.parameters import rotary_tables
 from ortgrad.model.repairs import Repairs
 from ortgrad.step.options import TaskOptions
@@ -33,7 +34,7 @@ class Blueprint:
 
     @staticmethod
     def load(source: ModelLike, loss: LossLike, options: TaskOptions) -> "Blueprint":
-        model = options.load(source)
+        model = options.load(source := on_disk(source))
         kept = Path(source).absolute() if isinstance(source, str | os.PathLike) else source
         return Blueprint(model, kept if model.tied or model.parted else None, loss, options)
 

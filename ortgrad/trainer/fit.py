@@ -144,7 +144,7 @@ class Loop:
             "Training %s parameters%s%s.",
             f"{summary.trained_parameters:,}",
             f" ({summary.job})" if summary.job else "",
-            f" for {steps} steps" if steps else "",
+            f" for {steps} step{'s' * (steps > 1)}" if steps else "",
         )
         size = None if self._data.rows is None else options.batch_size
         logger.info(

@@ -25,6 +25,19 @@ def own_job(model: EditedModel, options: TaskOptions) -> Job:
     return Job() if options.edits.head else model.settings.job
 
 
+def _is_language_model(model: EditedModel) -> bool:
+    """Whether a folder whose config names no architecture is that of a decoder on its own."""
+    inputs, outputs = model.graph.inputs, model.graph.outputs
+    if model.head or not model.files or "logits" not in outputs or "input_ids" not in inputs:
+        return False
+    has_encoder = any(name.startswith(("decoder_", "encoder_")) for name in inputs)
+    has_cache = any(name.startswith("present") for name in outputs)
+    is_per_token = not outputs["logits"].has_rank or outputs["logits"].rank == 3
+    return (
+        is_per_token and not has_encoder and bool(has_cache or model.settings.text.chat_templates)
+    )
+
+
 def following_job(
     model: EditedModel,
     loss: LossLike | None,
@@ -34,7 +47,7 @@ def following_job(
     """The user's loss and options, with the model's job for whatever those leave open."""
     job, settings = own_job(model, options), dict(loss_options or {})
     if loss is None:
-        loss = job.loss or _DEFAULT_LOSS
+        loss = job.loss or ("causal_lm" if _is_language_model(model) else _DEFAULT_LOSS)
         if loss not in BY_NAME and loss not in model.graph.tensors:
             which = "a custom loss" if loss == CUSTOM else f"the unknown loss {quoted(loss)}"
             raise OrtgradError(

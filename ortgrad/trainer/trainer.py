@@ -79,7 +79,8 @@ class Trainer:
     """Trains an ONNX model in ONNX Runtime. It belongs to one thread at a time.
 
     Args:
-        model: A file or a folder, bytes, `onnx.ModelProto` or `onnx_ir.Model`. It is not changed.
+        model: A file, a folder or its name on the Hugging Face hub, bytes, `onnx.ModelProto` or
+            `onnx_ir.Model`. It is not changed.
         loss: A name, one of `ortgrad.losses`, a function, an ONNX model or an output's name. By
             default the one that the model's files name, with its settings, or else cross entropy.
         optimizer: One of `ortgrad.optim`, which is taken as it is, or a name. On a pretrained
@@ -342,7 +343,7 @@ class Trainer:
 
     @property
     def loss_scale(self) -> float:
-        """What fp16 multiplies the loss by at present. In any other precision, 1."""
+        """What the loss is multiplied by at present, where a step runs in float16. Otherwise 1."""
         return self._state.loss_scale
 
     @property

@@ -6,7 +6,7 @@ import numpy as np
 import onnxruntime as ort
 import pytest
 
-from ortgrad import OrtgradError, optim
+from ortgrad import optim
 from ortgrad.runtime import Buffer
 from tests.cuda.exports import NETWORKS, classified_batch, path_of
 from tests.cuda.observe import CUDA, report_bytes, trace
@@ -106,14 +106,12 @@ def test_a_checkpoint_passes_between_the_cpu_and_the_device(tmp_path):
     assert there.evaluate(DATA).keys() == {"loss", "accuracy"}
 
 
-def test_a_model_in_float16_trains_only_with_a_loss_scale():
+def test_a_model_in_float16_gets_a_loss_scale_on_the_device():
     text = "(float16[N,4] x) => (float16[N,3] y) { y = MatMul(x, w) }"
     model = parse(text, w=np.ones((4, 3), np.float16))
     batch = {"x": np.ones((2, 4), np.float16), "target": np.zeros(2, np.int64)}
-    unscaled = trainer(model, device="cuda")
-    assert "loss" in unscaled.evaluate(batch)
-    with pytest.raises(OrtgradError, match='precision="fp16"'):
-        unscaled.step(batch)
-    for options in ({"device": "cuda", "precision": "fp16"}, {"device": "cpu"}):
-        (made := trainer(model, **options)).step(batch)
+    for device, scale in [("cuda", 2**16), ("cpu", 1)]:
+        made = trainer(model, device=device)
+        assert made.loss_scale == scale
+        made.step(batch)
         assert made.steps == 1

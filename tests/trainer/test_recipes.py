@@ -27,10 +27,10 @@ def language_model():
     )
 
 
-def published(folder, model=None, **config):
+def published(folder):
     folder.mkdir(exist_ok=True)
-    onnx.save(model or language_model(), folder / "model.onnx")
-    config = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], **config}
+    onnx.save(language_model(), folder / "model.onnx")
+    config = {"model_type": "llama", "architectures": ["LlamaForCausalLM"]}
     (folder / "config.json").write_text(json.dumps(config))
     return folder
 
@@ -65,23 +65,29 @@ def rates(made, data=DATA, most=None, **options):
 
 
 @pytest.mark.parametrize(
-    ("config", "options", "rate"),
+    ("options", "rate"),
     [
-        ({}, {}, 5e-5),
-        ({}, {"lora": LoRA(8)}, 2e-3),
-        ({}, {"lora": LoRA(32)}, 1e-3),
-        ({"hidden_size": 4096}, {"lora": LoRA(8, alpha=32)}, 5e-4),
-        ({}, {"lora": LoRA(2, targets="up"), "train": "table"}, 3.2e-4),
-        ({}, {"optimizer": "Lion"}, 1e-5),
-        ({}, {"optimizer": "adafactor"}, 1e-3),
-        ({}, {"optimizer": "sgd", "optimizer_options": {"momentum": 0.9}}, 5e-4),
-        ({}, {"head": Head(2, on="a", pooling="mean")}, 3e-5),
-        ({}, {"head": Head(2, on="a", pooling="mean"), "freeze": ["table", "up"]}, 1e-3),
-        ({}, {"loss": "multiple_negatives"}, 2e-5),
+        ({}, 5e-5),
+        ({"lora": LoRA(8)}, 4e-3),
+        ({"lora": LoRA(32)}, 2e-3),
+        ({"lora": LoRA(2, targets="up"), "train": "table"}, 4.5e-4),
+        ({"optimizer": "Lion"}, 1e-5),
+        ({"optimizer": "adafactor"}, 1e-3),
+        ({"optimizer": "sgd", "optimizer_options": {"momentum": 0.9}}, 5e-4),
+        ({"head": Head(2, on="a", pooling="mean")}, 3e-5),
+        ({"head": Head(2, on="a", pooling="mean"), "freeze": ["table", "up"]}, 1e-3),
+        ({"loss": "multiple_negatives"}, 2e-5),
     ],
 )
-def test_the_rate_suits_the_job(tmp_path, config, options, rate):
-    assert tuner(published(tmp_path, **config), **options).learning_rate == rate
+def test_the_rate_suits_the_job(folder, options, rate):
+    assert tuner(folder, **options).learning_rate == rate
+
+
+def test_a_wider_model_gets_lower_rates(folder, monkeypatch):
+    monkeypatch.setattr("ortgrad.step.recipes._FULL_WIDTH", 2)
+    monkeypatch.setattr("ortgrad.step.recipes._LORA_WIDTH", 1)
+    assert tuner(folder).learning_rate == 5e-5 / 2
+    assert tuner(folder, lora=LoRA(2)).learning_rate == 4e-3 / 4
 
 
 def test_a_small_bare_model_and_an_optimizer_object_get_no_recipe(folder):
@@ -176,3 +182,11 @@ def test_a_checkpoint_from_before_recipes_goes_on_without_one(folder, tmp_path, 
 def test_a_converted_step_gets_the_rate(folder, tmp_path):
     with open_tensors(convert(folder, tmp_path / "step", "causal_lm").state) as state:
         assert state.get_tensor("learning_rate") == np.float32(5e-5)
+
+
+@pytest.mark.parametrize(("device", "is_scaled"), [("cuda", True), ("cpu", False)])
+def test_a_model_in_float16_gets_a_loss_scale_where_it_runs_so(tmp_path, device, is_scaled):
+    text = "g (float16[N,4] x) => (float16[N,3] y) { y = MatMul(x, w) }"
+    written = convert(parse(text, w=np.ones((4, 3), np.float16)), tmp_path / "step", device=device)
+    with open_tensors(written.state) as state:
+        assert ("loss_scale" in state.keys()) == is_scaled  # noqa: SIM118

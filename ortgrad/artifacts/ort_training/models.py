@@ -127,7 +127,7 @@ class Models:
                 "onnxruntime-training trains only float32 weights, and this model's are float64. "
                 "Convert to the default format."
             )
-        if task.half:
+        if task.half or task.loss_scale:
             raise OrtgradError(
                 "onnxruntime-training's files cannot hold a step in mixed precision. Leave out "
                 "precision, or convert to the default format."
