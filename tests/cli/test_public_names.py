@@ -33,7 +33,7 @@ def is_private(name):
 def test_the_command_line_uses_only_public_names():
     files = Path(ortgrad.cli.__file__).parent.glob("*.py")
     used = {name for file in files for name in dotted_names(file.read_text("utf-8"))}
-    assert "ortgrad.optim.by_name" in used
+    assert "ortgrad.losses.by_name" in used
     assert not [*filter(is_private, used)]
 
 
