@@ -95,9 +95,9 @@ class PatternContext(NodeContext):
 
     @property
     def half_types(self) -> Collection[DataType]:
-        """Those that the target's kernels take. A composite is in float32 all the same, between
-        casts that its kernel reads through."""
-        return self.target.half_types
+        """Those that a pattern takes. A composite is in float32 all the same, between casts that
+        its kernel reads through. On the CPU, float16 is widened first, as by the runtime."""
+        return {*self.target.half_types, DataType.FLOAT16}
 
     def source(self, tensor: Tensor) -> Tensor:
         """`tensor`, seen through the copies and idle casts that exporters leave behind."""

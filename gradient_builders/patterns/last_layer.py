@@ -172,7 +172,10 @@ def _unpacked(ctx: PatternContext, y: Tensor) -> Tensor:
     layer = find(product, "MatMulNBits", domain=MICROSOFT)
     if not layer or not (packing := Packing.of(layer)):
         return y
-    return packing.product(*layer.inputs, at_once=True)  # type: ignore[arg-type]
+    inputs = layer.inputs
+    if y.dtype not in ctx.target.half_types:  # a cast of the whole weight would hide its packing
+        inputs = tuple(widened(x) if x is not None and x.is_float else x for x in inputs)
+    return packing.product(*inputs, at_once=True)  # type: ignore[arg-type]
 
 
 def _keeps_rows_whole(view: Node) -> bool:

@@ -126,7 +126,8 @@ class _Reader:
         whole = Attention(widened(q), widened(k), widened(v), self.scale, **parts)
         if self.ctx.target.kind == "cuda" and not whole.is_plain:
             return None  # node by node, its matmuls can at least run in half precision
-        stored = self.dtype if q.dtype == self.dtype else DataType.FLOAT
+        is_read_as_stored = q.dtype == self.dtype and self.dtype in self.ctx.target.half_types
+        stored = self.dtype if is_read_as_stored else DataType.FLOAT
         y = whole.result(is_safe=self.is_safe, stored=stored).cast(self.dtype)
         return y.swapaxes(1, 2) if rank == 4 else y.squeeze(2)
 
