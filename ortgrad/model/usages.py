@@ -81,7 +81,7 @@ _SLOTS = {
         **dict.fromkeys(["QuantizeLinear", "DequantizeLinear"], (1,)),
         **dict.fromkeys(["QLinearMatMul", "QLinearConv", "QLinearAdd", "QLinearMul"], (1, 4, 6)),
         **dict.fromkeys(["MatMulNBits", "MatMulIntegerToFloat", "GatherBlockQuantized"], (2, 3)),
-        DynamicQuantizeMatMul=(2,),
+        **dict.fromkeys(["DynamicQuantizeMatMul", "MatMulBnb4"], (2,)),
         QAttention=(3, 4),
         QGemm=(1, 4, 7),
         QMoE=(3, 6, 9, 15, 16, 17, 18),

@@ -15,7 +15,8 @@ from ortgrad.model.surgery import producer, stored
 _EXACT = ("Identity", "Cast", "Transpose")
 _QUANTIZING = ("QuantizeLinear", "DequantizeLinear")
 _ON_INTEGERS = ("MatMulInteger", "ConvInteger", "MatMulIntegerToFloat")
-_ON_FLOATS = ("MatMul", "Gemm", "Conv", "DynamicQuantizeMatMul", "MatMulNBits")
+_PACKED = ("MatMulNBits", "MatMulBnb4")
+_ON_FLOATS = ("MatMul", "Gemm", "Conv", "DynamicQuantizeMatMul", *_PACKED)
 _FUSED, _PARTS = "qkv_proj", ("q_proj", "k_proj", "v_proj")
 _ATTENTION_OF_GENAI = re.compile(r"^(model\.layers\.\d+)\.attn\.")
 
@@ -110,12 +111,12 @@ def _layer(node: ir.Node) -> Layer | None:
             dtype = ir.DataType(step.attributes["to"].as_int())
         elif step.op_type == "DequantizeLinear":
             dtype = _scale_type(step.inputs[1])
-    if node.op_type == "MatMulNBits":
+    if node.op_type in _PACKED:
         shape = tuple(node.attributes[size].as_int() for size in "KN")
         dtype = _scale_type(node.inputs[2])
     elif node.op_type in (*_ON_INTEGERS, "DynamicQuantizeMatMul"):
         dtype = ir.DataType.FLOAT
-    if node.attributes.get_int("transB"):
+    if node.attributes.get_int("transB") and node.op_type not in _PACKED:
         shape = shape[::-1]
     if node.op_type in _ON_INTEGERS:
         quantizer = producer(x, "DynamicQuantizeLinear")
@@ -153,7 +154,7 @@ def _rescaled(y: ir.Value) -> ir.Value | None:
 
 def _name(node: ir.Node, weight: ir.Value) -> str:
     """The layer's path in the source module, as far as the exporter kept it."""
-    name = re.sub(r"_(quantized|Q\d)$", "", weight.name or "")
+    name = re.sub(r"_(quantized|Q\d|Bnb4)$", "", weight.name or "")
     if name.endswith(".weight"):
         return name.removesuffix(".weight")
     path = (node.name or "").strip("/").rpartition("/")[0].replace("/", ".")

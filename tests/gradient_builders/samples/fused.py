@@ -21,6 +21,12 @@ def attention(*extras, width=12, **options):
     )
 
 
+def bnb4(x, **options):
+    """Every code is among the 35, which leave the last block and the last byte part empty."""
+    packed, scales = Stored(np.arange(18, dtype=np.uint8) * 15), Stored(floats(3))
+    return fused("MatMulBnb4", x, packed, scales, K=5, N=7, block_size=16, **options)
+
+
 def grouped(length, past, last_positions, *extras, packed=False, **options):
     """The kernel wants heads of a multiple of 8 features, and of 16 to rotate them."""
     size = 16 if options.get("do_rotary") else 8
@@ -93,6 +99,8 @@ SAMPLES = [
         activation="Clip",
         activation_params=[-0.5, 0.6],
     ),
+    bnb4(floats(2, 5), quant_type=0),
+    bnb4(floats(2, 5), quant_type=1),
     attention(order=2),
     attention(MASK, width=10, qkv_hidden_sizes=[4, 4, 2], mask_filter_value=-2.0, scale=0.3),
     attention(ints(2, 3), None, small(1, 2, 3, 3)),
