@@ -26,6 +26,7 @@ from ortgrad.model.edits.branches import add_lora, in_training
 from ortgrad.model.edits.caches import with_empty_caches
 from ortgrad.model.edits.head import Head, add_head, resolved
 from ortgrad.model.edits.inputs import store_inputs
+from ortgrad.model.edits.long_rope import with_rotary_tables_apart
 from ortgrad.model.edits.lora import LoRA, adaptable, chosen
 from ortgrad.model.edits.model import Added, EditedModel
 from ortgrad.model.edits.peft import PeftAdapter
@@ -139,8 +140,9 @@ def load_edited(
     if listed is not None:
         parameters = json.dumps(listed + of_head + adapters)
         graph = replace(graph, metadata={**graph.metadata, PARAMETERS_KEY: parameters})
+    whole = with_all_logits(with_empty_caches(with_rotary_tables_apart(graph)))
     edited = EditedModel(
-        graph=with_padding(with_all_logits(with_empty_caches(graph)), padding_idx),
+        graph=with_padding(whole, padding_idx),
         with_cache=graph,
         folder=folder,
         head=head,

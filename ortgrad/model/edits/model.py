@@ -12,6 +12,7 @@ from ortgrad.graph.graph import Graph
 from ortgrad.model.detach import with_detaches
 from ortgrad.model.edits.branches import Branch, without_adapters
 from ortgrad.model.edits.head import Head
+from ortgrad.model.edits.long_rope import with_rotary_tables_apart
 from ortgrad.model.edits.lora import LoRA
 from ortgrad.model.edits.merging import merge
 from ortgrad.model.edits.quantized import Quantization
@@ -112,7 +113,7 @@ class EditedModel:
         return inference_mode(graph.rewritten(Rewriter(frozen, exact=True)))
 
     def _view(self, *, cache: bool, adapters: bool) -> Graph:
-        graph = tie(self.with_cache, self.tied) if cache else self.graph
+        graph = tie(with_rotary_tables_apart(self.with_cache), self.tied) if cache else self.graph
         return graph if adapters else without_adapters(graph, self.branches)
 
     def with_detaches(self) -> "EditedModel":
