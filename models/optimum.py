@@ -34,6 +34,28 @@ def export_ctc(network: PreTrainedModel, folder: Path) -> None:
     _export(network, lambda **x: network(**x).logits, inputs, ["logits"], folder / "model.onnx")
 
 
+def export_decoder(network: PreTrainedModel, folder: Path) -> None:
+    """A causal language model without and with its KV cache, and those two merged."""
+    network.set_attn_implementation("eager")
+    network.config.save_pretrained(folder)
+
+    def decode(**given: Tensor) -> list[Tensor]:
+        past, cache = [given.pop(name) for name in list(given) if "past" in name], DynamicCache()
+        for layer, at in enumerate(range(0, len(past), 2)):
+            cache.update(*past[at : at + 2], layer)
+        logits = network(**given, past_key_values=cache, use_cache=True).logits
+        return [logits, *(x for layer in cache.layers for x in (layer.keys, layer.values))]
+
+    ones = torch.ones(2, 6, dtype=torch.int64)
+    inputs = {"input_ids": ones[:, :3], "attention_mask": ones[:, :3]}
+    inputs["position_ids"] = ones[:, :3].cumsum(1) - 1
+    with torch.no_grad():
+        _, *present = decode(**inputs)
+    _export_decoders(
+        network, decode, inputs, present, ("key", "value"), folder, attention_mask=ones
+    )
+
+
 def export_seq2seq(network: PreTrainedModel, folder: Path) -> None:
     """The encoder, the decoder without and with its KV cache, and those two merged."""
     config, encoder = network.config, network.get_encoder()
@@ -72,12 +94,25 @@ def export_seq2seq(network: PreTrainedModel, folder: Path) -> None:
         inputs = {**masks, "input_ids": ids, _STATES: encode(**inputs)}
         _, *present = decode(**inputs)
     kinds = "decoder.key", "decoder.value", "encoder.key", "encoder.value"
-    names = [f"{layer}.{kind}" for layer in range(len(present) // 4) for kind in kinds]
+    _export_decoders(network, decode, inputs, present, kinds, folder)
+
+
+def _export_decoders(
+    network: nn.Module,
+    decode: Callable[..., object],
+    inputs: dict[str, Tensor],
+    present: Sequence[Tensor],
+    kinds: Sequence[str],
+    folder: Path,
+    **with_past: Tensor,
+) -> None:
+    """`with_past` are the inputs that differ when the cache is given."""
+    names = [f"{layer}.{kind}" for layer in range(len(present) // len(kinds)) for kind in kinds]
     past = {f"past_key_values.{name}": x for name, x in zip(names, present, strict=True)}
     outputs = ["logits", *(f"present.{name}" for name in names)]
     first, later = folder / "decoder_model.onnx", folder / "decoder_with_past_model.onnx"
     _export(network, decode, inputs, outputs, first)
-    _export(network, decode, inputs | past, outputs, later)
+    _export(network, decode, inputs | with_past | past, outputs, later)
     ir.save(_merged(ir.load(first), ir.load(later)), folder / "decoder_model_merged.onnx")
 
 
@@ -90,6 +125,9 @@ def _export(
 ) -> None:
     stand_in = copy.copy(network.eval())  # with the same layers, so their names stay
     stand_in.forward = lambda *tensors: run(**dict(zip(inputs, tensors, strict=True)))
+    axes = {name: _dynamic_axes(name) for name in (*inputs, *outputs)}
+    if "position_ids" in inputs:  # a decoder, whose mask covers the cache too
+        axes["attention_mask"][1] = "past_sequence_length + sequence_length"
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(
             stand_in,
@@ -98,7 +136,7 @@ def _export(
             dynamo=False,
             input_names=list(inputs),
             output_names=outputs,
-            dynamic_axes={name: _dynamic_axes(name) for name in (*inputs, *outputs)},
+            dynamic_axes=axes,
             opset_version=18,
         )
 
