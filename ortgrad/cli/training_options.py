@@ -17,7 +17,7 @@ class EditOptions(OptionGroup):
 
     head: str | None = option("N|auto", "A new output layer for N classes, or for the data's.")
     head_on: str | None = option("NAME", "The tensor that the new head reads.")
-    pooling: str | None = option("KIND", "Pooling before the new head: mean, first, max or none.")
+    pooling: str | None = option("KIND", "Before the new head: mean, first, last, max or none.")
     lora: int | None = option("RANK", "Train new LoRA adapters of this rank.")
     lora_alpha: float | None = option("X", "LoRA's alpha. By default the rank.")
     lora_targets: list[str] | None = option("GLOB", "The layers that get LoRA adapters.")

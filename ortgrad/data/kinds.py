@@ -12,6 +12,7 @@ from ortgrad.data.sources.records import Records
 from ortgrad.data.text.causal import causal_part
 from ortgrad.data.text.keys import instruction_keys, text_keys
 from ortgrad.data.text.negatives import ListedNegatives
+from ortgrad.data.text.preferences import Preferences
 from ortgrad.data.text.target_text import DECODER_INPUTS, DecoderText, Transcript, wants_text
 from ortgrad.data.text.texts import Partners, Texts
 from ortgrad.data.text.words import Words, words_key
@@ -39,6 +40,8 @@ def takes_tokens(request: Request) -> bool:
 def parts_for(records: Records, request: Request, *, is_table: bool) -> list[Part] | None:
     """None where the records hold the model's inputs themselves, as numbers."""
     options, inputs = request.options, request.inputs
+    if options.preferences and not records.mentions(*(field.name for field in inputs)):
+        return [Preferences(records, request)]
     if options.causal_lm:
         return [causal_part(records, request)]
     if key := _media_key(records, request, _AUDIO, AUDIO_SUFFIXES):

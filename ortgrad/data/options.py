@@ -71,6 +71,8 @@ class DataOptions:
     packing: bool = False
     """Let the examples of a batch share rows, if the model can keep them apart."""
 
+    preferences: bool | None = None
+    """An example is a chosen and a rejected answer. The loss sets it."""
     rows_per_example: int = 1
     """So many rows follow one another and stay together. A pair or triplet loss sets it."""
     corpus: str | None = None

@@ -77,6 +77,10 @@ class Part(ABC):
         """The work that is worth keeping between epochs, such as tokenizing."""
         return values
 
+    def is_left_out(self, value: Any) -> bool:
+        """Whether an encoded value's example is dropped. It must then be `is_doubtful` too."""
+        return False
+
     def length(self, value: Any) -> int:
         """Of an encoded value, where a batch is padded to its longest."""
         return 0

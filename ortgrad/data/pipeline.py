@@ -46,24 +46,27 @@ class Pipeline:
         parts, streams = self._parts, source.size > dataset.WINDOW_BYTES
         blocks, kept = [], []
         for block in source.blocks:
-            examples = self.parse(block.read())
+            examples, left_out = self.parse(block.read()), list[int]()
             for index, part in enumerate(parts):
                 part.survey(*_column(examples, index))
-                if streams and (some := [x for x in examples if part.is_doubtful(x.values[index])]):
-                    part.encode(*_column(some, index))
-            blocks.append(Block(partial(self._read, block), len(examples), block.size))
+                left_out += _tried(part, examples, index) if streams else []
+            rows = len(examples) - len({*left_out})
+            blocks.append(Block(partial(self._read, block, left_out), rows, block.size))
             kept += [] if streams else examples
         if not streams:
-            blocks = one_block(self.encode(kept))
+            encoded = self.encode(kept)
+            stays = [not any(map(_is_left_out, parts, x.values)) for x in encoded]
+            blocks = one_block(encoded[np.array(stays, bool)])
         found = {name: x for part in parts for name, x in part.settle().items()}
         options = replace(self._request.options, **found)
+        has_tokens = options.causal_lm or options.preferences
         return Rows(
             self._collate,
             blocks,
             options,
             encode=self.encode if streams else None,
             length=lambda x: parts[0].length(x.values[0]),
-            is_grouped=bool(options.causal_lm and options.group_by_length and not options.packing),
+            is_grouped=bool(has_tokens and options.group_by_length and not options.packing),
             rows_each=max(part.rows for part in parts),
             in_memory=not streams and all(part.is_cheap for part in parts),
             is_random=any(part.is_random for part in parts),
@@ -85,8 +88,8 @@ class Pipeline:
         rows = zip(zip(*columns, strict=True), examples, strict=True)
         return _objects([Example(values, x.locate, x.row) for values, x in rows])
 
-    def _read(self, block: RecordBlock) -> Array:
-        return _objects(self.parse(block.read()))
+    def _read(self, block: RecordBlock, left_out: list[int]) -> Array:
+        return np.delete(_objects(self.parse(block.read())), left_out)
 
     def _collate(self, examples: Array, seeds: Array | None) -> dict[str, Array]:
         batch: dict[str, Array] = {}
@@ -133,6 +136,17 @@ class Pipeline:
     @property
     def _label_keys(self) -> list[str]:
         return [*self._request.options.targets, "label", "labels", "target"]
+
+
+def _tried(part: Part, examples: Sequence[Example], index: int) -> list[int]:
+    """Encode the doubtful examples, and return the places of those that are left out."""
+    rows = [row for row, x in enumerate(examples) if part.is_doubtful(x.values[index])]
+    encoded = part.encode(*_column([examples[row] for row in rows], index)) if rows else []
+    return [row for row, value in zip(rows, encoded, strict=True) if part.is_left_out(value)]
+
+
+def _is_left_out(part: Part, value: Any) -> bool:
+    return part.is_left_out(value)
 
 
 def _column(examples: Any, index: int) -> tuple[list[Any], Locate]:

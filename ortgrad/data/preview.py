@@ -20,6 +20,7 @@ from ortgrad.data.part import Request
 from ortgrad.data.pipeline import Pipeline
 from ortgrad.data.recognition import find_records
 from ortgrad.data.text.causal import causal_part
+from ortgrad.data.text.preferences import Preferences, has_preferences
 from ortgrad.data.text.tokens import load_tokenizer
 from ortgrad.files import StrPath, reading
 from ortgrad.model.folder import settings_of
@@ -74,17 +75,19 @@ def preview_of(
         )
     first = found.first()
     request = request._replace(options=options.following(request.settings, [*first.examples]))
-    part, seen = causal_part(first, request), 0
+    is_pair = options.preferences or (has_preferences(first) and not options.targets)
+    part, seen = Preferences(first, request) if is_pair else causal_part(first, request), 0
     refuse_ignored(asked, part.options, request)
     pipeline = Pipeline([part], request)
     for examples in (pipeline.parse([records]) for records in found.records()):
         if 0 <= index - seen < len(examples):
             example = examples[index - seen]
             part.survey(example.values, lambda _: example.place)  # noqa: B023
-            [tokens] = pipeline.encode([example])[0].values
-            counts = [False, *(tokens.labels[1:] != IGNORED).tolist()]
-            tokenizer = load_tokenizer(request.settings.text)
-            return _decoded(example.place, tokens.ids.tolist(), counts, tokenizer)
+            [value] = pipeline.encode([example])[0].values
+            rows = value.rows if is_pair else [value]  # a pair's are shown one after the other
+            ids = [token for row in rows for token in row.ids.tolist()]
+            counts = [x for row in rows for x in (False, *(row.labels[1:] != IGNORED).tolist())]
+            return _decoded(example.place, ids, counts, load_tokenizer(request.settings.text))
         seen += len(examples)
     raise OrtgradError(f"There is no example {index}. Give a number from 0 to {seen - 1}.")
 

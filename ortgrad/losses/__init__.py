@@ -13,13 +13,16 @@ from ortgrad.losses.ctc import CTC
 from ortgrad.losses.embeddings import CosineSimilarity, MultipleNegatives, Triplet, pool
 from ortgrad.losses.imbalance import Dice, Focal
 from ortgrad.losses.objective import Loss, Target
+from ortgrad.losses.preferences import DPO, BradleyTerry
 from ortgrad.losses.regression import L1, MSE, Huber
 
 __all__ = [
     "CTC",
+    "DPO",
     "L1",
     "MSE",
     "BCEWithLogits",
+    "BradleyTerry",
     "CausalLM",
     "Contrastive",
     "CosineSimilarity",
@@ -51,6 +54,8 @@ BY_NAME: dict[str, Callable[..., Loss]] = {
     "ctc": CTC,
     "dice": Dice,
     "focal": Focal,
+    "dpo": DPO,
+    "bradley_terry": BradleyTerry,
 }
 
 

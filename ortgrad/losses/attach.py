@@ -35,6 +35,7 @@ def attach(
     model: EditedModel | None = None,
     follows_data: bool = False,
     trained: Collection[str] = (),
+    skips_tokens: bool = False,
 ) -> Objective:
     """The loss of `graph`, and the targets that it reads.
 
@@ -49,8 +50,11 @@ def attach(
         follows_data: Whether a trainer feeds the loss, which may then leave it to the data how
             many rows an example has and how large a mask is. A written graph fixes both.
         trained: The weights of `model` that change, which a loss's reference must not read.
+        skips_tokens: Whether the loss may rebuild the model's nodes for only the tokens it needs.
     """
-    ctx = LossContext(graph, output, target, rows, teacher, model, follows_data, trained)
+    ctx = LossContext(
+        graph, output, target, rows, teacher, model, follows_data, trained, skips_tokens
+    )
     with emitting(name="loss"):
         objective = replace(_objective(loss, ctx, rules), targets=ctx.targets, ctx=ctx)
     if teacher and not ctx.reads_teacher:
@@ -68,6 +72,8 @@ def _objective(loss: LossLike, ctx: LossContext, rules: RuleBook | None) -> Obje
     elif isinstance(loss, type) and issubclass(loss, Loss):
         loss = loss()
     if isinstance(loss, Loss):
+        loss, head = loss.for_model(ctx), ctx.model and ctx.model.head
+        ctx.counts_padding = bool(head and head.pooling == "last" and not head.mask)
         objective = loss.bind(ctx)
         example = replace(loss.example, count_key=ctx.count_key, counts_padding=ctx.counts_padding)
         return replace(objective, example=example)

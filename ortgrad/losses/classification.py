@@ -10,12 +10,15 @@ import numpy as np
 
 from gradient_builders.core import Tensor, constant, op
 from gradient_builders.errors import OrtgradError
-from gradient_builders.formulas import softplus
+from gradient_builders.formulas import softplus, widened
 from gradient_builders.rules.cross_entropy import cross_entropy
 from ortgrad.arguments import require, require_choice, require_positive
 from ortgrad.losses.logits import binary_logits, class_axis, class_logits, label_axis
 from ortgrad.losses.objective import (
+    IGNORED,
     ExampleSpec,
+    Loss,
+    LossContext,
     Masked,
     Objective,
     OnLogits,
@@ -24,7 +27,8 @@ from ortgrad.losses.objective import (
     masked,
     nonzero,
 )
-from ortgrad.losses.tokens import next_labels
+from ortgrad.losses.tokens import needed_logits, next_labels, token_labels
+from ortgrad.losses.unpadded import at_positions
 
 _NEVER = -1e30  # log 0, but finite, so that no gradient is NaN
 
@@ -215,6 +219,17 @@ class KLDivergence(_OverClasses):
     def __call__(self, output: Tensor, target: Tensor, mask: Tensor | None = None) -> Tensor:
         return self._called(output, target, mask=mask).loss  # a teacher is no truth for metrics
 
+    def for_model(self, ctx: LossContext) -> Loss:
+        settings = ctx.settings
+        writes = settings.job.loss in ("causal_lm", "dpo") or settings.text.chat_templates
+        if not (
+            ctx.teacher and writes and self.mask is None and not (ctx.model and ctx.model.head)
+        ):
+            return self
+        y = ctx.output()
+        is_logits = y is ctx.graph.outputs.get("logits") and len(y.spec.shape or ()) == 3
+        return _OnAnswers(replace(self, axis=1)) if is_logits and not settings.classes else self
+
     def target(self, scores: Tensor) -> Target:
         return replace(super().target(scores), logits=self.teacher == "logits")
 
@@ -230,6 +245,24 @@ class KLDivergence(_OverClasses):
         p = op.Exp(log_p)
         terms = p * op.Where(p.equal(0.0), 0.0, log_p - log_q)
         return self._agreeing("agreement", terms.sum(axis) * temperature**2, scores, teacher, mask)
+
+
+@dataclass(frozen=True)
+class _OnAnswers(Loss):
+    """A language model's divergence from its teacher, where `CausalLM` would predict a token."""
+
+    divergence: KLDivergence
+
+    example = ExampleSpec(causal_lm=True)
+
+    def bind(self, ctx: LossContext) -> Objective:
+        labels = token_labels(ctx)
+        places = op.NonZero(ctx.real_rows(~next_labels(labels).equal(IGNORED)).flatten()).flatten()
+        logits = needed_logits(ctx, labels, ctx.output(), ctx.reference())
+        return self.objective(*(widened(at_positions(y, places)) for y in logits))
+
+    def objective(self, scores: Tensor, target: Tensor) -> Objective:
+        return self.divergence.objective(scores, target)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -80,7 +80,7 @@ class ExampleSpec:
             then the least, and the number in a batch that does not say.
         text_keys: The keys of a JSON record that hold its texts. By default they are inferred.
         has_target: Whether an example has a label. `Loss.operands` asks for further keys.
-        causal_lm, split_pairs: The defaults for the data options of these names.
+        causal_lm, split_pairs, preferences: The defaults for the data options of these names.
         interacts: Whether an example's loss depends on the others, as with in-batch negatives.
             None leaves that to an analysis of the graph.
         counts_padding: Whether the loss would count the tokens that pad a text, since nothing
@@ -93,6 +93,7 @@ class ExampleSpec:
     has_target: bool = True
     causal_lm: bool = False
     split_pairs: bool = False
+    preferences: bool = False
     interacts: bool | None = False
     counts_padding: bool = False
 
@@ -199,6 +200,7 @@ class LossContext:
     model: EditedModel | None = None  # that `graph` is a view of
     follows_data: bool = False  # whether a trainer feeds the graph, which no file then describes
     trained: Collection[str] = ()  # the weights of `model` that change
+    skips_tokens: bool = False  # whether a loss may rebuild the model for fewer tokens
     targets: dict[str, TargetInput] = field(default_factory=dict)
     reads_teacher: bool = False
     label: Tensor | None = None  # the target or the teacher's output, once a loss has asked for it
@@ -245,8 +247,9 @@ class LossContext:
             return self.taught(wanted)
         return self.labels(wanted, name)
 
-    def labels(self, wanted: Target, name: str | None = None) -> Tensor:
-        """A new input. A run fails if its sizes are not those of the output that `wanted` names."""
+    def labels(self, wanted: Target, name: str | None = None, like: Tensor | None = None) -> Tensor:
+        """A new input. A run fails if it lacks the sizes that `wanted` names, which are those of
+        `like` or else of the output."""
         name = name or self.target_name
         if name in self.graph.inputs:
             raise OrtgradError(
@@ -265,7 +268,7 @@ class LossContext:
         named = tuple(n if isinstance(n, int | dims.Symbol) else dims.named(n) for n in shape or ())
         self.targets[name] = TargetInput(**vars(wanted), tensor=tensor, named=named)
         if shape is not None and any(isinstance(n, dims.Symbol) for n in shape):
-            tensor = _with_sizes_of(self.output(), tensor, shape)
+            tensor = _with_sizes_of(self.output() if like is None else like, tensor, shape)
         elif shape is None and tensor.is_float:
             tensor = fitted_like(tensor, self.output())
         if name == self.target_name:
@@ -286,9 +289,10 @@ class LossContext:
         """The output of the teacher, or else of the model as it was loaded. It has no gradient."""
         if self.teacher:
             return self._teachers_output()
-        if self.model is None:
+        if self.model is None or not (self.trained or self.model.branches):
             raise OrtgradError(
-                "This loss compares the model with a reference. Use it in a Trainer."
+                "This loss compares the model with the one that its training started from. Give "
+                "that one as teacher (--teacher), or choose another loss, such as causal_lm."
             )
         return replace(self, graph=reference_of(self.model, self.trained)).output()
 
@@ -429,6 +433,10 @@ class Loss(ABC):
         elif target.has_rank:
             target = _with_sizes_of(scores, target, shape)
         return loss.objective(scores, target.cast(dtype), **loss.given(scores, **operands))
+
+    def for_model(self, ctx: LossContext) -> Loss:
+        """The form of this loss that suits the model, which may take other examples."""
+        return self
 
     def bind(self, ctx: LossContext) -> Objective:
         loss, scores = self.prepared(self.input(ctx))

@@ -7,6 +7,7 @@ from gradient_builders.errors import OrtgradError
 from gradient_builders.formulas import widened
 from gradient_builders.rules.cross_entropy import log_probabilities
 from ortgrad.losses.objective import IGNORED, LossContext, Target
+from ortgrad.losses.unpadded import without_repeated_tokens
 
 
 def token_labels(ctx: LossContext) -> Tensor:
@@ -18,7 +19,8 @@ def token_labels(ctx: LossContext) -> Tensor:
             f"but {logits.label} is {logits.spec}. Name the logits with output (--output-name)."
         )
     valid = range(size) if isinstance(size := logits.shape[-1], int) else None
-    return ctx.labels(Target(np.int64, logits.shape[:-1], valid, IGNORED))
+    ids = _token_ids(ctx)  # to take the sizes from the logits would compute those for that alone
+    return ctx.labels(Target(np.int64, ids.shape, valid, IGNORED), like=ids)
 
 
 def next_labels(labels: Tensor, ignore_index: int = IGNORED) -> Tensor:
@@ -39,3 +41,31 @@ def token_log_probabilities(logits: Tensor, labels: Tensor, temperature: float =
     log_p = log_probabilities(logits, op.Where(ignored, 0, following), ignored)[0].squeeze(-1)
     first = full([*labels.sizes[:-1], 1], 0, log_p.dtype)
     return op.Concat(first, log_p.slice(-1, 0, -1), axis=-1).assume(labels.shape)
+
+
+def needed_logits(ctx: LossContext, labels: Tensor, *logits: Tensor) -> list[Tensor]:
+    """The same logits wherever they predict a label, for less work if the trainer allows that."""
+    ids = _token_ids(ctx)
+    others = [x for x in ctx.graph.inputs.values() if x is not ids]
+    if not ctx.skips_tokens or any(isinstance(size, int) for size in ids.shape):
+        return [*logits]
+    per_token = [ids]
+    for x in others:
+        if x.name == "position_ids" and x.rank == 3 and isinstance(x.shape[0], int):
+            per_token += x  # one for each axis of an image
+        elif x.has_rank and x.rank == 2:
+            per_token.append(x)
+        else:
+            return [*logits]
+    return without_repeated_tokens(logits, per_token, ~next_labels(labels).equal(IGNORED))
+
+
+def _token_ids(ctx: LossContext) -> Tensor:
+    inputs = ctx.graph.inputs
+    ids = inputs.get("input_ids", next(iter(inputs.values())))
+    if ids.is_float or not ids.has_rank or ids.rank != 2:
+        raise OrtgradError(
+            f"This loss needs a model that reads token ids [batch, tokens], and {ids.label} is "
+            f"{ids.spec}. Name that input input_ids."
+        )
+    return ids

@@ -17,6 +17,7 @@ from ortgrad.model.edits import EditedModel, Edits, load_edited
 from ortgrad.model.repairs import Repairs
 from ortgrad.step.options import TaskOptions
 from ortgrad.step.task import Task
+from ortgrad.step.teacher import load_teacher
 from ortgrad.trainer.backend import Backend
 
 _FOR_TRAINING = ("random_flip", "random_crop", "packing", "group_by_length")
@@ -33,10 +34,7 @@ class FrozenTask(Task):
         self.target, self.rules = options.gradients.book.target, options.gradients.book
         self.stop, self.parameters, self.state, self._follows_data = [], [], {}, True
         self.statistics, self.rows = [], placeholder(Spec(DataType.INT64, ()))
-        self._teacher = None
-        if options.teacher is not None:
-            teacher = load_edited(options.teacher, repairs=_AS_IS, padding_idx=False)
-            self._teacher = teacher.inference()
+        self._teacher = load_teacher(options.teacher, edited)
         self.objective = self.attach(edited.inference(), padded=False)
         self.targets = self.objective.targets
         self.metrics = ["loss", *self.objective.metrics]

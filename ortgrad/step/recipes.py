@@ -11,6 +11,7 @@ from gradient_builders.errors import OrtgradError
 from ortgrad.graph.names import select
 from ortgrad.losses.embeddings import OnEmbeddings
 from ortgrad.losses.objective import Loss
+from ortgrad.losses.preferences import DPO, BradleyTerry
 from ortgrad.model.edits import EditedModel
 from ortgrad.optim import Optimizer, Schedule, as_optimizer
 from ortgrad.settings.configs import Configs
@@ -38,6 +39,8 @@ JOBS = {
 # A loss, with its subclasses, that has a job of its own. Otherwise the model decides.
 _JOB_OF_LOSS: dict[type[Loss], str] = {
     OnEmbeddings: "embeddings",
+    DPO: "preferences",
+    BradleyTerry: "reward model",
 }
 _HEAD_RATE = 1e-3
 _FOR_EVERY_JOB = {

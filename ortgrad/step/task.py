@@ -26,13 +26,14 @@ from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import Namer, listing
 from ortgrad.losses.attach import LossLike, Objective, attach
 from ortgrad.model.choice import choose_parameters, quantization_objection
-from ortgrad.model.edits import EditedModel, load_edited
+from ortgrad.model.edits import EditedModel
 from ortgrad.model.modes import folding_objection, recorded_in_training
 from ortgrad.model.notes import exporter_notes
 from ortgrad.model.repairs import Repairs
 from ortgrad.model.untie import merging_objection
 from ortgrad.step.loss_scale import LossScale
 from ortgrad.step.options import TaskOptions
+from ortgrad.step.teacher import load_teacher
 
 _LARGEST_LITERAL = 64  # elements; the frozen weights that are worth folding are scales and the like
 
@@ -100,12 +101,7 @@ class Task:
                 f"BatchNorm updates {listing(both)} itself. Leave that out of train, or use "
                 'batch_norm="frozen".'
             )
-        self._teacher = None
-        if options.teacher is not None:  # a teacher has no gradient, so it needs no repairs
-            as_is = Repairs(tie=False, untie=False)
-            self._teacher = load_edited(
-                options.teacher, repairs=as_is, padding_idx=False
-            ).inference()
+        self._teacher = load_teacher(options.teacher, edited)
         self.objective = self.attach(self.training, padded=False)
         self.targets = self.objective.targets
         self.metrics = ["loss", *self.objective.metrics]
@@ -187,6 +183,8 @@ class Task:
                 model=self.edited,
                 follows_data=self._follows_data,
                 trained=[*self.parameters, *self.statistics],
+                # A GPU would wait while the host counts them, and a stop would lose its tensor.
+                skips_tokens=self._follows_data and not (self.target.has_own_memory or stop),
             )
 
     def inputs(self, objective: Objective) -> dict[str, Tensor]:

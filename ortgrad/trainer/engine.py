@@ -24,6 +24,7 @@ from ortgrad.step.transition import PENDING, UPDATES, Outcome
 from ortgrad.trainer.backend import Backend
 from ortgrad.trainer.process_group import Distribution
 from ortgrad.trainer.program import Program
+from ortgrad.trainer.remembering import Memory
 from ortgrad.trainer.state import State
 from ortgrad.trainer.tied import last_layers_part
 from ortgrad.trainer.updater import RowBuffers, Updater
@@ -69,6 +70,7 @@ class Engine:
             self._hold = Buffer.zeros((), state.dtype, state.device)
         distribution.plan(state, backend)
         self._programs: dict[ProgramKind, Program] = {}
+        self._memories: dict[ProgramKind, Memory] = {}
         self._first_passes: dict[ShortBatch | None, Session] = {}
         self.is_random = task.seed_name in self._program(self._usual).session.inputs
         self._has_open_schedule = step.optimizer.has_open_schedule
@@ -111,7 +113,9 @@ class Engine:
         self._computed, self._has_applied = True, run == "whole step"
 
     def _passes(self, run: ProgramKind, batch: Mapping[str, Any]) -> RowBuffers:
-        results = self._program(run).run({**batch, **self.draw()} if self.is_random else batch)
+        program = self._program(run)
+        batch = self._memories[run].completed(batch) if run in self._memories else batch
+        results = program.run({**batch, **self.draw()} if self.is_random else batch)
         return {n: (results[i], results[v]) for n, (i, v) in self._row_outputs.items()}
 
     def embed(
@@ -299,6 +303,10 @@ class Engine:
         else:
             graph, outputs = self._with_outputs(graph, names)
             checkpointing = self._step.checkpointing(names)
+            # A GPU would wait for the host, and int8 tells a forward pass only by the loss.
+            if not (self.backend.target.has_own_memory or self._task.int8):
+                memory = Memory(graph, partial(self.backend.session, half=self._task.half))
+                self._memories[run], graph = memory, memory.graph
         self._row_outputs = names.rows
         # Waking a thread takes as long as a small model's matmuls do.
         size = sum(math.prod(self._task.shapes[name]) for name in self._task.parameters)

@@ -70,6 +70,7 @@ class Feeder:
         self._defaults: dict[str, Any] = {
             "split_pairs": example.split_pairs or example.rows > 1,
             "columns": example.text_keys,
+            "preferences": example.preferences,
         }
         inputs, ranges = task.model.inputs, _id_ranges(task.model)
         tensors = [*inputs.values(), *(target.tensor for target in task.targets.values())]

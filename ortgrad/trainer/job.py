@@ -96,9 +96,13 @@ def with_job(settings: Settings, task: Task, metrics: Sequence[Metric]) -> Setti
     if name in BY_NAME:  # such as the blank that CTC took from the job that this one replaces
         loss_settings |= resolved
     job = Job(name, loss_settings, options.output, [*filter(None, map(name_of, metrics))])
-    if options.teacher is not None:  # a student is evaluated on labels, without its teacher
+    example = task.objective.example
+    if options.teacher is not None and not example.preferences:
+        # A student is evaluated on labels, without its teacher.
         if earlier.loss:
             job = replace(earlier, metrics=job.metrics)
+        elif name == "kl_div" and example.causal_lm:
+            job = Job("causal_lm", {}, options.output, job.metrics)
         elif name == "kl_div":
             kept = {key: x for key, x in loss_settings.items() if key in ("axis", "from_logits")}
             job = replace(job, loss=_DEFAULT_LOSS, loss_settings=kept)

@@ -5,6 +5,7 @@ import onnxruntime
 import pytest
 
 from models.zoo import ARCHITECTURES
+from ortgrad import Head
 from ortgrad.losses.attach import BY_NAME
 from tests.cuda.exports import path_of
 from tests.cuda.observe import report_bytes, trace
@@ -20,9 +21,10 @@ LABELS = {
 DECODERS = ("gpt2", "llama")
 
 GROUPED = {"multiple_negatives": 2, "cosine_similarity": 2, "triplet": 3}
+ON_PREFERENCES = "dpo", "bradley_terry"
 SCORES = np.ones((ROWS, 5), np.float32)
 TARGETS = {
-    **dict.fromkeys((name for name in BY_NAME if name not in ("ctc", *GROUPED)), SCORES),
+    **dict.fromkeys(sorted(BY_NAME.keys() - {"ctc", *GROUPED, *ON_PREFERENCES}), SCORES),
     **dict.fromkeys(["cross_entropy", "contrastive", "dice", "focal"], np.zeros(ROWS, np.int64)),
     "causal_lm": np.zeros((ROWS, LENGTH), np.int64),
     "function": SCORES,
@@ -91,6 +93,23 @@ def test_loss_on_sequences(loss, precision, replay):
             made.step(batch)
     if loss != "ctc":  # its Scan cannot be recorded
         assert (len(step.replay), step.download) == (replay, [report_bytes(precision)])
+
+
+@pytest.mark.parametrize("loss", ON_PREFERENCES)
+def test_loss_on_preferences(loss, precision, replay):
+    text = """(int64[N,T] input_ids, int64[N,T] attention_mask) => (float[N,T,5] logits) {
+        e = Gather(table, input_ids)  m = MatMul(e, up)  h = Tanh(m)  logits = MatMul(h, w) }"""
+    shapes = {"table": (5, 3), "up": (3, 3), "w": (3, 5)}
+    model = parse(text, **{name: np.ones(shape, np.float32) for name, shape in shapes.items()})
+    batch = dict.fromkeys(["input_ids", "attention_mask", "target"], np.ones((6, 4), np.int64))
+    options = {"device": "cuda", "precision": precision, "cuda_graph": replay}
+    if loss == "bradley_terry":
+        batch["target"], options["head"] = np.zeros(6, np.float32), Head(1, pooling="last")
+    with trainer(model, loss, **options) as made:
+        made.step(batch)
+        with trace() as step:
+            made.step(batch)
+    assert (len(step.replay), step.download) == (replay, [report_bytes(precision)])
 
 
 @pytest.mark.parametrize("loss", TARGETS)

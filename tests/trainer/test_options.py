@@ -37,12 +37,16 @@ def test_the_best_epoch_follows_the_metrics_direction(loss, monitor, best):
 @pytest.mark.slow
 def test_every_metric_has_a_direction():
     text = "g (int64[N, T] input_ids) => (float[N, T, 4] y) { y = Gather(w, input_ids) }"
-    models = dict.fromkeys(["causal_lm", "ctc"], parse(text, w=normal(4, 4)))
+    models = dict.fromkeys(["causal_lm", "ctc", "dpo"], parse(text, w=normal(4, 4)))
+    text = "g (int64[N] input_ids) => (float[N] y) { y = Gather(w, input_ids) }"
+    models["bradley_terry"] = parse(text, w=normal(4))
     options = TaskOptions()
     tasks = [Task(options.load(models.get(loss, linear())), loss, options) for loss in BY_NAME]
     found = {name for task in tasks for name in task.metrics}
     errors = {name for task in tasks for name in task.objective.errors}
-    assert errors == {"mae"} and found - errors == {"loss", "accuracy", "agreement"}
+    assert errors == {"mae", "reward_rejected", "logp_rejected"}
+    of_pairs = {"margin", "reward_accuracy", "reward_margin", "reward_chosen", "logp_chosen"}
+    assert found - errors == {"loss", "accuracy", "agreement", *of_pairs}
 
 
 @pytest.mark.parametrize(

@@ -84,8 +84,11 @@ class ChatEncoder:
 
     def prompt(self, chat: Chat) -> Rendered:
         """For predicting: an unanswered chat ends with the generation prompt."""
-        is_open = chat.messages[-1]["role"] != "assistant"
-        return Rendered(self._speaker.say(chat._replace(taught=[]), is_open).text, [])
+        return Rendered(self.text(chat, chat.messages[-1]["role"] != "assistant"), [])
+
+    def text(self, chat: Chat, is_prompt: bool) -> str:
+        """As the template writes it, with or without the generation prompt."""
+        return self._speaker.say(chat._replace(taught=[]), is_prompt).text
 
     def encode(self, chats: Iterable[Rendered]) -> Iterator[tuple[Array, Array]]:
         """Each chat's ids, and whether each id counts in the loss.

@@ -1,6 +1,7 @@
 """A new last layer, written in the model's own opset."""
 
 import logging
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal, get_args
@@ -11,6 +12,7 @@ import onnx_ir as ir
 from gradient_builders import traits
 from gradient_builders.core import Node, Tensor
 from gradient_builders.core.node import producer
+from gradient_builders.core.schemas import MICROSOFT
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.arguments import require, require_choice
 from ortgrad.graph.axes import computed_inputs, layer_axis
@@ -20,10 +22,11 @@ from ortgrad.graph.probabilities import bounds, last_layers
 from ortgrad.graph.traversal import all_values
 from ortgrad.model.surgery import Surgeon, remove_if_unused
 
-Pooling = Literal["mean", "first", "max", "none"]
+Pooling = Literal["mean", "first", "last", "max", "none"]
 
 OUTPUT = "logits"
 _AFTER_LAST_LAYER = traits.COPY | traits.VIEW | {"Add"}
+_SOFT_CAP = {"Mul", "Div", "Tanh"}  # or the factor of a language model's logits
 _AXES_BECOME_INPUT = {"ReduceSum": 13, "Unsqueeze": 13, "ReduceMean": 18, "ReduceMax": 18}
 
 
@@ -35,7 +38,8 @@ class Head:
         classes: The number of results.
         on: The tensor that it reads. By default the input of the model's own last linear layer or,
             if it does not end in one, its first float output. Never probabilities.
-        pooling: How tokens or pixels become one vector. "none" gives a result for each.
+        pooling: How tokens or pixels become one vector. "last" is the last real token, under
+            either padding. "none" gives a result for each.
         axis: The axis of the features. By default that of the layer that makes or reads them.
         mask: The input that marks real tokens. By default the one named like `attention_mask`.
         features: The size of `axis`, for a model that does not tell it.
@@ -78,7 +82,9 @@ def resolved(head: Head, graph: Graph) -> Head:
             "Give it with features, or name another axis."
         )
     pooling = "none" if x.rank == 2 else "mean" if head.pooling == "auto" else head.pooling
-    mask = _mask(head, graph) if (x.rank, axis) == (3, 2) and pooling in ("mean", "max") else None
+    has_tokens = (x.rank, axis) == (3, 2)
+    require(has_tokens or pooling != "last", "pooling", pooling, f"another one for {x.spec}")
+    mask = _mask(head, graph) if has_tokens and pooling in ("mean", "max", "last") else None
     return replace(head, on=names[0], pooling=pooling, axis=axis, mask=mask, features=features)
 
 
@@ -90,7 +96,9 @@ def _default_tensor(graph: Graph) -> tuple[str, int | None]:
     name, y = next(iter(floats.items()))
     found = bounds(y)
     is_classifier = found.of_probabilities or found.are_logarithms
-    layer = _classifier(y) if is_classifier else _last_linear_layer(y)
+    is_vocabulary = name == OUTPUT and len(y.spec.shape or ()) == 3
+    after = _AFTER_LAST_LAYER | (_SOFT_CAP if is_vocabulary else set())
+    layer = _classifier(y) if is_classifier else _last_linear_layer(y, after)
     if layer and len(read := computed_inputs(layer)) == 1 and read[0].name in graph.tensors:
         return read[0].name or name, 1 if layer.op_type.startswith("Conv") else None
     if is_classifier:
@@ -109,12 +117,10 @@ def _classifier(y: Tensor) -> Node | None:
     return layers[0] if len(layers) == 1 and layers[0].operator in traits.MATMUL else None
 
 
-def _last_linear_layer(y: Tensor) -> Node | None:
-    while (
-        y.node and y.node.op_type in _AFTER_LAST_LAYER and len(read := computed_inputs(y.node)) == 1
-    ):
+def _last_linear_layer(y: Tensor, after: Collection[str]) -> Node | None:
+    while y.node and y.node.op_type in after and len(read := computed_inputs(y.node)) == 1:
         y = read[0]
-    return producer(y, "Gemm", "MatMul")
+    return producer(y, "Gemm", "MatMul", f"{MICROSOFT}::MatMulNBits")
 
 
 def _feature_axis(x: Tensor, sizes: list[Any]) -> int:
@@ -187,6 +193,8 @@ def _pooled(
         for axis in reversed(axes):
             x = node("Gather", x, zero, axis=axis)
         return x
+    if head.pooling == "last":
+        return _last_token(surgeon, x, mask)
     if mask is None:
         return node(
             "ReduceMean" if head.pooling == "mean" else "ReduceMax", x, axes=axes, keepdims=0
@@ -202,6 +210,16 @@ def _pooled(
     mask = node("Cast", mask, to=int(like.dtype))
     tokens = node("Max", node("ReduceSum", mask, axes=axes, keepdims=1), number(1))
     return node("ReduceSum", node("Mul", x, node("Div", mask, tokens)), axes=axes, keepdims=0)
+
+
+def _last_token(surgeon: Surgeon, x: ir.Value, mask: ir.Value | None) -> ir.Value:
+    node = partial(_node, surgeon)
+    if mask is None:
+        return node("Gather", x, surgeon.weight("head.last", np.array(-1, np.int64)), axis=1)
+    if surgeon.opset < 12:
+        raise OrtgradError('The pooling "last" needs opset 12. Export the model with a newer one.')
+    mask = node("Cast", mask, to=int(ir.DataType.FLOAT))
+    return node("GatherND", x, node("ArgMax", mask, axis=1, select_last_index=1), batch_dims=1)
 
 
 def _node(surgeon: Surgeon, op_type: str, *inputs: ir.Value, **attrs: Any) -> ir.Value:
