@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+import numpy as np
+
 from gradient_builders.core import NodeContext, Tensor, lowering, op
 from gradient_builders.core.schemas import MICROSOFT
 from gradient_builders.lowerings.attention import merge_heads, rotated, split_heads
@@ -31,10 +33,7 @@ def multi_axis_rotary_embedding(
         axes = [axis for axis, count in enumerate(mrope_section) for _ in range(count)]
     if is_flat := x.rank == 3:
         x = split_heads(x, num_heads if rotary_embedding_dim else x.size(2) // (2 * pairs))
-    rows = op.Gather(ids, axes).transpose(1, 2, 0).reshape([-1, pairs])
-    sizes = [x.size(0), x.size(2), pairs]
-    cos, sin = (op.GatherElements(table, rows).reshape(sizes) for table in (cos, sin))
-    if scale != 1:
-        cos, sin = cos * scale, sin * scale
+    chosen = np.equal.outer(range(3), axes)[:, None, None] * scale
+    cos, sin = ((op.Gather(table, ids) * chosen).sum(0) for table in (cos, sin))
     y = rotated(x, cos, sin, interleaved)
     return merge_heads(y) if is_flat else y
