@@ -15,7 +15,7 @@ from tests.compiler.native import (
 )
 
 KERNELS = {"linear_attention", "linear_attention_gradient"}
-HEADS, KEY, VALUE = 2, 19, 21
+HEADS, KEY, VALUE = 2, 19, 133  # past the widest run of vectors
 
 
 def joined(y, state):

@@ -12,6 +12,7 @@
 #include "matmul.h"
 
 enum { CHUNK = 32 };
+enum { WIDTH = 8 };  // vectors, whose sums do not wait for each other
 enum Inputs { Q, K, V, STATE, DECAY, BETA, DY, D_STATE };  // the gradients are in this order too
 
 struct Arguments { int64_t key_size, value_size; };
@@ -66,15 +67,24 @@ static float inner(const float *a, const float *b, int64_t size) {
     return reduce_add(sum);
 }
 
+INLINE void subtract_vectors(float *y, const float *weights, int64_t step, const float *x,
+                             int64_t count, int64_t size, int vectors, int lanes) {
+    floats sum[WIDTH];
+    UNROLLED for (int j = 0; j < vectors; j++) sum[j] = load_some(y + j * LANES, lanes);
+    for (int64_t i = 0; i < count; i++, x += size)
+        UNROLLED for (int j = 0; j < vectors; j++)
+            sum[j] = v_fma(splat(-weights[i * step]), load_some(x + j * LANES, lanes), sum[j]);
+    UNROLLED for (int j = 0; j < vectors; j++) store_some(y + j * LANES, sum[j], lanes);
+}
+
 // y -= the sum of `count` rows of x, times weights that lie `step` apart.
 static void subtract_rows(float *y, const float *weights, int64_t step, const float *x,
                           int64_t count, int64_t size) {
-    WITH_LANES(j, size, {
-        floats sum = {0};
-        for (int64_t i = 0; i < count; i++)
-            sum = v_fma(splat(weights[i * step]), load_some(x + i * size + j, lanes), sum);
-        store_some(y + j, load_some(y + j, lanes) - sum, lanes);
-    })
+    int64_t done = 0;
+    for (; done + WIDTH * LANES <= size; done += WIDTH * LANES)
+        subtract_vectors(y + done, weights, step, x + done, count, size, WIDTH, LANES);
+    WITH_LANES(j, size - done,
+               subtract_vectors(y + done + j, weights, step, x + done + j, count, size, 1, lanes))
 }
 
 // The chunk's token i in a tensor of [batch, length, heads, size].
