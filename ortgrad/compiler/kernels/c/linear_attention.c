@@ -144,8 +144,9 @@ static void advance(Chunk *c, float *state, float *y_or_null) {
     for (int64_t i = 0; i < n; i++) {
         const float *v = token(c, c->layer->inputs[V].data, i, dv);
         float *r = c->pair + (n + i) * dv, kept = c->since_start[i];
-        WITH_LANES(j, dv,
-                   store_some(r + j, load_some(v + j, lanes) - load_some(r + j, lanes) * kept, lanes))
+        WITH_LANES(j, dv, {
+            store_some(r + j, load_some(v + j, lanes) - load_some(r + j, lanes) * kept, lanes);
+        })
         subtract_rows(r, c->scores + (n + i) * n, 1, c->writes, i, dv);
         scale(c->writes + i * dv, c->beta[i], r, dv);
         if (y_or_null) scale(c->pair + i * dv, kept, c->pair + i * dv, dv);
