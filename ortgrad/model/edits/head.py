@@ -20,6 +20,7 @@ from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import attention_masks, listing, select
 from ortgrad.graph.probabilities import bounds, last_layers
 from ortgrad.graph.traversal import all_values
+from ortgrad.model.edits.pruning import with_all_logits
 from ortgrad.model.surgery import Surgeon, remove_if_unused
 
 Pooling = Literal["mean", "first", "last", "max", "none"]
@@ -61,7 +62,7 @@ class Head:
 def resolved(head: Head, graph: Graph) -> Head:
     """`head` with every choice made."""
     inner = [name for name, x in graph.tensors.items() if x.is_float and x.data is None]
-    on, read_axis = (head.on, None) if head.on else _default_tensor(graph)
+    on, read_axis = (head.on, None) if head.on else _default_tensor(with_all_logits(graph))
     names = select(on, inner, "float tensor of the model")
     if len(names) > 1:
         raise OrtgradError(f"{quoted(head.on)} matches {listing(names)}. Name one of them.")

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from ortgrad import LoRA
-from ortgrad.model.edits import load_edited
+from ortgrad import Head, LoRA
+from ortgrad.model.edits import Edits, load_edited
 from tests.graphs import normal, parse
 from tests.trainer.common import plain_session, trainer
 
@@ -48,6 +48,10 @@ def test_the_loss_is_that_of_every_token_and_the_export_stays_pruned(cut, tmp_pa
 
 def test_the_view_for_generation_stays_pruned():
     assert load_edited(pruned("builder")).inference(cache=True).outputs["logits"].shape[1] == 1
+
+
+def test_a_new_head_pools_the_states_from_before_the_pruning():
+    assert load_edited(pruned("builder"), Edits(head=Head(2))).head.on == "hidden"
 
 
 ATTENDS = """keys = Transpose<perm = [0, 2, 1]>(hidden) scores = MatMul(kept, keys)
