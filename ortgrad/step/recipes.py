@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 from gradient_builders.errors import OrtgradError
 from ortgrad.graph.names import select
 from ortgrad.losses.embeddings import OnEmbeddings
-from ortgrad.losses.objective import Loss
 from ortgrad.losses.preferences import DPO, BradleyTerry
 from ortgrad.model.edits import EditedModel
 from ortgrad.optim import Optimizer, Schedule, as_optimizer
@@ -37,7 +36,7 @@ JOBS = {
     "pretrained model": JobDefaults(3e-5, 8e-4, 16),
 }
 # A loss, with its subclasses, that has a job of its own. Otherwise the model decides.
-_JOB_OF_LOSS: dict[type[Loss], str] = {
+_JOB_OF_LOSS: dict[type, str] = {
     OnEmbeddings: "embeddings",
     DPO: "preferences",
     BradleyTerry: "reward model",
@@ -57,7 +56,7 @@ _NORM_SCALE = re.compile(r"(norm|\bln|\bbn)\w*\.(weight|gamma|scale)$", re.IGNOR
 
 @dataclass(frozen=True)
 class Recipe:
-    """The defaults of one run. An empty one leaves those of the optimizer and of `fit`.
+    """The settings of one run. An empty one leaves those of the optimizer and of `fit`.
 
     A checkpoint holds it as JSON.
     """
@@ -90,7 +89,8 @@ class OptimizerChoice:
         optimizer = as_optimizer(self.optimizer)
         if isinstance(self.optimizer, Optimizer):
             return optimizer
-        options = _merged(recipe.optimizer_options, self.options)
+        defaults = {n: x for n, x in recipe.optimizer_options.items() if hasattr(optimizer, n)}
+        options = _merged(defaults, self.options)
         if isinstance(schedule := options.get("schedule"), Mapping):
             known = [setting.name for setting in fields(Schedule)]
             select(schedule, known, "setting of Schedule", globs_over=())
@@ -108,9 +108,13 @@ def recipe_for(task: Task, choice: OptimizerChoice) -> Recipe:
         rate *= _RATE_FACTORS.get(choice.optimizer.lower(), 1.0)
         rate *= max(1 - getattr(optimizer, "momentum", 0.0), 0.01)  # momentum lengthens each step
         options = {"lr": float(f"{rate:.2g}"), **_FOR_EVERY_JOB}
-        options = {name: x for name, x in options.items() if hasattr(optimizer, name)}
-    if optimizer.privacy:  # it clips each example, and small batches would drown in its noise
-        options.pop("clip_norm", None)
+        if optimizer.privacy:  # it clips each example itself
+            options["clip_norm"] = None
+        # With the user's changes, which a resumed run then need not be given again.
+        options = {
+            name: x for name, x in _merged(options, choice.options).items() if name in options
+        }
+    if optimizer.privacy:  # a small batch would drown in its noise
         return Recipe(f"{job}, {method}", options)
     return Recipe(f"{job}, {method}", options, defaults.batch_size, defaults.batch_tokens)
 
@@ -119,9 +123,9 @@ def _merged(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, 
     """A schedule that is given as a dict changes only the settings that it names."""
     options = {**defaults, **given}
     if isinstance(changes := given.get("schedule"), Mapping):
-        schedule = dict(defaults.get("schedule", {}))
-        if "warmup_steps" in changes:
-            schedule.pop("warmup_ratio", None)
+        schedule = dict(defaults.get("schedule") or {})
+        if {"warmup_steps", "warmup_ratio"} & changes.keys():
+            schedule |= {"warmup_steps": 0, "warmup_ratio": 0.0}
         # A decay that the user asks for is not to be dropped where a run has no known end.
         if "total_steps" in changes or changes.get("decay", "constant") != "constant":
             schedule.pop("per_run", None)

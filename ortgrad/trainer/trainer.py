@@ -527,7 +527,9 @@ class Trainer:
         )
         if resumed and past.batch_size:
             size, tokens = past.batch_size, past.batch_tokens
-        return replace(options, batch_size=size, batch_tokens=tokens if counts_tokens else None)
+        if not counts_tokens:
+            return replace(options, batch_size=size)
+        return replace(options, batch_size=None if size == tokens else size, batch_tokens=tokens)
 
     def _open(self, data: Any, data_options: Mapping[str, Any], *, trains: bool = False) -> Dataset:
         feeder = self._feeder

@@ -157,10 +157,11 @@ def test_the_rate_is_constant_where_no_end_is_known(folder):
         tuner(folder, optimizer_options={"schedule": {"decay": "cosine"}}).fit(iter([DATA]))
 
 
-def test_a_resumed_run_keeps_its_recipe(folder, tmp_path, monkeypatch):
-    whole, checkpoint = tuner(folder), tmp_path / "run"
+@pytest.mark.parametrize("changes", [{}, {"schedule": {"warmup_steps": 9}, "weight_decay": 0.5}])
+def test_a_resumed_run_keeps_its_recipe(folder, tmp_path, monkeypatch, changes):
+    whole, checkpoint = tuner(folder, optimizer_options=changes), tmp_path / "run"
     whole.fit(DATA, epochs=2)
-    rates(tuner(folder), most=7, epochs=2, checkpoint=checkpoint)
+    rates(tuner(folder, optimizer_options=changes), most=7, epochs=2, checkpoint=checkpoint)
     monkeypatch.setattr("ortgrad.step.recipes._FOR_EVERY_JOB", {"clip_norm": 1e-3})
     resumed = tuner(folder)
     resumed.fit(DATA, epochs=2, checkpoint=checkpoint, resume=True)
