@@ -12,16 +12,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from examples.common import flags, options, ortgrad
+from examples.common import flags, options, ortgrad, read_json_lines, result_of
 from examples.text import read_lines, write_docstrings
 from models import genai
-from ortgrad import LoRA, Trainer
+
+VALID_JSON = f"{Path(__file__).with_name('chat_metrics.py')}:valid_json"
 
 
 class Score(NamedTuple):
     loss: float
-    in_style: float  # the share of answers that are JSON with a package
-    right: float
+    valid_json: float  # the share of answers that are JSON with a package
+    correct_package: float
 
 
 def write_chats(folder: Path) -> list[Path]:
@@ -36,17 +37,16 @@ def write_chats(folder: Path) -> list[Path]:
 
 
 def score(model: Path, held_out: Path) -> Score:
-    with Trainer(model, "causal_lm", lora=LoRA(1)) as untrained:  # adapters start at zero
-        loss = untrained.evaluate(held_out, batch_size=8)["loss"]
-    chats = [json.loads(line)["messages"] for line in held_out.read_text().splitlines()]
-    questions, wanted = ([chat[turn]["content"] for chat in chats] for turn in (-2, -1))
-    answers = genai.answers(model, questions)
-    in_style = sum(a.startswith('{"package": "') and a.endswith('"}') for a in answers)
-    right = sum(a == b for a, b in zip(answers, wanted, strict=True))
-    print(f"{model}: held-out loss {loss:.3f}")
-    print(f"  Of {len(chats)} answers: {in_style} valid JSON, {right} with the correct package")
-    print(f"  {questions[0]!r} -> {answers[0]!r}")
-    return Score(loss, in_style / len(chats), right / len(chats))
+    judging = flags(metric="exact_match", text_metric=VALID_JSON, max_new_tokens=16)
+    found = result_of("evaluate", model, "--data", held_out, *judging)
+    question = (chats := read_json_lines(held_out))[0]["messages"][-2]["content"]
+    sample = result_of("generate", model, question, "--max-new-tokens", 16)["text"]
+    result = Score(found["loss"], found["valid_json"], found["exact_match"])
+    valid, correct = (round(share * len(chats)) for share in result[1:])
+    print(f"{model}: held-out loss {result.loss:.3f}")
+    print(f"  Of {len(chats)} answers: {valid} valid JSON, {correct} with the correct package")
+    print(f"  {question!r} -> {sample!r}")
+    return result
 
 
 def main(arguments: Sequence[str] | None = None) -> tuple[Score, Score]:
@@ -60,8 +60,7 @@ def main(arguments: Sequence[str] | None = None) -> tuple[Score, Score]:
     base, tuned = (given.folder / f"{name}-{given.stored}" for name in ("smollm2", "tuned"))
     genai.built(genai.smollm2_source(), base, given.stored)
 
-    settings = flags(data=train, loss="causal_lm", lora=8, lr=2e-3, batch_size=4, out=tuned)
-    ortgrad("train", base, *settings, *others)
+    ortgrad("train", base, "--data", train, "--lora", 8, "-o", tuned, *others)
     return score(base, held_out), score(tuned, held_out)
 
 

@@ -42,6 +42,16 @@ def ortgrad(*words: object) -> None:
         sys.exit(status)
 
 
+def result_of(*words: object) -> dict[str, Any]:
+    """Show a command, and give what it prints with `--json`."""
+    command = ["ortgrad", *map(str, words), "--json"]
+    print("$", shlex.join(command), flush=True)
+    done = subprocess.run([sys.executable, "-m", *command], stdout=subprocess.PIPE)
+    if done.returncode:
+        sys.exit(done.returncode)
+    return json.loads(done.stdout)
+
+
 def flags(**values: object) -> list[object]:
     """`batch_size=8` as `--batch-size 8`, and `qat=True` as `--qat`."""
     pairs = ((f"--{name.replace('_', '-')}", x) for name, x in values.items())

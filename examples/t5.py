@@ -5,17 +5,20 @@ The weights are google-t5/t5-small. The texts are generated. PyTorch only makes 
 Run it from the repository's root: python -m examples.t5
 """
 
-import json
 import random
 from collections.abc import Sequence
 from datetime import date
 from pathlib import Path
 
-import numpy as np
-from tokenizers import Tokenizer
-
-from examples.common import flags, options, ortgrad, read_json_lines, report, write_json_lines
-from examples.generation import Generator
+from examples.common import (
+    flags,
+    options,
+    ortgrad,
+    read_json_lines,
+    report,
+    result_of,
+    write_json_lines,
+)
 from models import hub
 
 FORMATS = "%d %B %Y", "%B %d, %Y", "%A, %d %b %Y", "%d.%m.%Y", "%b %d %Y"
@@ -36,19 +39,6 @@ def write_dates(folder: Path, count: int) -> tuple[Path, Path]:
     )
 
 
-def exact_matches(model: Path, rows: list[dict[str, str]]) -> float:
-    generate, tokenizer = Generator(model), Tokenizer.from_file(str(model / "tokenizer.json"))
-    config = json.loads((model / "config.json").read_bytes())
-
-    def answer(source: str) -> str:
-        ids = np.array([tokenizer.encode(source).ids])
-        inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids)}
-        tokens = generate(inputs, [config["decoder_start_token_id"]], config["eos_token_id"])
-        return tokenizer.decode(tokens)
-
-    return float(np.mean([answer(row["source"]) == row["target"] for row in rows]))
-
-
 def main(arguments: Sequence[str] | None = None) -> tuple[float, float]:
     parser = options(__doc__, 'JSON Lines files, with "source" and "target"')
     parser.add_argument("--model", type=Path, help="your own folder, as Optimum exports it")
@@ -62,8 +52,9 @@ def main(arguments: Sequence[str] | None = None) -> tuple[float, float]:
     settings = flags(data=train, lr=1e-3, schedule="linear", batch_size=16, out=trained)
     ortgrad("train", model, *settings, *others)
 
-    rows = read_json_lines(held_out)
-    return report(*(exact_matches(x, rows) for x in (model, trained)), len(rows), "Exact matches")
+    judging = flags(data=held_out, metric="exact_match", max_new_tokens=24)
+    before, after = (result_of("evaluate", x, *judging)["exact_match"] for x in (model, trained))
+    return report(before, after, len(read_json_lines(held_out)), "Exact matches")
 
 
 if __name__ == "__main__":

@@ -5,34 +5,14 @@ The model is Xenova/whisper-tiny, untouched. The calls are spoken by espeak-ng.
 Run it from the repository's root: python -m examples.whisper
 """
 
-import json
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 
-import numpy as np
-from tokenizers import Tokenizer
-from transformers import WhisperFeatureExtractor
-
 from examples import speech
-from examples.common import flags, options, ortgrad
-from examples.generation import Generator
+from examples.common import flags, options, ortgrad, read_json_lines, report, result_of
 from models import hub
 
 ENGLISH = "<|startoftranscript|><|en|><|transcribe|><|notimestamps|>"
-
-
-def transcriber(model: Path, start: str) -> speech.Transcribe:
-    generate, tokenizer = Generator(model), Tokenizer.from_file(str(model / "tokenizer.json"))
-    extractor = WhisperFeatureExtractor.from_pretrained(model)
-    first = tokenizer.encode(start, add_special_tokens=False).ids
-    end = json.loads((model / "config.json").read_bytes())["eos_token_id"]
-
-    def transcribe(wave: np.ndarray) -> str:
-        inputs = extractor(wave, sampling_rate=speech.RATE, return_tensors="np")
-        return tokenizer.decode(generate(dict(inputs), first, end))
-
-    return transcribe
 
 
 def main(arguments: Sequence[str] | None = None) -> tuple[float, float]:
@@ -47,8 +27,10 @@ def main(arguments: Sequence[str] | None = None) -> tuple[float, float]:
     settings = flags(data=train, decoder_start=given.decoder_start, lr=5e-5, schedule="linear")
     ortgrad("train", model, *settings, *flags(batch_size=2, out=trained), *others)
 
-    transcribing = partial(transcriber, start=given.decoder_start)
-    return speech.error_rates(transcribing, model, trained, held_out)
+    judging = flags(data=held_out, decoder_start=given.decoder_start, metric="normalized_wer")
+    judging += flags(max_new_tokens=24, batch_size=4)
+    before, after = (result_of("evaluate", x, *judging)["normalized_wer"] for x in (model, trained))
+    return report(before, after, len(read_json_lines(held_out)), "Word error rate")
 
 
 if __name__ == "__main__":

@@ -47,6 +47,8 @@ from .runtime import Profile as Profile
 from .runtime import diagnose as diagnose
 from .serving.evaluation import Evaluation as Evaluation
 from .serving.evaluation import evaluate as evaluate
+from .serving.generation import TextGenerator as TextGenerator
+from .serving.generation import generate as generate
 from .serving.prediction import Predictor as Predictor
 from .serving.prediction import predict as predict
 from .trainer.arrays import Arrays as Arrays

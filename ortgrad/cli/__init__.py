@@ -30,6 +30,7 @@ COMMANDS = [
     "train",
     "evaluate",
     "predict",
+    "generate",
     "convert",
     "export",
     "ops",

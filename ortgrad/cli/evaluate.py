@@ -1,9 +1,10 @@
 """`ortgrad evaluate`."""
 
 from pathlib import Path
+from typing import Any
 
 import ortgrad
-from ortgrad.cli import options
+from ortgrad.cli import functions, options
 from ortgrad.cli.data_options import LabelledData
 from ortgrad.cli.groups import OptionGroup, given, option
 from ortgrad.cli.output import print_json, print_table
@@ -15,8 +16,17 @@ _FIGURES = "precision", "recall", "f1"
 class Measures(OptionGroup):
     """What to measure."""
 
-    metrics: list[str] | None = option("NAME", "A further metric: f1, iou, top5...", "--metric")
+    metrics: list[str] | None = option(
+        "NAME", "A further metric: f1, exact_match, wer...", "--metric"
+    )
+    text_metrics: list[str] | None = functions.TEXT_METRICS
+    max_new_tokens: int | None = option("N", "Stop each text that a metric judges after N tokens.")
     confusion_matrix: Path | None = option("FILE", "Draw a confusion matrix: .png, .svg or .pdf.")
+
+    def keywords(self) -> dict[str, Any]:
+        keywords = super().keywords()
+        own = functions.text_metrics(keywords.pop("text_metrics", None))
+        return keywords | {"metrics": [*(self.metrics or ()), *own]}
 
 
 def evaluate(

@@ -8,7 +8,7 @@ import typer
 import ortgrad
 from ortgrad import OrtgradError
 from ortgrad.cli import options
-from ortgrad.cli.data_options import Reading
+from ortgrad.cli.data_options import Reading, TargetText
 from ortgrad.cli.groups import OptionGroup, given, option
 from ortgrad.cli.output import plain, print_json_list
 from ortgrad.cli.settings import settings
@@ -28,6 +28,8 @@ class Reporting(OptionGroup):
 
     top_k: int | None = option("N", "Show the N likeliest classes. By default 5.")
     save_masks: Path | None = option("DIR", "Write each segmentation mask there, as a PNG.")
+    max_new_tokens: int | None = option("N", "Stop a model's text after N tokens. By default 256.")
+    decoder_start: str | None = TargetText.decoder_start
     loss: str | None = option("NAME", "The loss that the model was trained with, if it names none.")
     loss_options: list[str] | None = option("KEY=VALUE", "A setting of that loss.", "--loss-option")
     output: str | None = option("NAME", "The output to read, of several.", "--output-name")

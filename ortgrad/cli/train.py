@@ -11,7 +11,7 @@ import typer
 
 import ortgrad
 from ortgrad import OrtgradError
-from ortgrad.cli import options
+from ortgrad.cli import functions, options
 from ortgrad.cli.data_options import Data
 from ortgrad.cli.groups import OptionGroup, flag, given, option
 from ortgrad.cli.output import plain, print_json, print_table
@@ -32,6 +32,7 @@ class Fit(OptionGroup):
     validation: str | None = option("PATH|X", "Validation data, or the fraction to hold out.")
     validate_every: int | None = option("N", "Validate every N steps, and not after each epoch.")
     metrics: list[str] | None = option("NAME", "A validation metric: f1, iou, top5...", "--metric")
+    text_metrics: list[str] | None = functions.TEXT_METRICS
     monitor: str | None = option("NAME", "The metric that picks the best epoch. By default loss.")
     patience: int | None = option("N", "Stop after N validations without improvement.")
     keep_best: bool | None = flag("--keep-best", "Write the best epoch's weights, not the last's.")
@@ -43,7 +44,8 @@ class Fit(OptionGroup):
 
     def for_fit(self, export: "ortgrad.Export") -> dict[str, Any]:
         keywords = self.keywords() | {"export": export}
-        keywords.pop("metrics", None)  # they are the trainer's
+        for name in ("metrics", "text_metrics"):  # they are the trainer's
+            keywords.pop(name, None)
         if self.validation is not None and not Path(self.validation).exists():
             with contextlib.suppress(ValueError):
                 keywords["validation"] = float(self.validation)
@@ -128,7 +130,7 @@ def train(
     trainer = ortgrad.Trainer(
         model,
         target=label if isinstance(label, str) else "target",
-        metrics=fit.metrics or (),
+        metrics=[*(fit.metrics or ()), *functions.text_metrics(fit.text_metrics)],
         profile=bool(trace) and not is_quiet,
         distributed=distributed,
         **objective.keywords(),

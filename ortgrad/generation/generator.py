@@ -46,10 +46,14 @@ class Generator:
         seed: int = 0,
         batch_size: int | None = None,
         sources: Sequence[Source] | None = None,
+        repeats: Counter[int] | None = None,
     ) -> list[list[int]]:
-        """The tokens that follow each prompt, with the stop token if one came."""
+        """The tokens that follow each prompt, with the stop token if one came.
+
+        Calls that share `repeats` sample as one call with all of their prompts would.
+        """
         found: list[list[int]] = [[] for _ in prompts]
-        for index, token in self.stream(prompts, sampling, seed, batch_size, sources):
+        for index, token in self.stream(prompts, sampling, seed, batch_size, sources, repeats):
             found[index].append(token)
         return found
 
@@ -60,22 +64,28 @@ class Generator:
         seed: int = 0,
         batch_size: int | None = None,
         sources: Sequence[Source] | None = None,
+        repeats: Counter[int] | None = None,
     ) -> Iterator[tuple[int, int]]:
         """Each new token as soon as it is chosen, after the number of its prompt."""
         check_count("seed", seed, least=0)
         check_count("batch_size", size := BATCH_SIZE if batch_size is None else batch_size)
         size = min(size, self.decoder.fixed_rows or size)
-        rows = self._rows(prompts, sources or [{}] * len(prompts), seed)
+        repeats = Counter() if repeats is None else repeats
+        rows = self._rows(prompts, sources or [{}] * len(prompts), seed, repeats)
         while rows := sorted((x for x in rows if not x.is_done), key=lambda x: len(x.tokens)):
             for group in [list(group) for _, group in groupby(rows, self._kind)]:
                 for start in range(0, len(group), size):
                     yield from self._continue(group[start : start + size], sampling)
 
     def _rows(
-        self, prompts: Sequence[Sequence[int]], sources: Sequence[Source], seed: int
+        self,
+        prompts: Sequence[Sequence[int]],
+        sources: Sequence[Source],
+        seed: int,
+        repeats: Counter[int],
     ) -> list[_Row]:
         """A row's random numbers follow from the seed, its prompt, and how often that came."""
-        rows, repeats = [], Counter[int]()
+        rows = []
         for index, (prompt, source) in enumerate(zip(prompts, sources, strict=True)):
             if not 0 < len(prompt) < self._context:
                 raise OrtgradError(

@@ -16,6 +16,7 @@ from ortgrad.graph.graph import Graph
 from ortgrad.graph.lookups import table_sizes
 from ortgrad.graph.names import listing
 from ortgrad.model.edits import EditedModel
+from ortgrad.settings.configs import Configs
 from ortgrad.step.options import TaskOptions
 
 LOGITS, ENCODED = "logits", "encoder_hidden_states"
@@ -72,6 +73,10 @@ def graphs_of(
     model: EditedModel, options: TaskOptions, state: Mapping[str, Tensor], *, fused: bool
 ) -> Graphs:
     """`state` has an input for each weight that is being trained."""
+    if Configs(model.files).is_a("ForMaskedLM", "ForPreTraining"):
+        raise OrtgradError(
+            "The model fills in masked tokens, so it cannot generate. Use Trainer.predict."
+        )
     view = cached_view(model, options.gradients, fused=fused)
     attention = [n for n in view.source_model.graph.all_nodes() if _is_grouped_attention(n)]
     caches = _caches(view, {x.name for node in attention for x in node.inputs[3:5] if x})

@@ -108,6 +108,22 @@ class Codec:
         ends = len(tokens) and tokens[-1] in self.constraints.eos_token_id
         return str(self._encoder.tokenizer.decode([*tokens[: len(tokens) - bool(ends)]]))
 
+    def spell(self, tokens: Sequence[int]) -> str:
+        """The text of CTC's tokens. Without a vocabulary, their numbers."""
+        if self._text.definition is not None:
+            return str(self._encoder.tokenizer.decode(tokens))
+        if not self._letters:
+            return " ".join(map(str, tokens))
+        return " ".join("".join(self._letters.get(token, "") for token in tokens).split())
+
+    @cached_property
+    def _letters(self) -> dict[int, str]:
+        spelled = {number: " " if x == "|" else x for x, number in self._text.characters.items()}
+        special = self._text.special_tokens
+        silent = {*special.values()} - {special.get("unk_token")}
+        letters = spelled or dict(enumerate(self.settings.classes or ()))
+        return {number: "" if x in silent else x for number, x in letters.items()}
+
     def pieces(self, tokens: Iterable[int]) -> Iterator[str]:
         """The text of `decode` as it grows, in whole characters."""
         so_far, shown = [], ""

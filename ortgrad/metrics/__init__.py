@@ -10,6 +10,13 @@ from ortgrad.metrics.base import Custom, Metric
 from ortgrad.metrics.counts import F1, EntityF1, IoU, Precision, Recall
 from ortgrad.metrics.retrieval import MRR, NDCG, RecallAtK, Retrieval, retrieval_metric
 from ortgrad.metrics.scores import AUROC, Accuracy, ErrorRate, Perplexity, TopK
+from ortgrad.metrics.texts import (
+    CharacterErrorRate,
+    CustomText,
+    ExactMatch,
+    TextMetric,
+    WordErrorRate,
+)
 
 __all__ = [
     "AUROC",
@@ -17,16 +24,21 @@ __all__ = [
     "MRR",
     "NDCG",
     "Accuracy",
+    "CharacterErrorRate",
     "Custom",
+    "CustomText",
     "EntityF1",
     "ErrorRate",
+    "ExactMatch",
     "IoU",
     "Metric",
     "Perplexity",
     "Precision",
     "Recall",
     "RecallAtK",
+    "TextMetric",
     "TopK",
+    "WordErrorRate",
 ]
 
 MetricLike = str | Metric | Callable[[Any, Any], float]
@@ -37,7 +49,12 @@ _AVERAGED = [
     for kind in (F1, Precision, Recall, IoU)
     for average in ("macro", "micro", "weighted")
 ]
-_BY_NAME = {metric.name: metric for metric in (*(kind() for kind in _KINDS), *_AVERAGED)}
+_OF_TEXTS = [
+    kind(normalize, name="normalized_" * normalize + kind.default_name)
+    for kind in (ExactMatch, WordErrorRate, CharacterErrorRate)
+    for normalize in (False, True)
+]
+_BY_NAME = {x.name: x for x in (*(kind() for kind in _KINDS), *_AVERAGED, *_OF_TEXTS)}
 
 
 def as_metrics(given: MetricLike | Sequence[MetricLike]) -> list[Metric]:

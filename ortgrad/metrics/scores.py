@@ -74,7 +74,7 @@ class ErrorRate(_Mean):
 
     def collect(self, batch: Scored) -> Array:
         found, true = ([row[row != IGNORED] for row in x] for x in (batch.scores, batch.target))
-        return np.array([[sum(map(_edit_distance, found, true)), sum(map(len, true))]])
+        return np.array([[sum(map(edit_distance, found, true)), sum(map(len, true))]])
 
 
 class AUROC(Metric):
@@ -101,7 +101,7 @@ def _area(positives: Array, negatives: Array) -> float:
     return float(below.mean() / (2 * len(negatives)))
 
 
-def _edit_distance(a: Array, b: Array) -> int:
+def edit_distance(a: Array, b: Array) -> int:
     row = places = np.arange(len(b) + 1)
     for token in a:
         row = np.concatenate([row[:1] + 1, np.minimum(row[1:] + 1, row[:-1] + (b != token))])

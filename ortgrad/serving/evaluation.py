@@ -1,6 +1,7 @@
 """`evaluate`: the loss and the metrics of a model, with the settings that it carries."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from gradient_builders.core import Array
@@ -13,7 +14,7 @@ from ortgrad.graph.normalize import InputShapes
 from ortgrad.graph.read import ModelLike
 from ortgrad.guard import guarding
 from ortgrad.losses.attach import LossLike
-from ortgrad.metrics import MetricLike, as_metrics
+from ortgrad.metrics import Metric, MetricLike, TextMetric, as_metrics
 from ortgrad.metrics.classes import ClassCounts
 from ortgrad.runtime import Providers, session_options
 from ortgrad.serving.picture import draw_confusion, picture_format
@@ -21,6 +22,7 @@ from ortgrad.serving.served import DATA_OPTIONS, FrozenTask, load_served
 from ortgrad.step.task import Task
 from ortgrad.trainer.backend import Backend
 from ortgrad.trainer.feeding import Feeder
+from ortgrad.trainer.generation import Generation
 from ortgrad.trainer.inference import Inference
 from ortgrad.trainer.job import following_job, loss_record
 from ortgrad.trainer.process_group import ProcessGroup
@@ -56,6 +58,7 @@ def evaluate(
     loss_options: Mapping[str, Any] | None = None,
     output: str | None = None,
     metrics: Sequence[MetricLike] = (),
+    max_new_tokens: int | None = None,
     batch_size: int | None = None,
     confusion_matrix: StrPath | None = None,
     teacher: ModelLike | None = None,
@@ -75,6 +78,7 @@ def evaluate(
         data: Whatever `Trainer.fit` takes.
         loss, loss_options, output: As for `Trainer`. By default those of the model's job.
         metrics: What to measure beside the job's own metrics.
+        max_new_tokens: For all metrics that judge by generation, in place of their own.
         batch_size: By default the model's fixed size, or else 32.
         confusion_matrix: A picture to draw (.png, .svg or .pdf). Needs `ortgrad[plot]`.
         lora: Adapters to apply: a file from `export_adapter`, or PEFT's folder.
@@ -92,7 +96,8 @@ def evaluate(
         task = FrozenTask(edited, *following_job(edited, loss, loss_options, options))
     job = edited.settings.job
     own = as_metrics(job.metrics) if loss is None or job.loss == loss_record(loss)[0] else []
-    inference = Inference(task, backend, {}, [*{m.name: m for m in (*own, *asked)}.values()])
+    chosen = _limited([*{m.name: m for m in (*own, *asked)}.values()], max_new_tokens)
+    inference = Inference(task, backend, {}, chosen)
     feeder, group = Feeder(task), ProcessGroup()
     rows = feeder.open(data, data_options)
     inference.check_data(rows)
@@ -106,10 +111,22 @@ def evaluate(
     if inference.retrieval:
         return Evaluation(inference.retrieve(feeder, rows, batch_size))
     batches = feeder.batches(rows, batch_size, group, inference.may_reorder)
-    result = Evaluation(inference.evaluate(batches, group, classes, counts), counts)
+    judge = inference.judge(Generation(task, backend, {}, feeder), data_options)
+    result = Evaluation(inference.evaluate(batches, group, classes, counts, judge), counts)
     if confusion_matrix is not None and counts:
         draw_confusion(*counts.occurring(), confusion_matrix)
     return result
+
+
+def _limited(metrics: list[Metric], limit: int | None) -> list[Metric]:
+    if limit is None:
+        return metrics
+    if not any(isinstance(metric, TextMetric) for metric in metrics):
+        raise OrtgradError(
+            "max_new_tokens (--max-new-tokens) is for a metric that judges by generation. Add one, "
+            "such as exact_match."
+        )
+    return [replace(x, max_new_tokens=limit) if isinstance(x, TextMetric) else x for x in metrics]
 
 
 def _class_counts(task: Task, classes: Sequence[str] | None) -> ClassCounts | None:

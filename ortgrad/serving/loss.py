@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from gradient_builders.core import DataType, Spec, Tensor, constant, placeholder
-from gradient_builders.errors import OrtgradError
+from ortgrad.generation.graphs import has_decoder
 from ortgrad.graph.axes import softmax_axis
 from ortgrad.graph.lookups import table_sizes
 from ortgrad.graph.probabilities import Holds, bounds
@@ -61,16 +61,14 @@ def serving_loss(
 ) -> tuple[LossLike, TaskOptions]:
     """The user's loss, else the job's, else one that reads the output as the model shows it."""
     job = model.settings.job
+    if has_decoder(model.graph):  # its output is read by generating
+        return NoLoss(), options
     if loss is None and job.loss not in BY_NAME:
         options = replace(options, output=options.output or job.output)
         loss = _evident_loss(model, settings, options)
     loss, options = following_job(model, loss, loss_options, options)
-    has_decoder = "decoder_input_ids" in model.graph.inputs
-    if has_decoder or (isinstance(loss, Loss) and loss.example.causal_lm):
-        raise OrtgradError(
-            "The model writes text, token by token, which predict does not do. Measure it with "
-            "ortgrad evaluate, and generate with onnxruntime-genai or Optimum."
-        )
+    if isinstance(loss, Loss) and loss.example.causal_lm:  # whichever it was, prompts are the input
+        return BY_NAME["causal_lm"](), options
     if isinstance(loss, OnEmbeddings):
         return Embedding(pooling=loss.pooling), options
     return loss if isinstance(loss, Loss) else NoLoss(), options

@@ -15,6 +15,8 @@ from ortgrad.data import Dataset, Sampler
 from ortgrad.data.kinds import AUDIO_SUFFIXES, IMAGE_SUFFIXES
 from ortgrad.data.sources.source import SUFFIXES, matching
 from ortgrad.files import StrPath
+from ortgrad.generation import Sampling
+from ortgrad.generation.graphs import has_decoder
 from ortgrad.graph.collector import collector_paused
 from ortgrad.graph.names import listing
 from ortgrad.graph.normalize import InputShapes
@@ -22,6 +24,7 @@ from ortgrad.graph.read import ModelLike
 from ortgrad.guard import guarding, innermost
 from ortgrad.losses.attach import LossLike
 from ortgrad.runtime import Providers, session_options
+from ortgrad.serving.continuation import Continuations
 from ortgrad.serving.loss import serving_loss
 from ortgrad.serving.mask_files import MaskFolder, save_mask
 from ortgrad.serving.readouts import Example, Masks, Prediction, readout_of
@@ -29,9 +32,11 @@ from ortgrad.serving.served import DATA_OPTIONS, FrozenTask, load_served
 from ortgrad.settings import with_options
 from ortgrad.trainer.backend import Backend
 from ortgrad.trainer.feeding import Feeder
+from ortgrad.trainer.generation import Generation
 from ortgrad.trainer.inference import Inference
 
 _MEDIA, _DATA = (*IMAGE_SUFFIXES, *AUDIO_SUFFIXES), (*SUFFIXES, ".npz", ".npy", ".gz")
+_NEW_TOKENS = 256
 
 
 class Predictor:
@@ -47,6 +52,7 @@ class Predictor:
         output: The one to read, where the model has several.
         top_k: How many of a classifier's likeliest classes to list. By default 5.
         save_masks: A folder in which to write each segmentation mask as a PNG.
+        max_new_tokens: For a model that writes text, which it does greedily. By default 256.
         batch_size: By default the model's fixed size, or else 32.
         lora: Adapters to apply: a file from `export_adapter`, or PEFT's folder.
         input_shapes, device, providers, threads, custom_ops, kernels: As for `Trainer`.
@@ -64,6 +70,7 @@ class Predictor:
         output: str | None = None,
         top_k: int | None = None,
         save_masks: StrPath | None = None,
+        max_new_tokens: int | None = None,
         batch_size: int | None = None,
         lora: StrPath | None = None,
         input_shapes: InputShapes | None = None,
@@ -86,6 +93,24 @@ class Predictor:
         self._feeder, self._inference = Feeder(task), Inference(task, backend, {}, ())
         self._feeder.read_files(data_options)
         self._batch_size = self._feeder.batch_size(batch_size, 1)
+        self._reads_text = not any(x.is_float for x in task.model.inputs.values())
+        self._readout = self._continuations = None
+        if has_decoder(task.model) or task.objective.example.causal_lm:
+            if top_k is not None or self._masks:
+                raise OrtgradError(
+                    "The model writes text. Leave out top_k (--top-k) and save_masks "
+                    "(--save-masks). To sample, use ortgrad generate."
+                )
+            generation = Generation(task, backend, {}, self._feeder)
+            sampling = Sampling(_NEW_TOKENS if max_new_tokens is None else max_new_tokens)
+            self._continuations = Continuations(
+                generation, self._feeder, sampling, self._batch_size, data_options
+            )
+            return
+        if max_new_tokens is not None:
+            raise OrtgradError(
+                "The model generates no text. Leave out max_new_tokens (--max-new-tokens)."
+            )
         self._readout = readout = readout_of(task, settings, top_k)
         if isinstance(readout, Masks) and settings.image.crop == "auto":  # all of it is segmented
             self._feeder.options = replace(self._feeder.options, image_crop=None)
@@ -99,7 +124,6 @@ class Predictor:
                 f"The loss reads its output by {listing(labels)}, which only labelled data has. "
                 "Give a loss that does not (--loss-option)."
             )
-        self._reads_text = not any(x.is_float for x in task.model.inputs.values())
 
     def __call__(self, *inputs: Any) -> Iterator[Prediction]:
         """Every input is opened and checked before the first prediction is made."""
@@ -114,19 +138,27 @@ class Predictor:
         def predictions() -> Iterator[Prediction]:
             for source, data, own, files in zip(sources, opened, names, images, strict=True):
                 is_told = not own and len(sources) > 1 and isinstance(source, str | os.PathLike)
-                for row, example in enumerate(self._examples(data, own, files)):
-                    found: Prediction = {"input": row if example.name is None else example.name}
+                for row, (result, image) in enumerate(self._results(source, data, own, files)):
+                    found: Prediction = {"input": own[row] if row < len(own) else row}
                     found |= {"file": os.fspath(source)} if is_told else {}
-                    found |= self._readout.read(example)
+                    found |= result
                     if self._masks:
                         with guarding(self._guard), guarding(guard):
-                            image = example.image
                             path = mask_files[image] if image else self._masks.next_numbered()
                             save_mask(found["mask"], path)
                         found["mask_file"] = str(path)
                     yield found
 
         return predictions()
+
+    def _results(
+        self, source: Any, data: Dataset, names: Sequence[str], images: Mapping[str, Path]
+    ) -> Iterator[tuple[Prediction, Path | None]]:
+        if self._continuations:
+            return (({"text": text}, None) for text in self._continuations(source, data))
+        readout = self._readout
+        assert readout
+        return ((readout.read(x), x.image) for x in self._examples(data, names, images))
 
     def _images(self, source: Any, names: Sequence[str]) -> dict[str, Path]:
         """The files that are to be segmented. A data file names them from its own folder."""

@@ -13,6 +13,7 @@ from gradient_builders.core import Array, Tensor
 from gradient_builders.errors import OrtgradError
 from gradient_builders.formulas import widened
 from ortgrad.data.text.tokens import load_tokenizer
+from ortgrad.generation import Codec
 from ortgrad.graph.names import attention_masks
 from ortgrad.graph.probabilities import Holds, bounds
 from ortgrad.losses import CTC
@@ -126,21 +127,11 @@ class Transcripts(Readout):
     """From the tokens that the CTC loss decodes greedily. Without a vocabulary, their numbers."""
 
     def __init__(self, tokens: Tensor, settings: Settings) -> None:
-        self.tensors, text = {"y": tokens}, settings.text
-        self._tokenizer = None if text.definition is None else load_tokenizer(text)
-        spelled = {number: " " if x == "|" else x for x, number in text.characters.items()}
-        self._letters = spelled or dict(enumerate(settings.classes or ()))
-        self._special = {*text.special_tokens.values()} - {text.special_tokens.get("unk_token")}
+        self.tensors, self._spell = {"y": tokens}, Codec(settings).spell
 
     def read(self, example: Example) -> Prediction:
         ids = [token for token in example.output().tolist() if token != IGNORED]
-        if self._tokenizer:
-            return {"text": self._tokenizer.decode(ids), "tokens": ids}
-        if not self._letters:
-            return {"text": " ".join(map(str, ids)), "tokens": ids}
-        letters = (self._letters.get(token, "") for token in ids)
-        text = "".join(letter for letter in letters if letter not in self._special)
-        return {"text": " ".join(text.split()), "tokens": ids}
+        return {"text": self._spell(ids), "tokens": ids}
 
 
 @dataclass

@@ -126,6 +126,11 @@ class Feeder:
         """The model's, with `options` put first."""
         return self._settings or with_options(self._own_settings, vars(self.options))
 
+    @property
+    def max_positions(self) -> int | None:
+        """The longest text, where the model's files or its table of positions give one."""
+        return self._model.text.max_positions
+
     def read_files(self, changes: Mapping[str, Any]) -> None:
         """Read the tokenizer and preprocessor of `changes` now, and not at each later `open`."""
         self._read = {name: changes[name] for name in _FILES if changes.get(name)}

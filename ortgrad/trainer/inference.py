@@ -15,6 +15,7 @@ from ortgrad.compiler.narrow import narrowed_graph
 from ortgrad.data import Dataset
 from ortgrad.graph.graph import Graph
 from ortgrad.losses.objective import Predictions
+from ortgrad.metrics import CustomText, TextMetric
 from ortgrad.metrics.base import Custom, Metric, Scored
 from ortgrad.metrics.classes import ClassCounts
 from ortgrad.metrics.retrieval import Retrieval
@@ -22,6 +23,8 @@ from ortgrad.runtime import Buffer, Session, release_memory
 from ortgrad.step.task import Task
 from ortgrad.trainer.backend import Backend
 from ortgrad.trainer.feeding import Feeder
+from ortgrad.trainer.generation import Generation, Options
+from ortgrad.trainer.judge import Judge, is_transcribed
 from ortgrad.trainer.process_group import ProcessGroup
 from ortgrad.trainer.retrieval import Retriever, check_retrieval
 
@@ -40,12 +43,15 @@ class Inference:
         self.higher_is_better |= {m.name: m.higher_is_better for m in self._metrics}
         # A loss may depend on which examples share a batch, and a user's metric on their order.
         self.may_reorder = task.objective.example.interacts is False and not any(
-            isinstance(metric, Custom) for metric in self._metrics
+            isinstance(metric, Custom | CustomText) for metric in self._metrics
         )
         self.retrieval = [metric for metric in self._metrics if isinstance(metric, Retrieval)]
         self._metrics = [metric for metric in self._metrics if metric not in self.retrieval]
         for retrieval in self.retrieval:
             check_retrieval(task, retrieval)
+        self._of_texts = [x for x in self._metrics if isinstance(x, TextMetric)]
+        self._metrics = [x for x in self._metrics if not isinstance(x, TextMetric)]
+        self._transcribes = bool(self._of_texts) and is_transcribed(task, self._of_texts)
         for metric in self._metrics:
             metric.check(self._predictions)
 
@@ -56,15 +62,20 @@ class Inference:
     def _predictions(self) -> Predictions:
         return self._task.objective.compared()
 
+    def judge(self, generation: Generation, data_options: Options) -> Judge | None:
+        """For one call of `evaluate`, if any metric is of texts."""
+        return Judge(generation, self._of_texts, data_options) if self._of_texts else None
+
     def evaluate(
         self,
         batches: Iterable[Mapping[str, Any]],
         group: ProcessGroup,
         classes: Sequence[str] | None,
         counts: ClassCounts | None = None,
+        judge: Judge | None = None,
     ) -> dict[str, float]:
         """Each metric over all of the data, whatever the sizes of the batches."""
-        task, compares = self._task, bool(self._metrics or counts)
+        task, compares = self._task, bool(self._metrics or counts or self._transcribes)
         sums: defaultdict[str, float] = defaultdict(float)
         weights: defaultdict[str, float] = defaultdict(float)
         tables: list[list[Array]] = [[] for _ in self._metrics]
@@ -86,6 +97,8 @@ class Inference:
                     table.append(np.asarray(metric.collect(scored), np.float64))
                 if counts:
                     counts.add(scored)
+            if judge:
+                judge.add(batch, scored if self._transcribes else None)
         metrics = {}
         for name in task.metrics:
             total, count = map(sum, group.barrier("an evaluation", sums[name], weights[name]))
@@ -93,7 +106,7 @@ class Inference:
         for metric, table in zip(self._metrics, tables, strict=True):
             whole = group.concatenate(np.concatenate(table) if table else np.zeros((0, 0)))
             metrics[metric.name] = float(metric.compute(whole)) if len(whole) else math.nan
-        return metrics
+        return metrics | (judge.results(group) if judge else {})
 
     def check_data(self, data: Dataset) -> None:
         if data.options.corpus and not (data.corpus and self.retrieval):

@@ -580,7 +580,8 @@ class Trainer:
         batches = self._feeder.batches(
             rows, batch_size, group, self._inference.may_reorder, batch_tokens
         )
-        return self._inference.evaluate(batches, group, rows.options.classes)
+        judge = self._inference.judge(self._generation, data_options)
+        return self._inference.evaluate(batches, group, rows.options.classes, judge=judge)
 
     def predict(
         self, inputs: Any, batch_size: int | None = None, **data_options: Any

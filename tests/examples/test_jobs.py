@@ -18,7 +18,6 @@ from torch.nn import functional as f
 
 from examples import entities, pairs, segmentation, speech, t5, wav2vec2, whisper
 from examples.common import flags, plain_session, read_json_lines, write_json_lines
-from examples.generation import Generator
 from examples.images import pixels
 from models import optimum
 from models.pytorch import with_fresh_weights
@@ -197,7 +196,7 @@ def inputs_of(batch):
 IDS = np.array([[1, 3, 4, 5], [1, 6, 6, 3], [1, 4, 3, 2]])
 
 
-def test_an_encoder_and_a_decoder_train_and_generate_as_in_pytorch(seq2seq, run, tmp_path):
+def test_an_encoder_and_a_decoder_train_as_in_pytorch(seq2seq, run, tmp_path):
     folder, network, batch, example, others = seq2seq
     network = copy.deepcopy(network).eval()
     losses = run(example, folder / "data.jsonl", 0.1, "--model", folder, *others)
@@ -208,11 +207,6 @@ def test_an_encoder_and_a_decoder_train_and_generate_as_in_pytorch(seq2seq, run,
     tensors = {name: torch.from_numpy(x) for name, x in inputs.items()}
     logits = network(**tensors, decoder_input_ids=torch.from_numpy(IDS)).logits.detach()
     assert_served(trained, inputs, IDS, logits)
-
-    first = {name: x[:1] for name, x in inputs.items()}
-    tokens = Generator(trained)(first, [START], end=-1, most=5)
-    ids = torch.tensor([[START, *tokens[:-1]]] * 3)
-    assert network(**tensors, decoder_input_ids=ids).logits[0].argmax(1).tolist() == tokens
 
 
 def test_every_decoder_serves_what_lora_trained(seq2seq, tmp_path):

@@ -164,11 +164,6 @@ def test_ctc_is_decoded_greedily_with_the_models_own_blank():
     assert predict("out.onnx", frames, tokenizer="words")[0]["text"] == "aa b"
 
 
-def test_a_language_model_is_refused():
-    with pytest.raises(OrtgradError, match="writes text"):
-        predict(text_folder(per_token(normal(len(WORDS), len(WORDS)))), TEXTS)
-
-
 def test_masks_have_their_images_size_and_replace_only_earlier_predictions():
     model = parse("g (float[N, 3, 8, 8] x) => (float[N, 3, 8, 8] logits) { logits = Relu(x) }")
     wanted = np.zeros((16, 48), np.uint8)

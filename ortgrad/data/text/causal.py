@@ -178,6 +178,9 @@ class _Texts(_Causal):
             columns.append(records.texts(self._answer))
         return list(zip(*columns, strict=True))
 
+    def name(self, value: Any) -> str:
+        return str(value[0])
+
     def is_doubtful(self, value: Any) -> bool:
         return self._length.may_refuse(byte_count(value))
 
@@ -221,6 +224,10 @@ class _Chats(_Causal):
         _refuse_bad_answers(records)
         pairs = enumerate(self._messages(records))
         return [as_chat(*pair, records[row], records.locate(row)) for row, pair in pairs]
+
+    def name(self, value: Any) -> str | None:
+        """The last question."""
+        return next((x["content"] for x in value.messages[::-1] if x["role"] == "user"), None)
 
     def survey(self, values: Sequence[Any], locate: Locate) -> None:
         super().survey(values, locate)

@@ -55,6 +55,8 @@ class DecoderText(Part):
         self._encoder = Encoder(self._text, self._length)
 
     def parse(self, records: Records) -> list[str]:
+        if not (self._target or records.mentions(self.keys[0])):  # the model is to write it
+            return [""] * len(records)
         return records.texts(self.keys[0])
 
     def is_doubtful(self, value: Any) -> bool:
@@ -73,6 +75,7 @@ class DecoderText(Part):
         for ids in bodies:
             kept = ids[max(len(ids) - room, 0) :] if self._length.side == "left" else ids[:room]
             row = np.array(prefix + kept + suffix, np.int32)
+            row = row if self._target or len(row) > shift else row.repeat(2)  # the start alone
             rows.append(Tokens(row[: len(row) - shift], row[shift:]))
         return self._collator.checked(rows, locate)
 
