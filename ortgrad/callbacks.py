@@ -87,6 +87,7 @@ class ProgressBar(_Recorder):
         if now - then > 0.2:
             rate = (report.batches - batches) / (now - then)
             loss = "" if math.isnan(report.loss) else f"  loss {report.loss:.4g}"
+            loss += "" if report.reward is None else f"  reward {report.reward:.4g}"
             text = f"epoch {report.epoch}{loss}  {rate:,.1f} batches/s"
             if speed := trainer.summary.tokens_per_second:
                 text += f"  {speed:,.0f} tokens/s"

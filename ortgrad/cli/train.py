@@ -33,7 +33,9 @@ class Fit(OptionGroup):
     validate_every: int | None = option("N", "Validate every N steps, and not after each epoch.")
     metrics: list[str] | None = option("NAME", "A validation metric: f1, iou, top5...", "--metric")
     text_metrics: list[str] | None = functions.TEXT_METRICS
-    monitor: str | None = option("NAME", "The metric that picks the best epoch. By default loss.")
+    monitor: str | None = option(
+        "NAME", "The metric that picks the best epoch. By default the loss, or GRPO's reward."
+    )
     patience: int | None = option("N", "Stop after N validations without improvement.")
     keep_best: bool | None = flag("--keep-best", "Write the best epoch's weights, not the last's.")
     checkpoint: Path | None = option(

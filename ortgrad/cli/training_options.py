@@ -8,6 +8,7 @@ from typing import Any, Literal
 import ortgrad
 from ortgrad import OrtgradError
 from ortgrad.cli import options
+from ortgrad.cli.functions import function_in
 from ortgrad.cli.groups import OptionGroup, flag, given, option
 from ortgrad.cli.settings import check_keys, settings
 
@@ -72,18 +73,24 @@ class LossOptions(OptionGroup):
         "NAME",
         "cross_entropy, soft_cross_entropy, causal_lm, bce_with_logits, mse, l1, "
         "huber, kl_div, dice, focal, ctc, contrastive, multiple_negatives, cosine_similarity, "
-        "triplet, an ONNX file or an output of the model. By default the model's own, if its files "
-        "name one and the command is not convert, and otherwise cross_entropy.",
+        "triplet, dpo, grpo, bradley_terry, an ONNX file or an output of the model. By default the "
+        "model's own, if its files name one and the command is not convert, and otherwise "
+        "cross_entropy.",
     )
     label_smoothing: float | None = option("X", "Label smoothing, for cross entropy.")
     loss_option: list[str] | None = option("KEY=VALUE", "Any setting of the loss: weight=[1,5].")
+    reward: list[str] | None = option("FILE.py:FUNCTION", "A reward function. It implies grpo.")
     output: str | None = options.OUTPUT
     teacher: str | None = option("MODEL", "A frozen model whose output is the target.")
 
     def keywords(self) -> dict[str, Any]:
         chosen = settings(self.loss_option, "--loss-option")
         chosen |= given(label_smoothing=self.label_smoothing)
-        return given(loss=self.loss, loss_options=chosen, output=self.output, teacher=self.teacher)
+        loss = self.loss
+        if self.reward:
+            chosen["reward"] = [function_in(name, "--reward") for name in self.reward]
+            loss = loss or "grpo"
+        return given(loss=loss, loss_options=chosen, output=self.output, teacher=self.teacher)
 
     def for_convert(self) -> dict[str, Any]:
         keywords: dict[str, Any] = {"loss": "cross_entropy"} | self.keywords()

@@ -39,6 +39,8 @@ class Batch(NamedTuple):
     """Those that make one large batch with it, under cached gradients."""
     tokens: int = 0
     """In this share, without padding, where the training loop has counted them."""
+    reward: float | None = None
+    """Likewise the mean over all ranks' answers, in reinforcement learning."""
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,8 @@ class Dataset(ABC):
     """Whether a batch costs so little that a prefetching thread would only slow it."""
     can_prefetch = True
     """Whether another thread may read it while an earlier batch is in use."""
+    reads_weights = False
+    """Whether making a batch runs the model, and so has to wait for the step before."""
     crops_and_flips = False
     """Whether it can apply the options `random_crop` and `random_flip`."""
     is_packed = False
@@ -162,6 +166,7 @@ class Rows(Dataset):
     in_memory: bool = False
     can_prefetch: bool = True
     is_random: bool = False
+    reads_weights: bool = False
     crops_and_flips: bool = False
     is_packed: bool = False
     naming: Callable[[], list[str]] | None = None

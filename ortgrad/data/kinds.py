@@ -40,6 +40,8 @@ def takes_tokens(request: Request) -> bool:
 def parts_for(records: Records, request: Request, *, is_table: bool) -> list[Part] | None:
     """None where the records hold the model's inputs themselves, as numbers."""
     options, inputs = request.options, request.inputs
+    if request.part:
+        return [request.part(records, request)]
     if options.preferences and not records.mentions(*(field.name for field in inputs)):
         return [Preferences(records, request)]
     if options.causal_lm:

@@ -17,7 +17,7 @@ from ortgrad.data.fields import Field
 from ortgrad.data.indexed import is_map_style, read_map_style, read_records
 from ortgrad.data.kinds import parts_for
 from ortgrad.data.options import DataOptions
-from ortgrad.data.part import Request
+from ortgrad.data.part import MakePart, Request
 from ortgrad.data.pipeline import Pipeline
 from ortgrad.data.reading import require
 from ortgrad.data.recognition import find_records
@@ -39,6 +39,7 @@ def open_data(
     options: DataOptions | None = None,
     model: Settings | None = None,
     asked: Collection[str] = (),
+    part: MakePart | None = None,
 ) -> Dataset:
     """Read and check a path, a data frame, records, arrays, a map-style dataset, or batches.
 
@@ -47,7 +48,7 @@ def open_data(
     if isinstance(source, Dataset):
         return source
     options = options.copy() if options else DataOptions()
-    request = Request(fields, options, with_options(model or Settings(), vars(options)))
+    request = Request(fields, options, with_options(model or Settings(), vars(options)), part)
     if isinstance(source, str | os.PathLike):
         mark_as_data(as_path(source))
         with reading(source):

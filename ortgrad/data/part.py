@@ -1,7 +1,7 @@
 """The pieces that a kind of example is put together from."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from gradient_builders.errors import OrtgradError
@@ -19,6 +19,8 @@ class Request(NamedTuple):
     options: DataOptions
     settings: Settings
     """The model's, with `options` put first."""
+    part: "MakePart | None" = None
+    """Makes the one part of an example, for a loss that brings its own."""
 
     @property
     def inputs(self) -> list[Field]:
@@ -53,6 +55,8 @@ class Part(ABC):
     """Whether collating costs so little that a prefetching thread would only slow it."""
     is_random = False
     """Whether `collate` can use seeds."""
+    reads_weights = False
+    """Whether `collate` runs the model that is being trained."""
 
     @abstractmethod
     def parse(self, records: Records) -> Sequence[Any]:
@@ -88,3 +92,6 @@ class Part(ABC):
     @abstractmethod
     def collate(self, values: Sequence[Any], seeds: Array | None) -> dict[str, Array]:
         """The arrays for these encoded values, which may be none. Seeds come only in training."""
+
+
+MakePart = Callable[[Records, Request], Part]

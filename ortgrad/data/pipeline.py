@@ -70,6 +70,7 @@ class Pipeline:
             rows_each=max(part.rows for part in parts),
             in_memory=not streams and all(part.is_cheap for part in parts),
             is_random=any(part.is_random for part in parts),
+            reads_weights=any(part.reads_weights for part in parts),
             crops_and_flips=any("random_flip" in part.options for part in parts),
             is_packed=options.packing and any("packing" in part.options for part in parts),
             naming=partial(self._names, source),

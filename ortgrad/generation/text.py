@@ -66,9 +66,9 @@ class Codec:
         given = list(prompts)
         if given and all(isinstance(x, Mapping) and "role" in x for x in given):
             given = [given]
-        return [self._prompt(x, f"prompt {number}") for number, x in enumerate(given, 1)]
+        return [self.prompt(x, f"prompt {number}") for number, x in enumerate(given, 1)]
 
-    def _prompt(self, prompt: Any, place: str) -> list[int]:
+    def prompt(self, prompt: Any, place: str) -> list[int]:
         record = dict(prompt) if isinstance(prompt, Mapping) else {"prompt": prompt}
         said = record.get("prompt", record.get("messages"))
         if isinstance(said, str):

@@ -15,10 +15,12 @@ from ortgrad.losses.imbalance import Dice, Focal
 from ortgrad.losses.objective import Loss, Target
 from ortgrad.losses.preferences import DPO, BradleyTerry
 from ortgrad.losses.regression import L1, MSE, Huber
+from ortgrad.losses.reinforcement import GRPO
 
 __all__ = [
     "CTC",
     "DPO",
+    "GRPO",
     "L1",
     "MSE",
     "BCEWithLogits",
@@ -55,6 +57,7 @@ BY_NAME: dict[str, Callable[..., Loss]] = {
     "dice": Dice,
     "focal": Focal,
     "dpo": DPO,
+    "grpo": GRPO,
     "bradley_terry": BradleyTerry,
 }
 

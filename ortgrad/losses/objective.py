@@ -143,6 +143,7 @@ class Objective:
     weight: Tensor  # what that mean divided by. Where it is 0, so is the loss
     metrics: Mapping[str, tuple[Tensor, Tensor]] = field(default_factory=dict)  # sum and count
     errors: Collection[str] = ()  # the metrics that are better when lower
+    monitor: str = "loss"  # what picks the best epoch, unless the user says
     predictions: Predictions | None = None
     class_weight: Tensor | None = None  # the labels' mean class weight, which cancels in `loss`
     mask: Tensor | None = None  # False where the predictions are of padding

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from gradient_builders.core import Array
@@ -13,6 +14,7 @@ from ortgrad.graph.collector import collector_paused
 from ortgrad.graph.normalize import InputShapes
 from ortgrad.graph.read import ModelLike
 from ortgrad.guard import guarding
+from ortgrad.losses import GRPO
 from ortgrad.losses.attach import LossLike
 from ortgrad.metrics import Metric, MetricLike, TextMetric, as_metrics
 from ortgrad.metrics.classes import ClassCounts
@@ -26,6 +28,7 @@ from ortgrad.trainer.generation import Generation
 from ortgrad.trainer.inference import Inference
 from ortgrad.trainer.job import following_job, loss_record
 from ortgrad.trainer.process_group import ProcessGroup
+from ortgrad.trainer.rollouts import Rollouts
 
 _MOST_UNNAMED_CLASSES = 10_000  # more are a vocabulary
 
@@ -99,6 +102,9 @@ def evaluate(
     chosen = _limited([*{m.name: m for m in (*own, *asked)}.values()], max_new_tokens)
     inference = Inference(task, backend, {}, chosen)
     feeder, group = Feeder(task), ProcessGroup()
+    generation = Generation(task, backend, {}, feeder)
+    if isinstance(task.loss, GRPO):
+        feeder.part = partial(Rollouts, task.loss, generation, generation)
     rows = feeder.open(data, data_options)
     inference.check_data(rows)
     classes = rows.options.classes or edited.settings.classes
@@ -111,7 +117,7 @@ def evaluate(
     if inference.retrieval:
         return Evaluation(inference.retrieve(feeder, rows, batch_size))
     batches = feeder.batches(rows, batch_size, group, inference.may_reorder)
-    judge = inference.judge(Generation(task, backend, {}, feeder), data_options)
+    judge = inference.judge(generation, data_options)
     result = Evaluation(inference.evaluate(batches, group, classes, counts, judge), counts)
     if confusion_matrix is not None and counts:
         draw_confusion(*counts.occurring(), confusion_matrix)

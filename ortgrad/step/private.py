@@ -121,6 +121,7 @@ def refuse_with_privacy(**options: object) -> None:
         "precision": "Rounding to half precision would break the bound on a gradient's norm",
         "distributed": "Train in one process",
         "batch_tokens": "One example's length would change the others' batches. Give batch_size",
+        "GRPO": "Its answers and rewards are not covered by the guarantee. Train on given answers",
         "detect_anomaly": "It would give away a row. Look for the cause in a run without privacy",
     }
     for name in filter(options.get, remedies):

@@ -11,6 +11,7 @@ from gradient_builders.errors import OrtgradError
 from ortgrad.graph.names import select
 from ortgrad.losses.embeddings import OnEmbeddings
 from ortgrad.losses.preferences import DPO, BradleyTerry
+from ortgrad.losses.reinforcement import GRPO
 from ortgrad.model.edits import EditedModel
 from ortgrad.optim import Optimizer, Schedule, as_optimizer
 from ortgrad.settings.configs import Configs
@@ -29,7 +30,7 @@ class JobDefaults(NamedTuple):
 JOBS = {
     "language model": JobDefaults(5e-5, 4e-3, 4, 2048),
     "preferences": JobDefaults(1e-6, 8e-5, 8, 2048),
-    "reinforcement learning": JobDefaults(1e-6, 8e-5, 8),
+    "reinforcement learning": JobDefaults(2e-6, 4e-4, 2),
     "reward model": JobDefaults(2e-5, 8e-4, 8, 2048),
     "embeddings": JobDefaults(2e-5, 4e-4, 32),
     "vision model": JobDefaults(1e-4, 1e-3, 32),
@@ -39,6 +40,7 @@ JOBS = {
 _JOB_OF_LOSS: dict[type, str] = {
     OnEmbeddings: "embeddings",
     DPO: "preferences",
+    GRPO: "reinforcement learning",
     BradleyTerry: "reward model",
 }
 _HEAD_RATE = 1e-3

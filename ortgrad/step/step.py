@@ -12,6 +12,7 @@ from ortgrad.arguments import check_count, check_number
 from ortgrad.compiler.options import Checkpointing
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import Patterns, listing, select
+from ortgrad.losses import GRPO
 from ortgrad.optim.base import Optimizer
 from ortgrad.step import transition as transitions
 from ortgrad.step.backward import backward_pass
@@ -76,6 +77,7 @@ class Step:
         if privacy := optimizer.privacy:
             half = task.half or task.loss_scale
             refuse_with_privacy(accumulate=accumulate > 1, recompute=recompute, precision=half)
+            refuse_with_privacy(GRPO=isinstance(task.loss, GRPO))
         self.objection, self.caches = task.objection, False
         if accumulate > 1 and task.objective.example.interacts:
             objection = caching_objection(task)

@@ -28,7 +28,7 @@ from ortgrad.data.dataset import Rows
 from ortgrad.data.fields import as_array
 from ortgrad.data.frames import is_frame
 from ortgrad.data.indexed import is_map_style
-from ortgrad.data.part import Request
+from ortgrad.data.part import MakePart, Request
 from ortgrad.data.preview import Preview, preview_of
 from ortgrad.data.recognition import find_records
 from ortgrad.data.sources.folders import find_splits
@@ -56,7 +56,10 @@ class Feeder:
     Attributes:
         fields: For a set of rows, whose keys all have the same length.
         batch_fields: For ready-made batches, where an axis with a name of its own has any length.
+        part: Makes labelled examples, for a loss whose examples are not read but generated.
     """
+
+    part: MakePart | None = None
 
     def __init__(self, task: Task) -> None:
         self._example = example = task.objective.example
@@ -233,7 +236,7 @@ class Feeder:
         if self._has_order and not trains:  # training gives sorted labels their outputs
             fields = [replace(field, has_order=field.target) for field in fields]
         options = replace(options, rows_per_example=self._rows_each)
-        rows = open_data(data, fields, options, self._model, asked)
+        rows = open_data(data, fields, options, self._model, asked, self.part)
         if isinstance(rows, Rows) and rows.rows_each < self._rows_each:
             return rows.in_groups(self._rows_each)
         return rows

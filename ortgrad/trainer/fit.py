@@ -16,9 +16,11 @@ from ortgrad.arguments import check_count
 from ortgrad.data import Batch, Dataset, Sampler, prefetch
 from ortgrad.files import StrPath
 from ortgrad.graph.names import select
+from ortgrad.losses import GRPO
 from ortgrad.trainer.callback import Callback, lags
 from ortgrad.trainer.engine import QueuedStep
 from ortgrad.trainer.progress import Report
+from ortgrad.trainer.rollouts import mean_reward
 from ortgrad.trainer.signals import deferred_signals
 from ortgrad.trainer.stepper import FINDING_THE_CAUSE, DivergedError, Stepper
 from ortgrad.trainer.summary import Summary, batch_text, optimizer_text
@@ -90,6 +92,7 @@ class Loop:
         self._group = engine.group
         self._callbacks = [c for c in options.callbacks if c.on_every_rank or not self._group.rank]
         self._queues = stepper.can_queue and all(map(lags, self._callbacks))
+        self._queues &= not data.reads_weights
         self._queued: deque[tuple[Batch, QueuedStep]] = deque()  # yet to be collected
         self._stopped = False  # by a callback
         self._saw_only_ignored_labels = False
@@ -305,10 +308,12 @@ class Loop:
         if not self._is_private:
             count = self._stepper.feeder.tokens
             batches = (batch._replace(tokens=count(batch.arrays)) for batch in batches)
+        if isinstance(loss := self._state.step.task.loss, GRPO):
+            batches = (x._replace(reward=mean_reward(loss, x.arrays, self._group)) for x in batches)
         if (self._state.device.kind == "cuda" and self._stepper.window == 1) or self._queues:
             batches = self._engine.uploader.uploaded(batches, self._stepper.feeder.is_full)
         shares_cores = self._data.in_memory and self._state.device.kind == "cpu"
-        if self._data.can_prefetch and not shares_cores:
+        if self._data.can_prefetch and not (shares_cores or self._data.reads_weights):
             batches = prefetch(batches, self._reading)
         yield from self._stepper.in_windows(batches)
 
@@ -316,6 +321,9 @@ class Loop:
         outcome, progress = self._engine.outcome, self._progress
         progress.position, progress.rate = batch.position, outcome.rate
         progress.batches += 1
+        if batch.reward is not None:
+            progress.reward_sum += batch.reward
+            progress.rewarded += 1
         if is_finite:
             progress.loss_sum += outcome.loss * outcome.weight
             progress.weight_sum += outcome.weight
@@ -328,7 +336,7 @@ class Loop:
         if not self._is_private:
             self._summarize(batch, steps_before)
         if self._callbacks:
-            report = self._report(outcome.loss)
+            report = replace(self._report(outcome.loss), reward=batch.reward)
             answers = [c.on_step(self._trainer, report) for c in self._callbacks]
             self._stopped = any(answers)
         if self._options.checkpoint_every:
@@ -341,8 +349,9 @@ class Loop:
         self._seconds, self._clock = self._seconds + now - self._clock, now
         summary.tokens_per_second = self._tokens / self._seconds if self._tokens else None
         if steps_before == progress.first_step < self._state.steps and progress.weight_sum:
-            summary.initial_loss = progress.mean_loss
-            logger.info("Loss before training: %.4g, on the first step's data.", progress.mean_loss)
+            summary.initial_loss, reward = progress.mean_loss, progress.mean_reward
+            shown = ("Loss", progress.mean_loss) if reward is None else ("Reward", reward)
+            logger.info("%s before training: %.4g, on the first step's data.", *shown)
 
     def _note_skip(self, batch: Batch) -> None:
         engine, progress = self._engine, self._progress
@@ -399,9 +408,8 @@ class Loop:
             with self._reading:
                 metrics = self._trainer.evaluate(self._validation, size, batch_tokens=tokens)
             self._clock += time.perf_counter() - start
-        report = replace(
-            self._report(self._progress.mean_loss), validation=metrics, ends_epoch=ends_epoch
-        )
+        report = replace(self._report(self._progress.mean_loss), reward=self._progress.mean_reward)
+        report = replace(report, validation=metrics, ends_epoch=ends_epoch)
         if metrics:
             self._judge(report)
         self._progress.history.append(report)

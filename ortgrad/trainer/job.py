@@ -6,7 +6,7 @@ from dataclasses import fields, replace
 from typing import Any
 
 from gradient_builders.errors import OrtgradError, quoted
-from ortgrad.losses import BY_NAME, by_name
+from ortgrad.losses import BY_NAME, GRPO, by_name
 from ortgrad.losses.attach import Loss, LossLike
 from ortgrad.metrics import Metric, name_of
 from ortgrad.model.edits import EditedModel
@@ -81,10 +81,15 @@ def loss_record(loss: LossLike) -> tuple[str, dict[str, Any]]:
 
 def _changes(loss: Any, default: Any) -> dict[str, Any]:
     def plain(owner: Loss, name: str) -> Any:
-        return json.loads(json.dumps(getattr(owner, name), default=lambda array: array.tolist()))
+        return json.loads(json.dumps(getattr(owner, name), default=_as_json))
 
     names = [field.name for field in fields(loss) if field.init]
     return {name: x for name in names if (x := plain(loss, name)) != plain(default, name)}
+
+
+def _as_json(value: Any) -> Any:
+    """A function is recorded by its name."""
+    return getattr(value, "__name__", type(value).__name__) if callable(value) else value.tolist()
 
 
 def with_job(settings: Settings, task: Task, metrics: Sequence[Metric]) -> Settings:
@@ -97,7 +102,9 @@ def with_job(settings: Settings, task: Task, metrics: Sequence[Metric]) -> Setti
         loss_settings |= resolved
     job = Job(name, loss_settings, options.output, [*filter(None, map(name_of, metrics))])
     example = task.objective.example
-    if options.teacher is not None and not example.preferences:
+    if isinstance(task.loss, GRPO):  # no file can hold its reward functions
+        job = Job("causal_lm", {}, options.output, job.metrics)
+    elif options.teacher is not None and not example.preferences:
         # A student is evaluated on labels, without its teacher.
         if earlier.loss:
             job = replace(earlier, metrics=job.metrics)

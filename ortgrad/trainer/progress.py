@@ -18,6 +18,7 @@ class Report:
         batches: Those that this run has done, out of `total_batches` if that is known.
         validation: The loss and the metrics on the validation data, if it has just been evaluated.
         ends_epoch: False after a batch, and after a validation within an epoch.
+        reward: Under GRPO, the mean of the batch's answers, or of the epoch's batches so far.
     """
 
     step: int
@@ -28,10 +29,12 @@ class Report:
     total_batches: int | None
     validation: dict[str, float] = field(default_factory=dict)
     ends_epoch: bool = True
+    reward: float | None = None
 
     def numbers(self) -> dict[str, float]:
         held_out = {f"validation_{name}": value for name, value in self.validation.items()}
         own = {} if math.isnan(self.loss) else {"loss": self.loss}
+        own |= {} if self.reward is None else {"reward": self.reward}
         return {**own, "learning_rate": self.learning_rate, **held_out}
 
 
@@ -53,6 +56,8 @@ class Progress:
     # Of this epoch so far.
     loss_sum: float = 0.0
     weight_sum: float = 0.0
+    reward_sum: float = 0.0
+    rewarded: int = 0  # batches
     taken: int = 0
     skipped: int = 0
     skipped_in_a_row: int = 0
@@ -78,6 +83,10 @@ class Progress:
     def mean_loss(self) -> float:
         return self.loss_sum / (self.weight_sum or math.nan)
 
+    @property
+    def mean_reward(self) -> float | None:
+        return self.reward_sum / self.rewarded if self.rewarded else None
+
     def _validations(self) -> Iterator[Report]:
         """The latest first."""
         return (report for report in reversed(self.history) if report.validation)
@@ -93,5 +102,5 @@ class Progress:
 
     def next_epoch(self) -> None:
         self.epoch += 1
-        self.position = self.taken = self.skipped = 0
-        self.loss_sum = self.weight_sum = 0.0
+        self.position = self.taken = self.skipped = self.rewarded = 0
+        self.loss_sum = self.weight_sum = self.reward_sum = 0.0

@@ -57,6 +57,7 @@ from ortgrad.trainer.per_example import PerExample
 from ortgrad.trainer.private import PrivateStepper, epsilon
 from ortgrad.trainer.process_group import Distribution, ProcessGroup
 from ortgrad.trainer.progress import Report
+from ortgrad.trainer.rollouts import for_training
 from ortgrad.trainer.run_info import describe_run, plain_options
 from ortgrad.trainer.signals import deferred_signals
 from ortgrad.trainer.state import State
@@ -249,6 +250,7 @@ class Trainer:
         state, backend = self._state, self._engine.backend
         self._inference = Inference(state.step.task, backend, state.for_inference, self._metrics)
         self._generation = Generation(state.step.task, backend, state.for_inference, self._feeder)
+        self._feeder.part = for_training(state, backend, self._feeder, self._generation)
         self._checkpoints = checkpoints.Writer(state)
         self._per_example = cache(partial(PerExample, self._engine))
 
@@ -411,7 +413,7 @@ class Trainer:
         validate_every: int | None = None,
         shuffle: bool = True,
         max_steps: int | None = None,
-        monitor: str = "loss",
+        monitor: str | None = None,
         patience: int | None = None,
         keep_best: bool = False,
         callbacks: Sequence[Callback] = (),
@@ -434,6 +436,7 @@ class Trainer:
             validate_every: Validate after this many steps and at the end, not after each epoch.
             max_steps: Stop when `steps` has reached this.
             monitor: The loss or the metric that says, on the validation data, which epoch is best.
+                By default the loss, or under GRPO the reward.
             patience: Stop after this many validations without a better one.
             keep_best: End with the best epoch's weights.
             checkpoint: Saved after each epoch, at the end, and on Ctrl-C and SIGTERM.
@@ -453,7 +456,7 @@ class Trainer:
             validate_every=validate_every,
             shuffle=shuffle,
             max_steps=max_steps,
-            monitor=monitor,
+            monitor=monitor or self._state.step.task.objective.monitor,
             patience=patience,
             keep_best=keep_best,
             callbacks=callbacks,
