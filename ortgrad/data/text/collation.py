@@ -55,9 +55,9 @@ class Collator:
         self.ids = self._fields.get("input_ids") or self._fields["labels"]
         self.width = next(filter(None, (f.size(len(f.shape or (0, 0)) - 1) for f in roles)), None)
         for field, role in roles.items():
-            ranks = (2, 3, 4) if causal and role == "attention_mask" else (2,)
+            ranks = [2, 3, 4] if causal and role == "attention_mask" else [2]
             if role == "position_ids" and field.size(0):  # those of an image have several axes
-                ranks = (2, 3)
+                ranks = [2, 3]
             if field.shape is not None and len(field.shape) not in ranks:
                 raise OrtgradError(
                     f"{quoted(field.name)} has {len(field.shape)} axes, but tokens have two: batch "
