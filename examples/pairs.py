@@ -10,12 +10,12 @@ Run it from the repository's root: python -m examples.pairs
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
-from tokenizers import Tokenizer
-
 from examples import common, text
 from examples.common import flags, options, ortgrad, write_json_lines
 from models import hub
+from ortgrad import evaluate
+
+METRICS = "recall@1", "recall@10", "mrr@10", "ndcg@10"
 
 
 def write_pairs(folder: Path) -> tuple[Path, Path]:
@@ -32,17 +32,6 @@ def write_pairs(folder: Path) -> tuple[Path, Path]:
     )
 
 
-def found_first(model: Path, tokenizer: Tokenizer, rows: list[dict[str, str]]) -> float:
-    """The share of anchors that are nearer to their own positive than to any other."""
-    session = common.plain_session(model)
-
-    def embed(row: dict[str, str], key: str) -> np.ndarray:
-        return common.embedded(session, common.token_inputs([tokenizer.encode(row[key])]))[0]
-
-    anchors, positives = (np.array([embed(x, key) for x in rows]) for key in ("anchor", "positive"))
-    return float(np.mean((anchors @ positives.T).argmax(axis=1) == np.arange(len(rows))))
-
-
 def main(arguments: Sequence[str] | None = None) -> tuple[float, float]:
     parser = options(__doc__, 'JSON Lines files, with "anchor" and "positive"')
     parser.add_argument("--model", type=Path, help="your own folder, with a BERT and its tokenizer")
@@ -54,12 +43,14 @@ def main(arguments: Sequence[str] | None = None) -> tuple[float, float]:
     settings = flags(data=train, loss="multiple_negatives", max_length=given.max_length, lr=5e-5)
     ortgrad("train", model, *settings, *flags(schedule="linear", out=trained), *others)
 
-    tokenizer = Tokenizer.from_file(str(model / "tokenizer.json"))
-    tokenizer.enable_truncation(given.max_length)
-    tokenizer.no_padding()
-    rows, original = common.read_json_lines(held_out), next(model.glob("**/model.onnx"))
-    before, after = (found_first(file, tokenizer, rows) for file in (original, trained))
-    return common.report(before, after, len(rows), "Recall at 1")
+    reading = {"tokenizer": model / "tokenizer.json", "max_length": given.max_length}
+    before, after = (
+        evaluate(file, held_out, "multiple_negatives", metrics=METRICS, **reading)
+        for file in (model, trained)
+    )
+    rows = len(common.read_json_lines(held_out))
+    figures = [common.report(before[name], after[name], rows, name) for name in METRICS]
+    return figures[0]
 
 
 if __name__ == "__main__":

@@ -1,10 +1,10 @@
 """The table of the wide benchmark."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
-from scripts.benchmark.wide import gradients, serving, training, workloads
+from scripts.benchmark.wide import embeddings, gradients, serving, training, workloads
 from scripts.benchmark.wide.contest import Contest, Setup
 from scripts.benchmark.workloads import WORKLOADS, Workload
 
@@ -18,6 +18,7 @@ class Row:
 
 
 _SMALL_MLP, _MLP = WORKLOADS["mlp-small"], WORKLOADS["mlp-large"]
+_MINILM = replace(WORKLOADS["minilm"], title="MiniLM-L6")
 _step = partial(Row, "A step", training.step)
 _converted = partial(Row, "A converted step", training.converted_step, goal=1)
 _private = partial(Row, "A private step", training.private_step)
@@ -47,6 +48,11 @@ ROWS = {
     "converted-bert": _converted(workloads.BERT),
     "private-mlp": _private(_MLP),
     "private-cnn": _private(workloads.CNN),
+    "pairs-step": Row("A step on 32 pairs of texts", embeddings.step, _MINILM),
+    "pairs-cached": Row(
+        "A cached step on 4×32 pairs", partial(embeddings.step, accumulate=4), _MINILM
+    ),
+    "pairs-retrieval": Row("nDCG, MRR and recall for 512 pairs", embeddings.retrieve, _MINILM),
     "fit-images": Row("`fit` on 96 JPEGs", training.fit_images, workloads.RESNET),
     "fit-text": Row("`fit` on 64 texts", training.fit_text, workloads.BERT),
     "fit-table": Row("`fit` on 12,800 rows of CSV", training.fit_table, _SMALL_MLP),
