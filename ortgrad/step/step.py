@@ -49,7 +49,7 @@ class Step:
         unreached: The parameters that have no gradient, and therefore no update of any kind.
         ema: The decay of the parameters' moving average, if one is kept.
         objection: Why no run may start with this step. A checkpoint's run may still go on.
-        caches: Whether `accumulate` batches make one large batch by cached gradients.
+        caches: Whether its backward pass is the second pass of cached gradients.
     """
 
     def __init__(
@@ -63,6 +63,7 @@ class Step:
         *,
         prefer_rows: bool = False,
         short: ShortBatch | None = None,
+        caches: bool = False,
     ) -> None:
         check_count("accumulate", accumulate)
         if ema is not None:
@@ -78,7 +79,7 @@ class Step:
             half = task.half or task.loss_scale
             refuse_with_privacy(accumulate=accumulate > 1, recompute=recompute, precision=half)
             refuse_with_privacy(GRPO=isinstance(task.loss, GRPO))
-        self.objection, self.caches = task.objection, False
+        self.objection, self.caches = task.objection, caches
         if accumulate > 1 and task.objective.example.interacts:
             objection = caching_objection(task)
             self.objection, self.caches = self.objection or objection, not objection
@@ -94,7 +95,7 @@ class Step:
             )
         without = [name for name in task.parameters if name not in backward.grads]
         self.unreached = [] if materialize_grads else without
-        if self.unreached and not short:
+        if self.unreached and not (short or caches):
             logger.warning("The loss does not reach %s: left unchanged.", listing(self.unreached))
         self.groups = [(o, [n for n in names if n not in self.unreached]) for o, names in groups]
 
@@ -113,6 +114,11 @@ class Step:
         """The same step, for a batch that is padded or has one row."""
         same = self.task, self.optimizer, not self.unreached, self.accumulate
         return Step(*same, prefer_rows=self._prefer_rows, short=kind)
+
+    def for_part_of_batch(self) -> "Step":
+        """The same step, for one of the parts whose cached gradients add up to a batch's."""
+        same = self.task, self.optimizer, not self.unreached, self.accumulate
+        return Step(*same, self._recompute, prefer_rows=self._prefer_rows, caches=True)
 
     @cached_property
     def transition(self) -> transitions.Transition:

@@ -3,7 +3,7 @@
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, cached_property, partial
 from typing import Any, Literal
@@ -16,7 +16,7 @@ from ortgrad.compiler.options import CompileOptions
 from ortgrad.compiler.pipeline import compile
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import owner
-from ortgrad.runtime import Buffer, Profile, Session
+from ortgrad.runtime import CPU, Buffer, Profile, Session
 from ortgrad.step.cached import LOSS, cached_name, first_pass
 from ortgrad.step.short_batch import ShortBatch
 from ortgrad.step.step import GradientOutputs
@@ -36,7 +36,7 @@ UPDATE = "(update)"
 _DRAWS_PER_RANK = 1 << 40  # of the numbers that decide dropout's masks
 _SMALL_MODEL = 1 << 17  # weights; on the CPU, copying so few gradients costs less than a run
 
-ProgramKind = Literal["whole step", "gradients"] | ShortBatch
+ProgramKind = Literal["whole step", "gradients", "part"] | ShortBatch
 QueuedStep = Callable[[], Array]
 """Waits for the step, and gives its report."""
 
@@ -49,6 +49,7 @@ class Engine:
     Attributes:
         outcome: Of the batch that was last applied.
         can_queue: Whether `queue` and `collect` can take the place of `compute` and `apply`.
+        can_add_parts: Whether `compute_in_parts` can take the place of `compute`.
         is_random: Whether a step reads its `draw`.
     """
 
@@ -65,6 +66,8 @@ class Engine:
         self._has_applied = False
         self._stream = backend.new_stream() if self._usual == "whole step" else None
         self.can_queue = bool(self._stream) and not (profile or step.objection)
+        is_alone = self.group.size == 1 and state.device.kind == "cpu"
+        self.can_add_parts = is_alone and self._usual == "gradients" and not profile
         self._hold: Buffer | None = None  # a CPU's step does without this input
         if self._stream or backend.cuda_graph:
             self._hold = Buffer.zeros((), state.dtype, state.device)
@@ -117,6 +120,23 @@ class Engine:
         batch = self._memories[run].completed(batch) if run in self._memories else batch
         results = program.run({**batch, **self.draw()} if self.is_random else batch)
         return {n: (results[i], results[v]) for n, (i, v) in self._row_outputs.items()}
+
+    def compute_in_parts(
+        self, parts: Sequence[Mapping[str, Any]], loss: float, weight: float
+    ) -> None:
+        """As `compute`, by the second passes of cached gradients. Each part has its own draw."""
+        self._computed = self._has_applied = False
+        state, found = self.state, []
+        total = np.zeros(state.dense.shape, state.dtype)
+        for part in parts:
+            results = self._program("part").run(part)
+            total += state.dense.numpy(copy=False)
+            rows = self._row_outputs.items()
+            found.append({n: [results[key].numpy() for key in keys] for n, keys in rows})
+        for buffer, value in (state.dense, total), (state.loss, loss), (state.weight, weight):
+            buffer.copy_from(np.asarray(value))
+        self._rows = {name: _summed([own[name] for own in found]) for name in self._row_outputs}
+        self._computed = True
 
     def embed(
         self, batch: Mapping[str, Any], short: ShortBatch | None, ahead: int
@@ -295,7 +315,8 @@ class Engine:
 
     def _bound(self, run: ProgramKind) -> Program:
         short = run if run == "padded" or run == "one row" else None
-        graph, names = (self._step.for_short_batch(short) if short else self._step).gradient_graph()
+        own = self._step.for_part_of_batch() if run == "part" else self._step
+        graph, names = (own.for_short_batch(short) if short else own).gradient_graph()
         buffers, checkpointing = self.state.buffers, None
         if run == "whole step":
             step = WholeStep(self.state, graph, names, self._hold)
@@ -331,3 +352,12 @@ class Engine:
         indices, device = np.flatnonzero(used).astype(np.int64), self.state.device
         values = gradient[indices].astype(self.state.dtype)
         return Buffer.from_numpy(indices, device), Buffer.from_numpy(values, device)
+
+
+def _summed(gradients: Sequence[Sequence[Array]]) -> tuple[Buffer, Buffer]:
+    """Of sparse gradients, each of which has distinct indices, and their values."""
+    union = np.unique(np.concatenate([indices for indices, _ in gradients]))
+    total = np.zeros((len(union), *gradients[0][1].shape[1:]), gradients[0][1].dtype)
+    for indices, values in gradients:
+        total[np.searchsorted(union, indices)] += values
+    return Buffer.from_numpy(union, CPU), Buffer.from_numpy(total, CPU)

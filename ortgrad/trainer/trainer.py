@@ -44,7 +44,7 @@ from ortgrad.trainer.adapters import AdapterFormat, export_adapter
 from ortgrad.trainer.arrays import Arrays, by_name
 from ortgrad.trainer.backend import Backend
 from ortgrad.trainer.blueprint import Blueprint
-from ortgrad.trainer.cached import CachedStepper
+from ortgrad.trainer.cached import stepper_for
 from ortgrad.trainer.callback import Callback
 from ortgrad.trainer.engine import Engine
 from ortgrad.trainer.export import Export
@@ -61,7 +61,7 @@ from ortgrad.trainer.rollouts import for_training
 from ortgrad.trainer.run_info import describe_run, plain_options
 from ortgrad.trainer.signals import deferred_signals
 from ortgrad.trainer.state import State
-from ortgrad.trainer.stepper import FINDING_THE_CAUSE, Stepper
+from ortgrad.trainer.stepper import FINDING_THE_CAUSE
 from ortgrad.trainer.summary import Summary, trained_parameters
 from ortgrad.trainer.weights import Weights, assign
 
@@ -239,9 +239,8 @@ class Trainer:
         group = distribution.group if distribution.is_sharded else ProcessGroup()
         self._state = state = State(step, backend.device, group.rank, group.size)
         self._engine = Engine(state, backend, distribution, profile=self._profile)
-        kind = (
-            PrivateStepper if step.optimizer.privacy else CachedStepper if step.caches else Stepper
-        )
+        kind = stepper_for(self._engine, detect_anomaly=self._detects)
+        kind = PrivateStepper if step.optimizer.privacy else kind
         self._stepper = kind(self._engine, self._feeder, detect_anomaly=self._detects)
         self._make_readers()
 

@@ -11,6 +11,7 @@ import ortgrad
 from ortgrad import OrtgradError, losses, optim
 from ortgrad.callbacks import Callback
 from ortgrad.trainer import cached
+from ortgrad.trainer.engine import Engine
 from tests.graphs import normal, parse
 from tests.trainer.common import DATA, assert_same, fixed_batch, rows, stateful, trainer
 
@@ -128,6 +129,39 @@ def test_both_passes_have_the_same_dropout_masks(model, data, tmp_path):
     way = gradient / np.linalg.norm(gradient)
     slope = (loss_at(start + 0.01 * way) - loss_at(start - 0.01 * way)) / 0.02
     assert slope == pytest.approx(np.linalg.norm(gradient), rel=2e-3)
+
+
+@pytest.mark.parametrize("middle", ["Tanh(e)", "Dropout(e, ratio, on)"])
+def test_a_batch_that_is_mostly_padding_is_taken_in_parts(middle, monkeypatch):
+    batch, widths = tokens(40, width=60), []
+    for x in batch.values():
+        x[::2, 4:] = 0
+    embed = Engine.embed
+
+    def noting(engine, part, *others):
+        widths.append(part["input_ids"].shape[1])
+        return embed(engine, part, *others)
+
+    monkeypatch.setattr(Engine, "embed", noting)
+    loss = losses.MultipleNegatives(temperature=1)
+    made = sgd(encoder(middle), loss, kernels="portable")
+    start, found = made.parameters.vector, made.gradients(batch)
+    assert min(widths) <= 4
+    if middle == "Tanh(e)":
+        wanted = sgd(encoder(), loss, detect_anomaly=True).gradients(batch)  # in one piece
+        assert_same(found, wanted, 1e-5)
+        assert found.loss == pytest.approx(wanted.loss)
+
+    def loss_at(point):
+        made.parameters = point
+        return made.gradients(batch).loss
+
+    way = found.vector / (norm := np.linalg.norm(found.vector))
+    slope = (loss_at(start + 0.02 * way) - loss_at(start - 0.02 * way)) / 0.04
+    assert slope == pytest.approx(norm, rel=5e-3)
+    made.parameters = start
+    made.step(batch)
+    np.testing.assert_allclose(made.parameters.vector, start - 0.01 * found.vector, atol=1e-6)
 
 
 def test_a_window_is_skipped_as_a_whole():

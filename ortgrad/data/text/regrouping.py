@@ -1,13 +1,15 @@
 """Dealing the rows of several batches of tokens anew, by length, so that little is padding."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from ortgrad.data.batch import row_count
+from ortgrad.data.batch import fixed_batch_size, row_count
 from ortgrad.data.fields import Array, Field
 
 _TOKENS = {"input_ids", "attention_mask", "token_type_ids", "position_ids"}
+_SWEEPS = 8
 
 
 def as_given(
@@ -23,7 +25,7 @@ def by_length(
     fields: Sequence[Field],
     wanted: Array | None = None,
 ) -> list[tuple[dict[str, Array], Array]]:
-    """As `as_given`, for batches of the same sizes whose rows have similar lengths.
+    """As `as_given`, for at most as many batches, no larger in tokens, of rows of similar length.
 
     Rows must not depend on one another. With `wanted`, a flag for each row, only those are kept.
     Where less padding could change a row's result, the batches stay as they are.
@@ -45,8 +47,23 @@ def by_length(
     rows = {name: np.concatenate([widened(name, x[name]) for x in batches]) for name in by_row}
     lengths = np.count_nonzero(rows["attention_mask"], axis=1)
     order = np.argsort(-lengths, kind="stable")
-    parts = np.split(order if wanted is None else order[wanted[order]], ends[:-1])
-    return [({**batches[0], **{n: cut(n, own) for n in by_row}}, own) for own in parts if len(own)]
+    order = order if wanted is None else order[wanted[order]]
+    cuts = [0, *ends[ends < len(order)].tolist(), len(order)]
+    if not fixed_batch_size(fields):
+        _balance(cuts, lengths[order], most=max(map(math.prod, shapes)))
+    parts = np.split(order, cuts[1:-1])
+    return [({**batches[0], **{n: cut(n, own) for n in by_row}}, own) for own in parts]
+
+
+def _balance(cuts: list[int], lengths: Array, most: int) -> None:
+    """Moves each cut to where its two batches have the fewest tokens, and neither over `most`."""
+    for _ in range(_SWEEPS):
+        for i in range(1, len(cuts) - 1):
+            start, end = cuts[i - 1], cuts[i + 1]
+            places = np.arange(start + 1, end)
+            before, after = (places - start) * lengths[start], (end - places) * lengths[places]
+            fit = np.maximum(before, after) <= most
+            cuts[i] = int(places[fit][(before + after)[fit].argmin()])
 
 
 def _padded_side(batches: Sequence[Mapping[str, Array]], fields: Sequence[Field]) -> int | None:
