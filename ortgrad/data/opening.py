@@ -12,6 +12,7 @@ from gradient_builders.errors import OrtgradError
 from ortgrad.arguments import check_keywords
 from ortgrad.data.arrays import from_arrays, from_files, load_npz, read_npy_folder
 from ortgrad.data.batch import by_name
+from ortgrad.data.corpus import open_corpus
 from ortgrad.data.dataset import Dataset, Sampler, Stream
 from ortgrad.data.fields import Field
 from ortgrad.data.indexed import is_map_style, read_map_style, read_records
@@ -22,7 +23,6 @@ from ortgrad.data.pipeline import Pipeline
 from ortgrad.data.reading import require
 from ortgrad.data.recognition import find_records
 from ortgrad.data.sources.folders import find_splits
-from ortgrad.data.text.corpus import open_corpus
 from ortgrad.data.text.texts import Texts
 from ortgrad.files import as_path, reading
 from ortgrad.graph.names import listing

@@ -83,8 +83,9 @@ def retrieval_metric(name: str) -> Retrieval | None:
     """For a name such as "ndcg@10" or "recall@5_dim64"."""
     if not (found := re.fullmatch(r"(ndcg|mrr|recall)@(\d+)(?:_dim(\d+))?|(ndcg|mrr)", name)):
         return None
-    kind = {"ndcg": NDCG, "mrr": MRR, "recall": RecallAtK}[found[1] or found[4]]
-    return kind(int(found[2] or 10), dimensions=found[3] and int(found[3]), name=name)  # type: ignore[arg-type]
+    kinds: dict[str, type[Retrieval]] = {"ndcg": NDCG, "mrr": MRR, "recall": RecallAtK}
+    dimensions = int(found[3]) if found[3] else None
+    return kinds[found[1] or found[4]](int(found[2] or 10), dimensions=dimensions, name=name)
 
 
 class Search:

@@ -98,7 +98,7 @@ class RegroupingStepper(_TwoPasses):
         fields, mask = self.feeder.batch_fields, batch.get("attention_mask")
         if mask is None or not all(isinstance(x, np.ndarray) for x in batch.values()):
             return []
-        count = min(np.count_nonzero(mask) // _TOKENS_PER_PART + 1, len(mask), _MOST_PARTS)
+        count = min(int(np.count_nonzero(mask)) // _TOKENS_PER_PART + 1, len(mask), _MOST_PARTS)
         by_row = [field.name for field in fields if field.per_row and field.shape != ()]
         equal = np.array_split(np.arange(len(mask)), count)
         parts = by_length([batch | {n: batch[n][own] for n in by_row} for own in equal], fields)
@@ -167,7 +167,7 @@ class CachedStepper(_TwoPasses):
         engine, task, fields = self.engine, self._task, self.feeder.batch_fields
         own = [batch for batch in batches if self._rows(batch)]  # a rank's share may be empty
         parts: list[Part] = []
-        loss, weight, gradients = 0.0, 0.0, {}
+        loss, weight, gradients = 0.0, 0.0, Arrays()
         if own:
             self._require_alike(own)
             # BatchNorm makes a row depend on the others of its batch.
