@@ -95,6 +95,23 @@ def test_loss_on_sequences(loss, precision, replay):
         assert (len(step.replay), step.download) == (replay, [report_bytes(precision)])
 
 
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_in_batch_negatives_of_texts(accumulate, precision, replay):
+    text = """(int64[N,T] input_ids, int64[N,T] attention_mask) => (float[N,T,5] y) {
+        e = Gather(table, input_ids)  y = MatMul(e, w) }"""
+    model = parse(text, table=np.ones((5, 3), np.float32), w=np.ones((3, 5), np.float32))
+    batch = dict.fromkeys(["input_ids", "attention_mask"], np.ones((6, 4), np.int64))
+    options = {"device": "cuda", "precision": precision, "cuda_graph": replay}
+    options |= {"accumulate": accumulate, "loss_options": {"matryoshka_dims": [5, 2]}}
+    with trainer(model, "multiple_negatives", **options) as made:
+        made.fit(batch, 1, 2)
+        made.step(batch)
+        with trace() as step:
+            made.step(batch)
+    if accumulate == 1:
+        assert (len(step.replay), step.download) == (replay, [report_bytes(precision)])
+
+
 @pytest.mark.parametrize("loss", ON_PREFERENCES)
 def test_loss_on_preferences(loss, precision, replay):
     text = """(int64[N,T] input_ids, int64[N,T] attention_mask) => (float[N,T,5] logits) {

@@ -76,6 +76,24 @@ class OnRankOne(Callback):
 
 
 @scenario
+def each_rank_has_the_negatives_of_its_share_of_a_window():
+    """The last batch has no pair for rank 1."""
+    x, options = mlp.data(26)["x"], {"loss": "multiple_negatives", "metrics": ["ndcg"]}
+    pairs, alone = x.reshape(13, 2, -1), trainer(**options)
+    for shares in ([0, 1, 4, 5], [2, 3, 6, 7]), ([8, 9, 12], [10, 11]):
+        found = [alone.gradients({"x": np.concatenate(pairs[own])}).vector for own in shares]
+        mean = np.average(found, 0, [len(own) for own in shares])
+        alone.parameters = alone.parameters.vector - 0.01 * mean
+    with together(optimizer=optim.SGD(0.01), accumulate=2, **options) as made:
+        made.fit({"x": x}, 1, 4, shuffle=False)
+        assert_same(made.parameters, alone.parameters, 1e-5)
+        assert made.evaluate({"x": x}, 4) == pytest.approx(alone.evaluate({"x": x}, 2), rel=1e-4)
+        made.step({"x": x[:4]})
+        with pytest.raises(OrtgradError, match="Each rank holds batches"):
+            made.save_checkpoint("within a window")
+
+
+@scenario
 def steps_start_from_rank_zeros_weights_and_descend_the_joint_batch():
     made = together(mlp.build(seed=RANK), optimizer=optim.SGD(0.1))
     weights = stored(mlp.build(seed=0))
