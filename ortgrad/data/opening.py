@@ -96,7 +96,7 @@ def refuse_ignored(asked: Collection[str], followed: Collection[str], request: R
 
 
 def _open_arrays(source: Any, request: Request) -> Dataset:
-    fields, options, settings = request
+    fields, options, settings = request.fields, request.options, request.settings
     if isinstance(source, Path) and source.is_dir():
         return read_npy_folder(source, fields, options)
     if isinstance(source, Path):
