@@ -107,6 +107,7 @@ class DPO(Loss):
             "reward_margin": reward.margin,
             "reward_chosen": reward.chosen,
             "reward_rejected": reward.rejected,
+            "logp_accuracy": log_p.is_right,
             "logp_chosen": log_p.chosen,
             "logp_rejected": log_p.rejected,
         }

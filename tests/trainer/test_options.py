@@ -45,7 +45,8 @@ def test_every_metric_has_a_direction():
     found = {name for task in tasks for name in task.metrics}
     errors = {name for task in tasks for name in task.objective.errors}
     assert errors == {"mae", "reward_rejected", "logp_rejected"}
-    of_pairs = {"margin", "reward_accuracy", "reward_margin", "reward_chosen", "logp_chosen"}
+    of_pairs = {"margin", "reward_accuracy", "reward_margin", "reward_chosen"}
+    of_pairs |= {"logp_accuracy", "logp_chosen"}
     assert found - errors == {"loss", "accuracy", "agreement", *of_pairs}
 
 

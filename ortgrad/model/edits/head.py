@@ -219,8 +219,10 @@ def _last_token(surgeon: Surgeon, x: ir.Value, mask: ir.Value | None) -> ir.Valu
         return node("Gather", x, surgeon.weight("head.last", np.array(-1, np.int64)), axis=1)
     if surgeon.opset < 12:
         raise OrtgradError('The pooling "last" needs opset 12. Export the model with a newer one.')
-    mask = node("Cast", mask, to=int(ir.DataType.FLOAT))
-    return node("GatherND", x, node("ArgMax", mask, axis=1, select_last_index=1), batch_dims=1)
+    # The count of real tokens first peaks at the last one. CUDA lacks ArgMax's select_last_index.
+    axis = surgeon.weight("head.axis", np.array(1, np.int64))
+    count = node("CumSum", node("Cast", mask, to=int(ir.DataType.FLOAT)), axis)
+    return node("GatherND", x, node("ArgMax", count, axis=1), batch_dims=1)
 
 
 def _node(surgeon: Surgeon, op_type: str, *inputs: ir.Value, **attrs: Any) -> ir.Value:
