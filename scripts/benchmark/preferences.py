@@ -68,7 +68,9 @@ def by_ortgrad(folder: Path, pairs: Pairs, given: argparse.Namespace, adapter: P
     return epoch
 
 
-def by_trl(source: Path, pairs: Pairs, given: argparse.Namespace, adapter: Path, precomputes: bool) -> Epoch:
+def by_trl(
+    source: Path, pairs: Pairs, given: argparse.Namespace, adapter: Path, precomputes: bool
+) -> Epoch:
     """Its own collator and loss, in a bare loop with a fused optimizer."""
     import torch
     from datasets import Dataset
@@ -78,7 +80,7 @@ def by_trl(source: Path, pairs: Pairs, given: argparse.Namespace, adapter: Path,
 
     torch.set_num_threads(THREADS)
     dtype = torch.bfloat16 if given.precision == "bf16" else torch.float32
-    settings = {"use_cpu": True, "bf16": False, "gradient_checkpointing": given.recompute}
+    settings = {"use_cpu": True, "bf16": False}
     settings |= {"precompute_ref_log_probs": precomputes, "per_device_train_batch_size": BATCH_SIZE}
     trainer = DPOTrainer(
         AutoModelForCausalLM.from_pretrained(source, dtype=dtype),
@@ -89,7 +91,7 @@ def by_trl(source: Path, pairs: Pairs, given: argparse.Namespace, adapter: Path,
     )
     model, rows = trainer.model.train(), list(trainer.train_dataset)
     if given.recompute:  # which its own loop would do
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        model.activation_checkpointing_enable()
     set_peft_model_state_dict(model, load_peft_weights(str(adapter)))  # the same random start
     trained = [x for x in model.parameters() if x.requires_grad]
     optimizer = torch.optim.AdamW(trained, RATE, weight_decay=0, fused=True)
