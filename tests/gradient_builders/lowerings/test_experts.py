@@ -97,8 +97,10 @@ def assert_matches(sample, expected, *, tolerance=2e-4, runtime=False, dtype=np.
 
 
 def routed(tokens=TOKENS, hidden=HIDDEN):
-    """The last expert gets no token."""
-    return normal(tokens, hidden), normal(tokens, EXPERTS) - np.float32([0, 0, 0, 0, 9])
+    """Of the last two experts, one gets a single token and the other none."""
+    logits = normal(tokens, EXPERTS) - np.float32([0, 0, 0, 6, 9])
+    logits[:1, 3] += 12
+    return normal(tokens, hidden), logits
 
 
 def float_case(options, *, fc3=False, tokens=TOKENS, hidden=11, inner=7, logits=None):
@@ -311,3 +313,36 @@ def test_the_graph_does_not_grow_with_the_experts():
         return len(ortgrad.gradient_graph(model, wrt="in*").model.graph.node)
 
     assert nodes(400) < nodes(4) + 10  # a long sum is split
+
+
+@pytest.mark.slow
+def test_scales_can_be_differentiated():
+    """Each of the last layer's scales multiplies one column of one expert's results."""
+    sample, expected = quantized_case(as_integers(4))
+    feed, model, seed = sample.feed(), sample.model(), normal(TOKENS, HIDDEN, salt=7)
+    feed["in7"] = 0 * feed["in7"]
+    gradient = ortgrad.Function(model, "in6").vjp(feed)[1]({"out0": seed})["in6"]
+    scales = as_integers(4)(HIDDEN, INNER)[2]
+    assert_close((gradient * scales).sum(0), (expected(feed) * seed).sum(0), 2e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{}, {"precision": "bf16"}, {"checkpointing": True}])
+def test_a_step_moves_float_experts_by_their_gradient(options):
+    sample, expected = float_case(SWIGLU, hidden=48, inner=40)
+    feed, target = sample.feed(), normal(TOKENS, 48, salt=9)
+    weights = {name: x for name, x in feed.items() if name not in ("in0", "in1")}
+    inputs = feed["in0"], feed["in1"], *map(Stored, weights.values())
+    model = Sample("MoE", *inputs, domain="com.microsoft", k=2, **SWIGLU).model()
+    with ortgrad.Trainer(model, "mse", ortgrad.optim.SGD(1.0), device="cpu", **options) as trainer:
+        trainer.step({"in0": feed["in0"], "in1": feed["in1"], "target": target})
+        moves = {name: weights[name] - x for name, x in dict(trainer.parameters).items()}
+    assert moves.keys() == weights.keys()
+    for name, move in moves.items():
+        ends = (
+            expected(feed | {name: feed[name] + way * move.astype(float)}) for way in (1e-4, -1e-4)
+        )
+        ahead, behind = (np.mean((y - target) ** 2) for y in ends)
+        tolerance = 2e-2 if "precision" in options else 1e-3
+        np.testing.assert_allclose((move**2).sum(), (ahead - behind) / 2e-4, tolerance)
+        assert not move[-1].any()
