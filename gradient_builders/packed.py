@@ -65,8 +65,7 @@ class Packing:
         def levels(x: Tensor, length: int) -> Tensor:
             x = own(x)
             if self.bits < 8:
-                lows = range(0, 8, self.bits)
-                parts = [bit_field(x, low, self.bits).unsqueeze(2) for low in lows]
+                parts = [_bits(x, low, self.bits).unsqueeze(2) for low in range(0, 8, self.bits)]
                 x = op.Concat(*parts, axis=2).reshape([count, -1])
             return x.slice(1, 0, length).cast(scales.dtype)
 
@@ -92,6 +91,6 @@ class Packing:
         return composite("Unpack", unpack, *inputs, start=start, stop=stop, **asdict(self))[0]
 
 
-def bit_field(x: Tensor, low: int, count: int) -> Tensor:
+def _bits(x: Tensor, low: int, count: int) -> Tensor:
     shifted = op.BitShift(x, constant(low, DataType.UINT8), direction="RIGHT") if low else x
     return shifted if low + count == 8 else op.BitwiseAnd(shifted, 2**count - 1)

@@ -7,7 +7,8 @@ from typing import Literal
 import numpy as np
 
 from gradient_builders.core import DataType, Tensor, constant, op
-from gradient_builders.packed import Packing, bit_field
+from gradient_builders.formulas import widened
+from gradient_builders.packed import Packing
 
 CUTLASS_TILE = 64
 """How many columns of a row lie together in CUTLASS's order."""
@@ -47,20 +48,20 @@ class ExpertPacking:
     ) -> Tensor:
         """In float32, from one expert's part of each tensor. `factor` scales the whole matrix."""
         if scales is not None:
-            scales = _decoded(scales, self.scale_type)
+            scales = _decoded(scales, 8, self.scale_type) if self.scale_type else widened(scales)
             # With one block in a row, QMoE packs the zero points of several rows in a byte.
             if (plain := self.as_matmul_nbits) and (zeros is None or zeros.rank == 2):
                 return plain.rows(0, self.N, packed, scales, zeros, None)
         rows, columns = self.block
         blocks = math.ceil(self.K / columns)
-        levels = _decoded(self._ordered(packed), self.level_type)
+        levels = self._levels(packed)
         if blocks * columns > self.K:
             levels = op.Pad(levels, [0, 0, 0, blocks * columns - self.K])
         levels = levels.reshape([self.N, blocks, columns])
         if zeros is not None:
             count = blocks if zeros.rank == 2 else self.N
-            centres = _codes(zeros, self.bits).slice(-1, 0, count).reshape([self.N, blocks, 1])
-            levels = levels - centres.cast(DataType.FLOAT)
+            centres = _decoded(zeros, self.bits).slice(-1, 0, count).reshape([self.N, blocks, 1])
+            levels = levels - centres
         elif not self.level_type:
             levels = levels - 2 ** (self.bits - 1)
         if scales is not None:
@@ -69,43 +70,33 @@ class ExpertPacking:
         weights = levels.reshape([self.N, -1]).slice(1, 0, self.K)
         return weights if factor is None else weights * factor
 
-    def _ordered(self, packed: Tensor) -> Tensor:
-        """The codes, as [N, K]."""
+    def _levels(self, packed: Tensor) -> Tensor:
+        """As [N, K]."""
         if self.order == "rows":
-            return _codes(packed.reshape([self.N, -1]), self.bits).slice(1, 0, self.K)
-        codes = _codes(packed, self.bits)
+            rows = packed.reshape([self.N, -1])
+            return _decoded(rows, self.bits, self.level_type).slice(1, 0, self.K)
+        levels = _decoded(packed, self.bits, self.level_type)
         if self.order == "columns":
-            return codes.reshape([self.K, self.N]).mT
-        # The tiles of `n` rows take turns, and each 8n codes of a tile are transposed.
+            return levels.reshape([self.K, self.N]).mT
+        # The tiles of `n` rows take turns, and each 8n levels of a tile are transposed.
         n = 16 // self.bits
-        tiles = codes.reshape([self.N // n, self.K // CUTLASS_TILE, n, -1, 8, n])
+        tiles = levels.reshape([self.N // n, self.K // CUTLASS_TILE, n, -1, 8, n])
         return tiles.transpose(0, 2, 1, 3, 5, 4).reshape([self.N, self.K])
 
 
-def _codes(packed: Tensor, bits: int) -> Tensor:
-    """The codes in the bytes along the last axis, lowest bits first."""
+def _decoded(packed: Tensor, bits: int, dtype: DataType | None = None) -> Tensor:
+    """The integers, or the floats of `dtype`, in the bytes along the last axis, lowest bits first.
+
+    Each byte is looked up in a table. CUDA has no BitShift, and few small floats have a Cast.
+    """
     *leading, length = packed.sizes
-    assert isinstance(length, int)
-    if bits == 8:
-        return packed
     width = math.gcd(bits, 8)
-    fields = [bit_field(packed, low, width).unsqueeze(-1) for low in range(0, 8, width)]
-    stream = op.Concat(*fields, axis=-1).reshape([*leading, -1])
+    codes = np.arange(256, dtype=np.uint8)[:, None] >> np.arange(0, 8, width, dtype=np.uint8)
+    codes &= 2**width - 1
+    table = (codes.view(dtype.numpy()) if dtype else codes).astype(np.float32)
+    values = op.Gather(constant(table), packed.cast(DataType.INT32)).reshape([*leading, -1])
     if width == bits:
-        return stream
-    count = length * 8 // bits  # these codes straddle bytes, so they are put together bit by bit
-    digits = stream.slice(-1, 0, count * bits).reshape([*leading, count, bits])
-    return (digits.cast(DataType.FLOAT) * [2.0**i for i in range(bits)]).sum(-1)
-
-
-def _decoded(codes: Tensor, dtype: DataType | None) -> Tensor:
-    """By a table, since the opset or the runtime has no Cast from most small floats."""
-    if dtype is None:
-        return codes.cast(DataType.FLOAT)
-    return op.Gather(values_of(dtype), codes.cast(DataType.INT32))
-
-
-def values_of(dtype: DataType) -> Tensor:
-    """What each code of a small type of float stands for."""
-    codes = np.arange(2**dtype.bitwidth, dtype=np.uint8)
-    return constant(codes.view(dtype.numpy()).astype(np.float32))
+        return values
+    count = length * 8 // bits  # these straddle bytes, and are put together bit by bit
+    digits = values.slice(-1, 0, count * bits).reshape([*leading, count, bits])
+    return (digits * [2.0**i for i in range(bits)]).sum(-1)

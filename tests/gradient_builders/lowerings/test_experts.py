@@ -327,7 +327,7 @@ def test_scales_can_be_differentiated():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("options", [{}, {"precision": "bf16"}, {"checkpointing": True}])
+@pytest.mark.parametrize("options", [{}, {"precision": "bf16"}, {"recompute": "auto"}])
 def test_a_step_moves_float_experts_by_their_gradient(options):
     sample, expected = float_case(SWIGLU, hidden=48, inner=40)
     feed, target = sample.feed(), normal(TOKENS, 48, salt=9)
