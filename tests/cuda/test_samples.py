@@ -32,7 +32,7 @@ FORWARD_ON_THE_HOST = """
     LinearClassifier-* LinearRegressor-* Log1p-* LogCumSumExp-* Loop-7 LpPool-* MaxRoiPool-*
     MaxUnpool-* Mean-* MeanVarianceNormalization-* Normalizer-* Optional-* RNN-[2345] STFT-*
     Scaler-* ScatterElements-6 ScatterND-5 SequenceAt-* SequenceInsert-[23] SequenceMap-* Sinh-*
-    SplitToSequence-* SwiGLU-* Tan-* Unique-*
+    QMoE-* SplitToSequence-* SwiGLU-* Tan-* Unique-*
 """
 FORWARD_ON_THE_HOST_WITHOUT_SIZES = "EmbedLayerNormalization-*"
 
@@ -45,6 +45,7 @@ ALWAYS = {
         "Dropout-1 Pad-2 Slice-8 Slice-9 Slice-10 Tile-1 "
         "Resize-12 Resize-13 Resize-14 Resize-15 Resize-16"
     ),
+    "The host reads where each expert's tokens lie, to slice them.": "MoE-*",
     "The number of samples depends on the boxes, which are on the device.": "RoiAlign-1",
 }
 # Gradients that have copies only where no size at all is known, not even a width.
@@ -71,7 +72,7 @@ NOT_CAPTURED = {
         "MaxRoiPool-0 LpPool-0 GlobalLpPool-0 MaxUnpool-0"
     ),
     "is copied between host and device": "Hardmax-0 Mean-0 AffineGrid-0 Col2Im-0 DFT-0",
-    "depends on the data": "Compress-0 Unique-0",
+    "depends on the data": "Compress-0 Unique-0 MoE-0 QMoE-0",
 }
 if ON_CUDA_12:
     FORWARD_ON_THE_HOST += """

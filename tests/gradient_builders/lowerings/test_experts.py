@@ -12,6 +12,7 @@ import pytest
 import ortgrad
 from tests.compiler.native import functions_run, watching
 from tests.gradient_builders.sample import Fixed, Sample, Stored
+from tests.oldest import needs_empty_kernels
 from tests.oracle import ON_OLDEST_RUNTIME, assert_close, session
 
 EXPERTS, TOKENS, HIDDEN, INNER = 5, 9, 128, 64
@@ -297,6 +298,7 @@ def test_what_cannot_be_computed_is_named(option, named):
 
 @pytest.mark.parametrize("kernels", ["native", "portable"])
 def test_no_tokens(kernels):
+    needs_empty_kernels()
     sample, _ = float_case(SWIGLU, tokens=0)
     feed = sample.feed()
     function = ortgrad.Function(sample.model(dynamic=True), list(feed), kernels=kernels)
