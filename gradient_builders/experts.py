@@ -15,7 +15,7 @@ from gradient_builders.rules.grouped_matmul import Linears
 GATED = ("swiglu", "geglu")
 
 # For each projection, the inputs that hold the fields of `Linears`.
-_POSITIONS = {
+_POSITIONS: dict[str, list[tuple[int, ...]]] = {
     "MoE": [(2, 3), (4, 5), (6, 7)],
     "QMoE": [(2, 4, 3, 11, 15), (5, 7, 6, 12, 16), (8, 10, 9, 13)],
 }

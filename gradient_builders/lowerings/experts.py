@@ -85,7 +85,8 @@ def mixture_of_experts(
     def project(rows: Tensor, layers: Linears) -> Tensor:
         return widened(grouped_matmul(rows.cast(x.dtype), offsets, layers))
 
-    gate, up = project(rows, experts.fc1), experts.fc3 and project(rows, experts.fc3)
+    gate = project(rows, experts.fc1)
+    up = project(rows, experts.fc3) if experts.fc3 else None
     if up is None and activation_type in GATED:
         gate, up = _halves(gate, is_interleaved=swiglu_fusion != 2)
     if activation_type == "swiglu" and up is not None:
