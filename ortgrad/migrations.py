@@ -23,6 +23,11 @@ def upgraded(record: Record) -> list[Record]:
     return [{"attributes": None} | record | {"repairs": repairs} for repairs in choices]
 
 
+def upgraded_adapter(record: Record) -> Record:
+    """An adapter of version 1 has no recipe."""
+    return {"recipe": {"per_node": True}} | upgraded(record)[0]
+
+
 def upgraded_checkpoint(record: Record) -> list[Record]:
     """As `upgraded`, for a checkpoint of format version 1."""
     progress = {key: x for key, x in record["progress"].items() if key != "best_score"}

@@ -1,7 +1,7 @@
 """Training without ortgrad, and bringing the result back. See docs/file-formats.md."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -83,6 +83,7 @@ def convert(
     detach: bool | None = None,
     qat: bool = False,
     train_inputs: Mapping[str, Any] | None = None,
+    new_tokens: Sequence[str] = (),
     batch_norm: BatchNormMode = "auto",
     dropout: bool | None = None,
     precision: Precision = "fp32",
@@ -107,7 +108,7 @@ def convert(
     gradients = GradientOptions(
         tie, untie, detach, batch_norm, stop, rules, node_rules, input_shapes, padding_idx, device
     )
-    edits = Edits(head, lora, random_seed, qat, train_inputs)
+    edits = Edits(head, lora, random_seed, qat, train_inputs, new_tokens)
     wanted = TaskOptions(
         output, target, teacher, train, freeze, dropout, precision, edits, gradients
     )
@@ -176,21 +177,22 @@ def export_state(
     untie: bool | Patterns | None = None,
     qat: bool = False,
     train_inputs: Mapping[str, Any] | None = None,
+    new_tokens: Sequence[str] = (),
     rules: Rules | None = None,
     input_shapes: InputShapes | None = None,
     random_seed: int = 0,
 ) -> list[str]:
     """Write the weights of a converted step's state, or of a checkpoint, into the original model.
 
-    Give the `head`, `lora`, `qat`, `train_inputs`, `rules` and `input_shapes` that it was trained
-    with, and its `random_seed` if new weights were frozen as they were drawn. `tie` and `untie`
-    are by default those of the run.
+    Give the `head`, `lora`, `qat`, `train_inputs`, `new_tokens`, `rules` and `input_shapes` that it
+    was trained with, and its `random_seed` if new weights were frozen as they were drawn. `tie` and
+    `untie` are by default those of the run.
     Moving averages take the place of their weights. Returns the names of the weights.
     """
     check_export(model, path)
     recover(as_path(state).parent)
     protect(as_path(state))
-    edits = Edits(head, lora, random_seed, qat, train_inputs)
+    edits = Edits(head, lora, random_seed, qat, train_inputs, new_tokens)
     gradients = GradientOptions(tie=tie, untie=untie, rules=rules, input_shapes=input_shapes)
     options = TaskOptions(edits=edits, gradients=gradients)
     edited, weights, settings = load_trained(model, options, state)

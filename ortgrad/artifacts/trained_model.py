@@ -61,6 +61,10 @@ def load_trained(
     """The model, its trained weights, and the settings that it was trained with."""
     default = options.load(model)
     with _opened(path) as state:
+        unknown = _unknown(default.graph, state)
+        older = options.load_per_node(model) if unknown else None
+        if older and len(_unknown(older[1].graph, state)) < len(unknown):
+            options, default = older
         edited = _as_trained(default, model, options, state)
         weights = _weights_of(graph := edited.graph, state)
     if not state.records:

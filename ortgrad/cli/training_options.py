@@ -23,16 +23,18 @@ class EditOptions(OptionGroup):
     lora_alpha: float | None = option("X", "LoRA's alpha. By default the rank.")
     lora_targets: list[str] | None = option("GLOB", "The layers that get LoRA adapters.")
     lora_option: list[str] | None = option(
-        "KEY=VALUE", "A setting of LoRA: dropout=0.1, rslora=true or dora=true."
+        "KEY=VALUE", 'Any setting of LoRA: dora=true, or modules_to_save=["lm_head"].'
     )
     adapter: Path | None = option("PATH", "Start from saved LoRA adapters, or PEFT's folder.")
+    new_token: list[str] | None = option("TEXT", "Add a token to the vocabulary, and train it.")
     qat: bool | None = flag("--qat", "Quantization-aware training of a QDQ model.")
     train_input: list[str] | None = option("NAME=FILE.npy", "Train an input, from this value.")
 
     def keywords(self, count_classes: Callable[[], int] | None = None) -> dict[str, Any]:
         inputs = dict(map(_named_file, self.train_input or ()))
         lora = self._lora()
-        return given(head=self._head(count_classes), lora=lora, qat=self.qat, train_inputs=inputs)
+        chosen = given(head=self._head(count_classes), lora=lora, qat=self.qat, train_inputs=inputs)
+        return chosen | given(new_tokens=self.new_token)
 
     def _head(self, count_classes: Callable[[], int] | None) -> "ortgrad.Head | None":
         chosen = given(on=self.head_on, pooling=self.pooling)
@@ -48,7 +50,8 @@ class EditOptions(OptionGroup):
 
     def _lora(self) -> "ortgrad.LoRA | Path | None":
         chosen = settings(self.lora_option, "--lora-option")
-        check_keys(chosen, ("dropout", "rslora", "dora"), "setting of LoRA")
+        known = inspect.signature(ortgrad.LoRA).parameters
+        check_keys(chosen, [name for name in known if name != "rank"], "setting of LoRA")
         chosen |= given(alpha=self.lora_alpha, targets=self.lora_targets)
         if self.lora is None:
             if chosen:

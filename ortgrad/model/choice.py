@@ -45,7 +45,7 @@ def choose_parameters(
     frozen, renamed_frozen = _matches(model, freeze or (), found, floats)
     implied = {
         name
-        for part in (added.adapters, added.head)
+        for part in (added.adapters, added.head, added.beside)
         if named.isdisjoint(part)
         for name in part
         if name in added.untrained and name not in frozen
@@ -66,7 +66,13 @@ def choose_parameters(
 def quantization_objection(model: EditedModel) -> str | None:
     """Why not to train the parameters of a model to which nothing has been added."""
     added = model.added
-    if added.adapters or added.head or added.inputs or not is_mostly_quantized(model.graph):
+    if (
+        added.adapters
+        or added.beside
+        or added.head
+        or added.inputs
+        or not is_mostly_quantized(model.graph)
+    ):
         return None
     return (
         "Most of the model's layers are quantized, and so frozen: only its norms, biases and the "

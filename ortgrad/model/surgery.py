@@ -25,6 +25,13 @@ def stored(value: ir.Value | None) -> ir.TensorProtocol | None:
     return attribute.as_tensor() if attribute and not attribute.is_ref() else None
 
 
+def array_of(value: ir.Value) -> Array:
+    """The numbers of a value that is known to be `stored`."""
+    data = stored(value)
+    assert data is not None
+    return data.numpy()
+
+
 def behind_identity(x: ir.Value) -> ir.Value:
     """The TorchScript exporter leaves an Identity in the place of a weight that equals another."""
     node = producer(x, "Identity")

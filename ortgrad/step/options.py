@@ -1,14 +1,16 @@
 """What is to be trained, as `Trainer` and `convert` are told it."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
+from gradient_builders.errors import OrtgradError
 from ortgrad.arguments import require
 from ortgrad.autodiff.options import GradientOptions
 from ortgrad.compiler.precision import Precision
 from ortgrad.graph.names import Patterns
 from ortgrad.graph.read import ModelLike
 from ortgrad.model.choice import choose_parameters
-from ortgrad.model.edits import EditedModel, Edits, load_edited
+from ortgrad.model.edits import EditedModel, Edits, LoRA, load_edited
 from ortgrad.model.repairs import Repairs
 
 
@@ -32,6 +34,14 @@ class TaskOptions:
 
     def with_repairs(self, repairs: Repairs) -> "TaskOptions":
         return replace(self, gradients=replace(self.gradients, **vars(repairs.repairs)))
+
+    def load_per_node(self, model: ModelLike) -> "tuple[TaskOptions, EditedModel] | None":
+        """The model as older runs adapted it with these options, if they could."""
+        if isinstance(self.edits.lora, LoRA) and not self.edits.per_node:
+            options = replace(self, edits=replace(self.edits, per_node=True))
+            with suppress(OrtgradError):
+                return options, options.load(model)
+        return None
 
     def load(self, model: ModelLike) -> EditedModel:
         def trained(edited: EditedModel) -> list[str]:

@@ -162,7 +162,8 @@ def _job(task: Task) -> str:
 def _method_and_rate(task: Task, defaults: JobDefaults) -> tuple[str, float]:
     """What trains, in words, and AdamW's rate for that."""
     added, lora, trained = task.edited.added, task.edited.lora, {*task.parameters}
-    pretrained = trained - {*added.adapters, *added.head, *added.inputs}
+    token_rows = [rows.weight for rows in task.edited.rows]
+    pretrained = trained - {*added.adapters, *added.head, *added.inputs, *token_rows}
     matrices = [shape[:2] for name in pretrained if len(shape := task.shapes[name]) > 1]
     full_rate = defaults.full_rate * _for_width(map(min, matrices), _FULL_WIDTH)
     if lora and (adapters := trained & {*added.adapters}):

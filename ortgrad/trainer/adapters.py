@@ -19,7 +19,7 @@ from ortgrad.guard import guarding, refuse_input
 from ortgrad.model.edits import EditedModel, LoRA
 from ortgrad.model.edits.adapter import Adapter
 from ortgrad.model.edits.merging import make_switchable
-from ortgrad.model.edits.peft import peft_destination, write_peft
+from ortgrad.model.edits.peft_writer import peft_destination, write_peft
 from ortgrad.model.fingerprint import fingerprint
 from ortgrad.model.folder import ModelFolder, refuse_one_file, set_metadata
 from ortgrad.model.tie import with_copies
@@ -53,7 +53,7 @@ def export_adapter(
         lora = replace(lora, targets=list(dict.fromkeys(layers)))
         base = fingerprint(model.graph, saved)
         changes = difference(settings, model.base_settings)
-        Adapter(lora, model.head, saved, changes, base, model.repairs).save(path)
+        Adapter(lora, model.head, saved, changes, base, model.repairs, model.recipe).save(path)
 
 
 def check_adapter_path(folder: ModelFolder | None, path: Path, format: AdapterFormat) -> None:
@@ -84,7 +84,8 @@ def _trained(model: EditedModel, weights: Mapping[str, Array]) -> tuple[LoRA, di
     """LoRA's options, and each weight that the model's file lacks or that training has changed."""
     if model.lora is None:
         raise OrtgradError("There is no adapter to save. Train with lora=ortgrad.LoRA() (--lora).")
-    added = {name: stored(model.graph, name) for name in (*model.added.head, *model.added.adapters)}
+    names = (*model.added.head, *model.added.adapters, *model.added.beside, *model.added.loaded)
+    added = {name: stored(model.graph, name) for name in names if name in model.graph.weights}
     return model.lora, added | with_copies(model.tied, weights)
 
 
@@ -92,14 +93,14 @@ def _switchable(
     model: EditedModel, weights: Mapping[str, Array]
 ) -> tuple[ir.Model, dict[str, Array]]:
     """The model from before training, with an optional input for each adapter, and their values."""
-    lora, saved = _trained(model, weights)
+    _, saved = _trained(model, weights)
     if others := sorted(saved.keys() - model.added.adapters):
         raise OrtgradError(
             f"An .onnx_adapter holds only LoRA's matrices, and not {listing(others)}. Export the "
             "merged model, or the adapter without format."
         )
     base = model.exported(saved, merge_lora=False)
-    return base, make_switchable(base, lora, model.branches)
+    return base, make_switchable(base, model.branches)
 
 
 def _for_the_runtime(

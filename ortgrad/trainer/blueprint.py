@@ -1,14 +1,14 @@
 """What a trainer's task is built from, so that it can be built again as a checkpoint's run was."""
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
 from ortgrad.graph.read import ModelLike
 from ortgrad.losses.attach import LossLike
-from ortgrad.model.edits import EditedModel
+from ortgrad.model.edits import EditedModel, LoRA
 from ortgrad.model.folder import on_disk
 from ortgrad.model.parameters import rotary_tables
 from ortgrad.model.repairs import Repairs
@@ -21,8 +21,8 @@ class Blueprint:
     """The user's `options` never change. What they leave open, a checkpoint may decide.
 
     Attributes:
-        source: The model as it was given. It is kept only if weights were tied or untied on
-            loading, since a run that shared them otherwise needs the model to be read again.
+        source: The model as it was given. It is kept only if it has adapters or if weights were
+            tied or untied on loading, since a run that did so otherwise needs it read again.
         parameters: The weights to train, in place of those that `options` choose.
     """
 
@@ -36,11 +36,18 @@ class Blueprint:
     def load(source: ModelLike, loss: LossLike, options: TaskOptions) -> "Blueprint":
         model = options.load(source := on_disk(source))
         kept = Path(source).absolute() if isinstance(source, str | os.PathLike) else source
-        return Blueprint(model, kept if model.tied or model.parted else None, loss, options)
+        may_differ = model.tied or model.parted or isinstance(options.edits.lora, LoRA)
+        return Blueprint(model, kept if may_differ else None, loss, options)
 
     @cached_property
     def task(self) -> Task:
         return Task(self.model, self.loss, self.options, self.parameters, follows_data=True)
+
+    def layouts(self) -> Iterator["Blueprint"]:
+        """This one, and then the one whose adapters are laid out as in older runs."""
+        yield self
+        if self.source is not None and (older := self.options.load_per_node(self.source)):
+            yield replace(self, options=older[0], model=older[1], parameters=None)
 
     def with_repairs(self, repairs: Repairs) -> "Blueprint":
         """Repairs that `options` set stay as they are."""

@@ -141,9 +141,10 @@ class CheckpointReader:
     def fitting(self, own: Blueprint, step: Step) -> tuple[Blueprint, Step]:
         """The trainer's own, or those of the checkpoint's run where the options leave that open."""
         problems, parameters = list[str](), self._record["parameters"]
-        for repairs in [recorded(record) for record in self._records]:
+        choices = [recorded(record) for record in self._records]
+        for layout, repairs in ((x, y) for x in own.layouts() for y in choices):
             try:
-                theirs = own.with_repairs(repairs).with_parameters(parameters)
+                theirs = layout.with_repairs(repairs).with_parameters(parameters)
                 if not (problem := self._misfit_of_task(theirs.task)):
                     their_step = step if theirs is own else step.of(theirs.task)
                     problem = self._misfit_of_step(their_step)

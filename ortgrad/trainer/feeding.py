@@ -39,6 +39,7 @@ from ortgrad.losses.attach import TargetInput
 from ortgrad.model.edits.caches import reads_leading_padding
 from ortgrad.runtime import Buffer
 from ortgrad.settings import Settings, with_options
+from ortgrad.settings.vocabulary import require_tokens
 from ortgrad.step.task import Task
 from ortgrad.trainer.process_group import ProcessGroup
 
@@ -64,7 +65,7 @@ class Feeder:
     def __init__(self, task: Task) -> None:
         self._example = example = task.objective.example
         self._rows_name, self._rows_each = task.rows_name, example.rows
-        self._own_settings = task.edited.settings
+        self._own_settings, self._new_tokens = task.edited.settings, task.edited.recipe.tokens
         self._read: dict[str, Any] = {}
         self._model = _with_positions(task.edited.settings, task.model)
         # A new head's classes have no order until it has been trained.
@@ -230,6 +231,10 @@ class Feeder:
         options = replace(self.options, **{n: x for n, x in changes.items() if n not in self._read})
         defaults = {name: x for name, x in self._defaults.items() if getattr(options, name) is None}
         options, asked = replace(options, **defaults), DataOptions.asked_in(changes)
+        if self._new_tokens and options.tokenizer:
+            require_tokens(
+                with_options(self._model, vars(options)).text.definition, self._new_tokens
+            )
         fields = self.batch_fields if are_batches else self.fields
         if not labelled:
             return open_data(data, _unlabelled(fields), options, self._model, asked)

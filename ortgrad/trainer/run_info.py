@@ -14,7 +14,7 @@ _GIVEN = "given"
 # What these options hold is a path, data or a secret, unless it is an object that describes itself.
 _WITHHELD = frozenset(
     "teacher lora train_inputs custom_ops providers rules node_rules validation tokenizer "
-    "preprocessor chat_template insecure_seed".split()
+    "new_tokens preprocessor chat_template insecure_seed".split()
 )
 
 

@@ -105,6 +105,8 @@ class Trainer:
         tie, untie, detach: As for `gradient_graph`. By default, as in the source model.
         qat: Quantization-aware training of a QDQ file's integer weights and of its scales.
         train_inputs: Inputs to train as weights, each with its first value or an .npy file.
+        new_tokens: Texts to add to the tokenizer as one token each. Their rows in the embedding
+            and the last layer train, with LoRA too.
         batch_norm: "update", "frozen", or "auto" for the mode that each layer was exported in.
         dropout: Whether Dropout nodes drop. By default, as each was exported.
         precision: "fp16" or "bf16" for the matmuls of a step. Weights stay in float32. "int8" is
@@ -159,6 +161,7 @@ class Trainer:
         detach: bool | None = None,
         qat: bool = False,
         train_inputs: Mapping[str, Any] | None = None,
+        new_tokens: Sequence[str] = (),
         batch_norm: BatchNormMode = "auto",
         dropout: bool | None = None,
         precision: Precision = "fp32",
@@ -207,7 +210,7 @@ class Trainer:
             padding_idx=padding_idx,
             target=backend.target,
         )
-        edits = Edits(head, lora, random_seed, qat, train_inputs)
+        edits = Edits(head, lora, random_seed, qat, train_inputs, new_tokens)
         options = TaskOptions(
             output, target, teacher, train, freeze, dropout, precision, edits, gradients
         )

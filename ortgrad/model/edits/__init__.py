@@ -16,18 +16,19 @@ import numpy as np
 import onnx_ir as ir
 
 from gradient_builders.errors import OrtgradError, quoted
-from ortgrad.arguments import check_count
+from ortgrad.arguments import check_count, require
 from ortgrad.files import StrPath
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.normalize import normalize
 from ortgrad.graph.read import ModelLike
-from ortgrad.model.edits.adapter import Adapter
-from ortgrad.model.edits.branches import add_lora, in_training
+from ortgrad.model.edits.adapter import Adapter, Recipe
+from ortgrad.model.edits.adapting import Adaptation
+from ortgrad.model.edits.branches import in_training
 from ortgrad.model.edits.caches import with_empty_caches
 from ortgrad.model.edits.head import Head, add_head, resolved
 from ortgrad.model.edits.inputs import store_inputs
 from ortgrad.model.edits.long_rope import with_rotary_tables_apart
-from ortgrad.model.edits.lora import LoRA, adaptable, chosen
+from ortgrad.model.edits.lora import LoRA
 from ortgrad.model.edits.model import Added, EditedModel
 from ortgrad.model.edits.peft import PeftAdapter
 from ortgrad.model.edits.pruning import with_all_logits
@@ -40,7 +41,6 @@ from ortgrad.model.parameters import PARAMETERS_KEY, find_parameters, listed_par
 from ortgrad.model.repairs import BY_EVIDENCE, Repairs
 from ortgrad.model.tie import Copy, choose_ties, copies, tie
 from ortgrad.model.untie import untie
-from ortgrad.model.weights import stored
 from ortgrad.settings.configs import Configs
 
 __all__ = ["EditedModel", "Edits", "Head", "LoRA", "load_edited"]
@@ -55,6 +55,8 @@ class Edits:
         random_seed: For new weights.
         qat: Train float copies of a QDQ file's integer weights, and its scales.
         train_inputs: The first value of each input that is to be trained as a weight.
+        new_tokens: Texts that each become one token, whose rows train.
+        per_node: Lay out new adapters as older runs did. `Recipe` describes it.
     """
 
     head: Head | None = None
@@ -62,11 +64,19 @@ class Edits:
     random_seed: int = 0
     qat: bool = False
     train_inputs: Mapping[str, Any] | None = None
+    new_tokens: Sequence[str] = ()
+    per_node: bool = False
 
     def __post_init__(self) -> None:
         if self.qat and self.lora:
             raise OrtgradError("qat trains the integer weights, and LoRA freezes them. Choose one.")
         check_count("random_seed", self.random_seed, least=0)
+        given: Any = (
+            [self.new_tokens] if isinstance(self.new_tokens, str) else self.new_tokens or ()
+        )
+        is_fit = isinstance(given, Sequence) and all(isinstance(x, str) and x for x in given)
+        require(is_fit, "new_tokens", given, 'a list of texts, such as ["<tool>", "</tool>"]')
+        object.__setattr__(self, "new_tokens", tuple(given))
 
 
 def load_edited(
@@ -113,19 +123,25 @@ def load_edited(
         before = as_graph(source)
         head = resolved(head, before)
         of_head = add_head(source, head, before.tensors[head.on or ""], rng)
-    layers = adaptable(source, spare=of_head) if lora else []
-    if peft:
-        kind = folder.genai_type if folder else None
-        saved = peft.of(layers, list(source.graph.initializers), kind)
-        lora = saved.lora
-    branches = add_lora(source, lora, chosen(layers, lora.targets), rng) if lora else []
-    adapters = [name for branch in branches for pair in branch.pairs for name in pair.weights]
-    untrained = [name for name in of_head + adapters if not saved or name not in saved.weights]
+    if edits.new_tokens and (joined or edits.qat):
+        raise OrtgradError(
+            "new_tokens takes neither qat nor an encoder with a decoder. Add the tokens in "
+            "PyTorch, and export the model again."
+        )
+    files = folder.settings_files if folder else files_beside(model)
+    recipe = saved.recipe if saved else Recipe(edits.per_node)
+    made = Adaptation(source, files, of_head, lora, saved, recipe)
+    if lora or edits.new_tokens:
+        made.apply(edits.new_tokens, peft, rng)
+    lora, saved, branches, adapters = made.lora, made.saved, made.branches, made.adapters
+    beside = [*(rows.weight for rows in made.rows), *made.in_full]
+    new = [name for name in of_head + adapters + beside if name not in made.frozen]
+    untrained = [name for name in new if not saved or name not in saved.weights]
     graph = as_graph(source)
     if saved:
         _check_fit(saved, graph, adapters)
-        graph = as_graph(written_back(graph, saved.weights))
-    starts = {name: stored(graph, name).copy() for name in saved.weights} if saved else {}
+    if made.starts:
+        graph = as_graph(written_back(graph, made.starts))
     if lora:
         graph = in_training(graph, lora, branches)
     if folder:
@@ -137,8 +153,10 @@ def load_edited(
         listed = find_parameters(graph)
         graph, quantization = with_float_copies(graph)
         listed += quantization.parameters
+    if listed is None and made.rows:
+        listed = find_parameters(graph)
     if listed is not None:
-        parameters = json.dumps(listed + of_head + adapters)
+        parameters = json.dumps(list(dict.fromkeys(listed + new)))
         graph = replace(graph, metadata={**graph.metadata, PARAMETERS_KEY: parameters})
     whole = with_all_logits(with_empty_caches(with_rotary_tables_apart(graph)))
     edited = EditedModel(
@@ -149,10 +167,14 @@ def load_edited(
         lora=lora,
         branches=branches,
         quantization=quantization,
-        added=Added(of_head, adapters, inputs, untrained, starts),
+        added=Added(
+            of_head, adapters, beside, inputs, untrained, [*saved.weights] if saved else []
+        ),
         repairs=repairs.repairs,
         parted=parted,
-        files=folder.settings_files if folder else files_beside(model),
+        files=made.files,
+        rows=made.rows,
+        recipe=made.recipe,
         adapted=saved.settings if saved else {},
     )
     tied = _ties(edited, trained)
@@ -172,6 +194,7 @@ def _ties(
     if wanted is False or (wanted is None and model.lora and trained is None):
         return []
     found = copies(graph, model.parted)
+    found = [x for x in found if {x.name, x.original}.isdisjoint(model.added.beside)]
     if wanted is None and found:
         if (is_tied := Configs(model.files).ties_embeddings) is not None:
             found = [replace(x, is_tied=is_tied) if x.of_embedding else x for x in found]

@@ -4,7 +4,7 @@ Checkpoints hash these nodes and their names, so those of a plain adapter must s
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
@@ -18,18 +18,22 @@ from gradient_builders.patterns.quantization import straight_through
 from ortgrad.graph.dialect import Outputs, stand_in
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.names import Namer
-from ortgrad.model.edits.layers import Layer, float_weight, parts_of
-from ortgrad.model.edits.lora import AdaptableLayer, LoRA, groups
-from ortgrad.model.surgery import Surgeon
+from ortgrad.model.edits.layers import Layer, Place, float_weight
+from ortgrad.model.edits.lora import LoRA, is_copy, rank_and_scale
+from ortgrad.model.edits.modules import AdaptableLayer, Modules, groups
+from ortgrad.model.surgery import Surgeon, remove_if_unused
+
+Scale = float | Array
+"""One factor, or one for each column of `A`."""
 
 
 @dataclass(frozen=True)
 class Pair:
-    """The names of one adapter's weights.
+    """The names of one adapter's weights. The pieces of a split module share their `down`.
 
     Attributes:
         columns: The columns of a fused layer that the adapter changes. None is all of them.
-        modules: Each layer of the source module that it stands for, with its columns of `up`.
+        places: The outputs of PyTorch's modules that it changes, in the order of `up`'s columns.
     """
 
     layer: str
@@ -37,7 +41,9 @@ class Pair:
     up: str
     magnitude: str | None
     columns: range | None
-    modules: Mapping[str, range | None]
+    scale: float
+    places: Sequence[Place]
+    of_embedding: bool
 
     @property
     def weights(self) -> list[str]:
@@ -63,22 +69,47 @@ class Branch:
 
 
 def add_lora(
-    model: ir.Model, lora: LoRA, choices: Sequence[AdaptableLayer], rng: np.random.Generator
+    modules: Modules,
+    lora: LoRA,
+    choices: Sequence[AdaptableLayer],
+    rng: np.random.Generator,
+    *,
+    per_node: bool = False,
 ) -> list[Branch]:
     """Add a branch that starts at zero to each layer."""
-    surgeon, unique = Surgeon(model), Namer()
+    surgeon, unique = Surgeon(modules.model), Namer()
+    parts_of = {layer.node: parts for layer, parts in modules.layers}
     pairs: dict[object, Pair] = {}  # a layer that is called twice has one
-    for layer, parts in choices:
-        for part in parts:
-            if _key(part) not in pairs:
-                pairs[_key(part)] = _new_pair(surgeon, unique(part.name), layer, part, lora, rng)
+    firsts: dict[object, Pair] = {}  # of each module
+
+    def pair_of(layer: Layer, part: Layer) -> Pair:
+        module, key = adapter_key(part, per_node=per_node), _key(part)
+        if is_copy(part):
+            original = next(pair for pair in pairs.values() if pair.layer == part.name)
+            return replace(original, columns=part.columns, places=[])
+        if key not in pairs:
+            inner = parts_of.get(layer.node) if part is layer else None
+            places = [x.place for x in inner or [part] if x.place]
+            name, first = unique(part.name), firsts.get(module)
+            pairs[key] = _new_pair(surgeon, name, (layer, part), places, first, lora, rng)
+            firsts.setdefault(module, pairs[key])
+        return pairs[key]
+
+    # A copy may come before its original.
+    for layer, part in ((x, y) for x, parts in choices for y in parts if not is_copy(y)):
+        pair_of(layer, part)
     # Backwards, so that a branch's input is rerouted with its layer's.
     branches = [
-        _add_branch(Builder(surgeon, layer), [pairs[_key(part)] for part in parts], lora)
+        _add_branch(Builder(surgeon, layer), [pair_of(layer, part) for part in parts], lora)
         for layer, parts in reversed(choices)
     ]
-    model.graph.sort()
+    modules.model.graph.sort()
     return branches[::-1]
+
+
+def adapter_key(piece: Layer, *, per_node: bool = False) -> object:
+    """What is equal for the pieces of one module, which share their `A` as they do in PEFT."""
+    return piece.module if piece.place and not (piece.place.is_whole or per_node) else _key(piece)
 
 
 def in_training(graph: Graph, lora: LoRA, branches: Sequence[Branch]) -> Graph:
@@ -113,16 +144,28 @@ def _key(layer: Layer) -> object:
 
 
 def _new_pair(
-    surgeon: Surgeon, name: str, whole: Layer, part: Layer, lora: LoRA, rng: np.random.Generator
+    surgeon: Surgeon,
+    name: str,
+    piece: tuple[Layer, Layer],
+    places: Sequence[Place],
+    first: Pair | None,
+    lora: LoRA,
+    rng: np.random.Generator,
 ) -> Pair:
-    arrays = dict(zip(["lora_A", "lora_B"], _initial(part, lora.rank, rng), strict=True))
+    """`first` is the adapter of another piece of the module, whose `A` and scale this one takes."""
+    whole, part = piece
+    rank, scale = rank_and_scale(lora, part)
+    weights = surgeon.model.graph.initializers
+    if first and (_rank(weights[first.down]), first.scale) != (rank, scale):
+        first = None  # a pattern has set them apart
+    a, b = _initial(part, rank, rng)
+    arrays = {"lora_B": b} if first else {"lora_A": a, "lora_B": b}
     if lora.dora:
         arrays["lora_magnitude"] = _norms(whole)[part.columns or slice(None)]
-    names = [surgeon.weight(f"{name}.{key}", array).name or "" for key, array in arrays.items()]
-    inner = parts_of(whole) if part is whole else []
-    modules = {x.module: x.columns for x in inner} or {part.module: None}
-    magnitude = names[2] if lora.dora else None
-    return Pair(part.name, names[0], names[1], magnitude, part.columns, modules)
+    names = {key: surgeon.weight(f"{name}.{key}", x).name or "" for key, x in arrays.items()}
+    down, up = first.down if first else names["lora_A"], names["lora_B"]
+    magnitude = names.get("lora_magnitude")
+    return Pair(part.name, down, up, magnitude, part.columns, scale, places, part.is_embedding)
 
 
 def factor_shapes(layer: Layer, rank: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -136,11 +179,13 @@ def factor_shapes(layer: Layer, rank: int) -> tuple[tuple[int, ...], tuple[int, 
 def _initial(layer: Layer, rank: int, rng: np.random.Generator) -> tuple[Array, Array]:
     down, up = factor_shapes(layer, rank)
     bound, dtype = max(math.prod(down) // (groups(layer) * rank), 1) ** -0.5, layer.dtype.numpy()
+    if layer.is_embedding:  # as in PEFT, so that a token changes only once it has been seen
+        return np.zeros(down, dtype), rng.standard_normal(up).astype(dtype)
     return rng.uniform(-bound, bound, down).astype(dtype), np.zeros(up, dtype)
 
 
 def _norms(layer: Layer) -> Array:
-    if layer.is_convolution or (read := float_weight(layer.node)) is None:
+    if layer.is_convolution or layer.is_embedding or (read := float_weight(layer.node)) is None:
         raise OrtgradError(
             f"DoRA needs linear layers with float weights, and {quoted(layer.name)} is none. "
             "Leave it out of the targets, or train without dora."
@@ -153,27 +198,30 @@ def _norms(layer: Layer) -> Array:
 class Builder:
     """Makes the nodes of one layer's branch, and then joins it to the model."""
 
-    def __init__(self, surgeon: Surgeon, layer: Layer) -> None:
+    def __init__(self, surgeon: Surgeon, layer: Layer, kind: str = "lora") -> None:
         self.surgeon, self.layer, self._attributes = surgeon, layer, layer.node.attributes
-        self._readers = set(layer.y.uses())
+        self._readers, self._name = set(layer.y.uses()), f"{layer.name}/{kind}"
 
     def node(self, op_type: str, *inputs: ir.Value | None, **attrs: Any) -> ir.Value:
         graph = self.layer.node.graph
         assert graph is not None
-        return self.surgeon.node(graph, f"{self.layer.name}/lora", op_type, *inputs, **attrs)
+        return self.surgeon.node(graph, self._name, op_type, *inputs, **attrs)
 
     def constant(self, numbers: Any, dtype: Any = None) -> ir.Value:
         array = np.array(numbers, dtype or self.layer.dtype.numpy())
         return self.node("Constant", value=ir.Tensor(array))
 
-    def times(self, x: ir.Value, factor: float) -> ir.Value:
-        return x if factor == 1 else self.node("Mul", x, self.constant(factor))
+    def times(self, x: ir.Value, factor: Scale) -> ir.Value:
+        return x if np.all(factor == 1) else self.node("Mul", x, self.constant(factor))
 
-    def low_rank(self, x: ir.Value, a: ir.Value, b: ir.Value, scale: float = 1) -> ir.Value:
+    def low_rank(self, x: ir.Value, a: ir.Value, b: ir.Value, scale: Scale = 1) -> ir.Value:
         if self.layer.is_convolution:
             inner = self.times(self.node("Conv", x, a, **self._attributes), scale)
             return self.node("Conv", inner, b, group=groups(self.layer))
-        inner = self.node("MatMul", self._rows(x), a)
+        if self.layer.is_embedding:
+            inner = self.node("Gather", a, x)
+        else:
+            inner = self.node("MatMul", self._rows(x), a)
         return self.node("MatMul", self.times(inner, scale * self._factor("alpha")), b)
 
     def rescaled(self, x: ir.Value, change: ir.Value, growth: ir.Value) -> ir.Value:
@@ -189,7 +237,7 @@ class Builder:
             base = self.node("Sub", self.layer.y, self.times(bias, self._factor("beta")))
         return self.node("Add", change, self.node("Mul", self.node("Add", base, change), growth))
 
-    def column_norms(self, a: ir.Value, b: ir.Value, scale: float) -> ir.Value:
+    def column_norms(self, a: ir.Value, b: ir.Value, scale: Scale) -> ir.Value:
         change = self.node("MatMul", self.times(a, scale), b)
         if axis := self._attributes.get_int("transB", 0):
             change = self.node("Transpose", change)
@@ -205,6 +253,9 @@ class Builder:
         none = [0] * (rank - 1)
         pads = [*none, columns.start, *none, self.layer.shape[-1] - columns.stop]
         return self.node("Pad", x, self.constant(pads, np.int64))
+
+    def sum(self, terms: Sequence[ir.Value]) -> ir.Value:
+        return reduce(lambda p, q: self.node("Add", p, q), terms)
 
     def joined(self, parts: Sequence[ir.Value], axis: int) -> ir.Value:
         return parts[0] if len(parts) == 1 else self.node("Concat", *parts, axis=axis)
@@ -230,20 +281,33 @@ def _add_branch(new: Builder, pairs: Sequence[Pair], lora: LoRA) -> Branch:
     """The parts of a fused layer share two matmuls, whose second factor is block diagonal."""
     layer, weights = new.layer, new.surgeon.model.graph.initializers
     branch, x = Branch(layer.name, "", pairs, layer.shape[-1]), layer.x
-    if lora.dropout:
+    if lora.dropout and not layer.is_embedding:
         x = new.node("Identity", x)
-        branch = replace(branch, dropped=_node_name(x))
-    a = new.joined([weights[pair.down] for pair in pairs], axis=1)
-    b = new.joined([new.widened(weights[pair.up], pair.columns, 2) for pair in pairs], axis=0)
-    change = new.low_rank(x, a, b, lora.scale)
+        branch = replace(branch, dropped=node_name(x))
+    sharing = {pair.down: [p for p in pairs if p.down == pair.down] for pair in pairs}
+    a = new.joined([weights[down] for down in sharing], axis=1)
+    blocks = [
+        new.sum([new.widened(weights[pair.up], pair.columns, 2) for pair in own])
+        for own in sharing.values()
+    ]
+    b, scales = new.joined(blocks, axis=0), [own[0].scale for own in sharing.values()]
+    scale: Scale = scales[0]
+    if len({*scales}) > 1:
+        scale = np.repeat(scales, [_rank(weights[down]) for down in sharing])
+    change = new.low_rank(x, a, b, scale)
     if lora.dora:
-        norms = new.node("Identity", new.column_norms(a, b, lora.scale))
+        norms = new.node("Identity", new.column_norms(a, b, scale))
         shares = [
             _growth(new, weights[pair.magnitude or ""], norms, pair.columns) for pair in pairs
         ]
-        change = new.rescaled(x, change, reduce(lambda p, q: new.node("Add", p, q), shares))
-        branch = replace(branch, detached=_node_name(norms))
-    return replace(branch, total=_node_name(new.finish(change)))
+        change = new.rescaled(x, change, new.sum(shares))
+        branch = replace(branch, detached=node_name(norms))
+    return replace(branch, total=node_name(new.finish(change)))
+
+
+def _rank(down: ir.Value) -> int:
+    assert down.const_value is not None
+    return down.const_value.shape.numpy()[1]
 
 
 def _growth(new: Builder, magnitude: ir.Value, norms: ir.Value, columns: range | None) -> ir.Value:
@@ -253,7 +317,7 @@ def _growth(new: Builder, magnitude: ir.Value, norms: ir.Value, columns: range |
     return new.widened(new.node("Div", new.node("Sub", magnitude, norms), norms), columns, 1)
 
 
-def _node_name(y: ir.Value) -> str:
+def node_name(y: ir.Value) -> str:
     node = y.producer()
     assert node is not None and node.name is not None
     return node.name
@@ -263,3 +327,16 @@ def take_place_of(old: ir.Value, new: ir.Value) -> None:
     new.type, new.shape = old.type, old.shape
     old.replace_all_uses_with(new, replace_graph_outputs=True)
     old.name, new.name = new.name, old.name
+
+
+def result_of(total: ir.Value) -> ir.Value:
+    """The layer's own result, to which `total` adds the branch's."""
+    add = total.producer()
+    assert add is not None and add.inputs[0] is not None
+    return add.inputs[0]
+
+
+def remove_branch(total: ir.Value) -> ir.Value:
+    take_place_of(total, y := result_of(total))
+    remove_if_unused([total])
+    return y

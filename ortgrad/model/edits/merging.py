@@ -10,16 +10,21 @@ import onnx_ir as ir
 from gradient_builders.core import Array
 from ortgrad.graph.external import Computed
 from ortgrad.graph.traversal import all_nodes
-from ortgrad.model.edits.branches import Branch, Builder, factor_shapes, take_place_of
-from ortgrad.model.edits.layers import Layer, find_layers, float_weight
-from ortgrad.model.edits.lora import LoRA
+from ortgrad.model.edits.branches import Branch, Builder, factor_shapes, remove_branch, result_of
+from ortgrad.model.edits.layers import (
+    Layer,
+    find_embeddings,
+    find_layers,
+    float_weight,
+    weight_position,
+)
 from ortgrad.model.surgery import Surgeon, remove_if_unused, stored
 
 
 class _Factors:
     """A branch as one adapter for its whole layer, with the scale in `b`."""
 
-    def __init__(self, branch: Branch, lora: LoRA, weights: Mapping[str, ir.Value]) -> None:
+    def __init__(self, branch: Branch, weights: Mapping[str, ir.Value]) -> None:
         def read(name: str) -> Array:
             data = stored(weights[name])
             assert data is not None
@@ -27,12 +32,12 @@ class _Factors:
 
         ups, self.magnitudes = [], []
         for pair in branch.pairs:
-            up, at = read(pair.up), pair.columns
+            up, at = pair.scale * read(pair.up), pair.columns
             ups.append(np.pad(up, [(0, 0), (at.start, branch.width - at.stop)]) if at else up)
             if pair.magnitude:
                 self.magnitudes.append((at or slice(None), read(pair.magnitude)))
         self.a = np.concatenate([read(pair.down) for pair in branch.pairs], axis=1)
-        self.b = lora.scale * np.concatenate(ups)
+        self.b = np.concatenate(ups)
 
     def adapted(self, node: ir.Node, weight: Array) -> Array:
         """`W + A @ B`, as [inputs, outputs] or as a kernel."""
@@ -60,53 +65,56 @@ class _Factors:
         return ir.Tensor(_turned(node, adapted).astype(weight.dtype, order="C", copy=False))
 
 
-def merge(model: ir.Model, lora: LoRA, branches: Sequence[Branch]) -> None:
-    """Fold each branch into its layer's weight. Beside a quantized weight it stays a branch.
+def merge(model: ir.Model, branches: Sequence[Branch]) -> None:
+    """Fold each branch into its layer's weight, unless that is quantized or tied.
 
     A merged weight is computed when it is written, so no second copy of the model is ever held.
     """
     surgeon, weights, totals = Surgeon(model), model.graph.initializers, _totals(model, branches)
-    layers = {layer.node: layer for layer in find_layers(model)}
+    linear, tables = find_layers(model), find_embeddings(model)
+    layers = {layer.node: layer for layer in (*linear, *tables)}
+    tied = {layer.weight for layer in linear} & {table.weight for table in tables}
     merged: dict[object, ir.Value] = {}
     kept = 0
     for branch, total in zip(branches, totals, strict=True):
-        node = _result(total).producer()
+        node = result_of(total).producer()
         assert node is not None
-        if (read := float_weight(node)) is None:
+        read, position = float_weight(node), weight_position(node)
+        if read is None or (layers[node].weight in tied and not branch.detached):  # not DoRA
             kept += 1
             continue
-        old, layer = node.inputs[1], layers[node]
+        old, layer = node.inputs[position], layers[node]
         assert old is not None
         is_turned = node.attributes.get_int("transB")
-        if (key := (old, is_turned, branch.pairs[0].down)) not in merged:
-            compute = partial(_Factors(branch, lora, weights).merged, node, read)
+        if (key := (old, is_turned, branch.pairs[0].up)) not in merged:
+            compute = partial(_Factors(branch, weights).merged, node, read)
             shape = ir.Shape(layer.shape[::-1] if is_turned else layer.shape)
             tensor = Computed(compute, layer.dtype, shape)
             merged[key] = surgeon.weight(f"{branch.layer}.merged", tensor)
-        node.replace_input_with(1, merged[key])
-        _remove(total)
+        node.replace_input_with(position, merged[key])
+        remove_branch(total)
         remove_if_unused([old])
         if not old.uses() and not old.is_graph_output():
             merged[key].name = old.name
     if kept:
         logging.getLogger("ortgrad").info(
-            "%d adapters stay beside their quantized weights, which could not hold them.", kept
+            "%d adapters stay beside weights that are quantized or tied.", kept
         )
 
 
-def make_switchable(model: ir.Model, lora: LoRA, branches: Sequence[Branch]) -> dict[str, Array]:
+def make_switchable(model: ir.Model, branches: Sequence[Branch]) -> dict[str, Array]:
     """Turn the adapters into optional inputs of any rank, and return what to feed those.
 
     Unfed, they are zeros, and the model is the one from before training.
     """
-    factors = [_Factors(branch, lora, model.graph.initializers) for branch in branches]
-    results = [_remove(total) for total in _totals(model, branches)]
-    layers = {layer.y: layer for layer in find_layers(model)}
+    factors = [_Factors(branch, model.graph.initializers) for branch in branches]
+    results = [remove_branch(total) for total in _totals(model, branches)]
+    layers = {layer.y: layer for layer in (*find_layers(model), *find_embeddings(model))}
     surgeon, feeds = Surgeon(model), {}
     model.ir_version = max(model.ir_version, 4)  # from which an input can have a default
-    slots: dict[str, list[ir.Value]] = {}
+    slots: dict[object, list[ir.Value]] = {}
     for branch, own, y in reversed(list(zip(branches, factors, results, strict=True))):
-        layer, key = layers[y], branch.pairs[0].down
+        layer, key = layers[y], (branch.layer, branch.pairs[0].up)
         if key not in slots:
             slots[key] = []
             for suffix, (default, array) in _slots(layer, own).items():
@@ -140,19 +148,6 @@ def _optional_input(surgeon: Surgeon, name: str, default: Array, fed: Array) -> 
 def _totals(model: ir.Model, branches: Sequence[Branch]) -> list[ir.Value]:
     nodes = {node.name: node for node in all_nodes(model)}
     return [nodes[branch.total].outputs[0] for branch in branches]
-
-
-def _result(total: ir.Value) -> ir.Value:
-    """The layer's own result, to which `total` adds the branch's."""
-    add = total.producer()
-    assert add is not None and add.inputs[0] is not None
-    return add.inputs[0]
-
-
-def _remove(total: ir.Value) -> ir.Value:
-    take_place_of(total, y := _result(total))
-    remove_if_unused([total])
-    return y
 
 
 def _turned(node: ir.Node, weight: Array) -> Array:

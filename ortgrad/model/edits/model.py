@@ -7,15 +7,17 @@ from functools import cached_property
 import numpy as np
 import onnx_ir as ir
 
-from gradient_builders.core import Array, Rewriter, Tensor, weight
+from gradient_builders.core import Array, Tensor
 from ortgrad.graph.graph import Graph
 from ortgrad.model.detach import with_detaches
+from ortgrad.model.edits.adapter import Recipe
 from ortgrad.model.edits.branches import Branch, without_adapters
 from ortgrad.model.edits.head import Head
 from ortgrad.model.edits.long_rope import with_rotary_tables_apart
 from ortgrad.model.edits.lora import LoRA
 from ortgrad.model.edits.merging import merge
 from ortgrad.model.edits.quantized import Quantization
+from ortgrad.model.edits.tokens import TokenRows, merge_rows
 from ortgrad.model.export import overwrite, with_weights
 from ortgrad.model.folder import ModelFolder
 from ortgrad.model.modes import inference_mode, training_mode
@@ -29,19 +31,20 @@ from ortgrad.settings.stored import Changes, changed
 
 @dataclass(frozen=True)
 class Added:
-    """The names of the weights that edits added. `untrained` are those that start at random.
+    """The names of the weights that edits added.
 
     Attributes:
-        starts: Copies of the first values of the adapters that already change the model when it is
-            loaded, and of what was loaded with them. `adapters=False` is the model as it was loaded
-            only if there are none.
+        beside: Token rows and `modules_to_save`, which train with the adapters.
+        untrained: Those that train whatever `train` lists, since no adapter's file brought them.
+        loaded: Those whose values an adapter's file brought, whether or not they train.
     """
 
     head: Sequence[str]
     adapters: Sequence[str]
+    beside: Sequence[str]
     inputs: Sequence[str]
     untrained: Sequence[str]
-    starts: Mapping[str, Array]
+    loaded: Sequence[str]
 
 
 @dataclass(frozen=True)
@@ -71,6 +74,8 @@ class EditedModel:
     detached: Sequence[str] = ()
     files: Files = field(default_factory=Files)
     adapted: Changes = field(default_factory=dict)
+    rows: Sequence[TokenRows] = ()
+    recipe: Recipe = field(default_factory=Recipe)
     initial: dict[str, Tensor] = field(default_factory=dict)  # what `reference_of` has kept
 
     @cached_property
@@ -96,21 +101,6 @@ class EditedModel:
         `adapters`, it skips LoRA's branches. A new head and other trained weights stay.
         """
         return inference_mode(self._view(cache=cache, adapters=adapters))
-
-    def as_loaded(self) -> Graph:
-        """`inference` before any training of the adapters, as the reference of DPO and GRPO.
-
-        Adapters that started at zero are skipped, and the others read frozen copies of
-        `added.starts`. A new head and weights that only `train` names stay as they are trained.
-        """
-        starts = self.added.starts
-        new = [x for x in self.branches if not any(pair.up in starts for pair in x.pairs)]
-        graph = without_adapters(self.graph, new)
-        frozen = {
-            graph.tensors[name]: weight(f"{name}.start", ir.Tensor(array))
-            for name, array in starts.items()
-        }
-        return inference_mode(graph.rewritten(Rewriter(frozen, exact=True)))
 
     def _view(self, *, cache: bool, adapters: bool) -> Graph:
         graph = tie(with_rotary_tables_apart(self.with_cache), self.tied) if cache else self.graph
@@ -138,6 +128,7 @@ class EditedModel:
         if self.quantization:
             weights = self.quantization.for_file(self.graph, weights)
         model = with_weights(self.graph, with_copies(self.tied, weights))
-        if self.lora and merge_lora:
-            merge(model, self.lora, self.branches)
+        if merge_lora and (self.branches or self.rows):
+            merge(model, self.branches)
+            merge_rows(model, self.rows)
         return model

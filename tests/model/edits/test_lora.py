@@ -142,7 +142,7 @@ def test_a_wrong_adapter_is_refused(adapter):
     weights = safetensors.numpy.load_file(path)
     for tensors, changes, message in [
         (weights | {"fc1.lora_A": normal(2, 64)}, {}, "does not fit"),
-        (weights, {"version": 2}, "Upgrade ortgrad"),
+        (weights, {"version": 3}, "Upgrade ortgrad"),
         (weights, {"lora": None}, "damaged"),
     ]:
         safetensors.numpy.save_file(tensors, path, {"ortgrad.adapter": json.dumps(edits | changes)})

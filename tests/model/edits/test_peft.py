@@ -128,7 +128,7 @@ def test_initialisations_that_leave_the_base_alone_give_the_outputs_of_peft(mode
     ("option", "value"),
     [
         *[("init_lora_weights", start) for start in ("pissa_niter_4", "astra", "of_next_year")],
-        ("alpha_pattern", {"up": 4}),
+        ("layer_replication", [[0, 1]]),
         ("lora_bias", True),
         ("use_what_comes_next", True),
     ],

@@ -143,16 +143,3 @@ def test_the_training_view_drops_out_and_can_skip_its_adapters():
 
     assert abs(logits(0) - logits(1)).max() > 0.1
     assert_close(logits(0, adapters=False), from_file(model))
-
-
-@pytest.mark.parametrize("is_loaded", [False, True], ids=["new", "loaded"])
-def test_the_model_as_it_was_loaded_does_not_follow_training(is_loaded, tmp_path):
-    model, lora = decoder("decomposed"), LoRA(2)
-    expected = from_file(model)
-    if is_loaded:
-        expected = train(first := trainer(model, "causal_lm", optim.Adam(0.05), lora=lora))
-        first.export_adapter(lora := tmp_path / "adapter")
-    made = trainer(model, "causal_lm", optim.Adam(0.05), lora=lora)
-    assert abs(train(made) - expected).max() > 0.1
-    graph = made._inference._task.edited.as_loaded()
-    assert_close(predict(built(graph, graph.outputs), {"input_ids": IDS}), expected)
