@@ -13,7 +13,9 @@ import numpy as np
 
 from gradient_builders.core import Array, Tensor
 from gradient_builders.errors import OrtgradError
+from ortgrad.compiler.frozen_weights import are_large
 from ortgrad.compiler.pipeline import compile
+from ortgrad.compiler.prepacked import with_prepacked_matmuls
 from ortgrad.generation.fused import GQA, in_float32
 from ortgrad.generation.graphs import IDS, LOGITS, MASK, POSITIONS, Cache, Graphs, graphs_of
 from ortgrad.graph.collector import collector_paused
@@ -62,10 +64,13 @@ class Decoder:
             self.step = self._session(graphs.step)
 
     def _session(self, graph: Graph) -> Session:
-        """With the runtime's kernels: they pack a weight once, and ours would at every token."""
-        how = compile_options(replace(self._options, kernels="portable"))
-        graph = graph if how.target.runtime_half_types else in_float32(graph)
-        compiled = compile(graph, replace(how, prepacks=True))
+        """Training's kernels would pack each weight at every token, so these graphs have none."""
+        how = compile_options(self._options)
+        if not how.target.runtime_half_types:
+            graph = in_float32(graph)
+            if how.target.has_kernels and are_large(graph):
+                graph = with_prepacked_matmuls(graph, how.threads)
+        compiled = compile(graph, replace(how, target=how.target.without_kernels(), prepacks=True))
         self.in_place = _written_in_place(compiled.graph, self.graphs.caches)
         return open_session(compiled, self._options, spin=True)
 

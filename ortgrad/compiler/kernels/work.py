@@ -42,6 +42,7 @@ _FLOPS: dict[str, Callable[[Launch], int]] = {
     "grouped_matmul": lambda k: 2 * prod(k.outputs[0]) * k.inputs[0][1],
     "grouped_outer": lambda k: 2 * prod(k.inputs[0]) * k.inputs[2][1],
     "int8_matmul": lambda k: 2 * prod(k.outputs[0]) * k.inputs[0][-1],
+    "prepacked_matmul": lambda k: 2 * prod(k.outputs[0]) * k.inputs[0][-1],
     "attention": lambda k: _attention(k, of_keys=1, of_values=1),
     "attention_gradient": lambda k: _attention(k, of_keys=3, of_values=2),
     "convolution": lambda k: _convolution(y=k.outputs[0], w=k.inputs[1]),
