@@ -61,7 +61,9 @@ def _panels(matrix: Array) -> Array:
     if extra := -columns % _PANEL:
         bits = np.pad(bits, [(0, 0), (0, extra)])
     sides = bits.reshape(depth, -1, 2, _PANEL // 2).swapaxes(0, 1)
-    panels = np.empty((len(sides), depth, _PANEL), np.uint16)
+    memory = np.empty(bits.size + _PANEL, np.uint16)
+    start = -memory.ctypes.data // 2 % _PANEL  # so that each row of a panel is one cache line
+    panels = memory[start : start + bits.size].reshape(-1, depth, _PANEL)
     for side in 0, 1:
         half = slice(side * _PANEL // 2, (side + 1) * _PANEL // 2)
         place = half if matrix.dtype == np.float16 else slice(side, None, 2)

@@ -227,7 +227,7 @@ def _with_more_axes(role: str, value: Array, x: Tensor, queries: int, dtype: Any
 
 def _written_in_place(graph: Graph, caches: Mapping[str, Cache]) -> set[str]:
     """GroupQueryAttention adds only the new entries, if its past and present share a buffer."""
-    written = {}
+    written: dict[Tensor | None, Tensor] = {}
     for node in graph.nodes:
         if node.operator == GQA:
             written |= zip(node.inputs[3:5], node.outputs[1:3], strict=False)

@@ -84,7 +84,7 @@ def graphs_of(
         view = model.inference()
     inputs = {n: x for n, x in view.inputs.items() if n not in caches and n != _SWITCH}
     roles = _roles(inputs, is_decoder=has_decoder(view))
-    logits = _logits(view, options.output)
+    logits = _logits(view, inputs[roles[IDS]], options.output)
     if not isinstance(inputs[roles[IDS]].shape[1], int) and logits.rank == 3:
         logits = op.Gather(logits, -1, axis=1)
 
@@ -165,13 +165,13 @@ def _roles(inputs: Mapping[str, Tensor], *, is_decoder: bool) -> dict[str, str]:
     return roles
 
 
-def _logits(view: Graph, output: str | None) -> Tensor:
+def _logits(view: Graph, ids: Tensor, output: str | None) -> Tensor:
     name = output or (LOGITS if LOGITS in view.outputs else next(iter(view.outputs)))
     y = view.outputs.get(name, view.tensors.get(name))
     shape = (y is not None and y.is_float and y.spec.shape) or ()
     # A classifier or an encoder also maps tokens to vectors, but these are no vocabulary's.
-    sizes = table_sizes(view.nodes, stored_only=True).values()
-    fits = not (sizes and shape and isinstance(shape[-1], int)) or shape[-1] >= 0.9 * max(sizes)
+    size, tokens = shape[-1] if shape else None, table_sizes(view.nodes).get(ids, 0)
+    fits = not isinstance(size, int) or size >= 0.9 * tokens  # some tokens are only ever read
     if y is None or len(shape) not in (2, 3) or not fits:
         raise OrtgradError(
             f"The output {listing([name])} has no score for each token of the vocabulary, so the "

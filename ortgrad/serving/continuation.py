@@ -9,6 +9,7 @@ from typing import Any
 from gradient_builders.core import Array
 from gradient_builders.errors import OrtgradError
 from ortgrad.data import Dataset, Sampler
+from ortgrad.data.dataset import Batch
 from ortgrad.generation import Sampling
 from ortgrad.generation.graphs import IDS, MASK
 from ortgrad.trainer.feeding import Feeder
@@ -46,10 +47,11 @@ class Continuations:
             yield from map(codec.decode, generate(some, self._sampling, 0, size))
 
     def _prompts(self, source: Any, data: Dataset, pad_id: int) -> Iterator[list[int]]:
-        task, answered = self._generation.task, repeat(None)
+        task = self._generation.task
+        answered: Iterator[Batch | None] = repeat(None)
         if isinstance(source, str | os.PathLike | list):  # an iterator cannot be read twice
             with suppress(OrtgradError):  # it holds no answers
-                answered = self._feeder.open(source, self._options).batches(Sampler(1))  # type: ignore[assignment]
+                answered = self._feeder.open(source, self._options).batches(Sampler(1))
         for batch, labelled in zip(data.batches(Sampler(1)), answered, strict=False):
             found = exchanges_of(task, labelled.arrays) if labelled else []
             if len(found) == batch.rows and all(x.prompt for x in found):

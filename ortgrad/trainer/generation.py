@@ -9,12 +9,14 @@ from typing import Any
 import numpy as np
 
 from gradient_builders.core import Array
+from gradient_builders.errors import OrtgradError
 from ortgrad.data.kinds import AUDIO_SUFFIXES
 from ortgrad.data.text.target_text import DECODER_INPUTS
 from ortgrad.generation import Codec, Decoder, Generator, Sampling
 from ortgrad.generation.decoder import Source
 from ortgrad.generation.generator import BATCH_SIZE
 from ortgrad.generation.graphs import has_decoder
+from ortgrad.graph.names import listing
 from ortgrad.runtime import Buffer
 from ortgrad.settings import with_options
 from ortgrad.step.task import Task
@@ -22,6 +24,8 @@ from ortgrad.trainer.backend import Backend
 from ortgrad.trainer.feeding import Feeder
 
 Options = Mapping[str, Any]
+
+_OF_PROMPTS = "tokenizer", "chat_template", "stop_tokens"
 
 
 class Generation:
@@ -107,6 +111,11 @@ class Generation:
     ) -> Iterator[tuple[list[list[int]], list[Source] | None]]:
         """The tokens to go on from, with any encoder's output, a batch of which is large."""
         if not self.has_encoder:
+            if unused := [name for name in data_options if name not in _OF_PROMPTS]:
+                raise OrtgradError(
+                    f"{listing(unused)} would have no effect on a language model's prompts. "
+                    "Leave it out."
+                )
             yield codec.encode(prompts), None
             return
         start = codec.decoder_start

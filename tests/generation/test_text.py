@@ -111,6 +111,7 @@ def test_the_moving_average_writes():
         ("a", {"seed": -1}, "seed"),
         ("a", {"batch_size": 0}, "batch_size"),
         ("a", {"max_new_tokens": 0}, "max_new_tokens"),
+        ("a", {"max_length": 2}, "no effect"),
         ("a", {"num_beams": 2}, "num_beams"),
     ],
 )

@@ -22,7 +22,7 @@ typedef struct {
 } Product;
 
 // A panel is read from memory once, and then from the cache for each further tile. So that memory
-// is never idle, each tile fetches its share of the next panel.
+// is never idle, each tile fetches its share of the next panel. A lone tile fetches just ahead.
 typedef struct {
     uintptr_t address, step;
 } Prefetch;
@@ -47,7 +47,7 @@ INLINE void tile(int type, int rows, int pairs, const Product *p, int64_t row, i
     floats sums[MOST_ROWS][2 * WIDE] = {0};
     _Pragma("GCC unroll 2")
     for (int64_t k = 0; k < depth; k++, line += PANEL, address += step) {
-        __builtin_prefetch((const void *)address, 0, 2);
+        __builtin_prefetch((const void *)address);
         floats w[2 * WIDE];
         _Pragma("GCC unroll 2")
         for (int j = 0; j < pairs; j++) load_pair(type, line, column + j * LANES, w + 2 * j);
@@ -72,8 +72,9 @@ INLINE void tile(int type, int rows, int pairs, const Product *p, int64_t row, i
 
 INLINE void multiply(int type, const Product *p, int64_t first, int64_t rows, int64_t panel) {
     int64_t strips = CEIL_DIV(rows, MOST_ROWS), width = (rows <= 2 ? WIDE : NARROW) * LANES;
-    Prefetch ahead = {(uintptr_t)p->w->data + (panel + 1) * p->depth * LINE,
-                      CEIL_DIV(LINE, strips * (SIDE / width))};
+    int64_t tiles = strips * (SIDE / width), bytes = p->depth * LINE;
+    Prefetch ahead = {(uintptr_t)p->w->data + panel * bytes + (tiles > 1 ? bytes : 32 * LINE),
+                      CEIL_DIV(LINE, tiles)};
     for (int64_t strip = 0; strip < strips; strip++) {
         int64_t start = rows * strip / strips, count = rows * (strip + 1) / strips - start;
         for (int64_t column = 0; column < SIDE; column += width)
