@@ -188,8 +188,12 @@ def _taken(node: Node, _original: Node) -> list[Tensor] | None:
 
 
 def _boundary(node: Node) -> int | None:
+    """The file chooses a table by the length, or for DirectML by the highest position."""
     test = producer(node.input(), "Greater") if node.operator == "If" else None
-    return None if not test or (limit := test.input(1).value) is None else int(limit.item())
+    if node.operator == "GreaterOrEqual" and producer(node.input(), "ReduceMax"):
+        test = node
+    limit = test and test.input(1).value
+    return int(limit.item()) if limit is not None and limit.size == 1 else None
 
 
 def _is_ragged(

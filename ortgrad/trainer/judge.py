@@ -28,7 +28,8 @@ _LEAST_LIMIT = 64  # new tokens, where a metric names no limit
 def is_transcribed(task: Task, metrics: Sequence[TextMetric]) -> bool:
     """Whether CTC gives the texts for these metrics, and not generation. It is an error if none."""
     objective, example = task.objective, task.objective.example
-    if has_decoder(task.model) or (example.causal_lm and example.rows == 1):
+    has_answers = example.causal_lm and (example.rows == 1 or example.preferences)
+    if has_decoder(task.model) or has_answers:
         labels_of(task, metrics)
         return False
     if objective.predictions and objective.compared().decoded:
@@ -46,17 +47,20 @@ def labels_of(task: Task, metrics: Sequence[TextMetric] = ()) -> tuple[str, Targ
 def _no_texts(metrics: Sequence[TextMetric]) -> OrtgradError:
     return OrtgradError(
         f"The metric {listing([metric.name for metric in metrics])} needs an answer to compare "
-        'with the model\'s: the loss "causal_lm" or "ctc", or an encoder-decoder. Choose another.'
+        'with: use the loss "causal_lm", "dpo" or "ctc", or an encoder-decoder.'
     )
 
 
 def exchanges_of(task: Task, batch: Mapping[str, Any]) -> list[Exchange]:
-    """For a language model's labelled batch."""
+    """For a language model's labelled batch. Of a pair of answers, the chosen one counts."""
     (name, target), inputs = labels_of(task), task.model.inputs
     arrays = {key: as_buffer(batch[key]).numpy(copy=False) for key in (*inputs, name)}
     rows = slice(batch.get(task.rows_name))
     ids, labels = arrays.get(IDS, arrays[next(iter(inputs))])[rows], arrays[name][rows]
-    return list(exchanges(arrays, ids, labels != _ignored(target)))
+    is_taught = labels != _ignored(target)
+    if task.objective.example.preferences:
+        is_taught[1::2] = False
+    return list(exchanges(arrays, ids, is_taught))
 
 
 def _ignored(target: TargetInput) -> int:

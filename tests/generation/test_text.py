@@ -158,6 +158,14 @@ def test_the_last_answer_of_a_chat_is_judged_in_validation(packing):
     assert sorted(seen) == ["a", "ab c", "ab c", "b"]
 
 
+def test_under_dpo_the_chosen_answer_is_the_reference():
+    pairs = [{"prompt": x, "chosen": "yz", "rejected": "b c"} for x in "xxa"]
+    made = trainer(folder(TABLE), "dpo", lora=LoRA(2), metrics=["exact_match"], kernels="portable")
+    assert made.evaluate(pairs)["exact_match"] == 2 / 3
+    made.export("tuned")
+    assert ortgrad.predict("tuned", ["x"], **RUNNING)[0]["text"] == "yz"
+
+
 def test_metrics_of_texts_need_prompts_and_numbers():
     with pytest.raises(OrtgradError, match="plain text"):
         evaluate(folder(TABLE), [{"text": "abc"}], metrics=["wer"])
