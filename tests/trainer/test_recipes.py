@@ -1,6 +1,7 @@
 """The settings that a job gets where the user gives none."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -8,6 +9,7 @@ import pytest
 
 from ortgrad import Head, LoRA, OrtgradError, convert, optim
 from ortgrad.callbacks import Callback
+from ortgrad.step.recipes import JOBS
 from ortgrad.tensor_files import open_tensors
 from tests.graphs import normal, parse
 from tests.trainer.common import assert_same, trainer
@@ -191,3 +193,10 @@ def test_a_model_in_float16_gets_a_loss_scale_where_it_runs_so(tmp_path, device,
     written = convert(parse(text, w=np.ones((4, 3), np.float16)), tmp_path / "step", device=device)
     with open_tensors(written.state) as state:
         assert ("loss_scale" in state.keys()) == is_scaled  # noqa: SIM118
+
+
+def test_the_manual_lists_the_table():
+    lines = (Path(__file__).parents[2] / "docs" / "training.md").read_text().splitlines()
+    for job, defaults in JOBS.items():
+        (row,) = (line.split("|") for line in lines if line.startswith(f"| {job} |"))
+        assert (float(row[3]), float(row[4]), int(row[5].split()[0])) == defaults[:3]
