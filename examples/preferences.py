@@ -1,8 +1,8 @@
 """Teach SmolLM2 a preference with DPO and LoRA.
 
 The model is HuggingFaceTB/SmolLM2-135M-Instruct. It is asked which package a docstring's first line
-is from (text by the Python Software Foundation and contributors). The chosen answer is JSON with the
-right package. Half of the rejected ones are prose, and the others name a wrong package.
+is from (text by the Python Software Foundation and contributors). The chosen answer is JSON with
+the right package. Half of the rejected ones are prose, and the others name a wrong package.
 
 Run it from the repository's root: python -m examples.preferences [--stored int4]
 """

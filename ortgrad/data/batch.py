@@ -133,6 +133,11 @@ def by_name(batch: Any, fields: Sequence[Field], label_key: str | None = None) -
     for key in (label_key,) if label_key else LABEL_KEYS:
         if len(targets) == 1 and targets[0] not in values and key in values and key not in names:
             values[targets[0]] = values.pop(key)
+    for field in fields:
+        if field.defaults_to_tokens and field.name not in values and "input_ids" in values:
+            ids, mask = (as_array(values.get(n, 1), field) for n in ("input_ids", "attention_mask"))
+            is_real = mask != 0 if mask.shape == ids.shape else True
+            values[field.name] = np.where(is_real, ids, field.ignore_index or 0)
     if missing := [name for name in required if name not in values]:
         raise OrtgradError(
             f"The data lacks {listing(missing)}. It has {listing(batch)}, and the model needs "

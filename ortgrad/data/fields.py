@@ -47,6 +47,8 @@ class Field:
     """Whether it is the scalar that says how many rows make an example."""
     logits: bool = False
     """Whether probabilities are refused."""
+    defaults_to_tokens: bool = False
+    """Whether arrays that lack it take their real `input_ids` for it."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "dtype", np.dtype(self.dtype))

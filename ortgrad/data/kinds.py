@@ -26,6 +26,7 @@ _FILES = "file_name file path filepath".split()
 _AUDIO = ["audio", "audio_filepath", "audio_path", "wav", *_FILES]
 _IMAGES = ["image", "img", "image_path", "pixel_values", *_FILES]
 _TRANSCRIPTS = "text sentence transcription transcript target".split()
+_OF_SUPERVISION = "completion messages text input_ids".split()
 _SOURCES = "source input src document article prompt question".split()
 _TARGETS = "target output tgt summary highlights completion answer response translation".split()
 
@@ -45,6 +46,12 @@ def parts_for(records: Records, request: Request, *, is_table: bool) -> list[Par
     if options.preferences and not records.mentions(*(field.name for field in inputs)):
         return [Preferences(records, request)]
     if options.causal_lm:
+        is_chosen = options.columns or options.targets or records.key(_OF_SUPERVISION)
+        if request.target and records.mentions("prompt", "chosen", "rejected") and not is_chosen:
+            raise OrtgradError(
+                'This is preference data. Train on it with the loss "dpo" (--loss dpo), or on its '
+                'chosen answers alone with target="chosen" (--target chosen).'
+            )
         return [causal_part(records, request)]
     if key := _media_key(records, request, _AUDIO, AUDIO_SUFFIXES):
         return _speech(records, key, request)

@@ -256,7 +256,7 @@ class _OnAnswers(Loss):
     example = ExampleSpec(causal_lm=True)
 
     def bind(self, ctx: LossContext) -> Objective:
-        labels = token_labels(ctx)
+        labels = token_labels(ctx, is_optional=True)
         places = op.NonZero(ctx.real_rows(~next_labels(labels).equal(IGNORED)).flatten()).flatten()
         logits = needed_logits(ctx, labels, ctx.output(), ctx.reference())
         return self.objective(*(widened(at_positions(y, places)) for y in logits))

@@ -53,6 +53,7 @@ class Target:
         valid: The integers that are allowed.
         ignore_index: One more allowed integer.
         logits: Whether data that holds probabilities is refused.
+        defaults_to_tokens: Whether arrays that lack it take their real `input_ids` for it.
     """
 
     dtype: npt.DTypeLike | None = None
@@ -60,6 +61,7 @@ class Target:
     valid: range | None = None
     ignore_index: int | None = None
     logits: bool = False
+    defaults_to_tokens: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

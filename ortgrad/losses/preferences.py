@@ -134,6 +134,11 @@ class BradleyTerry(Loss):
     def __post_init__(self) -> None:
         check_number("center_rewards", self.center_rewards)
 
+    def bind(self, ctx: LossContext) -> Objective:
+        objective = super().bind(ctx)
+        ctx.label = None  # a margin is nothing for a metric to compare the scores with
+        return objective
+
     def prepared(self, output: Tensor) -> tuple["BradleyTerry", Tensor]:
         if output.shape[1:] not in ((), (1,)) or not output.rank:
             raise OrtgradError(

@@ -10,7 +10,7 @@ from ortgrad.losses.objective import IGNORED, LossContext, Target
 from ortgrad.losses.unpadded import without_repeated_tokens
 
 
-def token_labels(ctx: LossContext) -> Tensor:
+def token_labels(ctx: LossContext, *, is_optional: bool = False) -> Tensor:
     """The target [rows, length]: each token's own id, or `IGNORED` where it does not count."""
     logits = ctx.output()
     if not logits.has_rank or logits.rank != 3:
@@ -20,7 +20,10 @@ def token_labels(ctx: LossContext) -> Tensor:
         )
     valid = range(size) if isinstance(size := logits.shape[-1], int) else None
     ids = _token_ids(ctx)  # to take the sizes from the logits would compute those for that alone
-    return ctx.labels(Target(np.int64, ids.shape, valid, IGNORED), like=ids)
+    wanted = Target(np.int64, ids.shape, valid, IGNORED, defaults_to_tokens=is_optional)
+    labels = ctx.labels(wanted, like=ids)
+    ctx.label = None  # a metric would compare it with logits that are not shifted
+    return labels
 
 
 def next_labels(labels: Tensor, ignore_index: int = IGNORED) -> Tensor:

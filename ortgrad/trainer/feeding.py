@@ -321,6 +321,7 @@ def _may_be(size: dims.Dim, batch: dims.Dim | None) -> bool:
 
 def _target_field(name: str, target: TargetInput, batch: dims.Dim | None) -> Field:
     field = _field(name, target.tensor, batch, target=True, logits=target.logits)
+    field = replace(field, defaults_to_tokens=target.defaults_to_tokens)
     return replace(field, valid=target.valid, ignore_index=target.ignore_index)
 
 

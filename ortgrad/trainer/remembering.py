@@ -27,6 +27,9 @@ class Memory:
     def __init__(self, graph: Graph, load: Callable[[Graph], Session]) -> None:
         self.graph, self._session = graph, None
         self._known: dict[bytes, float] = {}
+        # Apart from the step, the runtime would fuse a QDQ file's layers and round their inputs.
+        if any(node.operator == "DequantizeLinear" for node in graph.nodes):
+            return
         if node := next(
             (n for n in graph.nodes if n.operator == f"{COMPOSITE}::{REMEMBERED}"), None
         ):

@@ -229,6 +229,13 @@ def test_bad_pairs_are_refused(record, message, base, other):
         ortgrad.evaluate(base, [record], "dpo", teacher=other, max_length=8)
 
 
+def test_another_loss_or_a_metric_of_labels_is_refused(base):
+    with pytest.raises(OrtgradError, match="--loss dpo"):
+        ortgrad.evaluate(base, PAIRS, "causal_lm")
+    with pytest.raises(OrtgradError, match="no target that metrics could use"):
+        ortgrad.Trainer(base, "dpo", metrics=["f1"])
+
+
 def test_data_that_streams_leaves_out_the_same_pairs(base, other, tmp_path, monkeypatch):
     (path := tmp_path / "pairs.jsonl").write_text("\n".join(map(json.dumps, PAIRS)))
     expected = ortgrad.evaluate(base, PAIRS[::2], "dpo", teacher=other, max_length=4)
@@ -253,6 +260,14 @@ def test_distillation_counts_only_the_answers(base, other, tmp_path):
     assert ortgrad.evaluate(tmp_path / "student", chats) == as_language_model
 
 
+def test_distillation_on_arrays_needs_no_target(base, other):
+    trainer, batch = ortgrad.Trainer(base, "kl_div", teacher=other), batch_of_pairs()
+    batch["target"] = np.where(batch["attention_mask"], batch["input_ids"], -100)
+    inputs = {name: x for name, x in batch.items() if name != "target"}
+    assert trainer.evaluate(inputs) == trainer.evaluate(batch)
+    assert trainer.gradients(inputs).loss == trainer.gradients(batch).loss
+
+
 def test_a_teacher_with_another_vocabulary_is_refused(base, tmp_path):
     teacher = language_model(tmp_path, words=[*WORDS[:2], *WORDS[:1:-1]])
     with pytest.raises(OrtgradError, match="another vocabulary"):
@@ -270,6 +285,18 @@ def test_a_head_reads_the_last_token_under_either_padding():
     found = trainer.predict({"input_ids": ids, "attention_mask": ids.clip(0, 1)})["logits"]
     weights = trainer.parameters
     np.testing.assert_allclose(found, weights["head.weight"][[3, 2, 1]] + weights["head.bias"])
+
+
+def test_a_head_replaces_a_capped_last_layer_with_its_adapter():
+    shapes = {"table": (9, 4), "w": (4, 9), "a": (4, 2), "b": (2, 9), "cap": ()}
+    model = parse(
+        """g (int64[N, T] input_ids) => (float[N, T, 9] logits) {
+            hidden = Gather(table, input_ids)  z = MatMul(hidden, w)  low = MatMul(hidden, a)
+            change = MatMul(low, b)  s = Add(z, change)  t = Tanh(s)  logits = Mul(t, cap) }""",
+        **{name: np.full(shape, 0.3, np.float32) for name, shape in shapes.items()},
+    )
+    trainer = ortgrad.Trainer(model, "mse", head=ortgrad.Head(1, pooling="last"))
+    assert trainer.parameters["head.weight"].shape == (4, 1)
 
 
 def test_a_reward_model_needs_a_head(base):

@@ -1,7 +1,6 @@
 """A new last layer, written in the model's own opset."""
 
 import logging
-from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal, get_args
@@ -98,8 +97,7 @@ def _default_tensor(graph: Graph) -> tuple[str, int | None]:
     found = bounds(y)
     is_classifier = found.of_probabilities or found.are_logarithms
     is_vocabulary = name == OUTPUT and len(y.spec.shape or ()) == 3
-    after = _AFTER_LAST_LAYER | (_SOFT_CAP if is_vocabulary else set())
-    layer = _classifier(y) if is_classifier else _last_linear_layer(y, after)
+    layer = _classifier(y) if is_classifier else _last_linear_layer(y, is_vocabulary)
     if layer and len(read := computed_inputs(layer)) == 1 and read[0].name in graph.tensors:
         return read[0].name or name, 1 if layer.op_type.startswith("Conv") else None
     if is_classifier:
@@ -118,8 +116,12 @@ def _classifier(y: Tensor) -> Node | None:
     return layers[0] if len(layers) == 1 and layers[0].operator in traits.MATMUL else None
 
 
-def _last_linear_layer(y: Tensor, after: Collection[str]) -> Node | None:
-    while y.node and y.node.op_type in after and len(read := computed_inputs(y.node)) == 1:
+def _last_linear_layer(y: Tensor, is_vocabulary: bool) -> Node | None:
+    """A language model's may have a soft cap after it, and an adapter beside it."""
+    after = _AFTER_LAST_LAYER | (_SOFT_CAP if is_vocabulary else set())
+    while y.node and y.node.op_type in after and (read := computed_inputs(y.node)):
+        if len(read) > 1 and not (is_vocabulary and y.node.op_type == "Add"):
+            return None
         y = read[0]
     return producer(y, "Gemm", "MatMul", f"{MICROSOFT}::MatMulNBits")
 
