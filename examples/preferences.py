@@ -20,7 +20,7 @@ from ortgrad import evaluate
 
 def write_pairs(folder: Path) -> list[Path]:
     paths, rng = [folder / "pairs.jsonl", folder / "pairs.held-out.jsonl"], random.Random(0)
-    for source, path, count in zip(write_docstrings(folder), paths, (200, 60), strict=True):
+    for source, path, count in zip(write_docstrings(folder), paths, (160, 48), strict=True):
         lines, pairs = read_lines(source), []
         for row, (text, package) in enumerate(rng.sample(lines, count)):
             wrong = rng.choice([other for _, other in lines if other != package])
