@@ -264,8 +264,8 @@ class LossContext:
         else:
             dtype = DataType.from_numpy(np.dtype(wanted.dtype))
         shape = wanted.shape
-        if shape is None and (like := self.output().spec.shape) is not None:
-            shape = like[:-1] if dtype.is_integer() else like
+        if shape is None and (own := self.output().spec.shape) is not None:
+            shape = own[:-1] if dtype.is_integer() else own
         sizes = None if shape is None else self._sizes(shape)
         tensor = placeholder(Spec(dtype, sizes), name)
         named = tuple(n if isinstance(n, int | dims.Symbol) else dims.named(n) for n in shape or ())
