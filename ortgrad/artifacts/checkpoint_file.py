@@ -16,6 +16,7 @@ from ortgrad.migrations import Record, upgraded_checkpoint, upgraded_data
 from ortgrad.model.fingerprint import Fingerprint
 
 FORMAT, VERSION = "ortgrad.checkpoint", 2
+HELD = "ortgrad.held/"  # starts the names of the batches that wait for their window
 
 
 def stored_fingerprint(record: Record) -> Fingerprint:

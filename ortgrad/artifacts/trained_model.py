@@ -11,6 +11,7 @@ import numpy as np
 from gradient_builders.core import Array
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.artifacts.checkpoint_file import (
+    HELD,
     is_checkpoint,
     stored_data_options,
     stored_fingerprint,
@@ -130,7 +131,8 @@ def _as_trained(
 
 def _unknown(graph: Graph, state: _StateFile) -> list[str]:
     """The tensors that are no weight of the graph, no weight's optimizer state, and no scalar."""
-    known, shapes = graph.weights.keys(), state.shapes
+    known = graph.weights.keys()
+    shapes = {name: x for name, x in state.shapes.items() if not name.startswith(HELD)}
     return [n for n, shape in shapes.items() if shape and not {n, n.rpartition(".")[0]} & known]
 
 

@@ -12,6 +12,7 @@ from gradient_builders.core import Array
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.artifacts.checkpoint_file import (
     FORMAT,
+    HELD,
     VERSION,
     checksum,
     stored_data_options,
@@ -40,7 +41,6 @@ from ortgrad.trainer.state import State
 
 logger = logging.getLogger("ortgrad")
 
-_HELD = "ortgrad.held/"  # starts the names of the batches that wait for their window
 _ANOTHER_MODEL = "is from another model: {}. Give the model and the options that it was made with."
 
 
@@ -66,7 +66,7 @@ class Writer:
         tensors = {**state.read(state.buffers, copy=False), **gathered}
         tensors |= {state.step.state_name(name, "best"): x for name, x in state.best.items()}
         for i, batch in enumerate(state.held):
-            tensors |= {f"{_HELD}{i}/{name}": x for name, x in batch.items()}
+            tensors |= {f"{HELD}{i}/{name}": x for name, x in batch.items()}
         text = self._record(data_options, settings, recipe)
         crc = checksum(text, ((name, tensors[name]) for name in sorted(tensors)))
         metadata = {"format": FORMAT, "version": str(VERSION), "trainer": text, "checksum": crc}
@@ -172,8 +172,8 @@ class CheckpointReader:
             state.best |= state.read(name for name in task.state if name not in state.best)
         state.steps, state.pending = record["steps"], record["pending"]
         held: dict[int, dict[str, Array]] = {}
-        for key in (key for key in self._shapes if key.startswith(_HELD)):
-            number, _, name = key.removeprefix(_HELD).partition("/")
+        for key in (key for key in self._shapes if key.startswith(HELD)):
+            number, _, name = key.removeprefix(HELD).partition("/")
             held.setdefault(int(number), {})[name] = file.get_tensor(key)
         state.held = [held[number] for number in sorted(held)]
         state.seed, state.progress = record["random_seed"], self._progress
@@ -215,7 +215,7 @@ class CheckpointReader:
             )
         optional = {*self._best(step).values(), *_of_the_run(task)}
         optional |= {*map(task.unique, LossScale().initial)}  # it loads in any precision
-        optional |= {key for key in self._shapes if key.startswith(_HELD) and step.caches}
+        optional |= {key for key in self._shapes if key.startswith(HELD) and step.caches}
         if differing := sorted((self._shapes.keys() ^ Layout(step).saved.keys()) - optional):
             return (
                 f"has another state: it and this trainer disagree on {listing(differing)}. Give "

@@ -264,7 +264,7 @@ def test_sentence_pairs_train_as_in_pytorch(bert, run):
     folder, network, tokenizer = bert
     positives = ["dads", "a cab", "bad cabs"]
     data = write_lines(folder, anchor=TEXTS, positive=positives)
-    losses = run(pairs, data, 0.01, "--model", folder)
+    losses = run(pairs, data, 0.01, *flags(model=folder, clip_norm=2))
 
     def embedded(texts):
         batch = tokenizer(texts, padding=True, return_tensors="pt")
@@ -273,7 +273,7 @@ def test_sentence_pairs_train_as_in_pytorch(bert, run):
     def loss():
         return f.cross_entropy(20 * embedded(TEXTS) @ embedded(positives).T, torch.arange(3))
 
-    assert_follows_pytorch(losses, loss, network.parameters(), 0.01)
+    assert_follows_pytorch(losses, loss, network.parameters(), 0.01, clip_norm=2)
 
 
 def test_segmentation_trains_as_in_pytorch(run, tmp_path):

@@ -200,6 +200,7 @@ def test_a_checkpoint_within_a_window_holds_its_batches(tmp_path):
         made.step(batch)
     made.save_checkpoint(tmp_path / "run")
     other.load_checkpoint(tmp_path / "run")
+    ortgrad.export_state(stateful(), tmp_path / "run", tmp_path / "model.onnx")
     assert made.step(rows(X, 16, 24)) == other.step(rows(X, 16, 24))
     assert_same(made.weights, other.weights)
     assert other.steps == 1
