@@ -18,6 +18,7 @@ VOCABULARY = 1024  # enough for the last layer's kernel
 WINDOW = 6
 SHORT_CONTEXT = 16  # beyond it, LongRoPE takes its other table
 _BLOCK = 32  # of 4-bit weights
+_SPECIAL = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
 
 
 @dataclass(frozen=True)
@@ -32,11 +33,11 @@ class Form:
 FORMS = {
     "cpu-fp32": Form("fp32", "cpu"),
     "cpu-int4": Form("int4", "cpu"),
-    "cpu-int8": Form("int8", "cpu"),
     "cuda-fp16": Form("fp16", "cuda"),
+    "webgpu-int4": Form("int4", "webgpu"),
+    "cpu-int8": Form("int8", "cpu"),
     "cuda-bf16": Form("bf16", "cuda"),
     "cuda-int4": Form("int4", "cuda"),
-    "webgpu-int4": Form("int4", "webgpu"),
     "webgpu-graph": Form("int4", "webgpu", "enable_webgpu_graph=true"),
     "dml-int4": Form("int4", "dml"),
     "trt-rtx-fp16": Form("fp16", "NvTensorRtRtx"),
@@ -335,6 +336,8 @@ def source(name: str, folder: Path) -> Path:
             else:
                 centre = float((weight == 1).all())  # a norm's scale
                 weight.copy_(torch.from_numpy(rng.normal(centre, 0.2, weight.shape)))
+            if weight.shape[:1] == (VOCABULARY,):
+                weight[: len(_SPECIAL)] = 0  # so that a greedy text has only plain words
     model.save_pretrained(folder)
     write_tokenizer(folder)
     return folder
@@ -351,11 +354,10 @@ def write_tokenizer(folder: Path) -> None:
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 
-    special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
-    words = [*special.values(), *map(str, range(len(special), VOCABULARY))]
+    words = [*_SPECIAL.values(), *map(str, range(len(_SPECIAL), VOCABULARY))]
     tokenizer = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, "<pad>"))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    wrapped = PreTrainedTokenizerFast(tokenizer_object=tokenizer, unk_token="<pad>", **special)
+    wrapped = PreTrainedTokenizerFast(tokenizer_object=tokenizer, unk_token="<pad>", **_SPECIAL)
     wrapped.save_pretrained(folder)
 
 
@@ -369,6 +371,7 @@ def built(name: str, form: str, source: Path, folder: Path) -> Path:
         options = builder.parse_extra_options(*arguments, ["hf_token=false", *how.options.split()])
         with FAMILIES[name].building(options["hf_details"]["hf_config"]):
             builder.create_model(*arguments, **options)
+    write_tokenizer(folder)  # Transformers has made a byte-level one of it for Qwen
     return folder
 
 
