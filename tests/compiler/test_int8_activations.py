@@ -5,7 +5,7 @@ import pytest
 
 import ortgrad
 from tests.gradient_builders.sample import Fixed, Sample, Stored, floats
-from tests.oracle import ON_OLDEST_RUNTIME, assert_close
+from tests.oracle import ON_OLDEST_RUNTIME, assert_close, session
 
 TEXT = """layer (float[3, 32] x) => (y) {
     a = Softsign(x)
@@ -21,6 +21,7 @@ def test_scales_that_the_runtime_casts_or_is_fed(dtype, kind):
     codes = np.random.default_rng(0).integers(0, 16, (4, 1, 32), np.uint8)
     x, scales, packed = floats(3, 32), floats(4) / 200, codes[..., ::2] | codes[..., 1::2] << 4
     sample = Sample.text("layer", TEXT, x=x, q=Stored(packed), s=kind(scales))
-    function = ortgrad.Function(sample.model(dtype=dtype), "x", device="cpu", kernels="portable")
+    built = ortgrad.gradient_graph(sample.model(dtype=dtype), wrt="x", seed_with_ones=True)
+    y = session(built.model, optimize=False)(sample.feed(dtype))["y"]
     product = x / (1 + abs(x)) @ ((codes[:, 0] - 8.0) * scales[:, None]).T
-    assert_close(function(sample.feed(dtype))["y"], -product / (1 + abs(product)), 2e-2)
+    assert_close(y, -product / (1 + abs(product)), 2e-2)
