@@ -8,6 +8,7 @@ features], so this needs no mask for packing and knows nothing of how a model mi
 from collections.abc import Callable, Sequence
 from functools import reduce
 from operator import and_
+from typing import Any
 
 from gradient_builders import traits
 from gradient_builders.core import (
@@ -102,8 +103,9 @@ class _Tokens:
         inputs = [picked(x) if x is not None and self._has_tokens(x) else x for x in node.inputs]
         front = (1, *self._places.shape)
         specs = [Spec(y.dtype, (*front, y.shape[2])) for y in node.outputs]
-        identity = {"version": node.version, "name": node.name, "internal": node.internal}
-        return emit(node.op_type, inputs, node.attrs, specs, domain=node.domain, **identity).outputs
+        identity: dict[str, Any] = {"domain": node.domain, "version": node.version}
+        identity |= {"name": node.name, "internal": node.internal}
+        return emit(node.op_type, inputs, node.attrs, specs, **identity).outputs
 
     def is_per_token(self, node: Node) -> bool:
         """Whether the node treats each token alone, and shapes prove it."""

@@ -24,7 +24,7 @@ GROUPED = {"multiple_negatives": 2, "cosine_similarity": 2, "triplet": 3}
 ON_PREFERENCES = "dpo", "bradley_terry"
 SCORES = np.ones((ROWS, 5), np.float32)
 TARGETS = {
-    **dict.fromkeys(sorted(BY_NAME.keys() - {"ctc", *GROUPED, *ON_PREFERENCES}), SCORES),
+    **dict.fromkeys(sorted(BY_NAME.keys() - {"ctc", "grpo", *GROUPED, *ON_PREFERENCES}), SCORES),
     **dict.fromkeys(["cross_entropy", "contrastive", "dice", "focal"], np.zeros(ROWS, np.int64)),
     "causal_lm": np.zeros((ROWS, LENGTH), np.int64),
     "function": SCORES,

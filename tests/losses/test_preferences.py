@@ -195,6 +195,24 @@ def test_layers_skip_padding_and_repeated_tokens(tmp_path, monkeypatch):
         np.testing.assert_allclose(found[name], expected, atol=1e-5)
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(ON_OLDEST_RUNTIME, reason="it lacks GatherBlockQuantized")
+def test_adapters_that_an_export_keeps_belong_to_the_reference(tmp_path):
+    Decoder(1, 32, 32, 2, 1, 16, 16).save(path := tmp_path / "model.onnx")
+    batch, options = batch_of_pairs(), {"lora": LORA, "kernels": "portable"}
+    supervised = ortgrad.Trainer(path, "causal_lm", SGD(1.0), **options)
+    supervised.step(batch)
+    supervised.export(tuned := tmp_path / "tuned.onnx")
+    trainer = ortgrad.Trainer(tuned, "dpo", SGD(1.0), **options)
+    assert trainer.step(batch) == pytest.approx(math.log(2), abs=1e-5)
+    trainer.export(preferring := tmp_path / "preferring.onnx")
+    found = ortgrad.evaluate(preferring, batch, teacher=tuned, kernels="portable")
+    assert found["reward_margin"] > 1e-3
+    assert trainer.evaluate(batch) == pytest.approx(found, abs=1e-4)
+    with pytest.raises(OrtgradError, match="Give that one as teacher"):
+        ortgrad.evaluate(preferring, batch)
+
+
 SHOWN = "user what<end>assistant ⟦cat<end>⟧ user what<end>assistant ⟦dog<end>⟧"
 
 

@@ -41,7 +41,8 @@ def test_every_metric_has_a_direction():
     text = "g (int64[N] input_ids) => (float[N] y) { y = Gather(w, input_ids) }"
     models["bradley_terry"] = parse(text, w=normal(4))
     options = TaskOptions()
-    tasks = [Task(options.load(models.get(loss, linear())), loss, options) for loss in BY_NAME]
+    losses = BY_NAME.keys() - {"grpo"}  # which needs a reward function
+    tasks = [Task(options.load(models.get(loss, linear())), loss, options) for loss in losses]
     found = {name for task in tasks for name in task.metrics}
     errors = {name for task in tasks for name in task.objective.errors}
     assert errors == {"mae", "reward_rejected", "logp_rejected"}

@@ -55,7 +55,7 @@ def test_they_equal_the_closed_form(model):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("loss", sorted(BY_NAME.keys() - COMPARING - ON_PREFERENCES))
+@pytest.mark.parametrize("loss", sorted(BY_NAME.keys() - COMPARING - ON_PREFERENCES - {"grpo"}))
 def test_each_loss_gives_the_gradient_of_a_batch_of_one_example(loss):
     batch = {"x": normal(6, 5, 3).astype("f"), "target": TARGETS[loss]}
     batch = {name: x for name, x in batch.items() if x is not None}
