@@ -5,7 +5,6 @@ the steps. So padding reaches no recurrent state, and the last position is every
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -13,10 +12,8 @@ import numpy as np
 
 from gradient_builders.core import Array, Tensor
 from gradient_builders.errors import OrtgradError
-from ortgrad.compiler.frozen_weights import are_large
-from ortgrad.compiler.pipeline import compile
-from ortgrad.compiler.prepacked import with_prepacked_matmuls
-from ortgrad.generation.fused import GQA, in_float32
+from ortgrad.generation.compiling import compile_for_decoding
+from ortgrad.generation.fused import GQA
 from ortgrad.generation.graphs import IDS, LOGITS, MASK, POSITIONS, Cache, Graphs, graphs_of
 from ortgrad.graph.collector import collector_paused
 from ortgrad.graph.graph import Graph
@@ -64,13 +61,7 @@ class Decoder:
             self.step = self._session(graphs.step)
 
     def _session(self, graph: Graph) -> Session:
-        """Training's kernels would pack each weight at every token, so these graphs have none."""
-        how = compile_options(self._options)
-        if not how.target.runtime_half_types:
-            graph = in_float32(graph)
-            if how.target.has_kernels and are_large(graph):
-                graph = with_prepacked_matmuls(graph, how.threads)
-        compiled = compile(graph, replace(how, target=how.target.without_kernels(), prepacks=True))
+        compiled = compile_for_decoding(graph, compile_options(self._options))
         self.in_place = _written_in_place(compiled.graph, self.graphs.caches)
         return open_session(compiled, self._options, spin=True)
 

@@ -7,19 +7,15 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from gradient_builders import traits
 from gradient_builders.core import (
     DataType,
     DeviceTarget,
     Node,
-    Rewriter,
     Spec,
     Tensor,
     emitting,
     op,
-    placeholder,
 )
-from gradient_builders.core.node import producer
 from gradient_builders.core.ops import emit
 from gradient_builders.core.schemas import MICROSOFT
 from ortgrad.autodiff.options import GradientOptions
@@ -103,38 +99,3 @@ def _with_norms_outside(node: Node, cache: Spec) -> list[Tensor | None]:
             q, k, v = op.Split(q, [count * size for count in heads], axis=2, outputs=3)
         q, k = normalized(q, node.input(_Q_NORM)), normalized(k, node.input(_K_NORM))
     return [q, k, v, *node.inputs[3:_Q_NORM]]
-
-
-def in_float32(graph: Graph) -> Graph:
-    """For the CPU, which would cast each half-precision weight, and the cache, at every token."""
-
-    def wide(x: Tensor) -> Tensor:
-        if x.spec.dtype not in _HALF:
-            return x
-        cast = producer(x, "Cast")
-        return (cast.input() if cast else x).cast(DataType.FLOAT)
-
-    def visit(node: Node, _original: Node) -> list[Tensor] | None:
-        if all(x is None or x.spec.dtype not in _HALF for x in node.inputs):
-            return None
-        is_lookup = node.operator in traits.GATHER and node.input().data is not None
-        if is_lookup or node.bodies or node.definition or node.domain not in ("", MICROSOFT):
-            return None
-        with emitting(name=node.name, internal=True):
-            inputs = [x if x is None else wide(x) for x in node.inputs]
-            if node.operator != "Cast":
-                specs = [_wide_spec(y.spec) for y in node.outputs]
-                identity = {"domain": node.domain, "version": node.version}
-                inputs = emit(node.op_type, inputs, node.attrs, specs, **identity).outputs  # type: ignore[arg-type, assignment]
-            return [y.cast(old.dtype) for y, old in zip(inputs, node.outputs, strict=True)]  # type: ignore[union-attr]
-
-    narrow = {name: x for name, x in graph.inputs.items() if x.spec.dtype in _HALF}
-    fed = {name: placeholder(_wide_spec(x.spec), name) for name, x in narrow.items()}
-    casts = {x: fed[name].cast(x.dtype) for name, x in narrow.items()}
-    outputs = Rewriter(casts, visit, exact=True)(graph.outputs.values())
-    widened = dict(zip(graph.outputs, map(wide, outputs), strict=True))
-    return Graph({**graph.inputs, **fed}, widened, source=graph.source)
-
-
-def _wide_spec(spec: Spec) -> Spec:
-    return Spec(DataType.FLOAT, spec.shape) if spec.dtype in _HALF else spec
