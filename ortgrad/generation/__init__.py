@@ -1,7 +1,7 @@
 """Writing text token by token, with the KV cache. See docs/generation.md.
 
-prompts ─ text.py ─ generator.py ─ decoder.py ─ graphs.py
-                    (the loop)     (the cache)  (what is run)
+A `Codec` makes tokens of prompts, and text of tokens. A `Generator` is the loop that chooses them.
+A `Decoder` runs the model's `Graphs` for it, and keeps the caches.
 """
 
 from ortgrad.generation.decoder import Decoder

@@ -9,9 +9,8 @@ import torch
 
 from models import families
 from ortgrad import Sampling, TextGenerator
-from ortgrad.generation import decoder, graphs
+from ortgrad.generation import compiling, decoder, graphs
 from ortgrad.generation.constraints import Constraints
-from tests.generation.test_text import RUNNING
 
 pytestmark = pytest.mark.slow
 
@@ -53,9 +52,10 @@ def test_rows_of_different_lengths_share_their_steps(name, form, tolerance, fuse
         mock.patch.object(Constraints, "applied", ending_early),
         mock.patch.object(decoder.Batch, "advance", counting),
         mock.patch.object(decoder, "_ROOM", 2),
+        mock.patch.object(compiling, "are_large", return_value=True),
         mock.patch.object(graphs, "cached_view", lambda *x, **_: view(*x, fused=fused)),
     ):
-        generation = TextGenerator(folder, **RUNNING)._generation
+        generation = TextGenerator(folder, threads=1, device="cpu")._generation
         found = generation.tokens(prompts, Sampling(9, temperature=2), seed=0)
     assert [len(tokens) for tokens in found] == [4, 4, 4, 9, 9]
     assert max(sizes) >= 4 and min(sizes) <= 2

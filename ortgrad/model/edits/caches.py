@@ -55,7 +55,7 @@ def with_empty_caches(graph: Graph) -> Graph:
             filled[x] = full(sizes, 0, x.dtype)
         if (switch := graph.inputs.get(_SWITCH)) is not None:
             filled[switch] = full([1] * len(switch.spec.shape or ()), False, switch.dtype)
-    logging.getLogger("ortgrad").info("The model's %d cache inputs are left empty.", len(caches))
+    logging.getLogger("ortgrad").debug("The model's %d cache inputs are left empty.", len(caches))
     return replace(graph.rewritten(Rewriter(filled, _shorten)), inputs=rest)
 
 
