@@ -34,7 +34,7 @@ def compile_for_decoding(graph: Graph, native: CompileOptions) -> Compiled:
 
     def form(node: Node) -> Sequence[Tensor] | None:
         options = {COMPOSITE: native, MICROSOFT: portable}.get(node.domain)
-        return options and first_rewrite("forms", node, options.target, options)
+        return first_rewrite("forms", node, options.target, options) if options else None
 
     if native.target.kind == "cpu":
         graph = _in_float32(graph)

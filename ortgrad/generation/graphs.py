@@ -192,7 +192,7 @@ def _boundary(node: Node) -> int | None:
     test = producer(node.input(), "Greater") if node.operator == "If" else None
     if node.operator == "GreaterOrEqual" and producer(node.input(), "ReduceMax"):
         test = node
-    limit = test and test.input(1).value
+    limit = test.input(1).value if test else None
     return int(limit.item()) if limit is not None and limit.size == 1 else None
 
 

@@ -199,8 +199,8 @@ IDS = np.array([[1, 3, 4, 5], [1, 6, 6, 3], [1, 4, 3, 2]])
 def test_an_encoder_and_a_decoder_train_as_in_pytorch(seq2seq, run, tmp_path):
     folder, network, batch, example, others = seq2seq
     network = copy.deepcopy(network).eval()
-    losses = run(example, folder / "data.jsonl", 0.1, "--model", folder, *others)
-    assert_follows_pytorch(losses, lambda: network(**batch).loss, network.parameters(), 0.1)
+    losses = run(example, folder / "data.jsonl", 0.1, *flags(model=folder, clip_norm=2), *others)
+    assert_follows_pytorch(losses, lambda: network(**batch).loss, network.parameters(), 0.1, 2)
 
     (trained,), inputs = tmp_path.glob("*.trained"), inputs_of(batch)
     assert {x.name for x in trained.glob("*.onnx")} == {x.name for x in folder.glob("*.onnx")}
