@@ -118,7 +118,7 @@ def timed_epoch() -> tuple[float, list[float], float]:
 
 
 def smollm2() -> Iterator[Figure]:
-    """Adapters of rank 8, and AdamW. In a later epoch, neither side runs the reference."""
+    """Adapters of rank 8, and AdamW. For its later epoch TRL starts anew, and precomputes."""
     given = PARSER.parse_args()
     pairs, runs = pairs_of(given.batches * BATCH_SIZE, given.words), {}
     with ExitStack() as stack:
