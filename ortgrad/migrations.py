@@ -24,8 +24,8 @@ def upgraded(record: Record) -> list[Record]:
 
 
 def upgraded_adapter(record: Record) -> Record:
-    """An adapter of version 1 has no recipe."""
-    return {"recipe": {"per_node": True}} | upgraded(record)[0]
+    """An adapter of version 1 has no setup."""
+    return {"setup": {"per_node": True}} | upgraded(record)[0]
 
 
 def upgraded_checkpoint(record: Record) -> list[Record]:

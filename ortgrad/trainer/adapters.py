@@ -53,7 +53,7 @@ def export_adapter(
         lora = replace(lora, targets=list(dict.fromkeys(layers)))
         base = fingerprint(model.graph, saved)
         changes = difference(settings, model.base_settings)
-        Adapter(lora, model.head, saved, changes, base, model.repairs, model.recipe).save(path)
+        Adapter(lora, model.head, saved, changes, base, model.repairs, model.setup).save(path)
 
 
 def check_adapter_path(folder: ModelFolder | None, path: Path, format: AdapterFormat) -> None:

@@ -65,7 +65,7 @@ class Feeder:
     def __init__(self, task: Task) -> None:
         self._example = example = task.objective.example
         self._rows_name, self._rows_each = task.rows_name, example.rows
-        self._own_settings, self._new_tokens = task.edited.settings, task.edited.recipe.tokens
+        self._own_settings, self._new_tokens = task.edited.settings, task.edited.setup.tokens
         self._read: dict[str, Any] = {}
         self._model = _with_positions(task.edited.settings, task.model)
         # A new head's classes have no order until it has been trained.

@@ -21,7 +21,7 @@ from ortgrad.files import StrPath
 from ortgrad.graph.graph import Graph
 from ortgrad.graph.normalize import normalize
 from ortgrad.graph.read import ModelLike
-from ortgrad.model.edits.adapter import Adapter, Recipe
+from ortgrad.model.edits.adapter import Adapter, Setup
 from ortgrad.model.edits.adapting import Adaptation
 from ortgrad.model.edits.branches import in_training
 from ortgrad.model.edits.caches import with_empty_caches
@@ -56,7 +56,7 @@ class Edits:
         qat: Train float copies of a QDQ file's integer weights, and its scales.
         train_inputs: The first value of each input that is to be trained as a weight.
         new_tokens: Texts that each become one token, whose rows train.
-        per_node: Lay out new adapters as older runs did. `Recipe` describes it.
+        per_node: Lay out new adapters as older runs did. `Setup` describes it.
     """
 
     head: Head | None = None
@@ -129,8 +129,8 @@ def load_edited(
             "PyTorch, and export the model again."
         )
     files = folder.settings_files if folder else files_beside(model)
-    recipe = saved.recipe if saved else Recipe(edits.per_node)
-    made = Adaptation(source, files, of_head, lora, saved, recipe)
+    setup = saved.setup if saved else Setup(edits.per_node)
+    made = Adaptation(source, files, of_head, lora, saved, setup)
     if lora or edits.new_tokens:
         made.apply(edits.new_tokens, peft, rng)
     lora, saved, branches, adapters = made.lora, made.saved, made.branches, made.adapters
@@ -174,7 +174,7 @@ def load_edited(
         parted=parted,
         files=made.files,
         rows=made.rows,
-        recipe=made.recipe,
+        setup=made.setup,
         adapted=saved.settings if saved else {},
     )
     tied = _ties(edited, trained)

@@ -27,7 +27,7 @@ _OWN_KEYS = {"classes": "classes", "columns": "feature_names"}  # settings that 
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Setup:
     """What it takes, beside LoRA's options, to make the same edits again.
 
     Attributes:
@@ -57,7 +57,7 @@ class Adapter:
     """Those that differ from its base's."""
     trained_on: Fingerprint | None = None
     repairs: Repairs = BY_EVIDENCE
-    recipe: Recipe = field(default_factory=Recipe)
+    setup: Setup = field(default_factory=Setup)
 
     def save(self, path: StrPath) -> None:
         edits = {"lora": asdict(self.lora), "head": self.head and asdict(self.head)}
@@ -65,7 +65,7 @@ class Adapter:
         data["settings"] = {n: x for n, x in self.settings.items() if n not in _OWN_KEYS.values()}
         base = self.trained_on and asdict(self.trained_on)
         record = {"version": _VERSION, **edits, **data, "trained_on": base}
-        record |= {"recipe": asdict(self.recipe), **self.repairs.as_record()}
+        record |= {"setup": asdict(self.setup), **self.repairs.as_record()}
         arrays = {name: np.asarray(array, order="C") for name, array in self.weights.items()}
         write_tensors(path, arrays, {_KEY: as_json(record)}, "adapter")
 
@@ -85,9 +85,9 @@ class Adapter:
             changed(Settings(), settings := edits.get("settings", {}) | own)  # checks their types
             lora, base = LoRA(**edits["lora"]), edits.get("trained_on")
             base = base and Fingerprint(base["model"], dict(base["attributes"]))
-            edits, kinds = upgraded_adapter(edits), get_type_hints(Recipe)
-            recipe = Recipe(**{k: as_type(x, kinds[k]) for k, x in dict(edits["recipe"]).items()})
-            return Adapter(lora, head, weights, settings, base, recorded(edits), recipe)
+            edits, kinds = upgraded_adapter(edits), get_type_hints(Setup)
+            setup = Setup(**{k: as_type(x, kinds[k]) for k, x in dict(edits["setup"]).items()})
+            return Adapter(lora, head, weights, settings, base, recorded(edits), setup)
         except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
             raise OrtgradError(
                 f"{quoted(path)} is damaged, or is not an adapter that ortgrad saved. "

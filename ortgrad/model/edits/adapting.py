@@ -11,7 +11,7 @@ from gradient_builders.core import Array
 from gradient_builders.errors import OrtgradError, quoted
 from ortgrad.graph.names import listing
 from ortgrad.model.edits import matrices, rounds, tokens
-from ortgrad.model.edits.adapter import Adapter, Recipe
+from ortgrad.model.edits.adapter import Adapter, Setup
 from ortgrad.model.edits.branches import Branch, add_lora
 from ortgrad.model.edits.layers import Layer, float_weight
 from ortgrad.model.edits.lora import LoRA, chosen, is_in
@@ -32,7 +32,7 @@ class Adaptation:
     Attributes:
         spare: The weights of a new head, which gets no adapter.
         saved: The adapter that is loaded, if any.
-        lora, recipe: At the end, what makes the same edits again.
+        lora, setup: At the end, what makes the same edits again.
         in_full: The weights of `modules_to_save`.
         frozen: Earlier adapters that the targets leave out.
         starts: The first values of the weights that do not start as they were made.
@@ -43,7 +43,7 @@ class Adaptation:
     spare: Collection[str]
     lora: LoRA | None
     saved: Adapter | None
-    recipe: Recipe
+    setup: Setup
     branches: Sequence[Branch] = ()
     rows: list[tokens.TokenRows] = field(default_factory=list)
     in_full: list[str] = field(default_factory=list)
@@ -61,15 +61,13 @@ class Adaptation:
         modules = self._modules()
         if peft:
             self.saved = peft.plan(modules, self.files)
-            self.lora, self.recipe = self.saved.lora, self.saved.recipe
+            self.lora, self.setup = self.saved.lora, self.saved.setup
         # An adapter that was trained apart from the model's own is applied on top of them.
-        is_new = self.lora is not None and not (
-            self.saved or self.recipe.per_node or self.lora.dora
-        )
-        earlier = rounds.take_adapters(modules) if is_new or self.recipe.continues else {}
+        is_new = self.lora is not None and not (self.saved or self.setup.per_node or self.lora.dora)
+        earlier = rounds.take_adapters(modules) if is_new or self.setup.continues else {}
         values = tokens.take_rows(modules)
-        continues, is_tied = self.recipe.continues or bool(earlier), bool(modules.tied_heads)
-        self.recipe = replace(self.recipe, continues=continues, was_tied=is_tied)
+        continues, is_tied = self.setup.continues or bool(earlier), bool(modules.tied_heads)
+        self.setup = replace(self.setup, continues=continues, was_tied=is_tied)
 
         ids, known = self._add_tokens(modules, new_tokens)
         is_tied &= self._add_copies()
@@ -82,7 +80,7 @@ class Adaptation:
     def _load(self, saved: Adapter, peft: PeftAdapter | None) -> None:
         weights = dict(saved.weights)
         if peft:
-            whole = {*saved.lora.modules_to_save, *self.recipe.replaced}
+            whole = {*saved.lora.modules_to_save, *self.setup.replaced}
             weights = peft.weights(self._modules(), self.branches, self.rows, whole)
         for name in (rows.weight for rows in self.rows if rows.weight in weights):
             given, ours = weights[name], self.starts[name]
@@ -91,18 +89,18 @@ class Adaptation:
         self.saved, self.starts = replace(saved, weights=weights), self.starts | weights
 
     def _modules(self) -> Modules:
-        configs, per_node = Configs(self.files), self.recipe.per_node
+        configs, per_node = Configs(self.files), self.setup.per_node
         return Modules.of(self.model, configs, self.spare, per_node=per_node)
 
     def _add_tokens(self, modules: Modules, new: Sequence[str]) -> tuple[list[int], int]:
         """Returns the ids of the `new` tokens, and the number of tokens that the model knew."""
-        size, ids, known = self.recipe.vocabulary or 0, dict[str, int](), 0
-        if wanted := [*self.recipe.tokens, *new]:
+        size, ids, known = self.setup.vocabulary or 0, dict[str, int](), 0
+        if wanted := [*self.setup.tokens, *new]:
             known = len(token_ids(self.files))
             self.files, ids = with_tokens(self.files, wanted)
-            for token in (x for x, id_ in self.recipe.tokens.items() if ids[x] != id_):
+            for token in (x for x, id_ in self.setup.tokens.items() if ids[x] != id_):
                 raise OrtgradError(
-                    f"The adapter has {quoted(token)} as token {self.recipe.tokens[token]}, and "
+                    f"The adapter has {quoted(token)} as token {self.setup.tokens[token]}, and "
                     f"this model's tokenizer as {ids[token]}. Apply it to its own base."
                 )
             size = max(size, *(id_ + 1 for id_ in ids.values()))
@@ -117,14 +115,14 @@ class Adaptation:
                 matrices.enlarge(Surgeon(self.model), layers, size)
                 self.files = with_vocabulary_size(self.files, size)
                 logger.info("The vocabulary grows from %d to %d rows.", old, size)
-            self.recipe = replace(self.recipe, tokens=ids, vocabulary=max(size, old))
+            self.setup = replace(self.setup, tokens=ids, vocabulary=max(size, old))
             known = min(known, old)
         return list(dict.fromkeys(ids[token] for token in new)), known
 
     def _add_copies(self) -> bool:
         """Give layers float weights of their own. Returns whether tied ones are still tied."""
-        lora, recipe = self.lora, self.recipe
-        if not (lora and (lora.modules_to_save or recipe.replaced)):
+        lora, setup = self.lora, self.setup
+        if not (lora and (lora.modules_to_save or setup.replaced)):
             return True
         modules, trained = self._modules(), list[str]()
         others = [(name, theirs.rpartition(".")[0]) for name, theirs, _ in modules.other_weights()]
@@ -139,10 +137,10 @@ class Adaptation:
                 )
             trained += found
             self.in_full += weights
-        tied = {x.module for x in (*modules.tables, *modules.heads)} if recipe.was_tied else set()
+        tied = {x.module for x in (*modules.tables, *modules.heads)} if setup.was_tied else set()
         parted = set() if lora.ensure_weight_tying else tied & {*trained}
         together, surgeon = tied - parted, Surgeon(self.model)
-        for name in dict.fromkeys([*trained, *recipe.replaced]):
+        for name in dict.fromkeys([*trained, *setup.replaced]):
             names, every = together if name in together else {name}, self._modules().whole
             if not (group := [x for x in every if x.module in names]):
                 raise OrtgradError(f"The adapter replaces {quoted(name)}, which this model lacks.")
@@ -196,7 +194,7 @@ class Adaptation:
             self.lora = replace(self.lora, trainable_token_indices=resolved or None)
 
     def _add_adapters(self, lora: LoRA, earlier: rounds.Earlier, rng: np.random.Generator) -> None:
-        modules, per_node = self._modules(), self.recipe.per_node
+        modules, per_node = self._modules(), self.setup.per_node
         spared = {x.module for x in modules.whole if x.weight.name in self.in_full}
         spared.update(name for rows in self.rows for name in rows.modules)
         asked = choices = chosen(modules, lora, spared, per_node=per_node)

@@ -169,7 +169,7 @@ def _embedding(node: ir.Node) -> Layer | None:
     if len(shape) != 2 or axis or not dtype.is_floating_point():
         return None
     name = _name(node, weight)
-    if name.endswith(".MatMul") or steps:  # the weight has the last layer's name
+    if name.endswith(".MatMul") or steps or len(weight.uses()) > 1:  # perhaps the last layer's
         name = node_path(node) or name
     return Layer(f"{name}.Gather", node, weight, ids, y, shape, dtype)
 

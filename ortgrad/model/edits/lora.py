@@ -199,7 +199,8 @@ def _compiled(pattern: str) -> re.Pattern[str]:
 
 
 def _check_rank(name: str, rank: Any) -> None:
-    require(isinstance(rank, int | np.integer) and rank > 0, name, rank, "a positive whole number")
+    is_count = isinstance(rank, int | np.integer) and int(rank) > 0
+    require(is_count, name, rank, "a positive whole number")
 
 
 def _token_indices(given: Any) -> list[int]:

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from gradient_builders.core import Array, Tensor
 from ortgrad.graph.graph import Graph
 from ortgrad.model.detach import with_detaches
-from ortgrad.model.edits.adapter import Recipe
+from ortgrad.model.edits.adapter import Setup
 from ortgrad.model.edits.branches import Branch, without_adapters
 from ortgrad.model.edits.head import Head
 from ortgrad.model.edits.long_rope import with_rotary_tables_apart
@@ -75,7 +75,7 @@ class EditedModel:
     files: Files = field(default_factory=Files)
     adapted: Changes = field(default_factory=dict)
     rows: Sequence[TokenRows] = ()
-    recipe: Recipe = field(default_factory=Recipe)
+    setup: Setup = field(default_factory=Setup)
     initial: dict[str, Tensor] = field(default_factory=dict)  # what `reference_of` has kept
 
     @cached_property

@@ -56,20 +56,14 @@ class Modules:
     def of(
         model: ir.Model, configs: Configs, spare: Collection[str] = (), *, per_node: bool = False
     ) -> "Modules":
-        """Layers with a weight in `spare` are left out. `Recipe` describes `per_node`."""
+        """Layers with a weight in `spare` are left out. `Setup` describes `per_node`."""
         layers = [x for x in find_layers(model) if x.weight.name not in spare]
         # A depthwise kernel has one output for each group, so its rank is 1 already.
         layers = [x for x in layers if not (x.is_convolution and 1 < groups(x) == x.shape[0])]
         embeddings = [] if per_node else [x for x in find_embeddings(model) if _is_base(x)]
         if not per_node:
-            tables = {table.path: table.weight for table in embeddings}
-            layers = [
-                replace(x, name=node_path(x.node) or x.name)
-                if tables.get(x.path) is x.weight
-                else x
-                for x in layers
-                if _is_base(x)
-            ]
+            tables = {table.weight for table in embeddings}
+            layers = [_as_head(x) if x.weight in tables else x for x in layers if _is_base(x)]
         kind = configs.genai.get("type", str)
         is_built = kind or any(_OF_THE_BUILDER.match(layer.name) for layer in layers)
         family = FAMILIES.get(kind, Family()) if is_built else None
@@ -145,6 +139,12 @@ def is_router(layer: Layer) -> bool:
 
 def _is_base(layer: Layer) -> bool:
     return not _OF_AN_ADAPTER.search(layer.weight.name or "")
+
+
+def _as_head(layer: Layer) -> Layer:
+    """A tied last layer's weight may have the embedding's name."""
+    is_named = is_named_as_head(layer)
+    return layer if is_named else replace(layer, name=node_path(layer.node) or layer.name)
 
 
 def _input_of(embedding: Layer) -> str:

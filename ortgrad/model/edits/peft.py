@@ -17,7 +17,7 @@ from ortgrad.files import StrPath, reading
 from ortgrad.folders import recover
 from ortgrad.graph.names import as_patterns, listing
 from ortgrad.model.edits import matrices
-from ortgrad.model.edits.adapter import Adapter, Recipe
+from ortgrad.model.edits.adapter import Adapter, Setup
 from ortgrad.model.edits.branches import Branch, Pair
 from ortgrad.model.edits.families import FAMILIES
 from ortgrad.model.edits.layers import Layer, float_weight
@@ -33,7 +33,7 @@ from ortgrad.tensor_files import open_tensors
 FILES = CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 PREFIX = "base_model.model."
 CONTINUES = "ortgrad.continues"
-"""In the metadata of the weights, where `Recipe.continues` holds."""
+"""In the metadata of the weights, where `Setup.continues` holds."""
 MAGNITUDE, TOKEN_ROWS = "lora_magnitude_vector", "token_adapter.trainable_tokens_delta"
 FACTORS = {
     False: ("lora_A.weight", "lora_B.weight"),
@@ -156,8 +156,8 @@ class PeftAdapter:
             modules_to_save=saved,
             trainable_token_indices=rows or None,
         )
-        recipe = Recipe(False, self.continues, added, size or None, replaced)
-        return Adapter(lora, None, {}, recipe=recipe)
+        setup = Setup(False, self.continues, added, size or None, replaced)
+        return Adapter(lora, None, {}, setup=setup)
 
     def weights(
         self,

@@ -54,8 +54,8 @@ def write_peft(
     tensors |= _token_rows(model, modules, pieces, weights, config)
     tensors |= _other_weights(model, modules, pieces, weights, config)
     arrays = {peft.PREFIX + key: np.ascontiguousarray(array) for key, array in tensors.items()}
-    metadata = {"format": "pt"} | ({peft.CONTINUES: "true"} if model.recipe.continues else {})
-    files = model.files.only(*OF_TOKENIZER) if model.recipe.tokens else {}
+    metadata = {"format": "pt"} | ({peft.CONTINUES: "true"} if model.setup.continues else {})
+    files = model.files.only(*OF_TOKENIZER) if model.setup.tokens else {}
     tokenizer = {Path(name.removeprefix("onnx/")): file for name, file in files.items()}
     with peft_destination(folder, tokenizer).replacing() as staged:
         (staged / peft.CONFIG).write_text(as_json(config) + "\n", encoding="utf-8")
@@ -153,11 +153,7 @@ def _token_rows(
         is_parted = layer in modules.tables and any(
             x.module not in with_rows for x in modules.heads
         )
-        if (
-            is_made_up(name)
-            or {*rows.modules} & {*adapted}
-            or (is_parted and model.recipe.was_tied)
-        ):
+        if is_made_up(name) or {*rows.modules} & {*adapted} or (is_parted and model.setup.was_tied):
             raise OrtgradError(
                 f"PEFT has no place for the token rows of {listing(rows.modules)} beside the "
                 f"adapter or the copy that the vocabulary has too. {_OWN_FORMAT}"
@@ -198,7 +194,7 @@ def _other_weights(
         wrapper = "base_layer." * (module in adapted)
         wrapper = "token_adapter.base_layer." if module in with_rows else wrapper
         # Under a wrapper PEFT overwrites the base's own weight, and so a tied layer's too.
-        if wrapper and not (model.recipe.replaced and layers.get(module) in vocabulary):
+        if wrapper and not (model.setup.replaced and layers.get(module) in vocabulary):
             raise _no_place(next(name for name in own.values() if name in others))
         saved += [module] * (not wrapper)
         for kind, name in own.items():
@@ -215,7 +211,7 @@ def _other_weights(
         raise _no_place(name)
     config["modules_to_save"] = saved or None
     keys = [f"{x.module}.weight" for x in (*modules.tables[:1], *modules.heads[:1])]
-    if model.recipe.was_tied and tensors.keys() >= {*keys}:
+    if model.setup.was_tied and tensors.keys() >= {*keys}:
         config["ensure_weight_tying"] = np.array_equal(tensors[keys[0]], tensors[keys[-1]])
     return tensors
 

@@ -66,6 +66,17 @@ def test_only_the_new_rows_train_and_the_export_has_them(kind, rows, tmp_path):
     np.testing.assert_allclose(logits, made.predict(ids)["logits"], atol=1e-5)
 
 
+@pytest.mark.parametrize("weight", ["embed_tokens.weight", "lm_head.weight"])
+def test_tied_layers_are_told_apart_whichever_named_their_weight(weight, tmp_path):
+    model = onnx.load(folder_of("tied", 5, tmp_path / "base") / "model.onnx")
+    next(x for x in model.graph.initializer if x.name == "table").name = weight
+    lookup, *_, turn, head = model.graph.node
+    lookup.input[0] = turn.input[0] = weight
+    lookup.name, head.name = "/embed_tokens/Gather", "/lm_head/MatMul"
+    made = opened(model, LoRA(1, targets="lm_head", trainable_token_indices=[2]))
+    assert {*made.parameters} == {"embed_tokens.token_rows", "lm_head.lora_A", "lm_head.lora_B"}
+
+
 def test_checkpoints_and_adapters_carry_them(tmp_path):
     base = folder_of("tied", 5, tmp_path / "base")
     made, resumed = (opened(base, LoRA(1), new_tokens=NEW) for _ in range(2))
