@@ -67,7 +67,7 @@ def _read(
             return lowered
         if node.optional(_Q_NORM) is not None and target.kind == "cpu":
             inputs = _with_norms_outside(node, specs[1])
-            attrs.pop("qk_norm_epsilon", None)
+            attrs = {name: x for name, x in attrs.items() if not name.endswith("_norm_epsilon")}
     identity = {"domain": node.domain, "version": node.version, "name": node.name}
     return emit(node.op_type, inputs, attrs, specs, **identity).outputs  # type: ignore[arg-type]
 
@@ -86,9 +86,9 @@ def _with_norms_outside(node: Node, cache: Spec) -> list[Tensor | None]:
     """The inputs for the CPU's kernel, which does not normalise queries and keys itself."""
     assert cache.shape
     q, k, v, size = node.input(), node.optional(1), node.optional(2), cache.shape[-1]
-    epsilon = node.attrs.get("qk_norm_epsilon", 1e-6)
 
-    def normalized(x: Tensor, weight: Tensor) -> Tensor:
+    def normalized(x: Tensor, weight: Tensor, option: str) -> Tensor:
+        epsilon = node.attrs.get(option) or node.attrs.get("qk_norm_epsilon", 1e-6)
         heads = op.Reshape(x, [0, -1, size])
         y = emit(_RMS_NORM, [heads, weight], {"axis": -1, "epsilon": epsilon}, [heads.spec])
         return y.outputs[0].reshape_like(x)
@@ -97,5 +97,6 @@ def _with_norms_outside(node: Node, cache: Spec) -> list[Tensor | None]:
         if k is None:
             heads = [node.attr("num_heads"), *[node.attr("kv_num_heads")] * 2]
             q, k, v = op.Split(q, [count * size for count in heads], axis=2, outputs=3)
-        q, k = normalized(q, node.input(_Q_NORM)), normalized(k, node.input(_K_NORM))
+        q = normalized(q, node.input(_Q_NORM), "q_norm_epsilon")
+        k = normalized(k, node.input(_K_NORM), "k_norm_epsilon")
     return [q, k, v, *node.inputs[3:_Q_NORM]]

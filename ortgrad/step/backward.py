@@ -3,13 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gradient_builders.core import SparseRows, Tensor, constant, emitting
+from gradient_builders.core import SparseRows, Tensor, constant, emitting, op
 from ortgrad.autodiff.prepare import Scope
 from ortgrad.autodiff.reverse import Derivative, differentiate
 from ortgrad.compiler.narrow import narrowed
 from ortgrad.step.cached import seeded
+from ortgrad.step.loss_scale import LossScale
 from ortgrad.step.short_batch import ShortBatch, for_short_batch
 from ortgrad.step.task import Task
+
+_UNSCALED_TOKENS, _LARGEST_SCALE = 16.0, 256.0
 
 
 @dataclass(frozen=True)
@@ -30,23 +33,37 @@ def backward_pass(
     """With `cached`, it is fed the gradients of the embeddings, and its loss means nothing."""
     objective = task.attach(task.training, padded=True) if short == "padded" else task.objective
     objective, fed = seeded(task, objective) if cached else (objective, {})
-    results, scale = [objective.loss, objective.weight, *task.moved.values()], task.loss_scale
+    results = [objective.loss, objective.weight, *task.moved.values()]
     wanted = [*results, *task.stopped]
     lifted = task.lifter()(for_short_batch(task, short)(wanted) if short else wanted)
+    scale = _scale(task, lifted[1])
     derivative, (loss, weight, *moved) = derivative_of(
-        task, lifted[: len(results)], lifted[len(results) :], scale.factor if scale else None
+        task, lifted[: len(results)], lifted[len(results) :], scale
     )
     found = list(zip(task.parameters, derivative.grads, derivative.rows, strict=True))
     grads = {name: whole for name, whole, _ in found if whole is not None}
     rows = {name: some for name, _, some in found if some is not None}
     inputs = {**task.inputs(objective), **task.counters, **fed}
-    if scale:
-        inputs[task.unique(scale.NAME)] = scale.factor
-        with emitting(name=scale.NAME, internal=True):
-            grads = {name: scale.unscaled(gradient) for name, gradient in grads.items()}
-            rows = {n: SparseRows(r.indices, scale.unscaled(r.values)) for n, r in rows.items()}
+    if task.loss_scale:
+        inputs[task.unique(LossScale.NAME)] = task.loss_scale.factor
+    if scale is not None:
+        with emitting(name=LossScale.NAME, internal=True):
+            inverse = op.Reciprocal(scale)  # exact, for a power of two
+            grads = {name: gradient * inverse for name, gradient in grads.items()}
+            rows = {n: SparseRows(r.indices, r.values * inverse) for n, r in rows.items()}
     statistics = dict(zip(task.statistics, moved, strict=True))
     return BackwardPass(inputs, loss, weight, grads, rows, statistics)
+
+
+def _scale(task: Task, weight: Tensor) -> Tensor | None:
+    """What the loss is multiplied by, lest small float16 gradients be rounded to zero."""
+    if task.loss_scale:
+        return task.loss_scale.factor
+    if not (task.is_float16 and task.objective.example.causal_lm):
+        return None
+    # The CPU rounds only some of a float16 file's tensors, but a mean over many tokens underflows.
+    with emitting(name=LossScale.NAME, internal=True):
+        return op.Clip(weight.cast(task.dtype) / _UNSCALED_TOKENS, 1.0, _LARGEST_SCALE)
 
 
 def derivative_of(

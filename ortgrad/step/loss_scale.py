@@ -21,9 +21,6 @@ class LossScale:
         self.now = {name: placeholder(Spec(DataType.FLOAT, ())) for name in self.initial}
         self.factor = self.now[self.NAME]
 
-    def unscaled(self, gradient: Tensor) -> Tensor:
-        return gradient * op.Reciprocal(self.factor)  # exact, for a power of two
-
     def next(self, loss: Tensor, squared_norm: Tensor) -> dict[str, Tensor]:
         """The state after a step with this loss, and this squared norm of its gradients."""
         with emitting(name=self.NAME, internal=True):

@@ -47,6 +47,7 @@ class Task:
         dtype: The state's type: float32, or float64 if a weight is. Half-precision weights train
             as float32 copies, in which small updates are not rounded away.
         half: The type that a step's matmuls run in, under mixed precision.
+        is_float16: Whether the file itself has matmuls in float16.
         int8: Whether its matmuls with a frozen matrix run in 8-bit integers.
         training, objective: The model in training mode, and its loss.
         moved: The next value of each running statistic.
@@ -81,9 +82,8 @@ class Task:
         self.random_seed, precision = int(options.edits.random_seed), options.precision
         self.half = half_type(precision)
         self.int8 = precision == "int8" and int8.is_available(self.target)
-        runs_float16 = DataType.FLOAT16 in self.target.half_types and any(
-            map(_multiplies_float16, nested(model.nodes))
-        )
+        self.is_float16 = any(map(_multiplies_float16, nested(model.nodes)))
+        runs_float16 = self.is_float16 and DataType.FLOAT16 in self.target.half_types
         self.loss_scale = LossScale() if precision == "fp16" or runs_float16 else None
         self.stop = list(dict.fromkeys([*float_tensors(model, options.gradients.stop), *detached]))
         choice = choose_parameters(edited, options.train, options.freeze)

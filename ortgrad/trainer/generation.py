@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -58,16 +58,6 @@ class Generation:
         own = text.position_limit or text.max_positions or self._feeder.max_positions
         context = text.max_target_positions if self.has_encoder else own
         return Generator(self._decoder, codec.constraints, context)
-
-    def tokens(
-        self,
-        prompts: Sequence[Sequence[int]],
-        sampling: Sampling,
-        seed: int,
-        batch_size: int | None = None,
-    ) -> list[list[int]]:
-        """What follows each prompt, with the stop token if one came. Equal prompts draw apart."""
-        return self.generator(self.codec())(prompts, sampling, seed, batch_size)
 
     def texts(
         self,

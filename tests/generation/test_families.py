@@ -56,7 +56,9 @@ def test_rows_of_different_lengths_share_their_steps(name, form, tolerance, fuse
         mock.patch.object(graphs, "cached_view", lambda *x, **_: view(*x, fused=fused)),
     ):
         generation = TextGenerator(folder, threads=1, device="cpu")._generation
-        found = generation.tokens(prompts, Sampling(9, temperature=2), seed=0)
+        found = generation.generator(generation.codec())(
+            prompts, Sampling(9, temperature=2), seed=0
+        )
     assert [len(tokens) for tokens in found] == [4, 4, 4, 9, 9]
     assert max(sizes) >= 4 and min(sizes) <= 2
     assert bool(generation._decoder.in_place) == fused

@@ -125,3 +125,25 @@ def test_the_preview_from_a_trainer_and_the_command_line(tmp_path, capsys):
     assert capsys.readouterr().out == f"{shown}\n" and "⟦b<|eot|>⟧" in str(shown)
     assert main([*command, "--json"]) == 0
     assert sum(json.loads(capsys.readouterr().out)["counts"]) == 2
+
+
+@pytest.mark.slow
+def test_a_float16_file_keeps_the_gradient_of_a_mean_over_many_tokens():
+    import torch
+
+    rng = np.random.default_rng(0)
+    sizes = {"table": ((32, 16), 1.0), "up": ((16, 16), 0.3), "head": ((16, 32), 2e-4)}
+    weights = {n: rng.normal(0, size, shape).astype("f2") for n, (shape, size) in sizes.items()}
+    model = parse(
+        """g (int64[N, T] input_ids) => (float16[N, T, 32] logits) {
+            e = Gather(table, input_ids)  m = MatMul(e, up)  wide = Cast<to = 1>(m)
+            bent = Sin(wide)  h = Cast<to = 10>(bent)  logits = MatMul(h, head) }""",
+        **weights,
+    )
+    ids = np.tile(np.arange(32), (8, 32))
+    with trainer(model, "causal_lm", train="up") as made:
+        found = made.gradients({"input_ids": ids, "target": ids})["up"]
+    table, up, head = (torch.tensor(x, dtype=torch.float64) for x in weights.values())
+    logits = torch.sin(table[ids] @ up.requires_grad_()) @ head
+    torch.nn.functional.cross_entropy(logits[:, :-1].mT, torch.tensor(ids[:, 1:])).backward()
+    assert np.linalg.norm(found - up.grad.numpy()) < 5e-3 * up.grad.norm()
