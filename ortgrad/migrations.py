@@ -35,7 +35,7 @@ def upgraded_checkpoint(record: Record) -> list[Record]:
         steps = {report["epoch"]: report["step"] for report in progress["history"]}
         progress["best_step"] = steps.get(progress["best_epoch"])
     data = {"add_eos": False, "group_by_length": False} | record["data"]
-    return upgraded(record | {"progress": progress, "data": data, "settings": None})
+    return upgraded(record | {"progress": progress, "data": data, "settings": None, "recipe": {}})
 
 
 def upgraded_data(record: Record, input_shapes: Iterable[Sequence[object]]) -> Record:

@@ -136,7 +136,7 @@ class CheckpointReader:
         self._record = record = self._records[0]  # they differ only in their repairs
         history = [Report(**report) for report in record["progress"]["history"]]
         self._progress = Progress(**record["progress"] | {"history": history})
-        self.recipe = Recipe(**record.get("recipe", {}))
+        self.recipe = Recipe(**record["recipe"])
 
     def fitting(self, own: Blueprint, step: Step) -> tuple[Blueprint, Step]:
         """The trainer's own, or those of the checkpoint's run where the options leave that open."""

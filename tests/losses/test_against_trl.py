@@ -60,7 +60,7 @@ def trl_trainer(kind, model, records, source, **settings):
     from datasets import Dataset
     from transformers import AutoTokenizer
 
-    usual = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "report_to": "none"}
+    usual = {"use_cpu": True, "bf16": False, "activation_checkpointing": False, "report_to": "none"}
     config = getattr(trl, f"{kind}Config")(
         source.parent, max_length=MAX_LENGTH, **usual, **settings
     )
@@ -99,7 +99,7 @@ def own_losses(trainer, records, epochs):
     [
         ("texts", DPO()),
         ("implicit texts", DPO(loss_type="robust", label_smoothing=0.2, beta=0.3)),
-        ("messages", DPO(loss_type="sigmoid_norm", sft_weight=0.1)),
+        ("messages", DPO(loss_type="sigmoid_norm", sft_weight=0.1, beta=0.3)),
         ("implicit messages", DPO()),
     ],
 )

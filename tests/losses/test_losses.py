@@ -35,7 +35,7 @@ def evaluate(source, loss, wrt=("x",), rows=None, options=None, **feed):
 
 def served(**settings):
     """The options of `evaluate` for a model that has these settings."""
-    return {"model": SimpleNamespace(settings=Settings(**settings))}
+    return {"model": SimpleNamespace(settings=Settings(**settings), head=None)}
 
 
 def labels(*shape, classes=5, ignored=-100):

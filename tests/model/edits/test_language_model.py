@@ -131,7 +131,8 @@ def test_one_command_gives_a_folder_that_answers_as_it_was_taught(precision, sou
     base = genai.built(source, source.parent / precision, precision)
     messages = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Ahoy!"}]
     (tmp_path / "chat.jsonl").write_text(json.dumps({"messages": messages}))
-    options = "--loss causal_lm --lora 8 --lr 0.02 --epochs 40 --threads 1".split()
+    # A random last layer cannot make any token likely, so it is adapted although it is tied.
+    options = "--lora 8 --lora-targets * --lr 0.02 --epochs 40 --threads 1".split()
     files = [base, "--data", tmp_path / "chat.jsonl", "-o", tmp_path / "tuned"]
     assert main(["train", *map(str, files), *options]) == 0
     assert (
