@@ -1,4 +1,5 @@
 import os
+import signal
 from unittest import mock
 
 import pytest
@@ -29,6 +30,14 @@ def device(request):
     name = request.config.getoption("--device")
     choose_device(name)  # loads NVIDIA's libraries, or says what is missing
     return name
+
+
+@pytest.fixture
+def interruptible():
+    """A shell's background job ignores SIGINT."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
 
 
 @pytest.fixture

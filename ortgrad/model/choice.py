@@ -81,7 +81,7 @@ def quantization_objection(model: EditedModel) -> str | None:
 
 
 def is_mostly_quantized(model: Graph) -> bool:
-    if all(x.is_float or x.dtype.bitwidth > 8 for x in model.weights.values()):
+    if not any(x.dtype.is_integer() and x.dtype.bitwidth <= 8 for x in model.weights.values()):
         return False
     stored = [layer.weight.const_value for layer in find_layers(model.source_model)]
     return 2 * sum(data is not None and data.dtype.bitwidth <= 8 for data in stored) > len(stored)

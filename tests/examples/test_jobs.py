@@ -245,7 +245,7 @@ def test_named_entities_train_as_in_pytorch(bert, run):
     words = [["a", "cabs", "dad"], ["dads"], ["bad", "dad", "a", "cab"]]
     tags = [["O", "B-X", "I-X"], ["B-X"], ["B-X", "I-X", "O", "O"]]
     data = write_lines(folder, tokens=words, ner_tags=tags)
-    losses = run(entities, data, 0.1, *flags(model=folder, validation=data))
+    losses = run(entities, data, 0.1, *flags(model=folder, validation=data, clip_norm=0))
 
     batch = tokenizer(words, is_split_into_words=True, padding=True, return_tensors="pt")
     _ = -100

@@ -159,13 +159,14 @@ def readme():
     transformers.set_seed(0)
     transformers.LlamaForCausalLM(config).save_pretrained(source)
     write_lines("chat.jsonl", [{"messages": chat(f"Is {n} a dog?", "a cat")} for n in range(400)])
+    write_lines("held-out.jsonl", [{"messages": chat("Is it a dog?", "a cat")}])
 
     page = (ROOT / "README.md").read_text(encoding="utf-8")
     commands, program = (re.search(rf"```{kind}\n(.*?)```", page, re.S)[1] for kind in ("sh", "py"))
     commands = re.sub(r"-m \w+/SmolLM2\S+", "-i tiny", re.sub(r"pip install.*", "", commands))
-    subprocess.run(
-        ["sh", "-euc", commands], check=True, env=os.environ | {"ORTGRAD_KERNELS": "native"}
-    )
+    native = os.environ | {"ORTGRAD_KERNELS": "native"}
+    printed = subprocess.check_output(["sh", "-euc", commands], env=native, text=True)
+    assert re.search(r"exact_match +1\n\s*a cat\s*$", printed), printed
     answer = subprocess.check_output([sys.executable, "-c", program], text=True)
     assert answer.strip() == "a cat", answer
 

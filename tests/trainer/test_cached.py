@@ -206,7 +206,7 @@ def test_a_checkpoint_within_a_window_holds_its_batches(tmp_path):
     assert other.steps == 1
 
 
-def test_an_interrupted_fit_goes_on_exactly(tmp_path):
+def test_an_interrupted_fit_goes_on_exactly(tmp_path, interruptible):
     class Interrupt(Callback):
         def on_step(self, trainer, report):
             signal.raise_signal(signal.SIGINT)

@@ -22,9 +22,7 @@ def test_the_export_holds_the_best_epoch():
     assert_same(stored("out.onnx"), made.parameters)
 
 
-def test_a_signal_waits_for_the_model_and_its_adapters(monkeypatch, request):
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell may ignore it
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+def test_a_signal_waits_for_the_model_and_its_adapters(monkeypatch, interruptible):
     export = Trainer.export
 
     def interrupted(made, path):
