@@ -86,11 +86,11 @@ def by_peft(source: Path, precision: str) -> tuple[Step, float]:
 
 
 def by_ortgrad(folder: Path, precision: str) -> tuple[Step, float]:
-    from ortgrad import LoRA, Trainer
+    from ortgrad import LoRA, Trainer, optim
 
     start, lora = time.perf_counter(), LoRA(RANK, targets="all-linear")
     options = {"precision": precision, "device": "cpu", "threads": THREADS}
-    trainer = Trainer(folder, "causal_lm", lora=lora, **options)
+    trainer = Trainer(folder, "causal_lm", optim.AdamW(), lora=lora, **options)
     return partial(trainer.step, BATCH), time.perf_counter() - start
 
 

@@ -9,6 +9,7 @@ import ortgrad
 from gradient_builders import traits
 from gradient_builders.core.targets import Gpu
 from ortgrad.compiler.kernels import library, nvidia
+from ortgrad.optim import AdamW
 from ortgrad.runtime import cudart
 from tests.compiler.native import watching
 from tests.cuda.exports import COUNTED, classified_batch, path_of
@@ -34,7 +35,7 @@ def second_step(made, batch, monkeypatch):
 def test_a_step_is_one_run_of_few_operations(name, precision, monkeypatch):
     options = {"device": "cuda", "precision": precision, "kernels": "native"}
     batch = COUNTED[name].batches()[0]
-    with ortgrad.Trainer(path_of(f"full-{name}"), "cross_entropy", "adamw", **options) as made:
+    with ortgrad.Trainer(path_of(f"full-{name}"), "cross_entropy", AdamW(), **options) as made:
         seen, runs = second_step(made, batch, monkeypatch)
     assert len(seen.of(*OPERATIONS)) <= 400
     assert runs == 1

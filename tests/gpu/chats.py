@@ -48,5 +48,5 @@ def write_chats(path, count):
 
 def fine_tune(model, chats, out, **options):
     """What the README's command reports."""
-    settings = flags(data=chats, loss="causal_lm", lora=8, lr=2e-3, batch_size=4, out=out)
+    settings = flags(data=chats, lora=8, out=out)
     return train(model, *settings, *flags(**options))

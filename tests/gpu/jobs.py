@@ -52,7 +52,9 @@ class Job:
 
     def train(self, out, device, precision, cuda_graph):
         chosen = flags(out=out, device=device, precision=precision, head="auto", threads=1)
-        chosen += flags(schedule="linear", checkpoint=out.with_suffix(".safetensors"))
+        chosen += flags(
+            schedule="linear", batch_size=32, checkpoint=out.with_suffix(".safetensors")
+        )
         return train(*self.arguments, *chosen, *["--cuda-graph"] * cuda_graph)
 
     def accuracy(self, trained):
