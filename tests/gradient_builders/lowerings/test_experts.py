@@ -258,9 +258,10 @@ def test_small_floats(stored, options):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(ON_OLDEST_RUNTIME, reason="onnxruntime-genai needs a later runtime")
 @pytest.mark.parametrize("bits", [2, 4, 8])
 def test_weights_that_the_builder_prepacks_for_cuda(bits):
-    quantizer = pytest.importorskip("onnxruntime_genai.models.quantization.cuda_quantizer")
+    from onnxruntime_genai.models.quantization import cuda_quantizer as quantizer
 
     def layout(codes, bits):
         _, n, k = codes.shape
