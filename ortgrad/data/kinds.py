@@ -12,7 +12,7 @@ from ortgrad.data.sources.records import Records
 from ortgrad.data.text.causal import causal_part
 from ortgrad.data.text.keys import instruction_keys, text_keys
 from ortgrad.data.text.negatives import ListedNegatives
-from ortgrad.data.text.preferences import Preferences
+from ortgrad.data.text.preferences import Preferences, has_preferences
 from ortgrad.data.text.target_text import DECODER_INPUTS, DecoderText, Transcript, wants_text
 from ortgrad.data.text.texts import Partners, Texts
 from ortgrad.data.text.words import Words, words_key
@@ -47,10 +47,12 @@ def parts_for(records: Records, request: Request, *, is_table: bool) -> list[Par
         return [Preferences(records, request)]
     if options.causal_lm:
         is_chosen = options.columns or options.targets or records.key(_OF_SUPERVISION)
-        if request.target and records.mentions("prompt", "chosen", "rejected") and not is_chosen:
+        if request.target and has_preferences(records) and not is_chosen:
+            has_prompt = records.mentions("prompt")
+            remedy = 'target="chosen" (--target' if has_prompt else 'columns=["chosen"] (--column'
             raise OrtgradError(
                 'This is preference data. Train on it with the loss "dpo" (--loss dpo), or on its '
-                'chosen answers alone with target="chosen" (--target chosen).'
+                f"chosen answers alone with {remedy} chosen)."
             )
         return [causal_part(records, request)]
     if key := _media_key(records, request, _AUDIO, AUDIO_SUFFIXES):

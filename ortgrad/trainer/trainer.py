@@ -70,8 +70,9 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("ortgrad")
 
-_PARTS = "_checkpoints _engine _feeder _guard _inference _per_example _state _stepper".split()
-_PARTS += ["_generation"]
+_PARTS = (
+    "_checkpoints _engine _feeder _generation _guard _inference _per_example _state _stepper"
+).split()
 _NOT_RECORDED = "callbacks", "checkpoint", "checkpoint_every"  # they change no result
 _RECORDED_APART = "self", "model", "optimizer", "optimizer_options", "random_seed"
 
@@ -526,10 +527,8 @@ class Trainer:
             return options
         if options.batch_size or feeder.fixed_size or not recipe.batch_size:
             return replace(options, batch_size=feeder.batch_size(options.batch_size, ranks))
-        size, tokens = (
-            recipe.batch_size * ranks,
-            recipe.batch_tokens and recipe.batch_tokens * ranks,
-        )
+        size = recipe.batch_size * ranks
+        tokens = recipe.batch_tokens and recipe.batch_tokens * ranks
         if resumed and past.batch_size:
             size, tokens = past.batch_size, past.batch_tokens
         if not counts_tokens:

@@ -250,6 +250,11 @@ def test_bad_pairs_are_refused(record, message, base, other):
 def test_another_loss_or_a_metric_of_labels_is_refused(base):
     with pytest.raises(OrtgradError, match="--loss dpo"):
         ortgrad.evaluate(base, PAIRS, "causal_lm")
+    implicit = [{"chosen": said("what is it", "a cat"), "rejected": said("what is it", "a dog")}]
+    with pytest.raises(OrtgradError, match=r"--loss dpo.*--column chosen"):
+        ortgrad.evaluate(base, implicit, "causal_lm")
+    chosen = ortgrad.evaluate(base, implicit, "causal_lm", columns=["chosen"])
+    assert chosen == ortgrad.evaluate(base, [{"messages": implicit[0]["chosen"]}], "causal_lm")
     with pytest.raises(OrtgradError, match="no target that metrics could use"):
         ortgrad.Trainer(base, "dpo", metrics=["f1"])
 
