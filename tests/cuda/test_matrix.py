@@ -104,7 +104,7 @@ def test_in_batch_negatives_of_texts(accumulate, precision, replay):
     options = {"device": "cuda", "precision": precision, "cuda_graph": replay}
     options |= {"accumulate": accumulate, "loss_options": {"matryoshka_dims": [5, 2]}}
     with trainer(model, "multiple_negatives", **options) as made:
-        made.fit(batch, 1, 2)
+        made.fit(batch, 2, 3)  # in the shape of the steps, since 1.26 records only one
         made.step(batch)
         with trace() as step:
             made.step(batch)
@@ -113,7 +113,7 @@ def test_in_batch_negatives_of_texts(accumulate, precision, replay):
 
 
 @pytest.mark.parametrize("loss", ON_PREFERENCES)
-def test_loss_on_preferences(loss, precision, replay):
+def test_loss_on_preferences(loss, precision, replay, caplog):
     text = """(int64[N,T] input_ids, int64[N,T] attention_mask) => (float[N,T,5] logits) {
         e = Gather(table, input_ids)  m = MatMul(e, up)  h = Tanh(m)  logits = MatMul(h, w) }"""
     shapes = {"table": (5, 3), "up": (3, 3), "w": (3, 5)}
@@ -126,6 +126,9 @@ def test_loss_on_preferences(loss, precision, replay):
         made.step(batch)
         with trace() as step:
             made.step(batch)
+    if "needs onnxruntime-gpu 1.32" in caplog.text:  # for the GatherND of the last token
+        assert onnxruntime.__version__.startswith("1.26") and loss == "bradley_terry"
+        replay = False
     assert (len(step.replay), step.download) == (replay, [report_bytes(precision)])
 
 
