@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
+from itertools import takewhile
 from typing import Any
 
 from gradient_builders.errors import OrtgradError, quoted
@@ -102,6 +103,15 @@ class Codec:
             raise OrtgradError(
                 f"The tokenizer fails on {place}: {quoted(error)}. Give valid Unicode text."
             ) from error
+
+    def as_served(self, prompt: list[int]) -> list[int]:
+        """For a prompt that was tokenized with its answer, which can split its last white space."""
+        tokenizer = self._encoder.tokenizer
+        count = len([*takewhile(lambda x: tokenizer.decode([x]).isspace(), reversed(prompt))])
+        if count < 2:
+            return prompt
+        ids = self._ids(space := tokenizer.decode(prompt[-count:]), "a prompt")
+        return prompt[:-count] + ids if tokenizer.decode(ids) == space else prompt
 
     def decode(self, tokens: Sequence[int]) -> str:
         """Without special tokens, and without the stop token at the end."""

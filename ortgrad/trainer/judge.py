@@ -110,7 +110,8 @@ class Judge:
                 'and the data has plain text. Give "messages", or a "prompt" and a "completion".'
             )
         limits = [limit or max(_LEAST_LIMIT, 2 * len(x.answer)) for x in found]
-        sampling, prompts = Sampling(max(limits, default=1)), [x.prompt for x in found]
+        sampling = Sampling(max(limits, default=1))
+        prompts = [codec.as_served(x.prompt) for x in found]
         written = generation.generator(codec)(prompts, sampling, 0, len(found) or 1, sources)
         return [
             [codec.decode(tokens[:most]), codec.decode(x.answer)]

@@ -41,7 +41,8 @@ def test_a_file_without_a_cache_recomputes(inputs):
 
 
 def test_tokens_come_with_their_stop_and_equal_prompts_are_sampled_apart():
-    tokens = trainer(folder(TABLE), "causal_lm", kernels="portable")._generation.tokens
+    generation = trainer(folder(TABLE), "causal_lm", kernels="portable")._generation
+    tokens = generation.generator(generation.codec())
     assert tokens([[BOT], ids("y")], Sampling(), 0) == [[*ids("ab c"), TURN], [*ids("z"), EOS]]
     hot = Sampling(5, temperature=9)
     a, b, c = tokens([[BOT], [BOT], ids("xy")], hot, 3)
@@ -211,3 +212,15 @@ def test_the_commands(capsys, monkeypatch):
     found = json.loads(run(*judging, "--text-metric", "my.py:short")[1])
     assert (found["exact_match"], found["short"]) == (0.5, 0.5)
     assert run(*judging, "--text-metric", "my.py:long")[0] == 2
+
+
+def test_a_metric_generates_from_the_prompt_as_it_is_served(tmp_path):
+    """Before an answer, this tokenizer splits the blank line that ends the generation prompt."""
+    from ortgrad.generation import Codec
+    from ortgrad.settings import Settings, with_options
+    from tests.data.text.common import save_folder
+
+    folder = save_folder(tmp_path / "llama", "llama")
+    codec = Codec(with_options(Settings(), {"tokenizer": folder}))
+    served, whole = codec.encode(["a dog\n\n", "a dog\n\na"])
+    assert whole[:-1] != served == codec.as_served(whole[:-1]) == codec.as_served(served)

@@ -155,6 +155,9 @@ def readme():
     layers = {"num_hidden_layers": 1, "num_attention_heads": 2, "max_position_embeddings": 128}
     settings = {"tokenizer_class": "GPT2Tokenizer", "bos_token": "<s>", "eos_token": "<|eot|>"}
     (source / "tokenizer_config.json").write_text(json.dumps(settings))
+    # A random model cannot tell that this tokenizer's two forms of "\n\n" mean the same.
+    template = source / "chat_template.jinja"
+    template.write_text(template.read_text().replace(r"\n\n", r"\n"))
     config = transformers.LlamaConfig(vocab_size=320, eos_token_id=4, **sizes, **layers)
     transformers.set_seed(0)
     transformers.LlamaForCausalLM(config).save_pretrained(source)
