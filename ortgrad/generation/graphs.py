@@ -16,13 +16,13 @@ from ortgrad.graph.graph import Graph
 from ortgrad.graph.lookups import table_sizes
 from ortgrad.graph.names import listing
 from ortgrad.model.edits import EditedModel
+from ortgrad.model.edits.caches import SWITCH
 from ortgrad.settings.configs import Configs
 from ortgrad.step.options import TaskOptions
 
 LOGITS, ENCODED = "logits", "encoder_hidden_states"
 IDS, MASK, POSITIONS = "input_ids", "attention_mask", "position_ids"
 
-_SWITCH = "use_cache_branch"  # of a file that holds the decoder both with and without its cache
 _ROLES = IDS, MASK, POSITIONS, "token_type_ids", "cache_position", "num_logits_to_keep"
 
 
@@ -82,7 +82,7 @@ def graphs_of(
     caches = _caches(view, {x.name for node in attention for x in node.inputs[3:5] if x})
     if not caches:
         view = model.inference()
-    inputs = {n: x for n, x in view.inputs.items() if n not in caches and n != _SWITCH}
+    inputs = {n: x for n, x in view.inputs.items() if n not in caches and n != SWITCH}
     roles = _roles(inputs, is_decoder=has_decoder(view))
     logits = _logits(view, inputs[roles[IDS]], options.output)
     if not isinstance(inputs[roles[IDS]].shape[1], int) and logits.rank == 3:
@@ -98,13 +98,13 @@ def graphs_of(
     def decoder(written: Sequence[Cache], *, is_step: bool) -> Graph:
         outputs = {LOGITS: logits} | {x.present: view.outputs[x.present] for x in written}
         replaced = dict(known)
-        if (switch := view.inputs.get(_SWITCH)) is not None:
+        if (switch := view.inputs.get(SWITCH)) is not None:
             replaced[switch] = full([1] * len(switch.spec.shape or ()), is_step, switch.dtype)
         graph = Graph(inputs, outputs, source=view.source).rewritten(Rewriter(replaced, _taken))
         return narrowed_graph(graph, options.gradients.book)
 
     step = prompt = decoder([*caches.values()], is_step=False)
-    if _SWITCH in view.inputs:
+    if SWITCH in view.inputs:
         step = decoder([x for x in caches.values() if x.kind != "constant"], is_step=True)
     is_ragged = _is_ragged(caches, roles, attention)
     boundary = min(filter(None, map(_boundary, prompt.nodes)), default=None)
@@ -129,7 +129,7 @@ def _caches(view: Graph, slots: set[str | None]) -> dict[str, Cache]:
             sizes[axis] = size if isinstance(size, int) and axis else sizes[axis]
         free = [axis for axis, size in enumerate(sizes) if not isinstance(size, int)]
         is_constant = "encoder" in name
-        if len(free) not in (1, 2) or (is_constant and _SWITCH not in view.inputs):
+        if len(free) not in (1, 2) or (is_constant and SWITCH not in view.inputs):
             return {}
         shape = tuple(size if isinstance(size, int) else 0 for size in sizes)
         if sizes[free[0]] != view.batch_size and free[0]:

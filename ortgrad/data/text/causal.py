@@ -23,8 +23,8 @@ from ortgrad.graph.names import listing
 
 _CHAT_KEYS = ("messages", "conversations", "conversation", "prompt")
 _MASK_KEYS = ("attention_mask", "completion_mask", "assistant_masks")
-_MOST_CHAT_CHARACTERS = 1 << 20  # a chat is tokenized whole, wherever it is cut
-_TEMPLATE_BYTES = 1024  # what a template is taken to add at most, in choosing the chats to try
+MOST_CHAT_CHARACTERS = 1 << 20  # a chat is tokenized whole, wherever it is cut
+TEMPLATE_BYTES = 1024  # what a template is taken to add at most, in choosing the chats to try
 
 
 def causal_part(records: Records, request: Request) -> Part:
@@ -237,9 +237,9 @@ class _Chats(_Causal):
                     f"The chat in {locate(row)} has no answer to learn from. Give one the role "
                     '"assistant", or remove that line.'
                 )
-            if _size(chat) > _MOST_CHAT_CHARACTERS:
+            if _size(chat) > MOST_CHAT_CHARACTERS:
                 raise OrtgradError(
-                    f"The chat in {locate(row)} has over {_MOST_CHAT_CHARACTERS} characters. "
+                    f"The chat in {locate(row)} has over {MOST_CHAT_CHARACTERS} characters. "
                     "Split it."
                 )
 
@@ -248,7 +248,7 @@ class _Chats(_Causal):
         roles = hash(tuple((x["role"], *x) for x in value.messages))
         is_new = roles not in self._tried
         self._tried.add(roles)
-        return is_new or self._length.may_refuse(len(str(value).encode()) + _TEMPLATE_BYTES)
+        return is_new or self._length.may_refuse(len(str(value).encode()) + TEMPLATE_BYTES)
 
     def settle(self) -> dict[str, Any]:
         new = [token for token in self._chats.stop_tokens if token not in self._text.stop_tokens]

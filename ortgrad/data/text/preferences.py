@@ -20,6 +20,7 @@ from ortgrad.data.fields import Array, Locate
 from ortgrad.data.padding import IGNORED
 from ortgrad.data.part import Part, Request
 from ortgrad.data.sources.records import Records, is_empty
+from ortgrad.data.text.causal import MOST_CHAT_CHARACTERS, TEMPLATE_BYTES
 from ortgrad.data.text.collation import Collator, token_roles
 from ortgrad.data.text.keys import is_chat, text_keys
 from ortgrad.data.text.tokens import Length, Tokens, load_tokenizer
@@ -27,8 +28,6 @@ from ortgrad.graph.names import listing
 
 _PROMPTS = "prompt", "question", "instruction", "conversations", "input"
 _ANSWERS = "chosen", "rejected"
-_MOST_CHARACTERS = 1 << 20  # an example is tokenized whole, wherever it is cut
-_TEMPLATE_BYTES = 1024  # what a template is taken to add at most
 
 
 class _Example(NamedTuple):
@@ -110,13 +109,14 @@ class Preferences(Part):
 
     def survey(self, values: Sequence[Any], locate: Locate) -> None:
         self._count += len(values)
-        for row in (row for row, x in enumerate(values) if x.size > _MOST_CHARACTERS):
+        for row in (row for row, x in enumerate(values) if x.size > MOST_CHAT_CHARACTERS):
             raise OrtgradError(
-                f"The example in {locate(row)} has over {_MOST_CHARACTERS} characters. Shorten it."
+                f"The example in {locate(row)} has over {MOST_CHAT_CHARACTERS} characters. "
+                "Shorten it."
             )
 
     def is_doubtful(self, value: Any) -> bool:
-        return bool(value.size + _TEMPLATE_BYTES * self._has_chats + 8 > self._length.most)
+        return bool(value.size + TEMPLATE_BYTES * self._has_chats + 8 > self._length.most)
 
     def encode(self, values: Sequence[Any], locate: Locate) -> list[_Encoded]:
         def of_row(row: int) -> str:

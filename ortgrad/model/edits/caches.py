@@ -25,17 +25,17 @@ from ortgrad.graph.lookups import origin
 _CACHE = re.compile(r"past(_key_values?|_key|_value)?[._]\w*\d")
 # What a convolution or a linear attention hands from call to call. Its size is fixed.
 _STATE = re.compile(r"past\w*\.\d+\.(conv|recurrent)(_state)?$|past_(conv|recurrent)\.\d+$")
-_SWITCH = "use_cache_branch"  # of a file that holds the decoder both with and without its cache
+SWITCH = "use_cache_branch"  # of a file that holds the decoder both with and without its cache
 
 
 def with_empty_caches(graph: Graph) -> Graph:
     """Training sees whole sequences, so nothing has come before them."""
     names = (name for name in graph.inputs if _CACHE.match(name) or _STATE.match(name))
     caches = {name: x for name in names if (x := graph.inputs[name]).has_rank}
-    rest = {n: x for n, x in graph.inputs.items() if n not in caches and n != _SWITCH}
+    rest = {n: x for n, x in graph.inputs.items() if n not in caches and n != SWITCH}
     tokens = next((x for x in rest.values() if x.spec.shape), None)
     # Attention to an encoder reads nothing but its cache, unless the file can also compute it.
-    needs_contents = _SWITCH not in graph.inputs and any("encoder" in name for name in caches)
+    needs_contents = SWITCH not in graph.inputs and any("encoder" in name for name in caches)
     if not caches or tokens is None or needs_contents:
         return graph
     filled = {}
@@ -53,7 +53,7 @@ def with_empty_caches(graph: Graph) -> Graph:
             if sizes is None:
                 return graph
             filled[x] = full(sizes, 0, x.dtype)
-        if (switch := graph.inputs.get(_SWITCH)) is not None:
+        if (switch := graph.inputs.get(SWITCH)) is not None:
             filled[switch] = full([1] * len(switch.spec.shape or ()), False, switch.dtype)
     logging.getLogger("ortgrad").debug("The model's %d cache inputs are left empty.", len(caches))
     return replace(graph.rewritten(Rewriter(filled, _shorten)), inputs=rest)
